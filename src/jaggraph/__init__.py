@@ -1,0 +1,54 @@
+"""Variable-size events from Parquet as PyTorch Geometric graphs or padded tensors."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaggraph._arrays import to_graphs, to_padded
+    from jaggraph._datamodule import EventDataModule
+    from jaggraph._errors import DataError
+    from jaggraph._neighbors import knn_graph, radius_graph
+    from jaggraph._spec.settings import Edges, Nodes, Pad, Reweight
+    from jaggraph._writer.callback import PredictionWriter
+
+__all__ = [
+    "DataError",
+    "Edges",
+    "EventDataModule",
+    "Nodes",
+    "Pad",
+    "PredictionWriter",
+    "Reweight",
+    "knn_graph",
+    "radius_graph",
+    "to_graphs",
+    "to_padded",
+]
+
+# Names load on first use, so that `jaggraph inspect` does not wait for torch and Lightning.
+_HOMES = {
+    "DataError": "_errors",
+    "Edges": "_spec.settings",
+    "EventDataModule": "_datamodule",
+    "Nodes": "_spec.settings",
+    "Pad": "_spec.settings",
+    "PredictionWriter": "_writer.callback",
+    "Reweight": "_spec.settings",
+    "knn_graph": "_neighbors",
+    "radius_graph": "_neighbors",
+    "to_graphs": "_arrays",
+    "to_padded": "_arrays",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("models", "plot"):
+            return import_module(f"jaggraph.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'jaggraph' has no attribute {name!r}")
+        return getattr(import_module(f"jaggraph.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "models", "plot"]

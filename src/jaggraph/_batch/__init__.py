@@ -1,0 +1,1 @@
+"""The flat type becomes a PyG batch or a dense dict."""

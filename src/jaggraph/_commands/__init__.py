@@ -1,0 +1,1 @@
+"""The `jaggraph` command."""

@@ -1,0 +1,1 @@
+"""A chunk of columns becomes the flat type."""

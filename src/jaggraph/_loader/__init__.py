@@ -1,0 +1,1 @@
+"""Runs the stages ahead of the consumer, in order."""

@@ -1,0 +1,1 @@
+"""Which events each batch holds, on integers alone."""

@@ -1,0 +1,1 @@
+"""Files become chunks of columns in one normal form."""

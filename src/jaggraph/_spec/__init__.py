@@ -1,0 +1,1 @@
+"""Arguments become validated settings and parsed expressions."""

@@ -1,0 +1,22 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["MPLBACKEND"] = "Agg"
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def real():
+    """The folder of real sample files."""
+    if not os.environ.get("JAGGRAPH_TEST_DATA"):
+        pytest.skip("JAGGRAPH_TEST_DATA is not set")
+    return Path(os.environ["JAGGRAPH_TEST_DATA"])
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("JAGGRAPH_CACHE", str(tmp_path_factory.mktemp("cache")))

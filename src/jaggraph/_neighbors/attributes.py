@@ -1,0 +1,84 @@
+"""The distance and the displacement along each edge."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jaggraph._neighbors.jit import kernel
+from jaggraph._neighbors.metric import Floats, Integers, Period, folded, folded_array, periods, wrapped
+from jaggraph._neighbors.transfer import upload
+
+
+def edge_attributes(
+    index: Tensor, pos: Tensor, source_pos: Tensor | None, attr: Sequence[str], period: Period
+) -> Tensor:
+    """Float32 `[E, A]`: one column for "distance" and D for "delta", joined in the order of `attr`.
+
+    `index[0]` numbers the rows of `source_pos` `[M, D]` (`None` means `pos`), and `index[1]` those of
+    `pos` `[N, D]`. Delta is neighbour minus centre, wrapped to within half a period.
+    """
+    if not attr or not set(attr) <= {"distance", "delta"}:
+        raise ValueError(f'attr is a list of "distance" and "delta", got {attr!r}')
+    pos = as_matrix(pos).float()
+    source = pos if source_pos is None else as_matrix(source_pos).float()
+    if source.shape[1] != pos.shape[1]:
+        raise ValueError(f"the source has {source.shape[1]} coordinates, but the target has {pos.shape[1]}")
+    turns = periods(period, pos)
+    if not pos.is_cpu or pos.requires_grad or source.requires_grad:
+        return with_torch(index, pos, source, attr, turns)
+
+    # Each output column is the delta of one coordinate, or the distance, which is numbered after them.
+    width = pos.shape[1]
+    columns = np.array([column for name in attr for column in (range(width) if name == "delta" else [width])])
+    edges = np.ascontiguousarray(index.numpy(), np.int64)
+    out = np.empty((edges.shape[1], len(columns)), np.float32)
+    if not _fill(edges, folded_array(pos, turns), folded_array(source, turns), turns, columns, out):
+        raise ValueError(f"an edge lies outside the {len(source)} source and {len(pos)} target nodes")
+    return torch.from_numpy(out)
+
+
+def as_matrix(pos: Tensor) -> Tensor:
+    """Positions `[N]` or `[N, D]` as `[N, D]`."""
+    if pos.ndim not in (1, 2) or 0 in pos.shape[1:]:
+        raise ValueError(f"positions must have the shape [N] or [N, D] with D > 0, got {list(pos.shape)}")
+    return pos if pos.ndim == 2 else pos[:, None]
+
+
+def with_torch(index: Tensor, pos: Tensor, source: Tensor, attr: Sequence[str], period: Floats) -> Tensor:
+    """The same values on any device."""
+    if period.min() < np.inf:
+        turns = upload(period, pos.device)
+        delta = wrapped(folded(source, turns)[index[0]] - folded(pos, turns)[index[1]], turns)
+    else:
+        delta = source[index[0]] - pos[index[1]]
+    parts = {"delta": delta}
+    if "distance" in attr:
+        first, *rest = (delta * delta).split(1, dim=1)
+        parts["distance"] = sum(rest, first).sqrt()
+    return torch.cat([parts[name] for name in attr], dim=1)
+
+
+@kernel
+def _fill(
+    index: Integers, pos: Floats, source: Floats, period: Floats, columns: Integers, out: Floats
+) -> bool:
+    """Fill `out`, or return false at an edge that is out of range."""
+    width = len(period)
+    values = np.empty(width + 1, np.float32)
+    for edge in range(index.shape[1]):
+        neighbor, centre = np.uint64(index[0, edge]), np.uint64(index[1, edge])
+        if neighbor >= np.uint64(len(source)) or centre >= np.uint64(len(pos)):
+            return False
+        total = np.float32(0)
+        for column in range(width):
+            delta = source[neighbor, column] - pos[centre, column]
+            if period[column] - abs(delta) < abs(delta):
+                delta -= np.copysign(period[column], delta)
+            values[column] = delta
+            total += delta * delta
+        values[width] = np.sqrt(total)
+        for column in range(len(columns)):
+            out[edge, column] = values[np.uint64(columns[column])]
+    return True

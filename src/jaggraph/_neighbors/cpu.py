@@ -1,0 +1,56 @@
+"""The CPU backend: shares the events out between brute force and the tree."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from jaggraph._neighbors import small, tree
+from jaggraph._neighbors.jit import kernel
+from jaggraph._neighbors.metric import Integers, folded_array
+from jaggraph._neighbors.search import Search, offsets
+
+
+def find(search: Search) -> tuple[Tensor, Integers]:
+    """The edges `[2, E]` and their offsets per event, `[B + 1]`."""
+    pos = folded_array(search.pos, search.period)
+    source = pos if search.same else folded_array(search.source, search.period)
+    limit = np.inf if search.limit is None else search.limit
+    busy, large = search.degree > 0, _suits_tree(search)
+    small_events, large_events = np.flatnonzero(busy & ~large), np.flatnonzero(busy & large)
+    degree = search.degree.repeat(np.diff(search.ptr))
+
+    def run(starts: Integers, neighbors: Integers) -> None:
+        points, output = (pos, search.ptr, source, search.source_ptr), (degree, starts, neighbors)
+        if len(small_events):
+            small.search(*points, small_events, search.period, search.same, small.limit_key(limit), *output)
+        if len(large_events):
+            tree.search(*points, large_events, search.period, search.same, limit, *output)
+
+    if search.limit is not None:
+        run(np.empty(0, np.int64), np.empty(0, np.int64))
+    starts = offsets(degree + search.loop)
+    index = np.empty((2, starts[-1]), np.int64)
+    _write_centres(starts, search.loop, index)
+    run(starts + search.loop, index[0])
+    return torch.from_numpy(index), starts[search.ptr]
+
+
+def _suits_tree(search: Search) -> NDArray[np.bool_]:
+    """Per event, whether the tree is the faster way, or the only one."""
+    if search.pos.dtype == torch.float64:
+        return np.ones(len(search.degree), bool)
+    # A tree prunes less with every further column, and a few centres do not pay for building it.
+    size = 256 << min(max(search.pos.shape[1] - 1, 2), 22)
+    large = (np.diff(search.source_ptr) > size) & (np.diff(search.ptr) > 64)
+    # Selecting by blocks costs candidates times degree, where the tree's heap costs a logarithm.
+    return large | (search.degree > 2048) if search.limit is None else large
+
+
+@kernel
+def _write_centres(starts: Integers, loop: bool, index: Integers) -> None:
+    for centre in range(len(starts) - 1):
+        for edge in range(starts[centre], starts[centre + 1]):
+            index[1, np.uint64(edge)] = centre
+        if loop:
+            index[0, starts[centre]] = centre

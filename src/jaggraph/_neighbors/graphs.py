@@ -1,0 +1,120 @@
+"""The public stand-ins for PyG's `knn_graph` and `radius_graph`."""
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jaggraph._neighbors.attributes import as_matrix
+from jaggraph._neighbors.backends import find
+from jaggraph._neighbors.metric import Integers, Period
+from jaggraph._neighbors.search import plan
+
+Offsets = Tensor | Integers | Sequence[int] | None
+
+
+def knn_graph(
+    x: Tensor,
+    k: int,
+    batch: Tensor | None = None,
+    loop: bool = False,
+    *,
+    ptr: Offsets = None,
+    period: Period = None,
+) -> Tensor:
+    """Join every node to its `k` nearest in the same event, exactly.
+
+    Args:
+        x: Positions, `[N, D]` or `[N]`. Float64 and integers are compared in float64, the rest in
+            float32. A distance that is NaN or infinite sorts last.
+        k: Neighbours per node. An event of `n` nodes has `min(k, n - 1)`, or `min(k, n)` with `loop`.
+        batch: Each node's event, `[N]`, sorted. Without it and `ptr`, all nodes are one event.
+        loop: Whether a node is its own first neighbour.
+        ptr: The events' offsets, `[B + 1]`, used in place of `batch`. If they are on the host, a search
+            on CUDA does not synchronise.
+        period: For each column `None`, a number or `"2*pi"`. Positions may lie outside one period.
+
+    Returns:
+        `edge_index`, int64 `[2, E]` on the device of `x`. Row 0 is the neighbour and row 1 the centre.
+        Edges are grouped by centre, nearest first, with ties going to the lower index.
+    """
+    return _graph(x, _count("k", k), None, batch, loop, ptr, period)
+
+
+def radius_graph(
+    x: Tensor,
+    r: float,
+    batch: Tensor | None = None,
+    loop: bool = False,
+    max_num_neighbors: int | None = None,
+    *,
+    ptr: Offsets = None,
+    period: Period = None,
+) -> Tensor:
+    """Join every node to those of the same event at a distance of at most `r`.
+
+    Unlike PyG's, it keeps them all by default, and `max_num_neighbors` (which counts the loop) keeps the
+    nearest. The other arguments and the result are as for `knn_graph`. On CUDA it synchronises once.
+    """
+    radius = _scalar(r)
+    if isinstance(radius, bool) or not isinstance(radius, Real) or not float(radius) >= 0:
+        raise ValueError(f"r must be a number that is not negative, got {r!r}")
+    k = None if max_num_neighbors is None else _count("max_num_neighbors", max_num_neighbors)
+    return _graph(x, k, float(radius), batch, loop, ptr, period)
+
+
+def _graph(
+    x: Tensor, k: int | None, r: float | None, batch: Tensor | None, loop: bool, ptr: Offsets, period: Period
+) -> Tensor:
+    pos = _positions(x)
+    return find(plan(pos, _offsets(len(pos), batch, ptr), k=k, radius=r, loop=loop, period=period))[0]
+
+
+def _scalar(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor | np.ndarray) and value.ndim == 0 else value
+
+
+def _count(name: str, value: Any) -> int:
+    count = _scalar(value)
+    if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
+        raise ValueError(f"{name} must be a positive integer, got {value!r}")
+    return int(count)
+
+
+def _positions(x: Any) -> Tensor:
+    if not isinstance(x, Tensor) or x.is_complex():
+        raise ValueError(f"x must be a tensor of real numbers, got {getattr(x, 'dtype', '')} {type(x)}")
+    # Squares of integers outgrow float32's 24 bits early. Apple's GPUs have nothing wider.
+    wide = x.dtype == torch.float64 or not (x.is_floating_point() or x.is_mps)
+    return as_matrix(x.detach()).to(torch.float64 if wide else torch.float32)
+
+
+def _offsets(nodes: int, batch: Tensor | None, ptr: Offsets) -> Integers:
+    """Offsets from `ptr`, or else from `batch`, whose empty events are left out as they have no edges."""
+    if batch is not None and np.shape(batch) != (nodes,):
+        raise ValueError(f"batch must have the shape [{nodes}], like x, got {list(np.shape(batch))}")
+    if ptr is not None:
+        offsets = _integers("ptr", ptr)
+        if offsets.ndim != 1 or len(offsets) == 0:
+            raise ValueError(f"ptr must have the shape [events + 1], got {list(offsets.shape)}")
+        return offsets
+    if batch is None:
+        return np.array([0, nodes])
+    events = _integers("batch", batch)
+    starts = np.flatnonzero(events[1:] != events[:-1]) + 1
+    if len(falls := starts[events[starts] < events[starts - 1]]):
+        node = falls[0]
+        raise ValueError(
+            f"batch must be sorted, but {events[node]} follows {events[node - 1]} at node {node}"
+        )
+    return np.concatenate([[0], starts, [nodes]])
+
+
+def _integers(name: str, values: Any) -> Integers:
+    array = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
+    if array.size and array.dtype.kind not in "iu":
+        raise ValueError(f"{name} must hold integers, got {array.dtype}")
+    return array.astype(np.int64, copy=False)

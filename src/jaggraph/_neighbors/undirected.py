@@ -1,0 +1,81 @@
+"""Making a graph undirected."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jaggraph._neighbors.jit import kernel
+from jaggraph._neighbors.metric import Integers
+from jaggraph._neighbors.search import offsets
+from jaggraph._neighbors.transfer import upload
+
+
+def symmetrize(index: Tensor, edge_ptr: Integers) -> tuple[Tensor, Integers]:
+    """The union of `index` `[2, E]` and its reverse, each edge once, and its new offsets `[B + 1]`.
+
+    The edges come grouped by event, as `edge_ptr` says, and leave grouped by event and then by centre.
+    A centre's own edges come first and then those that it gains, both in their order in `index`.
+    Nodes may be numbered within the batch or within their event.
+    """
+    edge_ptr = np.array(edge_ptr, np.int64)
+    if edge_ptr[0] != 0 or edge_ptr[-1] != index.shape[1] or (np.diff(edge_ptr) < 0).any():
+        raise ValueError(f"the edge offsets must rise from 0 to the {index.shape[1]} edges")
+    if index.shape[1] == 0:
+        return index.long(), edge_ptr
+    if not index.is_cpu:
+        return with_torch(index.long(), edge_ptr)
+    edges = np.ascontiguousarray(index.numpy(), np.int64)
+    both, new_ptr = np.empty((2, 2 * edges.shape[1]), np.int64), np.zeros_like(edge_ptr)
+    _unite(edges, edge_ptr, both, new_ptr)
+    return torch.from_numpy(both[:, : new_ptr[-1]].copy()), new_ptr
+
+
+def with_torch(index: Tensor, edge_ptr: Integers) -> tuple[Tensor, Integers]:
+    """The same result on any device, for at least one edge."""
+    counts = upload(np.diff(edge_ptr), index.device)
+    events = torch.repeat_interleave(counts, output_size=index.shape[1]).repeat(2)
+    both = torch.cat([index, index.flip(0)], dim=1)
+    groups = events * (index.max() + 1) + both[1]
+    # Stable sorts put the copies of an edge side by side, the earliest first.
+    order = both[0].argsort(stable=True)
+    order = order[groups[order].argsort(stable=True)]
+    fresh = torch.ones_like(order, dtype=torch.bool)
+    fresh[order[1:]] = (groups[order].diff() != 0) | (both[0, order].diff() != 0)
+    order = groups.argsort(stable=True)
+    order = order[fresh[order]]
+    return both[:, order], offsets(events[order].bincount(minlength=len(counts)).cpu().numpy())
+
+
+@kernel
+def _unite(index: Integers, edge_ptr: Integers, out: Integers, new_ptr: Integers) -> None:
+    """Per event, a counting sort of both directions by centre, then one pass that drops the repeats."""
+    written = 0
+    for event in range(len(edge_ptr) - 1):
+        start, stop = edge_ptr[event], edge_ptr[event + 1]
+        if stop > start:
+            low = high = index[0, start]
+            for side in range(2):
+                for edge in range(start, stop):
+                    low, high = min(low, index[side, edge]), max(high, index[side, edge])
+            size = high - low + 1
+            ends, seen_by = np.empty(size + 1, np.int64), np.empty(size + 1, np.int64)
+            for node in range(size + 1):
+                ends[node], seen_by[node] = 0, -1
+            for side in range(2):
+                for edge in range(start, stop):
+                    ends[index[side, edge] - low + 1] += 1
+            for node in range(size):
+                ends[node + 1] += ends[node]
+            others = np.empty(2 * (stop - start), np.int64)
+            for side in range(2):
+                for edge in range(start, stop):
+                    centre = index[1 - side, edge] - low
+                    others[ends[centre]] = index[side, edge] - low
+                    ends[centre] += 1
+            for centre in range(size):
+                for slot in range(ends[centre - 1] if centre else 0, ends[centre]):
+                    other = others[slot]
+                    out[0, written], out[1, written] = low + other, low + centre
+                    written += seen_by[other] != centre
+                    seen_by[other] = centre
+        new_ptr[event + 1] = written

@@ -1,0 +1,87 @@
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from jaggraph._neighbors import cpu, portable, small, tree
+from jaggraph._neighbors.search import plan
+from tests.neighbors.reference import check, random_points, random_problem
+
+
+@pytest.fixture(params=["cpu", "tree", "portable"])
+def find(request, monkeypatch):
+    if request.param == "tree":
+        monkeypatch.setattr(cpu, "_suits_tree", lambda search: np.ones(len(search.degree), bool))
+    monkeypatch.setattr(portable, "PAIRS", 4096)
+    return portable.find if request.param == "portable" else cpu.find
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_random_problems_match_brute_force(find, seed):
+    check(find, **random_problem(seed))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_deep_trees_match_brute_force(seed, monkeypatch):
+    monkeypatch.setattr(cpu, "_suits_tree", lambda search: np.ones(len(search.degree), bool))
+    problem = random_problem(1000 + seed, largest=900, events=1)
+    check(cpu.find, **problem | {"k": problem["k"] or 100})
+
+
+@pytest.mark.parametrize("loop", [False, True])
+def test_identical_points_take_the_lowest_indices(find, loop):
+    check(find, np.ones((20, 3), np.float32), [0, 20], k=5, loop=loop)
+
+
+@pytest.mark.parametrize("loop", [False, True])
+@pytest.mark.parametrize("sizes", [[], [0], [1], [0, 0, 1, 5, 0, 6, 4, 0]])
+def test_events_of_no_one_and_k_nodes(find, sizes, loop):
+    pos = random_points(np.random.default_rng(0), sum(sizes), 2, np.float32, "normal")
+    check(find, pos, np.cumsum([0, *sizes]), k=5, loop=loop)
+    check(find, pos, np.cumsum([0, *sizes]), radius=2.0, loop=loop)
+
+
+@pytest.mark.parametrize("width", [64, 256])
+def test_wide_features_are_summed_in_column_order(find, width):
+    # The same squares in another order: only the rounding of the sum tells these distances apart.
+    rng = np.random.default_rng(width)
+    pos = rng.permuted(np.tile(rng.normal(size=width), (40, 1)), axis=1).astype(np.float32)
+    pos[0] = 0
+    check(find, pos, [0, 40], k=20)
+
+
+@pytest.mark.parametrize("settings", [{"k": 8}, {"k": 8, "loop": True}, {"radius": 0.0}, {"radius": 40.0}])
+def test_pulses_on_the_same_sensor_match_brute_force(find, real, settings):
+    events = pq.read_table(real / "physics/oscnext_pulses.parquet")["SRTInIcePulses"].to_pylist()
+    points = [np.array([event[f"dom_{axis}"] for axis in "xyz"], np.float32).T for event in events]
+    assert any(len(np.unique(pos, axis=0)) < len(pos) for pos in points)
+    check(find, np.concatenate(points), np.cumsum([0, *map(len, points)]), **settings)
+
+
+@pytest.mark.parametrize("settings", [{"k": 8, "loop": True}, {"radius": 0.4, "period": [None, 3.0, None]}])
+def test_small_and_large_events_share_a_batch(settings):
+    ptr = np.cumsum([0, 30, 2500, 0, 7])
+    check(
+        cpu.find, random_points(np.random.default_rng(0), ptr[-1], 3, np.float32, "normal"), ptr, **settings
+    )
+
+
+def test_small_events_never_need_the_tree(monkeypatch):
+    monkeypatch.delattr(tree, "search")
+    check(cpu.find, np.zeros((200, 2), np.float32), [0, 200], k=3)
+
+
+@pytest.mark.parametrize("value", [1.0, np.nan])
+def test_a_huge_pile_of_one_position_is_not_quadratic(value, monkeypatch):
+    monkeypatch.delattr(small, "search")
+    size = 300_000
+    search = plan(torch.full((size, 3), value), [0, size], k=3, radius=None, loop=False, period=None)
+    assert cpu.find(search)[0][0].view(size, 3)[3:].eq(torch.arange(3)).all()
+
+
+def test_flushing_denormals_does_not_disturb_ties():
+    torch.set_flush_denormal(True)
+    try:
+        check(cpu.find, np.ones((20, 2), np.float32), [0, 20], k=12)
+    finally:
+        torch.set_flush_denormal(False)

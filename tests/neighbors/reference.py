@@ -1,4 +1,4 @@
-"""The slow, plain definition of a neighbour graph, and the random problems that backends are held to it on."""
+"""The slow, plain definition of a neighbour graph, and random problems to hold backends to it."""
 
 import math
 

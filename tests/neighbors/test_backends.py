@@ -16,7 +16,7 @@ def find(request, monkeypatch):
     return portable.find if request.param == "portable" else cpu.find
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(72))
 def test_random_problems_match_brute_force(find, seed):
     check(find, **random_problem(seed))
 

@@ -1,6 +1,6 @@
 """The public stand-ins for PyG's `knn_graph` and `radius_graph`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -41,7 +41,7 @@ def knn_graph(
         `edge_index`, int64 `[2, E]` on the device of `x`. Row 0 is the neighbour and row 1 the centre.
         Edges are grouped by centre, nearest first, with ties going to the lower index.
     """
-    return _graph(x, _count("k", k), None, batch, loop, ptr, period)
+    return _eager(_graph)(x, _count("k", k), None, batch, loop, ptr, period)
 
 
 def radius_graph(
@@ -63,7 +63,7 @@ def radius_graph(
     if isinstance(radius, bool) or not isinstance(radius, Real) or not float(radius) >= 0:
         raise ValueError(f"r must be a number that is not negative, got {r!r}")
     k = None if max_num_neighbors is None else _count("max_num_neighbors", max_num_neighbors)
-    return _graph(x, k, float(radius), batch, loop, ptr, period)
+    return _eager(_graph)(x, k, float(radius), batch, loop, ptr, period)
 
 
 def _graph(
@@ -71,6 +71,11 @@ def _graph(
 ) -> Tensor:
     pos = _positions(x)
     return find(plan(pos, _offsets(len(pos), batch, ptr), k=k, radius=r, loop=loop, period=period))[0]
+
+
+def _eager(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Hide the kernels from `torch.compile`. As a decorator, this would import the compiler for everyone."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
 def _scalar(value: Any) -> Any:

@@ -1,0 +1,142 @@
+"""Write ROOT files, tables of hits or Parquet files as Parquet with one event per row."""
+
+import argparse
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+import pyarrow as pa
+from tqdm import tqdm
+
+from jaggraph._commands.convert.grouping import find_spans
+from jaggraph._commands.convert.joins import Join
+from jaggraph._commands.convert.outputs import output_paths, publish, scratch_folder
+from jaggraph._commands.convert.parquet import ParquetSource
+from jaggraph._commands.convert.row_groups import write_events
+from jaggraph._commands.convert.sources import Source, blaming, partition_values
+from jaggraph._errors import DataError, needs_extra
+from jaggraph._read.files import PARQUET_SUFFIXES, File, find_files
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("sources", nargs="+", metavar="SOURCE", help="a ROOT or Parquet file, or a folder, glob or URL")
+    add("-o", "--output", required=True, metavar="FOLDER", help="where to write one file per input file")
+    add("--tree", metavar="NAME", help='the TTree or RNTuple to read (default: the only one, or "Events")')
+    add(
+        "--columns",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="the columns of the sources to keep, as names or glob patterns (default: all)",
+    )
+    add("--group-by", metavar="KEY", help="the sources have one row per hit, and this column names the event")
+    add(
+        "--join",
+        action="append",
+        default=[],
+        metavar="TABLE:KEY",
+        help="add the columns of a Parquet or CSV table that has one row per KEY; repeatable",
+    )
+    add(
+        "--row-group-size",
+        type=int,
+        default=10_000,
+        metavar="EVENTS",
+        help="the most events in a row group (default: %(default)s); large events get fewer",
+    )
+    add("--overwrite", action="store_true", help="replace output files that exist")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.row_group_size < 1:
+        raise ValueError(f"--row-group-size must be at least 1, not {args.row_group_size}.")
+    joins = [Join(text) for text in args.join]
+    suffixes = (*PARQUET_SUFFIXES, ".root")
+    found = [find_files([source], "SOURCE", suffixes=suffixes) for source in args.sources]
+    outputs = output_paths(found, args.output, [file for join in joins for file in join.files])
+    with scratch_folder(Path(args.output), outputs, args.overwrite) as scratch:
+        sources = _open([file for files in found for file in files], args.tree)
+        _choose_columns(sources, args.columns, args.group_by, joins)
+        _tell(note for source in sources for note in source.notes)
+        _tell(note for join in joins for note in join.renamings())
+        staged = [scratch / f".{number}.tmp" for number in range(len(sources))]
+        events = _convert(sources, staged, args.group_by, joins, args.row_group_size, scratch)
+        publish(staged, outputs, args.overwrite)
+    print(f"Wrote {_counted(events, 'event')} in {_counted(len(outputs), 'file')} to {args.output}")
+
+
+def _open(files: Sequence[File], tree: str | None) -> list[Source]:
+    """Reads every file's header, so that a bad file is found before any is converted."""
+    sources: list[Source] = []
+    bar = tqdm(files, desc="Opening", unit="file", delay=1, leave=False)
+    for file, partitions in zip(bar, partition_values(files), strict=True):
+        with blaming(file):
+            is_root = file.head() == b"root"
+        if not is_root:
+            sources.append(ParquetSource(file, partitions))
+        elif find_spec("uproot") is None:
+            raise DataError(needs_extra(f"Reading {file.name}", "root"))
+        else:
+            from jaggraph._commands.convert.root import RootSource
+
+            sources.append(RootSource(file, partitions, tree))
+    if tree is not None and all(isinstance(source, ParquetSource) for source in sources):
+        raise ValueError("--tree is for ROOT files, and no source is one. Leave it out.")
+    return sources
+
+
+def _choose_columns(
+    sources: Sequence[Source], patterns: list[str] | None, group_key: str | None, joins: Sequence[Join]
+) -> None:
+    keys = [group_key] if group_key is not None else []
+    joined: set[str] = set()
+    for join in joins:
+        # A key may come from an earlier table, as a run number does from the truth.
+        if join.key not in joined or any(join.key in source.columns for source in sources):
+            keys.append(join.key)
+        joined.update(join.columns)
+    for source in tqdm(sources, desc="Checking columns", unit="file", delay=1, leave=False):
+        source.choose(patterns, keys)
+    taken = {name for source in sources for name in source.columns}
+    for join in joins:
+        join.avoid(taken)
+        taken.update(join.columns.values())
+
+
+def _convert(
+    sources: Sequence[Source],
+    paths: Sequence[Path],
+    group_key: str | None,
+    joins: Sequence[Join],
+    row_group_size: int,
+    scratch: Path,
+) -> int:
+    """Writes each source's events to its path, and returns how many there are."""
+    spans = find_spans(sources, group_key, scratch) if group_key is not None else None
+    total = 0
+    with tqdm(desc="Converting", total=sum(s.rows for s in sources), unit="row", unit_scale=True) as bar:
+
+        def events(number: int) -> Iterator[pa.Table]:
+            source = sources[number]
+            for table in spans[number].events(bar.update) if spans else source.tables(progress=bar.update):
+                for join in joins:
+                    table = join.extend(table, source.file.name, scratch)
+                yield table
+
+        for number, (source, path) in enumerate(zip(sources, paths, strict=True)):
+            with blaming(source.file, "convert", pa.ArrowException):
+                total += write_events(events(number), path, row_group_size)
+    _tell(note for span in spans or [] for note in span.notes())
+    _tell(note for join in joins if join.key == group_key for note in join.leftovers(total))
+    return total
+
+
+def _tell(notes: Iterable[str]) -> None:
+    for note in dict.fromkeys(notes):
+        print(f"Note: {note}", file=sys.stderr)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

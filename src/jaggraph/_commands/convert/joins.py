@@ -1,0 +1,153 @@
+"""Adds the columns of another table to events, by a key."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from tqdm import tqdm
+
+from jaggraph._commands.convert.csv_table import CSV_SUFFIXES, parse_keys, read_csv
+from jaggraph._commands.convert.keys import as_keys, conform
+from jaggraph._commands.convert.lookup import Lookup
+from jaggraph._commands.convert.parquet import UNNAMED_INDEX, ParquetSource
+from jaggraph._commands.convert.sources import blaming, partition_values, plain, undescribed
+from jaggraph._errors import DataError
+from jaggraph._read.files import PARQUET_SUFFIXES, File, find_files
+from jaggraph._spec.secrets import without_secrets
+
+
+class Join:
+    """One `--join TABLE:KEY`. `columns` maps the table's names to their names in the output."""
+
+    def __init__(self, text: str) -> None:
+        table, _, self.key = text.rpartition(":")
+        if not table or not self.key or self.key.startswith("//"):
+            raise ValueError(
+                f'--join takes TABLE:KEY, such as truth.parquet:event_no, not "{without_secrets(text)}".'
+            )
+        self._name = without_secrets(table)
+        self.files = files = find_files([table], "--join", suffixes=PARQUET_SUFFIXES + CSV_SUFFIXES)
+        self._parts = [self._open(*pair) for pair in zip(files, partition_values(files), strict=True)]
+        names = [p.columns if isinstance(p, ParquetSource) else p.column_names for p in self._parts]
+        for file, own in zip(files, names, strict=True):
+            if odd := set(own) ^ set(names[0]):
+                raise DataError(
+                    f'--join: the column "{min(odd)}" is in only one of {files[0].name} and {file.name}. '
+                    "Name the files of one table."
+                )
+        self.columns = {name: name for name in names[0] if name != self.key}
+        self._lookup: Lookup | None = None
+
+    def avoid(self, taken: set[str]) -> None:
+        """Puts the table's name before each column name that is `taken`."""
+        path = Path(re.split(r"[*?\[]", self._name)[0])
+        prefix = re.sub(r"\W+", "_", path.stem).strip("_") or "joined"
+        for name in [name for name in self.columns if name in taken]:
+            while self.columns[name] in taken or self.columns[name] in self.columns.keys() - {name}:
+                self.columns[name] = f"{prefix}_{self.columns[name]}"
+            taken = taken | {self.columns[name]}
+
+    def renamings(self) -> Iterator[str]:
+        for name, output in self.columns.items():
+            if name != output:
+                yield f'"{name}" of {self._name} is written as "{output}", because its name is taken.'
+
+    def leftovers(self, events: int) -> Iterator[str]:
+        """A note on the rows that none of the `events` matched, given that each matched its own."""
+        if self._lookup and (left := self._lookup.rows - events):
+            yield f"{left:,} of the {self._lookup.rows:,} rows of {self._name} have no hits and are left out."
+
+    def extend(self, events: pa.Table, file: str, scratch: Path) -> pa.Table:
+        """`events` with the table's columns: plain for a plain key, and lists for a list of keys."""
+        column, offsets, nulls = plain(events[self.key]), None, None
+        if isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+            lengths = pc.list_value_length(column).fill_null(0)
+            offsets = pa.array(np.append(0, np.cumsum(lengths)), pa.int32())
+            nulls = column.is_null().combine_chunks()
+            column = pc.list_flatten(column)
+        rows = self._rows(as_keys(column, self.key, file), file, scratch)
+        events = undescribed(events)
+        for name, output in self.columns.items():
+            values = rows[name].combine_chunks()
+            nested = values if offsets is None else pa.ListArray.from_arrays(offsets, values, mask=nulls)
+            events = events.append_column(output, nested)
+        return events
+
+    def _rows(self, keys: pa.Array, file: str, scratch: Path) -> pa.Table:
+        if self._lookup is None:
+            # A file with no rows may have lost its key's type, which a CSV table is read by.
+            if len(keys) == 0:
+                return self._schema(keys.type).empty_table()
+            self._lookup = self._load(keys.type, scratch)
+        # Many hits share a sensor, so each distinct key is looked up once.
+        coded = keys.dictionary_encode()
+        rows = self._lookup.find(conform(coded.dictionary, self._lookup.key_type, self.key, file, self._name))
+        if len(missing := np.flatnonzero(rows < 0)):
+            values = ", ".join(map(repr, coded.dictionary.take(missing[:5]).to_pylist()))
+            raise DataError(
+                f"{self._name} has no row for {self.key} {values}{', ...' * (len(missing) > 5)} of {file}. "
+                "Join the table that belongs to this file, or add the rows; their values may be null."
+            )
+        return self._lookup.take(rows).take(coded.indices)
+
+    def _load(self, key_type: pa.DataType, scratch: Path) -> Lookup:
+        schema = self._schema(key_type)
+
+        def pieces() -> Iterator[tuple[str, pa.Table]]:
+            yield self._name, schema.empty_table()
+            parts = list(zip(self.files, self._parts, strict=True))
+            for file, part in tqdm(parts, desc=f"Indexing {self._name}", unit="file", delay=1, leave=False):
+                for table in filter(len, part.tables() if isinstance(part, ParquetSource) else [part]):
+                    with blaming(file, "join", pa.ArrowException):
+                        keys = table[self.key]
+                        if not isinstance(part, ParquetSource):
+                            keys = parse_keys(keys, key_type, self.key, file.name)
+                        keys = as_keys(keys, self.key, file.name)
+                        keys = conform(keys, schema[0].type, self.key, file.name, "the table's other files")
+                        values = [plain(table[name]) for name in self.columns]
+                        piece = pa.table([keys, *values], names=schema.names).cast(schema)
+                    yield file.name, piece
+
+        lookup = Lookup(pieces(), scratch)
+        if repeat := lookup.repeat():
+            value, first, second = repeat
+            where = f"twice in {first}" if first == second else f"in both {first} and {second}"
+            raise DataError(
+                f"{self.key} {value!r} is {where}. A joined table needs one row per key: keep one."
+            )
+        return lookup
+
+    def _schema(self, key_type: pa.DataType) -> pa.Schema:
+        """The key, then the columns, in types that hold the values of all the table's files."""
+        schemas, key_types = [], []
+        for file, part in zip(self.files, self._parts, strict=True):
+            table = part.empty() if isinstance(part, ParquetSource) else part[:0]
+            schemas.append(pa.schema({name: plain(table[name]).type for name in self.columns}))
+            if isinstance(part, ParquetSource) and part.rows:
+                key_types.append(as_keys(table[self.key], self.key, file.name).type)
+        try:
+            schema = pa.unify_schemas(schemas, promote_options="permissive")
+        except pa.ArrowException as error:
+            raise DataError(
+                f"the files of {self._name} differ: {error}. Store each column with one type."
+            ) from None
+        return schema.insert(0, pa.field(self.key, [*key_types, key_type][0]))
+
+    def _open(self, file: File, partitions: dict[str, pa.Scalar]) -> ParquetSource | pa.Table:
+        with blaming(file):
+            head = file.head()
+        if head == b"root":
+            raise DataError(f"--join: {file.name} is a ROOT file. Convert it to Parquet first.")
+        if head != b"PAR1" and not file.path.lower().endswith(PARQUET_SUFFIXES):
+            table = read_csv(file, self.key)
+            for name in (name for name in partitions if name not in table.column_names):
+                table = table.append_column(name, pa.repeat(partitions[name], len(table)))
+            return table
+        source = ParquetSource(file, partitions)
+        source.choose(None, [self.key])
+        # Row numbers left over from pandas say nothing about an event.
+        source.columns = [name for name in source.columns if name != UNNAMED_INDEX or name == self.key]
+        return source

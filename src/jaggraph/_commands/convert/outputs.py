@@ -1,0 +1,86 @@
+"""Names the output files, and makes them appear only when all are complete."""
+
+import os
+import posixpath
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+
+from jaggraph._errors import DataError
+from jaggraph._read.files import PARQUET_SUFFIXES, File
+
+
+def output_paths(found: Sequence[Sequence[File]], folder: str, tables: Sequence[File]) -> list[Path]:
+    """A path in `folder` for each file of each source. None is that of an input or of one of the `tables`."""
+    if "://" in folder:
+        raise ValueError("-o takes a local folder, not a URL. Convert to a local folder and upload that.")
+    files = [file for source in found for file in source]
+    names = [name for source in found for name in _names(source)]
+    # Some file systems ignore case.
+    if len({name.casefold() for name in names}) < len(names):
+        names = _names(files)
+    paths = [Path(folder, name) for name in names]
+    read: dict[str, File] = {}
+    written: dict[str, File] = {}
+    for file, path in zip(files, paths, strict=True):
+        if read.setdefault(os.path.realpath(file.path) if file.local else file.name, file) is not file:
+            raise DataError(f"{file.name} is named twice, which would repeat its events. Name it once.")
+        if (other := written.setdefault(str(path).casefold(), file)) is not file:
+            raise DataError(
+                f"{other.name} and {file.name} would both be written to {path}. "
+                "Name only one of them, with a glob if need be, or convert them to different folders."
+            )
+    inputs = {_inode(file.path): file for file in (*files, *tables) if file.local}
+    for path in paths:
+        if path.exists() and (file_read := inputs.get(_inode(path))):
+            raise DataError(f"the output {path} would replace the input {file_read.name}. Choose another -o.")
+    return paths
+
+
+@contextmanager
+def scratch_folder(folder: Path, outputs: Sequence[Path], overwrite: bool) -> Iterator[Path]:
+    """A hidden folder on the outputs' file system, which is removed whatever happens."""
+    _check_free(outputs, overwrite)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".jaggraph-", dir=folder, ignore_cleanup_errors=True) as name:
+        yield Path(name)
+
+
+def publish(staged: Sequence[Path], outputs: Sequence[Path], overwrite: bool) -> None:
+    """Renames the finished files. Half of a dataset would pass for a whole one, so this comes last."""
+    # Another program may have written there in the meantime.
+    _check_free(outputs, overwrite)
+    for path in outputs:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    for temporary, path in zip(staged, outputs, strict=True):
+        temporary.replace(path)
+
+
+def _check_free(outputs: Sequence[Path], overwrite: bool) -> None:
+    for path in outputs:
+        if path.is_dir():
+            raise DataError(f"the output {path} is a folder. Move it, or choose another -o.")
+        if blocker := next((up for up in path.parents if up.exists() and not up.is_dir()), None):
+            raise DataError(f"cannot write {path}: {blocker} is a file, not a folder. Choose another -o.")
+        if os.path.lexists(path) and not overwrite:
+            raise DataError(f"{path} exists. Pass --overwrite to replace it, or choose another -o.")
+
+
+def _names(files: Sequence[File]) -> list[str]:
+    """Each file's path below the deepest folder that holds them all, ending in `.parquet`."""
+    paths = [PurePosixPath("/", file.name.split("://")[-1]) for file in files]
+    root = posixpath.commonpath([path.parent for path in paths])
+    names = []
+    for path in paths:
+        stem = path.stem if path.suffix.lower() in (*PARQUET_SUFFIXES, ".root") else path.name
+        # The value of a `key=value` folder is now a column, and readers refuse to find it twice.
+        folders = [part.replace("=", "_") for part in path.parent.relative_to(root).parts]
+        # Readers pass over names that start with `_` or `.`.
+        names.append("/".join(part.lstrip("_.") or "unnamed" for part in (*folders, stem)) + ".parquet")
+    return names
+
+
+def _inode(path: str | Path) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino

@@ -1,0 +1,64 @@
+"""Writes events as Parquet that is quick to decode a piece at a time."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+ROW_GROUP_BYTES = 64 << 20
+FORMAT = {b"jaggraph.convert": b"1"}
+
+
+def write_events(tables: Iterator[pa.Table], path: Path, row_group_size: int) -> int:
+    """Writes `tables`, of which there is at least one, to disk, and returns the number of rows."""
+    first = next(tables)
+    schema = first.schema.with_metadata({**(first.schema.metadata or {}), **FORMAT})
+    rows = 0
+    with open(path, "wb") as file:
+        with pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=_not_floats(schema)) as writer:
+            for group in _row_groups(chain([first], tables), row_group_size):
+                writer.write_table(group, row_group_size=len(group))
+                rows += len(group)
+        # Otherwise a power cut could leave the final name on a file with no content.
+        file.flush()
+        os.fsync(file.fileno())
+    return rows
+
+
+def _row_groups(tables: Iterable[pa.Table], most: int) -> Iterator[pa.Table]:
+    """The rows in groups of `most`, or as many as fit `ROW_GROUP_BYTES`, and never none."""
+    held: list[pa.Table] = []
+    rows = size = 0
+    for table in tables:
+        held.append(table)
+        rows, size = rows + len(table), size + table.nbytes
+        while rows >= most or (rows and size > ROW_GROUP_BYTES):
+            whole = pa.concat_tables(held)
+            count = _fitting(whole[:most])
+            yield whole[:count]
+            held = [whole[count:]]
+            rows, size = len(held[0]), held[0].nbytes
+    if rows:
+        yield pa.concat_tables(held)
+
+
+def _fitting(table: pa.Table) -> int:
+    if table.nbytes <= ROW_GROUP_BYTES:
+        return len(table)
+    return max(bisect_right(range(1, len(table)), ROW_GROUP_BYTES, key=lambda count: table[:count].nbytes), 1)
+
+
+def _not_floats(schema: pa.Schema) -> list[str]:
+    """The leaves worth a dictionary. Floats rarely repeat, and decode faster without one."""
+    sink = pa.BufferOutputStream()
+    pq.write_metadata(schema, sink)
+    leaves = pq.read_metadata(pa.BufferReader(sink.getvalue())).schema
+    return [
+        leaf.path
+        for leaf in map(leaves.column, range(len(leaves)))
+        if leaf.physical_type not in ("FLOAT", "DOUBLE") and leaf.logical_type.type != "FLOAT16"
+    ]

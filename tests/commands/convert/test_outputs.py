@@ -1,0 +1,90 @@
+from pathlib import Path
+
+import fsspec
+import pytest
+
+from jaggraph._commands.convert import command
+from jaggraph._commands.main import main
+
+
+@pytest.mark.parametrize(
+    ("inputs", "sources", "outputs"),
+    [
+        (["a/x.1.pq", "b/y.parquet"], ["a", "b/y.parquet"], ["x.1.parquet", "y.parquet"]),
+        (["a/x.parquet", "b/x.parquet"], ["a", "b"], ["a/x.parquet", "b/x.parquet"]),
+        (["in/train/x.parquet", "in/val/y.parquet"], ["in"], ["train/x.parquet", "val/y.parquet"]),
+        (["_a/x.parquet", "b/x.parquet"], ["_a", "b"], ["a/x.parquet", "b/x.parquet"]),
+        (["in/part.0", "in/part.1"], ["in"], ["part.0.parquet", "part.1.parquet"]),
+    ],
+)
+def test_each_input_gets_a_visible_file_of_its_own(inputs, sources, outputs, write, convert):
+    for number, name in enumerate(inputs):
+        write(name, {"n": [number]})
+    assert convert(*sources) == {name: [{"n": number}] for number, name in enumerate(outputs)}
+
+
+def test_inputs_that_would_share_an_output_are_refused(write, refused):
+    write("in/x.parquet", {"n": [1]})
+    assert "named twice" in refused("in", "in/x.parquet")
+    write("in/x.pq", {"n": [2]})
+    assert "would both be written" in refused("in")
+
+
+def test_an_existing_file_is_replaced_only_when_told(write, convert, refused):
+    write("in/a.parquet", {"n": [1]})
+    write("in/b.parquet", {"n": [2]})
+    write("out/b.parquet", {"n": [0]})
+    write("out/c.parquet", {"n": [0]})
+    assert "--overwrite" in refused("in")
+    assert [rows[0]["n"] for rows in convert("in", "--overwrite").values()] == [1, 2, 0]
+
+
+def test_an_input_or_a_joined_table_is_never_replaced(write, refused):
+    write("in/a.parquet", {"id": [1]})
+    write("truth/a.parquet", {"id": [1], "y": [1]})
+    Path("link").symlink_to("in")
+    for output in ("in", "link", "truth"):
+        assert "would replace the input" in refused("in", "--join", "truth:id", "--overwrite", output=output)
+
+
+def test_bad_arguments_are_explained(write, refused):
+    write("a.parquet", {"n": [1]})
+    assert "local folder" in refused("a.parquet", output="memory://out")
+    assert "not a folder" in refused("a.parquet", output="a.parquet")
+    assert "at least 1" in refused("a.parquet", "--row-group-size", 0)
+    assert "for ROOT files" in refused("a.parquet", "--tree", "t")
+    assert "nowhere" in refused("nowhere")
+
+
+def test_nothing_is_visible_before_the_end_and_ctrl_c_leaves_the_old_files(write, monkeypatch):
+    for name in ("in/a", "in/b", "out/a"):
+        write(f"{name}.parquet", {"n": [name]})
+    old, write_events, seen = Path("out/a.parquet").read_bytes(), command.write_events, []
+
+    def interrupted(*arguments):
+        rows = write_events(*arguments)
+        seen.append(sorted(path.name for path in Path("out").rglob("[!.]*")))
+        if len(seen) == 2:
+            raise KeyboardInterrupt
+        return rows
+
+    monkeypatch.setattr(command, "write_events", interrupted)
+    assert main(["convert", "in", "-o", "out", "--overwrite"]) == 130
+    assert seen == [["a.parquet"]] * 2
+    assert [path.read_bytes() for path in Path("out").iterdir()] == [old]
+
+
+def test_a_file_that_appears_meanwhile_is_kept(write, monkeypatch):
+    write("a.parquet", {"n": [1]})
+    write_events = command.write_events
+    monkeypatch.setattr(
+        command, "write_events", lambda *a: Path("out/a.parquet").write_text("x") + write_events(*a)
+    )
+    assert main(["convert", "a.parquet", "-o", "out"]) == 1
+    assert Path("out/a.parquet").read_text() == "x"
+
+
+def test_a_source_may_be_a_url(write, convert, tmp_path):
+    write("a.parquet", {"id": [1, 1], "t": [1, 2]})
+    fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/a.parquet", Path("a.parquet").read_bytes())
+    assert convert(f"memory://{tmp_path.name}", "--group-by", "id") == {"a.parquet": [{"id": 1, "t": [1, 2]}]}

@@ -121,6 +121,7 @@ def test_a_join_needs_a_table_and_a_key(text, write, refused):
         ([BIG + 1, BIG], f"id,y\n{BIG},{2**64 - 1}\n{BIG + 1},1\n", [1, 2**64 - 1]),
         ([1, 2], f"id,y\n1,{BIG + 1}\n2,\n", [BIG + 1, None]),
         ([1, 2], "\ufeffid ; y\r\n1 ; +1.5\r\n;\r\n\r\n2 ; NA\r\n", [1.5, None]),
+        ([1, 2], "id,y\n1,007\n  \n2,7\n", ["007", "7"]),
         ([1, 2], "id\ty\n1\tTrue\n2\tfalse", [True, False]),
         ([1, 2], ',id,y\n0,1,"a,\nb"\n1,2,NA\n', ["a,\nb", "NA"]),
     ],
@@ -138,6 +139,7 @@ def test_a_csv_keeps_its_keys_and_values_exact(ids, text, values, write, convert
     [
         (b"id;y\n1;1,5\n", "'1,5' is not one"),
         (b"id,y\n1,1.5\n2,2.5\n3,2.S\n", "'2.S' is not one"),
+        (b"id,y\n1,(1.5)\n", "'(1.5)' is not one"),
         (b"id,y\n1,1\ntotal,1\n", "total"),
         (b"id,y\n1,1\n,2\n", "null or NaN"),
         (b"id,y\n1,1\n01,2\n", "id 1 is twice"),

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import awkward as ak
+import fsspec
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -94,6 +95,33 @@ def test_a_branch_that_uproot_cannot_read_is_named(convert, refused, monkeypatch
     assert 'cannot convert the branch "odd"' in refused("a.root", "--columns", "x", "odd")
     assert convert("a.root") == {"a.parquet": [{"x": 1}]}
     assert 'left out the branch "odd"' in convert.notes
+
+
+def test_an_unsupported_object_is_left_out_but_a_damaged_one_stops_the_run(convert, refused, monkeypatch):
+    write_root("a.root", "mktree", t=[{"x": np.array([1]), "odd": ak.Array(["a"])}])
+    array, cause = uproot.TBranch.array, OSError("bad basket")
+
+    def failing(branch, **options):
+        if branch.name != "odd":
+            return array(branch, **options)
+        try:
+            raise cause
+        except Exception as error:
+            raise ValueError("no array") from error
+
+    monkeypatch.setattr(uproot.TBranch, "array", failing)
+    assert 'in the branch "odd"' in refused("a.root")
+    cause = uproot.interpretation.objects.CannotBeAwkward("TList")
+    assert convert("a.root") == {"a.parquet": [{"x": 1}]}
+    assert 'left out the branch "odd"' in convert.notes
+
+
+@both_formats
+def test_a_path_may_be_a_url_or_hold_a_colon(kind, convert, tmp_path):
+    write_root("a.root", kind, t=[{"x": np.array([1])}])
+    fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/b.root", Path("a.root").read_bytes())
+    Path("a.root").rename("a.root:1.root")
+    assert list(convert("a.root:1.root", f"memory://{tmp_path.name}/b.root").values()) == [[{"x": 1}]] * 2
 
 
 def test_a_field_that_parquet_cannot_hold_is_named(convert):

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import awkward as ak
@@ -119,7 +120,10 @@ def _probe(name: str, part: Any, rows: int) -> str | None:
     """Why the first `rows` entries of a branch or field cannot be converted, if they cannot."""
     try:
         pq.write_table(_to_arrow({name: part}, 0, rows), pa.MockOutputStream())
-    except _UNSUPPORTED as error:
+    except Exception as error:
+        # uproot wraps some of these in a ValueError. Any other error means damage, which must stop the run.
+        if not isinstance(error, _UNSUPPORTED) and not isinstance(error.__context__, _UNSUPPORTED):
+            raise
         who = "Parquet cannot hold" if isinstance(error, pa.ArrowException) else "uproot cannot read"
         return f"{who} its type ({part.typename})"
     return None
@@ -132,16 +136,18 @@ def _to_arrow(parts: dict[str, Any], start: int, stop: int) -> pa.Table:
         try:
             arrays[name] = part.array(entry_start=start, entry_stop=stop)
         except Exception as error:
-            error.add_note(f'(in the branch "{name}")')
+            error.add_note(f'(in the branch "{name}", which --columns can pass over)')
             raise
     return ak.to_arrow_table(ak.zip(arrays, depth_limit=1), extensionarray=False).replace_schema_metadata()
 
 
 @contextmanager
 def _opened(file: File) -> Iterator[Any]:
-    # uproot would take a colon in a path for the start of a tree's name.
-    with file.open() as stream, uproot.open(stream, array_cache=None, object_cache=None) as directory:
-        yield directory
+    with file.open() as stream:
+        # uproot would take a colon in a `str` for the start of a tree's name.
+        where = Path(file.path) if file.local else stream
+        with uproot.open(where, array_cache=None, object_cache=None) as directory:
+            yield directory
 
 
 def _pick(trees: list[str], asked: str | None, file: File) -> str:

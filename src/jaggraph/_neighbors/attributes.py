@@ -10,6 +10,8 @@ from jaggraph._neighbors.jit import kernel
 from jaggraph._neighbors.metric import Floats, Integers, Period, folded, folded_array, periods, wrapped
 from jaggraph._neighbors.transfer import upload
 
+CHUNK = 256
+
 
 def edge_attributes(
     index: Tensor, pos: Tensor, source_pos: Tensor | None, attr: Sequence[str], period: Period
@@ -66,19 +68,33 @@ def _fill(
 ) -> bool:
     """Fill `out`, or return false at an edge that is out of range."""
     width = len(period)
-    values = np.empty(width + 1, np.float32)
-    for edge in range(index.shape[1]):
-        neighbor, centre = np.uint64(index[0, edge]), np.uint64(index[1, edge])
-        if neighbor >= np.uint64(len(source)) or centre >= np.uint64(len(pos)):
+    # Working on a column of a few hundred edges at a time makes the inner loops long and keeps them in cache.
+    values = np.empty((width + 1, CHUNK), np.float32)
+    for start in range(0, index.shape[1], CHUNK):
+        neighbors, centres = index[0, start : start + CHUNK], index[1, start : start + CHUNK]
+        size, outside, total = len(centres), False, values[width]
+        for edge in range(size):
+            outside |= bool(np.uint64(neighbors[edge]) >= np.uint64(len(source)))
+            outside |= bool(np.uint64(centres[edge]) >= np.uint64(len(pos)))
+            total[edge] = 0
+        if outside:
             return False
-        total = np.float32(0)
         for column in range(width):
-            delta = source[neighbor, column] - pos[centre, column]
-            if period[column] - abs(delta) < abs(delta):
-                delta -= np.copysign(period[column], delta)
-            values[column] = delta
-            total += delta * delta
-        values[width] = np.sqrt(total)
+            delta, turn = values[column], period[column]
+            for edge in range(size):
+                delta[edge] = (
+                    source[np.uint64(neighbors[edge]), column] - pos[np.uint64(centres[edge]), column]
+                )
+            for edge in range(size):
+                gap = delta[edge]
+                gap = gap - np.copysign(turn, gap) if turn - abs(gap) < abs(gap) else gap
+                delta[edge] = gap
+                total[edge] += gap * gap
+        for edge in range(size):
+            total[edge] = np.sqrt(total[edge])
+        rows = out[start : start + size]
         for column in range(len(columns)):
-            out[edge, column] = values[np.uint64(columns[column])]
+            value = values[columns[column]]
+            for edge in range(size):
+                rows[edge, column] = value[edge]
     return True

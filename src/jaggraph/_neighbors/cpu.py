@@ -41,7 +41,7 @@ def _suits_tree(search: Search) -> NDArray[np.bool_]:
     if search.pos.dtype == torch.float64:
         return np.ones(len(search.degree), bool)
     # A tree prunes less with every further column, and a few centres do not pay for building it.
-    size = 256 << min(max(search.pos.shape[1] - 1, 2), 22)
+    size = 256 << min(max(search.pos.shape[1], 3), 22)
     large = (np.diff(search.source_ptr) > size) & (np.diff(search.ptr) > 64)
     # Selecting by blocks costs candidates times degree, where the tree's heap costs a logarithm.
     return large | (search.degree > 2048) if search.limit is None else large

@@ -26,7 +26,7 @@ class Search(NamedTuple):
 
     @property
     def periodic(self) -> bool:
-        return bool(self.period.min() < np.inf)
+        return bool(min(self.period.tolist()) < np.inf)
 
 
 def plan(

@@ -26,7 +26,7 @@ BIAS = 1 << 52
 NOBODY = 0x7FF << 52
 NUMBER = 0xFFFFFFFF
 
-_FLOATS, _DOUBLES = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.DoubleType(), LANES)
+_FLOATS, _DOUBLES = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.DoubleType(), LANES // 2)
 _INTS, _LONGS = ir.VectorType(ir.IntType(32), LANES), ir.VectorType(ir.IntType(64), LANES)
 
 
@@ -67,18 +67,20 @@ def _network(comparisons: Callable[[list[int]], Iterator[tuple[int, int]]]) -> A
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         keys = context.make_array(signature.args[0])(context, builder, args[0]).data
-        places = [
-            _row(builder, keys, builder.add(first, first.type(step)), _DOUBLES)
-            for first in cgutils.unpack_tuple(builder, args[1])
-            for step in range(BLOCK)
-        ]
-        values = [builder.load(place, align=8) for place in places]
-        for low, high in comparisons(list(range(len(places)))):
-            a, b = values[low], values[high]
-            values[low] = _least(builder, a, b)
-            values[high] = builder.select(builder.fcmp_ordered(">", b, a), b, a)
-        for value, place in zip(values, places, strict=True):
-            builder.store(value, place, align=8)
+        # Half the lanes at a time, as the sixteen rows of a merge then just about fit AVX2's registers.
+        for half in (keys, builder.gep(keys, [ir.IntType(64)(_DOUBLES.count)])):
+            places = [
+                _row(builder, half, builder.add(first, first.type(step)), _DOUBLES)
+                for first in cgutils.unpack_tuple(builder, args[1])
+                for step in range(BLOCK)
+            ]
+            values = [builder.load(place, align=8) for place in places]
+            for low, high in comparisons(list(range(len(places)))):
+                a, b = values[low], values[high]
+                values[low] = _least(builder, a, b)
+                values[high] = builder.select(builder.fcmp_ordered(">", b, a), b, a)
+            for value, place in zip(values, places, strict=True):
+                builder.store(value, place, align=8)
 
     return intrinsic(lambda _, keys, rows: (types.void(keys, rows), generate))
 
@@ -177,7 +179,7 @@ def search(
 
             for row in range(0, size, BLOCK):
                 _measure(keys, centres, source, period, row, first, first + size - 1)
-            for row in range(size, size + BLOCK):
+            for row in range(size, size + -size % BLOCK):
                 for lane in range(LANES):
                     keys[row, lane] = NOBODY
             if same:

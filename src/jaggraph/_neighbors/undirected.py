@@ -49,33 +49,35 @@ def with_torch(index: Tensor, edge_ptr: Integers) -> tuple[Tensor, Integers]:
 @kernel
 def _unite(index: Integers, edge_ptr: Integers, out: Integers, new_ptr: Integers) -> None:
     """Per event, a counting sort of both directions by centre, then one pass that drops the repeats."""
-    written = 0
+    # Unsigned indices spare Numba's test for negative ones.
+    written = np.uint64(0)
     for event in range(len(edge_ptr) - 1):
         start, stop = edge_ptr[event], edge_ptr[event + 1]
         if stop > start:
-            low = high = index[0, start]
-            for side in range(2):
-                for edge in range(start, stop):
-                    low, high = min(low, index[side, edge]), max(high, index[side, edge])
+            neighbors, centres = index[0, start:stop], index[1, start:stop]
+            low = high = centres[0]
+            for edge in range(len(centres)):
+                low = min(low, neighbors[edge], centres[edge])
+                high = max(high, neighbors[edge], centres[edge])
             size = high - low + 1
             ends, seen_by = np.empty(size + 1, np.int64), np.empty(size + 1, np.int64)
             for node in range(size + 1):
                 ends[node], seen_by[node] = 0, -1
-            for side in range(2):
-                for edge in range(start, stop):
-                    ends[index[side, edge] - low + 1] += 1
+            for edge in range(len(centres)):
+                ends[np.uint64(neighbors[edge] - low + 1)] += 1
+                ends[np.uint64(centres[edge] - low + 1)] += 1
             for node in range(size):
                 ends[node + 1] += ends[node]
-            others = np.empty(2 * (stop - start), np.int64)
-            for side in range(2):
-                for edge in range(start, stop):
-                    centre = index[1 - side, edge] - low
-                    others[ends[centre]] = index[side, edge] - low
-                    ends[centre] += 1
+            others = np.empty(2 * len(centres), np.int64)
+            for heads, tails in ((centres, neighbors), (neighbors, centres)):
+                for edge in range(len(heads)):
+                    head = np.uint64(heads[edge] - low)
+                    slot = ends[head]
+                    others[np.uint64(slot)], ends[head] = tails[edge], slot + 1
             for centre in range(size):
                 for slot in range(ends[centre - 1] if centre else 0, ends[centre]):
-                    other = others[slot]
-                    out[0, written], out[1, written] = low + other, low + centre
-                    written += seen_by[other] != centre
-                    seen_by[other] = centre
+                    other = others[np.uint64(slot)]
+                    out[0, written], out[1, written] = other, low + centre
+                    written += np.uint64(seen_by[np.uint64(other - low)] != centre)
+                    seen_by[np.uint64(other - low)] = centre
         new_ptr[event + 1] = written

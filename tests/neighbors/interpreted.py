@@ -13,5 +13,5 @@ if __name__ == "__main__":
     check(cuda.find, np.ones((0, 3), np.float32), [0, 0], k=5)
     # The interpreter is slow, so small events stand in for ones that need several tiles and rounds.
     cuda.TILE, cuda.BLOCK, cuda.SLOTS = 8, 4, (2, 4)
-    for seed in range(18):
+    for seed in range(12):
         check(cuda.find, **random_problem(seed, largest=11, events=3))

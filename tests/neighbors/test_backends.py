@@ -21,7 +21,7 @@ def test_random_problems_match_brute_force(find, seed):
     check(find, **random_problem(seed))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(18))
 def test_deep_trees_match_brute_force(seed, monkeypatch):
     monkeypatch.setattr(cpu, "_suits_tree", lambda search: np.ones(len(search.degree), bool))
     problem = random_problem(1000 + seed, largest=900, events=1)

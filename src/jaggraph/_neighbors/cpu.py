@@ -8,7 +8,7 @@ from torch import Tensor
 from jaggraph._neighbors import small, tree
 from jaggraph._neighbors.jit import kernel
 from jaggraph._neighbors.metric import Integers, folded_array
-from jaggraph._neighbors.search import Search, offsets
+from jaggraph._neighbors.search import Search
 
 
 def find(search: Search) -> tuple[Tensor, Integers]:
@@ -29,11 +29,10 @@ def find(search: Search) -> tuple[Tensor, Integers]:
 
     if search.limit is not None:
         run(np.empty(0, np.int64), np.empty(0, np.int64))
-    starts = offsets(degree + search.loop)
-    index = np.empty((2, starts[-1]), np.int64)
-    _write_centres(starts, search.loop, index)
-    run(starts + search.loop, index[0])
-    return torch.from_numpy(index), starts[search.ptr]
+    index = np.empty((2, degree.sum() + search.loop * len(degree)), np.int64)
+    starts = _lay_out(degree, search.loop, index)
+    run(starts, index[0])
+    return torch.from_numpy(index), starts[search.ptr] - search.loop
 
 
 def _suits_tree(search: Search) -> NDArray[np.bool_]:
@@ -48,9 +47,15 @@ def _suits_tree(search: Search) -> NDArray[np.bool_]:
 
 
 @kernel
-def _write_centres(starts: Integers, loop: bool, index: Integers) -> None:
-    for centre in range(len(starts) - 1):
-        for edge in range(starts[centre], starts[centre + 1]):
+def _lay_out(degree: Integers, loop: bool, index: Integers) -> Integers:
+    """Write the centres and the loops, and return where each centre's other neighbours go, `[N + 1]`."""
+    starts, start = np.empty(len(degree) + 1, np.int64), 0
+    for centre in range(len(degree)):
+        starts[centre], stop = start + loop, start + loop + degree[centre]
+        for edge in range(start, stop):
             index[1, np.uint64(edge)] = centre
         if loop:
-            index[0, starts[centre]] = centre
+            index[0, start] = centre
+        start = stop
+    starts[-1] = start + loop
+    return starts

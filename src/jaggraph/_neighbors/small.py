@@ -62,8 +62,11 @@ def _least(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", a, b), a, b)
 
 
-def _network(comparisons: Callable[[list[int]], Iterator[tuple[int, int]]]) -> Any:
-    """An intrinsic `(keys, rows)` that runs a network on the blocks that start at a tuple of rows."""
+def _network(comparisons: Callable[[list[int]], Iterator[tuple[int, int]]], kept: int) -> Any:
+    """An intrinsic `(keys, rows)` that runs a network on the blocks that start at a tuple of rows.
+
+    Only the least `kept` keys are written back, and LLVM drops the comparisons that they do not need.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         keys = context.make_array(signature.args[0])(context, builder, args[0]).data
@@ -79,13 +82,17 @@ def _network(comparisons: Callable[[list[int]], Iterator[tuple[int, int]]]) -> A
                 a, b = values[low], values[high]
                 values[low] = _least(builder, a, b)
                 values[high] = builder.select(builder.fcmp_ordered(">", b, a), b, a)
-            for value, place in zip(values, places, strict=True):
+            for value, place in zip(values[:kept], places, strict=False):
                 builder.store(value, place, align=8)
 
     return intrinsic(lambda _, keys, rows: (types.void(keys, rows), generate))
 
 
-_sort, _merge = _network(_sorting), _network(_merging)
+_sort, _merge, _merge_front = (
+    _network(_sorting, BLOCK),
+    _network(_merging, 2 * BLOCK),
+    _network(_merging, BLOCK),
+)
 
 
 def _generate_keys(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -199,7 +206,10 @@ def search(
                 _sort(keys, (row,))
             for front in range(0, most, BLOCK):
                 for row in range(front + BLOCK, size, BLOCK):
-                    _merge(keys, (front, row))
+                    if front + BLOCK < most:
+                        _merge(keys, (front, row))
+                    else:
+                        _merge_front(keys, (front, row))
             for lane in range(lanes):
                 start = starts[tile + lane]
                 for row in range(degree[tile + lane]):

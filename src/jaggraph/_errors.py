@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 
 
-class DataError(Exception):
+class DataError(ValueError):
     """A file or a value cannot be used. The message says what, where and what to do."""
 
     __module__ = "jaggraph"

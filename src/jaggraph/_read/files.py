@@ -28,7 +28,7 @@ class File:
     size: int
     version: str
     path: str = field(repr=False)
-    fs: Any = field(repr=False, compare=False)
+    fs: Any = field(repr=False)
 
     @property
     def local(self) -> bool:
@@ -81,6 +81,12 @@ def find_files(
     return list(files.values())
 
 
+def local_version(path: str) -> str:
+    status = os.stat(path)
+    # The change time moves even when a copy keeps the old modification time.
+    return f"{status.st_mtime_ns}/{status.st_ctime_ns}"
+
+
 def _expand(source: str, options: dict[str, Any], suffixes: tuple[str, ...]) -> list[File]:
     fs, path = fsspec.core.url_to_fs(source, **options)
     fs.invalidate_cache()
@@ -125,7 +131,5 @@ def _describe(fs: Any, path: str, info: dict[str, Any]) -> File:
         info = patiently(fs.info, path)
     version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
     if isinstance(fs, LocalFileSystem):
-        status = os.stat(path)
-        # The change time moves even when a copy keeps the old modification time.
-        return File(path, status.st_size, f"{status.st_mtime_ns}/{status.st_ctime_ns}", path, fs)
+        return File(path, os.path.getsize(path), local_version(path), path, fs)
     return File(without_secrets(fs.unstrip_protocol(path)), info["size"], version, path, fs)

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from threading import Event
 from typing import Any
 
 import tenacity
@@ -10,11 +11,16 @@ ATTEMPTS = 8
 _FINAL = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, ValueError, TypeError)
 
 
-def patiently(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Calls `call` up to `ATTEMPTS` times, with about a minute of waiting in all, then raises `OSError`."""
+def patiently(call: Callable[..., Any], *args: Any, stop: Event | None = None, **kwargs: Any) -> Any:
+    """Calls `call` up to `ATTEMPTS` times, with about a minute of waiting in all, then raises `OSError`.
+
+    Setting `stop` ends the waiting.
+    """
+    stop = stop or Event()
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(lambda e: isinstance(e, Exception) and not isinstance(e, _FINAL)),
-        stop=tenacity.stop_after_attempt(ATTEMPTS),
+        stop=tenacity.stop_after_attempt(ATTEMPTS) | tenacity.stop_when_event_set(stop),
+        sleep=tenacity.sleep_using_event(stop),
         wait=tenacity.wait_exponential(multiplier=0.5),
     )
     try:
@@ -29,8 +35,8 @@ class RangeFile(io.RawIOBase):
     Retrying happens here, below the decoder, so it can neither repeat nor skip an event.
     """
 
-    def __init__(self, fs: Any, path: str, size: int) -> None:
-        self._fs, self._path, self._size, self._at = fs, path, size, 0
+    def __init__(self, fs: Any, path: str, size: int, stop: Event | None = None) -> None:
+        self._fs, self._path, self._size, self._stop, self._at = fs, path, size, stop, 0
 
     def readable(self) -> bool:
         return True
@@ -44,7 +50,7 @@ class RangeFile(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         start, stop = self._at, self._size if size < 0 else min(self._at + size, self._size)
-        data: bytes = patiently(self._fetch, start, stop) if start < stop else b""
+        data: bytes = patiently(self._fetch, start, stop, stop=self._stop) if start < stop else b""
         self._at += len(data)
         return data
 

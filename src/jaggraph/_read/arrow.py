@@ -1,0 +1,134 @@
+"""Turns one leaf of an Arrow array into the normal form."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jaggraph._read.column import Array, Column, Unusable, as_fixed, as_lists, event_of, offsets_of
+from jaggraph._read.schema import Leaf, is_list
+
+Level = tuple[Array, Array | None]  # a list level's offsets, and which of its lists are null
+_TEXT = np.dtypes.StringDType()
+DTYPES: dict[str, Any] = {"bool": bool, "int": np.int64, "time": np.int64, "text": _TEXT}
+
+
+def descend(array: Any, leaf: Leaf) -> tuple[list[Level], Any]:
+    """The list levels above `leaf` in its top-level column, outermost first, and its flat values."""
+    levels: list[Level] = []
+    names = list(leaf.path[:0:-1])
+    while True:
+        if pa.types.is_dictionary(array.type):
+            array = array.dictionary_decode()
+        elif pa.types.is_struct(array.type):
+            # Unlike `field`, this makes the children of a null struct null.
+            array = pc.struct_field(array, [array.type.get_field_index(names.pop())])
+        elif is_list(array.type):
+            if array.null_count or pa.types.is_fixed_size_list(array.type) or not len(array):
+                offsets = offsets_of(pc.list_value_length(array).fill_null(0).to_numpy())
+            else:
+                offsets = array.offsets.to_numpy().astype(np.int64)
+                offsets -= offsets[0]
+            levels.append((offsets, _nulls(array)))
+            array = array.flatten()
+        else:
+            return levels, array
+
+
+def to_column(array: Any, leaf: Leaf, common: Leaf) -> Column:
+    """`leaf` of the top-level column `array`, with the kind and inner sizes of `common`."""
+    levels, flat = descend(array, leaf)
+    sizes = [size or 0 for size in common.shape]
+    if leaf.kind == "null":
+        shape = (len(flat), *sizes[max(len(levels), 1) :])
+        column = Column(np.zeros(shape, DTYPES.get(common.kind, np.float32)), np.ones(shape, bool))
+        if sizes and not levels:
+            return Column(column.values[:0], None, np.zeros(len(flat) + 1, np.int64), np.ones(len(flat), bool))
+    else:
+        values = _values(flat, leaf)
+        if leaf.kind != common.kind:
+            values = values.astype(DTYPES.get(common.kind, np.float64))
+        column = Column(values, _nulls(flat))
+    if leaf.tensor is not None:
+        column = _tensors(column, levels[-1], leaf.tensor)
+        absent = levels.pop()[1]
+        if not levels:
+            return _tensors_as_lists(column, absent)
+    while len(levels) > 1:
+        level = levels.pop()
+        try:
+            column = as_fixed(Column(column.values, column.null, *level), sizes[len(levels)])
+        except Unusable as error:
+            event = error.event or 0
+            for offsets, _ in reversed(levels):
+                event = event_of(offsets, event)
+            raise Unusable(f"its inner size varies: {error}. Only the outermost list may vary", event) from None
+    return Column(column.values, column.null, *levels[0]) if levels else column
+
+
+def _nulls(array: Any) -> Array | None:
+    return array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
+
+
+def _values(array: Any, leaf: Leaf) -> Array:
+    values: Array
+    try:
+        if leaf.kind == "text":
+            coded = array.cast(pa.large_string()).fill_null("").dictionary_encode()
+            values = coded.dictionary.to_numpy(zero_copy_only=False).astype(_TEXT)[coded.indices.to_numpy()]
+            return values
+        if leaf.kind == "time":
+            array = _nanoseconds(array.cast(leaf.type))
+    except pa.ArrowInvalid as error:
+        if leaf.kind == "text":
+            raise Unusable("it holds bytes that are not UTF-8 text") from None
+        raise Unusable(f"times are int64 nanoseconds, which span the years 1678 to 2261 ({error})") from None
+    if pa.types.is_decimal(array.type):
+        # Through text, because Arrow's direct cast to float is not always the nearest float.
+        array = array.cast(pa.string())
+        if leaf.kind == "int":
+            return narrowed(np.frompyfunc(int, 1, 1)(array.fill_null("0").to_numpy(zero_copy_only=False)))
+        array = array.cast(pa.float64())
+    elif pa.types.is_float16(array.type):
+        array = array.cast(pa.float32())
+    if array.null_count:
+        array = array.fill_null(False if leaf.kind == "bool" else 0)
+    values = array.to_numpy(zero_copy_only=False)
+    if values.dtype == np.uint64 and values.max(initial=0) >= 2**63:
+        return values.astype(object)
+    return values.astype(np.int64, copy=False) if leaf.kind == "int" else values
+
+
+def narrowed(integers: Array) -> Array:
+    """Python integers as int64 if they all fit."""
+    try:
+        return integers.astype(np.int64)
+    except OverflowError:
+        return integers
+
+
+def _nanoseconds(array: Any) -> Any:
+    if pa.types.is_duration(array.type):
+        return array.cast(pa.duration("ns")).cast(pa.int64())
+    if pa.types.is_time(array.type):
+        return array.cast(pa.time64("ns")).cast(pa.int64())
+    return array.cast(pa.timestamp("ns", getattr(array.type, "tz", None))).cast(pa.int64())
+
+
+def _tensors(column: Column, level: Level, tensor: Any) -> Column:
+    flat = as_fixed(Column(column.values, column.null, *level), math.prod(tensor.shape))
+    axes = [0, *(axis + 1 for axis in tensor.permutation or range(len(tensor.shape)))]
+
+    def shaped(array: Array) -> Array:
+        return array.reshape(len(array), *tensor.shape).transpose(axes)
+
+    return Column(shaped(flat.values), None if flat.null is None else shaped(flat.null))
+
+
+def _tensors_as_lists(column: Column, absent: Array | None) -> Column:
+    if absent is None or column.null is None:
+        return as_lists(column.values, column.null)
+    lists = as_lists(column.values[~absent], column.null[~absent])
+    return Column(lists.values, lists.null, offsets_of(~absent * column.values.shape[1]), absent)

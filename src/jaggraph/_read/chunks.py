@@ -1,0 +1,145 @@
+"""Reads chosen columns of a source as chunks in the normal form, through the user's `transform`."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from threading import Event
+from typing import Any
+
+import awkward as ak
+import numpy as np
+
+from jaggraph._errors import DataError, did_you_mean
+from jaggraph._read.arrow import DTYPES, descend, to_column
+from jaggraph._read.column import Chunk, Column, Unusable
+from jaggraph._read.memory import schema_of, to_arrow
+from jaggraph._read.schema import Leaf, Schema
+from jaggraph._read.source import NoColumn, Source
+from jaggraph._spec.expression import Path
+
+
+@dataclass(frozen=True)
+class Transform:
+    function: Callable[[Any], Any]
+    columns: Sequence[str]
+
+
+class ChunkReader:
+    """A source whose columns are its own and those that `transform` gives, which come first."""
+
+    def __init__(self, source: Source, transform: Transform | None, wanted: Collection[str]) -> None:
+        self.source, self._transform, self._wanted = source, transform, wanted
+        self.types: dict[Path, Leaf] = {}
+        self._inputs: list[Path] = []
+        self._made: Schema | None = None
+        if transform is not None and len(source):
+            try:
+                self._inputs = [path for name in transform.columns for path in source.under(name)]
+            except DataError as error:
+                raise DataError(f"columns: {error}") from None
+            rows = min(1024, int(source.piece_rows(self._inputs)[0]))
+            self._sample = self._transformed(next(source.read(0, self._inputs, rows)), 0)
+            self._made = schema_of(self._sample, wanted)
+
+    def declare(self, path: Path, fixed: bool = False) -> Leaf:
+        """Finds a column's type, which `read` then holds it to. `fixed` also finds its lists' length."""
+        if made := self._made and self._made.find(path):
+            levels = descend(to_arrow(self._sample, made[0].path[:1]).column(0), made[0])[0]
+            leaf = replace(made[0], shape=tuple(int(np.diff(level[0]).max(initial=0)) for level in levels))
+        else:
+            try:
+                leaf = self.source.measure(path, fixed)
+            except NoColumn as error:
+                if self._made is None:
+                    raise
+                names = did_you_mean(".".join(path), self._sample.fields)
+                raise NoColumn(f"{error} transform does not give it either. {names}") from None
+        if leaf.kind == "map":
+            raise DataError(f'"{leaf.name}" is part of a map. Store it as a list of structs.')
+        if fixed or path not in self.types:
+            self.types[path] = leaf
+        return self.types[path]
+
+    def is_made(self, path: Path) -> bool:
+        """Whether the column comes from `transform`."""
+        return bool(self._made and self._made.find(path))
+
+    def stored(self, paths: Collection[Path]) -> list[Path]:
+        """The columns that must be decoded to give `paths`."""
+        direct = [path for path in paths if not self.is_made(path)]
+        return direct if len(direct) == len(paths) else list(dict.fromkeys(direct + self._inputs))
+
+    def empty(self) -> Chunk:
+        """No events, with the types of all declared columns."""
+        columns = {}
+        for path, leaf in self.types.items():
+            values = np.zeros((0, *(size or 0 for size in leaf.shape[1:])), DTYPES.get(leaf.kind, np.float32))
+            columns[path] = Column(values, None, np.zeros(1, np.int64) if leaf.shape else None)
+        return Chunk(np.zeros(0, np.int64), columns, self.source.parts[0].name, 0, None)
+
+    def read(
+        self, number: int, paths: Collection[Path], rows: int, stop: Event | None = None, hold: bool = True
+    ) -> Iterator[tuple[Chunk, dict[str, Any]]]:
+        """Row group `number`, `rows` at a time: each chunk, and the Arrow columns it was made from."""
+        source = self.source
+        part, start = source.parts[source.part[number]], int(source.first[number])
+        leaves = {path: source.locate(part, path) for path in paths if not self.is_made(path)}
+        for batch in source.read(number, self.stored(paths), rows, stop, hold):
+            arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
+            found = {path: (leaf, arrays[leaf.path[0]]) for path, leaf in leaves.items() if leaf}
+            if len(leaves) < len(paths):
+                found |= self._made_columns(batch, number, [path for path in paths if path not in leaves])
+                arrays |= {leaf.path[0]: array for leaf, array in found.values()}
+            entry = np.arange(start, start + batch.num_rows)
+            chunk = Chunk(entry, {}, part.name, int(source.file_start[source.part[number]]), int(source.group[number]))
+            for path, (leaf, array) in found.items():
+                try:
+                    chunk.columns[path] = _sharing_offsets(to_column(array, leaf, self.types[path]), chunk)
+                except Unusable as error:
+                    place = part.name if error.event is None else chunk.place(error.event)
+                    raise DataError(f'the column "{leaf.name}" in {place}: {error}.') from None
+            start += batch.num_rows
+            yield chunk, arrays
+
+    def _transformed(self, batch: Any, number: int) -> Any:
+        assert self._transform is not None
+        names = list(dict.fromkeys(path[0] for path in self._inputs))
+        events = self._transform.function(to_awkward({name: batch.column(name) for name in names}))
+        if not isinstance(events, ak.Array) or not events.fields or len(events) != batch.num_rows:
+            raise DataError(
+                f"transform must return an ak.Array of the {batch.num_rows} events it was given from "
+                f"{self.source.parts[self.source.part[number]].name}, with more fields. To drop events, use cut."
+            )
+        return events
+
+    def _made_columns(self, batch: Any, number: int, paths: list[Path]) -> dict[Path, tuple[Leaf, Any]]:
+        events = self._transformed(batch, number)
+        arrow = to_arrow(events, {self.types[path].path[0] for path in paths}.intersection(events.fields))
+        schema, found = Schema(arrow.schema), {}
+        for path in paths:
+            leaf, first = next(iter(schema.find(path)), None), self.types[path]
+            if leaf is None or (leaf.kind != "null" and (leaf.kind, len(leaf.shape)) != (first.kind, len(first.shape))):
+                raise DataError(
+                    f'transform gave "{first.name}" as {first.describe()} at first, but as '
+                    f"{leaf.describe() if leaf else 'nothing'} for "
+                    f"{self.source.parts[self.source.part[number]].name}. Give it one type."
+                )
+            found[path] = leaf, arrow.column(leaf.path[0])
+        return found
+
+
+def to_awkward(arrays: dict[str, Any]) -> Any:
+    """Arrow columns as awkward events, with option types only where there are nulls."""
+
+    def required(layout: Any, continuation: Callable[[], Any], **_: Any) -> Any:
+        layout = continuation()
+        return layout.project() if layout.is_option and not layout.mask_as_bool(valid_when=False).any() else layout
+
+    return ak.Array({name: ak.transform(required, ak.from_arrow(array)) for name, array in arrays.items()})
+
+
+def _sharing_offsets(column: Column, chunk: Chunk) -> Column:
+    """Parallel lists share one offsets object, so that later stages compare them by identity."""
+    for other in chunk.columns.values() if column.offsets is not None else ():
+        if other.offsets is not None and np.array_equal(other.offsets, column.offsets):  # type: ignore[arg-type]
+            return Column(column.values, column.null, other.offsets, column.absent)
+    return column

@@ -1,0 +1,140 @@
+"""The leaves of a schema, and when two files' leaves agree."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from jaggraph._spec.expression import Path
+
+_NUMBERS = ("bool", "int", "float")
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One column of plain values, under any structs and lists.
+
+    Attributes:
+        index: Its number among the file's Parquet columns; -1 for a `key=value` folder.
+        kind: `bool`, `int`, `float`, `time`, `text`, `null` or `map`.
+        shape: A size for each list level, `None` where the type does not fix it.
+        type: The Arrow type of the values, as the writer meant it.
+        tensor: The `arrow.fixed_shape_tensor` type that its innermost list stands for.
+    """
+
+    path: Path
+    index: int
+    kind: str
+    shape: tuple[int | None, ...]
+    type: Any
+    tensor: Any = None
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+    @property
+    def width(self) -> int:
+        """Bytes per value once decoded, at least those of a float32."""
+        return max(4, self.type.bit_width // 8) if pa.types.is_primitive(self.type) and self.kind != "null" else 16
+
+    def describe(self) -> str:
+        return "".join(f"{'var' if size is None else size} * " for size in self.shape) + str(self.type)
+
+    def within(self, name: str) -> bool:
+        """Whether `name` is this leaf or a struct above it."""
+        return f"{self.name}.".startswith(f"{name}.")
+
+
+class Schema:
+    """The leaves of `actual`, refined by `stored`, the Arrow schema that the writer left in the footer."""
+
+    def __init__(self, actual: Any, stored: Any = None) -> None:
+        self.stored = stored
+        found = (
+            leaf
+            for field in actual
+            for leaf in _leaves((field.name,), field.type, _child(stored, field.name), ())
+        )
+        self.leaves = [replace(leaf, index=index) for index, leaf in enumerate(found)]
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Leaf]]:
+        named: dict[str, list[Leaf]] = {}
+        for leaf in self.leaves:
+            named.setdefault(leaf.name, []).append(leaf)
+        return named
+
+    def find(self, path: Path) -> list[Leaf]:
+        """The leaves that `path` can mean. A null-typed column stands for anything beneath it."""
+        name = ".".join(path)
+        matches = self._by_name.get(name, [])
+        while not matches and "." in name:
+            name = name.rpartition(".")[0]
+            matches = [leaf for leaf in self._by_name.get(name, []) if leaf.kind == "null"]
+        return [leaf for leaf in matches if leaf.path == path] or matches
+
+
+def is_list(kind: Any) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(kind)
+
+
+def agree(a: Leaf, b: Leaf) -> Leaf | None:
+    """A leaf that holds the values of both, or `None` if they conflict."""
+    if "null" in (a.kind, b.kind):
+        typed, untyped = sorted((a, b), key=lambda leaf: (leaf.kind == "null", -len(leaf.shape)))
+        return typed if len(untyped.shape) <= len(typed.shape) else None
+    if len(a.shape) != len(b.shape):
+        return None
+    if a.kind in _NUMBERS and b.kind in _NUMBERS:
+        widest = max(a, b, key=lambda leaf: _NUMBERS.index(leaf.kind))
+    elif a.kind == b.kind:
+        widest = a
+    else:
+        return None
+    sizes = [{x, y} - {None} for x, y in zip(a.shape, b.shape, strict=True)]
+    if any(len(size) > 1 for size in sizes[1:]):
+        return None
+    return replace(widest, shape=tuple(min(size, default=None) for size in sizes))  # type: ignore[type-var]
+
+
+def _child(parent: Any, name: str) -> Any:
+    index = parent.get_field_index(name) if isinstance(parent, pa.Schema | pa.StructType) else -1
+    return parent.field(index).type if index >= 0 else None
+
+
+def _leaves(path: Path, actual: Any, stored: Any, shape: tuple[int | None, ...]) -> Iterator[Leaf]:
+    if isinstance(stored, pa.FixedShapeTensorType):
+        sizes = [stored.shape[axis] for axis in stored.permutation or range(len(stored.shape))]
+        yield Leaf(path, 0, _kind(actual.value_type), (*shape, *sizes), actual.value_type, stored)
+        return
+    while isinstance(stored, pa.BaseExtensionType):
+        stored = stored.storage_type
+    if pa.types.is_struct(actual):
+        for field in actual:
+            yield from _leaves((*path, field.name), field.type, _child(stored, field.name), shape)
+    elif pa.types.is_map(actual):
+        for field in (actual.key_field, actual.item_field):
+            yield from (replace(leaf, kind="map") for leaf in _leaves((*path, field.name), field.type, None, shape))
+    elif is_list(actual):
+        size = getattr(stored, "list_size", getattr(actual, "list_size", None))
+        yield from _leaves(path, actual.value_type, getattr(stored, "value_type", None), (*shape, size))
+    else:
+        # Parquet has no duration type: only the stored schema tells one from an integer.
+        kind = stored if stored is not None and pa.types.is_duration(stored) else actual
+        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        yield Leaf(path, 0, _kind(kind), shape, kind)
+
+
+def _kind(kind: Any) -> str:
+    if pa.types.is_null(kind):
+        return "null"
+    if pa.types.is_boolean(kind):
+        return "bool"
+    if pa.types.is_integer(kind) or (pa.types.is_decimal(kind) and kind.scale == 0):
+        return "int"
+    if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        return "float"
+    return "time" if pa.types.is_temporal(kind) else "text"

@@ -1,0 +1,236 @@
+"""The files of one split laid end to end, as numbered row groups with one type per column."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from threading import Event
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from jaggraph._errors import DataError, did_you_mean
+from jaggraph._read.arrow import descend
+from jaggraph._read.column import Array, offsets_of
+from jaggraph._read.files import find_files
+from jaggraph._read.memory import MemoryPart
+from jaggraph._read.parquet import ParquetPart
+from jaggraph._read.schema import Leaf, Schema, agree
+from jaggraph._spec.expression import Path
+from jaggraph._spec.secrets import without_secrets
+
+Part = ParquetPart | MemoryPart
+PIECE_BYTES = 8 << 20
+PIECE_ROWS = 8192
+
+
+class NoColumn(DataError):
+    """No file has the column."""
+
+
+class Source:
+    """Row groups that hold rows are numbered through the files; each array here has a value for each.
+
+    Attributes:
+        part: The file, as an index into `parts`.
+        group: The named group, as an index into `names`; 0 where there are none.
+        rows: The number of rows.
+        first: The `entry` of the first row, and at the end the total.
+    """
+
+    def __init__(
+        self,
+        argument: str,
+        groups: Mapping[str | None, Sequence[Any]],
+        wanted: Collection[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.argument, self.names = argument, list(groups)
+        self.parts: list[Part] = []
+        part_groups = []
+        for number, (name, items) in enumerate(groups.items()):
+            parts = _open(argument if name is None else f"{argument}.{name}", items, wanted, storage_options)
+            self.parts += parts
+            part_groups += [number] * len(parts)
+        rows = np.concatenate([part.rows for part in self.parts])
+        self._held = rows > 0
+        self.rows = rows[self._held]
+        self.part = np.repeat(np.arange(len(self.parts)), [len(part.rows) for part in self.parts])[self._held]
+        self._within = np.concatenate([np.arange(len(part.rows)) for part in self.parts])[self._held]
+        self.group = np.array(part_groups)[self.part]
+        self.first = offsets_of(self.rows)
+        self.file_start = offsets_of(np.array([part.rows.sum() for part in self.parts]))
+        # A file with no rows has no say in the types.
+        self._typed = [part for part in self.parts if part.rows.any()] or self.parts[:1]
+        self._folders = _folder_types(self._typed)
+        self._common: dict[Path, Leaf] = {}
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def leaves(self) -> list[Leaf]:
+        """The first file's leaves, then the `key=value` folders."""
+        leaves = self._typed[0].schema.leaves
+        return leaves + [leaf for leaf in self._folders.values() if not self._typed[0].schema.find(leaf.path)]
+
+    def under(self, name: str) -> list[Path]:
+        """The leaf `name`, or all the leaves of the struct `name`."""
+        paths = [leaf.path for leaf in self.leaves() if leaf.within(name)] or [(name,)]
+        for path in paths:
+            self.common(path)
+        return paths
+
+    def locate(self, part: Part, path: Path) -> Leaf | None:
+        """The leaf of `part` that `path` names."""
+        matches = part.schema.find(path)
+        if len(matches) > 1:
+            raise DataError(f'{part.name} has several columns named "{matches[0].name}". Rename them.')
+        name = ".".join(path)
+        return matches[0] if matches else self._folders[name] if name in part.partitions else None
+
+    def common(self, path: Path) -> Leaf:
+        """The type that a column has in all files."""
+        if path not in self._common:
+            self._common[path] = self._unify(path)
+        return self._common[path]
+
+    def _unify(self, path: Path) -> Leaf:
+        name = ".".join(path)
+        alike: dict[tuple[Schema, bool], Part] = {}
+        for part in self._typed:
+            alike.setdefault((part.schema, name in part.partitions), part)
+        found = [(part, self.locate(part, path)) for part in alike.values()]
+        having = [(part, leaf) for part, leaf in found if leaf]
+        if not having:
+            raise NoColumn(f'no column "{name}" in {self._typed[0].name}. {self._suggest(name)}')
+        for part in (part for part, leaf in found if not leaf):
+            raise DataError(
+                f'the column "{name}" is missing from {part.name}, though {having[0][0].name} has it. '
+                "Add it, or leave that file out."
+            )
+        first, common = having[0]
+        for part, leaf in having[1:]:
+            merged = agree(common, leaf)
+            if merged is None:
+                raise DataError(
+                    f'the column "{name}" is {common.describe()} in {first.name} but {leaf.describe()} in '
+                    f"{part.name}. Write both with one type."
+                )
+            first, common = part if merged.type != common.type else first, merged
+        return common
+
+    def _suggest(self, name: str) -> str:
+        names = [leaf.name for leaf in self.leaves()]
+        if inside := [leaf.name for leaf in self.leaves() if leaf.within(name)]:
+            return f"It is a struct; name one of its fields: {', '.join(inside[:8])}."
+        if odd := [other for other in names if re.match(rf"{re.escape(name)}[^\w.]", other)]:
+            return f'Did you mean col("{odd[0]}")?'
+        return did_you_mean(name, names)
+
+    def measure(self, path: Path, outer: bool) -> Leaf:
+        """`common(path)` with the inner sizes, and if `outer` the first too, taken from the first lists."""
+        common = self.common(path)
+        sizes, skip = list(common.shape), 0 if outer else 1
+        if None in sizes[skip:]:
+            with closing(self._lists(path)) as lists:  # type: ignore[type-var]
+                for level, counts in lists:
+                    if level >= skip and sizes[level] is None and counts.any():
+                        sizes[level] = int(counts[counts > 0][0])
+                    if None not in sizes[skip:]:
+                        break
+        return replace(common, shape=tuple(sizes))
+
+    def _lists(self, path: Path) -> Iterator[tuple[int, Array]]:
+        for number in range(len(self)):
+            leaf = self.locate(self.parts[self.part[number]], path)
+            assert leaf is not None
+            for batch in self.read(number, [path], 16 if number == 0 else 256):
+                levels = descend(batch.column(leaf.path[0]), leaf)[0]
+                yield from ((level, np.diff(offsets)) for level, (offsets, _) in enumerate(levels))
+
+    def sizes(self, paths: Collection[Path]) -> Array:
+        """The decoded bytes of those columns in each row group, from the footers' value counts."""
+        sizes = []
+        for part in self.parts:
+            leaves = {leaf for path in paths if part.rows.any() and (leaf := self.locate(part, path))}
+            each = (part.values.get(leaf.index, part.rows) * leaf.width for leaf in leaves)
+            sizes.append(sum(each, 8 * part.rows))
+        total: Array = np.concatenate(sizes)[self._held]
+        return total
+
+    def piece_rows(self, paths: Collection[Path]) -> Array:
+        """How many rows of each row group to decode at a time."""
+        return np.clip(PIECE_BYTES * self.rows // self.sizes(paths), 1, PIECE_ROWS)
+
+    def read(
+        self, number: int, paths: Collection[Path], rows: int, stop: Event | None = None, hold: bool = True
+    ) -> Iterator[Any]:
+        """Row group `number` as Arrow batches that hold just those leaves."""
+        part, total = self.parts[self.part[number]], int(self.rows[number])
+        leaves = {leaf for path in paths if (leaf := self.locate(part, path))}
+        if stored := [leaf for leaf in leaves if leaf.index >= 0]:
+            batches = part.read(int(self._within[number]), stored, rows, stop, hold)
+        else:
+            lengths = (min(rows, total - start) for start in range(0, total, rows))
+            batches = (pa.record_batch({"": pa.nulls(n)}).select([]) for n in lengths)
+        for batch in batches:
+            for leaf in leaves.difference(stored):
+                value = pa.scalar(part.partitions[leaf.name], pa.string()).cast(leaf.type)
+                batch = batch.append_column(leaf.name, pa.repeat(value, batch.num_rows))
+            yield batch
+
+    def strata(self) -> list[Array]:
+        """Ways to number runs of row groups that probably share a class, finest first.
+
+        By file; by name less its last number (`HToBB_007`); by folder; by named group.
+        """
+        names = [part.name for part in self.parts]
+        stems = [re.sub(r"\d+(?=[^\d/]*$)", "", name) for name in names]
+        levels = [self.part]
+        for labels in (stems, [name.rpartition("/")[0] for name in names]):
+            each = np.array(labels)[self.part]
+            levels.append(offsets_of((each[1:] != each[:-1]) | (np.diff(self.group) != 0)))
+        return [*levels, self.group]
+
+
+def _open(
+    argument: str, items: Sequence[Any], wanted: Collection[str] | None, options: Mapping[str, Any] | None
+) -> list[Part]:
+    if not items:
+        raise DataError(f"{argument} names no files. An ak.Array is not saved in a checkpoint: pass it again.")
+    if not isinstance(items[0], str):
+        return [MemoryPart(events, f"the array given as {argument}", wanted) for events in items]
+    files = find_files(items, argument, options)
+    describe = partial(ParquetPart, wanted=wanted, scrub=partial(without_secrets, storage_options=options))
+    try:
+        if all(file.local for file in files):
+            return list(map(describe, files))
+        with ThreadPoolExecutor(16, "jaggraph-footers") as pool:
+            return list(pool.map(describe, files))
+    except DataError as error:
+        raise DataError(f"{argument}: {error}") from None
+
+
+def _folder_types(parts: list[Part]) -> dict[str, Leaf]:
+    """A `key=value` folder is a number or boolean if every value is written as one, otherwise text."""
+    values: dict[str, set[str | None]] = {}
+    for part in parts:
+        for key, value in part.partitions.items():
+            values.setdefault(key, set()).add(value)
+    forms = (
+        (r"-?\d{1,18}", "int", pa.int64()),
+        (r"-?\d{1,18}(\.\d+([eE][-+]?\d+)?)?", "float", pa.float64()),
+        ("true|false", "bool", pa.bool_()),
+        ("(?s).*", "text", pa.string()),
+    )
+    return {
+        key: next(
+            Leaf((key,), -1, kind, (), arrow)
+            for form, kind, arrow in forms
+            if all(text is None or re.fullmatch(form, text, re.ASCII) for text in texts)
+        )
+        for key, texts in values.items()
+    }

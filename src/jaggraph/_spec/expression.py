@@ -1,0 +1,266 @@
+"""Parses expressions into terms. Nothing here, or downstream, runs a user's text as code."""
+
+import ast
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jaggraph._errors import did_you_mean
+
+MAX_LENGTH = 4000
+MAX_DEPTH = 100
+
+Path = tuple[str, ...]
+
+FLOAT_FUNCTIONS = (
+    *("log", "log2", "log10", "log1p", "exp", "exp2", "expm1", "sqrt", "cbrt", "deg2rad", "rad2deg"),
+    *("sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "tanh"),
+    *("arcsinh", "arccosh", "arctanh", "isnan", "isinf", "isfinite", "reciprocal"),
+)
+FLOAT_PAIR_FUNCTIONS = ("arctan2", "copysign", "logaddexp", "divide")
+ROUNDINGS = ("floor", "ceil", "trunc", "rint")
+REDUCERS = ("count", "sum", "mean", "min", "max", "any", "all")
+_ARITY = {
+    **dict.fromkeys((*FLOAT_FUNCTIONS, *ROUNDINGS, *REDUCERS), 1),
+    **dict.fromkeys(("abs", "sign", "square", "negative", "isnull", "logical_not"), 1),
+    **dict.fromkeys((*FLOAT_PAIR_FUNCTIONS, "hypot", "delta_phi", "minimum", "maximum", "fill"), 2),
+    **dict.fromkeys(("add", "subtract", "multiply", "power", "mod", "floor_divide"), 2),
+    **dict.fromkeys(("logical_and", "logical_or"), 2),
+    **dict.fromkeys(("clip", "where"), 3),
+}
+_ALIASES = {"absolute": "abs", "round": "rint", "radians": "deg2rad", "degrees": "rad2deg", "pow": "power"}
+_ALIASES |= {f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
+_FORMS = {"col": 'col("name")', "code": 'code(a, ["u", "g"])', "argmax": "argmax([a, b])", "group": "group()"}
+_CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
+_OPERATORS: dict[type, str] = {
+    ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide", ast.Pow: "power",
+    ast.FloorDiv: "floor_divide", ast.Mod: "mod", ast.LShift: "left_shift", ast.RShift: "right_shift",
+    ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor", ast.Invert: "invert",
+    ast.And: "logical_and", ast.Or: "logical_or", ast.Not: "logical_not", ast.USub: "negative",
+    ast.Eq: "equal", ast.NotEq: "not_equal", ast.Lt: "less", ast.LtE: "less_equal",
+    ast.Gt: "greater", ast.GtE: "greater_equal",
+}  # fmt: skip
+
+
+@dataclass(eq=False)
+class Term:
+    """An operation on other terms. Equal terms are one object, `shared` if it is used more than once."""
+
+    op: str
+    args: tuple["Term", ...]
+    value: Any
+    depth: int
+    shared: bool = False
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A parsed expression and the argument it came from."""
+
+    argument: str
+    text: str
+    term: Term
+
+    def __str__(self) -> str:
+        return f'{self.argument} "{self.text}"'
+
+
+def columns_of(formulas: Iterable[Formula]) -> dict[Path, Formula]:
+    """Each column that the formulas read, with the first formula that reads it."""
+    found: dict[Path, Formula] = {}
+    seen: set[Term] = set()
+    for formula in formulas:
+        stack = [formula.term]
+        while stack:
+            term = stack.pop()
+            if term not in seen:
+                seen.add(term)
+                stack.extend(reversed(term.args))
+                if term.op == "column":
+                    found[term.value] = formula
+    return found
+
+
+class _Refused(Exception):
+    pass
+
+
+class Parser:
+    """Parses the expressions of one set of arguments, with `define` written in."""
+
+    def __init__(self, define: Mapping[str, str]) -> None:
+        self._define = define
+        self._terms: dict[Any, Term] = {}
+        self._open: list[str] = []
+        self.constants: set[str] = set()
+        self.defined: dict[str, Formula] = {}
+        for name in define:
+            self._definition(name, 0)
+
+    def parse(self, argument: str, text: str, depth: int = 0) -> Formula:
+        try:
+            if len(text) > MAX_LENGTH:
+                raise _Refused(f"it is longer than {MAX_LENGTH} characters. Split it with define.")
+            # A YAML block may hold line breaks.
+            tree = ast.parse(" ".join(text.splitlines()).strip(), mode="eval")
+            return Formula(argument, text, self._visit(tree.body, depth))
+        except (SyntaxError, RecursionError, MemoryError, UnicodeError) as error:
+            reason = (
+                f"it is not an expression ({getattr(error, 'msg', 'too deep')}). Write an unusual column "
+                'name as col("name"); in a YAML list, quote an expression that has a comma.'
+            )
+        except _Refused as error:
+            reason = str(error)
+        raise ValueError(f'{argument} "{text[:200]}": {reason}')
+
+    def _term(self, op: str, *args: Term, value: Any = None) -> Term:
+        key = (op, args, repr(value))
+        if key in self._terms:
+            self._terms[key].shared = True
+        else:
+            self._terms[key] = Term(op, args, value, 1 + max((arg.depth for arg in args), default=0))
+        _check_depth(self._terms[key].depth)
+        return self._terms[key]
+
+    def _definition(self, name: str, depth: int) -> Term:
+        if name in self._open:
+            circle = " -> ".join([*self._open[self._open.index(name) :], name])
+            raise _Refused(f"the definitions are circular: {circle}. Rename one of them.")
+        if name not in self.defined:
+            self._open.append(name)
+            self.defined[name] = self.parse(f"define.{name}", self._define[name], depth + 1)
+            self._open.pop()
+        self.defined[name].term.shared = True
+        return self.defined[name].term
+
+    def _name(self, path: Path, depth: int) -> Term:
+        name = ".".join(path)
+        if name in self._define and self._open[-1:] != [name]:
+            return self._definition(name, depth)
+        return self._term("column", value=path)
+
+    def _visit(self, node: ast.expr, depth: int) -> Term:
+        _check_depth(depth := depth + 1)
+        match node:
+            case ast.Constant(value=bool() | int() | float() | str() as value):
+                return self._term("constant", value=_literal(node))
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float())):
+                return self._term("constant", value=_literal(node))
+            case ast.Name(id=name) if name in _CONSTANTS and name not in self._define:
+                self.constants.add(name)
+                return self._term("constant", value=_CONSTANTS[name])
+            case ast.Attribute(value=ast.Name(id="np"), attr=name) if name in _CONSTANTS:
+                return self._term("constant", value=_CONSTANTS[name])
+            case ast.Name() | ast.Attribute():
+                return self._name(_path(node), depth)
+            case ast.UnaryOp(op=ast.UAdd(), operand=operand):
+                return self._visit(operand, depth)
+            case ast.UnaryOp(op=unary, operand=operand):
+                return self._term(_OPERATORS[type(unary)], self._visit(operand, depth))
+            case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
+                return self._term(_OPERATORS[type(op)], self._visit(left, depth), self._visit(right, depth))
+            case ast.BoolOp(op=logical, values=values):
+                return self._chain(_OPERATORS[type(logical)], [self._visit(v, depth) for v in values])
+            case ast.Compare():
+                return self._compare(node, depth)
+            case ast.Subscript(value=value, slice=ast.Tuple(elts=[ast.Slice(None, None, None), *inner])):
+                return self._term("inner", self._visit(value, depth), value=tuple(map(_inner_index, inner)))
+            case ast.Subscript(value=value, slice=index):
+                return self._term("subscript", self._visit(value, depth), self._visit(index, depth))
+            case ast.Call(func=function, args=args, keywords=[]):
+                return self._call(".".join(_path(function)).removeprefix("np."), args, depth)
+        raise _Refused(f"{type(node).__name__} syntax of this form is not part of the expression language.")
+
+    def _chain(self, op: str, terms: list[Term]) -> Term:
+        if len(terms) == 1:
+            return terms[0]
+        half = len(terms) // 2
+        return self._term(op, self._chain(op, terms[:half]), self._chain(op, terms[half:]))
+
+    def _compare(self, node: ast.Compare, depth: int) -> Term:
+        for middle in node.comparators[:-1]:
+            if isinstance(middle, ast.BinOp) and isinstance(middle.op, ast.BitAnd | ast.BitOr):
+                raise _Refused('"&" and "|" bind tighter than comparisons. Add brackets, or use "and", "or".')
+        tests = []
+        for left, op, right in zip([node.left, *node.comparators], node.ops, node.comparators, strict=False):
+            first = self._visit(left, depth)
+            if isinstance(op, ast.In | ast.NotIn):
+                test = self._term("isin", first, value=_literals(right))
+                tests.append(test if isinstance(op, ast.In) else self._term("logical_not", test))
+            elif type(op) in _OPERATORS:
+                tests.append(self._term(_OPERATORS[type(op)], first, self._visit(right, depth)))
+            else:
+                raise _Refused('"is" is not part of the expression language. Use == or isnull(a).')
+        return self._chain("logical_and", tests)
+
+    def _call(self, name: str, args: list[ast.expr], depth: int) -> Term:
+        name = _ALIASES.get(name, name)
+        match name, args:
+            case "col", [ast.Constant(value=str() as column)]:
+                return self._name((column,), depth)
+            case "group", []:
+                return self._term("group")
+            case "code", [value, categories]:
+                return self._term("code", self._visit(value, depth), value=_literals(categories))
+            case "argmax", [ast.List(elts=items) | ast.Tuple(elts=items)] if items:
+                return self._term("argmax", *(self._visit(item, depth) for item in items))
+            case "clip", [value, ast.Constant(value=None), high]:
+                return self._call("minimum", [value, high], depth)
+            case "clip", [value, low, ast.Constant(value=None)]:
+                return self._call("maximum", [value, low], depth)
+        if name in _FORMS:
+            raise _Refused(f"{name} is written {_FORMS[name]}.")
+        if name not in _ARITY:
+            raise _Refused(f'there is no function "{name}". {did_you_mean(name, [*_ARITY, *_FORMS])}')
+        if len(args) != _ARITY[name]:
+            hint = f" For the elementwise form, use {name}imum(a, b)." if name in ("min", "max") else ""
+            raise _Refused(f"{name} takes {_ARITY[name]} argument(s), not {len(args)}.{hint}")
+        return self._term(name, *(self._visit(arg, depth) for arg in args))
+
+
+def _check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise _Refused(f"it is nested more than {MAX_DEPTH} deep, definitions included. Use transform.")
+
+
+def _path(node: ast.expr) -> Path:
+    names: list[str] = []
+    while isinstance(node, ast.Attribute):
+        names.append(node.attr)
+        node = node.value
+    if not isinstance(node, ast.Name):
+        raise _Refused('a dot may only follow a column name, as in "jets.pt[0]".')
+    path = (node.id, *reversed(names))
+    if any(name.startswith("__") for name in path):
+        raise _Refused('names that start with "__" are not allowed. For a column, write col("name").')
+    return path
+
+
+def _literal(node: ast.expr) -> Any:
+    match node:
+        case ast.Constant(value=int() as value) if value >= 2**64:
+            raise _Refused("integers must be below 2**64.")
+        case ast.Constant(value=int() | float() | str() as constant):
+            return constant
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float()) as operand):
+            return -_literal(operand)
+    raise _Refused("only plain numbers and strings can stand here.")
+
+
+def _literals(node: ast.expr) -> tuple[Any, ...]:
+    if not isinstance(node, ast.List | ast.Tuple | ast.Set) or not node.elts:
+        raise _Refused('"in" and code need a list of values, such as ["u", "g"].')
+    values = tuple(map(_literal, node.elts))
+    if len({isinstance(value, str) for value in values}) > 1:
+        raise _Refused("a list of values cannot mix numbers and strings.")
+    return values
+
+
+def _inner_index(node: ast.expr) -> int | slice:
+    parts = [node.lower, node.upper, node.step] if isinstance(node, ast.Slice) else [node]
+    values = [None if part is None else _literal(part) for part in parts]
+    if not all(value is None or type(value) is int for value in values) or values[2:] == [0]:
+        raise _Refused("inner axes take integers and slices, as in pose[:, 0, :2].")
+    index: int | slice = slice(*values) if isinstance(node, ast.Slice) else values[0] or 0
+    return index

@@ -45,7 +45,9 @@ def to_column(array: Any, leaf: Leaf, common: Leaf) -> Column:
         shape = (len(flat), *sizes[max(len(levels), 1) :])
         column = Column(np.zeros(shape, DTYPES.get(common.kind, np.float32)), np.ones(shape, bool))
         if sizes and not levels:
-            return Column(column.values[:0], None, np.zeros(len(flat) + 1, np.int64), np.ones(len(flat), bool))
+            return Column(
+                column.values[:0], None, np.zeros(len(flat) + 1, np.int64), np.ones(len(flat), bool)
+            )
     else:
         values = _values(flat, leaf)
         if leaf.kind != common.kind:
@@ -64,21 +66,25 @@ def to_column(array: Any, leaf: Leaf, common: Leaf) -> Column:
             event = error.event or 0
             for offsets, _ in reversed(levels):
                 event = event_of(offsets, event)
-            raise Unusable(f"its inner size varies: {error}. Only the outermost list may vary", event) from None
+            raise Unusable(
+                f"its inner size varies: {error}. Only the outermost list may vary", event
+            ) from None
     return Column(column.values, column.null, *levels[0]) if levels else column
 
 
 def _nulls(array: Any) -> Array | None:
-    return array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
+    return _numpy(array.is_null()) if array.null_count else None
+
+
+def _numpy(array: Any) -> Array:
+    return np.asarray(array.to_numpy(zero_copy_only=False))
 
 
 def _values(array: Any, leaf: Leaf) -> Array:
-    values: Array
     try:
         if leaf.kind == "text":
             coded = array.cast(pa.large_string()).fill_null("").dictionary_encode()
-            values = coded.dictionary.to_numpy(zero_copy_only=False).astype(_TEXT)[coded.indices.to_numpy()]
-            return values
+            return _numpy(coded.dictionary).astype(_TEXT).take(_numpy(coded.indices))
         if leaf.kind == "time":
             array = _nanoseconds(array.cast(leaf.type))
     except pa.ArrowInvalid as error:
@@ -89,13 +95,13 @@ def _values(array: Any, leaf: Leaf) -> Array:
         # Through text, because Arrow's direct cast to float is not always the nearest float.
         array = array.cast(pa.string())
         if leaf.kind == "int":
-            return narrowed(np.frompyfunc(int, 1, 1)(array.fill_null("0").to_numpy(zero_copy_only=False)))
+            return narrowed(np.asarray(np.frompyfunc(int, 1, 1)(_numpy(array.fill_null("0")))))
         array = array.cast(pa.float64())
     elif pa.types.is_float16(array.type):
         array = array.cast(pa.float32())
     if array.null_count:
         array = array.fill_null(False if leaf.kind == "bool" else 0)
-    values = array.to_numpy(zero_copy_only=False)
+    values = _numpy(array)
     if values.dtype == np.uint64 and values.max(initial=0) >= 2**63:
         return values.astype(object)
     return values.astype(np.int64, copy=False) if leaf.kind == "int" else values

@@ -90,7 +90,9 @@ class ChunkReader:
                 found |= self._made_columns(batch, number, [path for path in paths if path not in leaves])
                 arrays |= {leaf.path[0]: array for leaf, array in found.values()}
             entry = np.arange(start, start + batch.num_rows)
-            chunk = Chunk(entry, {}, part.name, int(source.file_start[source.part[number]]), int(source.group[number]))
+            chunk = Chunk(
+                entry, {}, part.name, int(source.file_start[source.part[number]]), int(source.group[number])
+            )
             for path, (leaf, array) in found.items():
                 try:
                     chunk.columns[path] = _sharing_offsets(to_column(array, leaf, self.types[path]), chunk)
@@ -105,9 +107,10 @@ class ChunkReader:
         names = list(dict.fromkeys(path[0] for path in self._inputs))
         events = self._transform.function(to_awkward({name: batch.column(name) for name in names}))
         if not isinstance(events, ak.Array) or not events.fields or len(events) != batch.num_rows:
+            name = self.source.parts[self.source.part[number]].name
             raise DataError(
                 f"transform must return an ak.Array of the {batch.num_rows} events it was given from "
-                f"{self.source.parts[self.source.part[number]].name}, with more fields. To drop events, use cut."
+                f"{name}, with more fields. To drop events, use cut."
             )
         return events
 
@@ -117,7 +120,9 @@ class ChunkReader:
         schema, found = Schema(arrow.schema), {}
         for path in paths:
             leaf, first = next(iter(schema.find(path)), None), self.types[path]
-            if leaf is None or (leaf.kind != "null" and (leaf.kind, len(leaf.shape)) != (first.kind, len(first.shape))):
+            if leaf is None or (
+                leaf.kind != "null" and (leaf.kind, len(leaf.shape)) != (first.kind, len(first.shape))
+            ):
                 raise DataError(
                     f'transform gave "{first.name}" as {first.describe()} at first, but as '
                     f"{leaf.describe() if leaf else 'nothing'} for "
@@ -132,7 +137,11 @@ def to_awkward(arrays: dict[str, Any]) -> Any:
 
     def required(layout: Any, continuation: Callable[[], Any], **_: Any) -> Any:
         layout = continuation()
-        return layout.project() if layout.is_option and not layout.mask_as_bool(valid_when=False).any() else layout
+        return (
+            layout.project()
+            if layout.is_option and not layout.mask_as_bool(valid_when=False).any()
+            else layout
+        )
 
     return ak.Array({name: ak.transform(required, ak.from_arrow(array)) for name, array in arrays.items()})
 

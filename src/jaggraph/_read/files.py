@@ -68,8 +68,9 @@ def find_files(
             message = without_secrets(f'{argument}: cannot list "{source}": {error}', storage_options)
             raise DataError(message) from None
         if not found:
+            others = {suffix.split(".")[1].upper() for suffix in suffixes if suffix not in PARQUET_SUFFIXES}
             raise DataError(
-                f'{argument}: no Parquet file matches "{without_secrets(source)}". '
+                f'{argument}: no {" or ".join(["Parquet", *sorted(others)])} file matches "{without_secrets(source)}". '
                 f"Check the path; a relative one starts from {os.getcwd()}."
             )
         for file in found:

@@ -62,7 +62,11 @@ class ParquetPart:
             if digest != self.digest:
                 raise DataError(f"{self.name} has changed since it was opened. Create the data module again.")
             held = hold and self.file.local
-            with self.file.open() if held else RangeFile(self.file.fs, self.file.path, self.file.size, stop) as f:
+            with (
+                self.file.open()
+                if held
+                else RangeFile(self.file.fs, self.file.path, self.file.size, stop) as f
+            ):
                 reader = _reader(f, metadata, 1 << 16 if held else 1 << 20)
                 indices = sorted({leaf.index for leaf in leaves})
                 seen = 0
@@ -78,7 +82,9 @@ class ParquetPart:
             yield
         except (OSError, pa.ArrowException) as error:
             reason = self._scrub(str(error))
-            raise DataError(f"{self.name} cannot be read: {reason}. Check that it is whole and reachable.") from None
+            raise DataError(
+                f"{self.name} cannot be read: {reason}. Check that it is whole and reachable."
+            ) from None
 
 
 def _reader(source: Any, metadata: Any, buffer_size: int = 0) -> Any:

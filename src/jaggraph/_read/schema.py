@@ -38,7 +38,11 @@ class Leaf:
     @property
     def width(self) -> int:
         """Bytes per value once decoded, at least those of a float32."""
-        return max(4, self.type.bit_width // 8) if pa.types.is_primitive(self.type) and self.kind != "null" else 16
+        return (
+            max(4, self.type.bit_width // 8)
+            if pa.types.is_primitive(self.type) and self.kind != "null"
+            else 16
+        )
 
     def describe(self) -> str:
         return "".join(f"{'var' if size is None else size} * " for size in self.shape) + str(self.type)
@@ -78,7 +82,9 @@ class Schema:
 
 
 def is_list(kind: Any) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(kind)
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(
+        kind
+    )
 
 
 def agree(a: Leaf, b: Leaf) -> Leaf | None:
@@ -117,7 +123,9 @@ def _leaves(path: Path, actual: Any, stored: Any, shape: tuple[int | None, ...])
             yield from _leaves((*path, field.name), field.type, _child(stored, field.name), shape)
     elif pa.types.is_map(actual):
         for field in (actual.key_field, actual.item_field):
-            yield from (replace(leaf, kind="map") for leaf in _leaves((*path, field.name), field.type, None, shape))
+            yield from (
+                replace(leaf, kind="map") for leaf in _leaves((*path, field.name), field.type, None, shape)
+            )
     elif is_list(actual):
         size = getattr(stored, "list_size", getattr(actual, "list_size", None))
         yield from _leaves(path, actual.value_type, getattr(stored, "value_type", None), (*shape, size))

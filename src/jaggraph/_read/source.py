@@ -163,7 +163,8 @@ class Source:
 
     def piece_rows(self, paths: Collection[Path]) -> Array:
         """How many rows of each row group to decode at a time."""
-        return np.clip(PIECE_BYTES * self.rows // self.sizes(paths), 1, PIECE_ROWS)
+        rows: Array = np.clip(PIECE_BYTES * self.rows // self.sizes(paths), 1, PIECE_ROWS)
+        return rows
 
     def read(
         self, number: int, paths: Collection[Path], rows: int, stop: Event | None = None, hold: bool = True
@@ -200,7 +201,9 @@ def _open(
     argument: str, items: Sequence[Any], wanted: Collection[str] | None, options: Mapping[str, Any] | None
 ) -> list[Part]:
     if not items:
-        raise DataError(f"{argument} names no files. An ak.Array is not saved in a checkpoint: pass it again.")
+        raise DataError(
+            f"{argument} names no files. An ak.Array is not saved in a checkpoint: pass it again."
+        )
     if not isinstance(items[0], str):
         return [MemoryPart(events, f"the array given as {argument}", wanted) for events in items]
     files = find_files(items, argument, options)

@@ -49,10 +49,7 @@ def to_column(array: Any, leaf: Leaf, common: Leaf) -> Column:
                 column.values[:0], None, np.zeros(len(flat) + 1, np.int64), np.ones(len(flat), bool)
             )
     else:
-        values = _values(flat, leaf)
-        if leaf.kind != common.kind:
-            values = values.astype(DTYPES.get(common.kind, np.float64))
-        column = Column(values, _nulls(flat))
+        column = flat_column(flat, leaf, common.kind)
     if leaf.tensor is not None:
         column = _tensors(column, levels[-1], leaf.tensor)
         absent = levels.pop()[1]
@@ -70,6 +67,14 @@ def to_column(array: Any, leaf: Leaf, common: Leaf) -> Column:
                 f"its inner size varies: {error}. Only the outermost list may vary", event
             ) from None
     return Column(column.values, column.null, *levels[0]) if levels else column
+
+
+def flat_column(flat: Any, leaf: Leaf, kind: str) -> Column:
+    """The values that `descend` gave, as `kind`."""
+    if leaf.kind == "null":
+        return Column(np.zeros(len(flat), DTYPES.get(kind, np.float32)), np.ones(len(flat), bool))
+    values = _values(flat, leaf)
+    return Column(values if leaf.kind == kind else values.astype(DTYPES.get(kind, np.float64)), _nulls(flat))
 
 
 def _nulls(array: Any) -> Array | None:

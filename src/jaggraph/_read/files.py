@@ -69,8 +69,9 @@ def find_files(
             raise DataError(message) from None
         if not found:
             others = {suffix.split(".")[1].upper() for suffix in suffixes if suffix not in PARQUET_SUFFIXES}
+            kinds = " or ".join(["Parquet", *sorted(others)])
             raise DataError(
-                f'{argument}: no {" or ".join(["Parquet", *sorted(others)])} file matches "{without_secrets(source)}". '
+                f'{argument}: no {kinds} file matches "{without_secrets(source)}". '
                 f"Check the path; a relative one starts from {os.getcwd()}."
             )
         for file in found:

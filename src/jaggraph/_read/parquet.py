@@ -45,8 +45,8 @@ class ParquetPart:
         groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
         self.rows = np.array([group.num_rows for group in groups], np.int64)
         self.values: dict[int, Array] = {
-            index: np.array([group.column(index).num_values for group in groups], np.int64)
-            for index in _wanted(self.schema, None if wanted is None else frozenset(wanted))
+            leaf.index: np.array([_count(group.column(leaf.index), leaf) for group in groups], np.int64)
+            for leaf in _wanted(self.schema, None if wanted is None else frozenset(wanted))
         }
         self.identity = f"{file.name}:{file.size}:{file.version}:{self.digest}"
 
@@ -85,6 +85,13 @@ class ParquetPart:
             raise DataError(
                 f"{self.name} cannot be read: {reason}. Check that it is whole and reachable."
             ) from None
+
+
+def _count(chunk: Any, leaf: Leaf) -> int:
+    """The values in a column chunk. Long text counts as several, so that it is read in smaller pieces."""
+    if leaf.kind == "text":
+        return int(max(chunk.num_values, chunk.total_uncompressed_size // leaf.width))
+    return int(chunk.num_values)
 
 
 def _reader(source: Any, metadata: Any, buffer_size: int = 0) -> Any:
@@ -138,5 +145,5 @@ def _schema(actual: bytes, stored: bytes | None) -> Schema:
 
 
 @lru_cache(maxsize=16)
-def _wanted(schema: Schema, names: frozenset[str] | None) -> list[int]:
-    return [leaf.index for leaf in schema.leaves if names is None or any(map(leaf.within, names))]
+def _wanted(schema: Schema, names: frozenset[str] | None) -> list[Leaf]:
+    return [leaf for leaf in schema.leaves if names is None or any(map(leaf.within, names))]

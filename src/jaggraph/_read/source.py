@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from threading import Event
 from typing import Any
 
@@ -72,9 +72,18 @@ class Source:
         return len(self.rows)
 
     def leaves(self) -> list[Leaf]:
-        """The first file's leaves, then the `key=value` folders."""
-        leaves = self._typed[0].schema.leaves
-        return leaves + [leaf for leaf in self._folders.values() if not self._typed[0].schema.find(leaf.path)]
+        """The first file's leaves, then those that later files add, then the `key=value` folders."""
+        return self._leaves
+
+    @cached_property
+    def _leaves(self) -> list[Leaf]:
+        found: dict[str, Leaf] = {}
+        for schema in dict.fromkeys(part.schema for part in self._typed):
+            found |= {leaf.name: leaf for leaf in schema.leaves if leaf.name not in found}
+        leaves = [*found.values(), *(leaf for name, leaf in self._folders.items() if name not in found)]
+        # One file's null-typed column may be a struct in another.
+        structs = {leaf.path[:depth] for leaf in leaves for depth in range(1, len(leaf.path))}
+        return [leaf for leaf in leaves if leaf.kind != "null" or leaf.path not in structs]
 
     def under(self, name: str) -> list[Path]:
         """The leaf `name`, or all the leaves of the struct `name`."""

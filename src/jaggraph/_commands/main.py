@@ -5,10 +5,11 @@ import sys
 from collections.abc import Sequence
 
 from jaggraph._commands.convert import command as convert
+from jaggraph._commands.inspect import command as inspect
 from jaggraph._errors import DataError
 
 # Each module has `add_arguments(parser)` and `run(args)`, and its docstring is its help.
-_COMMANDS = {"convert": convert}
+_COMMANDS = {"inspect": inspect, "convert": convert}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

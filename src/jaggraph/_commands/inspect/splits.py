@@ -1,0 +1,72 @@
+"""Reads splits and classes out of the files' names."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+
+from jaggraph._commands.inspect.names import shared_start, words
+from jaggraph._errors import DataError
+from jaggraph._read.files import find_files
+from jaggraph._spec.secrets import without_secrets
+
+MOST_GROUPS = 32
+_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+
+
+def find_splits(files: Sequence[str]) -> dict[str, list[str]]:
+    """The files of `train`, and of `val` and `test` where their names say so."""
+    splits: dict[str, list[str]] = {}
+    for file, name in _relative(files).items():
+        said = [_SPLITS[word] for word in words(name) if word in _SPLITS]
+        splits.setdefault(said[-1] if said else "train", []).append(file)
+    return splits if "train" in splits else {"train": list(files)}
+
+
+def find_groups(splits: dict[str, list[str]]) -> dict[str, dict[str, list[str]]] | None:
+    """Each split's files by class, where they are named like `train_qcd_3.parquet` or `top/1.parquet`."""
+    relative = _relative([file for files in splits.values() for file in files])
+    if any(re.search(r"[0-9a-f]{8}-|[0-9a-f]{16}", name) for name in relative.values()):
+        return None
+    tokens = {
+        file: [
+            t
+            for t in re.findall(r"[A-Za-z]\w*?(?=\d*(?:[\W_]|$))", name, re.ASCII)
+            if t.lower() not in _SPLITS
+        ]
+        for file, name in relative.items()
+    }
+    shared = set.intersection(*map(set, tokens.values()))
+    grouped: dict[str, dict[str, list[str]]] = {split: {} for split in splits}
+    for split, files in splits.items():
+        for file in files:
+            name = "_".join(token for token in tokens[file] if token not in shared)
+            grouped[split].setdefault(name, []).append(file)
+    known = grouped["train"].keys()
+    plausible = 1 < len(known) <= MOST_GROUPS and all(len(name) > 1 for name in known)
+    return grouped if plausible and all(groups.keys() <= known for groups in grouped.values()) else None
+
+
+def shortest_source(files: Sequence[str], given: Sequence[str]) -> str | list[str]:
+    """A folder or glob that names exactly those files, or else their list."""
+    if len(files) == 1:
+        return files[0]
+    start = shared_start(files)
+    end = shared_start([file[len(start) :][::-1] for file in files])[::-1]
+    glob = f"{start.rstrip('0123456789')}*{end.lstrip('0123456789')}"
+    whole = [without_secrets(text) if "://" in text else os.path.abspath(text) for text in given]
+    folder = start.rpartition("/")[0]
+    # A folder above those given may be vast, so it is never listed.
+    inside = [[folder]] if any(f"{folder}/".startswith(f"{text}/") for text in whole) else []
+    beside = [[glob]] if all("/" not in file[len(start) :] for file in files) else []
+    for sources in (*inside, *beside, whole):
+        with suppress(DataError):
+            if [file.name for file in find_files(sources, "FILES")] == list(files):
+                return sources[0] if len(sources) == 1 else sources
+    return list(files)
+
+
+def _relative(files: Sequence[str]) -> dict[str, str]:
+    folder = shared_start(files).rpartition("/")[0]
+    return {file: file[len(folder) :] for file in files}

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jaggraph._neighbors.jit import kernel
+from jaggraph._jit import kernel
 from jaggraph._neighbors.metric import Floats, Integers, Period, folded, folded_array, periods, wrapped
 from jaggraph._neighbors.transfer import upload
 

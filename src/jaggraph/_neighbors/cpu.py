@@ -5,8 +5,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from jaggraph._jit import kernel
 from jaggraph._neighbors import small, tree
-from jaggraph._neighbors.jit import kernel
 from jaggraph._neighbors.metric import Integers, folded_array
 from jaggraph._neighbors.search import Search
 

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jaggraph._jit import kernel
 from jaggraph._neighbors import triton_kernel
-from jaggraph._neighbors.jit import kernel
 from jaggraph._neighbors.metric import Integers, folded, precision
 from jaggraph._neighbors.search import Search
 from jaggraph._neighbors.transfer import upload

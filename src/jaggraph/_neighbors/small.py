@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from jaggraph._neighbors.jit import kernel
+from jaggraph._jit import kernel
 from jaggraph._neighbors.metric import Floats, Integers
 
 LANES = 8

@@ -7,7 +7,7 @@ so coincident points end in one leaf, in index order, and are searched for once.
 
 import numpy as np
 
-from jaggraph._neighbors.jit import inline, kernel
+from jaggraph._jit import inline, kernel
 from jaggraph._neighbors.metric import Floats, Integers
 
 LEAF = 24

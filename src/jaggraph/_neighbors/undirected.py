@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jaggraph._neighbors.jit import kernel
+from jaggraph._jit import kernel
 from jaggraph._neighbors.metric import Integers
 from jaggraph._neighbors.search import offsets
 from jaggraph._neighbors.transfer import upload

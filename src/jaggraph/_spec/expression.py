@@ -1,9 +1,11 @@
 """Parses expressions into terms. Nothing here, or downstream, runs a user's text as code."""
 
 import ast
+import hashlib
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from jaggraph._errors import did_you_mean
@@ -23,7 +25,7 @@ ROUNDINGS = ("floor", "ceil", "trunc", "rint")
 REDUCERS = ("count", "sum", "mean", "min", "max", "any", "all")
 _ARITY = {
     **dict.fromkeys((*FLOAT_FUNCTIONS, *ROUNDINGS, *REDUCERS), 1),
-    **dict.fromkeys(("abs", "sign", "square", "negative", "isnull", "logical_not"), 1),
+    **dict.fromkeys(("abs", "sign", "square", "negative", "isnull", "logical_not", "int", "float"), 1),
     **dict.fromkeys((*FLOAT_PAIR_FUNCTIONS, "hypot", "delta_phi", "minimum", "maximum", "fill"), 2),
     **dict.fromkeys(("add", "subtract", "multiply", "power", "mod", "floor_divide"), 2),
     **dict.fromkeys(("logical_and", "logical_or"), 2),
@@ -52,6 +54,12 @@ class Term:
     value: Any
     depth: int
     shared: bool = False
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies what is computed, however it is spelt."""
+        text = repr((self.op, self.value, [arg.digest for arg in self.args]))
+        return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 @dataclass(frozen=True)

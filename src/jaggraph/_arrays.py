@@ -1,0 +1,64 @@
+"""One awkward array to one batch, through the same code as the data module."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import awkward as ak
+import numpy as np
+
+from jaggraph._batch.assembly import assemble
+from jaggraph._extract.pool import Pool
+from jaggraph._scan.catalog import Catalog
+from jaggraph._spec.options import Options
+from jaggraph._spec.recipe import Recipe, make_recipe
+from jaggraph._spec.settings import Edges, Nodes, Pad
+
+
+def to_graphs(
+    events: Any,
+    nodes: Nodes | Mapping[str, Any] | None = None,
+    *,
+    event: Mapping[str, str | Sequence[str] | None] | None = None,
+    define: Mapping[str, str | float | None] | None = None,
+    cut: str | None = None,
+    edges: Edges | Mapping[str, Any] | None = None,
+    missing: str | float | None = "raise",
+) -> Any:
+    """The events of an `ak.Array` as one PyG `Batch`. The arguments are `EventDataModule`'s."""
+    recipe = make_recipe(nodes=nodes, event=event, define=define, cut=cut, edges=edges, missing=missing)
+    return _one_batch(events, recipe)
+
+
+def to_padded(
+    events: Any,
+    nodes: Nodes | Mapping[str, Any] | None = None,
+    *,
+    event: Mapping[str, str | Sequence[str] | None] | None = None,
+    define: Mapping[str, str | float | None] | None = None,
+    cut: str | None = None,
+    edges: Edges | Mapping[str, Any] | None = None,
+    pad: Pad | Mapping[str, Any] | None = None,
+    missing: str | float | None = "raise",
+) -> Any:
+    """The events of an `ak.Array` as one dict of padded tensors, by default as long as the longest."""
+    recipe = make_recipe(
+        nodes=nodes, event=event, define=define, cut=cut, edges=edges, pad=pad or {}, missing=missing
+    )
+    return _one_batch(events, recipe)
+
+
+def _one_batch(events: Any, recipe: Recipe) -> Any:
+    if not isinstance(events, ak.Array):
+        raise ValueError(
+            f"events must be an ak.Array, not a {type(events).__name__}. For files, use EventDataModule."
+        )
+    if any(nodes.standardize for nodes in recipe.nodes.values()):
+        raise ValueError("standardize is fitted on a training split, so it needs EventDataModule.")
+    catalog = Catalog({"test": {None: [events]}}, recipe, Options())
+    split = catalog.split("test")
+    extractor, fitted = split.extractor, catalog.fitted(0)
+    flats = [extractor.blank]
+    for number, rows in enumerate(split.piece_rows(extractor.paths).tolist()):
+        flats += [extractor.extract(chunk, fitted) for chunk in split.chunks(number, extractor.paths, rows)]
+    pool = Pool([(flat, 0, len(flat)) for flat in flats])
+    return assemble(pool.take(np.arange(sum(map(len, flats)))), recipe)

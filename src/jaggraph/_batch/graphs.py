@@ -1,0 +1,60 @@
+"""A flat as the PyG batch that `Batch.from_data_list` would give."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import Batch, Data, HeteroData
+
+from jaggraph._extract.flat import Flat, Key
+from jaggraph._jit import kernel
+from jaggraph._read.column import Array
+
+# Calling `Batch` works out this class anew each time, which costs more than the rest of a small batch.
+_CLASSES = {False: type(Batch(_base_cls=Data)), True: type(Batch(_base_cls=HeteroData))}
+
+
+def to_graph(flat: Flat, named: bool) -> Any:
+    """The nodes and event tensors of a batch, which shares the flat's memory."""
+    batch = type.__call__(_CLASSES[named])
+    size = len(flat)
+    zeros, each = torch.from_numpy(np.zeros(size, np.int64)), torch.from_numpy(np.arange(size + 1))
+    slices: dict[Any, Any] = {}
+    increments: dict[Any, Any] = {}
+    for name, nodes in flat.nodes.items():
+        store = batch[name] if named else batch._store
+        store._mapping.update((key, torch.from_numpy(array)) for key, array in nodes.arrays.items())
+        if "x" not in nodes.arrays and "pos" not in nodes.arrays:
+            store._num_nodes, store.num_nodes = np.diff(nodes.offsets).tolist(), int(nodes.offsets[-1])
+        ptr, owners = torch.from_numpy(nodes.offsets), torch.from_numpy(_owners(nodes.offsets))
+        store._mapping.update(batch=owners, ptr=torch.from_numpy(nodes.offsets.copy()))
+        for table, value in ((slices, ptr), (increments, zeros)):
+            (table.setdefault(name, {}) if named else table).update(dict.fromkeys(nodes.arrays, value))
+    store = batch._global_store if named else batch._store
+    for name, array in flat.event.items():
+        store._mapping[name], slices[name], increments[name] = torch.from_numpy(array), each, zeros
+    batch._num_graphs, batch._slice_dict, batch._inc_dict = size, slices, increments
+    return batch
+
+
+def set_edges(
+    batch: Any, key: Key | None, tensors: dict[str, Tensor], offsets: Array, ends: list[Array]
+) -> None:
+    """Puts in `edge_index` and `edge_attr`, given the events' offsets for the edges and for their two ends."""
+    store, slices, increments = batch, batch._slice_dict, batch._inc_dict
+    shift = ends[0][:-1].copy()
+    if key is not None:
+        store, slices, increments = batch[key], slices.setdefault(key, {}), increments.setdefault(key, {})
+        shift = np.stack([end[:-1] for end in ends], axis=1)[:, :, None]
+    for name, tensor in tensors.items():
+        store[name], slices[name] = tensor, torch.from_numpy(offsets)
+        increments[name] = torch.from_numpy(shift if name == "edge_index" else np.zeros(len(shift), np.int64))
+
+
+@kernel
+def _owners(offsets: Array) -> Array:
+    owners = np.empty(offsets[-1], np.int64)
+    for event in range(len(offsets) - 1):
+        owners[offsets[event] : offsets[event + 1]] = event
+    return owners

@@ -1,0 +1,226 @@
+"""The data module."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule
+
+from jaggraph._batch.assembly import each_tensor, move
+from jaggraph._lightning.counters import mend
+from jaggraph._lightning.host import TrainerHost, team_of
+from jaggraph._loader.loader import STATE_VERSION, Augment, Loader, check_version
+from jaggraph._read.chunks import Transform
+from jaggraph._scan.catalog import Catalog
+from jaggraph._scan.events import awkward_chunks
+from jaggraph._spec.options import DEFAULT_BATCH, Options, make_sources, saved
+from jaggraph._spec.recipe import checked, make_recipe
+from jaggraph._spec.settings import Edges, Nodes, Pad, Reweight, plain
+from jaggraph._spec.summary import summary
+
+_STAGES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+
+
+class EventDataModule(LightningDataModule):
+    """Streams variable-size events from Parquet as PyG batches or padded tensors.
+
+    `None` leaves an argument unset, and a dict stands for a `Nodes`, `Edges`, `Pad` or `Reweight`.
+
+    Args:
+        train, val, test, predict: A file, folder, glob or URL, a list of those, or an `ak.Array`; or
+            `{name: source}` for named groups. `val` and `test` may be a fraction, taken out of `train`.
+        separate_groups: In evaluation, give `{name: loader}` in place of one loader.
+        nodes: A `Nodes`, or `{name: Nodes}`. Without it, a batch is a dict of event tensors.
+        event: `{tensor name: expression or list}`, with one value for each event.
+        define: `{name: expression}`: derived columns, for use in any expression.
+        cut: The events to keep.
+        edges: An `Edges`, or `{relation name: Edges}`.
+        pad: A `Pad`, or `{collection: Pad}`: dense batches in place of graphs.
+        missing: What a null, NaN or infinity in a float tensor does: `"raise"`, `"keep"`, or a number.
+        reweight: A `Reweight`, which adds the event tensor `weight`.
+        batch_size: Events per batch on each rank; 128 if there is no `node_budget`.
+        node_budget: The most nodes per batch on each rank.
+        shuffle_buffer: Training events mixed at a time, which bounds memory. `0` keeps file order.
+            By default 100,000, or as many as make 256 MiB.
+        mix: `{group: share}` of the training events.
+        epoch_size: Training events per epoch over all ranks. The stream carries on across epochs.
+        seed: Decides the training order, with the files, the settings, the epoch and the world size.
+        num_workers: Background threads for each stage. `0` does everything in the caller.
+        storage_options: Passed to fsspec, and never saved or shown.
+        transform: A deterministic function that adds fields to a chunk of awkward events.
+        columns: The columns that `transform` reads.
+        augment: A function `(batch, torch.Generator) -> batch` for training, run before edges are built.
+    """
+
+    def __init__(
+        self,
+        *,
+        train: Any = None,
+        val: Any = None,
+        test: Any = None,
+        predict: Any = None,
+        separate_groups: bool | None = False,
+        nodes: Nodes | Mapping[str, Any] | None = None,
+        event: Mapping[str, str | Sequence[str] | None] | None = None,
+        define: Mapping[str, str | float | None] | None = None,
+        cut: str | None = None,
+        edges: Edges | Mapping[str, Any] | None = None,
+        pad: Pad | Mapping[str, Any] | None = None,
+        missing: str | float | None = "raise",
+        reweight: Reweight | Mapping[str, Any] | None = None,
+        batch_size: int | None = None,
+        node_budget: int | None = None,
+        shuffle_buffer: int | None = None,
+        mix: Mapping[str, float] | None = None,
+        epoch_size: int | None = None,
+        seed: int | None = 0,
+        num_workers: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        columns: Sequence[str] | None = None,
+        augment: Augment | None = None,
+    ) -> None:
+        super().__init__()
+        content = plain(
+            {"nodes": nodes, "event": event, "define": define, "cut": cut, "edges": edges, "pad": pad}
+            | {"missing": missing, "reweight": reweight}
+        )
+        order = plain(
+            {"separate_groups": separate_groups, "batch_size": batch_size, "node_budget": node_budget}
+            | {"shuffle_buffer": shuffle_buffer, "mix": mix, "epoch_size": epoch_size, "seed": seed}
+            | {"num_workers": num_workers}
+        )
+        recipe, options = make_recipe(**content), checked(Options, order, "EventDataModule")
+        sources = make_sources({"train": train, "val": val, "test": test, "predict": predict}, options.mix)
+        if options.node_budget and not recipe.nodes:
+            raise ValueError("node_budget needs nodes. For a flat table, use batch_size.")
+        names: list[str] | None = checked(list[str] | None, columns, "columns")
+        for name, function in (("transform", transform), ("augment", augment)):
+            if function is not None and not callable(function):
+                raise ValueError(
+                    f"{name} must be a function. In Hydra, give it _target_ and _partial_: true."
+                )
+        if transform and not names:
+            raise ValueError("transform needs columns, the names of the columns that it reads.")
+        change = Transform(transform, names) if transform and names else None
+        self._catalog = Catalog(sources, recipe, options, change, plain(storage_options))
+        self._host, self._augment = TrainerHost(self), augment
+        self._loaders: dict[tuple[str, str | None], Loader] = {}
+        # Not `save_hyperparameters`, which would take in functions and credentials.
+        self.hparams.update({name: saved(source) for name, source in sources.items()}, **content, **order)
+        self.hparams["columns"] = names
+
+    @property
+    def batch_size(self) -> int | None:
+        """Events per batch, or `None` under a node budget. It can be set, as Lightning's Tuner does."""
+        options = self._catalog.options
+        return None if options.node_budget else options.batch_size or DEFAULT_BATCH
+
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        given = self._catalog.options.model_dump() | {"batch_size": size}
+        self._catalog.options = checked(Options, given, "EventDataModule")
+        self.hparams["batch_size"] = plain(size)
+
+    @property
+    def num_features(self) -> Any:
+        """The flattened width of a node's `x`, 0 if there is none; for several collections, a dict."""
+        nodes = self._catalog.any_split().extractor.blank.nodes
+        widths = {k: math.prod(v.arrays["x"].shape[1:]) if "x" in v.arrays else 0 for k, v in nodes.items()}
+        return widths if self._catalog.recipe.named else sum(widths.values())
+
+    def events(self, split: str = "train") -> Iterator[Any]:
+        """Awkward chunks in file order, after `define` and `cut`, with `entry` and the columns named."""
+        return awkward_chunks(self._catalog.split(split))
+
+    def preview(self, split: str = "train") -> Any:
+        """The split's first batch, which leaves the loaders where they are."""
+        with closing(
+            Loader(self._catalog, split, None, self._host, self._augment)._batches(0, 0, None)
+        ) as batches:
+            return next(batches)
+
+    def __repr__(self) -> str:
+        catalog = self._catalog
+        columns = catalog.transform.columns if catalog.transform else ()
+        return summary(type(self).__name__, catalog.sources, catalog.recipe, catalog.options, columns)
+
+    __str__ = __repr__
+
+    def setup(self, stage: str | None = None) -> None:
+        """Checks and indexes the files, sharing the work over the ranks. Loaders do so themselves if need be."""
+        stage = getattr(stage, "value", stage)
+        for split in _STAGES[stage] if stage else self._catalog.sources:
+            if (stage, split) != ("fit", "val") or "val" in self._catalog.sources:
+                loaders = list(self._groups(split).values())
+                self._catalog.index(split, loaders[0]._workers(), team_of(self._host.trainer))
+                for loader in loaders:
+                    len(loader)
+
+    def train_dataloader(self) -> Any:
+        return self._groups("train")[None]
+
+    def val_dataloader(self) -> Any:
+        return self._evaluation("val") if "val" in self._catalog.sources else []
+
+    def test_dataloader(self) -> Any:
+        return self._evaluation("test")
+
+    def predict_dataloader(self) -> Any:
+        return self._evaluation("predict")
+
+    def _evaluation(self, split: str) -> Any:
+        loaders = self._groups(split)
+        return loaders.get(None, loaders)
+
+    def _groups(self, split: str) -> dict[str | None, Loader]:
+        """The same loaders every time, so that each pass by hand is a new epoch."""
+        names = (
+            self._catalog.names(split) if self._catalog.options.separate_groups and split != "train" else []
+        )
+        return {
+            group: self._loaders.setdefault(
+                (split, group), Loader(self._catalog, split, group, self._host, self._augment)
+            )
+            for group in names or [None]  # type: ignore[list-item]
+        }
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """Copies without blocking, builds `on_device` edges, and casts graphs as Lightning casts dicts."""
+        if not isinstance(batch, Mapping) and not hasattr(batch, "stores"):
+            return super().transfer_batch_to_device(batch, device, dataloader_idx)
+        batch = move(batch, self._catalog.recipe, torch.device(device))
+        if self.trainer is not None and self.trainer.precision != "32-true":
+            batch = each_tensor(batch, self.trainer.precision_plugin.convert_input)
+        return batch
+
+    def teardown(self, stage: str) -> None:
+        for loader in self._loaders.values():
+            loader._close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Fitted statistics, and what the training order depends on. The position is Lightning's own."""
+        state = {"version": STATE_VERSION, "transform": self._catalog.transform is not None}
+        trainer, order = self.trainer, {}
+        if trainer is not None and ("train", None) in self._loaders and trainer.train_dataloader is not None:
+            order = {"order": self._loaders["train", None]._terms(), "length": trainer.num_training_batches}
+        return state | {"statistics": copy.deepcopy(self._catalog.statistics)} | order
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version(state_dict)
+        if state_dict["transform"] and self._catalog.transform is None:
+            raise ValueError(
+                "this checkpoint was made with a transform, which is never saved. Pass transform=..."
+            )
+        self._catalog.restore(state_dict["statistics"])
+        if self.trainer is not None and self._host.fitting and "order" in state_dict:
+            loader = self._groups("train")[None]
+            new_length = len(loader) if loader._changes(state_dict["order"]) else None
+            if loops := self.trainer._checkpoint_connector._loaded_checkpoint.get("loops"):
+                mend(loops["fit_loop"], state_dict["length"], new_length)

@@ -1,0 +1,65 @@
+"""What loaders need to know of the Trainer, or of plain `torch.distributed` where there is none."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+
+from jaggraph._scan.team import Team
+
+
+def _grouped() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def _gather(value: Any) -> list[Any]:
+    values = [None] * distributed.get_world_size()
+    distributed.all_gather_object(values, value)
+    return values
+
+
+def team_of(trainer: Trainer | None) -> Team:
+    """For use in a hook that the Trainer calls: only there can all ranks be relied on to come."""
+    if trainer is None or trainer.world_size == 1 or not _grouped():
+        return Team()
+    return Team(distributed.get_rank(), distributed.get_world_size(), _gather)
+
+
+class TrainerHost:
+    def __init__(self, module: LightningDataModule) -> None:
+        self._module = module
+
+    @property
+    def trainer(self) -> Trainer | None:
+        """The module's Trainer, while it runs."""
+        trainer = self._module.trainer
+        return trainer if trainer is not None and trainer.state.status == TrainerStatus.RUNNING else None
+
+    @property
+    def fitting(self) -> bool:
+        return self.trainer is not None and self.trainer.state.fn == TrainerFn.FITTING
+
+    def ranks(self) -> tuple[int, int, int]:
+        if trainer := self.trainer:
+            # With tensor parallelism, several ranks hold one replica and must see the same batches.
+            replicas = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+            return replicas["rank"], replicas["num_replicas"], trainer.num_devices
+        if not _grouped():
+            return 0, 1, 1
+        world = distributed.get_world_size()
+        return distributed.get_rank(), world, int(os.environ.get("LOCAL_WORLD_SIZE", world))
+
+    def position(self) -> tuple[int, int] | None:
+        """Read from Lightning's own counters, so that the two can never disagree."""
+        if self.trainer is None or not self.fitting:
+            return None
+        loop = self.trainer.fit_loop
+        done = loop.epoch_loop.batch_progress.current.ready if loop.restarting else 0
+        ended = done and done >= self.trainer.num_training_batches
+        return loop.epoch_progress.current.processed, 2**62 if ended else done
+
+    def device(self) -> torch.device | None:
+        return self.trainer.strategy.root_device if self.trainer else None

@@ -1,0 +1,75 @@
+"""Row groups as pieces that are ready to batch, checked against the index."""
+
+from collections.abc import Generator, Iterator
+from concurrent.futures import CancelledError
+from contextlib import closing
+from threading import Event
+from typing import NamedTuple
+
+import numpy as np
+
+from jaggraph._errors import DataError
+from jaggraph._extract.fitted import Fitted
+from jaggraph._extract.flat import Flat
+from jaggraph._loader.schedule import Schedule
+from jaggraph._order.hashing import NODES, derived
+from jaggraph._order.lanes import MOST_LANES
+from jaggraph._order.packing import capacity, next_fit
+from jaggraph._read.column import Array
+
+
+class Piece(NamedTuple):
+    """Events, and the unit of each within its row group; -1 is a parcel that began in an earlier one."""
+
+    flat: Flat
+    units: Array
+
+
+class Preparer:
+    """Prepares the row groups of one schedule, and keeps those that it says to."""
+
+    def __init__(self, schedule: Schedule, fitted: Fitted) -> None:
+        self.schedule, self.fitted = schedule, fitted
+        self._kept: dict[int, list[Piece]] = {}
+
+    def pieces(self, number: int, skip: int, turn: int, stop: Event) -> Iterator[Piece]:
+        """Row group `number` in pass `turn`. Pieces that end before unit `skip` may be left out."""
+        if not self.schedule.retained[number]:
+            return self._read(number, skip, turn, stop)
+        if number not in self._kept:
+            self._kept[number] = list(self._read(number, -1, turn, stop))
+        return iter(self._kept[number])
+
+    def _read(self, number: int, skip: int, turn: int, stop: Event) -> Generator[Piece, None, None]:
+        schedule = self.schedule
+        split, index, budget = schedule.split, schedule.index, schedule.mixer.budget
+        training, extractor = split.name == "train", split.extractor
+        salt = derived(schedule.mixer.seed, NODES, turn) if training else 0
+        rows, hold = int(schedule.piece_rows[number]), len(schedule.lanes) <= MOST_LANES
+        fill, events, units = int(index.carry[number]), 0, 0
+        with closing(split.chunks(number, extractor.paths, rows, stop, hold)) as chunks:
+            for chunk in chunks:
+                if stop.is_set():
+                    raise CancelledError
+                if not len(chunk.entry):
+                    continue
+                labels = np.arange(len(chunk.entry))
+                if budget:
+                    labels, fill = next_fit(extractor.weights(chunk), capacity(budget, training), fill)
+                labels += units
+                events, units = events + len(labels), int(labels[-1]) + 1
+                if events >= index.events[number] or units > index.units[number]:
+                    # Nobody will ask for more, so this is the time to see that there is no more.
+                    self._check(number, events + sum(len(rest.entry) for rest in chunks), units)
+                if units > skip:
+                    yield Piece(extractor.extract(chunk, self.fitted, salt), labels)
+        self._check(number, events, units)
+
+    def _check(self, number: int, events: int, units: int) -> None:
+        index, source = self.schedule.index, self.schedule.split.source
+        if (events, units) != (index.events[number], index.units[number]):
+            raise DataError(
+                f"{source.parts[source.part[number]].name} gave other events than when it was indexed "
+                f"({events} against {index.events[number]} in one row group, or other sizes). It has changed, "
+                "or transform does not give the same result each time."
+            )

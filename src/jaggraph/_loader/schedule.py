@@ -1,0 +1,147 @@
+"""Sizes the lanes, windows and batches of one loader on one rank."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaggraph._errors import DataError
+from jaggraph._order.index import Index
+from jaggraph._order.lanes import Lane, cut_lanes, whole_lane
+from jaggraph._order.mixing import Mixer
+from jaggraph._order.plans import Pace, PassPlan, Plan, StreamPlan
+from jaggraph._read.column import Array
+from jaggraph._scan.counting import weighing
+from jaggraph._scan.split import Split, digest
+from jaggraph._spec.options import DEFAULT_BATCH, Options
+
+BUFFER_EVENTS = 100_000
+BUFFER_BYTES = 256 << 20
+_FEWEST_ROWS = 1024  # below this, the fixed cost of a piece shows
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """All that is decided before a batch is read.
+
+    Attributes:
+        piece_rows: For each row group, the rows to decode at a time.
+        retained: For each row group, whether it stays in memory once it is prepared.
+        job_batches: The batches that a worker builds in one go.
+        terms: What the order depends on, by the names that a user knows.
+    """
+
+    split: Split
+    index: Index
+    rank: int
+    lanes: list[Lane]
+    plan: Plan
+    mixer: Mixer
+    bucketed: list[str]
+    piece_rows: Array
+    retained: Array
+    job_batches: int
+    terms: dict[str, Any]
+
+
+def make_schedule(
+    split: Split, index: Index, options: Options, group: str | None, rank: int, world: int
+) -> Schedule:
+    """The schedule of a split, or of one named `group` of it."""
+    source, training, paths = split.source, split.name == "train", split.extractor.paths
+    own = (
+        np.arange(len(source)) if group is None else np.flatnonzero(source.group == source.names.index(group))
+    )
+    events, units = int(index.events[own].sum()), int(index.units[own].sum())
+    _check_enough(split, split.name if group is None else f"{split.name}.{group}", events, world)
+    roomy = max(min(BUFFER_EVENTS, int(BUFFER_BYTES * source.first[-1] // split.sizes(paths).sum())), 1)
+    buffer = roomy if options.shuffle_buffer is None else options.shuffle_buffer
+    shuffle = training and buffer > 0
+    window = buffer if shuffle else min(roomy // 8 + 1, buffer or roomy)
+    batch = 1 if options.node_budget else options.batch_size or DEFAULT_BATCH
+    pace = Pace(batch, window * units // events, rank, world)
+    mix = options.mix if training else None
+    if shuffle:
+        lanes = cut_lanes(index, source.strata(), world)
+    else:
+        parts = np.split(own, np.flatnonzero(np.diff(source.group)) + 1) if mix else [own]
+        lanes = [lane for part in parts if (lane := whole_lane(index, part)).units]
+    if mix or (training and options.epoch_size):
+        lanes, sources, plan = _stream(split, index, lanes, options, pace)
+    else:
+        sources, plan = [own], PassPlan([lane.units for lane in lanes], pace, options.seed, training)
+    bucketed = [name for name, pad in split.recipe.pads.items() if pad.bucket and training]
+    rows = max(window * int(source.rows[own].sum()) // events // len(lanes), _FEWEST_ROWS)
+    return Schedule(
+        split=split,
+        index=index,
+        rank=rank,
+        lanes=lanes,
+        plan=plan,
+        mixer=Mixer(options.seed, shuffle, options.node_budget),
+        bucketed=bucketed,
+        piece_rows=np.minimum(split.piece_rows(paths), rows),
+        retained=_retained(split, index, sources, buffer),
+        job_batches=max(min(256, window // 16) * units // (batch * events), 1),
+        terms={
+            "the files": split.describe(),
+            "the world size": world,
+            **options.model_dump(include={"node_budget", "mix", "epoch_size", "seed"}),
+            "batch_size": None if options.node_budget else batch,
+            "shuffle_buffer": buffer,
+            "cut": split.recipe.cut and split.recipe.cut.text,
+            "the events that pass": events,
+            "the val and test fractions": split.share and [split.share.val, split.share.test],
+            "pad.bucket": bucketed,
+            "the nodes kept": digest(weighing(split))[:8] if options.node_budget or bucketed else None,
+        },
+    )
+
+
+def _check_enough(split: Split, name: str, events: int, world: int) -> None:
+    if events < world:
+        cut = f" that pass {split.recipe.cut}" if split.recipe.cut else ""
+        if not events:
+            raise DataError(f"{name} has no events{cut}. Check its files{' and the cut' * bool(cut)}.")
+        raise DataError(
+            f"{name} has {events} event(s){cut}, fewer than the {world} ranks, and each rank needs one. "
+            "Add events, or use fewer devices."
+        )
+
+
+def _stream(
+    split: Split, index: Index, lanes: list[Lane], options: Options, pace: Pace
+) -> tuple[list[Lane], list[Array], Plan]:
+    """The lanes in use, each source's row groups, and the plan."""
+    source, sources, shares = split.source, [lanes], [1.0]
+    if options.mix:
+        names = [name for name in source.names if options.mix[str(name)]]
+        sources = [[lane for lane in lanes if source.names[source.group[lane.groups[0]]] == n] for n in names]
+        shares = [options.mix[str(name)] for name in names]
+        for name in (name for name, own in zip(names, sources, strict=True) if not own):
+            raise DataError(f'mix: the group "{name}" has no events left. Give it the share 0.')
+    groups = [np.concatenate([lane.groups for lane in own]) for own in sources]
+    events, units = (np.array([table[own].sum() for own in groups]) for table in (index.events, index.units))
+    # Shares are of events, and under a budget a group of small events needs fewer units for its share.
+    weights = np.array(shares) / sum(shares) * (units / events)
+    batch = max(
+        min(pace.batch, int(units.sum()) // pace.world, (options.epoch_size or 2**62) // pace.world), 1
+    )
+    steps = int((options.epoch_size or events.sum()) * weights.sum() + 1e-6) // (batch * pace.world)
+    sizes = [[lane.units for lane in own] for own in sources]
+    integers = [max(round(weight * 2**40), 1) for weight in (weights / weights.sum()).tolist()]
+    plan = StreamPlan(sizes, integers, Pace(batch, pace.window, pace.rank, pace.world), max(steps, 1))
+    return [lane for own in sources for lane in own], groups, plan
+
+
+def _retained(split: Split, index: Index, sources: list[Array], buffer: int) -> Array:
+    """The row groups of the smallest sources that together fit the buffer, in splits that are read again."""
+    retained = np.zeros(len(index.events), bool)
+    varies = split.name == "train" and any(
+        n.keep == "random" and n.limit for n in split.recipe.nodes.values()
+    )
+    if split.name in ("train", "val") and not varies:
+        for groups in sorted(sources, key=lambda groups: int(index.events[groups].sum())):
+            buffer -= int(index.events[groups].sum())
+            retained[groups] = buffer >= 0
+    return retained

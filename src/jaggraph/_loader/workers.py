@@ -1,0 +1,46 @@
+"""Background work. Workers run an ordered map and decide nothing, so no result depends on their number."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+MOST_BY_DEFAULT = 8
+
+
+def default_workers(local_ranks: int) -> int:
+    """This rank's share of the cores that the process may use."""
+    total = os.cpu_count() or 1
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
+    return max(1, min(usable // max(local_ranks, 1), MOST_BY_DEFAULT))
+
+
+class Workers:
+    """`count` threads, or with 0 the caller itself."""
+
+    def __init__(self, count: int, name: str) -> None:
+        self._pool = ThreadPoolExecutor(count, f"jaggraph-{name}") if count else None
+
+    def map(self, function: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
+        """`map`, with up to `ahead` more results in the making. An error comes in its result's turn."""
+        if self._pool is None:
+            yield from map(function, items)
+            return
+        pending: deque[Future[R]] = deque()
+        for item in items:
+            pending.append(self._pool.submit(function, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    def close(self) -> None:
+        """Drops the work that has not begun, and waits for the rest."""
+        if self._pool is not None:
+            # The garbage collector may call this on a worker, which must not wait for itself or its master.
+            on_worker = threading.current_thread().name.startswith("jaggraph-")
+            self._pool.shutdown(wait=not on_worker, cancel_futures=True)

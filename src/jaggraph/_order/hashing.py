@@ -1,0 +1,26 @@
+"""Randomness that is a function of position."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+# Each use of the seed has its own number, so that no two draw alike.
+LANE, WINDOW, REMAINDER, NODES, AUGMENT, SAMPLE = range(6)
+
+
+def generator(seed: int, use: int, a: int = 0, b: int = 0, c: int = 0) -> np.random.Generator:
+    """A generator for one place. Keys have one length, as NumPy reads `(1, 2)` and `(1, 2, 0)` alike."""
+    return np.random.default_rng(np.random.SeedSequence(seed % 2**64, spawn_key=(use, a, b, c)))
+
+
+def derived(seed: int, use: int, a: int = 0, b: int = 0, c: int = 0) -> int:
+    """A 63-bit seed for one place."""
+    return int(generator(seed, use, a, b, c).integers(2**63))
+
+
+def scrambled(numbers: Integers) -> Integers:
+    """Each number's SplitMix64 hash. Stored splits depend on it, so it must never change."""
+    mixed = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return (mixed ^ (mixed >> np.uint64(31))).view(np.int64)

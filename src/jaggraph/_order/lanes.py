@@ -1,0 +1,70 @@
+"""Lanes: strata of the row groups, each read from front to back at the same relative pace."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from jaggraph._order.hashing import Integers
+from jaggraph._order.index import CLOSED, Index
+
+MOST_LANES = 32
+_FEWEST_LANES = 12
+
+
+@dataclass(frozen=True)
+class Lane:
+    """Row groups of one named group, in path order, with the block of each."""
+
+    groups: Integers
+    blocks: Integers
+    units: int
+
+    def shuffled(self, rng: np.random.Generator) -> Integers:
+        """The row groups, with the blocks in random order."""
+        ranks = rng.permutation(self.blocks[-1] - self.blocks[0] + 1)[self.blocks - self.blocks[0]]
+        return self.groups[np.argsort(ranks, kind="stable")]
+
+
+def whole_lane(index: Index, groups: Integers) -> Lane:
+    """One lane of those row groups, less the ones with no events."""
+    blocks, held = np.cumsum(index.carry[groups] == CLOSED), index.events[groups] > 0
+    return Lane(groups[held], blocks[held], int(index.units[groups].sum()))
+
+
+def cut_lanes(index: Index, strata: Sequence[Integers], world: int) -> list[Lane]:
+    """Lanes of about equal size that span no two strata of the finest level that has few enough.
+
+    `strata` has levels that label runs of row groups, finest first; the last, the named groups, always holds.
+    """
+    whole = whole_lane(index, np.arange(len(index.events)))
+    starts = np.flatnonzero(np.diff(whole.blocks, prepend=-1))
+    units = np.add.reduceat(index.units[whole.groups], starts)
+    # A rank that starts inside a row group decodes its beginning for nothing, once in every lane.
+    most = min(max(len(starts) // world, _FEWEST_LANES), MOST_LANES)
+    levels = [np.unique(level[whole.groups[starts]], return_inverse=True)[1] for level in strata]
+    stratum = next((level for level in levels if level[-1] < most), levels[-1])
+    sizes = np.bincount(stratum, units).astype(np.int64)
+    lanes = 1 + max(most - len(sizes), 0) * sizes // whole.units
+    middles = np.cumsum(units) - units / 2 - (np.cumsum(sizes) - sizes)[stratum]
+    labels = stratum * MOST_LANES + (middles * lanes[stratum] // sizes[stratum]).astype(np.int64)
+    cuts = starts[np.flatnonzero(np.diff(labels)) + 1]
+    return [
+        Lane(groups, blocks, int(index.units[groups].sum()))
+        for groups, blocks in zip(np.split(whole.groups, cuts), np.split(whole.blocks, cuts), strict=True)
+    ]
+
+
+def apportion(position: int, sizes: Sequence[int]) -> list[int]:
+    """Shares of `position` in proportion to `sizes`. They add up to it, and none falls as it rises."""
+    edges = [0, *accumulate(sizes)]
+
+    def halve(amount: int, low: int, high: int) -> list[int]:
+        if high - low == 1:
+            return [amount]
+        middle = (low + high) // 2
+        left = amount * (edges[middle] - edges[low]) // (edges[high] - edges[low])
+        return halve(left, low, middle) + halve(amount - left, middle, high)
+
+    return halve(position, 0, len(sizes))

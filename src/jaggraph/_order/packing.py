@@ -1,0 +1,101 @@
+"""Packs events into a given number of batches under a node budget."""
+
+import heapq
+
+import numpy as np
+
+from jaggraph._jit import kernel
+from jaggraph._order.hashing import Integers
+from jaggraph._order.index import CLOSED
+
+
+def capacity(budget: int, training: bool) -> int:
+    """What a parcel holds. In training it leaves room, so that shuffled events fit in as many batches."""
+    return budget - budget // 50 if training else budget
+
+
+@kernel
+def next_fit(weights: Integers, limit: int, fill: int) -> tuple[Integers, int]:
+    """Each event's bin, and the last one's fill. Bin -1 is already open and holds `fill`.
+
+    An event over `limit` is alone.
+    """
+    bins, current = np.empty(len(weights), np.int64), -1
+    for event in range(len(weights)):
+        if fill + weights[event] > limit:
+            current, fill = current + 1, 0
+        bins[event], fill = current, fill + weights[event]
+    return bins, fill
+
+
+def pack(
+    weights: Integers, parcels: Integers, count: int, budget: int, rng: np.random.Generator, reorder: bool
+) -> list[Integers]:
+    """The events as `count` batches: in order if they fit so, and otherwise, with `reorder`, by size.
+
+    `parcels` labels a packing that is known to fit. If that has more than `count`, some may be left out.
+    """
+    tries = (
+        method(weights, size, budget)
+        for size in dict.fromkeys((count, len(np.unique(parcels))))
+        for method in (_in_order, _largest_first)[: 1 + reorder]
+    )
+    bins = next((found for found in tries if found is not None), parcels)
+    order = np.argsort(bins, kind="stable")
+    batches = np.split(order, np.flatnonzero(np.diff(bins[order])) + 1)
+    batches.sort(key=lambda batch: int(batch[0]))
+    while len(batches) > count:
+        # An event over the budget is the last to be left out.
+        del batches[min(rng.permutation(len(batches)), key=lambda n: bool(weights[batches[n][0]] > budget))]
+    return _divided(batches, count)
+
+
+def _in_order(weights: Integers, count: int, budget: int) -> Integers | None:
+    """Next fit with the lowest limit that needs no more than `count` bins, which makes them even."""
+    low, high = 1, budget + 1
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if next_fit(weights, middle, CLOSED)[0][-1] < count else (middle + 1, high)
+    return next_fit(weights, low, CLOSED)[0] if low <= budget else None
+
+
+def _largest_first(weights: Integers, count: int, budget: int) -> Integers | None:
+    bins = np.empty(len(weights), np.int64)
+    return bins if _into_emptiest(weights, np.argsort(-weights, kind="stable"), count, budget, bins) else None
+
+
+@kernel
+def _into_emptiest(weights: Integers, order: Integers, count: int, budget: int, bins: Integers) -> bool:
+    heap = [(np.int64(0), number) for number in range(count)]
+    for event in order:
+        fill, number = heap[0]
+        if fill and fill + weights[event] > budget:
+            return False
+        bins[event] = number
+        heapq.heapreplace(heap, (fill + weights[event], number))
+    return True
+
+
+def _divided(batches: list[Integers], count: int) -> list[Integers]:
+    """Cuts the batches with the most events until there are `count`."""
+    parts = [1] * len(batches)
+    heap = sorted((-len(batch) / 2, number) for number, batch in enumerate(batches))
+    for _ in range(count - len(batches)):
+        number = heap[0][1]
+        parts[number] += 1
+        heapq.heapreplace(heap, (-len(batches[number]) / (parts[number] + 1), number))
+    return [part for batch, n in zip(batches, parts, strict=True) for part in np.array_split(batch, n)]
+
+
+def end_well(batches: list[Integers], weights: Integers, budget: int) -> None:
+    """Gives a last batch of one event a second, or else another place: BatchNorm cannot train on one."""
+    if len(batches[-1]) > 1:
+        return
+    room = budget - weights[batches[-1][0]]
+    for number in reversed(range(len(batches) - 1)):
+        batch = batches[number]
+        lightest = int(weights[batch].argmin())
+        if len(batch) > 2 and weights[batch[lightest]] <= room:
+            batches[number], batches[-1] = np.delete(batch, lightest), np.append(batch[lightest], batches[-1])
+            return
+    batches.append(batches.pop(max(reversed(range(len(batches))), key=lambda n: len(batches[n]) > 1)))

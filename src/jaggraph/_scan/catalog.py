@@ -1,0 +1,169 @@
+"""Everything that is learnt from the files, each thing when it is first needed."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from jaggraph._errors import DataError, did_you_mean
+from jaggraph._extract.extractor import declare
+from jaggraph._extract.fitted import Fitted
+from jaggraph._order.index import Index
+from jaggraph._order.shares import Share
+from jaggraph._read.chunks import ChunkReader, Transform
+from jaggraph._read.source import NoColumn, Source
+from jaggraph._scan import statistics
+from jaggraph._scan.counting import count_events
+from jaggraph._scan.split import Split
+from jaggraph._scan.team import Team
+from jaggraph._spec.expression import Formula, columns_of
+from jaggraph._spec.options import SPLITS, Options, Sources
+from jaggraph._spec.recipe import Output, Recipe
+
+
+class Catalog:
+    """The splits of one data module. Making one touches no file.
+
+    Attributes:
+        statistics: What has been fitted or restored.
+    """
+
+    def __init__(
+        self,
+        sources: Sources,
+        recipe: Recipe,
+        options: Options,
+        transform: Transform | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.sources, self.recipe, self.options, self.transform = sources, recipe, options, transform
+        self._storage_options = storage_options
+        self.statistics: statistics.Statistics = {}
+        self._fitted: Fitted | None = None
+        self._forget()
+
+    def _forget(self) -> None:
+        self._process = os.getpid()
+        self._opened: dict[str, Source] = {}
+        self._splits: dict[str, Split] = {}
+        self._indexes: dict[tuple[str, int | None], Index] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_opened": {}, "_splits": {}, "_indexes": {}}
+
+    def origin(self, name: str) -> str:
+        """The argument that names a split's files."""
+        if name not in SPLITS:
+            raise ValueError(f'there is no split "{name}". {did_you_mean(name, SPLITS)}')
+        if name not in self.sources:
+            raise ValueError(f"{name} is not set. Pass {name}=... to EventDataModule.")
+        return name if isinstance(self.sources[name], dict) else "train"
+
+    def names(self, name: str) -> list[str]:
+        """A split's named groups."""
+        groups = self.sources[self.origin(name)]
+        assert isinstance(groups, dict)
+        return [group for group in groups if group is not None]
+
+    def split(self, name: str) -> Split:
+        # A remote file system does not survive a fork.
+        if self._process != os.getpid():
+            self._forget()
+        if name not in self._splits:
+            self._splits[name] = self._open(name)
+        return self._splits[name]
+
+    def any_split(self) -> Split:
+        """A split whose files are here, for what all splits have in common."""
+        errors = []
+        for name in [*self._splits, *self.sources]:
+            try:
+                return self.split(name)
+            except DataError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _open(self, name: str) -> Split:
+        origin, recipe = self.origin(name), self.recipe
+        paths = columns_of([*recipe.formulas(), *recipe.defined.values()])
+        wanted = [*(".".join(path) for path in paths), *(self.transform.columns if self.transform else ())]
+        if origin not in self._opened:
+            groups = self.sources[origin]
+            assert isinstance(groups, dict)
+            self._opened[origin] = Source(origin, groups, wanted, self._storage_options)
+        reader = ChunkReader(self._opened[origin], self.transform, wanted)
+        if name == "predict" and "train" in self.sources:
+            recipe = _without_absent_targets(recipe, reader)
+        else:
+            declare(reader, recipe.defined.values())
+        fractions = {key: value for key, value in self.sources.items() if isinstance(value, float)}
+        share = Share(name, **fractions) if fractions and origin == "train" else None
+        return Split(name, reader, recipe, share, next(filter(None, map(self.names, self.sources)), []))
+
+    def index(self, name: str, workers: int, team: Team | None = None) -> Index:
+        """With a `team`, all its ranks must call this together."""
+        key, team = (name, self.options.node_budget), team or Team()
+        seen = team.each(lambda: (self.split(name).describe(), key in self._indexes))
+        for rank, (files, _) in enumerate(seen):
+            if files != seen[0][0]:
+                raise DataError(f"{name}: rank 0 finds {seen[0][0]}, but rank {rank} finds {files}.")
+        if not all(known for _, known in seen):
+            self._indexes[key] = count_events(self.split(name), self.options.node_budget, team, workers)
+        return self._indexes[key]
+
+    def fitted(self, workers: int) -> Fitted:
+        """The statistics. Every rank fits the same sample in the same order, so they agree."""
+        if self._fitted is None:
+            for key in sorted(statistics.wanted(self.recipe).keys() - self.statistics.keys()):
+                if "train" not in self.sources:
+                    raise ValueError(
+                        f"{key.partition('.')[0]} is fitted on train, which is not set. Pass train, or use "
+                        "EventDataModule.load_from_checkpoint."
+                    )
+                train, options = self.split("train"), self.options
+                self.statistics[key] = statistics.fit(key, train, options.mix, options.seed, workers)
+            self._fitted = statistics.as_fitted(self.statistics)
+        return self._fitted
+
+    def restore(self, saved: statistics.Statistics) -> None:
+        """Takes over the saved statistics that are still of the recipe's expressions."""
+        for key, of in statistics.wanted(self.recipe).items():
+            if key in saved and saved[key]["of"] == of:
+                self.statistics[key], self._fitted = saved[key], None
+            elif key in saved:
+                warnings.warn(
+                    f"{key}: its settings differ from the checkpoint's, so it is fitted again.", stacklevel=1
+                )
+
+
+def _without_absent_targets(recipe: Recipe, reader: ChunkReader) -> Recipe:
+    """Events to predict on need no labels: `event` and `extra` tensors whose columns they lack are left out."""
+    absent = []
+
+    def present(name: str, formulas: Iterable[Formula]) -> bool:
+        try:
+            declare(reader, formulas)
+        except NoColumn:
+            absent.append(name)
+            return False
+        return True
+
+    def kept(outputs: dict[str, Output], needed: Iterable[str] = ()) -> dict[str, Output]:
+        return {
+            name: each for name, each in outputs.items() if name in needed or present(name, each.formulas)
+        }
+
+    nodes = {
+        name: replace(each, outputs=kept(each.outputs, ("x", "pos")) or each.outputs)
+        for name, each in recipe.nodes.items()
+    }
+    weighting = (
+        recipe.weighting if recipe.weighting and present("weight", recipe.weighting.formulas) else None
+    )
+    event = kept(recipe.event)
+    if absent:
+        warnings.warn(
+            f"predict: its files lack the columns of {', '.join(absent)}, so batches do too.", stacklevel=1
+        )
+    return replace(recipe, nodes=nodes, event=event if nodes else event or recipe.event, weighting=weighting)

@@ -1,0 +1,84 @@
+"""Builds a split's index: from the footers, or by one scan of the columns that the cut and budget need."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jaggraph._order.index import CLOSED, Index
+from jaggraph._order.packing import capacity, next_fit
+from jaggraph._read.column import Array
+from jaggraph._scan import cache
+from jaggraph._scan.split import Split, digest
+from jaggraph._scan.team import Team
+from jaggraph._spec.expression import Formula, Path
+
+_TASK_ROWS = 1 << 17
+# The last parcel of a block is half empty on average, so small row groups are joined into longer blocks.
+_BLOCK_PARCELS = 32
+
+
+def count_events(split: Split, budget: int | None, team: Team, workers: int) -> Index:
+    source, recipe = split.source, split.recipe
+    if (recipe.cut is None and budget is None) or not len(source):
+        return Index.of_events(split.rows())
+    weighed = recipe.nodes if budget else {}
+    paths = split.extractor.paths_of((nodes.cut for nodes in weighed.values()), weighed)
+    key = _key(split, paths, budget)
+    table = None if key is None else cache.load(key)
+    if not all(team.gather(table is not None)) or table is None:
+        cuts = np.flatnonzero(np.diff(source.first[:-1] // _TASK_ROWS) | np.diff(source.group)) + 1
+        count = partial(_count, split, paths, split.piece_rows(paths), budget)
+        tasks = np.split(np.arange(len(source)), cuts)
+        table = np.concatenate(team.map(count, tasks, workers, f"Indexing {split.name}"))
+        if key is not None and team.rank == 0:
+            cache.save(key, table)
+    index = Index(*np.ascontiguousarray(table.T))
+    if index.oversize.any() and team.rank == 0:
+        first = source.parts[source.part[index.oversize.argmax()]].name
+        warnings.warn(
+            f"{split.name}: {index.oversize.sum()} event(s) have more nodes than node_budget={budget}, such as "
+            f"in {first}. Each travels alone, in a batch over the budget. Nodes.limit would shorten them.",
+            stacklevel=1,
+        )
+    return index
+
+
+def weighing(split: Split) -> list[Any]:
+    """What an event's number of nodes depends on."""
+    return [
+        (split.extractor.anchors[name], _digest(nodes.cut), nodes.limit)
+        for name, nodes in split.recipe.nodes.items()
+    ]
+
+
+def _digest(formula: Formula | None) -> str | None:
+    return formula and formula.term.digest
+
+
+def _key(split: Split, paths: list[Path], budget: int | None) -> str | None:
+    """`None` where nothing would show that the index is stale."""
+    files = [part.identity for part in split.source.parts]
+    if None in files or any(map(split.reader.is_made, paths)):
+        return None
+    packing = budget and (budget, split.name == "train", weighing(split))
+    groups = split.source.group.tolist(), split.source.names, split.numbers
+    return digest([files, groups, split.share, _digest(split.recipe.cut), packing])
+
+
+def _count(split: Split, paths: list[Path], rows: Array, budget: int | None, numbers: Array) -> Array:
+    """A row of the index for each row group."""
+    table, fill, parcels = np.zeros((len(numbers), 4), np.int64), CLOSED, 0
+    for line, number in enumerate(numbers):
+        if parcels >= _BLOCK_PARCELS:
+            fill, parcels = CLOSED, 0
+        events, units, carry, oversize = 0, 0, fill, 0
+        for chunk in split.chunks(number, paths, int(rows[number])):
+            events += len(chunk.entry)
+            if budget and len(chunk.entry):
+                weights = split.extractor.weights(chunk)
+                bins, fill = next_fit(weights, capacity(budget, split.name == "train"), fill)
+                units, oversize = units + bins[-1] + 1, oversize + int((weights > budget).sum())
+        table[line], parcels = (events, units if budget else events, carry, oversize), parcels + units
+    return table

@@ -1,0 +1,1 @@
+"""Predictions as Parquet that is aligned with the input."""

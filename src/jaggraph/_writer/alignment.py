@@ -1,0 +1,131 @@
+"""Joins the ranks' predictions to the input: a row for each of its rows, and a value for each of its nodes."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from jaggraph._errors import DataError
+from jaggraph._extract.extractor import Extractor
+from jaggraph._read.column import Chunk
+from jaggraph._scan.split import Split
+
+FORMAT = {"jaggraph.predictions": "1"}
+_GROUP_BYTES = 16 << 20
+
+
+class Copied:
+    """The input columns that go along. `schema` has types that hold them in every file."""
+
+    def __init__(self, split: Split, names: Sequence[str]) -> None:
+        self._source = source = split.source
+        try:
+            self.paths = list(dict.fromkeys(path for name in names for path in source.under(name)))
+            # One row of each kind of file shows its types.
+            kinds = {source.parts[part].schema: number for number, part in enumerate(source.part.tolist())}
+            schemas = [next(self._read(number, 1)).schema for number in kinds.values()]
+            self.schema = pa.unify_schemas(schemas, promote_options="permissive")
+        except (DataError, pa.ArrowException) as error:
+            raise DataError(f"PredictionWriter columns: {error}") from None
+        if "entry" in self.schema.names:
+            raise ValueError('PredictionWriter columns: "entry" is always written, as the number of the row.')
+
+    def _read(self, number: int, rows: int) -> Iterator[Any]:
+        part = self._source.parts[self._source.part[number]]
+        leaves = [leaf for path in self.paths if (leaf := self._source.locate(part, path))]
+        # Parquet holds a duration as a plain integer.
+        times = {leaf.name: leaf.type for leaf in leaves if leaf.kind == "time" and not leaf.shape}
+        for batch in self._source.read(number, self.paths, rows):
+            names = dict.fromkeys(leaf.path[0] for leaf in leaves)
+            yield pa.table({name: batch[name].cast(times.get(name, batch[name].type)) for name in names})
+
+    def columns(self, number: int, rows: int) -> Iterator[dict[str, Any]]:
+        for table in self._read(number, rows):
+            yield {field.name: table[field.name].cast(field.type) for field in self.schema}
+
+
+class _Predictions:
+    """The rows of the ranks' files, which follow each other in the order of `entry`."""
+
+    def __init__(self, parts: Iterable[Path]) -> None:
+        self._batches = (batch for part in parts for batch in _stream(part))
+        self._held = next(self._batches)
+        self._none = self._held[:0]
+
+    def below(self, stop: int) -> Any:
+        taken = [self._none]
+        while self._held is not None:
+            count = int(np.searchsorted(self._held["entry"].to_numpy(), stop))
+            taken.append(self._held[:count])
+            if count < len(self._held):
+                self._held = self._held[count:]
+                break
+            self._held = next(self._batches, None)
+        if any(batch.schema != self._none.schema for batch in taken):
+            raise ValueError("predict_step must give the same outputs, of the same types, on every rank.")
+        return pa.concat_batches(taken)
+
+
+def _stream(part: Path) -> Iterator[Any]:
+    with pa.OSFile(str(part)) as file:
+        yield from pa.ipc.open_stream(file)
+
+
+def write_aligned(
+    split: Split, parts: Sequence[Path], per_node: Mapping[str, str], copied: Copied, target: Path
+) -> None:
+    tables = _tables(split, _Predictions(parts), per_node, copied)
+    pending = [next(tables)]
+    with pq.ParquetWriter(target, pending[0].schema.with_metadata(FORMAT), compression="zstd") as writer:
+        size = 0
+        for table in tables:
+            if (size := size + pending[-1].nbytes) > _GROUP_BYTES:
+                writer.write_table(pa.concat_tables(pending))
+                pending, size = [], 0
+            pending.append(table)
+        writer.write_table(pa.concat_tables(pending))
+
+
+def _tables(
+    split: Split, predictions: _Predictions, per_node: Mapping[str, str], copied: Copied
+) -> Iterator[Any]:
+    extractor, nodes = split.extractor, [split.recipe.nodes[name] for name in per_node.values()]
+    paths = extractor.paths_of((f for each in nodes for f in (each.cut, each.sort_by)), per_node.values())
+    paths = paths if per_node else []
+    # Outputs tend to grow with the input, so the pieces are sized by all that was read.
+    sizes = split.piece_rows([*extractor.paths, *copied.paths]).tolist()
+    for number, rows in enumerate(sizes):
+        pieces = zip(split.whole_chunks(number, paths, rows), copied.columns(number, rows), strict=True)
+        for (chunk, _, _), columns in pieces:
+            found = predictions.below(chunk.entry[-1] + 1)
+            places = found["entry"].to_numpy() - chunk.entry[0]
+            if (np.diff(places, prepend=-1) <= 0).any():
+                raise ValueError(
+                    "PredictionWriter needs the batches in the loader's order, with entry unchanged."
+                )
+            order = np.full(len(chunk.entry), -1)
+            order[places] = np.arange(len(places))
+            outputs = {name: found[name] for name in found.schema.names[1:]}
+            predicted = extractor.only(chunk, order >= 0)
+            outputs |= {
+                name: _in_file_order(outputs[name], extractor, predicted, collection)
+                for name, collection in per_node.items()
+            }
+            aligned = {name: array.take(pa.array(order, mask=order < 0)) for name, array in outputs.items()}
+            table = pa.table({"entry": chunk.entry, **aligned, **columns})
+            yield table.cast(table.schema.set(0, pa.field("entry", pa.int64(), nullable=False)))
+
+
+def _in_file_order(lists: Any, extractor: Extractor, chunk: Chunk, collection: str) -> Any:
+    """Undoes the cut, sort and limit by working them out again: in evaluation they never vary."""
+    kept = extractor.kept(extractor.evaluator(chunk), collection)
+    if not np.array_equal(lists.value_lengths(), np.diff(kept.offsets)):
+        raise ValueError("per_node: a batch's nodes were added to or dropped, so they cannot be put back.")
+    if kept.rows is None:
+        return lists
+    order = np.full(kept.stored[-1], -1)
+    order[kept.rows] = np.arange(len(kept.rows))
+    return pa.LargeListArray.from_arrays(kept.stored, lists.flatten().take(pa.array(order, mask=order < 0)))

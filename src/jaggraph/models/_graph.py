@@ -1,0 +1,126 @@
+"""Networks on flat nodes, `[N, F]`, with each node's event in `batch`, `[N]`.
+
+Each returns node states `[N, width]` and event summaries `[size, 2 * width + 1]`, where `size` is the
+number of events, empty ones included.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch_geometric.nn import EdgeConv
+
+from jaggraph import knn_graph
+from jaggraph.models._layers import at_least_float32, mlp, summarize
+
+
+class DynamicEdgeConv(EdgeConv):  # type: ignore[misc]
+    """A stand-in for PyG's `DynamicEdgeConv` that needs no pyg-lib.
+
+    Args:
+        nn: Maps `cat([x_i, x_j - x_i])`, `[E, 2 * F]`, to messages.
+        k: Neighbours in feature space, within the event. As in PyG, a node is one of its own.
+        aggr: How messages are joined.
+    """
+
+    def __init__(self, nn: Callable[[Tensor], Tensor], k: int, aggr: str = "max", **kwargs: Any) -> None:
+        super().__init__(nn, aggr, **kwargs)
+        self.k = k
+
+    def forward(self, x: Tensor, batch: Tensor | None = None, *, ptr: Tensor | None = None) -> Tensor:
+        """With `ptr`, the events' offsets on the CPU, the search does not wait for the accelerator."""
+        out: Tensor = super().forward(x, knn_graph(x, self.k, batch, loop=True, ptr=ptr))
+        return out
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(nn={self.nn}, k={self.k})"
+
+
+class DeepSets(nn.Module):
+    """One MLP on every node, then the maximum and mean over each event."""
+
+    def __init__(self, in_features: int, width: int = 64, depth: int = 2, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.layers = mlp(in_features, width, depth, dropout)
+
+    def forward(self, x: Tensor, batch: Tensor, size: int) -> tuple[Tensor, Tensor]:
+        states = self.layers(x)
+        return states, _pool(states, batch, size)
+
+
+class EdgeConvNet(nn.Module):
+    """Residual EdgeConv layers, then the maximum and mean over each event.
+
+    Args:
+        k: Neighbours per node, wherever the network searches for them itself.
+        dynamic: Layers after the first search the learned features, as in ParticleNet.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        width: int = 64,
+        depth: int = 2,
+        dropout: float = 0.0,
+        k: int = 16,
+        dynamic: bool = False,
+    ) -> None:
+        super().__init__()
+        self.k, self.dynamic = k, dynamic
+        self.embed = mlp(in_features, width, 1)
+        self.layers = nn.ModuleList(_EdgeLayer(width, dropout) for _ in range(depth))
+
+    def forward(
+        self,
+        x: Tensor,
+        batch: Tensor,
+        size: int,
+        *,
+        edge_index: Tensor | None = None,
+        pos: Tensor | None = None,
+        ptr: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Uses `edge_index`, or else the nearest in `pos`, or else in `x`. `ptr` is as for `knn_graph`."""
+        if edge_index is None:
+            edge_index = knn_graph(x if pos is None else pos, self.k, batch, ptr=ptr)
+        states = self.embed(x)
+        for number, layer in enumerate(self.layers):
+            if self.dynamic and number:
+                edge_index = knn_graph(states, self.k, batch, ptr=ptr)
+            states = states + layer(states, edge_index)
+        return states, _pool(states, batch, size)
+
+
+class _EdgeLayer(nn.Module):
+    """EdgeConv with one hidden layer and mean aggregation.
+
+    The linear maps commute with gathering and averaging, so they run per node rather than per edge.
+    """
+
+    def __init__(self, width: int, dropout: float) -> None:
+        super().__init__()
+        self.centre = nn.Linear(width, width)
+        self.difference = nn.Linear(width, width, bias=False)
+        self.update = mlp(width, width, 1, dropout)
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        neighbors, centres = edge_index
+        difference = self.difference(x)
+        own = self.centre(x) - difference
+        messages = difference.index_select(0, neighbors).add_(own.index_select(0, centres)).relu_()
+        total = torch.zeros_like(own).index_add_(0, centres, messages)
+        out: Tensor = self.update(total / _counts(centres, len(x)).clamp(min=1)[:, None])
+        return out
+
+
+def _counts(index: Tensor, size: int) -> Tensor:
+    # `bincount` would wait for the accelerator.
+    return index.new_zeros(size).index_add_(0, index, torch.ones_like(index))
+
+
+def _pool(states: Tensor, batch: Tensor, size: int) -> Tensor:
+    empty = states.new_zeros(size, states.shape[1])
+    largest = empty.scatter_reduce(0, batch[:, None].expand_as(states), states, "amax", include_self=False)
+    total = at_least_float32(empty).index_add(0, batch, at_least_float32(states))
+    return summarize(largest, total, _counts(batch, size))

@@ -1,0 +1,69 @@
+"""What is learned: losses, metrics and predictions for classes and for real values.
+
+Outputs are `[M, outputs]`, for `M` events or node slots. `real`, `[M]`, is false for padding.
+"""
+
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torchmetrics import MetricCollection
+from torchmetrics.classification import MulticlassAccuracy
+
+from jaggraph import DataError
+from jaggraph.models._auc import HistogramAUC
+
+UNLABELLED = -1
+
+
+class Classification(nn.Module):
+    """Cross-entropy on the labels 0 to `classes - 1`, with accuracy and AUC."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        if classes < 2:
+            raise ValueError(f"outputs is the number of classes, so it must be 2 or more, not {classes}")
+        self.classes = classes
+        accuracy = MulticlassAccuracy(classes, average="micro", ignore_index=UNLABELLED, validate_args=False)
+        self.metrics = MetricCollection(
+            {"accuracy": accuracy, "auc": HistogramAUC(classes)}, compute_groups=False
+        )
+
+    def losses(self, outputs: Tensor, y: Tensor, real: Tensor, *, record: bool) -> tuple[Tensor, Tensor]:
+        """Each row's loss, and whether it counts. `record` adds the rows to the metrics."""
+        if y.is_floating_point() or y.shape[1] != 1:
+            raise ValueError("a class label y is one integer or boolean; for floats, set regression=True")
+        labels = y[:, 0].long().where(real, UNLABELLED)
+        # On an accelerator the check would stall every step; its own assertion stops the run there.
+        if labels.is_cpu and len(wrong := labels[(labels < UNLABELLED) | (labels >= self.classes)]):
+            raise DataError(
+                f"y has the label {int(wrong[0])}, but the model's classes are 0 to {self.classes - 1}, and "
+                f'{UNLABELLED} for no label. Raise outputs, or renumber the labels with "code(y, [a, b, c])".'
+            )
+        if record:
+            self.metrics["accuracy"].update(outputs.argmax(1), labels)
+            self.metrics["auc"].update(outputs, labels)
+        return cross_entropy(outputs, labels, ignore_index=UNLABELLED, reduction="none"), labels >= 0
+
+    def results(self) -> dict[str, Tensor]:
+        """The metrics over all ranks since the last call, less those that are undefined."""
+        values = self.metrics.compute()
+        self.metrics.reset()
+        return {name: value for name, value in values.items() if not value.isnan()}
+
+    def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
+        return {"scores": outputs.softmax(-1), "prediction": outputs.argmax(-1)}
+
+
+class Regression(nn.Module):
+    """Mean squared error. A row whose target is not finite does not count."""
+
+    def losses(self, outputs: Tensor, y: Tensor, real: Tensor, *, record: bool) -> tuple[Tensor, Tensor]:
+        if y.shape != outputs.shape:
+            raise ValueError(f"y has {y.shape[1]} values, but the model has {outputs.shape[1]} outputs")
+        counted = real & y.isfinite().all(1)
+        return (outputs - y.to(outputs.dtype)).where(counted[:, None], 0).square().mean(1), counted
+
+    def results(self) -> dict[str, Tensor]:
+        return {}
+
+    def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
+        return {"prediction": outputs.squeeze(-1)}

@@ -1,6 +1,7 @@
 """Turns one leaf of an Arrow array into the normal form."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -96,11 +97,14 @@ def _values(array: Any, leaf: Leaf) -> Array:
         if leaf.kind == "text":
             raise Unusable("it holds bytes that are not UTF-8 text") from None
         raise Unusable(f"times are int64 nanoseconds, which span the years 1678 to 2261 ({error})") from None
+    if pa.types.is_decimal(array.type) and leaf.kind == "int":
+        with suppress(pa.ArrowInvalid):
+            array = array.cast(pa.int64())
     if pa.types.is_decimal(array.type):
         # Through text, because Arrow's direct cast to float is not always the nearest float.
         array = array.cast(pa.string())
         if leaf.kind == "int":
-            return narrowed(np.asarray(np.frompyfunc(int, 1, 1)(_numpy(array.fill_null("0")))))
+            return np.asarray(np.frompyfunc(int, 1, 1)(_numpy(array.fill_null("0"))))
         array = array.cast(pa.float64())
     elif pa.types.is_float16(array.type):
         array = array.cast(pa.float32())

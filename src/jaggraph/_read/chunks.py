@@ -43,7 +43,7 @@ class ChunkReader:
     def declare(self, path: Path, fixed: bool = False) -> Leaf:
         """Finds a column's type, which `read` then holds it to. `fixed` also finds its lists' length."""
         if made := self._made and self._made.find(path):
-            levels = descend(to_arrow(self._sample, made[0].path[:1]).column(0), made[0])[0]
+            levels = descend(to_arrow(self._sample, [made[0].path]).column(0), made[0])[0]
             leaf = replace(made[0], shape=tuple(int(np.diff(level[0]).max(initial=0)) for level in levels))
         else:
             try:
@@ -116,7 +116,7 @@ class ChunkReader:
 
     def _made_columns(self, batch: Any, number: int, paths: list[Path]) -> dict[Path, tuple[Leaf, Any]]:
         events = self._transformed(batch, number)
-        arrow = to_arrow(events, {self.types[path].path[0] for path in paths}.intersection(events.fields))
+        arrow = to_arrow(events, (self.types[path].path for path in paths))
         schema, found = Schema(arrow.schema), {}
         for path in paths:
             leaf, first = next(iter(schema.find(path)), None), self.types[path]

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from glob import has_magic
 from typing import Any
 from urllib.parse import unquote
@@ -17,6 +18,7 @@ from jaggraph._read.remote import RangeFile, patiently
 from jaggraph._spec.secrets import without_secrets
 
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq", ".pqt")
+_TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
 
 
@@ -95,11 +97,7 @@ def _expand(source: str, options: dict[str, Any], suffixes: tuple[str, ...]) -> 
     try:
         matches = {path: patiently(fs.info, path)}
     except FileNotFoundError:
-        matches = patiently(fs.glob, path, detail=True) if has_magic(path) else {}
-        root = re.split(r"[*?\[]", path, maxsplit=1)[0].rpartition("/")[0]
-        # A pattern that spells out a leading `_` or `.` asks for such names.
-        if not _hidden(path, root):
-            matches = {name: info for name, info in matches.items() if not _hidden(name, root)}
+        matches = _glob(fs, path) if has_magic(path) else {}
     else:
         if matches[path]["type"] != "directory":
             return [_describe(fs, path, matches[path])]
@@ -112,13 +110,47 @@ def _expand(source: str, options: dict[str, Any], suffixes: tuple[str, ...]) -> 
     return wanted or [file for file in files if file.path.endswith(".root")]
 
 
+def _glob(fs: Any, pattern: str) -> dict[str, dict[str, Any]]:
+    root = re.split(r"[*?\[]", pattern, maxsplit=1)[0].rpartition("/")[0]
+    if isinstance(fs, LocalFileSystem):
+        return {name: fs.info(name) for name in _local_glob(root, pattern[len(root) + 1 :].split("/"))}
+    matches = patiently(fs.glob, pattern, detail=True)
+    # A pattern that spells out a leading `_` or `.` asks for such names.
+    return {name: info for name, info in matches.items() if _hidden(pattern, root) or not _hidden(name, root)}
+
+
+def _local_glob(path: str, parts: list[str]) -> Iterator[str]:
+    """fsspec's glob would silently pass over linked folders and those that it may not list."""
+    if not parts:
+        yield path
+        return
+    try:
+        names = os.listdir(f"{path}/")
+    except (FileNotFoundError, NotADirectoryError):
+        if os.path.islink(path):
+            os.stat(path)  # raises if the link is broken
+        return
+    if parts[0] == "**":
+        yield from _local_glob(path, parts[1:])
+    for name in names:
+        if fnmatchcase(name, parts[0]) and (_hidden(parts[0], "") or not _hidden(name, "")):
+            yield from _local_glob(f"{path}/{name}", parts if parts[0] == "**" else parts[1:])
+
+
 def _walk(fs: Any, path: str, info: dict[str, Any]) -> dict[str, File]:
     if info.get("islink"):
         info = fs.info(path)
+        if f"{os.path.realpath(os.path.dirname(path))}/".startswith(f"{os.path.realpath(path)}/"):
+            raise ValueError(f"{path} links to a folder that holds it. Remove the link, or use a glob.")
     if info["type"] != "directory":
         return {path: _describe(fs, path, info)}
     files: dict[str, File] = {}
     for child in patiently(fs.ls, path, detail=True):
+        if table := _TABLE_LOGS.get(child["name"].rstrip("/").rpartition("/")[2]):
+            raise ValueError(
+                f"{path} is a {table} table, whose files may hold rows that were since deleted or replaced. "
+                "Export it as plain Parquet, or if it was only ever appended to, name its files with a glob."
+            )
         if child["name"].rstrip("/") != path.rstrip("/") and not _hidden(child["name"], path):
             files |= _walk(fs, child["name"], child)
     return files

@@ -1,6 +1,6 @@
 """Awkward arrays in and out of Arrow, and an `ak.Array` in the part of a file."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from threading import Event
 from typing import Any
 
@@ -11,24 +11,52 @@ import pyarrow as pa
 from jaggraph._errors import DataError
 from jaggraph._read.column import Array
 from jaggraph._read.schema import Leaf, Schema
+from jaggraph._spec.expression import Path
 
 
-def to_arrow(events: Any, fields: Iterable[str]) -> Any:
-    """Those fields of `events` as an Arrow batch."""
-    arrays = {name: ak.to_arrow(ak.to_packed(events[name]), extensionarray=False) for name in fields}
-    return pa.RecordBatch.from_pydict(arrays)
+def to_arrow(events: Any, paths: Iterable[Path]) -> Any:
+    """Those leaves of `events` as an Arrow batch."""
+    # Where every list is empty, a struct above a leaf may have no fields at all.
+    wanted = {path[:depth] for path in paths for depth in range(1, len(path) + 1)}
+    names = [name for name in events.fields if (name,) in wanted]
+    return _batch(events, names, lambda path, layout: layout if path in wanted else None)
 
 
 def schema_of(events: Any, wanted: Collection[str] | None = None) -> Schema:
-    """The leaves of `events`. Fields outside `wanted` are named but not looked into."""
-    fields = []
-    for name in events.fields:
-        used = wanted is None or any(f"{other}.".startswith(f"{name}.") for other in wanted)
-        kind = to_arrow(events[:0], [name]).schema.field(0).type if used else pa.float32()
-        if "union<" in str(kind):
-            raise DataError(f'the field "{name}" mixes types ({events[name].type}). Give it a single type.')
-        fields.append(pa.field(name, kind))
-    return Schema(pa.schema(fields))
+    """The leaves of `events`. Those that Arrow cannot hold are left out, or an error if `wanted`."""
+
+    def plain(path: Path, layout: Any) -> Any:
+        if not layout.is_union and not (layout.is_numpy and layout.dtype.kind == "c"):
+            return layout
+        name = ".".join(path)
+        if any(f"{other}.".startswith(f"{name}.") or name.startswith(f"{other}.") for other in wanted or ()):
+            raise DataError(f'the field "{name}" is of type {layout.form.type}. Give it one real type.')
+        return None
+
+    return Schema(_batch(ak.Array(events.layout.form.length_zero_array()), events.fields, plain).schema)
+
+
+def _batch(events: Any, names: Iterable[str], keep: Callable[[Path, Any], Any]) -> Any:
+    layouts = {name: _pruned(events[name].layout, (name,), keep) for name in names}
+    kept = {name: ak.to_packed(layout) for name, layout in layouts.items() if layout is not None}
+    return pa.RecordBatch.from_pydict(
+        {name: ak.to_arrow(a, extensionarray=False) for name, a in kept.items()}
+    )
+
+
+def _pruned(layout: Any, path: Path, keep: Callable[[Path, Any], Any]) -> Any:
+    """`layout` less the leaves for which `keep` gives `None`; `None` if none is left."""
+    if layout.is_record:
+        fields = {name: _pruned(layout.content(name), (*path, name), keep) for name in layout.fields}
+        kept = {name: content for name, content in fields.items() if content is not None}
+        return ak.contents.RecordArray([*kept.values()], [*kept], layout.length) if kept else None
+    if layout.is_union or not (layout.is_list or layout.is_option or layout.is_indexed):
+        return keep(path, layout)
+    content = _pruned(layout.content, path, keep)
+    if content is not None and layout.is_indexed:
+        # This drops the mark of a categorical, with which awkward cannot convert an empty array.
+        return layout.copy(content=content, parameters=None)
+    return None if content is None else layout.copy(content=content)
 
 
 class MemoryPart:
@@ -54,4 +82,4 @@ class MemoryPart:
     ) -> Iterator[Any]:
         events = self.events[group * self._step : (group + 1) * self._step]
         for start in range(0, len(events), rows):
-            yield to_arrow(events[start : start + rows], {leaf.path[0] for leaf in leaves})
+            yield to_arrow(events[start : start + rows], (leaf.path for leaf in leaves))

@@ -132,6 +132,8 @@ def _diagnosis(file: File) -> str:
     head = file.head()
     if head == b"root":
         return f"{file.name} is a ROOT file. Convert it first: jaggraph convert {file.name} -o FOLDER"
+    if head == b"PARE":
+        return f"{file.name} is encrypted. Write it again without encryption."
     if head in (b"PAR1", b""):
         return f"{file.name} is cut short: it has no Parquet footer. Copy or write it again."
     return f"{file.name} is not a Parquet file. Leave it out of the source."

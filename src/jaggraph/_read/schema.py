@@ -96,14 +96,21 @@ def agree(a: Leaf, b: Leaf) -> Leaf | None:
         return None
     if a.kind in _NUMBERS and b.kind in _NUMBERS:
         widest = max(a, b, key=lambda leaf: _NUMBERS.index(leaf.kind))
-    elif a.kind == b.kind:
+    elif a.kind == b.kind and _clock(a.type) == _clock(b.type):
         widest = a
     else:
         return None
     sizes = [{x, y} - {None} for x, y in zip(a.shape, b.shape, strict=True)]
     if any(len(size) > 1 for size in sizes[1:]):
         return None
-    return replace(widest, shape=tuple(min(size, default=None) for size in sizes))  # type: ignore[type-var]
+    # The outermost list may be of one fixed size in one file and of any other in the next.
+    outer = a.shape[:1] if a.shape[:1] == b.shape[:1] else (None,)
+    return replace(widest, shape=(*outer, *(next(iter(size), None) for size in sizes[1:])))
+
+
+def _clock(kind: Any) -> tuple[bool, bool]:
+    """Tells durations, times of day and instants apart, which as integers would look alike."""
+    return pa.types.is_duration(kind), pa.types.is_time(kind)
 
 
 def _child(parent: Any, name: str) -> Any:
@@ -112,7 +119,7 @@ def _child(parent: Any, name: str) -> Any:
 
 
 def _leaves(path: Path, actual: Any, stored: Any, shape: tuple[int | None, ...]) -> Iterator[Leaf]:
-    if isinstance(stored, pa.FixedShapeTensorType):
+    if isinstance(stored, pa.FixedShapeTensorType) and is_list(actual):
         sizes = [stored.shape[axis] for axis in stored.permutation or range(len(stored.shape))]
         yield Leaf(path, 0, _kind(actual.value_type), (*shape, *sizes), actual.value_type, stored)
         return

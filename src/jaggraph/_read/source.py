@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
 from threading import Event
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -16,13 +16,15 @@ from jaggraph._errors import DataError, did_you_mean
 from jaggraph._read.arrow import descend
 from jaggraph._read.column import Array, offsets_of
 from jaggraph._read.files import find_files
-from jaggraph._read.memory import MemoryPart
 from jaggraph._read.parquet import ParquetPart
 from jaggraph._read.schema import Leaf, Schema, agree
 from jaggraph._spec.expression import Path
 from jaggraph._spec.secrets import without_secrets
 
-Part = ParquetPart | MemoryPart
+if TYPE_CHECKING:
+    from jaggraph._read.memory import MemoryPart
+
+Part: TypeAlias = "ParquetPart | MemoryPart"
 PIECE_BYTES = 8 << 20
 PIECE_ROWS = 8192
 
@@ -214,6 +216,9 @@ def _open(
             f"{argument} names no files. An ak.Array is not saved in a checkpoint: pass it again."
         )
     if not isinstance(items[0], str):
+        # Imported here, so that the commands do not wait for awkward.
+        from jaggraph._read.memory import MemoryPart
+
         return [MemoryPart(events, f"the array given as {argument}", wanted) for events in items]
     files = find_files(items, argument, options)
     describe = partial(ParquetPart, wanted=wanted, scrub=partial(without_secrets, storage_options=options))
@@ -234,7 +239,7 @@ def _folder_types(parts: list[Part]) -> dict[str, Leaf]:
             values.setdefault(key, set()).add(value)
     forms = (
         (r"-?\d{1,18}", "int", pa.int64()),
-        (r"-?\d{1,18}(\.\d+([eE][-+]?\d+)?)?", "float", pa.float64()),
+        (r"-?\d{1,18}(\.\d+([eE][-+]?\d+)?|[eE][-+]\d+)?", "float", pa.float64()),
         ("true|false", "bool", pa.bool_()),
         ("(?s).*", "text", pa.string()),
     )

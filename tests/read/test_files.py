@@ -1,0 +1,231 @@
+import os
+import shutil
+
+import duckdb
+import fsspec
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from jaggraph import DataError, EventDataModule
+from jaggraph._read.files import PARQUET_SUFFIXES, find_files
+from tests.read.reference import events, nodes, write
+
+
+@pytest.fixture
+def numbered(tmp_path):
+    """Writes one event to each relative path: its number among them."""
+
+    def numbered(*names):
+        return [write(tmp_path / name, {"n": [number]}) for number, name in enumerate(names)]
+
+    return numbered
+
+
+def test_folders_and_globs_are_sorted_by_path_and_lists_are_not(tmp_path, numbered, monkeypatch):
+    paths = numbered("d/a.parquet", "d/b/x.parquet", "d/b/y/z.PARQUET", "d/c.pq", "d/part-0", "e[1].parquet")
+    monkeypatch.chdir(tmp_path)
+    for source, wanted in (
+        ("d", [0, 1, 2, 3, 4]),
+        ("d/", [0, 1, 2, 3, 4]),
+        (f"file://{tmp_path}/d/b", [1, 2]),
+        ("d/*", [0, 1, 2, 3, 4]),
+        ("d/**", [0, 1, 2, 3, 4]),
+        ("d/*.p*q*", [0, 3]),
+        ("*/?/*.parquet", [1]),
+        ("**/[ax].parquet", [0, 1]),
+        ("e[1].parquet", [5]),
+        ([paths[3], "d/b", paths[0]], [3, 1, 2, 0]),
+    ):
+        assert events(source, "n") == wanted, source
+
+
+@pytest.mark.parametrize("source", ["d", "d/*", "d/**/*.parquet"])
+@pytest.mark.parametrize("remote", [False, True])
+def test_what_spark_leaves_beside_the_data_is_ignored(tmp_path, numbered, source, remote):
+    numbered("d/part-0.snappy.parquet", "d/_temporary/0/part-0.parquet", "d/.part-0.parquet", "d/_metadata")
+    for name in ("_SUCCESS", "._SUCCESS.crc", "part-0.snappy.parquet.crc", "README.md"):
+        (tmp_path / "d" / name).write_bytes(b"crc\0" * ("crc" in name))
+    if remote:
+        fsspec.filesystem("memory").put(str(tmp_path / "d"), f"{tmp_path}/d", recursive=True)
+    assert events(f"{'memory://' * remote}{tmp_path}/{source}", "n") == [0]
+
+
+def test_hidden_names_are_read_when_spelled_out(tmp_path, numbered):
+    numbered(".cache/_a.parquet", ".cache/b.parquet")
+    assert events(tmp_path / ".cache", "n") == [1]
+    assert events(tmp_path / ".c*/_*.parquet", "n") == [0]
+
+
+@pytest.mark.parametrize("source", ["d", "d/*/*.parquet", "d/**/*.parquet"])
+def test_links_are_followed_and_a_broken_one_is_named(tmp_path, numbered, source):
+    numbered("d/a/0.parquet", "elsewhere/1.parquet", "blob")
+    (tmp_path / "d/b").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/2.parquet").symlink_to(tmp_path / "blob")
+    assert events(tmp_path / source, "n") == [0, 1, 2]
+    shutil.rmtree(tmp_path / "elsewhere")
+    with pytest.raises(DataError, match="d/b"):
+        events(tmp_path / source, "n")
+
+
+def test_a_link_to_its_own_folder_is_an_error(tmp_path, numbered):
+    numbered("d/a.parquet")
+    (tmp_path / "d/loop").symlink_to(tmp_path / "d")
+    with pytest.raises(DataError, match="loop links to a folder that holds it"):
+        events(tmp_path / "d", "n")
+
+
+@pytest.mark.parametrize("source", ["d", "d/*/*.parquet"])
+def test_a_folder_that_may_not_be_listed_is_never_skipped(tmp_path, numbered, monkeypatch, source):
+    numbered("d/a/0.parquet", "d/locked/1.parquet")
+
+    def guarded(function):
+        def listing(path):
+            if str(path).rstrip("/").endswith("/locked"):
+                raise PermissionError(13, "Permission denied", path)
+            return function(path)
+
+        return listing
+
+    # Permissions would not stop root.
+    for name in ("listdir", "scandir"):
+        monkeypatch.setattr(os, name, guarded(getattr(os, name)))
+    with pytest.raises(DataError, match=r"Permission denied.*locked"):
+        find_files([str(tmp_path / source)], "train")
+
+
+def test_a_table_with_a_transaction_log_is_not_read_as_a_folder(tmp_path, numbered):
+    numbered("t/part-0.parquet", "t/_delta_log/0.checkpoint.parquet")
+    with pytest.raises(DataError, match="Delta Lake table"):
+        events(tmp_path / "t", "n")
+    assert events(tmp_path / "t/*.parquet", "n") == [0]
+
+
+HIVE_WRITERS = {
+    "pyarrow": lambda table, path, keys: pq.write_to_dataset(table, path, keys),
+    "polars": lambda table, path, keys: pl.from_arrow(table).write_parquet(path, partition_by=keys),
+    "duckdb": lambda table, path, keys: duckdb.from_arrow(table).write_parquet(str(path), partition_by=keys),
+}
+
+
+@pytest.mark.parametrize("writer", HIVE_WRITERS)
+def test_hive_folders_become_typed_columns(tmp_path, writer):
+    keys = {"year": [-1, 2024, None], "kind": ["a/b c", "é=%", "7"], "z": [0.5, 2**-20, 3.0]}
+    keys |= {"ok": [True, False, True]}
+    HIVE_WRITERS[writer](pa.table({"n": [0, 1, 2], **keys}), tmp_path / "d", list(keys))
+    found = events(
+        tmp_path / "d", ["n", "year", 'code(kind, ["a/b c", "é=%", "7"])', "z", "ok"], missing="keep"
+    )
+    assert sorted(found) == [[0, -1, 0, 0.5, 1], [1, 2024, 1, 2**-20, 0], [2, None, 2, 3, 1]]
+    assert events(tmp_path / "d", "year", cut="year > 0") == [2024]
+
+
+def test_a_stored_column_comes_before_a_folder_of_its_name(tmp_path, numbered):
+    numbered("n=7/a.parquet")
+    assert events(tmp_path, "n") == [0]
+
+
+@pytest.mark.parametrize("source", ["absent.parquet", "absent/*.parquet", "empty"])
+def test_a_source_that_matches_nothing_is_an_error_even_beside_others(tmp_path, numbered, source):
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(DataError, match=f'no Parquet file matches ".*{source[:5]}'):
+        events([*numbered("a.parquet"), tmp_path / source], "n")
+
+
+def test_the_error_names_the_kinds_of_file_that_were_looked_for(tmp_path):
+    with pytest.raises(DataError, match="no Parquet or ROOT file matches"):
+        find_files([str(tmp_path)], "SOURCE", suffixes=(*PARQUET_SUFFIXES, ".root"))
+
+
+def test_a_file_named_twice_is_an_error(tmp_path, numbered):
+    with pytest.raises(DataError, match="named twice"):
+        events([tmp_path, *numbered("a.parquet")], "n")
+
+
+DAMAGE = {
+    "is cut short": lambda data: data[:-30],
+    "is cut short: it has no": lambda data: b"",
+    "is not a Parquet file": lambda data: b"n\n1\n2\n3\n4\n5\n6\n",
+    "is encrypted": lambda data: data.replace(b"PAR1", b"PARE"),
+    "is a ROOT file. Convert it first: jaggraph convert": lambda data: b"root" + bytes(99),
+    "cannot be read": lambda data: data[:-200] + b"\xff" * 192 + data[-8:],
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_one_bad_file_among_many_is_named_before_training(tmp_path, numbered, cause):
+    bad = numbered(*(f"{n:02}.parquet" for n in range(20)))[13]
+    bad.write_bytes(DAMAGE[cause](bad.read_bytes()))
+    with pytest.raises(DataError, match=f"13.parquet {cause}"):
+        EventDataModule(train=tmp_path, event={"n": "n"}).setup("fit")
+
+
+def test_a_folder_of_root_files_says_how_to_convert_them(tmp_path):
+    (tmp_path / "a.root").write_bytes(b"root" + bytes(99))
+    with pytest.raises(DataError, match=r"jaggraph convert .*a\.root"):
+        events(tmp_path, "n")
+
+
+def test_a_column_missing_from_one_file_names_that_file(tmp_path):
+    for odd in (0, 2):
+        for number in range(3):
+            write(tmp_path / f"{number}.parquet", {"a": [number]} | ({} if number == odd else {"b": [0]}))
+        assert events(tmp_path, "a") == [0, 1, 2]
+        with pytest.raises(DataError, match=rf'"b" is missing from .*{odd}\.parquet'):
+            events(tmp_path, "b")
+
+
+def test_files_and_row_groups_with_no_rows_add_no_events(tmp_path):
+    table = pa.table({"a": [[n] for n in range(9)]})
+    with pq.ParquetWriter(tmp_path / "1.parquet", table.schema) as writer:
+        for start, rows in ((0, 5), (5, 0), (5, 2), (7, 2)):
+            writer.write_table(table.slice(start, rows))
+    write(tmp_path / "0.parquet", {"a": pa.array([], pa.string())})
+    write(tmp_path / "2.parquet", {})
+    assert nodes(tmp_path, "a") == table["a"].to_pylist()
+
+
+@pytest.mark.parametrize("element", [True, False], ids=["list.element", "list.item"])
+def test_only_the_leaves_named_are_read(tmp_path, element):
+    columns = {"a": [[{"b": 1.5, "c": 2.5}]], "d": [3.5]}
+    path = write(tmp_path / "a.parquet", columns, use_compliant_nested_type=element, use_dictionary=False)
+    data, group = bytearray(path.read_bytes()), pq.read_metadata(path).row_group(0)
+    for chunk in (group.column(1), group.column(2)):
+        start, size = chunk.data_page_offset, chunk.total_compressed_size
+        data[start : start + size] = b"\xff" * size
+    path.write_bytes(data)
+    assert nodes(path, "a.b") == [[1.5]]
+    with pytest.raises(DataError, match=r"a\.parquet cannot be read"):
+        nodes(path, "a.c")
+    with pytest.raises(DataError, match=r'no column "a\.bb" in .*Did you mean "a\.b"'):
+        nodes(path, "a.bb")
+
+
+def test_a_page_that_fails_its_checksum_is_an_error(tmp_path):
+    path = write(tmp_path / "a.parquet", {"s": ["right"]}, write_page_checksum=True, compression="none")
+    path.write_bytes(path.read_bytes().replace(b"right", b"wrong", 1))
+    with pytest.raises(DataError, match="checksum"):
+        events(path, 's == "right"')
+
+
+def test_a_file_rewritten_after_opening_is_an_error(numbered):
+    (path,) = numbered("a.parquet")
+    loader = EventDataModule(predict=path, event={"n": "n"}, num_workers=0).predict_dataloader()
+    assert len(loader) == 1
+    write(path, {"n": [5, 6]})
+    with pytest.raises(DataError, match="has changed"):
+        list(loader)
+    assert events(path, "n") == [5, 6]
+
+
+def test_many_files_need_few_open_at_once(tmp_path, numbered):
+    resource = pytest.importorskip("resource")
+    numbered(*(f"{n:03}.parquet" for n in range(500)))
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, before[1]))
+    try:
+        loader = EventDataModule(train=tmp_path, event={"n": "n"}, batch_size=50).train_dataloader()
+        assert sorted(n for batch in loader for n in batch["n"].tolist()) == list(range(500))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)

@@ -144,7 +144,7 @@ def test_torch_and_lightning_are_not_imported(write, hits):
     script = (
         "import sys; from jaggraph._commands.main import main; "
         f"assert main(['inspect', {write(hits)!r}, '--config']) == 0; "
-        "assert not {'torch', 'lightning', 'numba'} & set(sys.modules)"
+        "assert not {'torch', 'lightning', 'numba', 'awkward'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
 

@@ -1,9 +1,11 @@
 """Reads splits and classes out of the files' names."""
 
+import glob
 import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from string import digits
 
 from jaggraph._commands.inspect.names import shared_start, words
 from jaggraph._errors import DataError
@@ -51,20 +53,25 @@ def find_groups(splits: dict[str, list[str]]) -> dict[str, dict[str, list[str]]]
 def shortest_source(files: Sequence[str], given: Sequence[str]) -> str | list[str]:
     """A folder or glob that names exactly those files, or else their list."""
     if len(files) == 1:
-        return files[0]
+        return _quoted(files[0])
     start = shared_start(files)
     end = shared_start([file[len(start) :][::-1] for file in files])[::-1]
-    glob = f"{start.rstrip('0123456789')}*{end.lstrip('0123456789')}"
+    pattern = _quoted(start.rstrip(digits), True) + "*" + _quoted(end.lstrip(digits), True)
     whole = [without_secrets(text) if "://" in text else os.path.abspath(text) for text in given]
     folder = start.rpartition("/")[0]
     # A folder above those given may be vast, so it is never listed.
-    inside = [[folder]] if any(f"{folder}/".startswith(f"{text}/") for text in whole) else []
-    beside = [[glob]] if all("/" not in file[len(start) :] for file in files) else []
-    for sources in (*inside, *beside, whole):
+    inside = [[_quoted(folder)]] if any(f"{folder}/".startswith(f"{text}/") for text in whole) else []
+    beside = [[pattern]] if all("/" not in file[len(start) :] for file in files) else []
+    for sources in (*inside, *beside, [text.replace("${", "$[{]") for text in whole]):
         with suppress(DataError):
             if [file.name for file in find_files(sources, "FILES")] == list(files):
                 return sources[0] if len(sources) == 1 else sources
-    return list(files)
+    return list(map(_quoted, files))
+
+
+def _quoted(path: str, in_glob: bool = False) -> str:
+    """`path`, as a glob if it has `${`. OmegaConf resolves that, and Hydra undoes the escape against it."""
+    return glob.escape(path).replace("${", "$[{]") if in_glob or "${" in path else path
 
 
 def _relative(files: Sequence[str]) -> dict[str, str]:

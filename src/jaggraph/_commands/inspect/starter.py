@@ -1,7 +1,6 @@
 """Writes a data config to start from, as YAML with comments."""
 
 import math
-import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,6 +21,11 @@ from jaggraph._errors import DataError
 BATCH_NODES = 16_384
 BATCH_EVENTS = 128
 HIGHEST_SIZE = 1024
+_DEFAULTS = {
+    **dict.fromkeys(("node_budget", "shuffle_buffer", "mix", "epoch_size", "num_workers", "storage_options")),
+    "separate_groups": False,
+    "seed": 0,
+}
 
 Entry = tuple[str, Any, Sequence[str]]  # a key, its value, and the comments above it
 
@@ -66,14 +70,18 @@ def starter_config(findings: Findings, hazards: Sequence[Hazard], limit: int | N
             limit = HIGHEST_SIZE
         settings, edges, comments = _nodes(nodes, node_features, limit)
         if label and label.nodes:
-            settings |= {"extra": {"y": event.pop("y")}, "cut": label.test if label.gaps else None}
+            settings["extra"] = {"y": event.pop("y")}
+            if label.gaps and label.form == "numbers":
+                settings["cut"] = label.test
+            elif label.gaps:
+                # To cut these nodes would change the model's input by what only the label knows.
+                settings["extra"], about = {"y": f"fill({y}, -1)"}, f"{about} -1 marks a node with none."
             comments.insert(0, about)
         entries += [("nodes", settings, [*comments, *_left_out(node_features)]), ("edges", edges, ())]
     entries.append(("event", event, [*([about] if "y" in event else []), *_left_out(static)]))
     entries += [("pad", None, ()), _missing(node_features.columns + static.columns), ("reweight", None, ())]
     entries.append(("batch_size", _batch_size(findings, splits["train"], nodes, limit), ()))
-    entries += [(key, None, ()) for key in ("node_budget", "shuffle_buffer", "epoch_size", "num_workers")]
-    entries.append(("seed", 0, ()))
+    entries += [(key, value, ()) for key, value in _DEFAULTS.items()]
     return "\n".join(_lines(entries)), notes
 
 
@@ -185,13 +193,4 @@ def _lines(entries: Sequence[Entry]) -> Iterator[str]:
             # In ASCII, because YAML refuses some characters even in a comment.
             text = printable(comment).encode("ascii", "backslashreplace").decode()
             yield from textwrap.wrap(text, 108, initial_indent="# ", subsequent_indent="#   ")
-        yield yaml.safe_dump({key: _uninterpolated(value)}, sort_keys=False, width=math.inf).rstrip()
-
-
-def _uninterpolated(value: Any) -> Any:
-    """`value` with every `${` escaped as OmegaConf asks. Only paths have any."""
-    if isinstance(value, dict):
-        return {key: _uninterpolated(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_uninterpolated(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+        yield yaml.safe_dump({key: value}, sort_keys=False, width=math.inf).rstrip()

@@ -7,7 +7,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from jaggraph import DataError
+from jaggraph import DataError, EventDataModule
 from tests.read.reference import batches, events, nodes, write
 
 SHAPES = [(3, 2), (2, 3, 4), (2, 1, 3, 2), (2, 2, 1, 3, 2)]
@@ -143,3 +143,13 @@ def test_the_inner_size_is_found_behind_files_with_no_nodes(tmp_path):
     write(tmp_path / "1.parquet", {"a": [[]] * 300 + [[[1.0, 2.0]]]})
     found = batches(tmp_path, nodes={"x": "a"}, batch_size=400)
     assert [tuple(batch.x.shape) for batch in found] == [(0, 2), (1, 2)]
+
+
+def test_a_large_row_group_is_decoded_a_piece_at_a_time(tmp_path):
+    image = tensors(np.zeros((1000, 128, 128), np.float32))
+    path = write(tmp_path / "a.parquet", {"image": image}, row_group_size=1000)
+    whole, before = image.nbytes, pa.total_allocated_bytes()
+    data = EventDataModule(predict=path, event={"top": "image[0]"}, batch_size=10, num_workers=0)
+    held = [pa.total_allocated_bytes() - before for _ in data.predict_dataloader()]
+    assert len(held) == 100
+    assert 0 < max(held) < whole / 2

@@ -130,7 +130,7 @@ def _nodes(
     nodes: Collection, features: Features, limit: int | None
 ) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
     """The settings of the nodes and of their edges, and comments on them."""
-    comments, x = [], features.expressions
+    comments, x, first = [], features.expressions, features.columns[0]
     pos, period = coordinates(features.columns) or ([], None)
     if not pos:
         comments.append(
@@ -144,7 +144,7 @@ def _nodes(
             f"limit truncates {percent(events)} of the events and drops {percent(dropped)} of the nodes."
         )
     settings: dict[str, Any] = {
-        "x": x[0] if len(x) == 1 and features.columns[0].inner else x,
+        "x": x[0] if len(x) == 1 and first.inner and first.kind == "float" else x,
         "pos": pos,
         "extra": {},
         "cut": None,

@@ -93,7 +93,8 @@ class EventDataModule(LightningDataModule):
             | {"shuffle_buffer": shuffle_buffer, "mix": mix, "epoch_size": epoch_size, "seed": seed}
             | {"num_workers": num_workers}
         )
-        recipe, options = make_recipe(**content), checked(Options, order, "EventDataModule")
+        recipe = make_recipe(**content)
+        options: Options = checked(Options, order, "EventDataModule")
         sources = make_sources({"train": train, "val": val, "test": test, "predict": predict}, options.mix)
         if options.node_budget and not recipe.nodes:
             raise ValueError("node_budget needs nodes. For a flat table, use batch_size.")
@@ -151,7 +152,7 @@ class EventDataModule(LightningDataModule):
     __str__ = __repr__
 
     def setup(self, stage: str | None = None) -> None:
-        """Checks and indexes the files, sharing the work over the ranks. Loaders do so themselves if need be."""
+        """Checks and indexes the files, with the work shared over the ranks. Loaders need no call of it."""
         stage = getattr(stage, "value", stage)
         for split in _STAGES[stage] if stage else self._catalog.sources:
             if (stage, split) != ("fit", "val") or "val" in self._catalog.sources:

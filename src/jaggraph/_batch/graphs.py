@@ -41,7 +41,7 @@ def to_graph(flat: Flat, named: bool) -> Any:
 def set_edges(
     batch: Any, key: Key | None, tensors: dict[str, Tensor], offsets: Array, ends: list[Array]
 ) -> None:
-    """Puts in `edge_index` and `edge_attr`, given the events' offsets for the edges and for their two ends."""
+    """Puts in `edge_index` and `edge_attr`, given the offsets of the edges and of their two ends."""
     store, slices, increments = batch, batch._slice_dict, batch._inc_dict
     shift = ends[0][:-1].copy()
     if key is not None:

@@ -180,7 +180,7 @@ def _argmax(values: Sequence[Array], nulls: Sequence[Null]) -> tuple[Array, Null
     shape = (length,) if any(each.ndim for each in values) else ()
     if not table.shape[1]:
         return np.zeros(shape, np.int64), np.ones(shape, bool)
-    return table.argmax(axis=1).reshape(shape), ~table.any(axis=1).reshape(shape)
+    return table.argmax(axis=1).reshape(shape), np.reshape(~table.any(axis=1), shape)
 
 
 _SPECIAL: dict[str, Callable[..., Any]] = {

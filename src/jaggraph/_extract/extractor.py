@@ -59,8 +59,8 @@ class Extractor:
                 anchors.append(lists[id(offsets)])
         if not anchors:
             raise DataError(
-                f"{next(nodes.formulas())}: nothing in these nodes is a list in {empty.file}. Put values that "
-                "belong to the event under event. If the file has one row per hit, group it first: "
+                f"{next(nodes.formulas())}: nothing in these nodes is a list in {empty.file}. Put the "
+                "event's own values under event. If the file has one row per hit, group it first: "
                 f"jaggraph convert {empty.file} --group-by EVENT_COLUMN -o FOLDER"
             )
         return anchors[0]

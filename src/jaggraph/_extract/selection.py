@@ -16,7 +16,7 @@ from jaggraph._spec.recipe import NodeRecipe, Relation
 
 @dataclass(frozen=True)
 class Kept:
-    """The offsets in the file, the offsets that remain, and those nodes' positions (`None`: all, in order)."""
+    """The offsets in the file, those that remain, and the kept nodes' positions (`None`: all, in order)."""
 
     stored: Array
     offsets: Array

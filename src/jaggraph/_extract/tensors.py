@@ -74,7 +74,7 @@ def _whole_numbers(evaluator: Evaluator, formula: Formula, column: Column, rows:
 
 def _first(wrong: Array, rows: Array | None) -> tuple[int, ...] | None:
     """The index of a true value within `rows`."""
-    flagged = wrong.reshape(len(wrong), row_bytes(wrong)).any(axis=1)
+    flagged = np.asarray(wrong.reshape(len(wrong), row_bytes(wrong)).any(axis=1))
     found = np.flatnonzero(flagged) if rows is None else rows[flagged[rows]]
     return (found[0], *np.argwhere(wrong[found[0]])[0]) if len(found) else None
 

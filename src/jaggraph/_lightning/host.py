@@ -56,10 +56,11 @@ class TrainerHost:
         """Read from Lightning's own counters, so that the two can never disagree."""
         if self.trainer is None or not self.fitting:
             return None
-        loop = self.trainer.fit_loop
+        loop: Any = self.trainer.fit_loop
         done = loop.epoch_loop.batch_progress.current.ready if loop.restarting else 0
         ended = done and done >= self.trainer.num_training_batches
-        return loop.epoch_progress.current.processed, 2**62 if ended else done
+        epoch = 0 if self.trainer.overfit_batches else loop.epoch_progress.current.processed
+        return epoch, 2**62 if ended else done
 
     def device(self) -> torch.device | None:
         return self.trainer.strategy.root_device if self.trainer else None

@@ -49,6 +49,8 @@ def check_version(state: Mapping[str, Any]) -> None:
 class Loader:
     """Batches of one split. Nothing is read, and no thread starts, before the first batch is asked for."""
 
+    batch_sampler = None  # Lightning looks for it on whatever has a sampler
+
     def __init__(
         self, catalog: Catalog, split: str, group: str | None, host: Host, augment: Augment | None
     ) -> None:
@@ -118,8 +120,8 @@ class Loader:
         ]
         if changes:
             warnings.warn(
-                f"Changed since the checkpoint: {'; '.join(changes)}. Training carries on from the same batch "
-                "number in the new order, so the interrupted epoch may repeat or miss events.",
+                f"Changed since the checkpoint: {'; '.join(changes)}. Training carries on from the same "
+                "batch number in the new order, so the interrupted epoch may repeat or miss events.",
                 stacklevel=1,
             )
         return changes

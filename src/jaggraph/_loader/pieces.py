@@ -70,6 +70,6 @@ class Preparer:
         if (events, units) != (index.events[number], index.units[number]):
             raise DataError(
                 f"{source.parts[source.part[number]].name} gave other events than when it was indexed "
-                f"({events} against {index.events[number]} in one row group, or other sizes). It has changed, "
-                "or transform does not give the same result each time."
+                f"({events} against {index.events[number]} in one row group, or other sizes). It has "
+                "changed, or transform does not give the same result each time."
             )

@@ -23,4 +23,5 @@ def scrambled(numbers: Integers) -> Integers:
     mixed = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    return (mixed ^ (mixed >> np.uint64(31))).view(np.int64)
+    hashes: Integers = (mixed ^ (mixed >> np.uint64(31))).view(np.int64)
+    return hashes

@@ -138,7 +138,7 @@ class Catalog:
 
 
 def _without_absent_targets(recipe: Recipe, reader: ChunkReader) -> Recipe:
-    """Events to predict on need no labels: `event` and `extra` tensors whose columns they lack are left out."""
+    """Events to predict on need no labels: `event` and `extra` tensors that lack columns are left out."""
     absent = []
 
     def present(name: str, formulas: Iterable[Formula]) -> bool:

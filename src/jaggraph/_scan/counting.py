@@ -38,8 +38,8 @@ def count_events(split: Split, budget: int | None, team: Team, workers: int) -> 
     if index.oversize.any() and team.rank == 0:
         first = source.parts[source.part[index.oversize.argmax()]].name
         warnings.warn(
-            f"{split.name}: {index.oversize.sum()} event(s) have more nodes than node_budget={budget}, such as "
-            f"in {first}. Each travels alone, in a batch over the budget. Nodes.limit would shorten them.",
+            f"{split.name}: {index.oversize.sum()} event(s) have more nodes than node_budget={budget}, "
+            f"such as in {first}. Each travels alone, in a batch over the budget. See Nodes.limit.",
             stacklevel=1,
         )
     return index
@@ -54,7 +54,7 @@ def weighing(split: Split) -> list[Any]:
 
 
 def _digest(formula: Formula | None) -> str | None:
-    return formula and formula.term.digest
+    return formula.term.digest if formula else None
 
 
 def _key(split: Split, paths: list[Path], budget: int | None) -> str | None:

@@ -56,8 +56,8 @@ def make_sources(given: Mapping[str, Any], mix: Mapping[str, float] | None) -> S
         names = list(filter(None, train))
         for name in mix.keys() - names:
             raise ValueError(f'mix: train has no named group "{name}". {did_you_mean(name, names)}')
-        for name in train.keys() - mix.keys():
-            raise ValueError(f'mix: give the group "{name}" a share too; 0 leaves it out')
+        for group in train.keys() - mix.keys():
+            raise ValueError(f'mix: give the group "{group}" a share too; 0 leaves it out')
     return sources
 
 

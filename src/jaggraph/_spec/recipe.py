@@ -190,7 +190,7 @@ def _node_recipe(parser: Parser, argument: str, nodes: Nodes, pad: Pad | None) -
         None if text is None else parser.parse(f"{argument}.{name}", text)
         for name, text in (("cut", nodes.cut), ("sort_by", nodes.sort_by))
     )
-    limit = min(filter(None, (nodes.limit, pad and pad.length)), default=None)
+    limit = min(filter(None, (nodes.limit, pad.length if pad else None)), default=None)
     return NodeRecipe(outputs | extra, cut, sort_by, limit, nodes.keep, nodes.standardize)
 
 

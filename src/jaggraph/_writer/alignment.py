@@ -1,4 +1,4 @@
-"""Joins the ranks' predictions to the input: a row for each of its rows, and a value for each of its nodes."""
+"""Joins the ranks' predictions to the input: a row for each of its rows, a value for each of its nodes."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path

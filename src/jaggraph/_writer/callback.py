@@ -46,7 +46,8 @@ class PredictionWriter(Callback):
     ) -> None:
         if "://" in str(path):
             raise ValueError("PredictionWriter takes a local path, not a URL. Write locally and upload that.")
-        self._path, self._overwrite = Path(path).expanduser(), checked(bool, overwrite, "overwrite")
+        self._path = Path(path).expanduser()
+        self._overwrite: bool = checked(bool, overwrite, "overwrite")
         names, copies = ([each] if isinstance(each, str) else each or [] for each in (per_node, columns))
         self._per_node: list[str] | dict[str, str] = checked(list[str] | dict[str, str], names, "per_node")
         self._columns: list[str] = checked(list[str], copies, "columns")

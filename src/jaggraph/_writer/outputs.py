@@ -34,8 +34,8 @@ def to_rows(outputs: Any, batch: Any, recipe: Recipe, per_node: Mapping[str, str
             columns[name] = _nested(values)
         else:
             raise ValueError(
-                f'the output "{name}" has the shape {list(values.shape)} for {len(entry)} events. If it has a '
-                f'value for each node, pass per_node=["{name}"].'
+                f'the output "{name}" has the shape {list(values.shape)} for {len(entry)} events. If it has '
+                f'a value for each node, pass per_node=["{name}"].'
             )
     return pa.record_batch(columns)
 
@@ -60,8 +60,8 @@ def _node_lists(name: str, values: Array, nodes: Any, recipe: Recipe) -> Any:
         leading = (int(offsets[-1]),)
     if values.shape[: len(leading)] != leading:
         raise ValueError(
-            f'per_node: the output "{name}" has the shape {list(values.shape)}, but one with a value for each '
-            f"node of this batch begins with {list(leading)}."
+            f'per_node: the output "{name}" has the shape {list(values.shape)}, but one with a value for '
+            f"each node of this batch begins with {list(leading)}."
         )
     return pa.LargeListArray.from_arrays(offsets, _nested(values[mask] if recipe.pads else values))
 

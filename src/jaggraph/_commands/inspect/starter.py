@@ -51,7 +51,8 @@ def starter_config(findings: Findings, hazards: Sequence[Hazard], limit: int | N
     nodes = main_collection(findings.collections, label)
     node_features = choose_features(nodes.columns, label, nodes) if nodes else Features()
     static = choose_features(findings.event_columns, label, nodes)
-    if nodes and label and static.columns and (label.nodes or has(label.columns[0].name, TRUTH)):
+    wary = label and (label.nodes or label.guessed or has(label.columns[0].name, TRUTH))
+    if nodes and wary and static.columns:
         # Beside such a label, event columns are too often the same truth in another form.
         static = Features([], {"may be truth": [column.name for column in static.columns], **static.left_out})
     y, about, doubtful = _target(label, groups is not None, nodes)

@@ -1,0 +1,80 @@
+"""Prepares the command line for Hydra: config files by path, keys without `+`, and no credentials."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml  # type: ignore[import-untyped]
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+
+_OVERRIDE = re.compile(r"\+{0,2}(data|(?:data|trainer)\.[^=]+)=(.*)", re.DOTALL)
+_YAML = (".yaml", ".yml")
+
+
+@dataclass
+class CommandLine:
+    """What Hydra gets, and the storage options that it must not see: it logs and saves its input."""
+
+    arguments: list[str] = field(default_factory=list)
+    storage_options: DictConfig = field(default_factory=lambda: OmegaConf.create({}), repr=False)
+
+
+def prepare(arguments: list[str]) -> CommandLine:
+    command, typed = CommandLine(), OmegaConf.create({"data": {"storage_options": {}}})
+    for argument in arguments:
+        key, text = match.groups() if (match := _OVERRIDE.fullmatch(argument)) else ("", "")
+        if key.split(".")[:2] == ["data", "storage_options"]:
+            OmegaConf.update(typed, key, _parse(key, text).value())
+        elif key == "data":
+            names = [_store(name, command) for name in text.strip("'\"").split(",")]
+            command.arguments.append(f"data={','.join(names)}")
+        elif key:
+            # A user's file or a checkpoint may have keys that the composed config lacks.
+            # The data module and the Trainer refuse those that they do not know.
+            _parse(key, text)
+            command.arguments.append(f"++{key}={text}")
+        else:
+            command.arguments.append(argument)
+    command.storage_options.merge_with(typed.data.storage_options or {})
+    return command
+
+
+def _parse(key: str, text: str) -> Any:
+    try:
+        return OverridesParser.create().parse_override(f"{key}={text}")
+    except HydraException:
+        # The value is not repeated, as it may be a credential.
+        raise ValueError(
+            f"Hydra cannot parse the value of {key}. Give it quotes of its own inside the shell's, as in "
+            "\"data.cut='abs(eta) < 2'\" or \"data.nodes.x=['log(pt)',eta]\"."
+        ) from None
+
+
+def _store(name: str, command: CommandLine) -> str:
+    """The option of the `data` group for `name`, which is registered first if it is the path of a file."""
+    path = Path(name).expanduser()
+    if path.suffix not in _YAML:
+        return name
+    if not path.is_file():
+        raise ValueError(
+            f"data={name}: there is no such file. A shipped config is named without {path.suffix}."
+        )
+    try:
+        config = OmegaConf.load(path)
+    except yaml.YAMLError as error:
+        # The parser's message would quote the line, which may hold a credential.
+        line = f" at line {error.problem_mark.line + 1}" if hasattr(error, "problem_mark") else ""
+        raise ValueError(f"data={name}: it is not valid YAML{line}") from None
+    if not isinstance(config, DictConfig):
+        raise ValueError(f"data={name}: it must hold the arguments of EventDataModule, by name")
+    values: Any = OmegaConf.to_container(config)
+    command.storage_options.merge_with(values.pop("storage_options", None) or {})
+    if values.get("pad", {}) is None:
+        del values["pad"]  # or it would erase the padding that a model asks for
+    option = "file_" + re.sub(r"\W", "_", name)
+    ConfigStore.instance().store(group="data", name=option, node=values)
+    return option

@@ -1,0 +1,65 @@
+"""Finds the number of classes. Files are sorted by class, so every label is read."""
+
+from typing import Any
+
+from jaggraph import DataError, EventDataModule
+from jaggraph._train.settings import Settings, collections, is_fraction
+
+_UNLABELLED = -1
+_KEPT = ("train", "define", "cut", "missing", "storage_options", "transform", "columns", "num_workers")
+_RENUMBER = 'Number the classes from 0, with an expression such as "code(abs(pdg_id), [11, 13, 22])"'
+
+
+def count_classes(arguments: Settings) -> int | None:
+    """One more than the largest label in `train` and `val`, or `None` if `y` is not a class label."""
+    target = _target(arguments)
+    if target is None:
+        return None
+    val = arguments.get("val")
+    data = EventDataModule(
+        **{key: arguments[key] for key in _KEPT if arguments.get(key) is not None} | target,
+        val=None if is_fraction(val) else val,
+        batch_size=8192,
+        shuffle_buffer=0,
+    )
+    loaders: list[Any] = [data.train_dataloader()]
+    loaders += [] if val is None or is_fraction(val) else [data.val_dataloader()]
+    labels: set[int] = set()
+    for loader in loaders:
+        for batch in loader:
+            if batch["y"].is_floating_point():
+                return None
+            labels.update(batch["y"].long().unique().tolist())
+            if len(labels) > 100_000:
+                raise DataError(
+                    "y has over 100,000 different values. For regression, make it a float: y * 1.0"
+                )
+    return _classes(sorted(labels))
+
+
+def _target(arguments: Settings) -> Settings | None:
+    """The arguments that give `y` and no other tensor."""
+    if (y := (arguments.get("event") or {}).get("y")) is not None:
+        return {"event": {"y": y}}
+    for _, nodes in collections(arguments):
+        if (y := (nodes.get("extra") or {}).get("y")) is not None:
+            return {"nodes": {"extra": {"y": y}, "cut": nodes.get("cut")}}
+    return None
+
+
+def _classes(labels: list[int]) -> int:
+    shown = "y has the labels " + ", ".join(map(str, labels[:12])) + (", ..." if len(labels) > 12 else "")
+    classes = [label for label in labels if label != _UNLABELLED]
+    if classes and classes[0] < 0:
+        raise DataError(f"{shown}, but the only negative one allowed is -1, for no label. {_RENUMBER}.")
+    if len(classes) < 2:
+        raise DataError(
+            f"{shown}, which is fewer than two classes (-1 means no label). "
+            "Give data.train the files of every class, or set model.outputs."
+        )
+    if classes[-1] >= 5 * len(classes):
+        raise DataError(
+            f"{shown}, which look like codes rather than class numbers. {_RENUMBER}, "
+            f"or set model.outputs={classes[-1] + 1}."
+        )
+    return classes[-1] + 1

@@ -1,0 +1,128 @@
+"""Runs one stage: fit, validate, test or predict."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
+from lightning.pytorch.loggers import CSVLogger
+from omegaconf import DictConfig, OmegaConf
+
+from jaggraph import EventDataModule, PredictionWriter
+from jaggraph._spec.secrets import without_secrets
+from jaggraph._train import building, checkpoints
+from jaggraph.models import EventModel
+
+_STAGES = ("fit", "validate", "test", "predict")
+
+
+def run(config: DictConfig, storage_options: DictConfig) -> None:
+    if config.stage not in _STAGES:
+        raise ValueError(f'stage must be one of {", ".join(_STAGES)}, not "{config.stage}"')
+    building.check_keys("trainer", config.trainer, Trainer)
+    folder = Path(HydraConfig.get().runtime.output_dir)
+    path = checkpoints.find(config.ckpt_path, folder / "checkpoints")
+    if path is None and config.stage != "fit":
+        raise ValueError(f"stage={config.stage} needs a checkpoint. Add ckpt_path=FILE.")
+    seed_everything(config.seed, verbose=False)
+    model, data = (
+        building.restored(config, storage_options, path) if path else building.new(config, storage_options)
+    )
+    if config.stage == "fit":
+        _fit(config, folder, model, data, path)
+    elif config.stage == "predict":
+        _predict(config, folder, model, data)
+    else:
+        trainer = _trainer(config, folder, [])
+        getattr(trainer, config.stage)(model, datamodule=data, verbose=False)
+        _report(trainer, trainer.callback_metrics)
+
+
+class _Validated(Callback):
+    """Remembers the step at which validation last ran."""
+
+    step: int | None = None
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self.step = trainer.global_step
+
+
+def _fit(
+    config: DictConfig, folder: Path, model: EventModel, data: EventDataModule, path: str | None
+) -> None:
+    validates = data.hparams.get("val") is not None and config.trainer.get("limit_val_batches") != 0
+    best = validates and not data.hparams.get("separate_groups")
+    validated = _Validated()
+    savers = checkpoints.savers(folder / "checkpoints", config.checkpoint_every_n_steps, best=best)
+    unvalidated = {} if validates else {"limit_val_batches": 0}
+    trainer = _trainer(config, folder, [validated, *savers], **unvalidated)
+    last = folder / "checkpoints" / "last.ckpt"
+    if trainer.is_global_zero:
+        _save_config(config, folder, model, data)
+        print(f"Checkpoints go to {last.parent}. To resume, add ckpt_path={last}", flush=True)
+    trainer.fit(model, datamodule=data, ckpt_path=path, weights_only=True)
+    # A run may stop between validations, and the figures must be those of the final weights.
+    if validates and validated.step != trainer.global_step:
+        trainer.validate(model, datamodule=data, verbose=False)
+    _report(trainer, trainer.callback_metrics)
+    if trainer.is_global_zero and last.exists():
+        print(f"Checkpoint: {last}")
+
+
+def _predict(config: DictConfig, folder: Path, model: EventModel, data: EventDataModule) -> None:
+    options: Any = OmegaConf.to_container(config.predictions, resolve=True)
+    path = options["path"] or str(folder / "predictions.parquet")
+    per_node = options["per_node"]
+    if per_node is None:
+        names = ["prediction"] if model.hparams["regression"] else ["scores", "prediction"]
+        collection = model.hparams["per_node"]
+        per_node = (
+            dict.fromkeys(names, collection) if isinstance(collection, str) else names if collection else []
+        )
+    writer = PredictionWriter(
+        path, per_node=per_node, columns=options["columns"] or (), overwrite=options["overwrite"]
+    )
+    trainer = _trainer(config, folder, [writer])
+    trainer.predict(model, datamodule=data, return_predictions=False)
+    if trainer.is_global_zero:
+        print(f"Predictions: {path}")
+
+
+def _trainer(config: DictConfig, folder: Path, callbacks: list[Callback], **fixed: Any) -> Trainer:
+    make = building.factory(config.trainer, "trainer")
+    defaults = {
+        "default_root_dir": folder,
+        "logger": CSVLogger(folder, name="logs") if config.stage != "predict" else False,
+        "enable_checkpointing": config.stage == "fit",
+    }
+    added = {
+        "callbacks": [*callbacks, *_listed(make.keywords.get("callbacks"))],
+        "plugins": [checkpoints.AtomicCheckpointIO(), *_listed(make.keywords.get("plugins"))],
+    }
+    trainer: Trainer = make.func(**defaults | make.keywords | added | fixed)
+    if trainer.world_size > 1 and HydraConfig.get().mode == RunMode.MULTIRUN:
+        raise ValueError(
+            "--multirun takes one device per job, as each further rank would repeat the whole sweep"
+        )
+    return trainer
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _save_config(config: DictConfig, folder: Path, model: EventModel, data: EventDataModule) -> None:
+    """Records the settings in force. Those of the data are the checkpoint's, which hold no credentials."""
+    record: Any = OmegaConf.to_container(config)
+    record |= {"model": dict(model.hparams), "data": {"_target_": config.data._target_, **data.hparams}}
+    (folder / "config.yaml").write_text(without_secrets(OmegaConf.to_yaml(record)))
+
+
+def _report(trainer: Trainer, metrics: Mapping[str, Any]) -> None:
+    if trainer.is_global_zero:
+        for name in sorted(metrics):
+            if name.startswith(("val_", "test_")):
+                print(f"{name}: {float(metrics[name]):.4f}")

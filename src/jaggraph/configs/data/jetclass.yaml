@@ -1,0 +1,15 @@
+# JetClass as weaver's padded tensors: x (B, 17, 128), pos (B, 2, 128) and vectors (B, 4, 128).
+# model.outputs=10 saves the scan of the labels.
+defaults:
+  - jetclass_graph
+  - _self_
+
+nodes:
+  limit: null # pad.length limits the particles
+edges: null
+pad:
+  length: 128
+  value: 0
+  mode: wrap
+  channels_first: true
+  bucket: false

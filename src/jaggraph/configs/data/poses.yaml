@@ -1,0 +1,21 @@
+# Clips of (frames, 137, 2) keypoints from Hugging Face datasets, for model=gru.
+_target_: jaggraph.EventDataModule
+train: ???
+batch_size: 32
+event:
+  y: clip # each clip is its own class; name your label here
+nodes:
+  x: pose
+  pos: null
+  extra: {}
+  cut: null
+  sort_by: null
+  limit: 256
+  keep: first
+  standardize: false
+pad:
+  length: null
+  value: 0
+  mode: constant
+  channels_first: false
+  bucket: false

@@ -1,0 +1,15 @@
+# @package _global_
+model:
+  _target_: jaggraph.models.EventModel.for_data
+  network: transformer
+  outputs: null # the number of classes; null scans the labels
+  width: 48
+  depth: 2
+  dropout: 0.0
+  lr: 0.002
+  weight_decay: 0.01
+  heads: 4
+
+# Every key is unset, so that a data config may give one Pad, or one for each collection.
+data:
+  pad: {length: null, value: null, mode: null, channels_first: null, bucket: null}

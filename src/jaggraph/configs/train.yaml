@@ -1,0 +1,61 @@
+# Later entries win: a model may ask for padding, and the data config has the last word.
+defaults:
+  - _self_
+  - model: edgeconv
+  - data: jets
+  - trainer: default
+
+stage: fit # fit, validate, test or predict
+ckpt_path: null # a checkpoint, or "last" for that of the run folder
+seed: 0
+checkpoint_every_n_steps: 200 # last.ckpt is also written after every epoch
+toy_folder: outputs/toy_jets # where jets are generated when data.train is null
+
+# Every argument of EventDataModule; null is unset.
+data:
+  _target_: jaggraph.EventDataModule
+  train: ???
+  val: 0.1
+  test: null
+  predict: null
+  separate_groups: null
+  nodes: null
+  event: null
+  define: null
+  cut: null
+  edges: null
+  pad: null
+  missing: null
+  reweight: null
+  batch_size: null
+  node_budget: null
+  shuffle_buffer: null
+  mix: null
+  epoch_size: null
+  seed: ${seed}
+  num_workers: null
+  storage_options: null
+  transform: null
+  columns: null
+  augment: null
+
+predictions:
+  path: null # predictions.parquet in the run folder
+  per_node: null # all outputs of a model that has a target per node
+  columns: [] # input columns to copy along
+  overwrite: false
+
+hydra:
+  # Hydra would save credentials with the config. The application saves config.yaml without them.
+  output_subdir: null
+  job:
+    name: train
+    chdir: false
+  help:
+    app_name: jaggraph-train
+    header: |
+      jaggraph-train: trains a reference model on Parquet events.
+
+        jaggraph-train                                      toy jets
+        jaggraph-train data=my.yaml model=transformer       your own data config
+        jaggraph-train stage=predict ckpt_path=last.ckpt data.predict=events.parquet

@@ -1,0 +1,23 @@
+# Any other argument of the Trainer can be set too.
+_target_: lightning.pytorch.Trainer
+accelerator: auto
+devices: 1
+num_nodes: 1
+strategy: auto
+precision: 32-true
+max_epochs: 3
+max_steps: -1
+max_time: null
+accumulate_grad_batches: 1
+gradient_clip_val: 1.0
+limit_train_batches: null
+limit_val_batches: null
+limit_test_batches: null
+val_check_interval: null
+check_val_every_n_epoch: 1
+num_sanity_val_steps: 2
+log_every_n_steps: 10
+enable_progress_bar: true
+enable_model_summary: false
+deterministic: null
+fast_dev_run: false

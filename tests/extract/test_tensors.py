@@ -1,0 +1,59 @@
+import math
+
+import awkward as ak
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from jaggraph import DataError, EventDataModule, to_graphs
+from tests.reference import assert_same
+
+BAD = {"null": None, "NaN": math.nan, "infinite": -math.inf, "too large for float32": 1e300}
+
+
+@pytest.mark.parametrize("x", ["e", ["ok", "e"]])
+@pytest.mark.parametrize("what", BAD)
+def test_a_missing_value_names_the_expression_file_and_row(tmp_path, what, x):
+    e = [[1.0]] * 70 + [[], [2.0, BAD[what]]]
+    pq.write_table(pa.table({"e": e[:3], "ok": [1] * 3}), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"e": e, "ok": range(72)}), tmp_path / "b.parquet", row_group_size=50)
+    data = EventDataModule(train=tmp_path, nodes={"x": x}, cut="ok != 60")
+    with pytest.raises(DataError, match=rf'nodes.x(\[1\])? "e" in row 71 of \S*b.parquet: it is .*{what}'):
+        list(data.train_dataloader())
+
+
+@pytest.mark.parametrize("x", ["e", ["e"]])
+@pytest.mark.parametrize(
+    ("missing", "expected"),
+    [("keep", [1, math.nan, math.nan, -math.inf, math.inf]), (-9, [1, -9, -9, -9, -9])],
+)
+def test_missing_keeps_or_replaces(x, missing, expected):
+    batch = to_graphs(ak.Array({"e": [[1.0, *BAD.values()]]}), {"x": x}, missing=missing)
+    assert_same(batch.x.flatten(), torch.tensor(expected, dtype=torch.float32))
+
+
+def test_a_missing_value_in_a_dropped_node_or_event_is_no_error():
+    events = ak.Array({"e": [[1.0, 0.0], [None]], "n": [[1, None], [None]], "y": [1, None]})
+    nodes = {"x": ["log(e)"], "extra": {"n": "n"}, "limit": 1}
+    batch = to_graphs(events, nodes, event={"y": "y"}, cut="not isnull(y)")
+    assert (batch.x.tolist(), batch.n.tolist(), batch.y.tolist()) == ([[0.0]], [1], [1])
+
+
+@pytest.mark.parametrize("missing", ["raise", "keep", 0])
+def test_a_null_label_always_raises(missing):
+    with pytest.raises(DataError, match=r'event.y "y" in row 1 .*Use fill'):
+        to_graphs(ak.Array({"y": [1, None]}), event={"y": "y"}, missing=missing)
+
+
+@pytest.mark.parametrize("cut", [None, "e > 0.3"])
+@pytest.mark.parametrize("width", [1, 3, 700])
+def test_a_matrix_has_a_column_for_each_value_of_each_expression(width, cut):
+    rng = np.random.default_rng(width)
+    counts = rng.integers(0, 40, 200 if width < 100 else 5)
+    e, vector = rng.random(counts.sum(), np.float32), rng.random((counts.sum(), width, 2))
+    events = ak.Array({"e": ak.unflatten(e, counts), "v": ak.unflatten(vector, counts), "n": counts})
+    batch = to_graphs(events, {"x": ["e", "v", "n", "1", "e > 0.5"], "cut": cut})
+    expected = np.column_stack([e, vector.reshape(len(e), -1), counts.repeat(counts), e * 0 + 1, e > 0.5])
+    assert_same(batch.x, torch.tensor(expected[e > (0.3 if cut else -1)], dtype=torch.float32))

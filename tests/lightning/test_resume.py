@@ -1,0 +1,110 @@
+"""Every checkpoint of a run is resumed, and must give the rest of that run."""
+
+import pytest
+from lightning import Callback
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+
+from tests.lightning.recorder import Recorder, noise, quiet_trainer
+from tests.reference import sized_module, write_sized
+
+pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+
+
+class Everywhere(Callback):
+    """Saves in every hook, and notes how many batches had been trained on."""
+
+    def __init__(self, folder):
+        self.folder, self.saved = folder, []
+
+    def save(self, trainer, model, *_):
+        if not trainer.sanity_checking:
+            self.saved.append((self.folder / f"{len(self.saved)}.ckpt", len(model.trained)))
+            trainer.save_checkpoint(self.saved[-1][0])
+
+    on_train_batch_end = on_validation_end = on_train_epoch_end = on_train_epoch_start = on_train_end = save
+
+
+@pytest.fixture
+def run(tmp_path):
+    path = write_sized(tmp_path / "a.parquet", [2, 3] * 12, 5)
+
+    def run(limits, checkpoint=None, data=(), one_cycle=False, callbacks=(), model=None):
+        folder = tmp_path / str(len(list(tmp_path.iterdir())))
+        folder.mkdir()
+        saver, model = Everywhere(folder), model or Recorder(one_cycle)
+        arguments = {"train": path, "val": path, "batch_size": 6, "shuffle_buffer": 12, "augment": noise}
+        trainer = quiet_trainer(callbacks=[saver, *callbacks], num_sanity_val_steps=0, **limits)
+        trainer.fit(model, sized_module(**arguments | dict(data)), ckpt_path=checkpoint)
+        assert all(each == list(range(24)) for each in model.validated) or "cut" in data
+        return model.trained, saver.saved
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("limits", "more"),
+    [
+        ({"max_epochs": 3}, {}),
+        ({"max_steps": 11}, {}),
+        ({"max_epochs": 3, "limit_val_batches": 0}, {"one_cycle": True}),
+        ({"max_steps": 10, "limit_val_batches": 0}, {}),
+        ({"max_epochs": 3, "limit_train_batches": 3}, {}),
+        ({"max_steps": 8, "limit_train_batches": 3, "val_check_interval": 2}, {"one_cycle": True}),
+        ({"max_epochs": 2, "accumulate_grad_batches": 3, "val_check_interval": 0.5}, {}),
+        ({"max_steps": 9, "val_check_interval": 3, "check_val_every_n_epoch": None}, {}),
+        ({"max_epochs": 2}, {"data": {"batch_size": None, "node_budget": 16, "cut": "id != 4"}}),
+        ({"max_epochs": 3}, {"data": {"epoch_size": 18}}),
+    ],
+    ids=range(10),
+)
+def test_a_resume_from_any_checkpoint_gives_the_unbroken_run_even_twice(run, limits, more):
+    whole, checkpoints = run(limits, **more)
+    assert len({tuple(entry) for _, _, entry, _ in whole}) == len(whole) >= 8
+    for number, (checkpoint, done) in enumerate(checkpoints):
+        rest, later = run(limits, checkpoint, **more)
+        assert rest == whole[done:], number
+        for again, also in later[number % 3 : 7 : 4]:
+            assert run(limits, again, **more)[0] == whole[done + also :], (number, again.name)
+
+
+@pytest.mark.parametrize("steps", [3, 4, 6])
+@pytest.mark.parametrize("limits", [{"max_epochs": 3}, {"max_steps": 12}])
+def test_a_run_that_max_steps_stopped_carries_on_inside_its_epoch(run, steps, limits):
+    whole, _ = run(limits)
+    first, checkpoints = run({"max_steps": steps})
+    for checkpoint, done in checkpoints[-3:]:
+        assert first[:done] + run(limits, checkpoint)[0] == whole
+
+
+@pytest.mark.parametrize("step", [1, 3, 4])
+def test_a_batch_that_failed_is_given_again(run, tmp_path, step):
+    class Failing(Recorder):
+        def training_step(self, batch, index):
+            if len(self.trained) == step:
+                raise RuntimeError("out of memory")
+            return super().training_step(batch, index)
+
+    whole, _ = run({"max_epochs": 2})
+    with pytest.raises(RuntimeError, match="out of memory"):
+        run({"max_epochs": 2}, model=Failing(), callbacks=[OnExceptionCheckpoint(tmp_path / "failed")])
+    rest, later = run({"max_epochs": 2}, tmp_path / "failed/on_exception.ckpt")
+    assert rest == whole[step:]
+    assert run({"max_epochs": 2}, later[1][0])[0] == whole[step + later[1][1] :]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason", "length"),
+    [
+        ({"batch_size": 3}, r"batch_size \(6 -> 3\)", 8),
+        ({"batch_size": 12}, r"batch_size \(6 -> 12\)", 2),
+        ({"seed": 1}, r"seed \(0 -> 1\)", 4),
+        ("files", r"the files \(24 rows in 1 file.* -> 30 rows", 5),
+    ],
+)
+def test_a_resume_with_changes_names_them_and_has_no_empty_epoch(run, tmp_path, change, reason, length):
+    change = {"train": write_sized(tmp_path / "b.parquet", [2] * 30)} if change == "files" else change
+    fresh, _ = run({"max_epochs": 2}, data=change)
+    for checkpoint, done in run({"max_epochs": 1})[1][1:]:
+        with pytest.warns(UserWarning, match=reason):
+            rest, _ = run({"max_epochs": 2}, checkpoint, data=change)
+        assert rest == fresh[length if done == 4 else min(done, length) :]

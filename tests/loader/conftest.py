@@ -1,0 +1,17 @@
+import pytest
+
+from jaggraph._read.parquet import ParquetPart
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The number of rows of each Arrow batch that is decoded."""
+    counts, read = [], ParquetPart.read
+
+    def counting(*args):
+        for batch in read(*args):
+            counts.append(batch.num_rows)
+            yield batch
+
+    monkeypatch.setattr(ParquetPart, "read", counting)
+    return counts

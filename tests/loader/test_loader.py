@@ -1,0 +1,184 @@
+import multiprocessing
+import os
+import pickle
+import resource
+import signal
+import threading
+import weakref
+from itertools import chain, islice
+
+import awkward as ak
+import numpy as np
+import pytest
+import torch
+
+from jaggraph import DataError, EventDataModule
+from jaggraph._extract.extractor import Extractor
+from tests.reference import assert_same, edge_index, entries, sized_module, write_sized
+
+
+@pytest.fixture
+def files(tmp_path):
+    return [write_sized(tmp_path / f"{n}.parquet", [3] * 300, 50, 300 * n) for n in range(3)]
+
+
+def busy(folder):
+    """Our threads, and the files open under `folder`."""
+    links = (os.path.realpath(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd"))
+    threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("jaggraph")]
+    return threads + [link for link in links if link.startswith(str(folder))]
+
+
+def small_windows(files, **more):
+    return sized_module(train=files, **{"batch_size": 10, "shuffle_buffer": 60, "num_workers": 2} | more)
+
+
+def test_no_worker_or_file_outlives_a_loop(files, tmp_path):
+    loader = small_windows(files).train_dataloader()
+    iterator = iter(loader)
+    assert not busy(tmp_path)
+    assert len(list(islice(iterator, len(loader)))) == 90
+    assert not busy(tmp_path)
+    for _ in loader:
+        assert busy(tmp_path)
+        break
+    assert not busy(tmp_path)
+
+
+def test_ctrl_c_while_waiting_leaves_no_worker(files, tmp_path):
+    sent = threading.Lock()
+
+    def interrupt(batch, generator):
+        if sent.acquire(blocking=False):
+            os.kill(os.getpid(), signal.SIGINT)
+        return batch
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        list(small_windows(files, augment=interrupt).train_dataloader())
+    signal.signal(signal.SIGINT, previous)
+    assert not busy(tmp_path)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_workers_error_reaches_the_caller_as_itself(files, tmp_path, workers):
+    def failing(events):
+        if ak.any(events.id == 640):
+            raise ZeroDivisionError("mine")
+        return ak.with_field(events, events.id, "z")
+
+    data = small_windows(files, transform=failing, columns=["id"], event={"z": "z"}, num_workers=workers)
+    with pytest.raises(ZeroDivisionError, match="mine"):
+        list(data.train_dataloader())
+    assert not [name for name in busy(tmp_path) if name.startswith("jaggraph")]
+
+
+def test_a_slow_consumer_holds_a_few_windows_at_most(tmp_path, monkeypatch):
+    alive, extract = [], Extractor.extract
+
+    def recording(*args):
+        flat = extract(*args)
+        alive.append((weakref.ref(flat), len(flat)))
+        return flat
+
+    monkeypatch.setattr(Extractor, "extract", recording)
+    path = write_sized(tmp_path / "a.parquet", [1] * 40_000, 50)
+    most = 0
+    for _ in small_windows(path, shuffle_buffer=3200, batch_size=100).train_dataloader():
+        threading.Event().wait(0.002)
+        most = max(most, sum(size for flat, size in list(alive) if flat() is not None))
+    assert 3200 <= most <= 3 * 3200 + 2 * 32 * 50
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_five_hundred_files_work_under_a_limit_of_open_files(tmp_path, named):
+    paths = [write_sized(tmp_path / f"{n:03}.parquet", [1] * 4, 2, 4 * n) for n in range(500)]
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
+    try:
+        data = small_windows(
+            {str(n): path for n, path in enumerate(paths)} if named else paths, shuffle_buffer=500
+        )
+        assert sorted(chain(*entries(data.train_dataloader()))) == list(range(2000))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_child_process_reads_after_its_parent_has(files, method):
+    loader = small_windows(files, epoch_size=200).train_dataloader()
+    entries(loader)
+    with multiprocessing.get_context(method).Pool(1) as pool:
+        assert pool.apply_async(entries, [loader]).get(120) == entries(loader)
+
+
+def test_augment_is_seeded_by_the_batch_and_comes_before_the_edges(files):
+    def jitter(batch, generator):
+        batch.pos += torch.randint(9, batch.pos.shape, generator=generator)
+        return batch
+
+    def module(workers):
+        nodes = {"pos": ["0 * e"]}
+        return small_windows(
+            files, val=files[0], nodes=nodes, edges={"k": 1}, augment=jitter, num_workers=workers
+        )
+
+    data = module(0)
+    first, second = list(data.train_dataloader()), list(data.train_dataloader())
+    for ours, theirs in zip(first, module(3).train_dataloader(), strict=True):
+        assert_same(ours, theirs)
+    assert len({tuple(batch.pos.flatten().tolist()) for batch in first + second}) == 180
+    for graph in first[0].to_data_list():
+        assert_same(graph.edge_index, edge_index(graph.pos.tolist(), graph.pos.tolist(), k=1))
+    assert not data.preview("val").pos.any()
+
+
+def test_set_epoch_chooses_the_epoch_and_keeps_a_restored_position(files):
+    loader = small_windows(files).train_dataloader()
+    epochs = [entries(loader) for _ in range(3)]
+    loader.sampler.set_epoch(1)
+    assert entries(islice(loader, 4)) == epochs[1][:4]
+    state = pickle.loads(pickle.dumps(loader.state_dict()))
+    loader.load_state_dict(state)
+    loader.set_epoch(1)
+    assert entries(loader) == epochs[1][4:]
+    with pytest.raises(DataError, match="format version 99"):
+        loader.load_state_dict(state | {"version": 99})
+
+
+@pytest.mark.parametrize(("batch_size", "expected"), [(5, 130), (30, 30)])
+def test_a_state_from_other_settings_says_what_changed_and_carries_on(files, batch_size, expected):
+    state = small_windows(files).train_dataloader().state_dict() | {"batch": 50}
+    loader = small_windows(files, batch_size=batch_size).train_dataloader()
+    with pytest.warns(UserWarning, match=rf"batch_size \(10 -> {batch_size}\)"):
+        loader.load_state_dict(state)
+    assert len(list(loader)) == expected
+
+
+def test_a_file_that_changes_under_a_run_is_an_error(files):
+    data = small_windows(files)
+    data.setup("fit")
+    write_sized(files[1], [3] * 299, 50)
+    with pytest.raises(DataError, match=r"1.parquet has changed"):
+        list(data.train_dataloader())
+
+
+@pytest.mark.parametrize("later", [2, 4])
+def test_a_transform_that_changes_its_mind_is_caught(files, later):
+    period = [3]
+
+    def flag(events):
+        return ak.with_field(events, events.id % period[0] == 0, "ok")
+
+    data = small_windows(files, transform=flag, columns=["id"], cut="ok")
+    data.setup("fit")
+    period[0] = later
+    with pytest.raises(DataError, match="other events than when it was indexed"):
+        list(data.train_dataloader())
+
+
+def test_an_array_in_memory_streams_like_a_file():
+    events = ak.Array({"e": ak.unflatten(np.arange(6000.0), 2)})[::-1]
+    batches = list(EventDataModule(train=events, nodes={"x": "e"}, shuffle_buffer=500).train_dataloader())
+    assert sorted(chain(*entries(batches))) == list(range(3000))
+    assert all((batch.x[::2] == 5998 - 2 * batch.entry).all() for batch in batches)

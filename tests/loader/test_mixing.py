@@ -1,0 +1,134 @@
+from collections import Counter
+from itertools import chain
+
+import numpy as np
+import pytest
+
+from jaggraph import DataError
+from tests.reference import as_rank, entries, sized_module, write_sized
+
+
+@pytest.fixture(scope="module")
+def one_class_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("classes")
+    return [write_sized(folder / f"{n}.parquet", np.ones(100_000, int), label=n) for n in range(10)]
+
+
+def distance(labels):
+    """The mean total variation of the batches' class shares, over that of a perfect shuffle."""
+
+    def mean(batches):
+        return np.mean([np.abs(np.bincount(b, minlength=10) / len(b) - 0.1).sum() / 2 for b in batches])
+
+    return mean(labels) / mean(np.random.default_rng(0).integers(10, size=(2000, 512)))
+
+
+def test_ten_one_class_files_are_mixed_and_decoded_once(one_class_files, decoded):
+    labels = [
+        batch.y.numpy() for batch in sized_module(train=one_class_files, batch_size=512).train_dataloader()
+    ]
+    assert distance(labels) < 1.25
+    assert 10**6 <= sum(decoded) < 1.01 * 10**6
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_hundred_files_are_mixed_by_their_groups_or_their_names(one_class_files, tmp_path, named):
+    groups = {}
+    for label, name in enumerate("abcdefghij"):
+        groups[name] = [tmp_path / f"{name}_{copy:03}.parquet" for copy in range(10)]
+        for path in groups[name]:
+            path.write_bytes(open(one_class_files[label], "rb").read())  # noqa: SIM115
+    data = sized_module(train=groups if named else tmp_path, batch_size=512, nodes=None, event={"y": "label"})
+    assert distance([batch["y"].numpy() for batch in data.train_dataloader()]) < 1.25
+
+
+def test_a_resume_decodes_one_window_and_one_row_group_per_lane(tmp_path, decoded):
+    files = [write_sized(tmp_path / f"{n}.parquet", [1] * 20_000, 200) for n in range(4)]
+    loader = sized_module(train=files, shuffle_buffer=2000, batch_size=100, num_workers=0).train_dataloader()
+    loader.load_state_dict(loader.state_dict() | {"epoch": 3, "batch": 611})
+    decoded.clear()
+    next(iter(loader))
+    assert 2000 <= sum(decoded) <= 2000 + 200 * len(loader._schedule().lanes)
+
+
+def test_a_split_that_fits_the_buffer_is_decoded_once_for_all_epochs(tmp_path, decoded):
+    data = sized_module(train=write_sized(tmp_path / "a.parquet", [2] * 500, 100), val=0.2)
+    first = entries(chain(data.train_dataloader(), data.val_dataloader()))
+    decoded.clear()
+    second = entries(chain(data.train_dataloader(), data.val_dataloader()))
+    assert not decoded
+    assert first != second
+    assert sorted(chain(*second)) == list(range(500))
+
+
+def test_the_default_buffer_shrinks_for_large_events(tmp_path):
+    path = write_sized(tmp_path / "a.parquet", [250_000] * 4)
+    assert sized_module(train=path).train_dataloader().state_dict()["order"]["shuffle_buffer"] == 268
+
+
+@pytest.fixture
+def groups(tmp_path):
+    return {
+        "many": write_sized(tmp_path / "many.parquet", [2] * 900, 100),
+        "few": write_sized(tmp_path / "few.parquet", [8] * 60, 25, 900, 1),
+    }
+
+
+@pytest.mark.parametrize("buffer", [0, 50, 10_000])
+@pytest.mark.parametrize("cut", [None, "id % 3"])
+def test_mix_sets_the_shares_and_a_group_that_runs_out_starts_a_new_pass(groups, buffer, cut):
+    data = sized_module(
+        train=groups, mix={"many": 3, "few": 1}, batch_size=20, epoch_size=400, shuffle_buffer=buffer, cut=cut
+    )
+    epochs = [entries(data.train_dataloader()) for _ in range(6)]
+    assert [[len(batch) for batch in epoch] for epoch in epochs] == [[20] * 20] * 6
+    stream = [event for epoch in epochs for batch in epoch for event in batch]
+    for members, share in ((range(900), 0.75), (range(900, 960), 0.25)):
+        members = [n for n in members if n % 3 or not cut]
+        own = [event for event in stream if members[0] <= event <= members[-1]]
+        assert len(own) / len(stream) == pytest.approx(share, abs=0.015)
+        passes = [own[start : start + len(members)] for start in range(0, len(own), len(members))]
+        assert all(sorted(each) == members for each in passes[:-1])
+        assert len(set(passes[-1])) == len(passes[-1])
+    assert (passes[0] != passes[1]) == bool(buffer)
+
+
+@pytest.mark.parametrize("size", [{"batch_size": 10}, {"node_budget": 51}])
+def test_shares_are_of_events_on_every_rank_and_under_a_budget(groups, size):
+    arguments = {"train": groups, "mix": {"many": 1, "few": 1}, "epoch_size": 1500, "shuffle_buffer": 100}
+    ranks = [entries(as_rank(sized_module(**arguments, **size), r, 3).train_dataloader()) for r in range(3)]
+    counts = Counter(event for batches in ranks for batch in batches for event in batch)
+    assert len({len(batches) for batches in ranks}) == 1
+    assert counts.total() == pytest.approx(1500, rel=0.03)
+    assert sum(n for event, n in counts.items() if event >= 900) == pytest.approx(750, rel=0.08)
+    assert max(n for event, n in counts.items() if event < 900) == 1
+    assert np.ptp([counts[event] for event in range(900, 960)]) <= 2
+
+
+def test_a_stream_carries_on_across_epochs_without_decoding_again(groups, decoded):
+    loader = sized_module(train=groups, epoch_size=96, batch_size=8, shuffle_buffer=40).train_dataloader()
+    assert sorted(event for _ in range(10) for batch in entries(loader) for event in batch) == list(
+        range(960)
+    )
+    assert sum(decoded) < 1.05 * 960
+
+
+def test_a_share_of_zero_leaves_a_group_out_and_an_emptied_group_is_an_error(groups):
+    data = sized_module(train=groups, mix={"many": 0, "few": 1}, batch_size=10)
+    assert sorted(chain(*entries(data.train_dataloader()))) == list(range(900, 960))
+    with pytest.raises(DataError, match='group "few" has no events'):
+        sized_module(train=groups, mix={"many": 1, "few": 1}, cut="label == 0").setup("fit")
+
+
+def test_groups_are_numbered_by_train_and_evaluated_apart_on_request(groups):
+    val = dict(reversed(groups.items()))
+    data = sized_module(train=groups, val=val, test=0.1, event={"y": "group()"}, separate_groups=True)
+    found = {name: list(loader) for name, loader in data.val_dataloader().items()}
+    assert list(chain(*entries(found["many"]))) == list(range(60, 960))
+    assert {name: {*chain(*(b.y.tolist() for b in own))} for name, own in found.items()} == {
+        "few": {1},
+        "many": {0},
+    }
+    assert [sum(map(len, loader)) for loader in data.test_dataloader().values()] == [90, 6]
+    with pytest.raises(DataError, match="named group that train has too"):
+        sized_module(train=groups, val={"other": groups["few"]}, event={"y": "group()"}).setup("validate")

@@ -1,0 +1,113 @@
+"""The plans on integers alone."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from jaggraph._order.index import Index
+from jaggraph._order.lanes import MOST_LANES, apportion, cut_lanes
+from jaggraph._order.plans import Pace, PassPlan, StreamPlan
+from jaggraph._order.shares import Share
+
+
+def units(window):
+    return [(s.source, s.turn, s.lane, unit) for s in window.slices for unit in range(s.start, s.stop)]
+
+
+def steps(windows):
+    return [(window, number) for window, wanted in windows for number in wanted]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_apportioning_is_exact_monotone_and_proportional(seed):
+    sizes = np.random.default_rng(seed).integers(1, 40, 1 + seed).tolist()
+    table = np.array([apportion(position, sizes) for position in range(sum(sizes) + 1)])
+    assert table.sum(axis=1).tolist() == list(range(len(table)))
+    assert table[-1].tolist() == sizes
+    assert (np.diff(table, axis=0) >= 0).all()
+    assert np.abs(table - np.outer(np.arange(len(table)), sizes) / sum(sizes)).max() < 3
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_pass_repeats_nothing_and_leaves_out_less_than_a_global_batch(training):
+    rng = np.random.default_rng(0)
+    for _ in range(600):
+        lanes = rng.integers(1, rng.choice([4, 60]), rng.integers(1, 6)).tolist()
+        total, batch, size = sum(lanes), int(rng.integers(1, 12)), int(rng.integers(1, 50))
+        world = int(rng.integers(1, min(total, 5) + 1))
+        plans = [PassPlan(lanes, Pace(batch, size, rank, world), 0, training) for rank in range(world)]
+        windows = [[window for window, _ in plan.windows(3)] for plan in plans]
+        read = [unit for own in windows for window in own for unit in units(window)]
+        batches = [[n for window in own for n in window.batches] for own in windows]
+        assert len(read) == len(set(read)) == total
+        assert [len(own) for own in batches] == [plan.steps for plan in plans]
+        assert all(1 <= n <= batch + (batch == 2 and training) for own in batches for n in own)
+        assert all(sum(w.batches) <= len(units(w)) for own in windows for w in own)
+        left_out = total - sum(map(sum, batches))
+        assert left_out < world * batch if training and world > 1 else left_out == 0
+        if training or batch > 1:
+            assert len({plan.steps for plan in plans}) == 1
+        if training and world == 1:
+            assert min(batches[0]) >= min(2, batch, total)
+        start = int(rng.integers(plans[0].steps + 1))
+        assert steps(plans[0].windows(3, start)) == steps(plans[0].windows(3))[start:]
+
+
+def test_a_stream_goes_through_whole_passes_of_each_source_in_its_share():
+    rng = np.random.default_rng(1)
+    for _ in range(150):
+        sources = [rng.integers(1, 15, rng.integers(1, 4)).tolist() for _ in range(rng.integers(1, 4))]
+        shares = rng.integers(1, 9, len(sources)).tolist()
+        batch, size, world = (int(n) for n in rng.integers(1, [6, 30, 6]))
+        plans = [StreamPlan(sources, shares, Pace(batch, size, rank, world), 40) for rank in range(world)]
+        windows = [window for plan in plans for window, _ in plan.windows(0)]
+        assert all(len(units(window)) == sum(window.batches) for window in windows)
+        read = [unit for window in windows for unit in units(window)]
+        assert len(read) == len(set(read))
+        for source, lanes in enumerate(sources):
+            passes = Counter(turn for own, turn, *_ in read if own == source)
+            assert all(passes[turn] == sum(lanes) for turn in range(len(passes) - 1))
+            assert abs(passes.total() - len(read) * shares[source] / sum(shares)) <= 2 * world
+        whole = steps(plans[0].windows(0)) + steps(plans[0].windows(1))
+        assert whole == steps(StreamPlan(sources, shares, Pace(batch, size, 0, world), 80).windows(0))
+        assert steps(plans[0].windows(1, 7)) == whole[47:]
+
+
+def test_a_billion_events_on_512_ranks_are_all_planned_once():
+    index = Index.of_events(np.full(100_000, 10_000))
+    lanes = [lane.units for lane in cut_lanes(index, [np.zeros(100_000, int)], 512)]
+    plans = [PassPlan(lanes, Pace(512, 100_000, rank, 512), 0, True) for rank in range(512)]
+    ends = [0] * len(lanes)
+    for each in (each for plan in plans for window, _ in plan.windows(0) for each in window.slices):
+        assert each.start == ends[each.lane]
+        ends[each.lane] = each.stop
+    assert ends == lanes
+    assert (len(lanes), sum(lanes), {plan.steps for plan in plans}) == (MOST_LANES, 10**9, {3814})
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_lanes_hold_every_row_group_with_events_and_span_no_named_groups(seed):
+    rng = np.random.default_rng(seed)
+    events = rng.integers(0, 5, rng.integers(1, 300)) ** 4
+    events[-1] += 1
+    named = np.sort(rng.integers(0, 1 + 3 * seed, len(events)))
+    lanes = cut_lanes(Index.of_events(events), [np.arange(len(events)), named], 1)
+    assert np.concatenate([lane.groups for lane in lanes]).tolist() == np.flatnonzero(events).tolist()
+    assert all(len(set(named[lane.groups])) == 1 for lane in lanes)
+    assert len(lanes) <= max(MOST_LANES, len(set(named)))
+
+
+@pytest.mark.parametrize(("val", "test"), [(0.1, 0), (0.5, 0.25), (0, 0.3), (1 / 3, 0.001), (0.9, 0.05)])
+def test_fractions_part_the_rows_evenly_and_favour_no_period(val, test):
+    masks = {name: Share(name, val, test).chosen(0, 60_000) for name in ("train", "val", "test")}
+    assert (sum(mask.astype(int) for mask in masks.values()) == 1).all()
+    for name, fraction in (("val", val), ("test", test)):
+        assert np.abs(masks[name].cumsum() - fraction * np.arange(1, 60_001)).max() < 3
+        assert Share(name, val, test).before(np.array([777]))[0] == masks[name][:777].sum()
+    assert masks["val"][::2].mean() == pytest.approx(val, abs=0.01)
+
+
+def test_the_rows_of_a_fraction_never_change():
+    assert np.flatnonzero(Share("val", 0.1, 0.1).chosen(0, 50)).tolist() == [9, 19, 24, 33, 48]
+    assert np.flatnonzero(Share("test", 0.1, 0.1).chosen(0, 50)).tolist() == [7, 12, 21, 31, 45]

@@ -1,8 +1,10 @@
 """Neighbour search against its peers, on synthetic events. Each side returns its own kind of result."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,24 @@ import torch
 from scipy.spatial import cKDTree  # type: ignore[import-untyped]
 from torch import Tensor
 
+from benchmarks.timing import rates, table
 from jaggraph import knn_graph, radius_graph
 
 Sides = dict[str, Callable[[], object]]
+
+
+def run(folder: Path, repeats: int) -> None:
+    rows = []
+    for title, sides in cases().items():
+        found = rates({name: partial(_thrice, side) for name, side in sides.items()}, 3 * repeats)
+        ours = found.pop("jaggraph")
+        ratios = ", ".join(f"{ours / rate:.1f}x {name}" for name, rate in found.items())
+        rows.append([title, f"{1000 / ours:.1f}", ratios])
+    table("Neighbours", ["Search", "ms", "As fast as"], rows)
+
+
+def _thrice(side: Callable[[], object]) -> int:
+    return len([side() is None for _ in range(3)])
 
 
 def cases() -> dict[str, Sides]:

@@ -1,0 +1,165 @@
+"""Histograms of a sample that is spread over all of a split's files."""
+
+import math
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jaggraph._datamodule import EventDataModule
+from jaggraph._errors import DataError, did_you_mean
+from jaggraph._extract.flat import Flat
+from jaggraph._extract.selection import after_cut
+from jaggraph._read.column import Array, Chunk
+from jaggraph._scan.sample import sampled
+from jaggraph._scan.split import Split
+from jaggraph._spec.expression import Path
+
+R = TypeVar("R")
+_SAMPLE_BYTES = 32 << 20
+_MOST_PANELS = 36
+_MOST_CLASSES = 10
+
+
+def features(
+    data: EventDataModule,
+    split: str = "train",
+    *,
+    tensor: str = "x",
+    by: str | None = "y",
+    collection: str | None = None,
+    bins: int = 40,
+) -> Figure:
+    """A histogram of each column of a node or event `tensor`, as the model gets it, for each class.
+
+    `by` names an integer or boolean tensor, of the events or of the same nodes. The first 36 columns and the
+    ten largest classes are drawn, each with an area of 1. `collection` is by default the first.
+    """
+    part = data._catalog.split(split)
+    name, fitted = _collection(part, collection), data._catalog.fitted(0)
+    blank = _tensors(part.extractor.blank, name, True)
+    for key in filter(None, (tensor, None if by == "y" else by)):
+        if key not in blank:
+            raise ValueError(f'there is no tensor "{key}". {did_you_mean(key, blank)}')
+    per_node = tensor not in part.extractor.blank.event
+    labels = _tensors(part.extractor.blank, name, per_node).get(by or "")
+    if labels is None or labels.dtype.kind == "f" or labels.ndim > 1:
+        if by not in (None, "y"):
+            raise ValueError(f'by="{by}" must have one integer or boolean for each row of {tensor}')
+        by = None
+
+    def columns(chunk: Chunk) -> tuple[Array, Array]:
+        found = _tensors(part.extractor.extract(chunk, fitted), name, per_node, (tensor, by))
+        table = found[tensor].reshape(len(found[tensor]), math.prod(found[tensor].shape[1:]))
+        return table[:, :_MOST_PANELS].copy(), found[by] if by else np.zeros(len(table), np.int64)
+
+    parts = _sample(part, part.extractor.paths, columns)
+    table, classes = (np.concatenate([each[i] for each, _ in parts]) for i in range(2))
+    weights = np.repeat([scale for _, scale in parts], [len(each[0]) for each, _ in parts])
+    present, counts = np.unique(classes, return_counts=True)
+    shown = np.sort(present[np.argsort(-counts, kind="stable")[:_MOST_CLASSES]])
+    titles = _titles(part, name if per_node else None, tensor)
+    figure, panels = _grid(table.shape[1])
+    for ax, title, values in zip(panels, titles, table.T, strict=False):
+        known = np.isfinite(values)
+        edges = _edges(values[known].astype(np.float64), bins)
+        for label in shown:
+            own = known & (classes == label)
+            heights = np.histogram(values[own], edges, weights=weights[own])[0]
+            ax.stairs(heights / np.diff(edges) / (heights.sum() or 1), edges, label=f"{by} = {label}")
+        ax.set_xlabel(title, parse_math=False)
+    if by and len(shown):
+        legend = figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
+        plt.setp(legend.get_texts(), parse_math=False)
+    notes = [f"{tensor} in {split}"] + ["standardised"] * (tensor == "x" and name in fitted.scales)
+    notes += [f"{len(panels)} of {len(titles)} columns"] * (len(panels) < len(titles))
+    notes += [f"{len(shown)} of {len(present)} classes"] * (len(shown) < len(present))
+    figure.suptitle(", ".join(notes), parse_math=False)
+    return figure
+
+
+def sizes(
+    data: EventDataModule, split: str = "train", *, collection: str | None = None, ax: Axes | None = None
+) -> Figure:
+    """The nodes per event after the cuts, with the limit and what it loses. Events are on a log scale."""
+    part = data._catalog.split(split)
+    name = _collection(part, collection)
+    if name is None:
+        raise ValueError("the data module has no nodes")
+    nodes, extractor = part.recipe.nodes[name], part.extractor
+
+    def count(chunk: Chunk) -> Array:
+        return np.diff(after_cut(extractor.evaluator(chunk), nodes, extractor.stored(chunk, name)).offsets)
+
+    parts = _sample(part, extractor.paths_of([nodes.cut], [name]), count)
+    counts = np.concatenate([each for each, _ in parts])
+    weights = np.repeat([scale for _, scale in parts], [len(each) for each, _ in parts])
+    step = int(counts.max()) // 80 + 1
+    edges = np.arange(0, counts.max() + step + 1, step) - 0.5
+    ax = ax or plt.subplots(layout="constrained")[1]
+    ax.stairs(np.histogram(counts, edges, weights=weights)[0], edges, fill=True)
+    ax.set(ylabel="events", yscale="log", title=split)
+    ax.set_xlabel(f"{name} per event", parse_math=False)
+    if nodes.limit is not None:
+        over = np.average(counts > nodes.limit, weights=weights)
+        lost = np.maximum(counts - nodes.limit, 0) @ weights / max(counts @ weights, 1)
+        label = f"limit {nodes.limit}: cuts {over:.1%} of events short, loses {lost:.1%} of nodes"
+        ax.axvline(nodes.limit + 0.5, color="C3", label=label)
+        ax.legend(loc="lower left", framealpha=0.95)
+    figure = ax.get_figure(root=True)
+    assert figure is not None
+    return figure
+
+
+def _collection(part: Split, name: str | None) -> str | None:
+    if name is not None and name not in part.recipe.nodes:
+        raise ValueError(f'there is no collection "{name}". {did_you_mean(name, part.recipe.nodes)}')
+    return name or next(iter(part.recipe.nodes), None)
+
+
+def _sample(part: Split, paths: Collection[Path], function: Callable[[Chunk], R]) -> list[tuple[R, float]]:
+    parts = [each[:2] for each in sampled(part, paths, function, 0, 0, "Sampling", _SAMPLE_BYTES)]
+    if not parts:
+        raise DataError(f"{part.name}: no sampled event passes the cut.")
+    return parts
+
+
+def _tensors(
+    flat: Flat, name: str | None, per_node: bool, wanted: Collection[str | None] | None = None
+) -> dict[str, Array]:
+    """The event tensors; or the collection's, beside the events' repeated for each node."""
+    if name is None or not per_node:
+        return flat.event
+    counts = np.diff(flat.nodes[name].offsets)
+    repeated = {key: a.repeat(counts, axis=0) for key, a in flat.event.items() if not wanted or key in wanted}
+    return repeated | flat.nodes[name].arrays
+
+
+def _titles(part: Split, name: str | None, tensor: str) -> list[str]:
+    """The expression of each column."""
+    outputs = part.recipe.nodes[name].outputs if name else part.recipe.event
+    if tensor not in outputs:
+        return [tensor]
+    evaluator, titles = part.extractor.evaluator(part.extractor.empty), []
+    for formula in outputs[tensor].formulas:
+        column = evaluator.natural(formula) if name else evaluator.per_event(formula, tensor=True)
+        text, width = formula.text[:48], math.prod(column.values.shape[1:])
+        titles += [text] if width == 1 else [f"{text} [{number}]" for number in range(width)]
+    return titles
+
+
+def _grid(count: int) -> tuple[Figure, list[Axes]]:
+    columns = min(count, 4 if count <= 20 else 6)
+    rows = -(-count // columns)
+    figure = plt.figure(figsize=(2.9 * columns + 1.2, 2.2 * rows + 0.4), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
+
+
+def _edges(values: Array, bins: int) -> Array:
+    """A bin for each of a few whole numbers, or else `bins` over the whole range."""
+    if len(values) and np.ptp(values) < bins and np.array_equal(values, values.round()):
+        return np.arange(values.min() - 0.5, values.max() + 1)
+    return np.histogram_bin_edges(values, bins)

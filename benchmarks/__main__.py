@@ -17,9 +17,13 @@ SUITES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all"
+    )
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--data", type=Path, default=Path(__file__).with_name("data"), help="takes about 8 GB")
+    parser.add_argument(
+        "--data", type=Path, default=Path(__file__).with_name("data"), help="takes about 8 GB"
+    )
     parser.add_argument("--plot", type=Path, help="where to save a picture of the throughput")
     arguments = parser.parse_args()
     for name in set(arguments.suites) - SUITES.keys():

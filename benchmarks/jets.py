@@ -36,7 +36,9 @@ def files(
         if not path.exists():
             draft = path.with_suffix(".part")
             # As `ak.to_parquet` writes by default.
-            pq.write_table(_jets(label, rows, layout), draft, group or rows, compression="zstd", use_dictionary=False)
+            pq.write_table(
+                _jets(label, rows, layout), draft, group or rows, compression="zstd", use_dictionary=False
+            )
             draft.rename(path)
     return paths
 
@@ -60,7 +62,9 @@ def _jets(label: int, rows: int, layout: str) -> Any:
         fields = [field(name, pa.float32()) for name in PARTICLES]
         columns = {"part": lists(pa.StructArray.from_arrays(values, fields=fields))}
     else:
-        columns = {f"part_{name}": lists(pa.array(each)) for name, each in zip(PARTICLES, values, strict=True)}
+        columns = {
+            f"part_{name}": lists(pa.array(each)) for name, each in zip(PARTICLES, values, strict=True)
+        }
     event = [600 + normal(50, rows), 900 + normal(100, rows), np.full(rows, label)]
     columns |= dict(zip(COLUMNS[-3:], map(pa.array, event), strict=True))
     return pa.table(columns, pa.schema(field(name, array.type) for name, array in columns.items()))

@@ -65,5 +65,9 @@ def _peak() -> int:
 
 if __name__ == "__main__":
     case, before = json.loads(sys.argv[1]), _peak()
-    data = jets.module(list(map(Path, case.pop("paths"))), **case) if "paths" in case else EventDataModule(**case)
+    data = (
+        jets.module(list(map(Path, case.pop("paths"))), **case)
+        if "paths" in case
+        else EventDataModule(**case)
+    )
     print(json.dumps([jets.epoch(data), before, _peak()]))

@@ -24,7 +24,11 @@ class _InWorker(IterableDataset[Any]):
 def run(folder: Path, repeats: int) -> None:
     paths, rows = jets.files(folder, 8), []
     with cores(min(2, len(CORES))):
-        for name, settings, milliseconds in (("graphs", {}, 4), ("graphs", {}, 8), ("k=16", {"edges": {"k": 16}}, 8)):
+        for name, settings, milliseconds in (
+            ("graphs", {}, 4),
+            ("graphs", {}, 8),
+            ("k=16", {"edges": {"k": 16}}, 8),
+        ):
             data, step = jets.module(paths, **settings), _launch_bound(milliseconds)
             sources = {
                 "preloaded": [data.preview()] * 400,
@@ -34,8 +38,14 @@ def run(folder: Path, repeats: int) -> None:
             }
             found = rates({key: partial(_train, each, step) for key, each in sources.items()}, repeats)
             preloaded = found.pop("preloaded")
-            rows.append([name, f"{1000 / preloaded:.1f} ms", *(f"{rate / preloaded:.2f}" for rate in found.values())])
-    table("Beside a launch-bound step", ["Batches", "Step", "Threads", "A DataLoader process", "num_workers=0"], rows)
+            rows.append(
+                [name, f"{1000 / preloaded:.1f} ms", *(f"{rate / preloaded:.2f}" for rate in found.values())]
+            )
+    table(
+        "Beside a launch-bound step",
+        ["Batches", "Step", "Threads", "A DataLoader process", "num_workers=0"],
+        rows,
+    )
 
 
 def _launch_bound(milliseconds: float) -> Callable[[Any], None]:

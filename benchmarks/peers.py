@@ -36,7 +36,10 @@ def row_loop(path: Path, events: int, k: int | None = None, shuffle: bool = True
     px, py, energy, deta, dphi = (table[name].values.to_numpy() for name in COLUMNS[:5])
     jet_pt, jet_energy = (table[name].to_numpy().repeat(np.diff(offsets)) for name in COLUMNS[5:7])
     pt = np.sqrt(px * px + py * py)
-    values = [*map(np.log, (pt, energy, pt / jet_pt, energy / jet_energy)), np.sqrt(deta * deta + dphi * dphi)]
+    values = [
+        *map(np.log, (pt, energy, pt / jet_pt, energy / jet_energy)),
+        np.sqrt(deta * deta + dphi * dphi),
+    ]
     scaled = [np.clip((v - c) * s, -5, 5) for v, (c, s) in zip(values, SCALED.values(), strict=True)]
     x, pos = (torch.from_numpy(np.stack(each, axis=1)) for each in ([*scaled, deta, dphi], [deta, dphi]))
     y, bounds = torch.tensor(table["label"].to_numpy()), offsets.tolist()
@@ -60,7 +63,9 @@ def weaver(paths: list[Path], shuffle: bool = True, **fetching: Any) -> Any:
     inputs = {name: {"length": 128, "pad_mode": "constant", "vars": each} for name, each in tensors.items()}
     labels = {"type": "custom", "value": {"y": "label"}}
     config = paths[0].parent.parent / "weaver.yaml"
-    config.write_text(yaml.safe_dump({"new_variables": variables, "inputs": inputs, "labels": labels}, sort_keys=False))
+    config.write_text(
+        yaml.safe_dump({"new_variables": variables, "inputs": inputs, "labels": labels}, sort_keys=False)
+    )
     dataset = import_module("weaver.utils.dataset").SimpleIterDataset(
         {"_": list(map(str, paths))}, str(config), for_training=shuffle, async_load=False, **fetching
     )

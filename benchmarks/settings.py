@@ -33,7 +33,8 @@ def run(folder: Path, repeats: int) -> None:
         return 400_000
 
     sides: dict[str, Any] = {
-        name: partial(epoch, jets.module(**{"paths": paths} | case)) for name, case in ({plain: {}} | cases).items()
+        name: partial(epoch, jets.module(**{"paths": paths} | case))
+        for name, case in ({plain: {}} | cases).items()
     }
     singles = jets.module(paths, batch_size=1, shuffle_buffer=10_000)
     sides["batch_size=1"] = lambda: sum(1 for _ in islice(singles.train_dataloader(), 20_000))

@@ -22,7 +22,11 @@ def run(folder: Path, repeats: int) -> None:
     nested = pa.array(images.reshape(-1))
     for size in _SHAPE[:0:-1]:
         nested = pa.ListArray.from_arrays(np.arange(0, len(nested) + 1, size, np.int32), nested)
-    columns = {"arrow.fixed_shape_tensor": extension, "nested lists": nested, "one flat list": extension.storage}
+    columns = {
+        "arrow.fixed_shape_tensor": extension,
+        "nested lists": nested,
+        "one flat list": extension.storage,
+    }
     sides: dict[str, Any] = {}
     for number, (name, column) in enumerate(columns.items()):
         path = folder / f"tensors_{number}.parquet"

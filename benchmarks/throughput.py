@@ -49,7 +49,14 @@ def run(folder: Path, repeats: int, picture: Path | None = None) -> None:
     found = rates(sides, repeats)
     rows = [[name, f"{rate:,.0f}", f"{rate / found[DECODE]:.2f}"] for name, rate in found.items()]
     table("Throughput", ["Work", "Events/s", "Share of read_row_group"], rows)
-    pairs = [(GRAPHS, PIECES), (GRAPHS, ROWS), (PADDED, WEAVER), (PADDED, WEAVER_FILES), (KNN, ROWS_KNN), (TWO, KNN)]
+    pairs = [
+        (GRAPHS, PIECES),
+        (GRAPHS, ROWS),
+        (PADDED, WEAVER),
+        (PADDED, WEAVER_FILES),
+        (KNN, ROWS_KNN),
+        (TWO, KNN),
+    ]
     rows = [[a, b, f"{found[a] / found[b]:.2f}"] for a, b in pairs if a in found and b in found]
     table("Ratios", ["Work", "Against", "Ratio"], rows)
     if picture:
@@ -66,7 +73,9 @@ def _check(paths: list[Path]) -> None:
     for name in ("x", "pos", "y", "ptr", "batch"):
         close(ours[name], theirs[name])
     if k:
-        lengths = [(b.pos[b.edge_index[0]] - b.pos[b.edge_index[1]]).norm(dim=1).sort()[0] for b in (ours, theirs)]
+        lengths = [
+            (b.pos[b.edge_index[0]] - b.pos[b.edge_index[1]]).norm(dim=1).sort()[0] for b in (ours, theirs)
+        ]
         close(*lengths)
     ours = jets.module(paths, shuffle_buffer=0, pad=_PAD).preview()
     tensors, labels, _ = next(iter(peers.weaver(paths[:1], shuffle=False, fetch_step=0.25)))

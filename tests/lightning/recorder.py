@@ -31,7 +31,8 @@ class Recorder(LightningModule):
     def validation_step(self, batch, index):
         self.net(batch.x)
         self.validated[-1] += batch.entry.tolist()
-        self.log("mean", batch.entry.double().mean(), batch_size=len(batch), sync_dist=True)
+        weight = len(batch) * self.trainer.world_size  # or Lightning rounds the mean count down
+        self.log("mean", batch.entry.double().mean(), batch_size=weight, sync_dist=True)
 
     def predict_step(self, batch, index, dataloader_idx=0):
         return {"twice": 2 * batch.entry, "node": batch.x}

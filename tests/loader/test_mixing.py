@@ -42,10 +42,11 @@ def test_a_hundred_files_are_mixed_by_their_groups_or_their_names(one_class_file
     assert distance([batch["y"].numpy() for batch in data.train_dataloader()]) < 1.25
 
 
-def test_a_resume_decodes_one_window_and_one_row_group_per_lane(tmp_path, decoded):
+@pytest.mark.parametrize("batch", [20, 61, 130, 611, 799])
+def test_a_resume_decodes_one_window_and_one_row_group_per_lane(tmp_path, decoded, batch):
     files = [write_sized(tmp_path / f"{n}.parquet", [1] * 20_000, 200) for n in range(4)]
     loader = sized_module(train=files, shuffle_buffer=2000, batch_size=100, num_workers=0).train_dataloader()
-    loader.load_state_dict(loader.state_dict() | {"epoch": 3, "batch": 611})
+    loader.load_state_dict(loader.state_dict() | {"epoch": 3, "batch": batch})
     decoded.clear()
     next(iter(loader))
     assert 2000 <= sum(decoded) <= 2000 + 200 * len(loader._schedule().lanes)

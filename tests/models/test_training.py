@@ -33,12 +33,11 @@ def test_every_network_learns_classes(network, target):
 def test_a_float_target_is_regressed():
     data = module(SIZES, event={"y": ["cos(direction)", "sin(direction)"]})
     model, run = fitted(data, "deepsets", max_epochs=4)
+    loss = run.callback_metrics["val_loss"].item()
     predicted = torch.cat([out["prediction"] for out in run.predict(model, data)])
     y = torch.cat([batch.y for batch in data.val_dataloader()])
-    assert run.callback_metrics["val_loss"].item() == pytest.approx(
-        (predicted - y).square().mean().item(), 1e-4
-    )
-    assert run.callback_metrics["val_loss"] < 0.1 * y.var(0).mean()
+    assert loss == pytest.approx((predicted - y).square().mean().item(), 1e-4)
+    assert loss < 0.1 * y.var(0).mean()
 
 
 @pytest.mark.parametrize("nodes", [None, {"x": "b"}], ids=["flat table", "beside a sequence"])

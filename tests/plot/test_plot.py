@@ -28,12 +28,22 @@ def test_an_event_shows_its_real_nodes_and_edges_in_every_layout(pad):
         assert [tuple(point) for point in dots.get_offsets().tolist()] == points
         assert dots.get_array().tolist() == EVENTS[8 + index]["kind"]
         pairs = edge_index(points, points, k=2).T.tolist()
-        assert [each.tolist() for each in lines.get_segments()] == [[[*points[a]], [*points[b]]] for a, b in pairs]
+        assert [each.tolist() for each in lines.get_segments()] == [
+            [[*points[a]], [*points[b]]] for a, b in pairs
+        ]
 
 
 @pytest.mark.parametrize("make", [to_graphs, to_padded])
 def test_edges_between_collections_join_their_own_points(make):
-    event = {"label": 0, "mass": 1, "id": 0, "e": [1, 2, 3], "u": [0, 1, 5], "v": [0, 0, 1], "kind": [0, 0, 1]}
+    event = {
+        "label": 0,
+        "mass": 1,
+        "id": 0,
+        "e": [1, 2, 3],
+        "u": [0, 1, 5],
+        "v": [0, 0, 1],
+        "kind": [0, 0, 1],
+    }
     nodes = {name: {"pos": ["u", "v"], "cut": f"kind == {kind}"} for kind, name in enumerate(["jet", "$mu^"])}
     batch = make(as_awkward([event]), nodes, edges={"near": {"k": 1, "source": "jet", "target": "$mu^"}})
     ax = plot.event(batch, channels_first=False).axes[0]
@@ -64,9 +74,15 @@ def test_features_have_a_normalised_histogram_for_each_class(by):
     assert [ax.get_xlabel() for ax in panels] == nodes["x"]
     assert len(panels[0].patches) == 3
     for label, steps in enumerate(panels[0].patches):
-        pairs = [(e, v["label"] if by == "label" else k) for v in EVENTS for e, k in zip(v["e"], v["kind"], strict=True)]
+        pairs = [
+            (e, v["label"] if by == "label" else k)
+            for v in EVENTS
+            for e, k in zip(v["e"], v["kind"], strict=True)
+        ]
         heights, edges, _ = steps.get_data()
-        np.testing.assert_allclose(heights, np.histogram([e for e, c in pairs if c == label], edges, density=True)[0])
+        np.testing.assert_allclose(
+            heights, np.histogram([e for e, c in pairs if c == label], edges, density=True)[0]
+        )
 
 
 def test_a_flat_table_with_a_float_target_has_one_histogram():
@@ -77,10 +93,14 @@ def test_a_flat_table_with_a_float_target_has_one_histogram():
 @pytest.mark.parametrize("row_group_size", [None, 100])
 def test_a_sample_of_sorted_files_has_every_class_and_stands_for_all(tmp_path, monkeypatch, row_group_size):
     monkeypatch.setattr(_distributions, "_SAMPLE_BYTES", 20_000)
-    files = [write_sized(tmp_path / f"{n}.parquet", [n + 1] * 4000, row_group_size, label=n) for n in range(3)]
+    files = [
+        write_sized(tmp_path / f"{n}.parquet", [n + 1] * 4000, row_group_size, label=n) for n in range(3)
+    ]
     data = sized_module(train=files)
     assert len(plot.features(data).axes[0].patches) == 3
-    assert plot.sizes(data).axes[0].patches[0].get_data().values == pytest.approx([0, 4000, 4000, 4000], rel=0.15)
+    assert plot.sizes(data).axes[0].patches[0].get_data().values == pytest.approx(
+        [0, 4000, 4000, 4000], rel=0.15
+    )
 
 
 @pytest.mark.parametrize("more", [{"nodes": {"x": "e", "limit": 4}}, {"pad": {"length": 4}}])

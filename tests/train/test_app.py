@@ -172,7 +172,7 @@ def test_a_finished_run_can_be_given_more_epochs(train, toy):
     assert not torch.equal(checkpoint()["state_dict"]["output.bias"], first["state_dict"]["output.bias"])
 
 
-@pytest.mark.parametrize("mode", [[], ["--multirun", "hydra.sweep.dir=sweep"]], ids=["run", "sweep"])
+@pytest.mark.parametrize("mode", [[], ["hydra.sweep.dir=sweep", "--multirun"]], ids=["run", "sweep"])
 def test_credentials_reach_the_file_system_and_nothing_that_is_saved(train, toy, monkeypatch, mode):
     seen, original = {}, LocalFileSystem.__init__
     monkeypatch.setattr(LocalFileSystem, "cachable", False)

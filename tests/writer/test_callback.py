@@ -83,7 +83,7 @@ def test_an_output_is_per_node_only_if_it_is_declared(tmp_path):
 
     rows = predict(data, outputs, tmp_path / "out.parquet", per_node={"each": "b"})
     assert (rows.whole.to_list(), rows.each.to_list()) == ([1, 2], [[], [3, 4]])
-    with pytest.raises(ValueError, match="give {output: collection}"):
+    with pytest.raises(ValueError, match=r"give {output: collection}"):
         predict(data, outputs, tmp_path / "other.parquet", per_node=["each"])
 
 

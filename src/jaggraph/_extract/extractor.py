@@ -34,6 +34,7 @@ class Extractor:
     Attributes:
         paths: The columns that a batch needs.
         anchors: For each collection, the list column that gives its nodes.
+        empty: The chunk of no events.
         blank: The flat of no events, which has every array's type and shape.
     """
 
@@ -43,7 +44,7 @@ class Extractor:
         self.paths = declare(reader, recipe.formulas())
         for name in recipe.constants.intersection(leaf.name for leaf in reader.source.leaves()):
             raise DataError(f'"{name}" is both a column and a constant. Write col("{name}") or np.{name}.')
-        empty = replace(reader.empty(), group=group)
+        self.empty = empty = replace(reader.empty(), group=group)
         self.anchors = {name: self._anchor(nodes, empty) for name, nodes in recipe.nodes.items()}
         self.blank = self.extract(self.select(empty), Fitted())
         if recipe.weighting:
@@ -104,17 +105,18 @@ class Extractor:
         """What each event counts for under a node budget: its nodes in all collections, and at least 1."""
         evaluator, total = self.evaluator(chunk), np.zeros(len(chunk.entry), np.int64)
         for name, nodes in self.recipe.nodes.items():
-            counts = np.diff(after_cut(evaluator, nodes, self._stored(chunk, name)).offsets)
+            counts = np.diff(after_cut(evaluator, nodes, self.stored(chunk, name)).offsets)
             total += counts if nodes.limit is None else np.minimum(counts, nodes.limit)
         return np.maximum(total, 1)
 
-    def _stored(self, chunk: Chunk, name: str) -> Array:
+    def stored(self, chunk: Chunk, name: str) -> Array:
+        """A collection's offsets in the file."""
         offsets = chunk.columns[self.anchors[name]].offsets
         assert offsets is not None
         return offsets
 
     def kept(self, evaluator: Evaluator, name: str, salt: int = 0) -> Kept:
-        return kept_nodes(evaluator, self.recipe.nodes[name], self._stored(evaluator.chunk, name), salt)
+        return kept_nodes(evaluator, self.recipe.nodes[name], self.stored(evaluator.chunk, name), salt)
 
     def node_array(
         self, evaluator: Evaluator, name: str, tensor: str, kept: Kept, missing: Missing, scale: Scale | None
@@ -128,7 +130,7 @@ class Extractor:
         evaluator = self.evaluator(chunk)
         for name, nodes in self.recipe.nodes.items():
             for formula in nodes.formulas():
-                evaluator.per_node(formula, self._stored(chunk, name), tensor=True)
+                evaluator.per_node(formula, self.stored(chunk, name), tensor=True)
         for formula in (formula for output in self.recipe.event.values() for formula in output.formulas):
             evaluator.per_event(formula, tensor=True)
 

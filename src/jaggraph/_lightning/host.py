@@ -59,7 +59,7 @@ class TrainerHost:
         loop: Any = self.trainer.fit_loop
         done = loop.epoch_loop.batch_progress.current.ready if loop.restarting else 0
         ended = done and done >= self.trainer.num_training_batches
-        epoch = 0 if self.trainer.overfit_batches else loop.epoch_progress.current.processed
+        epoch = 0 if loop.trainer.overfit_batches else loop.epoch_progress.current.processed
         return epoch, 2**62 if ended else done
 
     def device(self) -> torch.device | None:

@@ -50,5 +50,6 @@ def _pieces(
     firsts = offsets_of(schedule.index.units[groups])
     for place in range(int(np.searchsorted(firsts, wanted.start, "right")) - 1, len(groups)):
         first = int(firsts[place])
-        for piece in preparer.pieces(int(groups[place]), wanted.start - first, wanted.turn, stop):
+        until = wanted.stop - first if wanted.start else 0
+        for piece in preparer.pieces(int(groups[place]), wanted.start - first, until, wanted.turn, stop):
             yield piece, first

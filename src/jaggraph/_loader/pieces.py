@@ -1,6 +1,7 @@
 """Row groups as pieces that are ready to batch, checked against the index."""
 
-from collections.abc import Generator, Iterator
+import math
+from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import closing
 from threading import Event
@@ -32,20 +33,28 @@ class Preparer:
         self.schedule, self.fitted = schedule, fitted
         self._kept: dict[int, list[Piece]] = {}
 
-    def pieces(self, number: int, skip: int, turn: int, stop: Event) -> Iterator[Piece]:
-        """Row group `number` in pass `turn`. Pieces that end before unit `skip` may be left out."""
-        if not self.schedule.retained[number]:
-            return self._read(number, skip, turn, stop)
-        if number not in self._kept:
-            self._kept[number] = list(self._read(number, -1, turn, stop))
-        return iter(self._kept[number])
+    def pieces(self, number: int, skip: int, until: int, turn: int, stop: Event) -> Iterator[Piece]:
+        """Row group `number` in pass `turn`. Pieces that end before unit `skip` may be left out.
 
-    def _read(self, number: int, skip: int, turn: int, stop: Event) -> Generator[Piece, None, None]:
+        If unit `until` is inside it, a piece ends about there, so that a resume decodes no more than it must.
+        """
+        schedule = self.schedule
+        rows, total = int(schedule.piece_rows[number]), int(schedule.split.source.rows[number])
+        if schedule.retained[number]:
+            if number not in self._kept:
+                self._kept[number] = list(self._read(number, rows, -1, turn, stop))
+            return iter(self._kept[number])
+        if 0 < until < schedule.index.units[number]:
+            needed = max(until * total // int(schedule.index.units[number]), total // 64, 1)
+            rows = math.ceil(needed / math.ceil(needed / rows))
+        return self._read(number, rows, skip, turn, stop)
+
+    def _read(self, number: int, rows: int, skip: int, turn: int, stop: Event) -> Iterator[Piece]:
         schedule = self.schedule
         split, index, budget = schedule.split, schedule.index, schedule.mixer.budget
         training, extractor = split.name == "train", split.extractor
         salt = derived(schedule.mixer.seed, NODES, turn) if training else 0
-        rows, hold = int(schedule.piece_rows[number]), len(schedule.lanes) <= MOST_LANES
+        hold = len(schedule.lanes) <= MOST_LANES
         fill, events, units = int(index.carry[number]), 0, 0
         with closing(split.chunks(number, extractor.paths, rows, stop, hold)) as chunks:
             for chunk in chunks:

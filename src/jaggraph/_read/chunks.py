@@ -135,15 +135,14 @@ class ChunkReader:
 def to_awkward(arrays: dict[str, Any]) -> Any:
     """Arrow columns as awkward events, with option types only where there are nulls."""
 
-    def required(layout: Any, continuation: Callable[[], Any], **_: Any) -> Any:
+    def usual(layout: Any, continuation: Callable[[], Any], **_: Any) -> Any:
         layout = continuation()
-        return (
-            layout.project()
-            if layout.is_option and not layout.mask_as_bool(valid_when=False).any()
-            else layout
-        )
+        if layout.is_option and not layout.mask_as_bool(valid_when=False).any():
+            layout = layout.project()
+        # Several of awkward's functions, such as `sort`, fail on Arrow's 32-bit offsets.
+        return layout.to_ListOffsetArray64(False) if layout.is_list and not layout.is_regular else layout
 
-    return ak.Array({name: ak.transform(required, ak.from_arrow(array)) for name, array in arrays.items()})
+    return ak.Array({name: ak.transform(usual, ak.from_arrow(array)) for name, array in arrays.items()})
 
 
 def _sharing_offsets(column: Column, chunk: Chunk) -> Column:

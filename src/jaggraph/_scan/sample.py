@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
+from itertools import islice
 from typing import TypeVar
 
 import numpy as np
 
-from jaggraph._order.hashing import SAMPLE, generator
+from jaggraph._order.hashing import SAMPLE, derived, generator, scrambled
 from jaggraph._read.column import Array, Chunk
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import with_progress
@@ -15,7 +16,7 @@ from jaggraph._spec.expression import Path
 R = TypeVar("R")
 SAMPLE_BYTES = 1 << 30
 _MOST_GROUPS = 512
-# The start of a row group that is sorted inside is no sample of it, so a few are read to their ends.
+# The start of a sorted row group is no sample of it, so a few are read to their ends and thinned.
 _FEW_GROUPS = 8
 
 
@@ -37,8 +38,15 @@ def sampled(
     if sizes.sum() > budget and len(source) > _MOST_GROUPS:
         numbers = _spread(source.part, generator(seed, SAMPLE))
     fraction = 1.0 if len(source) <= _FEW_GROUPS else min(budget / sizes[numbers].sum(), 1.0)
+    stride = max(int(sizes[numbers].sum() * fraction // budget), 1)
+    salt = derived(seed, SAMPLE, 1) >> 2
     file_rows = np.bincount(source.part, source.rows)
     chosen_rows = np.bincount(source.part[numbers], source.rows[numbers])
+
+    def thinned(chunk: Chunk) -> Chunk:
+        return (
+            chunk if stride == 1 else split.extractor.only(chunk, scrambled(chunk.entry + salt) % stride == 0)
+        )
 
     def read(number: int) -> list[tuple[R, float, int]]:
         wanted = int(np.ceil(source.rows[number] * fraction))
@@ -46,8 +54,8 @@ def sampled(
         rows, part = -(-wanted // count), source.part[number]
         scale = file_rows[part] / chosen_rows[part] * max(source.rows[number] / (rows * count), 1)
         with closing(split.chunks(number, paths, rows)) as chunks:
-            taken = (chunk for _, chunk in zip(range(count), chunks, strict=False) if len(chunk.entry))
-            return [(function(chunk), float(scale), int(source.group[number])) for chunk in taken]
+            taken = (chunk for chunk in map(thinned, islice(chunks, count)) if len(chunk.entry))
+            return [(function(chunk), float(scale * stride), int(source.group[number])) for chunk in taken]
 
     for results in with_progress(read, numbers.tolist(), workers, label):
         yield from results

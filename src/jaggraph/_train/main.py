@@ -1,5 +1,6 @@
 """The entry point of `jaggraph-train`."""
 
+import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -37,6 +38,7 @@ def _launch(arguments: list[str]) -> None:
 
         from jaggraph._train.stages import run
 
+        logging.getLogger("lightning").propagate = False  # or Hydra prints each of its lines again
         # Lightning starts the other ranks from sys.argv, and they need what the user typed.
         with (
             _arguments(arguments),

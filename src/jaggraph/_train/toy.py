@@ -36,9 +36,9 @@ def _jets(label: int, prongs: int) -> ak.Array:
     size = _JETS_PER_CLASS
     counts = 5 + rng.poisson(rng.gamma(8, 3, size))
     jet = np.repeat(np.arange(size), counts)
-    axes = rng.normal(0, 0.1, (size, prongs, 2))
+    axes = rng.normal(0, 0.17, (size, prongs, 2))
     axes -= axes.mean(axis=1, keepdims=True)
-    spread = rng.lognormal(np.log(0.1 if prongs == 1 else 0.07), 0.35, size)
+    spread = rng.lognormal(np.log(0.1 if prongs == 1 else 0.06), 0.35, size)
     prong = rng.integers(prongs, size=len(jet))
     deta, dphi = (axes[jet, prong] + rng.normal(size=(len(jet), 2)) * spread[jet, None]).T
     shares = rng.exponential(size=len(jet)) ** 2 + 1e-3

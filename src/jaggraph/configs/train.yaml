@@ -4,6 +4,7 @@ defaults:
   - model: edgeconv
   - data: jets
   - trainer: default
+  - override hydra/job_logging: none
 
 stage: fit # fit, validate, test or predict
 ckpt_path: null # a checkpoint, or "last" for that of the run folder

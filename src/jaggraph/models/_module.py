@@ -185,7 +185,9 @@ class EventModel(LightningModule):
     def _evaluate(self, batch: Any, stage: str) -> None:
         # Ranks may have different numbers of batches, so nothing is synchronised before the epoch ends.
         loss = self._loss(batch, record=True)
-        self.log(f"{stage}_loss", loss, on_epoch=True, sync_dist=True, batch_size=count_events(batch))
+        # Lightning rounds down the ranks' mean count of events. A multiple of the world size divides exactly.
+        weight = count_events(batch) * self.trainer.world_size
+        self.log(f"{stage}_loss", loss, on_epoch=True, sync_dist=True, batch_size=weight)
 
     def _log_results(self, stage: str) -> None:
         for name, value in self.task.results().items():

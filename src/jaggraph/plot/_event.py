@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
 from jaggraph._errors import did_you_mean
@@ -40,7 +41,9 @@ def event(
     if not -size <= index < size:
         raise ValueError(f"index={index}, but the batch has {size} events")
     index %= size
-    nodes, edges = _dense(batch, index, channels_first) if isinstance(batch, Mapping) else _graph(batch[index])
+    nodes, edges = (
+        _dense(batch, index, channels_first) if isinstance(batch, Mapping) else _graph(batch[index])
+    )
     places = {name: found for name, each in nodes.items() if (found := _place(each, axes)) is not None}
     if not places:
         raise ValueError("the batch has no nodes with pos or x to draw")
@@ -50,7 +53,7 @@ def event(
         if source in places and target in places:
             ends = np.stack([places[source][0][first], places[target][0][second]], axis=1)
             ax.add_collection(LineCollection(list(ends), colors="0.5", linewidths=0.6, alpha=0.5, zorder=1))
-    norm, coloured = plt.Normalize(), None
+    norm, coloured = Normalize(), None
     norm.autoscale(np.ma.masked_invalid(np.concatenate([[np.nan], *shades.values()])))
     for (name, (points, labels)), marker in zip(places.items(), cycle("o^sDv")):
         shade: dict[str, Any] = {"c": shades[name], "norm": norm} if name in shades else {}
@@ -100,7 +103,12 @@ def _dense(batch: Mapping[str, Any], index: int, channels_first: bool | None) ->
                 edges.append((key.removeprefix("neighbors")[1:] or name, name, pairs))
             elif own.ndim == 2 and own.shape[1] == length and (channels_first or len(own) != length):
                 nodes[name][key] = _table(own.T[:count])
-            elif own.shape == (length, length) and channels_first is None and length > 1 and key in ("pos", "x"):
+            elif (
+                own.shape == (length, length)
+                and channels_first is None
+                and length > 1
+                and key in ("pos", "x")
+            ):
                 raise ValueError(f"{key} is {length} by {length}. Pass channels_first=True or False.")
             elif own.shape[:1] == (length,):
                 nodes[name][key] = _table(own[:count])

@@ -58,8 +58,11 @@ def weaver(paths: list[Path], shuffle: bool = True, **fetching: Any) -> Any:
     variables = {"pt": "np.sqrt(part_px * part_px + part_py * part_py)", "real": "ak.ones_like(part_energy)"}
     variables |= {f"x{number}": f"np.{value}" for number, value in enumerate(SCALED)}
     variables["x4"] = "np.sqrt(part_deta * part_deta + part_dphi * part_dphi)"
-    x = [*([f"x{number}", *scaling] for number, scaling in enumerate(SCALED.values())), *POS]
-    tensors = {"x": x, "pos": POS, "mask": ["real"]}
+    # Its padding fails on a stored column of which only a range is fetched, so those are copied.
+    pos = {f"{name}_copy": f"{name} * 1" for name in POS}
+    variables |= pos
+    x = [*([f"x{number}", *scaling] for number, scaling in enumerate(SCALED.values())), *pos]
+    tensors = {"x": x, "pos": list(pos), "mask": ["real"]}
     inputs = {name: {"length": 128, "pad_mode": "constant", "vars": each} for name, each in tensors.items()}
     labels = {"type": "custom", "value": {"y": "label"}}
     config = paths[0].parent.parent / "weaver.yaml"

@@ -13,10 +13,23 @@ def kernel(function: Function) -> Function:
 
     Numba notices changes only to a kernel's own file, so kernels never call into another one.
     """
+    return _compiled(function, nogil=True)
+
+
+def brief(function: Function) -> Function:
+    """A kernel of a few microseconds, which keeps the GIL.
+
+    Each time a worker takes the GIL back, a busy training loop stalls for tens of microseconds. NumPy gives
+    it up in any operation on over 500 values, so the small steps of a batch are written as such kernels.
+    """
+    return _compiled(function, nogil=False)
+
+
+def _compiled(function: Function, nogil: bool) -> Function:
     try:
-        return cast(Function, numba.njit(function, nogil=True, cache=True))
+        return cast(Function, numba.njit(function, nogil=nogil, cache=True))
     except RuntimeError:  # No folder is writable, as in a read-only container.
-        return cast(Function, numba.njit(function, nogil=True))
+        return cast(Function, numba.njit(function, nogil=nogil))
 
 
 def inline(function: Function) -> Function:

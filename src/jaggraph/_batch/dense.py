@@ -7,7 +7,7 @@ import torch
 
 from jaggraph._extract.copying import address, as_bytes, pad_rows, row_bytes
 from jaggraph._extract.flat import Flat, Ragged
-from jaggraph._jit import kernel
+from jaggraph._jit import brief, kernel
 from jaggraph._read.column import Array
 from jaggraph._spec.recipe import NodeRecipe, Recipe
 from jaggraph._spec.settings import Pad
@@ -22,8 +22,8 @@ def to_dense(flat: Flat, recipe: Recipe) -> dict[str, Any]:
 
 
 def _padded(nodes: Ragged, recipe: NodeRecipe, pad: Pad) -> dict[str, Any]:
-    lengths = nodes.offsets[1:] - nodes.offsets[:-1]
-    length, wrap, arrays = pad.length or int(lengths.max(initial=0)), pad.mode == "wrap", {}
+    mask, lengths = _mask(nodes.offsets, pad.length or 0)
+    length, wrap, arrays = mask.shape[1], pad.mode == "wrap", {}
     for name, array in nodes.arrays.items():
         value = _filling(pad, name, array.dtype)
         if pad.channels_first and recipe.outputs[name].matrix:
@@ -33,7 +33,7 @@ def _padded(nodes: Ragged, recipe: NodeRecipe, pad: Pad) -> dict[str, Any]:
             arrays[name] = np.empty((len(lengths), length, *array.shape[1:]), array.dtype)
             filler = as_bytes(np.full(arrays[name].shape[1:], value))
             pad_rows(address(array), nodes.offsets, row_bytes(array), filler, wrap, as_bytes(arrays[name]))
-    arrays |= {"mask": _mask(lengths, length), "lengths": lengths}
+    arrays |= {"mask": mask, "lengths": lengths}
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
@@ -48,12 +48,17 @@ def _filling(pad: Pad, name: str, dtype: Any) -> Any:
     return dtype.type(value)
 
 
-@kernel
-def _mask(lengths: Array, length: int) -> Array:
-    mask = np.zeros((len(lengths), length), np.bool_)
+@brief
+def _mask(offsets: Array, length: int) -> tuple[Array, Array]:
+    """`mask` and `lengths`. A `length` of 0 stands for the longest event's."""
+    lengths, longest = np.empty(len(offsets) - 1, np.int64), 0
+    for event in range(len(lengths)):
+        lengths[event] = offsets[event + 1] - offsets[event]
+        longest = max(longest, lengths[event])
+    mask = np.zeros((len(lengths), length or longest), np.bool_)
     for event in range(len(lengths)):
         mask[event, : lengths[event]] = True
-    return mask
+    return mask, lengths
 
 
 @kernel

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
 
 from jaggraph._extract.flat import Flat, Key
-from jaggraph._jit import kernel
+from jaggraph._jit import brief
 from jaggraph._read.column import Array
 
 # Calling `Batch` works out this class anew each time, which costs more than the rest of a small batch.
@@ -19,7 +19,7 @@ def to_graph(flat: Flat, named: bool) -> Any:
     """The nodes and event tensors of a batch, which shares the flat's memory."""
     batch = type.__call__(_CLASSES[named])
     size = len(flat)
-    zeros, each = torch.from_numpy(np.zeros(size, np.int64)), torch.from_numpy(np.arange(size + 1))
+    zeros, each = map(torch.from_numpy, _event_tables(size))
     slices: dict[Any, Any] = {}
     increments: dict[Any, Any] = {}
     for name, nodes in flat.nodes.items():
@@ -27,9 +27,9 @@ def to_graph(flat: Flat, named: bool) -> Any:
         store._mapping.update((key, torch.from_numpy(array)) for key, array in nodes.arrays.items())
         if "x" not in nodes.arrays and "pos" not in nodes.arrays:
             store._num_nodes, store.num_nodes = np.diff(nodes.offsets).tolist(), int(nodes.offsets[-1])
-        ptr, owners = torch.from_numpy(nodes.offsets), torch.from_numpy(_owners(nodes.offsets))
-        store._mapping.update(batch=owners, ptr=torch.from_numpy(nodes.offsets.copy()))
-        for table, value in ((slices, ptr), (increments, zeros)):
+        owners, ptr = map(torch.from_numpy, _owners(nodes.offsets))
+        store._mapping.update(batch=owners, ptr=ptr)
+        for table, value in ((slices, torch.from_numpy(nodes.offsets)), (increments, zeros)):
             (table.setdefault(name, {}) if named else table).update(dict.fromkeys(nodes.arrays, value))
     store = batch._global_store if named else batch._store
     for name, array in flat.event.items():
@@ -43,18 +43,29 @@ def set_edges(
 ) -> None:
     """Puts in `edge_index` and `edge_attr`, given the offsets of the edges and of their two ends."""
     store, slices, increments = batch, batch._slice_dict, batch._inc_dict
-    shift = ends[0][:-1].copy()
+    shift, zeros = _edge_tables(ends[0])
     if key is not None:
         store, slices, increments = batch[key], slices.setdefault(key, {}), increments.setdefault(key, {})
         shift = np.stack([end[:-1] for end in ends], axis=1)[:, :, None]
     for name, tensor in tensors.items():
         store[name], slices[name] = tensor, torch.from_numpy(offsets)
-        increments[name] = torch.from_numpy(shift if name == "edge_index" else np.zeros(len(shift), np.int64))
+        increments[name] = torch.from_numpy(shift if name == "edge_index" else zeros)
 
 
-@kernel
-def _owners(offsets: Array) -> Array:
+@brief
+def _event_tables(size: int) -> tuple[Array, Array]:
+    return np.zeros(size, np.int64), np.arange(size + 1)
+
+
+@brief
+def _edge_tables(offsets: Array) -> tuple[Array, Array]:
+    return offsets[:-1].copy(), np.zeros(len(offsets) - 1, np.int64)
+
+
+@brief
+def _owners(offsets: Array) -> tuple[Array, Array]:
+    """`batch`, and a `ptr` of its own."""
     owners = np.empty(offsets[-1], np.int64)
     for event in range(len(offsets) - 1):
         owners[offsets[event] : offsets[event + 1]] = event
-    return owners
+    return owners, offsets.copy()

@@ -18,6 +18,7 @@ from jaggraph._spec.options import DEFAULT_BATCH, Options
 BUFFER_EVENTS = 100_000
 BUFFER_BYTES = 256 << 20
 _FEWEST_ROWS = 1024  # below this, the fixed cost of a piece shows
+_JOB_EVENTS, _JOB_BATCHES = 2048, 32
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def make_schedule(
         bucketed=bucketed,
         piece_rows=np.minimum(split.piece_rows(paths), rows),
         retained=_retained(split, index, sources, buffer),
-        job_batches=max(min(256, window // 16) * units // (batch * events), 1),
+        job_batches=max(min(min(_JOB_EVENTS, window // 16) * units // (batch * events), _JOB_BATCHES), 1),
         terms={
             "the files": split.describe(),
             "the world size": world,

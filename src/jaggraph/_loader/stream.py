@@ -38,7 +38,7 @@ class Stream:
         readers, mixer = Workers(workers, "read"), Workers(min(workers, 1), "mix")
         builders, left = Workers(workers, "build"), self._schedule.plan.steps - start
         windows = mixer.map(partial(self._load, readers), self._schedule.plan.windows(epoch, start), 1)
-        built = builders.map(partial(_build, finish), self._jobs(windows, start), 2 * workers + 2)
+        built = builders.map(partial(_build, finish), self._jobs(windows, start), workers + 1)
         last = []
         try:
             for batch in chain.from_iterable(built):
@@ -100,4 +100,4 @@ class Stream:
 
 def _build(finish: Finish, job: tuple[Pool, list[Array], int]) -> list[Any]:
     pool, batches, first = job
-    return [finish(pool.take(events), step) for step, events in enumerate(batches, first)]
+    return [finish(flat, step) for step, flat in enumerate(pool.take(batches), first)]

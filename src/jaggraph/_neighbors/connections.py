@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from jaggraph._neighbors.attributes import as_matrix, edge_attributes
@@ -40,12 +41,18 @@ def connect(
     """
     if undirected and source is not None:
         raise ValueError("edges between two collections cannot be undirected")
-    pos = as_matrix(pos).detach().float()
+    pos = _plain(pos)
     if source is not None:
-        source = as_matrix(source[0]).detach().float(), source[1]
+        source = _plain(source[0]), source[1]
     index, edge_ptr = find(plan(pos, ptr, k=k, radius=radius, loop=loop, period=period, source=source))
     # Distance is symmetric, so only a limit on the degree can leave an edge without its reverse.
     if undirected and k is not None:
         index, edge_ptr = symmetrize(index, edge_ptr)
     values = edge_attributes(index, pos, source[0] if source else None, attr, period) if attr else None
     return Connections(index, edge_ptr, values)
+
+
+def _plain(pos: Tensor) -> Tensor:
+    """Float32 `[N, D]` with no gradient. Even a torch call that does nothing hands over the GIL."""
+    pos = as_matrix(pos)
+    return pos.detach().float() if pos.requires_grad or pos.dtype != torch.float32 else pos

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from jaggraph._jit import kernel
+from jaggraph._jit import brief, kernel
 from jaggraph._neighbors import small, tree
 from jaggraph._neighbors.metric import Integers, folded_array
 from jaggraph._neighbors.search import Search
@@ -16,9 +16,7 @@ def find(search: Search) -> tuple[Tensor, Integers]:
     pos = folded_array(search.pos, search.period)
     source = pos if search.same else folded_array(search.source, search.period)
     limit = np.inf if search.limit is None else search.limit
-    busy, large = search.degree > 0, _suits_tree(search)
-    small_events, large_events = np.flatnonzero(busy & ~large), np.flatnonzero(busy & large)
-    degree = search.degree.repeat(np.diff(search.ptr))
+    small_events, large_events, degree = _share_out(search.ptr, search.degree, _suits_tree(search))
 
     def run(starts: Integers, neighbors: Integers) -> None:
         points, output = (pos, search.ptr, source, search.source_ptr), (degree, starts, neighbors)
@@ -29,10 +27,10 @@ def find(search: Search) -> tuple[Tensor, Integers]:
 
     if search.limit is not None:
         run(np.empty(0, np.int64), np.empty(0, np.int64))
-    index = np.empty((2, degree.sum() + search.loop * len(degree)), np.int64)
+    index = np.empty((2, _total(degree) + search.loop * len(degree)), np.int64)
     starts = _lay_out(degree, search.loop, index)
     run(starts, index[0])
-    return torch.from_numpy(index), starts[search.ptr] - search.loop
+    return torch.from_numpy(index), _edge_offsets(starts, search.ptr, search.loop)
 
 
 def _suits_tree(search: Search) -> NDArray[np.bool_]:
@@ -41,9 +39,46 @@ def _suits_tree(search: Search) -> NDArray[np.bool_]:
         return np.ones(len(search.degree), bool)
     # A tree prunes less with every further column, and a few centres do not pay for building it.
     size = 256 << min(max(search.pos.shape[1], 3), 22)
-    large = (np.diff(search.source_ptr) > size) & (np.diff(search.ptr) > 64)
     # Selecting by blocks costs candidates times degree, where the tree's heap costs a logarithm.
-    return large | (search.degree > 2048) if search.limit is None else large
+    most = 2048 if search.limit is None else len(search.source)
+    return _exceeding(search.ptr, search.source_ptr, search.degree, 64, size, most)
+
+
+@brief
+def _exceeding(
+    ptr: Integers, source_ptr: Integers, degree: Integers, centres: int, candidates: int, most: int
+) -> NDArray[np.bool_]:
+    large = np.empty(len(degree), np.bool_)
+    for event in range(len(degree)):
+        wide = ptr[event + 1] - ptr[event] > centres and source_ptr[event + 1] - source_ptr[event] > candidates
+        large[event] = wide or degree[event] > most
+    return large
+
+
+@brief
+def _share_out(ptr: Integers, degree: Integers, large: NDArray[np.bool_]) -> tuple[Integers, Integers, Integers]:
+    """The small and the large events that have edges, and each node's degree."""
+    events, counts = np.empty((2, len(degree)), np.int64), np.zeros(2, np.int64)
+    each = np.empty(ptr[-1], np.int64)
+    for event in range(len(degree)):
+        each[ptr[event] : ptr[event + 1]] = degree[event]
+        kind = int(large[event])
+        events[kind, counts[kind]] = event
+        counts[kind] += degree[event] > 0
+    return events[0, : counts[0]], events[1, : counts[1]], each
+
+
+@brief
+def _total(degree: Integers) -> int:
+    return int(degree.sum())
+
+
+@brief
+def _edge_offsets(starts: Integers, ptr: Integers, loop: bool) -> Integers:
+    offsets = np.empty(len(ptr), np.int64)
+    for event in range(len(ptr)):
+        offsets[event] = starts[ptr[event]] - loop
+    return offsets
 
 
 @kernel

@@ -68,7 +68,7 @@ def squared_limit(radius: float, pos: Tensor) -> float:
 
 def folded_array(pos: Tensor, period: Floats) -> Floats:
     """CPU positions `[N, D]` after step 1, contiguous. They are copied only if they have to be."""
-    values: Floats = np.ascontiguousarray(pos.numpy(force=True))
+    values: Floats = np.ascontiguousarray(pos.numpy(force=pos.requires_grad or pos.is_neg()))
     periodic = np.flatnonzero(period < np.inf)
     if len(periodic):
         values = values.copy()

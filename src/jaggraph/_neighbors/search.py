@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from jaggraph._jit import brief
 from jaggraph._neighbors.metric import Floats, Integers, Period, periods, squared_limit
 
 
@@ -48,21 +49,35 @@ def plan(
             f"the source has {others.shape[1]} coordinates and {len(others_ptr) - 1} events, "
             f"but the target has {pos.shape[1]} and {len(ptr) - 1}"
         )
-    degree = np.maximum(others_ptr[1:] - others_ptr[:-1] - same, 0)
-    if k is not None:
-        degree = np.minimum(degree, min(k - loop, len(others)))
+    degree = _degrees(others_ptr, same, len(others) if k is None else int(min(k - loop, len(others))))
     limit = None if radius is None else squared_limit(radius, pos)
     return Search(pos, ptr, others, others_ptr, same, loop, degree, limit, periods(period, pos))
 
 
 def _checked(ptr: Integers, pos: Tensor) -> Integers:
     """The kernels check no bounds, so the offsets must be right."""
-    ptr = np.array(ptr, np.int64)
+    ptr, rising = _copied(np.require(ptr, np.int64, "CW"))
     if ptr[0] != 0 or ptr[-1] != len(pos):
         raise ValueError(f"ptr must run from 0 to the {len(pos)} nodes, but runs from {ptr[0]} to {ptr[-1]}")
-    if (ptr[1:] < ptr[:-1]).any():
+    if not rising:
         raise ValueError("ptr must not decrease")
     return ptr
+
+
+@brief
+def _copied(ptr: Integers) -> tuple[Integers, bool]:
+    rising = True
+    for event in range(len(ptr) - 1):
+        rising &= ptr[event] <= ptr[event + 1]
+    return ptr.copy(), rising
+
+
+@brief
+def _degrees(ptr: Integers, same: bool, most: int) -> Integers:
+    degree = np.empty(len(ptr) - 1, np.int64)
+    for event in range(len(degree)):
+        degree[event] = min(max(ptr[event + 1] - ptr[event] - same, 0), most)
+    return degree
 
 
 def offsets(counts: Integers) -> Integers:

@@ -13,6 +13,7 @@ from jaggraph._read.schema import Leaf, is_list
 
 Level = tuple[Array, Array | None]  # a list level's offsets, and which of its lists are null
 _TEXT = np.dtypes.StringDType()
+_PLAIN = {pa.from_numpy_dtype(np.dtype(code)): np.dtype(code) for code in ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"]}
 DTYPES: dict[str, Any] = {"bool": bool, "int": np.int64, "time": np.int64, "text": _TEXT}
 
 
@@ -28,12 +29,12 @@ def descend(array: Any, leaf: Leaf) -> tuple[list[Level], Any]:
             array = pc.struct_field(array, [array.type.get_field_index(names.pop())])
         elif is_list(array.type):
             if array.null_count or pa.types.is_fixed_size_list(array.type) or not len(array):
-                offsets = offsets_of(pc.list_value_length(array).fill_null(0).to_numpy())
+                levels.append((offsets_of(pc.list_value_length(array).fill_null(0).to_numpy()), _nulls(array)))
+                array = array.flatten()
             else:
-                offsets = array.offsets.to_numpy().astype(np.int64)
-                offsets -= offsets[0]
-            levels.append((offsets, _nulls(array)))
-            array = array.flatten()
+                offsets = _numpy(array.offsets).astype(np.int64)
+                levels.append((offsets - offsets[0] if offsets[0] else offsets, None))
+                array = array.values[offsets[0] : offsets[-1]]
         else:
             return levels, array
 
@@ -83,7 +84,11 @@ def _nulls(array: Any) -> Array | None:
 
 
 def _numpy(array: Any) -> Array:
-    return np.asarray(array.to_numpy(zero_copy_only=False))
+    if array.type not in _PLAIN or array.null_count or not len(array):
+        return np.asarray(array.to_numpy(zero_copy_only=False))
+    # The same view as `to_numpy` gives, without handing the GIL over five times.
+    buffer, dtype = memoryview(array.buffers()[1]).toreadonly(), _PLAIN[array.type]
+    return np.frombuffer(buffer, dtype, len(array), array.offset * dtype.itemsize)
 
 
 def _values(array: Any, leaf: Leaf) -> Array:

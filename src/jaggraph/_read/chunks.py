@@ -147,7 +147,9 @@ def to_awkward(arrays: dict[str, Any]) -> Any:
 
 def _sharing_offsets(column: Column, chunk: Chunk) -> Column:
     """Parallel lists share one offsets object, so that later stages compare them by identity."""
-    for other in chunk.columns.values() if column.offsets is not None else ():
-        if other.offsets is not None and np.array_equal(other.offsets, column.offsets):  # type: ignore[arg-type]
+    if column.offsets is None:
+        return column
+    for other in chunk.columns.values():
+        if other.offsets is not None and other.offsets.tobytes() == column.offsets.tobytes():
             return Column(column.values, column.null, other.offsets, column.absent)
     return column

@@ -28,29 +28,42 @@ def decode(paths: list[Path], piece: int | None = None) -> int:
     return rows
 
 
-def row_loop(path: Path, events: int, k: int | None = None, shuffle: bool = True) -> Iterator[Any]:
-    """A `Data` per row. The features are computed for all rows at once, so a row costs only its slices."""
+def row_loop(
+    path: Path, events: int, k: int | None = None, shuffle: bool = True, ahead: bool = False
+) -> Iterator[Any]:
+    """A `Data` per row, from NumPy slices. With `ahead`, the features are computed for all rows at once."""
     with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16) as file:
         table = next(file.iter_batches(events, columns=COLUMNS, use_threads=False))
     offsets = table["part_px"].offsets.to_numpy()
-    px, py, energy, deta, dphi = (table[name].values.to_numpy() for name in COLUMNS[:5])
-    jet_pt, jet_energy = (table[name].to_numpy().repeat(np.diff(offsets)) for name in COLUMNS[5:7])
+    particles = [table[name].values.to_numpy() for name in COLUMNS[:5]]
+    jet = [table[name].to_numpy() for name in COLUMNS[5:7]]
+    y, bounds = torch.tensor(table["label"].to_numpy()), offsets.tolist()
+    whole = _features(*particles, *(each.repeat(np.diff(offsets)) for each in jet)) if ahead else None
+
+    def graph(row: int) -> Data:
+        own = slice(*bounds[row : row + 2])
+        if whole:
+            return Data(x=whole[0][own], pos=whole[1][own], y=y[row : row + 1])
+        x, pos = _features(*(each[own] for each in particles), *(each[row] for each in jet))
+        return Data(x=x, pos=pos, y=y[row : row + 1])
+
+    order = np.random.default_rng(0).permutation(events) if shuffle else np.arange(events)
+    for first in range(0, events, BATCH):
+        batch = Batch.from_data_list([graph(row) for row in order[first : first + BATCH].tolist()])
+        if k:
+            search = import_module("torch_cluster").knn_graph
+            batch.edge_index = search(batch.pos, k, batch.batch, batch_size=batch.num_graphs)
+        yield batch
+
+
+def _features(px: Any, py: Any, energy: Any, deta: Any, dphi: Any, jet_pt: Any, jet_energy: Any) -> list[Any]:
     pt = np.sqrt(px * px + py * py)
     values = [
         *map(np.log, (pt, energy, pt / jet_pt, energy / jet_energy)),
         np.sqrt(deta * deta + dphi * dphi),
     ]
     scaled = [np.clip((v - c) * s, -5, 5) for v, (c, s) in zip(values, SCALED.values(), strict=True)]
-    x, pos = (torch.from_numpy(np.stack(each, axis=1)) for each in ([*scaled, deta, dphi], [deta, dphi]))
-    y, bounds = torch.tensor(table["label"].to_numpy()), offsets.tolist()
-    order = np.random.default_rng(0).permutation(events) if shuffle else np.arange(events)
-    for first in range(0, events, BATCH):
-        rows = [(row, slice(*bounds[row : row + 2])) for row in order[first : first + BATCH].tolist()]
-        batch = Batch.from_data_list([Data(x=x[own], pos=pos[own], y=y[row : row + 1]) for row, own in rows])
-        if k:
-            search = import_module("torch_cluster").knn_graph
-            batch.edge_index = search(batch.pos, k, batch.batch, batch_size=len(rows))
-        yield batch
+    return [torch.from_numpy(np.stack(each, axis=1)) for each in ([*scaled, deta, dphi], [deta, dphi])]
 
 
 def weaver(paths: list[Path], shuffle: bool = True, **fetching: Any) -> Any:

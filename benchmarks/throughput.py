@@ -14,6 +14,7 @@ from benchmarks.timing import CORES, cores, rates, table
 DECODE, PIECES = "pyarrow read_row_group, and nothing else", "pyarrow iter_batches, and nothing else"
 GRAPHS, PADDED, KNN = "jaggraph, graphs", "jaggraph, padded to 128", "jaggraph, graphs with k=16"
 ROWS, ROWS_KNN = "a Data per row", "a Data per row + torch-cluster"
+SLICES = "a Data per row, sliced from vectorised features"
 WEAVER, WEAVER_FILES = "weaver-core, padded to 128", "weaver-core, a file at a time (classes unmixed)"
 TWO = "jaggraph, graphs with k=16, two cores"
 _PAD = {"length": 128, "channels_first": True}
@@ -41,6 +42,7 @@ def run(folder: Path, repeats: int, picture: Path | None = None) -> None:
         WEAVER: partial(weaver, fetch_step=0.25),
         WEAVER_FILES: partial(weaver, fetch_by_files=True, fetch_step=1),
         ROWS: lambda: sum(map(len, peers.row_loop(paths[0], _ROW_EVENTS))),
+        SLICES: lambda: sum(map(len, peers.row_loop(paths[0], _ROW_EVENTS, ahead=True))),
     }
     if find_spec("torch_cluster"):
         sides[ROWS_KNN] = lambda: sum(map(len, peers.row_loop(paths[0], _ROW_EVENTS, 16)))
@@ -52,6 +54,7 @@ def run(folder: Path, repeats: int, picture: Path | None = None) -> None:
     pairs = [
         (GRAPHS, PIECES),
         (GRAPHS, ROWS),
+        (GRAPHS, SLICES),
         (PADDED, WEAVER),
         (PADDED, WEAVER_FILES),
         (KNN, ROWS_KNN),
@@ -70,8 +73,9 @@ def _check(paths: list[Path]) -> None:
     k = 16 if find_spec("torch_cluster") else None
     ours = jets.module(paths, shuffle_buffer=0, edges={"k": 16}).preview()
     theirs = next(peers.row_loop(paths[0], jets.BATCH, k, shuffle=False))
+    sliced = next(peers.row_loop(paths[0], jets.BATCH, shuffle=False, ahead=True))
     for name in ("x", "pos", "y", "ptr", "batch"):
-        close(ours[name], theirs[name])
+        close([ours[name]] * 2, [theirs[name], sliced[name]])
     if k:
         lengths = [
             (b.pos[b.edge_index[0]] - b.pos[b.edge_index[1]]).norm(dim=1).sort()[0] for b in (ours, theirs)

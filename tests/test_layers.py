@@ -3,7 +3,9 @@ from pathlib import Path
 
 import jaggraph
 
-LAYERS = "_errors _jit _spec _order _read _extract _scan _neighbors _batch _loader _lightning _writer _arrays "
+LAYERS = (
+    "_errors _jit _spec _order _read _extract _scan _neighbors _batch _loader _lightning _writer _arrays "
+)
 LAYERS += "_datamodule plot models _commands _train"
 
 

@@ -28,7 +28,11 @@ def _table(runs: Sequence[Run], parts: Sequence[tuple[dict[str, Array], Array | 
         assert offsets is None or (offsets.dtype == np.int64 and offsets.flags.c_contiguous)
         end = stop if offsets is None else offsets[stop]
         for name, array in arrays.items():
-            assert (array.shape[1:], array.dtype) == kinds[name] and array.flags.c_contiguous and end <= len(array)
+            assert (
+                (array.shape[1:], array.dtype) == kinds[name]
+                and array.flags.c_contiguous
+                and end <= len(array)
+            )
     places = np.array([0 if offsets is None else address(offsets) for _, offsets in parts])
     sources = [[address(arrays[name]) for arrays, _ in parts] for name in kinds]
     return _Table(kinds, places, sources, [row_bytes(array) for array in parts[0][0].values()])

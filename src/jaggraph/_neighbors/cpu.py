@@ -50,13 +50,17 @@ def _exceeding(
 ) -> NDArray[np.bool_]:
     large = np.empty(len(degree), np.bool_)
     for event in range(len(degree)):
-        wide = ptr[event + 1] - ptr[event] > centres and source_ptr[event + 1] - source_ptr[event] > candidates
+        wide = (
+            ptr[event + 1] - ptr[event] > centres and source_ptr[event + 1] - source_ptr[event] > candidates
+        )
         large[event] = wide or degree[event] > most
     return large
 
 
 @brief
-def _share_out(ptr: Integers, degree: Integers, large: NDArray[np.bool_]) -> tuple[Integers, Integers, Integers]:
+def _share_out(
+    ptr: Integers, degree: Integers, large: NDArray[np.bool_]
+) -> tuple[Integers, Integers, Integers]:
     """The small and the large events that have edges, and each node's degree."""
     events, counts = np.empty((2, len(degree)), np.int64), np.zeros(2, np.int64)
     each = np.empty(ptr[-1], np.int64)

@@ -13,7 +13,10 @@ from jaggraph._read.schema import Leaf, is_list
 
 Level = tuple[Array, Array | None]  # a list level's offsets, and which of its lists are null
 _TEXT = np.dtypes.StringDType()
-_PLAIN = {pa.from_numpy_dtype(np.dtype(code)): np.dtype(code) for code in ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"]}
+_PLAIN = {
+    pa.from_numpy_dtype(np.dtype(code)): np.dtype(code)
+    for code in ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"]
+}
 DTYPES: dict[str, Any] = {"bool": bool, "int": np.int64, "time": np.int64, "text": _TEXT}
 
 
@@ -29,7 +32,9 @@ def descend(array: Any, leaf: Leaf) -> tuple[list[Level], Any]:
             array = pc.struct_field(array, [array.type.get_field_index(names.pop())])
         elif is_list(array.type):
             if array.null_count or pa.types.is_fixed_size_list(array.type) or not len(array):
-                levels.append((offsets_of(pc.list_value_length(array).fill_null(0).to_numpy()), _nulls(array)))
+                levels.append(
+                    (offsets_of(pc.list_value_length(array).fill_null(0).to_numpy()), _nulls(array))
+                )
                 array = array.flatten()
             else:
                 offsets = _numpy(array.offsets).astype(np.int64)

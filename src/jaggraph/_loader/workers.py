@@ -1,10 +1,12 @@
 """Background work. Workers run an ordered map and decide nothing, so no result depends on their number."""
 
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -19,11 +21,18 @@ def default_workers(local_ranks: int) -> int:
     return max(1, min(usable // max(local_ranks, 1), MOST_BY_DEFAULT))
 
 
+def _give_way() -> None:
+    """Lets the training loop keep its core when cores are few. Only on Linux is priority a thread's own."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.nice(5)
+
+
 class Workers:
     """`count` threads, or with 0 the caller itself."""
 
     def __init__(self, count: int, name: str) -> None:
-        self._pool = ThreadPoolExecutor(count, f"jaggraph-{name}") if count else None
+        self._pool = ThreadPoolExecutor(count, f"jaggraph-{name}", _give_way) if count else None
 
     def map(self, function: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
         """`map`, with up to `ahead` more results in the making. An error comes in its result's turn."""

@@ -113,5 +113,5 @@ def test_weights_do_not_balance_again_what_mix_has_balanced(skewed):
 
 
 def test_a_class_must_be_an_integer(skewed):
-    with pytest.raises(DataError, match='reweight.by "pt".* must be an integer'):
+    with pytest.raises(DataError, match=r'reweight.by "pt".* must be an integer'):
         EventDataModule(train=skewed, reweight={"by": "pt"}).setup("fit")

@@ -56,7 +56,7 @@ def plan(
 
 def _checked(ptr: Integers, pos: Tensor) -> Integers:
     """The kernels check no bounds, so the offsets must be right."""
-    ptr, rising = _copied(np.require(ptr, np.int64, "CW"))
+    ptr, rising = _copied(np.require(ptr, np.int64, ["C", "W"]))
     if ptr[0] != 0 or ptr[-1] != len(pos):
         raise ValueError(f"ptr must run from 0 to the {len(pos)} nodes, but runs from {ptr[0]} to {ptr[-1]}")
     if not rising:

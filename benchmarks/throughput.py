@@ -63,8 +63,7 @@ def run(folder: Path, repeats: int, picture: Path | None = None) -> None:
     rows = [[a, b, f"{found[a] / found[b]:.2f}"] for a, b in pairs if a in found and b in found]
     table("Ratios", ["Work", "Against", "Ratio"], rows)
     if picture:
-        shown = (DECODE, GRAPHS, ROWS, PADDED, WEAVER, KNN, ROWS_KNN)
-        chart.save({name: found[name] for name in shown if name in found}, picture)
+        chart.save({name: rate for name, rate in found.items() if name != TWO}, picture)
 
 
 def _check(paths: list[Path]) -> None:

@@ -32,7 +32,8 @@ class Workers:
     """`count` threads, or with 0 the caller itself."""
 
     def __init__(self, count: int, name: str) -> None:
-        self._pool = ThreadPoolExecutor(count, f"jaggraph-{name}", _give_way) if count else None
+        self._name = f"jaggraph-{name}-{id(self):x}"
+        self._pool = ThreadPoolExecutor(count, self._name, _give_way) if count else None
 
     def map(self, function: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
         """`map`, with up to `ahead` more results in the making. An error comes in its result's turn."""
@@ -49,7 +50,12 @@ class Workers:
 
     def close(self) -> None:
         """Drops the work that has not begun, and waits for the rest."""
-        if self._pool is not None:
-            # The garbage collector may call this on a worker, which must not wait for itself or its master.
-            on_worker = threading.current_thread().name.startswith("jaggraph-")
-            self._pool.shutdown(wait=not on_worker, cancel_futures=True)
+        if self._pool is None:
+            return
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        # The garbage collector may call this on a worker, which must not wait for itself or its master.
+        if not threading.current_thread().name.startswith("jaggraph-"):
+            # By name, as the pool loses track of a thread if Ctrl-C comes while it is starting.
+            for thread in threading.enumerate():
+                if thread.name.startswith(f"{self._name}_") and thread.is_alive():
+                    thread.join()

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -57,5 +58,14 @@ class Workers:
         if not threading.current_thread().name.startswith("jaggraph-"):
             # By name, as the pool loses track of a thread if Ctrl-C comes while it is starting.
             for thread in threading.enumerate():
-                if thread.name.startswith(f"{self._name}_") and thread.is_alive():
-                    thread.join()
+                if thread.name.startswith(f"{self._name}_"):
+                    _join(thread)
+
+
+def _join(thread: threading.Thread) -> None:
+    """Gives a thread that has not quite started a second to do so."""
+    for _ in range(1000):
+        with suppress(RuntimeError):
+            return thread.join()
+        time.sleep(0.001)
+    return None

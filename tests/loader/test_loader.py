@@ -4,10 +4,12 @@ import pickle
 import resource
 import signal
 import threading
+import time
 import weakref
 from itertools import chain, islice
 
 import awkward as ak
+import fsspec
 import numpy as np
 import pytest
 import torch
@@ -57,6 +59,26 @@ def test_ctrl_c_while_waiting_leaves_no_worker(files, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         list(small_windows(files, augment=interrupt).train_dataloader())
     signal.signal(signal.SIGINT, previous)
+    assert not busy(tmp_path)
+
+
+@pytest.mark.parametrize("pool", ["footers", "scan", "mix", "build"])
+def test_ctrl_c_while_a_worker_starts_leaves_none(files, tmp_path, monkeypatch, pool):
+    start = threading.Thread.start
+
+    def interrupted(thread):
+        if not thread.name.startswith(f"jaggraph-{pool}"):
+            return start(thread)
+        run = thread.run
+        thread.run = lambda: (run(), time.sleep(0.2))  # so that it is still there unless waited for
+        start(thread)
+        raise KeyboardInterrupt
+
+    url = f"memory://{tmp_path.name}/a.parquet"  # Only remote footers are read by workers.
+    fsspec.filesystem("memory").put_file(str(files[0]), url)
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        list(small_windows(url, cut="id > 0").train_dataloader())
     assert not busy(tmp_path)
 
 

@@ -16,10 +16,10 @@ from jaggraph._extract.flat import Flat
 from jaggraph._loader.pieces import Preparer
 from jaggraph._loader.schedule import Schedule, make_schedule
 from jaggraph._loader.stream import Stream
-from jaggraph._loader.workers import default_workers
 from jaggraph._order.hashing import AUGMENT, derived
 from jaggraph._order.plans import StreamPlan
 from jaggraph._scan.catalog import Catalog
+from jaggraph._workers import default_workers
 
 STATE_VERSION = 1
 Augment = Callable[[Any, torch.Generator], Any]

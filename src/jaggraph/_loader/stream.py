@@ -12,9 +12,9 @@ from jaggraph._extract.flat import Flat
 from jaggraph._extract.pool import Pool, Run
 from jaggraph._loader.cursor import Cursor
 from jaggraph._loader.pieces import Preparer
-from jaggraph._loader.workers import Workers
 from jaggraph._order.plans import Slice, Window
 from jaggraph._read.column import Array
+from jaggraph._workers import Workers
 
 Finish = Callable[[Flat, int], Any]  # a flat and its number in the epoch, to a batch
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
@@ -20,6 +19,7 @@ from jaggraph._read.parquet import ParquetPart
 from jaggraph._read.schema import Leaf, Schema, agree
 from jaggraph._spec.expression import Path
 from jaggraph._spec.secrets import without_secrets
+from jaggraph._workers import Workers
 
 if TYPE_CHECKING:
     from jaggraph._read.memory import MemoryPart
@@ -222,11 +222,10 @@ def _open(
         return [MemoryPart(events, f"the array given as {argument}", wanted) for events in items]
     files = find_files(items, argument, options)
     describe = partial(ParquetPart, wanted=wanted, scrub=partial(without_secrets, storage_options=options))
+    threads = 0 if all(file.local for file in files) else 16
     try:
-        if all(file.local for file in files):
-            return list(map(describe, files))
-        with ThreadPoolExecutor(16, "jaggraph-footers") as pool:
-            return list(pool.map(describe, files))
+        with closing(Workers(threads, "footers", give_way=False)) as pool:
+            return list(pool.map(describe, files, len(files)))
     except DataError as error:
         raise DataError(f"{argument}: {error}") from None
 

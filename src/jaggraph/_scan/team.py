@@ -1,13 +1,14 @@
 """Work that the ranks share."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
 from jaggraph._errors import DataError
+from jaggraph._workers import Workers
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -17,12 +18,9 @@ def with_progress(
     function: Callable[[T], R], tasks: Sequence[T], workers: int, label: str | None
 ) -> Iterator[R]:
     """`map` on `workers` threads, with a progress bar if there is a `label` and it takes a while."""
-    with ThreadPoolExecutor(max(workers, 1), "jaggraph-scan") as pool:
-        try:
-            results = pool.map(function, tasks) if workers else map(function, tasks)
-            yield from tqdm(results, label, len(tasks), leave=False, disable=label is None, delay=0.5)
-        finally:
-            pool.shutdown(cancel_futures=True)
+    with closing(Workers(workers, "scan", give_way=False)) as pool:
+        results = pool.map(function, tasks, len(tasks))
+        yield from tqdm(results, label, len(tasks), leave=False, disable=label is None, delay=0.5)
 
 
 @dataclass(frozen=True)

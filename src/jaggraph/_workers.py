@@ -30,11 +30,11 @@ def _give_way() -> None:
 
 
 class Workers:
-    """`count` threads, or with 0 the caller itself."""
+    """`count` threads, or with 0 the caller itself. Those that run beside training `give_way` to it."""
 
-    def __init__(self, count: int, name: str) -> None:
+    def __init__(self, count: int, name: str, give_way: bool = True) -> None:
         self._name = f"jaggraph-{name}-{id(self):x}"
-        self._pool = ThreadPoolExecutor(count, self._name, _give_way) if count else None
+        self._pool = ThreadPoolExecutor(count, self._name, _give_way if give_way else None) if count else None
 
     def map(self, function: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
         """`map`, with up to `ahead` more results in the making. An error comes in its result's turn."""

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import awkward as ak
 import pytest
+from tqdm import tqdm
 
-from jaggraph._scan import counting
+from jaggraph._scan import counting, team
 from tests.reference import sized_module, write_sized
 
 
@@ -27,6 +28,12 @@ def events(path, **more):
 
 def test_footers_suffice_without_a_cut_or_budget(path, scans):
     assert (events(path, cut=None, val=0.1), scans) == (90, [])
+
+
+def test_a_scan_shows_a_progress_bar(path, monkeypatch, capsys):
+    monkeypatch.setattr(team, "tqdm", lambda *args, **options: tqdm(*args, **options | {"delay": 0}))
+    assert events(path) == 50
+    assert "Indexing train" in capsys.readouterr().err
 
 
 def test_an_index_is_reused_whatever_else_changes(path, scans, tmp_path):

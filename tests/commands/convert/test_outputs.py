@@ -88,3 +88,9 @@ def test_a_source_may_be_a_url(write, convert, tmp_path):
     write("a.parquet", {"id": [1, 1], "t": [1, 2]})
     fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/a.parquet", Path("a.parquet").read_bytes())
     assert convert(f"memory://{tmp_path.name}", "--group-by", "id") == {"a.parquet": [{"id": 1, "t": [1, 2]}]}
+
+
+def test_the_progress_bar_counts_every_row(write, convert):
+    write("a.parquet", {"id": range(123)})
+    convert("a.parquet")
+    assert "Converting: 100%" in convert.notes and "123/123" in convert.notes

@@ -103,3 +103,14 @@ def test_the_ranks_predictions_come_out_in_input_order(job):
     assert table["twice"] == [2 * n if n % 4 else None for n in range(60)]
     assert [node and node[:3] for node in table["node"][7:10]] == [[7, 7], None, [9, 9, None]]
     assert not list(job[0].glob(".jaggraph-*"))
+
+
+def test_a_fabric_loop_shares_the_events_and_resumes_from_the_loader_s_state(tmp_path):
+    write_sized(tmp_path / "data.parquet", [2, 3] * 30, 20)
+    codes, printed = launch(["-m", "tests.lightning.fabric_job", tmp_path])
+    assert codes == [0], printed
+    ranks = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(2)]
+    first_epoch = [entry for unbroken, _ in ranks for batch in unbroken[:6] for entry in batch]
+    assert sorted(first_epoch) == list(range(60))
+    for unbroken, resumed in ranks:
+        assert len(unbroken) == 12 and resumed == unbroken[2:]

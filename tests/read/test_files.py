@@ -161,9 +161,10 @@ def test_one_bad_file_among_many_is_named_before_training(tmp_path, numbered, ca
         EventDataModule(train=tmp_path, event={"n": "n"}).setup("fit")
 
 
-def test_a_folder_of_root_files_says_how_to_convert_them(tmp_path):
-    (tmp_path / "a.root").write_bytes(b"root" + bytes(99))
-    with pytest.raises(DataError, match=r"jaggraph convert .*a\.root"):
+@pytest.mark.parametrize("suffix", ["root", "ROOT"])
+def test_a_folder_of_root_files_says_how_to_convert_them(tmp_path, suffix):
+    (tmp_path / f"a.{suffix}").write_bytes(b"root" + bytes(99))
+    with pytest.raises(DataError, match=rf"jaggraph convert .*a\.{suffix}"):
         events(tmp_path, "n")
 
 

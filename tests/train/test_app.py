@@ -48,6 +48,13 @@ def test_with_no_data_it_learns_toy_jets(train):
     assert labels == [{0}, {1}]
 
 
+@pytest.mark.parametrize("name", ["my.yml", "MY.YAML"])
+def test_a_user_s_file_may_have_either_extension_in_either_case(train, toy, name):
+    Path(name).write_text(OWN.format(train=toy))
+    train(f"data={name}", "model=deepsets", *ONE_STEP)
+    assert saved_data()["nodes"]["x"] == ["part_energy", "part_deta"]
+
+
 @pytest.mark.parametrize("model", ["deepsets", "edgeconv", "transformer", "gru"])
 def test_a_user_s_file_takes_overrides_and_nothing_of_the_default_jets(train, toy, model):
     Path("my data.yaml").write_text(OWN.format(train=toy))

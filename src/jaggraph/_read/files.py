@@ -107,7 +107,7 @@ def _expand(source: str, options: dict[str, Any], suffixes: tuple[str, ...]) -> 
     files = [listed[name] for name in sorted(listed)]
     wanted = [file for file in files if file.path.lower().endswith(suffixes) or file.head() == b"PAR1"]
     # ROOT files are handed on, so that the reader can say how to convert them.
-    return wanted or [file for file in files if file.path.endswith(".root")]
+    return wanted or [file for file in files if file.path.lower().endswith(".root")]
 
 
 def _glob(fs: Any, pattern: str) -> dict[str, dict[str, Any]]:

@@ -57,7 +57,7 @@ def _parse(key: str, text: str) -> Any:
 def _store(name: str, command: CommandLine) -> str:
     """The option of the `data` group for `name`, which is registered first if it is the path of a file."""
     path = Path(name).expanduser()
-    if path.suffix not in _YAML:
+    if path.suffix.lower() not in _YAML:
         return name
     if not path.is_file():
         raise ValueError(

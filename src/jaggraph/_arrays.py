@@ -58,7 +58,7 @@ def _one_batch(events: Any, recipe: Recipe) -> Any:
     split = catalog.split("test")
     extractor, fitted = split.extractor, catalog.fitted(0)
     flats = [extractor.blank]
-    for number, rows in enumerate(split.piece_rows(extractor.paths).tolist()):
+    for number, rows in enumerate(split.chunk_rows(extractor.paths).tolist()):
         flats += [extractor.extract(chunk, fitted) for chunk in split.chunks(number, extractor.paths, rows)]
     pool = Pool([(flat, 0, len(flat)) for flat in flats])
     return assemble(pool.take([np.arange(sum(map(len, flats)))])[0], recipe)

@@ -1,17 +1,17 @@
 import pytest
 
-from jaggraph._read.parquet import ParquetPart
+from jaggraph._read.parquet import ParquetReader
 
 
 @pytest.fixture
 def decoded(monkeypatch):
     """The number of rows of each Arrow batch that is decoded."""
-    counts, read = [], ParquetPart.read
+    counts, read = [], ParquetReader.read
 
     def counting(*args):
         for batch in read(*args):
             counts.append(batch.num_rows)
             yield batch
 
-    monkeypatch.setattr(ParquetPart, "read", counting)
+    monkeypatch.setattr(ParquetReader, "read", counting)
     return counts

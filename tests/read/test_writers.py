@@ -163,8 +163,8 @@ def test_hugging_face_arrays_read_alike_before_and_after_datasets_is_imported(tm
     script = f"""
 import sys
 from jaggraph._read.chunks import ChunkReader
-from jaggraph._read.source import Source
-reader = ChunkReader(Source("train", {{None: [{str(tmp_path)!r}]}}), None, [])
+from jaggraph._read.dataset import Dataset
+reader = ChunkReader(Dataset("train", {{None: [{str(tmp_path)!r}]}}), None, [])
 reader.declare(("pose",))
 for imported in (False, True):
     assert ("datasets" in sys.modules) == imported

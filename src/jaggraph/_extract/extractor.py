@@ -1,4 +1,4 @@
-"""A recipe bound to the columns of one source: turns its chunks into flats."""
+"""A recipe bound to the columns of one dataset: turns its chunks into flats."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -42,7 +42,7 @@ class Extractor:
         self.recipe, self._reader = recipe, reader
         self._sizes: dict[Path, int] = {}
         self.paths = declare(reader, recipe.formulas())
-        for name in recipe.constants.intersection(leaf.name for leaf in reader.source.leaves()):
+        for name in recipe.constants.intersection(leaf.name for leaf in reader.dataset.leaves()):
             raise DataError(f'"{name}" is both a column and a constant. Write col("{name}") or np.{name}.')
         self.empty = empty = replace(reader.empty(), group=group)
         self.anchors = {name: self._anchor(nodes, empty) for name, nodes in recipe.nodes.items()}

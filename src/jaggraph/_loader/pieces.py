@@ -39,7 +39,7 @@ class Preparer:
         If unit `until` is inside it, a piece ends about there, so that a resume decodes no more than it must.
         """
         schedule = self.schedule
-        rows, total = int(schedule.piece_rows[number]), int(schedule.split.source.rows[number])
+        rows, total = int(schedule.chunk_rows[number]), int(schedule.split.dataset.rows[number])
         if schedule.retained[number]:
             if number not in self._kept:
                 self._kept[number] = list(self._read(number, rows, -1, turn, stop))
@@ -75,10 +75,10 @@ class Preparer:
         self._check(number, events, units)
 
     def _check(self, number: int, events: int, units: int) -> None:
-        index, source = self.schedule.index, self.schedule.split.source
+        index, dataset = self.schedule.index, self.schedule.split.dataset
         if (events, units) != (index.events[number], index.units[number]):
             raise DataError(
-                f"{source.parts[source.part[number]].name} gave other events than when it was indexed "
+                f"{dataset.reader(number).name} gave other events than when it was indexed "
                 f"({events} against {index.events[number]} in one row group, or other sizes). It has "
                 "changed, or transform does not give the same result each time."
             )

@@ -26,7 +26,7 @@ class Schedule:
     """All that is decided before a batch is read.
 
     Attributes:
-        piece_rows: For each row group, the rows to decode at a time.
+        chunk_rows: For each row group, the rows to decode at a time.
         retained: For each row group, whether it stays in memory once it is prepared.
         job_batches: The batches that a worker builds in one go.
         terms: What the order depends on, by the names that a user knows.
@@ -39,7 +39,7 @@ class Schedule:
     plan: Plan
     mixer: Mixer
     bucketed: list[str]
-    piece_rows: Array
+    chunk_rows: Array
     retained: Array
     job_batches: int
     terms: dict[str, Any]
@@ -49,13 +49,15 @@ def make_schedule(
     split: Split, index: Index, options: Options, group: str | None, rank: int, world: int
 ) -> Schedule:
     """The schedule of a split, or of one named `group` of it."""
-    source, training, paths = split.source, split.name == "train", split.extractor.paths
+    dataset, training, paths = split.dataset, split.name == "train", split.extractor.paths
     own = (
-        np.arange(len(source)) if group is None else np.flatnonzero(source.group == source.names.index(group))
+        np.arange(len(dataset))
+        if group is None
+        else np.flatnonzero(dataset.group == dataset.names.index(group))
     )
     events, units = int(index.events[own].sum()), int(index.units[own].sum())
     _check_enough(split, split.name if group is None else f"{split.name}.{group}", events, world)
-    roomy = max(min(BUFFER_EVENTS, int(BUFFER_BYTES * source.first[-1] // split.sizes(paths).sum())), 1)
+    roomy = max(min(BUFFER_EVENTS, int(BUFFER_BYTES * dataset.first[-1] // split.sizes(paths).sum())), 1)
     buffer = roomy if options.shuffle_buffer is None else options.shuffle_buffer
     shuffle = training and buffer > 0
     window = buffer if shuffle else min(roomy // 8 + 1, buffer or roomy)
@@ -63,16 +65,16 @@ def make_schedule(
     pace = Pace(batch, window * units // events, rank, world)
     mix = options.mix if training else None
     if shuffle:
-        lanes = cut_lanes(index, source.strata(), world)
+        lanes = cut_lanes(index, dataset.strata(), world)
     else:
-        parts = np.split(own, np.flatnonzero(np.diff(source.group)) + 1) if mix else [own]
+        parts = np.split(own, np.flatnonzero(np.diff(dataset.group)) + 1) if mix else [own]
         lanes = [lane for part in parts if (lane := whole_lane(index, part)).units]
     if mix or (training and options.epoch_size):
         lanes, sources, plan = _stream(split, index, lanes, options, pace)
     else:
         sources, plan = [own], PassPlan([lane.units for lane in lanes], pace, options.seed, training)
     bucketed = [name for name, pad in split.recipe.pads.items() if pad.bucket and training]
-    rows = max(window * int(source.rows[own].sum()) // events // len(lanes), _FEWEST_ROWS)
+    rows = max(window * int(dataset.rows[own].sum()) // events // len(lanes), _FEWEST_ROWS)
     return Schedule(
         split=split,
         index=index,
@@ -81,7 +83,7 @@ def make_schedule(
         plan=plan,
         mixer=Mixer(options.seed, shuffle, options.node_budget),
         bucketed=bucketed,
-        piece_rows=np.minimum(split.piece_rows(paths), rows),
+        chunk_rows=np.minimum(split.chunk_rows(paths), rows),
         retained=_retained(split, index, sources, buffer),
         job_batches=max(min(min(_JOB_EVENTS, window // 16) * units // (batch * events), _JOB_BATCHES), 1),
         terms={
@@ -114,10 +116,12 @@ def _stream(
     split: Split, index: Index, lanes: list[Lane], options: Options, pace: Pace
 ) -> tuple[list[Lane], list[Array], Plan]:
     """The lanes in use, each source's row groups, and the plan."""
-    source, sources, shares = split.source, [lanes], [1.0]
+    dataset, sources, shares = split.dataset, [lanes], [1.0]
     if options.mix:
-        names = [name for name in source.names if options.mix[str(name)]]
-        sources = [[lane for lane in lanes if source.names[source.group[lane.groups[0]]] == n] for n in names]
+        names = [name for name in dataset.names if options.mix[str(name)]]
+        sources = [
+            [lane for lane in lanes if dataset.names[dataset.group[lane.groups[0]]] == n] for n in names
+        ]
         shares = [options.mix[str(name)] for name in names]
         for name in (name for name, own in zip(names, sources, strict=True) if not own):
             raise DataError(f'mix: the group "{name}" has no events left. Give it the share 0.')

@@ -1,4 +1,4 @@
-"""Reads chosen columns of a source as chunks in the normal form, through the user's `transform`."""
+"""Reads chosen columns of a dataset as chunks in the normal form, through the user's `transform`."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,9 +11,9 @@ import numpy as np
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._read.arrow import DTYPES, descend, to_column
 from jaggraph._read.column import Chunk, Column, Unusable
+from jaggraph._read.dataset import Dataset, NoColumn
 from jaggraph._read.memory import schema_of, to_arrow
 from jaggraph._read.schema import Leaf, Schema
-from jaggraph._read.source import NoColumn, Source
 from jaggraph._spec.expression import Path
 
 
@@ -24,20 +24,20 @@ class Transform:
 
 
 class ChunkReader:
-    """A source whose columns are its own and those that `transform` gives, which come first."""
+    """A dataset whose columns are its own and those that `transform` gives, which come first."""
 
-    def __init__(self, source: Source, transform: Transform | None, wanted: Collection[str]) -> None:
-        self.source, self._transform, self._wanted = source, transform, wanted
+    def __init__(self, dataset: Dataset, transform: Transform | None, wanted: Collection[str]) -> None:
+        self.dataset, self._transform, self._wanted = dataset, transform, wanted
         self.types: dict[Path, Leaf] = {}
         self._inputs: list[Path] = []
         self._made: Schema | None = None
-        if transform is not None and len(source):
+        if transform is not None and len(dataset):
             try:
-                self._inputs = [path for name in transform.columns for path in source.under(name)]
+                self._inputs = [path for name in transform.columns for path in dataset.under(name)]
             except DataError as error:
                 raise DataError(f"columns: {error}") from None
-            rows = min(1024, int(source.piece_rows(self._inputs)[0]))
-            self._sample = self._transformed(next(source.read(0, self._inputs, rows)), 0)
+            rows = min(1024, int(dataset.chunk_rows(self._inputs)[0]))
+            self._sample = self._transformed(next(dataset.read(0, self._inputs, rows)), 0)
             self._made = schema_of(self._sample, wanted)
 
     def declare(self, path: Path, fixed: bool = False) -> Leaf:
@@ -47,7 +47,7 @@ class ChunkReader:
             leaf = replace(made[0], shape=tuple(int(np.diff(level[0]).max(initial=0)) for level in levels))
         else:
             try:
-                leaf = self.source.measure(path, fixed)
+                leaf = self.dataset.measure(path, fixed)
             except NoColumn as error:
                 if self._made is None:
                     raise
@@ -74,16 +74,16 @@ class ChunkReader:
         for path, leaf in self.types.items():
             values = np.zeros((0, *(size or 0 for size in leaf.shape[1:])), DTYPES.get(leaf.kind, np.float32))
             columns[path] = Column(values, None, np.zeros(1, np.int64) if leaf.shape else None)
-        return Chunk(np.zeros(0, np.int64), columns, self.source.parts[0].name, 0, None)
+        return Chunk(np.zeros(0, np.int64), columns, self.dataset.readers[0].name, 0, None)
 
     def read(
         self, number: int, paths: Collection[Path], rows: int, stop: Event | None = None, hold: bool = True
     ) -> Iterator[tuple[Chunk, dict[str, Any]]]:
         """Row group `number`, `rows` at a time: each chunk, and the Arrow columns it was made from."""
-        source = self.source
-        part, start = source.parts[source.part[number]], int(source.first[number])
-        leaves = {path: source.locate(part, path) for path in paths if not self.is_made(path)}
-        for batch in source.read(number, self.stored(paths), rows, stop, hold):
+        dataset = self.dataset
+        reader, start = dataset.reader(number), int(dataset.first[number])
+        leaves = {path: dataset.locate(reader, path) for path in paths if not self.is_made(path)}
+        for batch in dataset.read(number, self.stored(paths), rows, stop, hold):
             arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
             found = {path: (leaf, arrays[leaf.path[0]]) for path, leaf in leaves.items() if leaf}
             if len(leaves) < len(paths):
@@ -91,13 +91,17 @@ class ChunkReader:
                 arrays |= {leaf.path[0]: array for leaf, array in found.values()}
             entry = np.arange(start, start + batch.num_rows)
             chunk = Chunk(
-                entry, {}, part.name, int(source.file_start[source.part[number]]), int(source.group[number])
+                entry,
+                {},
+                reader.name,
+                int(dataset.file_start[dataset.file[number]]),
+                int(dataset.group[number]),
             )
             for path, (leaf, array) in found.items():
                 try:
                     chunk.columns[path] = _sharing_offsets(to_column(array, leaf, self.types[path]), chunk)
                 except Unusable as error:
-                    place = part.name if error.event is None else chunk.place(error.event)
+                    place = reader.name if error.event is None else chunk.place(error.event)
                     raise DataError(f'the column "{leaf.name}" in {place}: {error}.') from None
             start += batch.num_rows
             yield chunk, arrays
@@ -107,7 +111,7 @@ class ChunkReader:
         names = list(dict.fromkeys(path[0] for path in self._inputs))
         events = self._transform.function(to_awkward({name: batch.column(name) for name in names}))
         if not isinstance(events, ak.Array) or not events.fields or len(events) != batch.num_rows:
-            name = self.source.parts[self.source.part[number]].name
+            name = self.dataset.reader(number).name
             raise DataError(
                 f"transform must return an ak.Array of the {batch.num_rows} events it was given from "
                 f"{name}, with more fields. To drop events, use cut."
@@ -126,7 +130,7 @@ class ChunkReader:
                 raise DataError(
                     f'transform gave "{first.name}" as {first.describe()} at first, but as '
                     f"{leaf.describe() if leaf else 'nothing'} for "
-                    f"{self.source.parts[self.source.part[number]].name}. Give it one type."
+                    f"{self.dataset.reader(number).name}. Give it one type."
                 )
             found[path] = leaf, arrow.column(leaf.path[0])
         return found

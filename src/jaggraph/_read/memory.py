@@ -59,8 +59,8 @@ def _pruned(layout: Any, path: Path, keep: Callable[[Path, Any], Any]) -> Any:
     return None if content is None else layout.copy(content=content)
 
 
-class MemoryPart:
-    """An `ak.Array` with the interface of `ParquetPart`, cut into row groups so that lanes can mix it."""
+class MemoryReader:
+    """An `ak.Array` with the interface of `ParquetReader`, cut into row groups so that lanes can mix it."""
 
     def __init__(self, events: Any, name: str, wanted: Collection[str] | None) -> None:
         if not events.fields and len(events):

@@ -25,7 +25,7 @@ from jaggraph._read.schema import Leaf, Schema
 _STORED, _HIDDEN = b"\x0cARROW:schema", b"\x0cARROW:hidden"
 
 
-class ParquetPart:
+class ParquetReader:
     """What planning needs of a file. The footer itself, which can be large, is not kept.
 
     Attributes:

@@ -12,7 +12,7 @@ from jaggraph._extract.fitted import Fitted
 from jaggraph._order.index import Index
 from jaggraph._order.shares import Share
 from jaggraph._read.chunks import ChunkReader, Transform
-from jaggraph._read.source import NoColumn, Source
+from jaggraph._read.dataset import Dataset, NoColumn
 from jaggraph._scan import statistics
 from jaggraph._scan.counting import count_events
 from jaggraph._scan.split import Split
@@ -45,7 +45,7 @@ class Catalog:
 
     def _forget(self) -> None:
         self._process = os.getpid()
-        self._opened: dict[str, Source] = {}
+        self._opened: dict[str, Dataset] = {}
         self._splits: dict[str, Split] = {}
         self._indexes: dict[tuple[str, int | None], Index] = {}
 
@@ -91,7 +91,7 @@ class Catalog:
         if origin not in self._opened:
             groups = self.sources[origin]
             assert isinstance(groups, dict)
-            self._opened[origin] = Source(origin, groups, wanted, self._storage_options)
+            self._opened[origin] = Dataset(origin, groups, wanted, self._storage_options)
         reader = ChunkReader(self._opened[origin], self.transform, wanted)
         if name == "predict" and "train" in self.sources:
             recipe = _without_absent_targets(recipe, reader)

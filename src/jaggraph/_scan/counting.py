@@ -20,23 +20,23 @@ _BLOCK_PARCELS = 32
 
 
 def count_events(split: Split, budget: int | None, team: Team, workers: int) -> Index:
-    source, recipe = split.source, split.recipe
-    if (recipe.cut is None and budget is None) or not len(source):
+    dataset, recipe = split.dataset, split.recipe
+    if (recipe.cut is None and budget is None) or not len(dataset):
         return Index.of_events(split.rows())
     weighed = recipe.nodes if budget else {}
     paths = split.extractor.paths_of((nodes.cut for nodes in weighed.values()), weighed)
     key = _key(split, paths, budget)
     table = None if key is None else cache.load(key)
     if not all(team.gather(table is not None)) or table is None:
-        cuts = np.flatnonzero(np.diff(source.first[:-1] // _TASK_ROWS) | np.diff(source.group)) + 1
-        count = partial(_count, split, paths, split.piece_rows(paths), budget)
-        tasks = np.split(np.arange(len(source)), cuts)
+        cuts = np.flatnonzero(np.diff(dataset.first[:-1] // _TASK_ROWS) | np.diff(dataset.group)) + 1
+        count = partial(_count, split, paths, split.chunk_rows(paths), budget)
+        tasks = np.split(np.arange(len(dataset)), cuts)
         table = np.concatenate(team.map(count, tasks, workers, f"Indexing {split.name}"))
         if key is not None and team.rank == 0:
             cache.save(key, table)
     index = Index(*np.ascontiguousarray(table.T))
     if index.oversize.any() and team.rank == 0:
-        first = source.parts[source.part[index.oversize.argmax()]].name
+        first = dataset.readers[dataset.file[index.oversize.argmax()]].name
         warnings.warn(
             f"{split.name}: {index.oversize.sum()} event(s) have more nodes than node_budget={budget}, "
             f"such as in {first}. Each travels alone, in a batch over the budget. See Nodes.limit.",
@@ -59,11 +59,11 @@ def _digest(formula: Formula | None) -> str | None:
 
 def _key(split: Split, paths: list[Path], budget: int | None) -> str | None:
     """`None` where nothing would show that the index is stale."""
-    files = [part.identity for part in split.source.parts]
+    files = [reader.identity for reader in split.dataset.readers]
     if None in files or any(map(split.reader.is_made, paths)):
         return None
     packing = budget and (budget, split.name == "train", weighing(split))
-    groups = split.source.group.tolist(), split.source.names, split.numbers
+    groups = split.dataset.group.tolist(), split.dataset.names, split.numbers
     return digest([files, groups, split.share, _digest(split.recipe.cut), packing])
 
 

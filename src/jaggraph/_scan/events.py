@@ -8,7 +8,7 @@ import pyarrow as pa
 from jaggraph._extract.extractor import declare
 from jaggraph._read.chunks import to_awkward
 from jaggraph._read.column import Column
-from jaggraph._read.source import NoColumn
+from jaggraph._read.dataset import NoColumn
 from jaggraph._scan.split import Split
 
 
@@ -22,7 +22,7 @@ def awkward_chunks(split: Split) -> Iterator[Any]:
             continue
         defined[name] = formula
     paths = list(dict.fromkeys(paths))
-    for number, rows in enumerate(split.piece_rows(paths).tolist()):
+    for number, rows in enumerate(split.chunk_rows(paths).tolist()):
         for chunk, chosen, arrays in split.whole_chunks(number, paths, rows):
             keep = split.extractor.passing(chunk, chosen)
             if keep is not None and not keep.any():

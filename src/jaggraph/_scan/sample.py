@@ -33,15 +33,15 @@ def sampled(
 
     A split of up to `budget` decoded bytes is read whole.
     """
-    source, sizes, piece_rows = split.source, split.sizes(paths), split.piece_rows(paths)
-    numbers = np.arange(len(source))
-    if sizes.sum() > budget and len(source) > _MOST_GROUPS:
-        numbers = _spread(source.part, generator(seed, SAMPLE))
-    fraction = 1.0 if len(source) <= _FEW_GROUPS else min(budget / sizes[numbers].sum(), 1.0)
+    dataset, sizes, chunk_rows = split.dataset, split.sizes(paths), split.chunk_rows(paths)
+    numbers = np.arange(len(dataset))
+    if sizes.sum() > budget and len(dataset) > _MOST_GROUPS:
+        numbers = _spread(dataset.file, generator(seed, SAMPLE))
+    fraction = 1.0 if len(dataset) <= _FEW_GROUPS else min(budget / sizes[numbers].sum(), 1.0)
     stride = max(int(sizes[numbers].sum() * fraction // budget), 1)
     salt = derived(seed, SAMPLE, 1) >> 2
-    file_rows = np.bincount(source.part, source.rows)
-    chosen_rows = np.bincount(source.part[numbers], source.rows[numbers])
+    file_rows = np.bincount(dataset.file, dataset.rows)
+    chosen_rows = np.bincount(dataset.file[numbers], dataset.rows[numbers])
 
     def thinned(chunk: Chunk) -> Chunk:
         return (
@@ -49,22 +49,22 @@ def sampled(
         )
 
     def read(number: int) -> list[tuple[R, float, int]]:
-        wanted = int(np.ceil(source.rows[number] * fraction))
-        count = -(-wanted // int(piece_rows[number]))
-        rows, part = -(-wanted // count), source.part[number]
-        scale = file_rows[part] / chosen_rows[part] * max(source.rows[number] / (rows * count), 1)
+        wanted = int(np.ceil(dataset.rows[number] * fraction))
+        count = -(-wanted // int(chunk_rows[number]))
+        rows, file = -(-wanted // count), dataset.file[number]
+        scale = file_rows[file] / chosen_rows[file] * max(dataset.rows[number] / (rows * count), 1)
         with closing(split.chunks(number, paths, rows)) as chunks:
             taken = (chunk for chunk in map(thinned, islice(chunks, count)) if len(chunk.entry))
-            return [(function(chunk), float(scale * stride), int(source.group[number])) for chunk in taken]
+            return [(function(chunk), float(scale * stride), int(dataset.group[number])) for chunk in taken]
 
     for results in with_progress(read, numbers.tolist(), workers, label):
         yield from results
 
 
-def _spread(part: Array, rng: np.random.Generator) -> Array:
+def _spread(file: Array, rng: np.random.Generator) -> Array:
     """Evenly spaced row groups from a random start in each file, and at least one of every file."""
-    _, starts, counts = np.unique(part, return_index=True, return_counts=True)
-    takes = -(-counts * _MOST_GROUPS // len(part))
+    _, starts, counts = np.unique(file, return_index=True, return_counts=True)
+    takes = -(-counts * _MOST_GROUPS // len(file))
     each = zip(starts, counts, takes, rng.integers(counts), strict=True)
     return np.concatenate(
         [start + (np.arange(take) * count + shift) // take for start, count, take, shift in each]

@@ -100,7 +100,7 @@ def _weights(train: Split, mix: Mapping[str, float] | None, seed: int, workers: 
     for (labels, bins, counts), scale, group in sampled(
         train, paths, histogram, seed, workers, "Reweighting"
     ):
-        if not mix or mix[str(train.source.names[group])]:
+        if not mix or mix[str(train.dataset.names[group])]:
             for label in np.unique(labels).tolist():
                 row = groups.setdefault(group, {}).setdefault(label, np.zeros(width))
                 row[bins[labels == label]] += scale * counts[labels == label]
@@ -110,7 +110,7 @@ def _weights(train: Split, mix: Mapping[str, float] | None, seed: int, workers: 
     table = np.zeros((len(classes), width))
     for group, rows in groups.items():
         own = np.array([rows.get(label, np.zeros(width)) for label in classes])
-        table += own * mix[str(train.source.names[group])] / own.sum() if mix else own
+        table += own * mix[str(train.dataset.names[group])] / own.sum() if mix else own
     filled, per_class = table > 0, table.sum() / len(classes)
     # A bin that the sample left empty gets its class's mean weight.
     weights = per_class / np.where(filled, table * filled.sum(1, keepdims=True), table.sum(1, keepdims=True))

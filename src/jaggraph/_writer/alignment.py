@@ -21,11 +21,13 @@ class Copied:
     """The input columns that go along. `schema` has types that hold them in every file."""
 
     def __init__(self, split: Split, names: Sequence[str]) -> None:
-        self._source = source = split.source
+        self._dataset = dataset = split.dataset
         try:
-            self.paths = list(dict.fromkeys(path for name in names for path in source.under(name)))
+            self.paths = list(dict.fromkeys(path for name in names for path in dataset.under(name)))
             # One row of each kind of file shows its types.
-            kinds = {source.parts[part].schema: number for number, part in enumerate(source.part.tolist())}
+            kinds = {
+                dataset.readers[file].schema: number for number, file in enumerate(dataset.file.tolist())
+            }
             schemas = [next(self._read(number, 1)).schema for number in kinds.values()]
             self.schema = pa.unify_schemas(schemas, promote_options="permissive")
         except (DataError, pa.ArrowException) as error:
@@ -34,11 +36,11 @@ class Copied:
             raise ValueError('PredictionWriter columns: "entry" is always written, as the number of the row.')
 
     def _read(self, number: int, rows: int) -> Iterator[Any]:
-        part = self._source.parts[self._source.part[number]]
-        leaves = [leaf for path in self.paths if (leaf := self._source.locate(part, path))]
+        reader = self._dataset.reader(number)
+        leaves = [leaf for path in self.paths if (leaf := self._dataset.locate(reader, path))]
         # Parquet holds a duration as a plain integer.
         times = {leaf.name: leaf.type for leaf in leaves if leaf.kind == "time" and not leaf.shape}
-        for batch in self._source.read(number, self.paths, rows):
+        for batch in self._dataset.read(number, self.paths, rows):
             names = dict.fromkeys(leaf.path[0] for leaf in leaves)
             yield pa.table({name: batch[name].cast(times.get(name, batch[name].type)) for name in names})
 
@@ -96,7 +98,7 @@ def _tables(
     paths = extractor.paths_of((f for each in nodes for f in (each.cut, each.sort_by)), per_node.values())
     paths = paths if per_node else []
     # Outputs tend to grow with the input, so the pieces are sized by all that was read.
-    sizes = split.piece_rows([*extractor.paths, *copied.paths]).tolist()
+    sizes = split.chunk_rows([*extractor.paths, *copied.paths]).tolist()
     for number, rows in enumerate(sizes):
         pieces = zip(split.whole_chunks(number, paths, rows), copied.columns(number, rows), strict=True)
         for (chunk, _, _), columns in pieces:

@@ -64,7 +64,7 @@ class PredictionWriter(Callback):
         team.each(self._check_shared)
 
     def _check_free(self) -> None:
-        inputs = (getattr(part, "file", None) for part in self._split.source.parts)
+        inputs = (getattr(reader, "file", None) for reader in self._split.dataset.readers)
         if self._path.is_dir():
             raise DataError(f"PredictionWriter: {self._path} is a folder. Give the name of a file.")
         if self._path.exists() and any(f and f.local and self._path.samefile(f.path) for f in inputs):

@@ -14,7 +14,7 @@ from jaggraph._commands.inspect.labels import (
     surveyed,
 )
 from jaggraph._commands.inspect.profile import Profile
-from jaggraph._commands.inspect.sample import Sample, open_source, read_sample
+from jaggraph._commands.inspect.sample import Sample, open_dataset, read_sample
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._read.schema import Leaf
 
@@ -37,8 +37,8 @@ class Findings:
 
 def examine(given: Sequence[str], patterns: Sequence[str] | None, asked: str | None, events: int) -> Findings:
     """Samples about `events` events of the columns that match `patterns`. `asked` names the label."""
-    source = open_source(given)
-    leaves = source.leaves()
+    dataset = open_dataset(given)
+    leaves = dataset.leaves()
     shown = {leaf.name for leaf in leaves}
     if patterns is not None:
         split = (part for text in patterns for part in ([text] if text in shown else text.split(",")))
@@ -47,7 +47,7 @@ def examine(given: Sequence[str], patterns: Sequence[str] | None, asked: str | N
     if asked is not None:
         wanted = _matches(asked, leaves, "--label")
     read = shown | wanted
-    sample = read_sample(source, [leaf for leaf in leaves if leaf.name in read], events)
+    sample = read_sample(dataset, [leaf for leaf in leaves if leaf.name in read], events)
     collections, label = find_collections(sample.columns), None
     if sample.events:
         if asked is not None:

@@ -36,7 +36,7 @@ def find_hazards(findings: Findings, limit: int | None) -> list[Hazard]:
 
 
 def _no_events(findings: Findings) -> Iterator[Hazard]:
-    empty = [part.name for part in findings.sample.source.parts if not part.rows.any()]
+    empty = [reader.name for reader in findings.sample.dataset.readers if not reader.rows.any()]
     if empty:
         more = f", and nor do {counted(len(empty) - 1, 'other file')}" if empty[1:] else ""
         yield Hazard("empty_file", f"{empty[0]} has no events{more}.")
@@ -92,14 +92,14 @@ def _one_class(findings: Findings) -> Iterator[Hazard]:
 
 
 def _sorted_groups(findings: Findings) -> Iterator[Hazard]:
-    label, source = findings.label, findings.sample.source
-    large = [n for n in label.sorted_groups if source.rows[n] > LARGE_GROUP] if label else []
+    label, dataset = findings.label, findings.sample.dataset
+    large = [n for n in label.sorted_groups if dataset.rows[n] > LARGE_GROUP] if label else []
     if label and large:
-        number = max(large, key=lambda number: source.rows[number])
-        size = str(int(np.clip(source.rows[number] // 100, 1000, LARGE_GROUP)))
+        number = max(large, key=lambda number: dataset.rows[number])
+        size = str(int(np.clip(dataset.rows[number] // 100, 1000, LARGE_GROUP)))
         yield Hazard(
             "sorted_row_group",
-            f"{source.parts[source.part[number]].name} has a row group of {source.rows[number]:,} events "
+            f"{dataset.reader(number).name} has a row group of {dataset.rows[number]:,} events "
             f'sorted by "{label.columns[0].name}". A row group is read in order, so unless shuffle_buffer '
             "holds all of it, training sees one class after another. For smaller row groups, run: "
             + _convert(findings, "--row-group-size", size),

@@ -155,22 +155,22 @@ def guessed_label(columns: Sequence[Profile], collections: Sequence[Collection])
 
 def surveyed(label: Label, sample: Sample) -> Label:
     """Adds what whole row groups of the label show: the largest, and others up to `SURVEY_BYTES`."""
-    source, leaves = sample.source, [column.leaf for column in label.columns]
+    dataset, leaves = sample.dataset, [column.leaf for column in label.columns]
     paths = [leaf.path for leaf in leaves]
-    affordable = SURVEY_BYTES // source.sizes(paths).mean()
-    groups = np.union1d(spread(source, int(min(affordable, 16 * MOST_GROUPS))), [source.rows.argmax()])
-    classes, gaps, ordered, rows = set(label.classes), label.gaps, [], source.piece_rows(paths)
+    affordable = SURVEY_BYTES // dataset.sizes(paths).mean()
+    groups = np.union1d(spread(dataset, int(min(affordable, 16 * MOST_GROUPS))), [dataset.rows.argmax()])
+    classes, gaps, ordered, rows = set(label.classes), label.gaps, [], dataset.chunk_rows(paths)
     for number in groups.tolist():
         here: set[Any] = set()
         changes = 0
-        for columns in read_group(source, number, leaves, rows[number]):
+        for columns in read_group(dataset, number, leaves, rows[number]):
             values, good = label.values(columns)
             gaps |= not good.all()
             if label.form != "numbers" and len(here) <= MOST_CLASSES:
                 here.update(np.unique(values := values[good]).tolist())
                 changes += int((values[1:] != values[:-1]).sum())
         classes |= here
-        if len(here) > 1 and changes <= max(source.rows[number] // LONG_RUN, len(here) - 1):
+        if len(here) > 1 and changes <= max(dataset.rows[number] // LONG_RUN, len(here) - 1):
             ordered.append(number)
     if len(classes) > MOST_CLASSES and label.columns[0].kind != "text":
         return replace(label, form="numbers", classes=(), gaps=gaps)
@@ -178,7 +178,7 @@ def surveyed(label: Label, sample: Sample) -> Label:
         label,
         classes=tuple(sorted(classes)),
         gaps=gaps,
-        complete=len(groups) == len(source),
+        complete=len(groups) == len(dataset),
         sorted_groups=tuple(ordered),
     )
 

@@ -22,19 +22,19 @@ Json = dict[str, Any]
 
 
 def document(findings: Findings, hazards: Sequence[Hazard]) -> Json:
-    source, label = findings.sample.source, findings.label
+    dataset, label = findings.sample.dataset, findings.label
     return {
         "version": VERSION,
-        "events": int(source.first[-1]),
-        "row_groups": sum(len(part.rows) for part in source.parts),
-        "largest_row_group": int(source.rows.max(initial=0)),
+        "events": int(dataset.first[-1]),
+        "row_groups": sum(len(reader.rows) for reader in dataset.readers),
+        "largest_row_group": int(dataset.rows.max(initial=0)),
         "files": [
-            {"name": part.name, "events": int(part.rows.sum()), "row_groups": len(part.rows)}
-            for part in source.parts
+            {"name": reader.name, "events": int(reader.rows.sum()), "row_groups": len(reader.rows)}
+            for reader in dataset.readers
         ],
         "sample": {
             "events": findings.sample.events,
-            "files": len(set(source.part[findings.sample.groups])),
+            "files": len(set(dataset.file[findings.sample.groups])),
             "row_groups": len(findings.sample.groups),
         },
         "collections": [_collection(collection) for collection in findings.collections],

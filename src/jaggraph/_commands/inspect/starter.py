@@ -33,13 +33,13 @@ Entry = tuple[str, Any, Sequence[str]]  # a key, its value, and the comments abo
 def starter_config(findings: Findings, hazards: Sequence[Hazard], limit: int | None) -> tuple[str, list[str]]:
     """The YAML, and what its user must be told."""
     if not findings.sample.events:
-        raise DataError(f"--config: there are no events in {findings.sample.source.parts[0].name}.")
+        raise DataError(f"--config: there are no events in {findings.sample.dataset.readers[0].name}.")
     label, given = findings.label, findings.given
     for hazard in hazards:
         if hazard.kind == "hit_table" and (label is None or label.guessed):
             raise DataError(f"--config needs --label if each row is an event. {hazard.message}")
     notes = [hazard.message for hazard in hazards if hazard.kind not in ("missing", "truncation")]
-    splits = find_splits([part.name for part in findings.sample.source.parts])
+    splits = find_splits([reader.name for reader in findings.sample.dataset.readers])
     groups = find_groups(splits) if label is None or label.guessed else None
     sources: dict[str, Any] = {
         name: shortest_source(files, given) for name, files in splits.items() if not groups
@@ -124,7 +124,9 @@ def _splits(sources: dict[str, Any], files: dict[str, list[str]], findings: Find
 
 def _events(findings: Findings, files: Sequence[str]) -> int:
     chosen = set(files)
-    return max(1, sum(int(part.rows.sum()) for part in findings.sample.source.parts if part.name in chosen))
+    return max(
+        1, sum(int(reader.rows.sum()) for reader in findings.sample.dataset.readers if reader.name in chosen)
+    )
 
 
 def _nodes(

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
 from threading import Event
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,29 +15,26 @@ from jaggraph._errors import DataError, did_you_mean
 from jaggraph._read.arrow import descend
 from jaggraph._read.column import Array, offsets_of
 from jaggraph._read.files import find_files
-from jaggraph._read.parquet import ParquetPart
+from jaggraph._read.parquet import ParquetReader
+from jaggraph._read.reader import Reader
 from jaggraph._read.schema import Leaf, Schema, agree
 from jaggraph._spec.expression import Path
 from jaggraph._spec.secrets import without_secrets
 from jaggraph._workers import Workers
 
-if TYPE_CHECKING:
-    from jaggraph._read.memory import MemoryPart
-
-Part: TypeAlias = "ParquetPart | MemoryPart"
-PIECE_BYTES = 8 << 20
-PIECE_ROWS = 8192
+CHUNK_BYTES = 8 << 20
+CHUNK_ROWS = 8192
 
 
 class NoColumn(DataError):
     """No file has the column."""
 
 
-class Source:
+class Dataset:
     """Row groups that hold rows are numbered through the files; each array here has a value for each.
 
     Attributes:
-        part: The file, as an index into `parts`.
+        file: The file, as an index into `readers`.
         group: The named group, as an index into `names`; 0 where there are none.
         rows: The number of rows.
         first: The `entry` of the first row, and at the end the total.
@@ -51,27 +48,34 @@ class Source:
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.argument, self.names = argument, list(groups)
-        self.parts: list[Part] = []
-        part_groups = []
+        self.readers: list[Reader] = []
+        file_groups = []
         for number, (name, items) in enumerate(groups.items()):
-            parts = _open(argument if name is None else f"{argument}.{name}", items, wanted, storage_options)
-            self.parts += parts
-            part_groups += [number] * len(parts)
-        rows = np.concatenate([part.rows for part in self.parts])
+            readers = _open(
+                argument if name is None else f"{argument}.{name}", items, wanted, storage_options
+            )
+            self.readers += readers
+            file_groups += [number] * len(readers)
+        rows = np.concatenate([reader.rows for reader in self.readers])
         self._held = rows > 0
         self.rows = rows[self._held]
-        self.part = np.repeat(np.arange(len(self.parts)), [len(part.rows) for part in self.parts])[self._held]
-        self._within = np.concatenate([np.arange(len(part.rows)) for part in self.parts])[self._held]
-        self.group = np.array(part_groups)[self.part]
+        counts = [len(reader.rows) for reader in self.readers]
+        self.file = np.repeat(np.arange(len(counts)), counts)[self._held]
+        self._within = np.concatenate([np.arange(count) for count in counts])[self._held]
+        self.group = np.array(file_groups)[self.file]
         self.first = offsets_of(self.rows)
-        self.file_start = offsets_of(np.array([part.rows.sum() for part in self.parts]))
+        self.file_start = offsets_of(np.array([reader.rows.sum() for reader in self.readers]))
         # A file with no rows has no say in the types.
-        self._typed = [part for part in self.parts if part.rows.any()] or self.parts[:1]
+        self._typed = [reader for reader in self.readers if reader.rows.any()] or self.readers[:1]
         self._folders = _folder_types(self._typed)
         self._common: dict[Path, Leaf] = {}
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def reader(self, number: int) -> Reader:
+        """The reader of the file that holds row group `number`."""
+        return self.readers[self.file[number]]
 
     def leaves(self) -> list[Leaf]:
         """The first file's leaves, then those that later files add, then the `key=value` folders."""
@@ -80,7 +84,7 @@ class Source:
     @cached_property
     def _leaves(self) -> list[Leaf]:
         found: dict[str, Leaf] = {}
-        for schema in dict.fromkeys(part.schema for part in self._typed):
+        for schema in dict.fromkeys(reader.schema for reader in self._typed):
             found |= {leaf.name: leaf for leaf in schema.leaves if leaf.name not in found}
         leaves = [*found.values(), *(leaf for name, leaf in self._folders.items() if name not in found)]
         # One file's null-typed column may be a struct in another.
@@ -94,13 +98,13 @@ class Source:
             self.common(path)
         return paths
 
-    def locate(self, part: Part, path: Path) -> Leaf | None:
-        """The leaf of `part` that `path` names."""
-        matches = part.schema.find(path)
+    def locate(self, reader: Reader, path: Path) -> Leaf | None:
+        """The leaf of `reader` that `path` names."""
+        matches = reader.schema.find(path)
         if len(matches) > 1:
-            raise DataError(f'{part.name} has several columns named "{matches[0].name}". Rename them.')
+            raise DataError(f'{reader.name} has several columns named "{matches[0].name}". Rename them.')
         name = ".".join(path)
-        return matches[0] if matches else self._folders[name] if name in part.partitions else None
+        return matches[0] if matches else self._folders[name] if name in reader.partitions else None
 
     def common(self, path: Path) -> Leaf:
         """The type that a column has in all files."""
@@ -110,27 +114,27 @@ class Source:
 
     def _unify(self, path: Path) -> Leaf:
         name = ".".join(path)
-        alike: dict[tuple[Schema, bool], Part] = {}
-        for part in self._typed:
-            alike.setdefault((part.schema, name in part.partitions), part)
-        found = [(part, self.locate(part, path)) for part in alike.values()]
-        having = [(part, leaf) for part, leaf in found if leaf]
+        alike: dict[tuple[Schema, bool], Reader] = {}
+        for reader in self._typed:
+            alike.setdefault((reader.schema, name in reader.partitions), reader)
+        found = [(reader, self.locate(reader, path)) for reader in alike.values()]
+        having = [(reader, leaf) for reader, leaf in found if leaf]
         if not having:
             raise NoColumn(f'no column "{name}" in {self._typed[0].name}. {self._suggest(name)}')
-        for part in (part for part, leaf in found if not leaf):
+        for reader in (reader for reader, leaf in found if not leaf):
             raise DataError(
-                f'the column "{name}" is missing from {part.name}, though {having[0][0].name} has it. '
+                f'the column "{name}" is missing from {reader.name}, though {having[0][0].name} has it. '
                 "Add it, or leave that file out."
             )
         first, common = having[0]
-        for part, leaf in having[1:]:
+        for reader, leaf in having[1:]:
             merged = agree(common, leaf)
             if merged is None:
                 raise DataError(
                     f'the column "{name}" is {common.describe()} in {first.name} but {leaf.describe()} in '
-                    f"{part.name}. Write both with one type."
+                    f"{reader.name}. Write both with one type."
                 )
-            first, common = part if merged.type != common.type else first, merged
+            first, common = reader if merged.type != common.type else first, merged
         return common
 
     def _suggest(self, name: str) -> str:
@@ -156,7 +160,7 @@ class Source:
 
     def _lists(self, path: Path) -> Iterator[tuple[int, Array]]:
         for number in range(len(self)):
-            leaf = self.locate(self.parts[self.part[number]], path)
+            leaf = self.locate(self.reader(number), path)
             assert leaf is not None
             for batch in self.read(number, [path], 16 if number == 0 else 256):
                 levels = descend(batch.column(leaf.path[0]), leaf)[0]
@@ -165,32 +169,32 @@ class Source:
     def sizes(self, paths: Collection[Path]) -> Array:
         """The decoded bytes of those columns in each row group, from the footers' value counts."""
         sizes = []
-        for part in self.parts:
-            leaves = {leaf for path in paths if part.rows.any() and (leaf := self.locate(part, path))}
-            each = (part.values.get(leaf.index, part.rows) * leaf.width for leaf in leaves)
-            sizes.append(sum(each, 8 * part.rows))
+        for reader in self.readers:
+            leaves = {leaf for path in paths if reader.rows.any() and (leaf := self.locate(reader, path))}
+            each = (reader.values.get(leaf.index, reader.rows) * leaf.width for leaf in leaves)
+            sizes.append(sum(each, 8 * reader.rows))
         total: Array = np.concatenate(sizes)[self._held]
         return total
 
-    def piece_rows(self, paths: Collection[Path]) -> Array:
+    def chunk_rows(self, paths: Collection[Path]) -> Array:
         """How many rows of each row group to decode at a time."""
-        rows: Array = np.clip(PIECE_BYTES * self.rows // self.sizes(paths), 1, PIECE_ROWS)
+        rows: Array = np.clip(CHUNK_BYTES * self.rows // self.sizes(paths), 1, CHUNK_ROWS)
         return rows
 
     def read(
         self, number: int, paths: Collection[Path], rows: int, stop: Event | None = None, hold: bool = True
     ) -> Iterator[Any]:
         """Row group `number` as Arrow batches that hold just those leaves."""
-        part, total = self.parts[self.part[number]], int(self.rows[number])
-        leaves = {leaf for path in paths if (leaf := self.locate(part, path))}
+        reader, total = self.reader(number), int(self.rows[number])
+        leaves = {leaf for path in paths if (leaf := self.locate(reader, path))}
         if stored := [leaf for leaf in leaves if leaf.index >= 0]:
-            batches = part.read(int(self._within[number]), stored, rows, stop, hold)
+            batches = reader.read(int(self._within[number]), stored, rows, stop, hold)
         else:
             lengths = (min(rows, total - start) for start in range(0, total, rows))
             batches = (pa.record_batch({"": pa.nulls(n)}).select([]) for n in lengths)
         for batch in batches:
             for leaf in leaves.difference(stored):
-                value = pa.scalar(part.partitions[leaf.name], pa.string()).cast(leaf.type)
+                value = pa.scalar(reader.partitions[leaf.name], pa.string()).cast(leaf.type)
                 batch = batch.append_column(leaf.name, pa.repeat(value, batch.num_rows))
             yield batch
 
@@ -199,29 +203,29 @@ class Source:
 
         By file; by name less its last number (`HToBB_007`); by folder; by named group.
         """
-        names = [part.name for part in self.parts]
+        names = [reader.name for reader in self.readers]
         stems = [re.sub(r"\d+(?=[^\d/]*$)", "", name) for name in names]
-        levels = [self.part]
+        levels = [self.file]
         for labels in (stems, [name.rpartition("/")[0] for name in names]):
-            each = np.array(labels)[self.part]
+            each = np.array(labels)[self.file]
             levels.append(offsets_of((each[1:] != each[:-1]) | (np.diff(self.group) != 0)))
         return [*levels, self.group]
 
 
 def _open(
     argument: str, items: Sequence[Any], wanted: Collection[str] | None, options: Mapping[str, Any] | None
-) -> list[Part]:
+) -> list[Reader]:
     if not items:
         raise DataError(
             f"{argument} names no files. An ak.Array is not saved in a checkpoint: pass it again."
         )
     if not isinstance(items[0], str):
         # Imported here, so that the commands do not wait for awkward.
-        from jaggraph._read.memory import MemoryPart
+        from jaggraph._read.memory import MemoryReader
 
-        return [MemoryPart(events, f"the array given as {argument}", wanted) for events in items]
+        return [MemoryReader(events, f"the array given as {argument}", wanted) for events in items]
     files = find_files(items, argument, options)
-    describe = partial(ParquetPart, wanted=wanted, scrub=partial(without_secrets, storage_options=options))
+    describe = partial(ParquetReader, wanted=wanted, scrub=partial(without_secrets, storage_options=options))
     threads = 0 if all(file.local for file in files) else 16
     try:
         with closing(Workers(threads, "footers", give_way=False)) as pool:
@@ -230,11 +234,11 @@ def _open(
         raise DataError(f"{argument}: {error}") from None
 
 
-def _folder_types(parts: list[Part]) -> dict[str, Leaf]:
+def _folder_types(readers: list[Reader]) -> dict[str, Leaf]:
     """A `key=value` folder is a number or boolean if every value is written as one, otherwise text."""
     values: dict[str, set[str | None]] = {}
-    for part in parts:
-        for key, value in part.partitions.items():
+    for reader in readers:
+        for key, value in reader.partitions.items():
             values.setdefault(key, set()).add(value)
     forms = (
         (r"-?\d{1,18}", "int", pa.int64()),

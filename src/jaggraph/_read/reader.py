@@ -1,0 +1,39 @@
+"""What the rest of the package needs from a file, whatever its format."""
+
+from collections.abc import Collection, Iterator, Mapping
+from threading import Event
+from typing import Any, Protocol
+
+from jaggraph._read.column import Array
+from jaggraph._read.schema import Leaf, Schema
+
+
+class Reader(Protocol):
+    """One file, or one array in memory: a schema, row groups, and a row group as Arrow batches.
+
+    A reader keeps no file open between reads, so several threads and forked processes can share it.
+
+    Attributes:
+        name: Names the file in messages. It holds no credentials.
+        partitions: The values of the `key=value` folders that the file lies in.
+        rows: The number of rows in each row group.
+        values: For each wanted leaf, by its index, about how many values each row group holds.
+        digest: Identifies the contents wherever the file is copied to; `None` for an array.
+        identity: Changes when the file is moved or rewritten; `None` for an array.
+    """
+
+    name: str
+    schema: Schema
+    partitions: Mapping[str, str | None]
+    rows: Array
+    values: dict[int, Array]
+    digest: str | None
+    identity: str | None
+
+    def read(
+        self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None = None, hold: bool = True
+    ) -> Iterator[Any]:
+        """Those leaves of row group `group`, as Arrow batches of `rows` rows; the last may be shorter.
+
+        Setting `stop` ends any wait for a remote file. Without `hold`, no file stays open between batches.
+        """

@@ -1,8 +1,10 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
-from jaggraph._neighbors import attributes, connect, edge_attributes, symmetrize, undirected
+from jaggraph._neighbors import attributes, blocks, connect, edge_attributes, symmetrize, undirected
 from jaggraph._neighbors.metric import periods
 from tests.neighbors.reference import both_ways, brute_force, fold, random_problem, squared_distances
 
@@ -13,9 +15,8 @@ DIRECTED = {"k": 1, "radius": None, "loop": False, "undirected": False, "period"
 @pytest.mark.parametrize("seed", range(48))
 def test_edges_and_their_attributes_match_brute_force(seed):
     problem = random_problem(seed, largest=25)
-    pos, ptr, period = problem.pop("pos").astype(np.float32), problem.pop("ptr"), problem["period"]
+    pos, ptr, period = problem.pop("pos"), problem.pop("ptr"), problem["period"]
     source = problem.pop("source")
-    source = source and (source[0].astype(np.float32), source[1])
     both = source is None and seed % 5 < 3
     edges, edge_ptr = brute_force(pos, ptr, source=source, **problem)
     edges, edge_ptr = both_ways(edges, edge_ptr) if both else (edges, edge_ptr)
@@ -30,9 +31,41 @@ def test_edges_and_their_attributes_match_brute_force(seed):
 
     a, b = fold(pos, period), fold(others.numpy(), period)
     squares = [squared_distances(a[centre], b[[neighbor]], period)[0] for neighbor, centre in edges]
-    np.testing.assert_array_equal(found.attr[:, -1].nan_to_num(np.inf, np.inf), np.sqrt(squares))
+    distances = np.sqrt(squares).astype(np.float32)
+    np.testing.assert_array_equal(found.attr[:, -1].nan_to_num(np.inf, np.inf), distances)
     plain = attributes.with_torch(found.index, centres, others, attr, periods(period, centres))
     torch.testing.assert_close(plain, found.attr, rtol=2e-7, atol=0, equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("seed", range(60))
+def test_a_cut_sees_every_edge_in_order_and_gives_the_filtered_result(seed, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK", 50)
+    problem = random_problem(seed, largest=40)
+    source = problem["source"] and (torch.from_numpy(problem["source"][0]), problem["source"][1])
+    problem |= {"pos": torch.from_numpy(problem["pos"]), "source": source, "attr": ["delta"]}
+    problem |= {"undirected": source is None and seed % 5 < 3, "k": problem["k"] if seed % 7 < 3 else None}
+    seen = [np.empty((2, 0), np.int64)]
+
+    def keep(block):
+        seen.append(block.copy())
+        return (block[0] + 2 * block[1]) % 3 < seed % 4
+
+    whole, found = connect(**problem), connect(**problem, keep=keep)
+    assert all(0 < block.shape[1] <= 50 + 8 * 41 for block in seen[1:])
+    np.testing.assert_array_equal(np.hstack(seen), whole.index)
+    stays = keep(whole.index.numpy())
+    assert found.index.is_contiguous()
+    np.testing.assert_array_equal(found.index, whole.index[:, stays])
+    np.testing.assert_array_equal(found.attr, whole.attr[stays])
+    assert found.ptr.tolist() == [stays[:stop].sum() for stop in whole.ptr]
+
+
+def test_float64_positions_keep_their_digits_in_the_search_and_the_attributes():
+    pos = 2459000 + torch.tensor([0, 0.01, 0.05, 0.06, 0.11, 0.12], dtype=torch.float64)
+    found = connect(pos, np.array([0, 6]), **DIRECTED | {"attr": ["delta"]})
+    assert found.index[0].tolist() == [1, 0, 3, 2, 5, 4]
+    torch.testing.assert_close(found.attr[:, 0], torch.tensor([0.01, -0.01] * 3), atol=1e-8, rtol=0)
 
 
 def test_delta_is_neighbour_minus_centre_wrapped_and_columns_follow_the_list():
@@ -71,7 +104,7 @@ def test_a_source_must_fit_the_target_and_be_directed():
         connect(pos, ptr, source=(pos, ptr), **DIRECTED | {"undirected": True})
 
 
-@pytest.mark.parametrize("unite", [symmetrize, undirected.with_torch])
+@pytest.mark.parametrize("unite", [partial(symmetrize, origins=True), undirected.with_torch])
 @pytest.mark.parametrize("nodes_apart", [0, 6])
 @pytest.mark.parametrize("seed", range(5))
 def test_stored_edges_in_any_order_with_repeats_and_loops_become_undirected(unite, nodes_apart, seed):
@@ -79,9 +112,16 @@ def test_stored_edges_in_any_order_with_repeats_and_loops_become_undirected(unit
     counts = rng.permutation([0, 0, 1, 8, 40])
     index = rng.integers(0, 6, (2, counts.sum())) + nodes_apart * np.arange(5).repeat(counts)
     edge_ptr = np.cumsum([0, *counts])
-    found, found_ptr = unite(torch.from_numpy(index), edge_ptr)
+    found, found_ptr, origins = unite(torch.from_numpy(index), edge_ptr)
     assert found.is_contiguous()
     assert (found.T.tolist(), found_ptr.tolist()) == both_ways(index.T.tolist(), edge_ptr)
+    for event in range(5):
+        own, new = (
+            index.T[edge_ptr[event] : edge_ptr[event + 1]].tolist(),
+            slice(*found_ptr[event : event + 2]),
+        )
+        firsts = [own.index(edge if edge in own else edge[::-1]) for edge in found.T[new].tolist()]
+        assert (origins[new] - edge_ptr[event]).tolist() == firsts
 
 
 def test_no_edges_stay_none_when_undirected():

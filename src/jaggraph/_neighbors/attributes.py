@@ -19,12 +19,12 @@ def edge_attributes(
     """Float32 `[E, A]`: one column for "distance" and D for "delta", joined in the order of `attr`.
 
     `index[0]` numbers the rows of `source_pos` `[M, D]` (`None` means `pos`), and `index[1]` those of
-    `pos` `[N, D]`. Delta is neighbour minus centre, wrapped to within half a period.
+    `pos` `[N, D]`. Delta is neighbour minus centre, wrapped to within half a period. If either
+    collection is float64, the values are computed in float64 and rounded last.
     """
     if not attr or not set(attr) <= {"distance", "delta"}:
         raise ValueError(f'attr is a list of "distance" and "delta", got {attr!r}')
-    pos = as_matrix(pos).float()
-    source = pos if source_pos is None else as_matrix(source_pos).float()
+    pos, source = in_one_precision(pos, pos if source_pos is None else source_pos)
     if source.shape[1] != pos.shape[1]:
         raise ValueError(f"the source has {source.shape[1]} coordinates, but the target has {pos.shape[1]}")
     turns = periods(period, pos)
@@ -48,6 +48,14 @@ def as_matrix(pos: Tensor) -> Tensor:
     return pos if pos.ndim == 2 else pos[:, None]
 
 
+def in_one_precision(pos: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    """Both as `[N, D]`: float64 if either is, and otherwise float32."""
+    dtype = torch.float64 if torch.float64 in (pos.dtype, source.dtype) else torch.float32
+    # Even a torch call that does nothing hands over the GIL.
+    pos, source = (as_matrix(x if x.dtype == dtype else x.to(dtype)) for x in (pos, source))
+    return pos, source
+
+
 def with_torch(index: Tensor, pos: Tensor, source: Tensor, attr: Sequence[str], period: Floats) -> Tensor:
     """The same values on any device."""
     if period.min() < np.inf:
@@ -59,7 +67,7 @@ def with_torch(index: Tensor, pos: Tensor, source: Tensor, attr: Sequence[str], 
     if "distance" in attr:
         first, *rest = (delta * delta).split(1, dim=1)
         parts["distance"] = sum(rest, first).sqrt()
-    return torch.cat([parts[name] for name in attr], dim=1)
+    return torch.cat([parts[name] for name in attr], dim=1).float()
 
 
 @kernel
@@ -69,7 +77,7 @@ def _fill(
     """Fill `out`, or return false at an edge that is out of range."""
     width = len(period)
     # Working on a column of a few hundred edges at a time makes the inner loops long and keeps them in cache.
-    values = np.empty((width + 1, CHUNK), np.float32)
+    values = np.empty((width + 1, CHUNK), pos.dtype)
     for start in range(0, index.shape[1], CHUNK):
         neighbors, centres = index[0, start : start + CHUNK], index[1, start : start + CHUNK]
         size, outside, total = len(centres), False, values[width]

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from jaggraph._neighbors.attributes import as_matrix, edge_attributes
+from jaggraph._neighbors.attributes import edge_attributes, in_one_precision
 from jaggraph._neighbors.backends import find
+from jaggraph._neighbors.blocks import Keep, collect, split
 from jaggraph._neighbors.metric import Integers, Period
 from jaggraph._neighbors.search import plan
 from jaggraph._neighbors.undirected import symmetrize
@@ -32,27 +32,35 @@ def connect(
     period: Period,
     attr: Sequence[str],
     source: tuple[Tensor, Integers] | None = None,
+    keep: Keep | None = None,
 ) -> Connections:
     """Join each node of `pos` `[N, D]` to its event's nearest `k` within `radius`; `None` sets no bound.
 
     `ptr` `[B + 1]` holds the events' offsets. With `source`, the positions and offsets of another
     collection, the neighbours are its nodes and `loop` means nothing. Neighbours come nearest first,
-    followed by those that `undirected` adds.
+    followed by those that `undirected` adds. Float64 positions are compared in float64.
+
+    `keep` cuts edges, on the CPU only. It is called with successive blocks of the edges in their final
+    order (NumPy int64 `[2, e]`, never empty, not to be changed or held on to) and returns bool `[e]`.
+    The result is that of filtering all the edges, but without `k` they never exist at once.
     """
     if undirected and source is not None:
         raise ValueError("edges between two collections cannot be undirected")
-    pos = _plain(pos)
-    if source is not None:
-        source = _plain(source[0]), source[1]
-    index, edge_ptr = find(plan(pos, ptr, k=k, radius=radius, loop=loop, period=period, source=source))
+    if keep is not None and not pos.is_cpu:
+        raise ValueError(f"edges can be cut only on the CPU, but the positions are on {pos.device}")
+    pos, others = in_one_precision(_detached(pos), _detached(source[0] if source else pos))
+    source = source and (others, source[1])
+    search = plan(pos, ptr, k=k, radius=radius, loop=loop, period=period, source=source)
+    index, edge_ptr = find(search)
     # Distance is symmetric, so only a limit on the degree can leave an edge without its reverse.
     if undirected and k is not None:
         index, edge_ptr = symmetrize(index, edge_ptr)
+    if keep is not None:
+        index, edge_ptr = collect(split(index.numpy()), search, keep)
     values = edge_attributes(index, pos, source[0] if source else None, attr, period) if attr else None
     return Connections(index, edge_ptr, values)
 
 
-def _plain(pos: Tensor) -> Tensor:
-    """Float32 `[N, D]` with no gradient. Even a torch call that does nothing hands over the GIL."""
-    pos = as_matrix(pos)
-    return pos.detach().float() if pos.requires_grad or pos.dtype != torch.float32 else pos
+def _detached(pos: Tensor) -> Tensor:
+    """Even a torch call that does nothing hands over the GIL, so this makes none that it can avoid."""
+    return pos.detach() if pos.requires_grad else pos

@@ -1,5 +1,7 @@
 """Making a graph undirected."""
 
+from typing import Literal, overload
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,28 +12,39 @@ from jaggraph._neighbors.search import offsets
 from jaggraph._neighbors.transfer import upload
 
 
-def symmetrize(index: Tensor, edge_ptr: Integers) -> tuple[Tensor, Integers]:
+@overload
+def symmetrize(index: Tensor, edge_ptr: Integers) -> tuple[Tensor, Integers]: ...
+@overload
+def symmetrize(
+    index: Tensor, edge_ptr: Integers, *, origins: Literal[True]
+) -> tuple[Tensor, Integers, Tensor]: ...
+def symmetrize(index: Tensor, edge_ptr: Integers, *, origins: bool = False) -> tuple[Tensor | Integers, ...]:
     """The union of `index` `[2, E]` and its reverse, each edge once, and its new offsets `[B + 1]`.
 
     The edges come grouped by event, as `edge_ptr` says, and leave grouped by event and then by centre.
     A centre's own edges come first and then those that it gains, both in their order in `index`.
     Nodes may be numbered within the batch or within their event.
+
+    With `origins=True` there is a third result, int64 `[E']`: the column of `index` that each new edge
+    came from, so `values[origins]` gives the new edges their values. That is the edge's first copy in
+    `index`, or, for an edge that was added, the first copy of its reverse.
     """
     edge_ptr = np.array(edge_ptr, np.int64)
     if edge_ptr[0] != 0 or edge_ptr[-1] != index.shape[1] or (np.diff(edge_ptr) < 0).any():
         raise ValueError(f"the edge offsets must rise from 0 to the {index.shape[1]} edges")
     if index.shape[1] == 0:
-        return index.long(), edge_ptr
+        return (index.long(), edge_ptr, index[0].long())[: 2 + origins]
     if not index.is_cpu:
-        return with_torch(index.long(), edge_ptr)
+        return with_torch(index.long(), edge_ptr)[: 2 + origins]
     edges = np.ascontiguousarray(index.numpy(), np.int64)
-    both, new_ptr = np.empty((2, 2 * edges.shape[1]), np.int64), np.zeros_like(edge_ptr)
-    _unite(edges, edge_ptr, both, new_ptr)
-    return torch.from_numpy(both[:, : new_ptr[-1]].copy()), new_ptr
+    rows, new_ptr = np.empty((2 + origins, 2 * edges.shape[1]), np.int64), np.zeros_like(edge_ptr)
+    _unite(edges, edge_ptr, rows, new_ptr)
+    rows = rows[:, : new_ptr[-1]]
+    return torch.from_numpy(rows[:2].copy()), new_ptr, *(torch.from_numpy(row.copy()) for row in rows[2:])
 
 
-def with_torch(index: Tensor, edge_ptr: Integers) -> tuple[Tensor, Integers]:
-    """The same result on any device, for at least one edge."""
+def with_torch(index: Tensor, edge_ptr: Integers) -> tuple[Tensor, Integers, Tensor]:
+    """The same three results on any device, for at least one edge."""
     counts = upload(np.diff(edge_ptr), index.device)
     events = torch.repeat_interleave(counts, output_size=index.shape[1]).repeat(2)
     both = torch.cat([index, index.flip(0)], dim=1)
@@ -43,12 +56,17 @@ def with_torch(index: Tensor, edge_ptr: Integers) -> tuple[Tensor, Integers]:
     fresh[order[1:]] = (groups[order].diff() != 0) | (both[0, order].diff() != 0)
     order = groups.argsort(stable=True)
     order = order[fresh[order]]
-    return both[:, order], offsets(events[order].bincount(minlength=len(counts)).cpu().numpy())
+    new_ptr = offsets(events[order].bincount(minlength=len(counts)).cpu().numpy())
+    return both[:, order], new_ptr, order % index.shape[1]
 
 
 @kernel
 def _unite(index: Integers, edge_ptr: Integers, out: Integers, new_ptr: Integers) -> None:
-    """Per event, a counting sort of both directions by centre, then one pass that drops the repeats."""
+    """Per event, a counting sort of both directions by centre, then one pass that drops the repeats.
+
+    If `out` has a third row, it gets the origins.
+    """
+    traced = len(out) == 3
     # Unsigned indices spare Numba's test for negative ones.
     written = np.uint64(0)
     for event in range(len(edge_ptr) - 1):
@@ -69,15 +87,20 @@ def _unite(index: Integers, edge_ptr: Integers, out: Integers, new_ptr: Integers
             for node in range(size):
                 ends[node + 1] += ends[node]
             others = np.empty(2 * len(centres), np.int64)
+            origins = np.empty(len(others) if traced else 0, np.int64)
             for heads, tails in ((centres, neighbors), (neighbors, centres)):
                 for edge in range(len(heads)):
                     head = np.uint64(heads[edge] - low)
                     slot = ends[head]
                     others[np.uint64(slot)], ends[head] = tails[edge], slot + 1
+                    if traced:
+                        origins[slot] = start + edge
             for centre in range(size):
                 for slot in range(ends[centre - 1] if centre else 0, ends[centre]):
                     other = others[np.uint64(slot)]
                     out[0, written], out[1, written] = other, low + centre
+                    if traced:
+                        out[2, written] = origins[slot]
                     written += np.uint64(seen_by[np.uint64(other - low)] != centre)
                     seen_by[np.uint64(other - low)] = centre
         new_ptr[event + 1] = written

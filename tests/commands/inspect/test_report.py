@@ -79,8 +79,15 @@ def test_the_sample_is_bounded_and_reaches_every_file(inspect, write, lists):
     assert "from 60 events of 10 files" in inspect.text("d", "--sample", 60)
 
 
+def test_the_sample_reaches_the_ends_of_sorted_row_groups(inspect, write, lists):
+    for number in range(10):
+        write({"a": lists([1] * 400 + [9] * 600)}, f"d/{number}.parquet")
+    sizes = inspect.json("d", "--sample", 500)["collections"][0]["sizes"]
+    assert (sizes["p50"], sizes["mean"]) == (9, pytest.approx(5.8, abs=0.2))
+
+
 def test_many_row_groups_and_large_events_bound_the_sample(inspect, write, lists, monkeypatch):
-    monkeypatch.setattr(sample, "MOST_GROUPS", 8)
+    monkeypatch.setattr(sample, "MOST_ROW_GROUPS", 8)
     monkeypatch.setattr(sample, "SAMPLE_BYTES", 80_000)
     write({"a": lists([100] * 2000)}, "d/large.parquet", row_group_size=50)
     write({"a": lists([7])}, "d/small.parquet")

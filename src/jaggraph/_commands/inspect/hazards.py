@@ -9,7 +9,8 @@ import numpy as np
 from jaggraph._commands.inspect import names
 from jaggraph._commands.inspect.findings import Findings
 from jaggraph._commands.inspect.names import counted, has, is_id
-from jaggraph._commands.inspect.profile import Profile
+from jaggraph._commands.inspect.profile import Profile, joined
+from jaggraph._commands.inspect.sample import read_row_group
 from jaggraph._spec.secrets import without_secrets
 
 USUAL_LIMIT = 128
@@ -54,14 +55,18 @@ def _hit_table(findings: Findings) -> Iterator[Hazard]:
         return
     keys = [column for column in findings.columns if _is_key(column)]
     keys.sort(key=lambda column: not has(column.name, names.EVENT))
+    sample = findings.sample
     for key in keys:
-        # Each piece of the sample begins a run, whatever the last one ended with.
-        starts = np.r_[True, key.values[1:] != key.values[:-1]]
-        starts[np.cumsum(findings.sample.rows)[:-1]] = True
-        runs, distinct = int(starts.sum()), len(key.distinct)
-        together, named = len(key.values) >= 2 * runs, has(key.name, names.EVENT)
-        rows = len(key.values) / (runs if together else distinct)
-        never_returns = together and distinct > 2 and runs <= distinct * len(findings.sample.rows)
+        # Runs show only in consecutive rows, which the sample does not have.
+        heads = [
+            next(read_row_group(sample.dataset, d.row_group, [key.leaf], d.count))[0] for d in sample.draws
+        ]
+        runs = sum(1 + int((head.values[1:] != head.values[:-1]).sum()) for head in heads)
+        seen = joined(heads)
+        count, distinct = len(seen.values), max(len(seen.distinct), 1)
+        together, named = count >= 2 * runs, has(key.name, names.EVENT)
+        rows = count / (runs if together else distinct)
+        never_returns = together and distinct > 2 and runs <= distinct * len(heads)
         if rows >= 3 and (named or never_returns):
             order = "" if together else "sort the rows by that column and "
             yield Hazard(

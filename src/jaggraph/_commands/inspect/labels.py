@@ -10,9 +10,10 @@ from jaggraph._commands.inspect import names
 from jaggraph._commands.inspect.collection import Collection
 from jaggraph._commands.inspect.names import has, is_id, last_word, literal, reference
 from jaggraph._commands.inspect.profile import Profile
-from jaggraph._commands.inspect.sample import MOST_GROUPS, Sample, read_group, spread
+from jaggraph._commands.inspect.sample import Sample, read_row_group
 from jaggraph._errors import DataError
 from jaggraph._read.column import Array
+from jaggraph._read.sample import MOST_ROW_GROUPS, choose_row_groups
 
 MOST_CLASSES = 1000
 FEW_CLASSES = 20
@@ -158,12 +159,12 @@ def surveyed(label: Label, sample: Sample) -> Label:
     dataset, leaves = sample.dataset, [column.leaf for column in label.columns]
     paths = [leaf.path for leaf in leaves]
     affordable = SURVEY_BYTES // dataset.sizes(paths).mean()
-    groups = np.union1d(spread(dataset, int(min(affordable, 16 * MOST_GROUPS))), [dataset.rows.argmax()])
+    numbers = {*choose_row_groups(dataset, int(min(affordable, MOST_ROW_GROUPS))), int(dataset.rows.argmax())}
     classes, gaps, ordered, rows = set(label.classes), label.gaps, [], dataset.chunk_rows(paths)
-    for number in groups.tolist():
+    for number in sorted(numbers):
         here: set[Any] = set()
         changes = 0
-        for columns in read_group(dataset, number, leaves, rows[number]):
+        for columns in read_row_group(dataset, number, leaves, rows[number]):
             values, good = label.values(columns)
             gaps |= not good.all()
             if label.form != "numbers" and len(here) <= MOST_CLASSES:
@@ -178,7 +179,7 @@ def surveyed(label: Label, sample: Sample) -> Label:
         label,
         classes=tuple(sorted(classes)),
         gaps=gaps,
-        complete=len(groups) == len(dataset),
+        complete=len(numbers) == len(dataset),
         sorted_groups=tuple(ordered),
     )
 

@@ -34,8 +34,8 @@ def document(findings: Findings, hazards: Sequence[Hazard]) -> Json:
         ],
         "sample": {
             "events": findings.sample.events,
-            "files": len(set(dataset.file[findings.sample.groups])),
-            "row_groups": len(findings.sample.groups),
+            "files": len({dataset.file[draw.row_group] for draw in findings.sample.draws}),
+            "row_groups": len(findings.sample.draws),
         },
         "collections": [_collection(collection) for collection in findings.collections],
         "columns": [_column(column) for column in findings.columns],

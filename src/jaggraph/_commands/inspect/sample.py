@@ -1,22 +1,26 @@
-"""Opens the files, and reads a bounded sample that is spread over them."""
+"""Opens the files, and profiles the columns of a sample of their rows."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from jaggraph._commands.inspect.names import counted, printable
 from jaggraph._commands.inspect.profile import Profile, joined, profile_of
 from jaggraph._errors import DataError
-from jaggraph._read.column import Array
 from jaggraph._read.dataset import Dataset
 from jaggraph._read.files import find_files
 from jaggraph._read.parquet import ParquetReader
+from jaggraph._read.sample import Draw, draw_sample
 from jaggraph._read.schema import Leaf
 from jaggraph._spec.secrets import without_secrets
+from jaggraph._workers import Workers, default_workers
 
 SAMPLE_BYTES = 128 << 20
-MOST_GROUPS = 256
+FEWEST_ROW_GROUPS = 16
+MOST_ROW_GROUPS = 256
 MOST_COLUMN_CHUNKS = 20_000
 
 
@@ -26,21 +30,16 @@ class BadFiles(DataError):
 
 @dataclass(frozen=True)
 class Sample:
-    """Columns of the same events, which come from the starts of the row groups `groups`, `rows` from each."""
+    """The profile of each column, over the rows that the `draws` chose."""
 
     dataset: Dataset
     columns: list[Profile]
-    groups: Array
-    rows: Array
+    draws: list[Draw]
     mismatched: dict[str, str]  # the error for each column that is not the same in all files
 
     @property
     def events(self) -> int:
-        return int(self.rows.sum())
-
-    @property
-    def complete(self) -> bool:
-        return self.events == int(self.dataset.first[-1])
+        return sum(draw.count for draw in self.draws)
 
 
 def open_dataset(sources: Sequence[str]) -> Dataset:
@@ -73,33 +72,41 @@ def read_sample(dataset: Dataset, leaves: Sequence[Leaf], events: int) -> Sample
             continue
         profiles[leaf.name] = Profile(common, problem="it is part of a map" if leaf.kind == "map" else None)
         readable += [common] if leaf.kind != "map" else []
-    groups = spread(dataset, int(np.clip(MOST_COLUMN_CHUNKS // max(len(readable), 1), 8, MOST_GROUPS)))
-    rows = dataset.rows[groups]
-    if len(groups):
-        size = dataset.sizes([leaf.path for leaf in readable])[groups].sum()
-        rows = np.ceil(rows * min(1, events / rows.sum(), SAMPLE_BYTES / size)).astype(np.int64)
-        pieces = [
-            next(read_group(dataset, n, readable, count)) for n, count in zip(groups, rows, strict=True)
-        ]
-        profiles |= {column[0].name: joined(column) for column in zip(*pieces, strict=True)}
-    return Sample(dataset, list(profiles.values()), groups, rows, mismatched)
+    paths = [leaf.path for leaf in readable]
+    most = min(max(MOST_COLUMN_CHUNKS // max(len(readable), 1), FEWEST_ROW_GROUPS), MOST_ROW_GROUPS)
+    draws = draw_sample(
+        dataset,
+        dataset.sizes(paths),
+        SAMPLE_BYTES,
+        most_rows=events,
+        fewest_row_groups=FEWEST_ROW_GROUPS,
+        most_row_groups=most,
+    )
+    chunk_rows = dataset.chunk_rows(paths)
+
+    def read(draw: Draw) -> list[Profile]:
+        chosen, start, kept = draw.chosen(), 0, []
+        for batch in dataset.read(draw.row_group, paths, int(chunk_rows[draw.row_group])):
+            keep = chosen[start : start + len(batch)]
+            start += len(batch)
+            kept.append(batch if keep.all() else batch.take(np.flatnonzero(keep)))
+        return _profiles(dataset, draw.row_group, readable, pa.concat_batches(kept))
+
+    with closing(Workers(default_workers(1), "inspect", give_way=False)) as workers:
+        parts = list(workers.map(read, draws if readable else [], len(draws)))
+    profiles |= {column[0].name: joined(column) for column in zip(*parts, strict=True)}
+    return Sample(dataset, list(profiles.values()), draws, mismatched)
 
 
-def spread(dataset: Dataset, most: int) -> Array:
-    """At most `most` row groups: one of every file if that many allow it, and the rest evenly spaced."""
-    if len(dataset) <= most:
-        return np.arange(len(dataset))
-    _, starts, counts = np.unique(dataset.file, return_index=True, return_counts=True)
-    middles: Array = starts + counts // 2
-    if len(middles) >= most:
-        return middles.take(np.linspace(0, len(middles) - 1, most).round().astype(int))
-    return np.union1d(middles, np.linspace(0, len(dataset) - 1, most - len(middles)).round().astype(int))
-
-
-def read_group(dataset: Dataset, number: int, leaves: Sequence[Leaf], rows: int) -> Iterator[list[Profile]]:
-    """Those columns of a row group, `rows` at a time."""
-    reader = dataset.reader(number)
-    own = [found for leaf in leaves if (found := dataset.locate(reader, leaf.path))]
+def read_row_group(
+    dataset: Dataset, number: int, leaves: Sequence[Leaf], rows: int
+) -> Iterator[list[Profile]]:
+    """Those columns of a row group, `rows` consecutive rows at a time."""
     for batch in dataset.read(number, [leaf.path for leaf in leaves], int(rows)):
-        arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
-        yield [profile_of(arrays[a.path[0]], a, common) for a, common in zip(own, leaves, strict=True)]
+        yield _profiles(dataset, number, leaves, batch)
+
+
+def _profiles(dataset: Dataset, number: int, leaves: Sequence[Leaf], batch: pa.RecordBatch) -> list[Profile]:
+    reader, arrays = dataset.reader(number), dict(zip(batch.schema.names, batch.columns, strict=True))
+    own = [found for leaf in leaves if (found := dataset.locate(reader, leaf.path))]
+    return [profile_of(arrays[a.path[0]], a, common) for a, common in zip(own, leaves, strict=True)]

@@ -7,7 +7,7 @@ import awkward as ak
 import numpy as np
 
 from jaggraph._batch.assembly import assemble
-from jaggraph._extract.pool import Pool
+from jaggraph._loader.pool import Pool
 from jaggraph._scan.catalog import Catalog
 from jaggraph._spec.options import Options
 from jaggraph._spec.recipe import Recipe, make_recipe

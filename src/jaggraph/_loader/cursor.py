@@ -5,8 +5,8 @@ from threading import Event
 
 import numpy as np
 
-from jaggraph._extract.pool import Run
 from jaggraph._loader.pieces import Piece, Preparer
+from jaggraph._loader.pool import Events as Run
 from jaggraph._order.hashing import LANE, generator
 from jaggraph._order.plans import Slice
 from jaggraph._read.column import Array, offsets_of

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaggraph._extract.flat import Flat
-from jaggraph._extract.pool import Pool, Run
 from jaggraph._loader.cursor import Cursor
 from jaggraph._loader.pieces import Preparer
+from jaggraph._loader.pool import Events as Run
+from jaggraph._loader.pool import Pool
 from jaggraph._order.plans import Slice, Window
 from jaggraph._read.column import Array
 from jaggraph._workers import Workers

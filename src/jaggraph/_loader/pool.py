@@ -1,0 +1,99 @@
+"""Numbers the events of several chunks as one, and copies any selection of them out in one pass."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaggraph._extract.copying import address, row_bytes
+from jaggraph._extract.flat import Flat, Ragged
+from jaggraph._loader.gather import gather, offsets_at
+from jaggraph._read.column import Array
+
+Events = tuple[Flat, int, int]  # a prepared chunk, and the start and stop of the events to use
+
+
+class _Table(NamedTuple):
+    """Arrays that share their offsets: the row shape and type of each, and its address in each chunk."""
+
+    kinds: dict[str, tuple[tuple[int, ...], Any]]
+    places: Array  # [chunks], the address of the offsets; 0 where an event has one row
+    values: list[list[int]]  # [arrays][chunks]
+    rows: list[int]  # [arrays], in bytes
+
+
+def _table(chunks: Sequence[Events], held: Sequence[tuple[dict[str, Array], Array | None]]) -> _Table:
+    """`held` has each chunk's arrays and their offsets. The kernels check nothing, so this does."""
+    kinds = {name: (array.shape[1:], array.dtype) for name, array in held[0][0].items()}
+    for (_, start, stop), (arrays, offsets) in zip(chunks, held, strict=True):
+        sound = 0 <= start <= stop and (
+            offsets is None
+            or (offsets.dtype == np.int64 and offsets.flags.c_contiguous and stop < len(offsets))
+        )
+        end = offsets[stop] if sound and offsets is not None else stop
+        for name, kind in kinds.items():
+            array = arrays[name]
+            if not sound or (array.shape[1:], array.dtype) != kind or end > len(array):
+                raise RuntimeError(f'"{name}" differs in shape or type between chunks. Please report this.')
+            if not array.flags.c_contiguous:
+                raise RuntimeError(f'"{name}" is not contiguous in memory. Please report this.')
+    places = np.array([0 if offsets is None else address(offsets) for _, offsets in held])
+    values = [[address(arrays[name]) for arrays, _ in held] for name in kinds]
+    return _Table(kinds, places, values, [row_bytes(array) for array in held[0][0].values()])
+
+
+class Pool:
+    """The events of some chunks, numbered from 0 in the order given. Nothing is copied until `take`."""
+
+    def __init__(self, chunks: Sequence[Events]) -> None:
+        self._chunks = chunks  # owns the memory that the tables point to
+        starts, stops = np.array([chunk[1:] for chunk in chunks]).T
+        self._owners = np.repeat(np.arange(len(chunks)), stops - starts)
+        self._shifts = stops - np.cumsum(stops - starts)  # from an event's number here to that in its chunk
+        self._event = _table(chunks, [(flat.event, None) for flat, _, _ in chunks])
+        self._nodes, self._links = self._tables("nodes"), self._tables("links")
+        tables = [self._event, *self._nodes.values(), *self._links.values()]
+        self._places = np.array([table.places for table in tables for _ in table.rows])
+        self._values = np.array([each for table in tables for each in table.values])
+        self._rows = np.array([row for table in tables for row in table.rows])
+
+    def __len__(self) -> int:
+        return len(self._owners)
+
+    def _tables(self, field: str) -> dict[Any, _Table]:
+        held = [getattr(flat, field) for flat, _, _ in self._chunks]
+        return {
+            name: _table(self._chunks, [(each[name].arrays, each[name].offsets) for each in held])
+            for name in held[0]
+        }
+
+    def sizes(self, collections: Sequence[str]) -> Array:
+        """The number of nodes that each event has in those collections."""
+        events = np.arange(len(self))
+        total: Array = sum((np.diff(self._offsets(self._nodes[n], events)) for n in collections), 0 * events)
+        return total
+
+    def _offsets(self, table: _Table, events: Array) -> Array:
+        return offsets_at(events, self._owners, self._shifts, table.places)
+
+    def take(self, selections: Sequence[Array]) -> list[Flat]:
+        """A fresh, writable copy of each selection of events."""
+        targets: list[int] = []
+
+        def room(table: _Table, length: int) -> dict[str, Array]:
+            arrays = {name: np.empty((length, *shape), dtype) for name, (shape, dtype) in table.kinds.items()}
+            targets.extend(map(address, arrays.values()))
+            return arrays
+
+        def ragged(tables: dict[Any, _Table], events: Array) -> dict[Any, Ragged]:
+            each = {name: self._offsets(table, events) for name, table in tables.items()}
+            return {name: Ragged(offsets, room(tables[name], offsets[-1])) for name, offsets in each.items()}
+
+        selections = [np.ascontiguousarray(events, np.int64) for events in selections]
+        flats = [
+            Flat(room(self._event, len(events)), ragged(self._nodes, events), ragged(self._links, events))
+            for events in selections
+        ]
+        wanted = np.array([(address(events), len(events)) for events in selections])
+        gather(wanted, self._owners, self._shifts, self._places, self._values, self._rows, np.array(targets))
+        return flats

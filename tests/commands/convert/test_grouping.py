@@ -58,6 +58,28 @@ def test_events_equal_a_loop_over_the_hits_however_the_rows_are_cut(kind, seed, 
     assert convert("hits", *flags.split()) == reference(files, truth.to_pylist(), sensors.to_pylist())
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("flags", [["--group-by", "run,id"], ["--group-by", "run", "--group-by", "id"]])
+def test_several_keys_group_as_pandas_does(seed, flags, write, convert):
+    rng = np.random.default_rng(seed)
+    # Joined with a plain comma, ("a, 1", "1") would equal ("a", "1, 1").
+    pairs = rng.permutation([(run, id_) for run in ("a", "a, 1", "b") for id_ in ("1", "1, 1", "2")])
+    hits = pd.DataFrame(np.repeat(pairs, rng.integers(1, 6, 9), axis=0), columns=["run", "id"])
+    hits["t"] = range(len(hits))
+    cuts = [0, *np.sort(rng.integers(0, len(hits), 3)), len(hits)]
+    for n in range(4):
+        write(f"in/{n}.parquet", pa.table(hits)[cuts[n] : cuts[n + 1]], row_group_size=3)
+    assert [event for events in convert("in", *flags).values() for event in events] == [
+        {"run": run, "id": id_, "t": rows["t"].tolist()}
+        for (run, id_), rows in hits.groupby(["run", "id"], sort=False)
+    ]
+
+
+def test_several_keys_that_come_back_are_named(write, refused):
+    write("a.parquet", {"run": [1, 2, 1], "id": [2**60 + 1] * 3})
+    assert f"run, id (1, {2**60 + 1}) comes back" in refused("a.parquet", "--group-by", "run,id")
+
+
 def test_an_event_that_crosses_files_is_whole_and_reported(write, convert):
     write("in/a.parquet", {"id": [1, 2], "t": [1, 2]})
     write("in/b.parquet", {"t": pa.array([3], pa.int8()), "id": pa.array([2], pa.int32())})

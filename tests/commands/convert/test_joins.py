@@ -122,6 +122,8 @@ def test_a_join_needs_a_table_and_a_key(text, write, refused):
         ([1, 2], f"id,y\n1,{BIG + 1}\n2,\n", [BIG + 1, None]),
         ([1, 2], "\ufeffid ; y\r\n1 ; +1.5\r\n;\r\n\r\n2 ; NA\r\n", [1.5, None]),
         ([1, 2], "id,y\n1,007\n  \n2,7\n", ["007", "7"]),
+        ([1, 2], "id,y\n1,04.03.2020\n2,31.12.1999\n", ["04.03.2020", "31.12.1999"]),
+        ([1, 2], "id,y\n1,1.2.3\n2,10.0.0.1\n", ["1.2.3", "10.0.0.1"]),
         ([1, 2], "id\ty\n1\tTrue\n2\tfalse", [True, False]),
         ([1, 2], ',id,y\n0,1,"a,\nb"\n1,2,NA\n', ["a,\nb", "NA"]),
     ],
@@ -139,6 +141,8 @@ def test_a_csv_keeps_its_keys_and_values_exact(ids, text, values, write, convert
     [
         (b"id;y\n1;1,5\n", "'1,5' is not one"),
         (b"id,y\n1,1.5\n2,2.5\n3,2.S\n", "'2.S' is not one"),
+        (b"id;y\n1;1.234.567,5\n", "'1.234.567,5' is not one"),
+        (b"id,y\n1,9007199254740993\n2,0.0\n", "a float would round"),
         (b"id,y\n1,(1.5)\n", "'(1.5)' is not one"),
         (b"id,y\n1,1\ntotal,1\n", "total"),
         (b"id,y\n1,1\n,2\n", "null or NaN"),

@@ -1,10 +1,14 @@
+from itertools import count
 from pathlib import Path
 
 import fsspec
+import pyarrow.parquet as pq
 import pytest
 
 from jaggraph._commands.convert import command
 from jaggraph._commands.main import main
+from jaggraph._errors import DataError
+from jaggraph._read.dataset import Dataset
 
 
 @pytest.mark.parametrize(
@@ -72,6 +76,49 @@ def test_nothing_is_visible_before_the_end_and_ctrl_c_leaves_the_old_files(write
     assert main(["convert", "in", "-o", "out", "--overwrite"]) == 130
     assert seen == [["a.parquet"]] * 2
     assert [path.read_bytes() for path in Path("out").iterdir()] == [old]
+
+
+@pytest.mark.parametrize("old", ["", "ab", "abc"])
+def test_a_kill_at_any_rename_leaves_the_old_files_the_new_ones_or_an_error(old, write, convert, monkeypatch):
+    for name in "abc":
+        write(f"in/{name}.parquet", {"n": [1]})
+    for name in old:
+        write(f"out/{name}.parquet", {"n": [0]})
+    replace, seen = Path.replace, []
+
+    def rows(source):
+        try:
+            dataset = Dataset("train", {None: [source]})
+        except DataError:
+            return None
+        return [next(dataset.read(n, [("n",)], 1))["n"][0].as_py() for n in range(len(dataset))]
+
+    def watched(path, target):
+        replace(path, target)
+        seen.append((rows("out"), rows("out/[bc].parquet")))
+
+    monkeypatch.setattr(Path, "replace", watched)
+    convert("in", "--overwrite")
+    assert seen[-1] == ([1, 1, 1], [1, 1])
+    for whole, part in seen[:-1]:
+        assert whole is None
+        assert part in (None, [0] * len(old[1:]), [1, 1])
+
+
+@pytest.mark.parametrize("stop", range(6))
+def test_ctrl_c_among_the_renames_finishes_them(stop, write, monkeypatch):
+    for name in "abc":
+        write(f"in/{name}.parquet", {"n": [1]})
+    replace, calls = Path.replace, count()
+
+    def interrupted(path, target):
+        replace(path, target)
+        if next(calls) == stop:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    assert main(["convert", "in", "-o", "out"]) == 130
+    assert pq.read_table("out")["n"].to_pylist() == [1, 1, 1]
 
 
 def test_a_file_that_appears_meanwhile_is_kept(write, monkeypatch):

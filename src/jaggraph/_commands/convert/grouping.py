@@ -1,7 +1,9 @@
-"""Turns runs of rows that share a key into events."""
+"""Turns rows of hits into events: consecutive rows that share their keys, or all the rows of a file."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,33 +11,32 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
-from tqdm import tqdm
 
-from jaggraph._commands.convert.keys import as_keys, conform
+from jaggraph._commands.convert.keys import as_keys, combined, conform
 from jaggraph._commands.convert.lookup import Lookup
-from jaggraph._commands.convert.sources import Source, blaming, plain, undescribed
+from jaggraph._commands.convert.sources import Source, blaming, plain, row_bar, undescribed
 from jaggraph._errors import DataError
 
 
 @dataclass
-class Span:
+class FileEvents:
     """The events that start in one file.
 
     The first `skip` rows end an earlier file's event, and this file's last event takes the rows that
-    the spans in `tails` skip.
+    the files in `tails` skip.
     """
 
     source: Source
-    key: str
+    keys: Sequence[str]
     skip: int = 0
-    tails: list["Span"] = field(default_factory=list)
+    tails: list["FileEvents"] = field(default_factory=list)
 
     def events(self, progress: Callable[[int], object]) -> Iterator[pa.Table]:
         """Tables of whole events, at least one. Keys and partitions stay plain; the rest become lists."""
         held = None
         for hits in self._hits(progress):
             held = hits if held is None else pa.concat_tables([held, hits])
-            starts = _starts(as_keys(held[self.key], self.key, self.source.file.name))
+            starts = _starts([as_keys(held[key], key, self.source.file.name) for key in self.keys])
             # The last event may go on in the next table.
             if len(starts) > 1:
                 yield self._nest(held[: starts[-1]], starts[:-1])
@@ -46,7 +47,8 @@ class Span:
     def notes(self) -> Iterator[str]:
         if self.tails:
             names = ", ".join(tail.source.file.name for tail in self.tails)
-            yield f'the last event of {self.source.file.name} goes on in {names}, by its "{self.key}".'
+            keys = ", ".join(self.keys)
+            yield f'the last event of {self.source.file.name} goes on in {names}, by its "{keys}".'
 
     def _hits(self, progress: Callable[[int], object]) -> Iterator[pa.Table]:
         seen = 0
@@ -67,62 +69,67 @@ class Span:
 
     def _nest(self, hits: pa.Table, starts: NDArray[np.int64]) -> pa.Table:
         offsets = pa.array(np.append(starts, len(hits)), pa.int32())
-        columns = {name: hits[name].take(starts) for name in (self.key, *self.source.partitions)}
+        columns = {name: hits[name].take(starts) for name in (*self.keys, *self.source.partitions)}
         for name in (name for name in hits.column_names if name not in columns):
             columns[name] = pa.ListArray.from_arrays(offsets, hits[name].combine_chunks())
         return pa.table(columns, metadata=hits.schema.metadata)
 
 
-def find_spans(sources: Sequence[Source], key: str, scratch: Path) -> list[Span]:
+def whole_file(source: Source, progress: Callable[[int], object]) -> Iterator[pa.Table]:
+    """One event with all the file's rows, even if it has none."""
+    hits = _plain(pa.concat_tables(source.tables(progress=progress)))
+    columns = {name: pa.repeat(value, 1) for name, value in source.partitions.items()}
+    for name in (name for name in hits.column_names if name not in columns):
+        columns[name] = pa.ListArray.from_arrays([0, len(hits)], hits[name].combine_chunks())
+    yield pa.table(columns, metadata=hits.schema.metadata)
+
+
+def find_events(sources: Sequence[Source], keys: Sequence[str], scratch: Path) -> list[FileEvents]:
     """Reads every key once, to find the events that cross files and to prove that no key comes back."""
-    spans = [Span(source, key) for source in sources]
-    with tqdm(desc="Checking keys", total=sum(s.rows for s in sources), unit="row", unit_scale=True) as bar:
-        if any(source.rows for source in sources):
-            repeat = Lookup(_event_keys(spans, key, bar.update), scratch).repeat()
-            if repeat:
-                raise _scattered(key, *repeat)
-    return spans
+    files = [FileEvents(source, keys) for source in sources]
+    with row_bar("Checking keys", sources) as bar:
+        found = _event_keys(files, keys, bar.update)
+        if (first := next(found, None)) and (repeat := Lookup(chain([first], found), scratch).repeat()):
+            raise _scattered(keys, *repeat)
+    return files
 
 
 def _event_keys(
-    spans: Sequence[Span], key: str, progress: Callable[[int], object]
+    files: Sequence[FileEvents], names: Sequence[str], progress: Callable[[int], object]
 ) -> Iterator[tuple[str, pa.Table]]:
-    """The key of each run of rows. Sets `skip` and `tails` on the way."""
-    last: pa.Array | None = None
-    owner = spans[0]
-    for span in spans:
-        name = span.source.file.name
-        for table in filter(len, span.source.tables([key], progress)):
-            with blaming(span.source.file, errors=pa.ArrowException):
-                keys = as_keys(table[key], key, name)
-            if last is not None:
-                keys = conform(keys, last.type, key, name, owner.source.file.name)
+    """The key of each event, and the name of its file. Sets `skip` and `tails` on the way."""
+    last: list[pa.Array] = []
+    owner = files[0]
+    for file in files:
+        name = file.source.file.name
+        for table in filter(len, file.source.tables(names, progress)):
+            with blaming(file.source.file, errors=pa.ArrowException):
+                keys = [as_keys(table[key], key, name) for key in names]
+            for place, before in enumerate(last):
+                keys[place] = conform(keys[place], before.type, names[place], name, owner.source.file.name)
             starts = _starts(keys)
             # An event has one value of each partition, so it cannot go on in another one.
-            if (
-                last is not None
-                and keys[:1].equals(last)
-                and owner.source.partitions == span.source.partitions
-            ):
+            if [key[:1] for key in keys] == last and owner.source.partitions == file.source.partitions:
                 starts = starts[1:]
-                if owner is not span:
-                    owner.tails += [] if span.skip else [span]
-                    span.skip += int(starts[0]) if len(starts) else len(keys)
+                if owner is not file:
+                    owner.tails += [] if file.skip else [file]
+                    file.skip += int(starts[0]) if len(starts) else len(table)
             if len(starts):
-                owner, firsts = span, keys.take(starts)
+                owner, firsts = file, combined([key.take(starts) for key in keys])
                 # Shuffled hits show here, before a key for nearly every hit is written to disk.
                 counts = pc.value_counts(firsts)
                 if len(counts) < len(firsts):
-                    raise _scattered(key, _commonest(counts), name, name)
-                yield name, pa.table({key: firsts})
-            last = keys[-1:]
+                    raise _scattered(names, _commonest(counts), name, name)
+                yield name, pa.table({"key": firsts})
+            last = [key[-1:] for key in keys]
 
 
-def _starts(keys: pa.Array) -> NDArray[np.int64]:
-    """The first row of each run of equal keys."""
-    if len(keys) == 0:
+def _starts(keys: Sequence[pa.Array]) -> NDArray[np.int64]:
+    """The first row, and every row in which some key differs from the row before."""
+    if len(keys[0]) == 0:
         return np.arange(0)
-    return np.flatnonzero(np.append(True, pc.not_equal(keys[1:], keys[:-1])))
+    changes = reduce(pc.or_, (pc.not_equal(key[1:], key[:-1]) for key in keys))
+    return np.flatnonzero(np.append(True, changes))
 
 
 def _plain(table: pa.Table) -> pa.Table:
@@ -134,13 +141,15 @@ def _commonest(counts: pa.StructArray) -> Any:
     return counts.field("values")[int(np.argmax(counts.field("counts")))].as_py()
 
 
-def _scattered(key: str, value: Any, first: str, second: str) -> DataError:
+def _scattered(keys: Sequence[str], value: Any, first: str, second: str) -> DataError:
+    key = ", ".join(keys)
+    shown = repr(value) if len(keys) == 1 else f"({value.decode(errors='replace')})"
     if first == second:
         return DataError(
-            f"{key} {value!r} comes back after other events in {first}. If those rows are one event, sort "
-            f'the file by "{key}" first; if they are two, group by a column that is unique to an event.'
+            f"{key} {shown} comes back after other events in {first}. If those rows are one event, sort "
+            f'the file by "{key}" first; if they are two, add a column that tells them apart to --group-by.'
         )
     return DataError(
-        f"{key} {value!r} is in both {first} and {second}. If those rows are one event, sort the rows of all "
+        f"{key} {shown} is in both {first} and {second}. If those rows are one event, sort the rows of all "
         f'files by "{key}" first; if each file numbers its own events, convert the files one at a time.'
     )

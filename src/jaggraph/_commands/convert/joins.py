@@ -1,7 +1,8 @@
 """Adds the columns of another table to events, by a key."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from glob import has_magic
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tqdm import tqdm
 
-from jaggraph._commands.convert.csv_table import CSV_SUFFIXES, parse_keys, read_csv
+from jaggraph._commands.convert.csv_table import CSV_SUFFIXES, CsvSource, parse_keys
 from jaggraph._commands.convert.keys import as_keys, conform
 from jaggraph._commands.convert.lookup import Lookup
+from jaggraph._commands.convert.pairing import partners
 from jaggraph._commands.convert.parquet import UNNAMED_INDEX, ParquetSource
-from jaggraph._commands.convert.sources import blaming, partition_values, plain, undescribed
+from jaggraph._commands.convert.sources import Source, blaming, partition_values, plain, undescribed
 from jaggraph._errors import DataError
 from jaggraph._read.files import PARQUET_SUFFIXES, File, find_files
 from jaggraph._spec.secrets import without_secrets
@@ -28,10 +30,10 @@ class Join:
             raise ValueError(
                 f'--join takes TABLE:KEY, such as truth.parquet:event_no, not "{without_secrets(text)}".'
             )
-        self._name = without_secrets(table)
+        self._table, self._name = table, without_secrets(table)
         self.files = files = find_files([table], "--join", suffixes=PARQUET_SUFFIXES + CSV_SUFFIXES)
         self._parts = [self._open(*pair) for pair in zip(files, partition_values(files), strict=True)]
-        names = [p.columns if isinstance(p, ParquetSource) else p.column_names for p in self._parts]
+        names = [part.columns for part in self._parts]
         for file, own in zip(files, names, strict=True):
             if odd := set(own) ^ set(names[0]):
                 raise DataError(
@@ -40,6 +42,21 @@ class Join:
                 )
         self.columns = {name: name for name in names[0] if name != self.key}
         self._lookup: Lookup | None = None
+        self._partners: dict[File, Source] = {}
+
+    def pair(self, events: Sequence[tuple[File, str]]) -> None:
+        """If the table is a glob, gives each event's file, which comes with its name, its own file of it."""
+        if has_magic(self._table) and not self.files[0].name.endswith(self._name):
+            parts = {part.file: part for part in self._parts}
+            self._partners = {
+                file: parts[own] for file, own in partners(events, self.files, self._table).items()
+            }
+
+    def begin(self, file: File) -> None:
+        """Prepares for the events of `file`."""
+        if self._partners:
+            self._parts, self._lookup = [self._partners[file]], None
+            self._name = self._parts[0].file.name
 
     def avoid(self, taken: set[str]) -> None:
         """Puts the table's name before each column name that is `taken`."""
@@ -98,12 +115,12 @@ class Join:
 
         def pieces() -> Iterator[tuple[str, pa.Table]]:
             yield self._name, schema.empty_table()
-            parts = list(zip(self.files, self._parts, strict=True))
-            for file, part in tqdm(parts, desc=f"Indexing {self._name}", unit="file", delay=1, leave=False):
-                for table in filter(len, part.tables() if isinstance(part, ParquetSource) else [part]):
+            for part in tqdm(self._parts, desc=f"Indexing {self._name}", unit="file", delay=1, leave=False):
+                file = part.file
+                for table in filter(len, part.tables()):
                     with blaming(file, "join", pa.ArrowException):
                         keys = table[self.key]
-                        if not isinstance(part, ParquetSource):
+                        if isinstance(part, CsvSource) and self.key in part.stored:
                             keys = parse_keys(keys, key_type, self.key, file.name)
                         keys = as_keys(keys, self.key, file.name)
                         keys = conform(keys, schema[0].type, self.key, file.name, "the table's other files")
@@ -123,11 +140,11 @@ class Join:
     def _schema(self, key_type: pa.DataType) -> pa.Schema:
         """The key, then the columns, in types that hold the values of all the table's files."""
         schemas, key_types = [], []
-        for file, part in zip(self.files, self._parts, strict=True):
-            table = part.empty() if isinstance(part, ParquetSource) else part[:0]
+        for part in self._parts:
+            table = part.empty()
             schemas.append(pa.schema({name: plain(table[name]).type for name in self.columns}))
-            if isinstance(part, ParquetSource) and part.rows:
-                key_types.append(as_keys(table[self.key], self.key, file.name).type)
+            if part.rows:
+                key_types.append(as_keys(table[self.key], self.key, part.file.name).type)
         try:
             schema = pa.unify_schemas(schemas, promote_options="permissive")
         except pa.ArrowException as error:
@@ -136,17 +153,13 @@ class Join:
             ) from None
         return schema.insert(0, pa.field(self.key, [*key_types, key_type][0]))
 
-    def _open(self, file: File, partitions: dict[str, pa.Scalar]) -> ParquetSource | pa.Table:
+    def _open(self, file: File, partitions: dict[str, pa.Scalar]) -> Source:
         with blaming(file):
             head = file.head()
         if head == b"root":
             raise DataError(f"--join: {file.name} is a ROOT file. Convert it to Parquet first.")
-        if head != b"PAR1" and not file.path.lower().endswith(PARQUET_SUFFIXES):
-            table = read_csv(file, self.key)
-            for name in (name for name in partitions if name not in table.column_names):
-                table = table.append_column(name, pa.repeat(partitions[name], len(table)))
-            return table
-        source = ParquetSource(file, partitions)
+        is_csv = head != b"PAR1" and not file.path.lower().endswith(PARQUET_SUFFIXES)
+        source = CsvSource(file, partitions, self.key) if is_csv else ParquetSource(file, partitions)
         source.choose(None, [self.key])
         # Row numbers left over from pandas say nothing about an event.
         source.columns = [name for name in source.columns if name != UNNAMED_INDEX or name == self.key]

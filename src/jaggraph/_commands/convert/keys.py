@@ -1,5 +1,6 @@
 """Keys in a form that compares exactly, whatever type a file gave them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,17 @@ def conform(keys: pa.Array, to: pa.DataType, name: str, file: str, other: str) -
     if not cast.cast(keys.type).equals(keys):
         raise DataError(f"{clash}, and rounding would change it. {remedy}")
     return cast
+
+
+def combined(keys: Sequence[pa.Array]) -> pa.Array:
+    """One key that is equal in two rows only if all of `keys` are. Several become text such as `7, 12`."""
+    if len(keys) == 1:
+        return keys[0]
+    texts = [
+        (key if is_text(key.type) else key.cast(pa.large_string())).cast(pa.large_binary()) for key in keys
+    ]
+    escaped = (pc.replace_substring(pc.replace_substring(text, "%", "%25"), ",", "%2C") for text in texts)
+    return pc.binary_join_element_wise(*escaped, pa.scalar(b", ", pa.large_binary()))
 
 
 def is_text(kind: pa.DataType) -> bool:

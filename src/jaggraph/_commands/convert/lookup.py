@@ -19,10 +19,11 @@ class Lookup:
     """Holds `(file name, table)` pieces of one schema, at least one, whose first column is from `as_keys`."""
 
     def __init__(self, pieces: Iterable[tuple[str, pa.Table]], scratch: Path) -> None:
-        self._folder = Path(tempfile.mkdtemp(prefix=".", dir=scratch))
+        self._scratch = scratch
         self._files: list[str] = []
         self._width, sizes, writer = 0, [0], None
-        with pa.OSFile(str(self._folder / "table"), "wb") as sink:
+        # The files have no name, so their space is freed with the last mapping of them.
+        with tempfile.TemporaryFile(dir=scratch) as sink:
             for file, table in pieces:
                 if writer is None:
                     self.schema, writer = table.schema, pa.ipc.new_file(sink, table.schema)
@@ -33,12 +34,13 @@ class Lookup:
                     self._width = max(self._width, longest(batch.column(0)))
             assert writer is not None
             writer.close()
+            sink.flush()
+            reader = pa.ipc.open_file(pa.py_buffer(np.memmap(sink, mode="r")))
         self._starts = np.cumsum(sizes)
         self.rows = int(self._starts[-1])
         self.key_type = self.schema.field(0).type
-        reader = pa.ipc.open_file(pa.memory_map(str(self._folder / "table")))
         self._batches = [reader.get_batch(number) for number in range(reader.num_record_batches)]
-        self._sorted = self._mapped("keys", sortable(pa.array([], self.key_type), self._width).dtype)
+        self._sorted = self._mapped(sortable(pa.array([], self.key_type), self._width).dtype)
         for start, keys in self._keys():
             self._sorted[start : start + len(keys)] = keys
         self._sorted.sort()
@@ -79,7 +81,7 @@ class Lookup:
     @cached_property
     def _row_of(self) -> NDArray[np.int64]:
         """The row of each sorted key. `argsort` would need all of them in memory."""
-        rows = self._mapped("rows", np.dtype(np.int64))
+        rows = self._mapped(np.dtype(np.int64))
         for start, keys in self._keys():
             # Searching in ascending order visits each page of the file once.
             order = np.argsort(keys)
@@ -90,9 +92,10 @@ class Lookup:
         for start, batch in zip(self._starts, self._batches, strict=False):
             yield start, sortable(batch.column(0), self._width)
 
-    def _mapped(self, name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
+    def _mapped(self, dtype: np.dtype[Any]) -> NDArray[Any]:
         # A full disk is an error when a file is written, but a crash when a sparse mapping is.
-        with open(self._folder / name, "wb") as file:
+        with tempfile.TemporaryFile(dir=self._scratch) as file:
             for start in range(0, self.rows + 1, _STEP):
                 file.write(bytes(min(_STEP, self.rows + 1 - start) * dtype.itemsize))
-        return np.asarray(np.memmap(self._folder / name, dtype, "r+"))[: self.rows]
+            file.flush()
+            return np.asarray(np.memmap(file, dtype, "r+"))[: self.rows]

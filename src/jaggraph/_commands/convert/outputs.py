@@ -7,8 +7,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
+from jaggraph._commands.convert.csv_table import CSV_SUFFIXES
 from jaggraph._errors import DataError
 from jaggraph._read.files import PARQUET_SUFFIXES, File
+
+SUFFIXES = (*PARQUET_SUFFIXES, ".root", *CSV_SUFFIXES)
+# It begins as Parquet does and has no footer, so every reader refuses it as a file that was cut short.
+_PLACEHOLDER = (
+    b"PAR1\njaggraph convert was killed before it wrote this file. Run it again with --overwrite.\n"
+)
 
 
 def output_paths(found: Sequence[Sequence[File]], folder: str, tables: Sequence[File]) -> list[Path]:
@@ -48,13 +55,36 @@ def scratch_folder(folder: Path, outputs: Sequence[Path], overwrite: bool) -> It
 
 
 def publish(staged: Sequence[Path], outputs: Sequence[Path], overwrite: bool) -> None:
-    """Renames the finished files. Half of a dataset would pass for a whole one, so this comes last."""
+    """Moves the finished files into place, so that part of them can never pass for the whole.
+
+    First every output becomes a placeholder that no reader accepts, and then each is replaced. Wherever a
+    kill stops this, any folder or glob gives all of its old files, all of its new ones, or an error.
+    """
     # Another program may have written there in the meantime.
     _check_free(outputs, overwrite)
-    for path in outputs:
+    try:
+        _move(staged, outputs)
+    except KeyboardInterrupt:
+        # The old files may be gone already, so the way out is to finish.
+        _move(staged, outputs)
+        raise
+
+
+def _move(staged: Sequence[Path], outputs: Sequence[Path]) -> None:
+    left = [(file, path) for file, path in zip(staged, outputs, strict=True) if file.exists()]
+    for file, path in left:
         path.parent.mkdir(parents=True, exist_ok=True)
-    for temporary, path in zip(staged, outputs, strict=True):
-        temporary.replace(path)
+        placeholder = file.with_suffix(".placeholder")
+        placeholder.write_bytes(_PLACEHOLDER)
+        placeholder.replace(path)
+    for file, path in left:
+        file.replace(path)
+
+
+def stem(path: str) -> str:
+    """A file's name less the suffix of its format."""
+    name = posixpath.basename(path)
+    return next((name[: -len(end)] for end in SUFFIXES if name.lower().endswith(end)), name)
 
 
 def _check_free(outputs: Sequence[Path], overwrite: bool) -> None:
@@ -73,11 +103,12 @@ def _names(files: Sequence[File]) -> list[str]:
     root = posixpath.commonpath([path.parent for path in paths])
     names = []
     for path in paths:
-        stem = path.stem if path.suffix.lower() in (*PARQUET_SUFFIXES, ".root") else path.name
         # The value of a `key=value` folder is now a column, and readers refuse to find it twice.
         folders = [part.replace("=", "_") for part in path.parent.relative_to(root).parts]
         # Readers pass over names that start with `_` or `.`.
-        names.append("/".join(part.lstrip("_.") or "unnamed" for part in (*folders, stem)) + ".parquet")
+        names.append(
+            "/".join(part.lstrip("_.") or "unnamed" for part in (*folders, stem(path.name))) + ".parquet"
+        )
     return names
 
 

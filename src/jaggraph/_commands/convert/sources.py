@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from typing import Never
 
 import pyarrow as pa
+from tqdm import tqdm
 
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._read.files import File
@@ -20,13 +22,24 @@ _DESCRIPTIONS = (b"pandas", b"huggingface", b"ak:parameters", b"awkward_array_me
 
 
 class Source(ABC):
-    """One file: its `stored` columns, the values of its `key=value` folders, and the `columns` to read."""
+    """One file: its `stored` columns, the values of its `key=value` folders, and the `columns` to read.
 
-    def __init__(self, file: File, partitions: dict[str, pa.Scalar], stored: list[str], rows: int) -> None:
+    `rows` is `None` where only reading the whole file would tell.
+    """
+
+    def __init__(
+        self, file: File, partitions: dict[str, pa.Scalar], stored: list[str], rows: int | None
+    ) -> None:
         self.file, self.stored, self.rows = file, stored, rows
         self.partitions = {name: value for name, value in partitions.items() if name not in stored}
         self.columns = [*stored, *self.partitions]
         self.notes: list[str] = []
+
+    def add_constant(self, name: str, value: pa.Scalar) -> None:
+        """Adds a column with one value for the whole file, unless the name is taken."""
+        if name not in self.columns:
+            self.partitions[name] = value
+            self.columns.append(name)
 
     def choose(self, patterns: Sequence[str] | None, keys: Sequence[str]) -> None:
         """Keeps the columns that match a pattern, the `keys` and the partitions, in the file's order."""
@@ -61,6 +74,10 @@ class Source(ABC):
                 if progress:
                     progress(len(table))
 
+    def empty(self) -> pa.Table:
+        """The chosen columns with no rows."""
+        return next(self.tables())[:0]
+
     @abstractmethod
     def _read(self, columns: list[str]) -> Iterator[pa.Table]: ...
 
@@ -88,6 +105,14 @@ def partition_values(files: Sequence[File]) -> list[dict[str, pa.Scalar]]:
         else:
             types[name] = pa.string()
     return [{name: pa.scalar(v, pa.string()).cast(types[name]) for name, v in row.items()} for row in texts]
+
+
+def row_bar(title: str, sources: Sequence[Source]) -> "tqdm[Never]":
+    """A progress bar over the rows of the sources."""
+    counts = [source.rows for source in sources if source.rows is not None]
+    return tqdm(
+        desc=title, total=sum(counts) if len(counts) == len(sources) else None, unit="row", unit_scale=True
+    )
 
 
 def undescribed(table: pa.Table) -> pa.Table:

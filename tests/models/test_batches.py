@@ -150,3 +150,29 @@ def test_nan_in_inputs_and_targets_stays_out_of_the_gradients():
 def test_a_model_that_cannot_work_says_why(data, model, message):
     with pytest.raises(ValueError, match=message):
         EventModel.for_data(module(SIZES, **data), **model)
+
+
+@pytest.mark.parametrize("y", ["label", "direction"])
+def test_a_negative_weight_subtracts_but_rewards_no_endless_error(y):
+    def loss(weight, error=0.0):
+        data = module(SIZES, event={"y": y, "weight": weight})
+        model = model_for(data, "deepsets")
+        model.output.bias.data[0] += error
+        return model.training_step(whole(data))
+
+    torch.testing.assert_close(loss("1.0 - 2 * label"), loss("1.0 - label") - loss("label * 1.0"))
+    assert loss("-1.0 * label", 1e2) == loss("-1.0 * label", 1e4) > -50
+    assert loss("1.0 * label", 1e4) > 1e3
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+def test_padding_in_front_changes_no_output(network):
+    data = module(SIZES, **PER_NODE, pad={}, edges={"k": 2})
+    model, batch = model_for(data, network).eval(), whole(data)
+    shifts = (batch["mask"].shape[1] - batch["lengths"]).tolist()
+    front = batch | {
+        name: torch.stack([row.roll(shift, 0) for row, shift in zip(batch[name], shifts, strict=True)])
+        for name in ("x", "pos", "mask", "neighbors")
+    }
+    front["neighbors"] += torch.tensor(shifts)[:, None, None] * (front["neighbors"] >= 0)
+    torch.testing.assert_close(model(front)[front["mask"]], model(batch)[batch["mask"]])

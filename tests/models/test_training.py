@@ -34,6 +34,7 @@ def test_a_float_target_is_regressed():
     data = module(SIZES, event={"y": ["cos(direction)", "sin(direction)"]})
     model, run = fitted(data, "deepsets", max_epochs=4)
     loss = run.callback_metrics["val_loss"].item()
+    assert run.callback_metrics["val_rmse"].item() == pytest.approx(loss**0.5, 1e-4)
     predicted = torch.cat([out["prediction"] for out in run.predict(model, data)])
     y = torch.cat([batch.y for batch in data.val_dataloader()])
     assert loss == pytest.approx((predicted - y).square().mean().item(), 1e-4)
@@ -54,6 +55,15 @@ def test_other_precisions_train(network, pad, precision):
     data = module([0, 3, 1, 5], pad=pad, event={"y": "label", "features": "static"}, reweight={"by": "label"})
     _, run = fitted(data, network, max_epochs=1, precision=precision, num_sanity_val_steps=0)
     assert all(run.callback_metrics[name].isfinite() for name in ("train_loss", "val_loss", "val_auc"))
+
+
+@pytest.mark.parametrize("y", ["label", "direction"])
+def test_a_model_that_was_validated_can_be_fitted(y):
+    data, run = module(SIZES[:8], event={"y": y}), trainer(max_epochs=1)
+    model = EventModel.for_data(data, "deepsets")
+    (before,) = run.validate(model, data, verbose=False)
+    run.fit(model, data)
+    assert run.callback_metrics["val_loss"] != before["val_loss"]
 
 
 def test_epoch_means_weigh_events_not_nodes():

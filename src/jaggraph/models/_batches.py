@@ -13,6 +13,7 @@ from jaggraph.models._graph import DeepSets, EdgeConvNet
 from jaggraph.models._padded import GRU, Transformer
 
 Network = DeepSets | EdgeConvNet | Transformer | GRU
+_NO_EDGES = "the model needs edges, and the batch has none. Set edges in the data module."
 
 
 def as_columns(tensor: Tensor, axes: int) -> Tensor:
@@ -32,26 +33,43 @@ def event_tensor(batch: Any, name: str) -> Tensor | None:
 
 @dataclass(frozen=True)
 class GraphNodes:
-    """One collection of a PyG batch. Tensors are `[N, ...]`, and `ptr` is on the CPU."""
+    """One collection of a PyG batch. Tensors are `[N, ...]`, or `[E, ...]` for edges. `ptr` is on the CPU."""
 
     tensors: Mapping[str, Tensor]
     batch: Tensor
     ptr: Tensor
     edge_index: Tensor | None
-    mask = None
-    axes = 1
+    mask = edge_mask = None
+    axes = edge_axes = 1
 
     def spread(self, values: Tensor) -> Tensor:
         """Each event's row of `values`, for each of its nodes."""
         return values.index_select(0, self.batch)
 
-    def run(self, network: Network, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The network's node states, `[N, W]`, and event summaries."""
-        size = len(self.ptr) - 1
+    def ends(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows of `values`, `[N, W]`, at each edge's source and at its target. Both are `[E, W]`."""
+        if self.edge_index is None:
+            raise ValueError(_NO_EDGES)
+        return values.index_select(0, self.edge_index[0]), values.index_select(0, self.edge_index[1])
+
+    def run(
+        self, network: Network, x: Tensor, edge_attr: Tensor | None = None, both_ways: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The network's node states, `[N, W]`, and event summaries.
+
+        With `both_ways`, messages also go against the edges, and `edge_attr` gains a column: the direction.
+        """
+        size, edge_index = len(self.ptr) - 1, self.edge_index
         result: tuple[Tensor, Tensor]
         if isinstance(network, EdgeConvNet):
+            if both_ways and edge_index is not None:
+                attr = x.new_zeros(edge_index.shape[1], 0) if edge_attr is None else edge_attr
+                edge_attr = torch.cat([pad(attr, (0, 1), value=1.0), pad(attr, (0, 1), value=-1.0)])
+                edge_index = torch.cat([edge_index, edge_index.flip(0)], dim=1)
             pos = self.tensors.get("pos")
-            result = network(x, self.batch, size, edge_index=self.edge_index, pos=pos, ptr=self.ptr)
+            result = network(
+                x, self.batch, size, edge_index=edge_index, pos=pos, ptr=self.ptr, edge_attr=edge_attr
+            )
         elif isinstance(network, DeepSets):
             result = network(x, self.batch, size)
         else:
@@ -70,37 +88,62 @@ class GraphNodes:
 
 @dataclass(frozen=True)
 class DenseNodes:
-    """One collection of a dense batch. Tensors are `[B, L, ...]`, channels last."""
+    """One collection of a dense batch. Tensors are `[B, L, ...]`, or `[B, L, k, ...]` for edges."""
 
     tensors: Mapping[str, Tensor]
     mask: Tensor
-    axes = 2
+    axes, edge_axes = 2, 3
+
+    @property
+    def edge_mask(self) -> Tensor:
+        return self._neighbors() >= 0
+
+    def _neighbors(self) -> Tensor:
+        if "neighbors" not in self.tensors:
+            raise ValueError(_NO_EDGES)
+        return self.tensors["neighbors"]
 
     def spread(self, values: Tensor) -> Tensor:
         """Each event's row of `values`, for each of its nodes."""
         return values[:, None].expand(-1, self.mask.shape[1], *values.shape[1:])
 
-    def run(self, network: Network, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The network's node states, `[B, L, W]`, and event summaries."""
+    def ends(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows of `values`, `[B, L, W]`, at each edge's source and target. Both are `[B, L, k, W]`."""
+        events = torch.arange(len(values), device=values.device)[:, None, None]
+        sources = values[events, self._neighbors().clamp(min=0)]
+        return sources, values[:, :, None].expand_as(sources)
+
+    def run(
+        self, network: Network, x: Tensor, edge_attr: Tensor | None = None, both_ways: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The network's node states, `[B, L, W]`, and event summaries. See `GraphNodes.run`."""
         result: tuple[Tensor, Tensor]
         if isinstance(network, Transformer):
             result = network(x, self.mask)
         elif isinstance(network, GRU):
-            result = network(x, self.tensors["lengths"])
+            # The GRU wants the real nodes first, and the padding may be in front.
+            order = (~self.mask).byte().argsort(dim=1, stable=True)[..., None]
+            states, summary = network(x.take_along_dim(order, 1), self.tensors["lengths"])
+            result = states.take_along_dim(order.argsort(dim=1), 1), summary
         else:
-            result = self._run_flat(network, x)
+            result = self._run_flat(network, x, edge_attr, both_ways)
         return result
 
-    def _run_flat(self, network: Network, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _run_flat(
+        self, network: Network, x: Tensor, edge_attr: Tensor | None, both_ways: bool
+    ) -> tuple[Tensor, Tensor]:
         where = self.mask.nonzero(as_tuple=True)
         ptr = pad(self.tensors["lengths"].cumsum(0), (1, 0))
         edge_index = None
         if "neighbors" in self.tensors:
+            numbers = self.mask.flatten().cumsum(0).view_as(self.mask) - 1  # of the real nodes, in the batch
             neighbors = self.tensors["neighbors"][where]
             centres, slots = (neighbors >= 0).nonzero(as_tuple=True)
-            edge_index = torch.stack([neighbors[centres, slots] + ptr[where[0][centres]], centres])
+            edge_index = torch.stack([numbers[where[0][centres], neighbors[centres, slots]], centres])
+            edge_attr = None if edge_attr is None else edge_attr[where][centres, slots]
         pos = {"pos": self.tensors["pos"][where]} if "pos" in self.tensors else {}
-        states, summary = GraphNodes(pos, where[0], ptr.cpu(), edge_index).run(network, x[where])
+        flat = GraphNodes(pos, where[0], ptr.cpu(), edge_index)
+        states, summary = flat.run(network, x[where], edge_attr, both_ways)
         return states.new_zeros(*self.mask.shape, states.shape[1]).index_put(where, states), summary
 
 
@@ -129,9 +172,32 @@ def nodes_of(batch: Any, name: str | None, channels_first: bool | Collection[str
     slices = slices if name is None else slices.get(name, {})
     ptr = next((slices[key] for key in ("x", "pos") if key in slices), store.ptr).cpu()
     stores = [batch] if name is None else [batch[key] for key in batch.edge_types if key[0] == key[2] == name]
-    edges = [edges.edge_index for edges in stores if "edge_index" in edges]
-    edge_index = torch.cat(edges, dim=1) if len(edges) > 1 else next(iter(edges), None)
-    return GraphNodes(tensors, store.batch, ptr, edge_index)
+    edges = _joined([each for each in stores if "edge_index" in each])
+    return GraphNodes(tensors | edges, store.batch, ptr, edges.get("edge_index"))
+
+
+def _joined(relations: list[Any]) -> dict[str, Tensor]:
+    """Several relations as one. Each has its own columns of `edge_attr`, which are NaN for the others."""
+    if len(relations) == 1:
+        (only,) = relations
+        return {key: only[key] for key in ("edge_index", "edge_attr", "edge_label") if key in only}
+    if not relations:
+        return {}
+    joined = {"edge_index": torch.cat([each.edge_index for each in relations], dim=1)}
+    columns, before = [], 0
+    for each in relations:
+        if "edge_attr" in each:
+            after = joined["edge_index"].shape[1] - before - len(each.edge_attr)
+            columns.append(pad(as_columns(each.edge_attr, 1), (0, 0, before, after), value=math.nan))
+        before += each.edge_index.shape[1]
+    return joined | ({"edge_attr": torch.cat(columns, dim=1)} if columns else {})
+
+
+def edge_columns(nodes: NodeSet, name: str) -> Tensor:
+    """The edge tensor `name` with one axis of features."""
+    if name not in nodes.tensors:
+        raise ValueError(f'the model needs the edge tensor "{name}". Add it to edges.')
+    return as_columns(nodes.tensors[name], nodes.edge_axes)
 
 
 def features_of(nodes: NodeSet) -> Tensor:

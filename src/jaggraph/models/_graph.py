@@ -55,6 +55,7 @@ class EdgeConvNet(nn.Module):
     Args:
         k: Neighbours per node, wherever the network searches for them itself.
         dynamic: Layers after the first search the learned features, as in ParticleNet.
+        edge_features: The width of `edge_attr`, which every layer on the given edges adds to its messages.
     """
 
     def __init__(
@@ -65,11 +66,16 @@ class EdgeConvNet(nn.Module):
         dropout: float = 0.0,
         k: int = 16,
         dynamic: bool = False,
+        edge_features: int = 0,
     ) -> None:
         super().__init__()
         self.k, self.dynamic = k, dynamic
         self.embed = mlp(in_features, width, 1)
         self.layers = nn.ModuleList(_EdgeLayer(width, dropout) for _ in range(depth))
+        layers_on_given_edges = (1 if dynamic else depth) if edge_features else 0
+        self.edge_inputs = nn.ModuleList(
+            nn.Linear(edge_features, width, bias=False) for _ in range(layers_on_given_edges)
+        )
 
     def forward(
         self,
@@ -80,15 +86,19 @@ class EdgeConvNet(nn.Module):
         edge_index: Tensor | None = None,
         pos: Tensor | None = None,
         ptr: Tensor | None = None,
+        edge_attr: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Uses `edge_index`, or else the nearest in `pos`, or else in `x`. `ptr` is as for `knn_graph`."""
+        if len(self.edge_inputs) and (edge_index is None or edge_attr is None):
+            raise ValueError("a network with edge_features needs edge_index and edge_attr")
         if edge_index is None:
             edge_index = knn_graph(x if pos is None else pos, self.k, batch, ptr=ptr)
         states = self.embed(x)
         for number, layer in enumerate(self.layers):
             if self.dynamic and number:
                 edge_index = knn_graph(states, self.k, batch, ptr=ptr)
-            states = states + layer(states, edge_index)
+            edge_states = self.edge_inputs[number](edge_attr) if number < len(self.edge_inputs) else None
+            states = states + layer(states, edge_index, edge_states)
         return states, _pool(states, batch, size)
 
 
@@ -104,11 +114,12 @@ class _EdgeLayer(nn.Module):
         self.difference = nn.Linear(width, width, bias=False)
         self.update = mlp(width, width, 1, dropout)
 
-    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+    def forward(self, x: Tensor, edge_index: Tensor, edge_states: Tensor | None = None) -> Tensor:
         neighbors, centres = edge_index
         difference = self.difference(x)
         own = self.centre(x) - difference
-        messages = difference.index_select(0, neighbors).add_(own.index_select(0, centres)).relu_()
+        messages = difference.index_select(0, neighbors).add_(own.index_select(0, centres))
+        messages = (messages if edge_states is None else messages.add_(edge_states)).relu_()
         total = torch.zeros_like(own).index_add_(0, centres, messages)
         out: Tensor = self.update(total / _counts(centres, len(x)).clamp(min=1)[:, None])
         return out

@@ -1,6 +1,7 @@
 """The LightningModule."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -11,7 +12,16 @@ from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
 
 from jaggraph import EventDataModule
-from jaggraph.models._batches import Network, as_columns, count_events, event_tensor, features_of, nodes_of
+from jaggraph.models._batches import (
+    Network,
+    NodeSet,
+    as_columns,
+    count_events,
+    edge_columns,
+    event_tensor,
+    features_of,
+    nodes_of,
+)
 from jaggraph.models._graph import DeepSets, EdgeConvNet
 from jaggraph.models._layers import InputScaler, at_least_float32, mlp, summary_width
 from jaggraph.models._padded import GRU, Transformer
@@ -20,10 +30,11 @@ from jaggraph.models._tasks import Classification, Regression
 
 
 class EventModel(LightningModule):
-    """Learns `y` from graph batches, dense batches or a flat table. `for_data` fills in the shapes.
+    """Learns `y` or `edge_label` from graphs, dense batches or a flat table. `for_data` fills in the shapes.
 
     Each collection of nodes has its own network. Their event summaries and the event tensor `features` go
-    through an MLP, which for a target per node also sees that node's state.
+    through an MLP, which for a target per node also sees that node's state. For a target per edge it also
+    sees the states of the edge's two ends, and its `edge_attr`.
 
     Args:
         network: `"edgeconv"`, `"deepsets"`, `"transformer"` or `"gru"`.
@@ -31,6 +42,8 @@ class EventModel(LightningModule):
         outputs: The number of classes, or with `regression` of values.
         event_features: The flattened width of the event tensor `features`; 0 to do without.
         per_node: True if `y` has a value per node; with several collections, the name of the one with `y`.
+        edge_features: The flattened width of `edge_attr`; `{collection: width}` for several; 0 to do without.
+        per_edge: True to learn `edge_label`; with several collections, the one whose edges have it.
         regression: Fit real values rather than classes.
         channels_first: Whether the dense matrices are `[B, F, L]`, or those that are: `["x", "jet.pos"]`.
         width: Hidden features.
@@ -51,6 +64,8 @@ class EventModel(LightningModule):
         outputs: int = 2,
         event_features: int = 0,
         per_node: bool | str = False,
+        edge_features: int | Mapping[str, int] = 0,
+        per_edge: bool | str = False,
         regression: bool = False,
         channels_first: bool | Sequence[str] = False,
         width: int = 64,
@@ -69,15 +84,10 @@ class EventModel(LightningModule):
         event_features, dropout = int(event_features), float(dropout)
         lr, weight_decay = float(lr), float(weight_decay)
         channels_first = channels_first if isinstance(channels_first, bool) else list(channels_first)
-        widths: dict[str | None, int]
-        if isinstance(num_features, Mapping):
-            num_features = {name: int(size) for name, size in num_features.items()}
-            widths = dict(num_features.items())
-        else:
-            num_features = int(num_features)
-            widths = {None: num_features} if num_features else {}
+        num_features, edge_features = _plain_widths(num_features), _plain_widths(edge_features)
         self.save_hyperparameters()
 
+        widths, edge_widths = _by_collection(num_features), _by_collection(edge_features)
         kinds: dict[str, Any] = {
             "edgeconv": partial(EdgeConvNet, k=k, dynamic=dynamic),
             "deepsets": DeepSets,
@@ -89,19 +99,32 @@ class EventModel(LightningModule):
         if not widths and not event_features:
             raise ValueError('the model has no input: it needs nodes, or an event tensor called "features"')
         self._collections = list(widths)
-        self._per_node, self._channels_first = bool(per_node), channels_first
-        self._labelled = per_node if isinstance(per_node, str) else None
-        if per_node and self._labelled not in widths:
-            raise ValueError(f"per_node={per_node!r} must name a collection, or be True with an unnamed one")
+        self._per_node, self._per_edge, self._channels_first = bool(per_node), bool(per_edge), channels_first
+        if per_node and per_edge:
+            raise ValueError("the model learns one target, so set only one of per_node and per_edge")
+        argument, target = ("per_edge", per_edge) if per_edge else ("per_node", per_node)
+        self._labelled = target if isinstance(target, str) else None
+        if target and self._labelled not in widths:
+            raise ValueError(f"{argument}={target!r} must name a collection, or be True with an unnamed one")
 
         self.scalers = nn.ModuleList(InputScaler(size) for size in widths.values())
-        self.networks = nn.ModuleList(kinds[network](size, width, depth, dropout) for size in widths.values())
+        self.edge_scalers, self.networks = nn.ModuleDict(), nn.ModuleList()
+        for number, (name, size) in enumerate(widths.items()):
+            edge_width, has_edge_labels = edge_widths.get(name, 0), self._has_edge_labels(name)
+            if edge_width and (network == "edgeconv" or has_edge_labels):
+                self.edge_scalers[str(number)] = InputScaler(edge_width)
+            # Edges with labels carry messages both ways, and the direction is one more feature.
+            edges = {"edge_features": edge_width + has_edge_labels} if network == "edgeconv" else {}
+            self.networks.append(kinds[network](size, width, depth, dropout, **edges))
         self.event_scaler = InputScaler(event_features) if event_features else None
         joined = len(widths) * summary_width(width) + event_features
         self.event_head = mlp(joined, width, 1 if widths else depth, dropout)
         self.node_head = mlp(2 * width, width, 1, dropout) if per_node else None
+        edge_inputs = 3 * width + edge_widths.get(self._labelled, 0)
+        self.edge_head = mlp(edge_inputs, width, 2, dropout) if per_edge else None
         self.output = nn.Linear(width, outputs)
         self.task = Regression() if regression else Classification(outputs)
+        self.register_load_state_dict_pre_hook(_without_unsaved_edge_inputs)
 
     @classmethod
     def for_data(
@@ -113,25 +136,39 @@ class EventModel(LightningModule):
         if there are more than two.
         """
         given = {name: value for name, value in settings.items() if value is not None}
-        return cls(network, **shapes_of(data, split) | given)
+        return cls(network, **shapes_of(data, split, given.get("per_edge")) | given)
 
     def forward(self, batch: Any) -> Tensor:
-        """Logits or values: `[B, outputs]`, or per node `[N, outputs]` (graphs) or `[B, L, outputs]`."""
+        """Logits or values, with `outputs` as the last axis.
+
+        The axes before it are `[B]` for a target per event. Per node they are `[N]` for graphs and `[B, L]`
+        for dense batches, and per edge `[E]` and `[B, L, k]`.
+        """
         summaries, labelled = [], None
-        network: Network
-        for name, scaler, network in zip(self._collections, self.scalers, self.networks, strict=True):  # type: ignore[assignment]
-            nodes = nodes_of(batch, name, self._channels_first)
-            states, summary = nodes.run(network, scaler(features_of(nodes), nodes.mask))
+        for number, name in enumerate(self._collections):
+            nodes, edge_attr = nodes_of(batch, name, self._channels_first), None
+            if str(number) in self.edge_scalers:
+                edge_attr = self.edge_scalers[str(number)](edge_columns(nodes, "edge_attr"), nodes.edge_mask)
+            network: Network = self.networks[number]  # type: ignore[assignment]
+            x = self.scalers[number](features_of(nodes), nodes.mask)
+            states, summary = nodes.run(network, x, edge_attr, both_ways=self._has_edge_labels(name))
             summaries.append(summary)
             if name == self._labelled:
-                labelled = nodes, states
+                labelled = nodes, states, edge_attr
         if self.event_scaler is not None:
             summaries.append(self.event_scaler(as_columns(_needed(batch, "features"), 1)))
         hidden = self.event_head(torch.cat(summaries, dim=1))
-        if self.node_head is not None and labelled is not None:
-            nodes, states = labelled
-            hidden = self.node_head(torch.cat([states, nodes.spread(hidden)], dim=-1))
+        if labelled is not None:
+            nodes, states, edge_attr = labelled
+            if self.node_head is not None:
+                hidden = self.node_head(torch.cat([states, nodes.spread(hidden)], dim=-1))
+            elif self.edge_head is not None:
+                inputs = [*nodes.ends(states), _per_edge(nodes, hidden)]
+                hidden = self.edge_head(torch.cat(inputs + ([] if edge_attr is None else [edge_attr]), -1))
         return at_least_float32(self.output(hidden))
+
+    def _has_edge_labels(self, collection: str | None) -> bool:
+        return self._per_edge and collection == self._labelled
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         loss = self._loss(batch, record=False)
@@ -173,13 +210,19 @@ class EventModel(LightningModule):
                 raise ValueError('the model needs the node tensor "y". Add it to extra.')
             y, mask = as_columns(nodes.tensors["y"], nodes.axes), nodes.mask
             weight = None if weight is None else nodes.spread(weight)
+        elif self._per_edge:
+            nodes = nodes_of(batch, self._labelled, self._channels_first)
+            y, mask = edge_columns(nodes, "edge_label"), nodes.edge_mask
+            weight = None if weight is None else _per_edge(nodes, as_columns(weight, 1))
         else:
             y = as_columns(_needed(batch, "y"), 1)
         outputs, y = outputs.flatten(0, -2), y.flatten(0, -2)
         real = y.new_ones(len(y), dtype=torch.bool) if mask is None else mask.flatten()
         losses, counted = self.task.losses(outputs, y, real, record=record)
         if weight is not None:
-            losses = losses * weight.flatten().to(losses.dtype)
+            # Without a ceiling, the model could gain without end by getting a negative event ever more wrong.
+            weight = weight.flatten().to(losses.dtype)
+            losses = weight * losses.where(weight >= 0, losses.clamp(max=self.task.ceiling(y, counted)))
         return losses.sum() / counted.sum().clamp(min=1)
 
     def _evaluate(self, batch: Any, stage: str) -> None:
@@ -198,6 +241,33 @@ def _positive(name: str, value: Any) -> int:
     if not hasattr(value, "__index__") or value < 1:
         raise ValueError(f"{name} must be a positive integer, got {value!r}")
     return int(value)
+
+
+def _plain_widths(given: int | Mapping[str, int]) -> int | dict[str, int]:
+    return {name: int(size) for name, size in given.items()} if isinstance(given, Mapping) else int(given)
+
+
+def _by_collection(widths: int | Mapping[str, int]) -> dict[str | None, int]:
+    if isinstance(widths, Mapping):
+        return dict(widths.items())
+    return {None: widths} if widths else {}
+
+
+def _per_edge(nodes: NodeSet, values: Tensor) -> Tensor:
+    """Each event's row of `values`, `[B, W]`, for each of its edges."""
+    return nodes.ends(nodes.spread(values))[1]
+
+
+def _without_unsaved_edge_inputs(model: EventModel, saved: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """Release 0.1 ignored `edge_attr`, so a model that takes over such weights must ignore it too."""
+    if not len(model.edge_scalers) or model.edge_head is not None or f"{prefix}output.weight" not in saved:
+        return
+    if not any(key.startswith(f"{prefix}edge_scalers.") for key in saved):
+        warnings.warn("These weights were trained without edge_attr, so the model ignores it.", stacklevel=1)
+        model.edge_scalers.clear()
+        model.hparams["edge_features"] = 0
+        for network in model.networks:
+            network.edge_inputs = nn.ModuleList()
 
 
 def _needed(batch: Any, name: str) -> Tensor:

@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaggraph import EventDataModule
-from jaggraph.models._batches import as_columns, dotted, features_of, nodes_of
+from jaggraph.models._batches import as_columns, dotted, edge_columns, features_of, nodes_of
 
 
-def shapes_of(data: EventDataModule, split: str) -> dict[str, Any]:
-    """The arguments of `EventModel` that follow from the data's settings and one batch of `split`."""
+def shapes_of(data: EventDataModule, split: str, per_edge: bool | str | None = None) -> dict[str, Any]:
+    """The arguments of `EventModel` that follow from the data's settings and one batch of `split`.
+
+    The target is `edge_label` if there is one and `per_edge` is not False; otherwise it is `y`.
+    """
     batch = data.preview(split)
     event = _set(data.hparams.get("event"))
     nodes = _set(data.hparams.get("nodes"))
@@ -28,13 +31,24 @@ def shapes_of(data: EventDataModule, split: str) -> dict[str, Any]:
     ]
     views = {name: nodes_of(batch, name, transposed) for name in collections}
     widths = {name: features_of(view).shape[-1] for name, view in views.items()}
+    edge_widths = {
+        name: edge_columns(view, "edge_attr").shape[-1]
+        for name, view in views.items()
+        if "edge_attr" in view.tensors
+    }
     shapes = {
         "num_features": widths if named else widths.get(None, 0),
         "event_features": as_columns(batch["features"], 1).shape[1] if "features" in event else 0,
+        "edge_features": edge_widths if named else edge_widths.get(None, 0),
         "channels_first": transposed,
     }
     labelled = [name for name in collections if "y" in tensors[name]]
-    if "y" in event:
+    with_edge_labels = [name for name, view in views.items() if "edge_label" in view.tensors]
+    if with_edge_labels and per_edge is not False:
+        name = per_edge if per_edge in with_edge_labels else with_edge_labels[0]
+        y = edge_columns(views[name], "edge_label")
+        shapes["per_edge"] = name or True
+    elif "y" in event:
         y = as_columns(batch["y"], 1)
     elif len(labelled) == 1:
         view = views[labelled[0]]
@@ -43,7 +57,8 @@ def shapes_of(data: EventDataModule, split: str) -> dict[str, Any]:
     else:
         raise ValueError(
             'the model needs one target called "y": set event.y to a label for each event, '
-            "or extra.y in one collection of nodes to a label for each node"
+            "or extra.y in one collection of nodes to a label for each node. For a label on each edge, "
+            "set edges.extra.edge_label in the only relation within a collection"
         )
     if y.is_floating_point():
         shapes |= {"regression": True, "outputs": y.shape[-1]}

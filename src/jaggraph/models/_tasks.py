@@ -1,11 +1,14 @@
 """What is learned: losses, metrics and predictions for classes and for real values.
 
-Outputs are `[M, outputs]`, for `M` events or node slots. `real`, `[M]`, is false for padding.
+Outputs are `[M, outputs]`, for `M` events, node slots or edge slots. `real`, `[M]`, is false for padding.
 """
 
+import math
+
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from torchmetrics import MetricCollection
+from torchmetrics import MeanSquaredError, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
 
 from jaggraph import DataError
@@ -14,7 +17,19 @@ from jaggraph.models._auc import HistogramAUC
 UNLABELLED = -1
 
 
-class Classification(nn.Module):
+class _Task(nn.Module):
+    metrics: MetricCollection
+
+    def results(self) -> dict[str, Tensor]:
+        """The metrics over all ranks since the last call, less those that are undefined."""
+        values = self.metrics.compute()
+        # State that is made in inference mode, as in `Trainer.validate`, could not be updated in a later fit.
+        with torch.inference_mode(False):
+            self.metrics.reset()
+        return {name: value for name, value in values.items() if not value.isnan()}
+
+
+class Classification(_Task):
     """Cross-entropy on the labels 0 to `classes - 1`, with accuracy and AUC."""
 
     def __init__(self, classes: int) -> None:
@@ -43,27 +58,36 @@ class Classification(nn.Module):
             self.metrics["auc"].update(outputs, labels)
         return cross_entropy(outputs, labels, ignore_index=UNLABELLED, reduction="none"), labels >= 0
 
-    def results(self) -> dict[str, Tensor]:
-        """The metrics over all ranks since the last call, less those that are undefined."""
-        values = self.metrics.compute()
-        self.metrics.reset()
-        return {name: value for name, value in values.items() if not value.isnan()}
+    def ceiling(self, y: Tensor, counted: Tensor) -> Tensor | float:
+        """The most loss that a negative weight multiplies: that of a hundredth of a guess's probability."""
+        return math.log(100 * self.classes)
 
     def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
         return {"scores": outputs.softmax(-1), "prediction": outputs.argmax(-1)}
 
 
-class Regression(nn.Module):
-    """Mean squared error. A row whose target is not finite does not count."""
+class Regression(_Task):
+    """Mean squared error, with its root as a metric. A row whose target is not finite does not count."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.metrics = MetricCollection({"rmse": MeanSquaredError(squared=False)}, compute_groups=False)
 
     def losses(self, outputs: Tensor, y: Tensor, real: Tensor, *, record: bool) -> tuple[Tensor, Tensor]:
         if y.shape != outputs.shape:
             raise ValueError(f"y has {y.shape[1]} values, but the model has {outputs.shape[1]} outputs")
         counted = real & y.isfinite().all(1)
+        if record:
+            self.metrics["rmse"].update(outputs[counted].flatten(), y[counted].flatten().to(outputs.dtype))
         return (outputs - y.to(outputs.dtype)).where(counted[:, None], 0).square().mean(1), counted
 
-    def results(self) -> dict[str, Tensor]:
-        return {}
+    def ceiling(self, y: Tensor, counted: Tensor) -> Tensor | float:
+        """The most loss that a negative weight multiplies: that of an error of twice the targets' range."""
+        if not len(y):
+            return 0.0
+        y, counted = y.float(), counted[:, None]
+        spread = y.where(counted, -math.inf).amax(0) - y.where(counted, math.inf).amin(0)
+        return (2 * spread).clamp(min=0).square().mean()
 
     def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
         return {"prediction": outputs.squeeze(-1)}

@@ -1,4 +1,5 @@
 import threading
+import warnings
 
 import awkward as ak
 import numpy as np
@@ -199,3 +200,35 @@ def test_the_tuner_can_change_the_batch_size(tmp_path):
     trainer.fit(model, data)
     assert len(model.trained[0][2]) == size > 3
     assert sorted(event for step in model.trained for event in step[2]) == list(range(400))
+
+
+def test_a_checkpoint_without_data_settings_says_so(path, tmp_path):
+    trainer = quiet_trainer(max_steps=1)
+    trainer.fit(Recorder(), EventDataModule(train=path, nodes=NODES).train_dataloader())
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    with pytest.raises(ValueError, match="the checkpoint has no data settings"):
+        EventDataModule.load_from_checkpoint(tmp_path / "last.ckpt", predict=path)
+    data = EventDataModule.load_from_checkpoint(tmp_path / "last.ckpt", predict=path, nodes=NODES)
+    assert data.num_features == 1
+
+
+def test_a_fraction_that_holds_out_other_rows_than_in_training_warns(tmp_path):
+    write_sized(tmp_path / "a.parquet", [2] * 40)
+    settings, trainer = {"train": tmp_path / "*.parquet", "val": 0.2, "test": 0.1}, quiet_trainer(max_steps=1)
+    trainer.fit(Recorder(), sized_module(**settings))
+    trainer.save_checkpoint(checkpoint := tmp_path / "last.ckpt")
+
+    def warned(**changes):
+        data = EventDataModule.load_from_checkpoint(checkpoint, **changes)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            data.val_dataloader(), data.test_dataloader()
+        return [str(each.message).split()[0] for each in caught]
+
+    assert warned() == warned(batch_size=3, seed=1) == warned(test=tmp_path / "a.parquet") == []
+    assert warned(test=0.2) == ["test"]
+    assert warned(val=0.1) == ["val", "test"]
+    write_sized(tmp_path / "0.parquet", [2] * 3)
+    assert warned() == ["val", "test"]
+    with pytest.warns(UserWarning, match=r"changed since the checkpoint: the files \(40 rows .* -> 43 rows"):
+        quiet_trainer().validate(Recorder(), sized_module(**settings), checkpoint, verbose=False)

@@ -2,16 +2,20 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, Self
 
 import torch
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import AttributeDict
 
-from jaggraph._batch.assembly import each_tensor, move
+from jaggraph._batch.containers import each_tensor
+from jaggraph._batch.device import move
 from jaggraph._lightning.counters import mend
 from jaggraph._lightning.host import TrainerHost, team_of
+from jaggraph._lightning.internals import NoLoaders, ValidationHook, log_hyperparameters, restored_fit_loop
 from jaggraph._loader.loader import STATE_VERSION, Augment, Loader, check_version
 from jaggraph._read.chunks import Transform
 from jaggraph._scan.catalog import Catalog
@@ -110,9 +114,29 @@ class EventDataModule(LightningDataModule):
         self._catalog = Catalog(sources, recipe, options, change, plain(storage_options))
         self._host, self._augment = TrainerHost(self), augment
         self._loaders: dict[tuple[str, str | None], Loader] = {}
+        self._trained_on: Mapping[str, Any] = {}  # the order's terms in the checkpoint that was loaded
         # Not `save_hyperparameters`, which would take in functions and credentials.
         self.hparams.update({name: saved(source) for name, source in sources.items()}, **content, **order)
         self.hparams["columns"] = names
+        log_hyperparameters(self)
+
+    @classmethod
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
+        """The data module that a checkpoint was trained with. Keyword arguments replace the saved ones."""
+        module: Self = super().load_from_checkpoint(*args, **kwargs)
+        if not module.hparams.get("nodes") and not module.hparams.get("event"):
+            raise ValueError(
+                "the checkpoint has no data settings, so batches would hold no tensors. It was probably "
+                "trained on loaders, not with Trainer.fit(model, datamodule=...). Pass nodes or event too."
+            )
+        return module
+
+    @property
+    def hparams_initial(self) -> AttributeDict:
+        """The settings that loggers get. One whose name the model also uses becomes `data/NAME`."""
+        taken = getattr(self.trainer and self.trainer.lightning_module, "hparams_initial", {})
+        settings = copy.deepcopy(dict(self.hparams))
+        return AttributeDict({f"data/{key}" if key in taken else key: settings[key] for key in settings})
 
     @property
     def batch_size(self) -> int | None:
@@ -164,8 +188,11 @@ class EventDataModule(LightningDataModule):
     def train_dataloader(self) -> Any:
         return self._groups("train")[None]
 
+    @ValidationHook
     def val_dataloader(self) -> Any:
-        return self._evaluation("val") if "val" in self._catalog.sources else []
+        if "val" in self._catalog.sources:
+            return self._evaluation("val")
+        return NoLoaders() if self._host.trainer else []
 
     def test_dataloader(self) -> Any:
         return self._evaluation("test")
@@ -175,7 +202,28 @@ class EventDataModule(LightningDataModule):
 
     def _evaluation(self, split: str) -> Any:
         loaders = self._groups(split)
+        self._warn_if_not_held_out(split)
         return loaders.get(None, loaders)
+
+    def _warn_if_not_held_out(self, name: str) -> None:
+        """A fraction picks rows by their number, so other files or fractions pick other rows."""
+        if not self._trained_on or self._catalog.origin(name) == name:
+            return
+        split, changes = self._catalog.split(name), []
+        if (files := self._trained_on.get("the files", split.describe())) != split.describe():
+            changes.append(f"the files ({files} -> {split.describe()})")
+        before = self._trained_on.get("the val and test fractions") or [0, 0]
+        # The test rows are picked among those that val leaves, so they depend on both fractions.
+        for key, old in zip(("val", "test") if name == "test" else ("val",), before, strict=False):
+            if (new := getattr(split.share, key)) != old:
+                changes.append(f"the {key} fraction ({old} -> {new})")
+        if changes:
+            warnings.warn(
+                f"{name} is a fraction of train, and these changed since the checkpoint: "
+                f"{'; '.join(changes)}. So {name} now has events that the model may have been trained on. "
+                "Undo the change, or hold out separate files.",
+                stacklevel=1,
+            )
 
     def _groups(self, split: str) -> dict[str | None, Loader]:
         """The same loaders every time, so that each pass by hand is a new epoch."""
@@ -191,8 +239,6 @@ class EventDataModule(LightningDataModule):
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         """Copies without blocking, builds `on_device` edges, and casts graphs as Lightning casts dicts."""
-        if not isinstance(batch, Mapping) and not hasattr(batch, "stores"):
-            return super().transfer_batch_to_device(batch, device, dataloader_idx)
         batch = move(batch, self._catalog.recipe, torch.device(device))
         if self.trainer is not None and self.trainer.precision != "32-true":
             batch = each_tensor(batch, self.trainer.precision_plugin.convert_input)
@@ -220,8 +266,9 @@ class EventDataModule(LightningDataModule):
                 "this checkpoint was made with a transform, which is never saved. Pass transform=..."
             )
         self._catalog.restore(state_dict["statistics"])
+        self._trained_on = state_dict.get("order", {})
         if self.trainer is not None and self._host.fitting and "order" in state_dict:
             loader = self._groups("train")[None]
             new_length = len(loader) if loader._changes(state_dict["order"]) else None
-            if loops := self.trainer._checkpoint_connector._loaded_checkpoint.get("loops"):
-                mend(loops["fit_loop"], state_dict["length"], new_length)
+            if loop := restored_fit_loop(self.trainer):
+                mend(loop, state_dict["length"], new_length)

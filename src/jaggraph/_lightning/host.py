@@ -8,6 +8,7 @@ import torch.distributed as distributed
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
+from jaggraph._lightning.internals import fit_position, transferred_iterators
 from jaggraph._scan.team import Team
 
 
@@ -22,7 +23,7 @@ def _gather(value: Any) -> list[Any]:
 
 
 def team_of(trainer: Trainer | None) -> Team:
-    """For use in a hook that the Trainer calls: only there can all ranks be relied on to come."""
+    """The ranks that can share work. Use it only in a Trainer's hook, which all ranks are sure to call."""
     if trainer is None or trainer.world_size == 1 or not _grouped():
         return Team()
     return Team(distributed.get_rank(), distributed.get_world_size(), _gather)
@@ -56,11 +57,12 @@ class TrainerHost:
         """Read from Lightning's own counters, so that the two can never disagree."""
         if self.trainer is None or not self.fitting:
             return None
-        loop: Any = self.trainer.fit_loop
-        done = loop.epoch_loop.batch_progress.current.ready if loop.restarting else 0
+        epoch, done = fit_position(self.trainer)
         ended = done and done >= self.trainer.num_training_batches
-        epoch = 0 if loop.trainer.overfit_batches else loop.epoch_progress.current.processed
-        return epoch, 2**62 if ended else done
+        return 0 if self.trainer.overfit_batches else epoch, 2**62 if ended else done
 
     def device(self) -> torch.device | None:
         return self.trainer.strategy.root_device if self.trainer else None
+
+    def transfers(self, iterator: object) -> bool:
+        return self.trainer is not None and iterator in transferred_iterators(self.trainer, self._module)

@@ -10,7 +10,8 @@ from weakref import WeakSet
 
 import torch
 
-from jaggraph._batch.assembly import assemble, pinned
+from jaggraph._batch.assembly import assemble
+from jaggraph._batch.device import pinned
 from jaggraph._errors import DataError
 from jaggraph._extract.flat import Flat
 from jaggraph._loader.pieces import Preparer
@@ -36,6 +37,9 @@ class Host(Protocol):
 
     def device(self) -> torch.device | None:
         """Where a running Trainer will move the batches, if there is one."""
+
+    def transfers(self, iterator: object) -> bool:
+        """Whether a Trainer gives that iterator's batches to the data module's hook, which adds edges."""
 
 
 def check_version(state: Mapping[str, Any]) -> None:
@@ -148,12 +152,16 @@ class Loader:
     def _epoch(self) -> Generator[Any, None, None]:
         epoch, start = (self._host.position() or self._next) if self._split == "train" else (0, 0)
         steps, self._next = len(self), (epoch + 1, 0)
-        with closing(self._batches(epoch, start, self._host.device())) as batches:
+        # Of this loader's iterators, the one that is executing is this one.
+        defer = any(self._host.transfers(each) for each in list(self._running) if each.gi_running)  # type: ignore[attr-defined]
+        with closing(self._batches(epoch, start, self._host.device(), defer)) as batches:
             for step, batch in enumerate(batches, start + 1):
                 self._now = (epoch, step) if step < steps else (epoch + 1, 0)
                 yield batch
 
-    def _batches(self, epoch: int, start: int, device: torch.device | None) -> Generator[Any, None, None]:
+    def _batches(
+        self, epoch: int, start: int, device: torch.device | None, defer: bool = False
+    ) -> Generator[Any, None, None]:
         schedule, fitted = self._schedule(), self._catalog.fitted(self._workers())
         if (
             self._preparer is None
@@ -165,7 +173,7 @@ class Loader:
         gpu = device or (
             torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
         )
-        finish = partial(_finish, schedule, self._augment, epoch, device is not None, gpu)
+        finish = partial(_finish, schedule, self._augment, epoch, defer, gpu)
         with closing(stream.batches(epoch, start, finish, self._workers())) as batches:
             for step, batch in enumerate(batches, start + 1):
                 if step == schedule.plan.steps and isinstance(schedule.plan, StreamPlan):

@@ -3,7 +3,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from jaggraph._neighbors import cpu, portable, small, tree
+from jaggraph._neighbors import cpu, grid, portable, small, tree
 from jaggraph._neighbors.search import plan
 from tests.neighbors.reference import check, random_points, random_problem
 
@@ -26,6 +26,21 @@ def test_deep_trees_match_brute_force(seed, monkeypatch):
     monkeypatch.setattr(cpu, "_suits_tree", lambda search: np.ones(len(search.degree), bool))
     problem = random_problem(1000 + seed, largest=900, events=1)
     check(cpu.find, **problem | {"k": problem["k"] or 100})
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_grids_of_many_cells_match_brute_force(seed, monkeypatch):
+    monkeypatch.setattr(grid, "ONE_CELL", 3)
+    radius = [0.0, 1e-25, 0.1, 0.7, 1.0, 2**0.5, 1e20][seed % 7]
+    check(cpu.find, **random_problem(2000 + seed, largest=250, events=2) | {"k": None, "radius": radius})
+
+
+@pytest.mark.parametrize("period", [None, [1.0, None, 1.0]])
+@pytest.mark.parametrize(("dtype", "origin"), [(np.float32, 0), (np.float32, 1e5), (np.float64, 1e14)])
+def test_pairs_at_the_radius_are_found_across_cell_walls_and_with_strays(dtype, origin, period):
+    pos = (origin + np.random.default_rng(0).integers(0, 16, (grid.ONE_CELL + 400, 3)) / 16).astype(dtype)
+    pos[:4, 1] = [-1e30, -1e30, 1e30, np.nan]
+    check(cpu.find, pos, [0, len(pos)], radius=1 / 16, period=period)
 
 
 @pytest.mark.parametrize("loop", [False, True])

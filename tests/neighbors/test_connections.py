@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from jaggraph._neighbors import attributes, blocks, connect, edge_attributes, symmetrize, undirected
+from jaggraph._neighbors import attributes, connect, cuts, edge_attributes, symmetrize, undirected
 from jaggraph._neighbors.metric import periods
 from tests.neighbors.reference import both_ways, brute_force, fold, random_problem, squared_distances
 
@@ -39,8 +39,8 @@ def test_edges_and_their_attributes_match_brute_force(seed):
 
 @pytest.mark.filterwarnings("ignore:overflow")
 @pytest.mark.parametrize("seed", range(60))
-def test_a_cut_sees_every_edge_in_order_and_gives_the_filtered_result(seed, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK", 50)
+def test_a_cut_sees_every_edge_centre_by_centre_and_gives_the_filtered_result(seed, monkeypatch):
+    monkeypatch.setattr(cuts, "BLOCK", 50)
     problem = random_problem(seed, largest=40)
     source = problem["source"] and (torch.from_numpy(problem["source"][0]), problem["source"][1])
     problem |= {"pos": torch.from_numpy(problem["pos"]), "source": source, "attr": ["delta"]}
@@ -52,8 +52,9 @@ def test_a_cut_sees_every_edge_in_order_and_gives_the_filtered_result(seed, monk
         return (block[0] + 2 * block[1]) % 3 < seed % 4
 
     whole, found = connect(**problem), connect(**problem, keep=keep)
-    assert all(0 < block.shape[1] <= 50 + 8 * 41 for block in seen[1:])
-    np.testing.assert_array_equal(np.hstack(seen), whole.index)
+    assert all(0 < block.shape[1] <= 50 + 40 for block in seen[1:])
+    assert sorted(np.hstack(seen).T.tolist()) == sorted(whole.index.T.tolist())
+    np.testing.assert_array_equal(np.hstack(seen)[1], whole.index[1])
     stays = keep(whole.index.numpy())
     assert found.index.is_contiguous()
     np.testing.assert_array_equal(found.index, whole.index[:, stays])

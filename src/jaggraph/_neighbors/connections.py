@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from jaggraph._neighbors import uncapped
 from jaggraph._neighbors.attributes import edge_attributes, in_one_precision
 from jaggraph._neighbors.backends import find
-from jaggraph._neighbors.blocks import Keep, collect, split
+from jaggraph._neighbors.cuts import Keep, cut
 from jaggraph._neighbors.metric import Integers, Period
 from jaggraph._neighbors.search import plan
 from jaggraph._neighbors.undirected import symmetrize
@@ -40,8 +41,8 @@ def connect(
     collection, the neighbours are its nodes and `loop` means nothing. Neighbours come nearest first,
     followed by those that `undirected` adds. Float64 positions are compared in float64.
 
-    `keep` cuts edges, on the CPU only. It is called with successive blocks of the edges in their final
-    order (NumPy int64 `[2, e]`, never empty, not to be changed or held on to) and returns bool `[e]`.
+    `keep` cuts edges, on the CPU only. It is called with successive blocks of the edges, in the order of
+    their centres (NumPy int64 `[2, e]`, never empty, not to be changed), and returns bool `[e]`.
     The result is that of filtering all the edges, but without `k` they never exist at once.
     """
     if undirected and source is not None:
@@ -51,12 +52,13 @@ def connect(
     pos, others = in_one_precision(_detached(pos), _detached(source[0] if source else pos))
     source = source and (others, source[1])
     search = plan(pos, ptr, k=k, radius=radius, loop=loop, period=period, source=source)
-    index, edge_ptr = find(search)
-    # Distance is symmetric, so only a limit on the degree can leave an edge without its reverse.
-    if undirected and k is not None:
-        index, edge_ptr = symmetrize(index, edge_ptr)
-    if keep is not None:
-        index, edge_ptr = collect(split(index.numpy()), search, keep)
+    if k is None:
+        # Distance is symmetric, so only a limit on the degree can leave an edge without its reverse.
+        index, edge_ptr = find(search) if keep is None else uncapped.find(search, keep)
+    else:
+        index, edge_ptr = symmetrize(*find(search)) if undirected else find(search)
+        if keep is not None:
+            index, edge_ptr = cut(index.numpy(), search.ptr, keep)
     values = edge_attributes(index, pos, source[0] if source else None, attr, period) if attr else None
     return Connections(index, edge_ptr, values)
 

@@ -1,4 +1,4 @@
-"""The CPU backend: shares the events out between brute force and the tree."""
+"""The CPU backend. With a `k`, it shares the events out between brute force and the tree."""
 
 import numpy as np
 import torch
@@ -6,13 +6,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from jaggraph._jit import brief, kernel
-from jaggraph._neighbors import small, tree
+from jaggraph._neighbors import small, tree, uncapped
+from jaggraph._neighbors.limit import empty_index
 from jaggraph._neighbors.metric import Integers, folded_array
 from jaggraph._neighbors.search import Search
 
 
 def find(search: Search) -> tuple[Tensor, Integers]:
     """The edges `[2, E]` and their offsets per event, `[B + 1]`."""
+    if not search.capped:
+        return uncapped.find(search)
     pos = folded_array(search.pos, search.period)
     source = pos if search.same else folded_array(search.source, search.period)
     limit = np.inf if search.limit is None else search.limit
@@ -27,7 +30,7 @@ def find(search: Search) -> tuple[Tensor, Integers]:
 
     if search.limit is not None:
         run(np.empty(0, np.int64), np.empty(0, np.int64))
-    index = np.empty((2, _total(degree) + search.loop * len(degree)), np.int64)
+    index = empty_index(_total(degree) + search.loop * len(degree))
     starts = _lay_out(degree, search.loop, index)
     run(starts, index[0])
     return torch.from_numpy(index), _edge_offsets(starts, search.ptr, search.loop)

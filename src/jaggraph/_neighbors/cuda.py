@@ -6,6 +6,7 @@ from torch import Tensor
 
 from jaggraph._jit import kernel
 from jaggraph._neighbors import triton_kernel
+from jaggraph._neighbors.limit import check_count
 from jaggraph._neighbors.metric import Integers, folded, precision
 from jaggraph._neighbors.search import Search
 from jaggraph._neighbors.transfer import upload
@@ -43,6 +44,7 @@ def find(search: Search) -> tuple[Tensor, Integers]:
         launch(counts, None, None, 0)
         ends = counts.cumsum(0)
         edge_ptr = torch.nn.functional.pad(ends, (1, 0))[table[: events + 1]].cpu().numpy()
+    check_count(int(edge_ptr[-1]))
     index = table.new_empty((2, int(edge_ptr[-1])))
     if edge_ptr[-1]:
         launch(counts, ends, index, next((slots for slots in SLOTS if slots >= most), SLOTS[-1]))

@@ -102,10 +102,7 @@ def _offsets(nodes: int, batch: Tensor | None, ptr: Offsets) -> Integers:
     if batch is not None and np.shape(batch) != (nodes,):
         raise ValueError(f"batch must have the shape [{nodes}], like x, got {list(np.shape(batch))}")
     if ptr is not None:
-        offsets = _integers("ptr", ptr)
-        if offsets.ndim != 1 or len(offsets) == 0:
-            raise ValueError(f"ptr must have the shape [events + 1], got {list(offsets.shape)}")
-        return offsets
+        return _integers("ptr", ptr)
     if batch is None:
         return np.array([0, nodes])
     events = _integers("batch", batch)

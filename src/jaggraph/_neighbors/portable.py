@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jaggraph._neighbors.limit import check_count
 from jaggraph._neighbors.metric import Integers, folded
 from jaggraph._neighbors.search import Search, offsets
 from jaggraph._neighbors.transfer import upload
@@ -27,6 +28,7 @@ def find(search: Search) -> tuple[Tensor, Integers]:
         edge_ptr = starts[upload(search.ptr, device)].cpu().numpy()
 
     total = int(edge_ptr[-1])
+    check_count(total)
     owners = torch.repeat_interleave(degree + search.loop, output_size=total)
     # Loops are right from the start. The spare slot takes the surplus, as masking it out would synchronise.
     neighbors = torch.nn.functional.pad(owners, (0, 1))

@@ -8,6 +8,9 @@ from torch import Tensor
 from jaggraph._jit import brief
 from jaggraph._neighbors.metric import Floats, Integers, Period, periods, squared_limit
 
+# The CPU's keys hold a node's number in 32 bits.
+MOST_NODES = 1 << 31
+
 
 class Search(NamedTuple):
     """Each centre wants the nearest `degree` candidates of its event that lie within `limit`.
@@ -21,6 +24,7 @@ class Search(NamedTuple):
     source_ptr: Integers  # [B + 1]
     same: bool  # The candidates are the centres, and none is its own candidate.
     loop: bool  # Each centre gets an edge from itself first, on top of `degree`.
+    capped: bool  # There is a `k`.
     degree: Integers  # [B], never more than the number of candidates
     limit: float | None  # a squared distance
     period: Floats  # [D]
@@ -51,11 +55,19 @@ def plan(
         )
     degree = _degrees(others_ptr, same, len(others) if k is None else int(min(k - loop, len(others))))
     limit = None if radius is None else squared_limit(radius, pos)
-    return Search(pos, ptr, others, others_ptr, same, loop, degree, limit, periods(period, pos))
+    return Search(
+        pos, ptr, others, others_ptr, same, loop, k is not None, degree, limit, periods(period, pos)
+    )
 
 
 def _checked(ptr: Integers, pos: Tensor) -> Integers:
     """The kernels check no bounds, so the offsets must be right."""
+    if len(pos) > MOST_NODES:
+        raise ValueError(
+            f"a search takes at most {MOST_NODES:,} nodes, got {len(pos):,}. Use a smaller batch."
+        )
+    if np.ndim(ptr) != 1 or len(ptr) == 0:
+        raise ValueError(f"ptr must have the shape [events + 1], got {list(np.shape(ptr))}")
     ptr, rising = _copied(np.require(ptr, np.int64, ["C", "W"]))
     if ptr[0] != 0 or ptr[-1] != len(pos):
         raise ValueError(f"ptr must run from 0 to the {len(pos)} nodes, but runs from {ptr[0]} to {ptr[-1]}")

@@ -215,3 +215,47 @@ def search(
                 for row in range(degree[tile + lane]):
                     # An unsigned index spares Numba's test for negative ones.
                     neighbors[np.uint64(start + row)] = first + (keys[row, lane] & NUMBER)
+
+
+@kernel
+def sort_keys(starts: Integers, index: Integers) -> None:
+    """Turn the keys in `index[0]` into neighbours, nearest first, and write their centres to `index[1]`.
+
+    Centre `i` has the edges from `starts[i]` to `starts[i + 1]`.
+    """
+    centres, largest = len(starts) - 1, 0
+    for centre in range(centres):
+        largest = max(largest, starts[centre + 1] - starts[centre])
+    keys = np.empty((largest + BLOCK, LANES), np.int64)
+    for tile in range(0, centres, LANES):
+        lanes, rows = min(LANES, centres - tile), 0
+        for centre in range(tile, tile + lanes):
+            rows = max(rows, starts[centre + 1] - starts[centre])
+        rows += -rows % BLOCK
+        for row in range(rows):
+            for lane in range(LANES):
+                keys[row, lane] = NOBODY
+        for lane in range(lanes):
+            start = starts[tile + lane]
+            for row in range(starts[tile + lane + 1] - start):
+                keys[row, lane] = index[0, np.uint64(start + row)]
+
+        for row in range(0, rows, BLOCK):
+            _sort(keys, (row,))
+        # Batcher's odd-even merge sort, with sorted blocks for values and their merge for a comparison.
+        span = BLOCK
+        while span < rows:
+            gap = span
+            while gap >= BLOCK:
+                for group in range(gap & (span - 1), rows - gap, 2 * gap):
+                    for row in range(group, min(group + gap, rows - gap), BLOCK):
+                        if row ^ (row + gap) < 2 * span:
+                            _merge(keys, (row, row + gap))
+                gap >>= 1
+            span *= 2
+
+        for lane in range(lanes):
+            start = starts[tile + lane]
+            for row in range(starts[tile + lane + 1] - start):
+                index[0, np.uint64(start + row)] = keys[row, lane] & NUMBER
+                index[1, np.uint64(start + row)] = tile + lane

@@ -1,0 +1,96 @@
+"""The CPU search with no `k`: every candidate within a radius, or all pairs.
+
+It counts each centre's edges, writes their keys, lets a cut drop some, and sorts what is left.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from jaggraph._jit import kernel
+from jaggraph._neighbors import cuts, grid, limit
+from jaggraph._neighbors.metric import Integers, folded_array
+from jaggraph._neighbors.scan import scan, settle
+from jaggraph._neighbors.search import Search, offsets
+from jaggraph._neighbors.small import NUMBER, sort_keys
+
+NOTHING = np.empty(0, np.int64)
+
+
+def find(search: Search, keep: cuts.Keep | None = None) -> tuple[Tensor, Integers]:
+    """The edges `[2, E]`, or those that `keep` lets stay, and their offsets per event, `[B + 1]`."""
+    pos = folded_array(search.pos, search.period)
+    source = pos if search.same else folded_array(search.source, search.period)
+    cells = grid.build(search, pos, source)
+    # Going cell by cell keeps the candidates in the processor's cache.
+    centres = cells.nodes[: len(pos)].astype(np.int64) if search.same else np.arange(len(pos))
+    degree = (search.degree + search.loop).repeat(np.diff(search.ptr))
+    bound = math.inf if search.limit is None else search.limit
+    run = partial(scan, cells, pos, search.period, bound, search.same, search.loop, degree)
+
+    if bound < math.inf:
+        done = run(centres, NOTHING, NOTHING, limit.MOST_EDGES if keep is None else 1 << 62)
+        if done < len(centres):
+            raise limit.too_many(int(degree[centres[:done]].sum()), done / len(centres))
+    starts = offsets(degree)
+    if keep is None:
+        index = limit.empty_index(int(starts[-1]))
+        run(centres, starts[centres], index[0], 0)
+    else:
+        index, starts = _kept_keys(run, starts, keep)
+    sort_keys(starts, index)
+    if pos.dtype == np.float64:
+        settle(pos, source, search.period, search.loop, starts, index[0])
+    return torch.from_numpy(index), starts[search.ptr]
+
+
+def _kept_keys(run: Callable[..., int], starts: Integers, keep: cuts.Keep) -> tuple[Integers, Integers]:
+    """An index `[2, E]` with the kept keys in its first row, and their offsets per centre, `[N + 1]`."""
+    degree, parts, total = np.zeros(len(starts) - 1, np.int64), [NOTHING], 0
+    first = 0
+    while starts[first] < starts[-1]:
+        # A block has all the edges of its centres.
+        stop = min(int(starts.searchsorted(starts[first] + cuts.BLOCK)), len(degree))
+        own = starts[first : stop + 1] - starts[first]
+        try:
+            keys = np.empty(own[-1], np.int64)
+            run(np.arange(first, stop), own, keys, 0)
+            stays = cuts.ask(keep, _edges(keys, own, first))
+            parts.append(_compress(keys, stays, own, degree[first:stop]))
+        except MemoryError:
+            parts.clear()
+            raise limit.too_many(total, max(starts[first], 1) / starts[-1]) from None
+        total, first = total + len(parts[-1]), stop
+        limit.check_count(total, starts[first] / starts[-1])
+    index = limit.empty_index(total)
+    np.concatenate(parts, out=index[0])
+    return index, offsets(degree)
+
+
+@kernel
+def _edges(keys: Integers, starts: Integers, first: int) -> Integers:
+    """The keys of the centres from `first` on as edges, `[2, e]`."""
+    block = np.empty((2, len(keys)), np.int64)
+    for edge in range(len(keys)):
+        block[0, edge] = keys[edge] & NUMBER
+    for centre in range(len(starts) - 1):
+        block[1, starts[centre] : starts[centre + 1]] = first + centre
+    return block
+
+
+@kernel
+def _compress(keys: Integers, stays: NDArray[np.bool_], starts: Integers, degree: Integers) -> Integers:
+    """The keys that stay. Their number for each centre goes to `degree`."""
+    count = 0
+    for centre in range(len(degree)):
+        before = count
+        for edge in range(starts[centre], starts[centre + 1]):
+            keys[np.uint64(count)] = keys[np.uint64(edge)]
+            count += stays[np.uint64(edge)]
+        degree[centre] = count - before
+    return keys[:count].copy()

@@ -1,10 +1,11 @@
-# Every target makes the virtual environment that it needs.
-PYTHON ?= python3
+# Every target but gpu-check makes the virtual environment that it needs.
 VENV ?= .venv
 BIN := $(VENV)/bin
+EXISTING_PYTHON := $(or $(PYTHON),$(wildcard $(BIN)/python),python3)
+PYTHON ?= python3
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: train test lint benchmark
+.PHONY: train test lint benchmark gpu-check
 
 train: $(VENV)/.train
 	$(BIN)/jaggraph-train $(ARGS)
@@ -19,6 +20,10 @@ lint: $(VENV)/.dev
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# It installs nothing. It runs on PYTHON if that is given, else on the virtual environment if there is one.
+gpu-check:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(EXISTING_PYTHON) -m gpu_check $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,1 @@
+"""`make gpu-check`: runs jaggraph's CUDA path and checks its results. See docs/development.md."""

@@ -15,11 +15,11 @@ from jaggraph._errors import DataError, did_you_mean
 from jaggraph._read.arrow import descend
 from jaggraph._read.column import Array, offsets_of
 from jaggraph._read.files import find_files
-from jaggraph._read.parquet import ParquetReader
-from jaggraph._read.reader import Reader
+from jaggraph._read.formats import open_file
+from jaggraph._read.hive import folder_leaves, folder_value
+from jaggraph._read.reader import Reader, decoded_bytes
 from jaggraph._read.schema import Leaf, Schema, agree
 from jaggraph._spec.expression import Path
-from jaggraph._spec.secrets import without_secrets
 from jaggraph._workers import Workers
 
 CHUNK_BYTES = 8 << 20
@@ -67,7 +67,7 @@ class Dataset:
         self.file_start = offsets_of(np.array([reader.rows.sum() for reader in self.readers]))
         # A file with no rows has no say in the types.
         self._typed = [reader for reader in self.readers if reader.rows.any()] or self.readers[:1]
-        self._folders = _folder_types(self._typed)
+        self._folders = folder_leaves(reader.partitions for reader in self._typed)
         self._common: dict[Path, Leaf] = {}
 
     def __len__(self) -> int:
@@ -171,8 +171,7 @@ class Dataset:
         sizes = []
         for reader in self.readers:
             leaves = {leaf for path in paths if reader.rows.any() and (leaf := self.locate(reader, path))}
-            each = (reader.values.get(leaf.index, reader.rows) * leaf.width for leaf in leaves)
-            sizes.append(sum(each, 8 * reader.rows))
+            sizes.append(decoded_bytes(reader, leaves))
         total: Array = np.concatenate(sizes)[self._held]
         return total
 
@@ -194,7 +193,7 @@ class Dataset:
             batches = (pa.record_batch({"": pa.nulls(n)}).select([]) for n in lengths)
         for batch in batches:
             for leaf in leaves.difference(stored):
-                value = pa.scalar(reader.partitions[leaf.name], pa.string()).cast(leaf.type)
+                value = folder_value(leaf, reader.partitions)
                 batch = batch.append_column(leaf.name, pa.repeat(value, batch.num_rows))
             yield batch
 
@@ -225,32 +224,9 @@ def _open(
 
         return [MemoryReader(events, f"the array given as {argument}", wanted) for events in items]
     files = find_files(items, argument, options)
-    describe = partial(ParquetReader, wanted=wanted, scrub=partial(without_secrets, storage_options=options))
     threads = 0 if all(file.local for file in files) else 16
     try:
         with closing(Workers(threads, "footers", give_way=False)) as pool:
-            return list(pool.map(describe, files, len(files)))
+            return list(pool.map(partial(open_file, wanted=wanted), files, len(files)))
     except DataError as error:
         raise DataError(f"{argument}: {error}") from None
-
-
-def _folder_types(readers: list[Reader]) -> dict[str, Leaf]:
-    """A `key=value` folder is a number or boolean if every value is written as one, otherwise text."""
-    values: dict[str, set[str | None]] = {}
-    for reader in readers:
-        for key, value in reader.partitions.items():
-            values.setdefault(key, set()).add(value)
-    forms = (
-        (r"-?\d{1,18}", "int", pa.int64()),
-        (r"-?\d{1,18}(\.\d+([eE][-+]?\d+)?|[eE][-+]\d+)?", "float", pa.float64()),
-        ("true|false", "bool", pa.bool_()),
-        ("(?s).*", "text", pa.string()),
-    )
-    return {
-        key: next(
-            Leaf((key,), -1, kind, (), arrow)
-            for form, kind, arrow in forms
-            if all(text is None or re.fullmatch(form, text, re.ASCII) for text in texts)
-        )
-        for key, texts in values.items()
-    }

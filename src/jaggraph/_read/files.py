@@ -1,54 +1,24 @@
-"""Finds the files that a source names, and opens them."""
+"""Finds the files that a source names."""
 
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from glob import has_magic
 from typing import Any
-from urllib.parse import unquote
 
 import fsspec
-import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
 from jaggraph._errors import DataError
-from jaggraph._read.remote import RangeFile, patiently
+from jaggraph._read.file import File as File
+from jaggraph._read.file import describe
+from jaggraph._read.remote import patiently
 from jaggraph._spec.secrets import without_secrets
 
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq", ".pqt")
 _TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
-_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
-
-
-@dataclass(frozen=True)
-class File:
-    """One file. `name` is safe to print; `version` changes when the file is rewritten."""
-
-    name: str
-    size: int
-    version: str
-    path: str = field(repr=False)
-    fs: Any = field(repr=False)
-
-    @property
-    def local(self) -> bool:
-        return isinstance(self.fs, LocalFileSystem)
-
-    def open(self) -> Any:
-        """A seekable binary file that pyarrow can read. The caller closes it."""
-        return pa.OSFile(self.path) if self.local else RangeFile(self.fs, self.path, self.size)
-
-    def head(self) -> bytes:
-        """The first four bytes, which tell Parquet (`PAR1`) from ROOT (`root`)."""
-        with self.open() as stream:
-            return bytes(stream.read(4))
-
-    def partitions(self) -> dict[str, str | None]:
-        """The values of the `key=value` folders that the file lies in."""
-        pairs = (folder.split("=", 1) for folder in self.path.split("/")[:-1] if "=" in folder[1:])
-        return {unquote(k): None if v == "__HIVE_DEFAULT_PARTITION__" else unquote(v) for k, v in pairs}
 
 
 def find_files(
@@ -77,18 +47,11 @@ def find_files(
                 f"Check the path; a relative one starts from {os.getcwd()}."
             )
         for file in found:
-            key = (os.path.realpath(file.path) if file.local else file.name, file.fs.protocol)
-            if files.setdefault(key, file) is not file:
+            if files.setdefault(file.place, file) is not file:
                 raise DataError(
                     f"{argument}: {file.name} is named twice, which would repeat its events. Name it once."
                 )
-    return list(files.values())
-
-
-def local_version(path: str) -> str:
-    status = os.stat(path)
-    # The change time moves even when a copy keeps the old modification time.
-    return f"{status.st_mtime_ns}/{status.st_ctime_ns}"
+    return [replace(file, storage_options=storage_options) for file in files.values()]
 
 
 def _expand(source: str, options: dict[str, Any], suffixes: tuple[str, ...]) -> list[File]:
@@ -100,7 +63,7 @@ def _expand(source: str, options: dict[str, Any], suffixes: tuple[str, ...]) -> 
         matches = _glob(fs, path) if has_magic(path) else {}
     else:
         if matches[path]["type"] != "directory":
-            return [_describe(fs, path, matches[path])]
+            return [describe(fs, path, matches[path])]
     listed: dict[str, File] = {}
     for name, info in matches.items():
         listed |= _walk(fs, name, info)
@@ -143,7 +106,7 @@ def _walk(fs: Any, path: str, info: dict[str, Any]) -> dict[str, File]:
         if f"{os.path.realpath(os.path.dirname(path))}/".startswith(f"{os.path.realpath(path)}/"):
             raise ValueError(f"{path} links to a folder that holds it. Remove the link, or use a glob.")
     if info["type"] != "directory":
-        return {path: _describe(fs, path, info)}
+        return {path: describe(fs, path, info)}
     files: dict[str, File] = {}
     for child in patiently(fs.ls, path, detail=True):
         if table := _TABLE_LOGS.get(child["name"].rstrip("/").rpartition("/")[2]):
@@ -158,12 +121,3 @@ def _walk(fs: Any, path: str, info: dict[str, Any]) -> dict[str, File]:
 
 def _hidden(path: str, root: str) -> bool:
     return any(part.startswith(("_", ".")) and "=" not in part for part in path[len(root) :].split("/"))
-
-
-def _describe(fs: Any, path: str, info: dict[str, Any]) -> File:
-    if info.get("size") is None:
-        info = patiently(fs.info, path)
-    version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-    if isinstance(fs, LocalFileSystem):
-        return File(path, os.path.getsize(path), local_version(path), path, fs)
-    return File(without_secrets(fs.unstrip_protocol(path)), info["size"], version, path, fs)

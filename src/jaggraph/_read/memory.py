@@ -1,6 +1,6 @@
-"""Awkward arrays in and out of Arrow, and an `ak.Array` in the part of a file."""
+"""Awkward arrays in and out of Arrow, and the reader of an `ak.Array`."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from threading import Event
 from typing import Any
 
@@ -60,14 +60,15 @@ def _pruned(layout: Any, path: Path, keep: Callable[[Path, Any], Any]) -> Any:
 
 
 class MemoryReader:
-    """An `ak.Array` with the interface of `ParquetReader`, cut into row groups so that lanes can mix it."""
+    """The `Reader` of an `ak.Array`, cut into row groups so that lanes can mix it."""
 
     def __init__(self, events: Any, name: str, wanted: Collection[str] | None) -> None:
         if not events.fields and len(events):
             raise DataError(f"{name} has no fields. Use ak.Array({{'name': values}}).")
         self.events, self.name, self.schema = events, name, schema_of(events, wanted)
-        self.partitions: dict[str, str | None] = {}
-        self.identity = self.digest = None
+        self.partitions: Mapping[str, str | None] = {}
+        self.identity: str | None = None
+        self.digest: str | None = None
         self._step = max(1024, len(events) // 64)
         self.rows = np.diff([*range(0, len(events), self._step), len(events)]).astype(np.int64)
         self.values: dict[int, Array] = {}

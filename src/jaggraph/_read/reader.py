@@ -1,6 +1,6 @@
 """What the rest of the package needs from a file, whatever its format."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from threading import Event
 from typing import Any, Protocol
 
@@ -35,5 +35,13 @@ class Reader(Protocol):
     ) -> Iterator[Any]:
         """Those leaves of row group `group`, as Arrow batches of `rows` rows; the last may be shorter.
 
-        Setting `stop` ends any wait for a remote file. Without `hold`, no file stays open between batches.
+        The columns are plain lists and structs, without extension types. Setting `stop` ends any wait for
+        a remote file. Without `hold`, no file stays open between batches.
         """
+
+
+def decoded_bytes(reader: Reader, leaves: Iterable[Leaf]) -> Array:
+    """About how many bytes those leaves take in each row group, once they are decoded."""
+    each = (reader.values.get(leaf.index, reader.rows) * leaf.width for leaf in leaves)
+    total: Array = sum(each, 8 * reader.rows)
+    return total

@@ -1,4 +1,4 @@
-"""Range reads from remote files, with bounded retries."""
+"""Range reads from files, with bounded retries for remote ones."""
 
 import io
 from collections.abc import Callable
@@ -6,15 +6,18 @@ from threading import Event
 from typing import Any
 
 import tenacity
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
 
 ATTEMPTS = 8
 _FINAL = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, ValueError, TypeError)
+_ABSENT, _BUSY = (404, 410), (408, 425, 429)
 
 
 def patiently(call: Callable[..., Any], *args: Any, stop: Event | None = None, **kwargs: Any) -> Any:
-    """Calls `call` up to `ATTEMPTS` times, with about a minute of waiting in all, then raises `OSError`.
+    """Calls `call` up to `ATTEMPTS` times, with about a minute of waiting, then raises `ConnectionError`.
 
-    Setting `stop` ends the waiting.
+    A failure that waiting cannot mend is raised at once. Setting `stop` ends the waiting.
     """
     stop = stop or Event()
     retrying = tenacity.Retrying(
@@ -24,19 +27,52 @@ def patiently(call: Callable[..., Any], *args: Any, stop: Event | None = None, *
         wait=tenacity.wait_exponential(multiplier=0.5),
     )
     try:
-        return retrying(call, *args, **kwargs)
+        return retrying(_attempt, lambda: call(*args, **kwargs))
     except tenacity.RetryError as error:
-        raise OSError(f"gave up after {ATTEMPTS} attempts: {error.last_attempt.exception()}") from None
+        raise ConnectionError(
+            f"gave up after {ATTEMPTS} attempts: {error.last_attempt.exception()}"
+        ) from None
+
+
+def _attempt(call: Callable[[], Any]) -> Any:
+    """Calls `call`, and raises its error as a type that tells whether another attempt may succeed."""
+    try:
+        return call()
+    except Exception as error:
+        # fsspec reports every failure of an HTTP request as `FileNotFoundError`, with the truth as its cause.
+        cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+        status = _status(cause)
+        if status in _ABSENT:
+            raise FileNotFoundError(f"the server answers HTTP {status}") from None
+        if status and (status >= 500 or status in _BUSY):
+            raise OSError(f"the server answers HTTP {status}") from None
+        if status in (401, 403):
+            raise PermissionError(f"access is denied (HTTP {status}). Check the credentials") from None
+        if status:
+            raise ValueError(f"the server refuses the request (HTTP {status})") from None
+        # By name, because each cloud's client has its own types and none need be installed.
+        if "Credential" in type(cause).__name__:
+            raise PermissionError(f"{cause}. Give credentials in storage_options") from None
+        if type(cause).__module__.startswith("aiohttp") or isinstance(cause, TimeoutError):
+            raise cause from None
+        raise
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status in an error of aiohttp, gcsfs, requests or httpx."""
+    response = getattr(error, "response", None)
+    found = getattr(error, "status", None), getattr(response, "status_code", None), vars(error).get("code")
+    return next((status for status in found if isinstance(status, int) and 400 <= status < 600), None)
 
 
 class RangeFile(io.RawIOBase):
-    """A file that fetches exactly the bytes asked for.
+    """A file that fetches exactly the bytes asked for, and holds nothing open.
 
     Retrying happens here, below the decoder, so it can neither repeat nor skip an event.
     """
 
     def __init__(self, fs: Any, path: str, size: int, stop: Event | None = None) -> None:
-        self._fs, self._path, self._size, self._stop, self._at = fs, path, size, stop, 0
+        self._fs, self._path, self.size, self._stop, self._at = fs, path, size, stop, 0
 
     def readable(self) -> bool:
         return True
@@ -45,17 +81,40 @@ class RangeFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
+        self._at = offset + (0, self._at, self.size)[whence]
         return self._at
 
     def read(self, size: int = -1) -> bytes:
-        start, stop = self._at, self._size if size < 0 else min(self._at + size, self._size)
-        data: bytes = patiently(self._fetch, start, stop, stop=self._stop) if start < stop else b""
+        data = self.between(self._at, self.size if size < 0 else self._at + size)
         self._at += len(data)
         return data
 
+    def between(self, start: int, stop: int) -> bytes:
+        """Bytes `start:stop`, or as many as the file has. Several threads may call this at once."""
+        stop = min(stop, self.size)
+        if start >= stop:
+            return b""
+        if isinstance(self._fs, LocalFileSystem):
+            return self._fetch(start, stop)
+        data: bytes = patiently(self._fetch, start, stop, stop=self._stop)
+        return data
+
     def _fetch(self, start: int, stop: int) -> bytes:
-        data: bytes = self._fs.cat_file(self._path, start=start, end=stop)
+        fs, path = self._fs, self._path
+        if isinstance(fs, LocalFileSystem):
+            with open(path, "rb") as stream:
+                stream.seek(start)
+                data = stream.read(stop - start)
+        elif "http" in fs.protocol:
+            # Unlike `cat_file`, this notices a server that ignores the range before downloading everything.
+            with fs.open(path, cache_type="none", size=self.size) as stream:
+                stream.seek(start)
+                data = stream.read(stop - start)
+        elif getattr(fs.cat_file, "__func__", None) is AbstractFileSystem.cat_file:
+            # The inherited method opens the file, which by default reads megabytes ahead.
+            data = fs.cat_file(path, start=start, end=stop, cache_type="none")
+        else:
+            data = fs.cat_file(path, start=start, end=stop)
         if len(data) != stop - start:
             raise OSError(f"asked for {stop - start} bytes and got {len(data)}")
         return data

@@ -1,8 +1,8 @@
 """The leaves of a schema, and when two files' leaves agree."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -17,7 +17,7 @@ class Leaf:
     """One column of plain values, under any structs and lists.
 
     Attributes:
-        index: Its number among the file's Parquet columns; -1 for a `key=value` folder.
+        index: Its number among the file's leaves; -1 for a `key=value` folder.
         kind: `bool`, `int`, `float`, `time`, `text`, `null` or `map`.
         shape: A size for each list level, `None` where the type does not fix it.
         type: The Arrow type of the values, as the writer meant it.
@@ -53,16 +53,27 @@ class Leaf:
 
 
 class Schema:
-    """The leaves of `actual`, refined by `stored`, the Arrow schema that the writer left in the footer."""
+    """The leaves of the Arrow schema `actual`, refined by `stored`, the schema that the writer meant.
 
-    def __init__(self, actual: Any, stored: Any = None) -> None:
-        self.stored = stored
+    Attributes:
+        unreadable: Why each column that the file has, but that is not in `actual`, cannot be read.
+    """
+
+    def __init__(self, actual: Any, stored: Any = None, unreadable: Mapping[str, str] | None = None) -> None:
+        self.actual, self.stored, self.unreadable = actual, stored, dict(unreadable or {})
         found = (
             leaf
             for field in actual
             for leaf in _leaves((field.name,), field.type, _child(stored, field.name), ())
         )
         self.leaves = [replace(leaf, index=index) for index, leaf in enumerate(found)]
+        self._under: dict[frozenset[str] | None, list[Leaf]] = {None: self.leaves}
+
+    def under(self, names: frozenset[str] | None) -> list[Leaf]:
+        """The leaves that are named, or that lie in a named struct. `None` names all."""
+        if names not in self._under:
+            self._under[names] = [leaf for leaf in self.leaves if any(map(leaf.within, names or ()))]
+        return self._under[names]
 
     @cached_property
     def _by_name(self) -> dict[str, list[Leaf]]:
@@ -79,6 +90,19 @@ class Schema:
             name = name.rpartition(".")[0]
             matches = [leaf for leaf in self._by_name.get(name, []) if leaf.kind == "null"]
         return [leaf for leaf in matches if leaf.path == path] or matches
+
+
+def shared_schema(
+    actual: Any, stored: bytes | None = None, unreadable: Mapping[str, str] | None = None
+) -> Schema:
+    """One `Schema` object for all the files that have the same columns. `stored` is a serialized schema."""
+    return _shared(actual.serialize().to_pybytes(), stored, tuple((unreadable or {}).items()))
+
+
+@lru_cache(maxsize=16)
+def _shared(actual: bytes, stored: bytes | None, unreadable: tuple[tuple[str, str], ...]) -> Schema:
+    meant = pa.ipc.read_schema(pa.py_buffer(stored)) if stored else None
+    return Schema(pa.ipc.read_schema(pa.py_buffer(actual)), meant, dict(unreadable))
 
 
 def is_list(kind: Any) -> bool:

@@ -12,10 +12,9 @@ from jaggraph._commands.inspect.profile import Profile, joined, profile_of
 from jaggraph._errors import DataError
 from jaggraph._read.dataset import Dataset
 from jaggraph._read.files import find_files
-from jaggraph._read.parquet import ParquetReader
+from jaggraph._read.formats import open_file
 from jaggraph._read.sample import Draw, draw_sample
 from jaggraph._read.schema import Leaf
-from jaggraph._spec.secrets import without_secrets
 from jaggraph._workers import Workers, default_workers
 
 SAMPLE_BYTES = 128 << 20
@@ -50,7 +49,7 @@ def open_dataset(sources: Sequence[str]) -> Dataset:
         files, errors = find_files(sources, "FILES"), []
         for file in files:
             try:
-                ParquetReader(file, (), without_secrets)
+                open_file(file, ())
             except DataError as error:
                 errors.append(printable(str(error)))
         if len(errors) < 2:

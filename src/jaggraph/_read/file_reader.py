@@ -1,0 +1,115 @@
+"""What the readers of all file formats share: errors that name the file, and noticing that it changed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from threading import Event
+from typing import Any
+
+from jaggraph._errors import DataError
+from jaggraph._read.column import Array
+from jaggraph._read.file import File
+from jaggraph._read.schema import Leaf, Schema
+
+Batches = Generator[Any, None, None]
+
+
+class FileReader(ABC):
+    """A `Reader` of a file. It can also give whole columns in the types that the writer stored.
+
+    `wanted` names the columns, or the structs above them, that the caller means to read; `None` means all.
+    Other columns can be read too, but the reader has not measured or tried them.
+
+    Attributes:
+        tree: The tree that is read from a ROOT file.
+        trees: All the trees of a ROOT file.
+    """
+
+    schema: Schema
+    rows: Array
+    values: dict[int, Array]
+    tree: str | None = None
+    trees: Sequence[str] = ()
+
+    def __init__(self, file: File, wanted: Collection[str] | None) -> None:
+        self.file, self.name = file, file.name
+        self.partitions: Mapping[str, str | None] = file.partitions()
+        with self._errors():
+            # A server may describe a file differently in a listing and when it is asked about that file.
+            self._stamp = (file if file.local else file.refreshed()).stamp
+            self._fingerprint = self._digest(file)
+            self._describe(None if wanted is None else frozenset(wanted))
+        self.digest: str | None = self._fingerprint + (f":{self.tree}" if self.tree else "")
+        self.identity: str | None = f"{file.name}:{file.size}:{file.version}:{self.digest}"
+
+    def read(
+        self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None = None, hold: bool = True
+    ) -> Iterator[Any]:
+        return self._checked(group, self._read(group, leaves, rows, stop, hold), stop)
+
+    def read_stored(self, group: int, names: Sequence[str], rows: int) -> Iterator[Any]:
+        """Like `read`, but gives whole top-level columns, in the types of `stored_schema`."""
+        return self._checked(group, self._read_stored(group, names, rows), None)
+
+    def stored_schema(self) -> Any:
+        """The Arrow schema of the readable columns as the writer meant them, with the file's metadata."""
+        return self.schema.stored or self.schema.actual
+
+    @abstractmethod
+    def _describe(self, wanted: frozenset[str] | None) -> None:
+        """Sets `schema`, `rows` and `values`."""
+
+    @abstractmethod
+    def _read(
+        self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None, hold: bool
+    ) -> Batches: ...
+
+    def _read_stored(self, group: int, names: Sequence[str], rows: int) -> Batches:
+        leaves = [leaf for leaf in self.schema.leaves if leaf.path[0] in names]
+        return self._read(group, leaves, rows, None, True)
+
+    def _digest(self, file: File) -> str:
+        """Identifies the contents of `file` without reading all of it."""
+        return file.digest()
+
+    def _checked(self, group: int, batches: Batches, stop: Event | None) -> Iterator[Any]:
+        seen, total = 0, int(self.rows[group])
+        with self._errors(), closing(batches):
+            if self.file.local:
+                self._check_unchanged(stop)
+            try:
+                for batch in batches:
+                    seen += batch.num_rows
+                    # Asking a server takes a request, so a remote file is checked once per row group.
+                    if self.file.local or seen == total:
+                        self._check_unchanged(stop)
+                    yield batch
+            except Exception as error:
+                # A rewritten file looks like a damaged one to the decoder.
+                if self.file.local or not isinstance(error, ConnectionError):
+                    self._check_unchanged(stop)
+                raise
+            if seen != total:
+                raise OSError(f"row group {group} gave {seen} rows where the file promises {total}")
+
+    def _check_unchanged(self, stop: Event | None) -> None:
+        now = self.file.refreshed(stop)
+        if now.stamp == self._stamp:
+            return
+        # A new link, owner or mode moves only the change time. So does a copy that keeps the old time.
+        if now.stamp[:2] != self._stamp[:2] or self._digest(now) != self._fingerprint:
+            raise DataError(f"{self.name} has changed since it was opened. Create the data module again.")
+        self._stamp = now.stamp
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (DataError, MemoryError):
+            raise
+        except Exception as error:  # Decoders raise nearly any type on a damaged file.
+            text = " ".join([str(error) or repr(error), *getattr(error, "__notes__", [])])
+            reason = " ".join(self.file.scrub(text).split()).rstrip(".")
+            raise DataError(
+                f"{self.name} cannot be read: {reason}. Check that it is whole and reachable."
+            ) from None

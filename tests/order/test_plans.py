@@ -1,6 +1,7 @@
 """The plans on integers alone."""
 
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -12,11 +13,11 @@ from jaggraph._order.shares import Share
 
 
 def units(window):
-    return [(s.source, s.turn, s.lane, unit) for s in window.slices for unit in range(s.start, s.stop)]
+    return [(s.group, s.turn, s.lane, unit) for s in window.spans for unit in range(s.start, s.stop)]
 
 
 def steps(windows):
-    return [(window, number) for window, wanted in windows for number in wanted]
+    return [(window, ends) for window, bounds in windows for ends in pairwise(bounds)]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -37,7 +38,7 @@ def test_a_pass_repeats_nothing_and_leaves_out_less_than_a_global_batch(training
         total, batch, size = sum(lanes), int(rng.integers(1, 12)), int(rng.integers(1, 50))
         world = int(rng.integers(1, min(total, 5) + 1))
         plans = [PassPlan(lanes, Pace(batch, size, rank, world), 0, training) for rank in range(world)]
-        windows = [[window for window, _ in plan.windows(3)] for plan in plans]
+        windows = [[window for window, _ in plan.portions(3)] for plan in plans]
         read = [unit for own in windows for window in own for unit in units(window)]
         batches = [[n for window in own for n in window.batches] for own in windows]
         assert len(read) == len(set(read)) == total
@@ -51,27 +52,27 @@ def test_a_pass_repeats_nothing_and_leaves_out_less_than_a_global_batch(training
         if training and world == 1:
             assert min(batches[0]) >= min(2, batch, total)
         start = int(rng.integers(plans[0].steps + 1))
-        assert steps(plans[0].windows(3, start)) == steps(plans[0].windows(3))[start:]
+        assert steps(plans[0].portions(3, start)) == steps(plans[0].portions(3))[start:]
 
 
-def test_a_stream_goes_through_whole_passes_of_each_source_in_its_share():
+def test_a_stream_goes_through_whole_passes_of_each_group_in_its_share():
     rng = np.random.default_rng(1)
     for _ in range(150):
-        sources = [rng.integers(1, 15, rng.integers(1, 4)).tolist() for _ in range(rng.integers(1, 4))]
-        shares = rng.integers(1, 9, len(sources)).tolist()
+        groups = [rng.integers(1, 15, rng.integers(1, 4)).tolist() for _ in range(rng.integers(1, 4))]
+        shares = rng.integers(1, 9, len(groups)).tolist()
         batch, size, world = (int(n) for n in rng.integers(1, [6, 30, 6]))
-        plans = [StreamPlan(sources, shares, Pace(batch, size, rank, world), 40) for rank in range(world)]
-        windows = [window for plan in plans for window, _ in plan.windows(0)]
+        plans = [StreamPlan(groups, shares, Pace(batch, size, rank, world), 40) for rank in range(world)]
+        windows = [window for plan in plans for window, _ in plan.portions(0)]
         assert all(len(units(window)) == sum(window.batches) for window in windows)
         read = [unit for window in windows for unit in units(window)]
         assert len(read) == len(set(read))
-        for source, lanes in enumerate(sources):
-            passes = Counter(turn for own, turn, *_ in read if own == source)
+        for group, lanes in enumerate(groups):
+            passes = Counter(turn for own, turn, *_ in read if own == group)
             assert all(passes[turn] == sum(lanes) for turn in range(len(passes) - 1))
-            assert abs(passes.total() - len(read) * shares[source] / sum(shares)) <= 2 * world
-        whole = steps(plans[0].windows(0)) + steps(plans[0].windows(1))
-        assert whole == steps(StreamPlan(sources, shares, Pace(batch, size, 0, world), 80).windows(0))
-        assert steps(plans[0].windows(1, 7)) == whole[47:]
+            assert abs(passes.total() - len(read) * shares[group] / sum(shares)) <= 2 * world
+        whole = steps(plans[0].portions(0)) + steps(plans[0].portions(1))
+        assert whole == steps(StreamPlan(groups, shares, Pace(batch, size, 0, world), 80).portions(0))
+        assert steps(plans[0].portions(1, 7)) == whole[47:]
 
 
 def test_a_billion_events_on_512_ranks_are_all_planned_once():
@@ -79,7 +80,7 @@ def test_a_billion_events_on_512_ranks_are_all_planned_once():
     lanes = [lane.units for lane in cut_lanes(index, [np.zeros(100_000, int)], 512)]
     plans = [PassPlan(lanes, Pace(512, 100_000, rank, 512), 0, True) for rank in range(512)]
     ends = [0] * len(lanes)
-    for each in (each for plan in plans for window, _ in plan.windows(0) for each in window.slices):
+    for each in (each for plan in plans for window, _ in plan.portions(0) for each in window.spans):
         assert each.start == ends[each.lane]
         ends[each.lane] = each.stop
     assert ends == lanes
@@ -93,8 +94,8 @@ def test_lanes_hold_every_row_group_with_events_and_span_no_named_groups(seed):
     events[-1] += 1
     named = np.sort(rng.integers(0, 1 + 3 * seed, len(events)))
     lanes = cut_lanes(Index.of_events(events), [np.arange(len(events)), named], 1)
-    assert np.concatenate([lane.groups for lane in lanes]).tolist() == np.flatnonzero(events).tolist()
-    assert all(len(set(named[lane.groups])) == 1 for lane in lanes)
+    assert np.concatenate([lane.row_groups for lane in lanes]).tolist() == np.flatnonzero(events).tolist()
+    assert all(len(set(named[lane.row_groups])) == 1 for lane in lanes)
     assert len(lanes) <= max(MOST_LANES, len(set(named)))
 
 

@@ -1,1 +1,1 @@
-"""Runs the stages ahead of the consumer, in order."""
+"""Runs an epoch ahead of the training loop. `epoch.py` has its steps in order."""

@@ -2,28 +2,24 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import closing
-from functools import partial
 from typing import Any, Protocol
 from weakref import WeakSet
 
 import torch
 
 from jaggraph._batch.assembly import assemble
-from jaggraph._batch.device import pinned
 from jaggraph._errors import DataError
-from jaggraph._extract.flat import Flat
+from jaggraph._loader.epoch import Augment, Progress, run_epoch
 from jaggraph._loader.pieces import Preparer
 from jaggraph._loader.schedule import Schedule, make_schedule
-from jaggraph._loader.stream import Stream
-from jaggraph._order.hashing import AUGMENT, derived
 from jaggraph._order.plans import StreamPlan
 from jaggraph._scan.catalog import Catalog
 from jaggraph._workers import default_workers
 
 STATE_VERSION = 1
-Augment = Callable[[Any, torch.Generator], Any]
+__all__ = ["STATE_VERSION", "Augment", "Loader", "check_version"]
 
 
 class Host(Protocol):
@@ -67,7 +63,7 @@ class Loader:
     def _forget(self) -> None:
         self._made: tuple[Any, Schedule] | None = None
         self._preparer: Preparer | None = None
-        self._idle: Stream | None = None
+        self._idle: Progress | None = None
         self._running: WeakSet[Generator[Any, None, None]] = WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -113,11 +109,11 @@ class Loader:
             self._now = self._next = (state["epoch"] + 1, 0) if ended else (state["epoch"], state["batch"])
 
     def _terms(self) -> dict[str, Any]:
-        """Those of the latest use, since a Trainer that has stopped no longer tells the world size."""
+        """The settings that fix the order, as last used: a Trainer that has stopped reports one rank."""
         return copy.deepcopy((self._made[1] if self._made else self._schedule()).terms)
 
     def _changes(self, saved: Mapping[str, Any]) -> list[str]:
-        """What the order depends on that differs from `saved`, which it also warns of."""
+        """Lists the settings that differ from `saved`, and warns of them."""
         now = self._schedule().terms
         changes = [
             f"{key} ({saved[key]} -> {now[key]})" for key in now if saved.get(key, now[key]) != now[key]
@@ -169,17 +165,15 @@ class Loader:
             or self._preparer.fitted is not fitted
         ):
             self._preparer, self._idle = Preparer(schedule, fitted), None
-        stream, self._idle = self._idle or Stream(self._preparer), None
+        progress, self._idle = self._idle or Progress(self._preparer), None
         gpu = device or (
             torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
         )
-        finish = partial(_finish, schedule, self._augment, epoch, defer, gpu)
-        with closing(stream.batches(epoch, start, finish, self._workers())) as batches:
+        batches = run_epoch(progress, epoch, start, self._workers(), self._augment, defer, gpu)
+        with closing(batches):
             for step, batch in enumerate(batches, start + 1):
                 if step == schedule.plan.steps and isinstance(schedule.plan, StreamPlan):
-                    self._idle = stream
-                elif step == schedule.plan.steps:
-                    stream.release()
+                    self._idle = progress
                 yield batch
 
     def _close(self) -> None:
@@ -187,21 +181,3 @@ class Loader:
         for iterator in list(self._running):
             iterator.close()
         self._idle = None
-
-
-def _finish(
-    schedule: Schedule,
-    augment: Augment | None,
-    epoch: int,
-    defer: bool,
-    device: torch.device | None,
-    flat: Flat,
-    step: int,
-) -> Any:
-    def augmented(batch: Any) -> Any:
-        assert augment is not None
-        seed = derived(schedule.mixer.seed, AUGMENT, epoch, schedule.rank, step)
-        return augment(batch, torch.Generator().manual_seed(seed))
-
-    batch = assemble(flat, schedule.split.recipe, augmented if augment else None, defer)
-    return pinned(batch, device) if device is not None and device.type == "cuda" else batch

@@ -1,4 +1,4 @@
-"""Row groups as pieces that are ready to batch, checked against the index."""
+"""Decodes row groups into tensors, and checks them against the index."""
 
 import math
 from collections.abc import Iterator
@@ -20,23 +20,23 @@ from jaggraph._read.column import Array
 
 
 class Piece(NamedTuple):
-    """Events, and the unit of each within its row group; -1 is a parcel that began in an earlier one."""
+    """Events, and the unit of each within its row group; -1 is a unit that began in an earlier one."""
 
     flat: Flat
     units: Array
 
 
 class Preparer:
-    """Prepares the row groups of one schedule, and keeps those that it says to."""
+    """Decodes row groups into tensors. Small datasets are kept in memory, so later epochs skip this."""
 
     def __init__(self, schedule: Schedule, fitted: Fitted) -> None:
         self.schedule, self.fitted = schedule, fitted
         self._kept: dict[int, list[Piece]] = {}
 
-    def pieces(self, number: int, skip: int, until: int, turn: int, stop: Event) -> Iterator[Piece]:
-        """Row group `number` in pass `turn`. Pieces that end before unit `skip` may be left out.
+    def chunks(self, number: int, skip: int, until: int, turn: int, stop: Event) -> Iterator[Piece]:
+        """Row group `number` in pass `turn`. Chunks that end before unit `skip` may be left out.
 
-        If unit `until` is inside it, a piece ends about there, so that a resume decodes no more than it must.
+        If unit `until` is inside it, a chunk ends about there, so that a resume decodes no more than it must.
         """
         schedule = self.schedule
         rows, total = int(schedule.chunk_rows[number]), int(schedule.split.dataset.rows[number])

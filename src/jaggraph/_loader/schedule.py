@@ -17,7 +17,7 @@ from jaggraph._spec.options import DEFAULT_BATCH, Options
 
 BUFFER_EVENTS = 100_000
 BUFFER_BYTES = 256 << 20
-_FEWEST_ROWS = 1024  # below this, the fixed cost of a piece shows
+_FEWEST_ROWS = 1024  # below this, the fixed cost of a chunk shows
 _JOB_EVENTS, _JOB_BATCHES = 2048, 32
 
 
@@ -67,12 +67,12 @@ def make_schedule(
     if shuffle:
         lanes = cut_lanes(index, dataset.strata(), world)
     else:
-        parts = np.split(own, np.flatnonzero(np.diff(dataset.group)) + 1) if mix else [own]
-        lanes = [lane for part in parts if (lane := whole_lane(index, part)).units]
+        groups = np.split(own, np.flatnonzero(np.diff(dataset.group)) + 1) if mix else [own]
+        lanes = [lane for each in groups if (lane := whole_lane(index, each)).units]
     if mix or (training and options.epoch_size):
-        lanes, sources, plan = _stream(split, index, lanes, options, pace)
+        lanes, members, plan = _stream(split, index, lanes, options, pace)
     else:
-        sources, plan = [own], PassPlan([lane.units for lane in lanes], pace, options.seed, training)
+        members, plan = [own], PassPlan([lane.units for lane in lanes], pace, options.seed, training)
     bucketed = [name for name, pad in split.recipe.pads.items() if pad.bucket and training]
     rows = max(window * int(dataset.rows[own].sum()) // events // len(lanes), _FEWEST_ROWS)
     return Schedule(
@@ -84,7 +84,7 @@ def make_schedule(
         mixer=Mixer(options.seed, shuffle, options.node_budget),
         bucketed=bucketed,
         chunk_rows=np.minimum(split.chunk_rows(paths), rows),
-        retained=_retained(split, index, sources, buffer),
+        retained=_retained(split, index, members, buffer),
         job_batches=max(min(min(_JOB_EVENTS, window // 16) * units // (batch * events), _JOB_BATCHES), 1),
         terms={
             "the files": split.describe(),
@@ -115,38 +115,36 @@ def _check_enough(split: Split, name: str, events: int, world: int) -> None:
 def _stream(
     split: Split, index: Index, lanes: list[Lane], options: Options, pace: Pace
 ) -> tuple[list[Lane], list[Array], Plan]:
-    """The lanes in use, each source's row groups, and the plan."""
-    dataset, sources, shares = split.dataset, [lanes], [1.0]
+    """The plan under `mix` or `epoch_size`, with the lanes that it uses and each group's row groups."""
+    dataset, groups, shares = split.dataset, [lanes], [1.0]
     if options.mix:
-        names = [name for name in dataset.names if options.mix[str(name)]]
-        sources = [
-            [lane for lane in lanes if dataset.names[dataset.group[lane.groups[0]]] == n] for n in names
-        ]
-        shares = [options.mix[str(name)] for name in names]
-        for name in (name for name, own in zip(names, sources, strict=True) if not own):
-            raise DataError(f'mix: the group "{name}" has no events left. Give it the share 0.')
-    groups = [np.concatenate([lane.groups for lane in own]) for own in sources]
-    events, units = (np.array([table[own].sum() for own in groups]) for table in (index.events, index.units))
+        used = {number: name for number, name in enumerate(dataset.names) if options.mix[str(name)]}
+        groups = [[lane for lane in lanes if dataset.group[lane.row_groups[0]] == number] for number in used]
+        shares = [options.mix[str(name)] for name in used.values()]
+        if empty := [name for name, own in zip(used.values(), groups, strict=True) if not own]:
+            raise DataError(f'mix: the group "{empty[0]}" has no events left. Give it the share 0.')
+    members = [np.concatenate([lane.row_groups for lane in own]) for own in groups]
+    events, units = (np.array([table[own].sum() for own in members]) for table in (index.events, index.units))
     # Shares are of events, and under a budget a group of small events needs fewer units for its share.
     weights = np.array(shares) / sum(shares) * (units / events)
     batch = max(
         min(pace.batch, int(units.sum()) // pace.world, (options.epoch_size or 2**62) // pace.world), 1
     )
     steps = int((options.epoch_size or events.sum()) * weights.sum() + 1e-6) // (batch * pace.world)
-    sizes = [[lane.units for lane in own] for own in sources]
+    sizes = [[lane.units for lane in own] for own in groups]
     integers = [max(round(weight * 2**40), 1) for weight in (weights / weights.sum()).tolist()]
     plan = StreamPlan(sizes, integers, Pace(batch, pace.window, pace.rank, pace.world), max(steps, 1))
-    return [lane for own in sources for lane in own], groups, plan
+    return [lane for own in groups for lane in own], members, plan
 
 
-def _retained(split: Split, index: Index, sources: list[Array], buffer: int) -> Array:
-    """The row groups of the smallest sources that together fit the buffer, in splits that are read again."""
+def _retained(split: Split, index: Index, members: list[Array], buffer: int) -> Array:
+    """Which row groups stay in memory: those of the smallest groups, as long as they fit the buffer."""
     retained = np.zeros(len(index.events), bool)
     varies = split.name == "train" and any(
         n.keep == "random" and n.limit for n in split.recipe.nodes.values()
     )
     if split.name in ("train", "val") and not varies:
-        for groups in sorted(sources, key=lambda groups: int(index.events[groups].sum())):
-            buffer -= int(index.events[groups].sum())
-            retained[groups] = buffer >= 0
+        for row_groups in sorted(members, key=lambda each: int(index.events[each].sum())):
+            buffer -= int(index.events[row_groups].sum())
+            retained[row_groups] = buffer >= 0
     return retained

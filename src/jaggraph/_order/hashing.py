@@ -9,12 +9,15 @@ LANE, WINDOW, REMAINDER, NODES, AUGMENT, SAMPLE = range(6)
 
 
 def generator(seed: int, use: int, a: int = 0, b: int = 0, c: int = 0) -> np.random.Generator:
-    """A generator for one place. Keys have one length, as NumPy reads `(1, 2)` and `(1, 2, 0)` alike."""
+    """A generator that depends on its arguments alone.
+
+    The key always has four numbers, because NumPy gives `(1, 2)` and `(1, 2, 0)` the same stream.
+    """
     return np.random.default_rng(np.random.SeedSequence(seed % 2**64, spawn_key=(use, a, b, c)))
 
 
 def derived(seed: int, use: int, a: int = 0, b: int = 0, c: int = 0) -> int:
-    """A 63-bit seed for one place."""
+    """A 63-bit seed that depends on the arguments alone."""
     return int(generator(seed, use, a, b, c).integers(2**63))
 
 

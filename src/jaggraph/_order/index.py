@@ -1,7 +1,7 @@
 """What is known of each row group before any batch is read.
 
-Positions are counted in units. A unit is an event; or under a node budget a parcel, a run of events that
-fit in one batch. So `n` units can always be made into `n` batches, whatever the events' sizes.
+The plan counts units. A unit is one event; under a node budget, it is as many consecutive events as fit in
+one batch. So `n` units can always be made into `n` batches, whatever the events' sizes.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import numpy as np
 
 from jaggraph._order.hashing import Integers
 
-CLOSED = 2**62  # the fill of a parcel that takes no more
+CLOSED = 2**62  # a `carry` that says that no unit is open
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Index:
     Attributes:
         events: The events that pass the cut.
         units: The units that begin in it.
-        carry: The fill of the parcel that is open at its start. Row groups between two that are `CLOSED`
-            form a block, which is shuffled as one.
+        carry: The nodes that earlier row groups put in the unit that is open at its start. Row groups that
+            are joined by open units form a block, and stay together when a lane is shuffled.
         oversize: Its events that are over the budget.
     """
 

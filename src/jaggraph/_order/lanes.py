@@ -1,4 +1,4 @@
-"""Lanes: strata of the row groups, each read from front to back at the same relative pace."""
+"""Cuts the row groups into lanes. All lanes are read at once, so that a window sees all of the dataset."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,33 +17,34 @@ _FEWEST_LANES = 12
 class Lane:
     """Row groups of one named group, in path order, with the block of each."""
 
-    groups: Integers
+    row_groups: Integers
     blocks: Integers
     units: int
 
     def shuffled(self, rng: np.random.Generator) -> Integers:
         """The row groups, with the blocks in random order."""
         ranks = rng.permutation(self.blocks[-1] - self.blocks[0] + 1)[self.blocks - self.blocks[0]]
-        return self.groups[np.argsort(ranks, kind="stable")]
+        return self.row_groups[np.argsort(ranks, kind="stable")]
 
 
-def whole_lane(index: Index, groups: Integers) -> Lane:
+def whole_lane(index: Index, row_groups: Integers) -> Lane:
     """One lane of those row groups, less the ones with no events."""
-    blocks, held = np.cumsum(index.carry[groups] == CLOSED), index.events[groups] > 0
-    return Lane(groups[held], blocks[held], int(index.units[groups].sum()))
+    blocks, held = np.cumsum(index.carry[row_groups] == CLOSED), index.events[row_groups] > 0
+    return Lane(row_groups[held], blocks[held], int(index.units[row_groups].sum()))
 
 
 def cut_lanes(index: Index, strata: Sequence[Integers], world: int) -> list[Lane]:
-    """Lanes of about equal size that span no two strata of the finest level that has few enough.
+    """Lanes of about equal size, each inside one stratum, such as a file.
 
-    `strata` has levels that label runs of row groups, finest first; the last, the named groups, always holds.
+    `strata` has several ways to number the row groups, from fine (by file) to coarse (by named group). This
+    uses the finest that has few enough strata, or else the last.
     """
     whole = whole_lane(index, np.arange(len(index.events)))
     starts = np.flatnonzero(np.diff(whole.blocks, prepend=-1))
-    units = np.add.reduceat(index.units[whole.groups], starts)
+    units = np.add.reduceat(index.units[whole.row_groups], starts)
     # A rank that starts inside a row group decodes its beginning for nothing, once in every lane.
     most = min(max(len(starts) // world, _FEWEST_LANES), MOST_LANES)
-    levels = [np.unique(level[whole.groups[starts]], return_inverse=True)[1] for level in strata]
+    levels = [np.unique(level[whole.row_groups[starts]], return_inverse=True)[1] for level in strata]
     stratum = next((level for level in levels if level[-1] < most), levels[-1])
     sizes = np.bincount(stratum, units).astype(np.int64)
     lanes = 1 + max(most - len(sizes), 0) * sizes // whole.units
@@ -51,8 +52,10 @@ def cut_lanes(index: Index, strata: Sequence[Integers], world: int) -> list[Lane
     labels = stratum * MOST_LANES + (middles * lanes[stratum] // sizes[stratum]).astype(np.int64)
     cuts = starts[np.flatnonzero(np.diff(labels)) + 1]
     return [
-        Lane(groups, blocks, int(index.units[groups].sum()))
-        for groups, blocks in zip(np.split(whole.groups, cuts), np.split(whole.blocks, cuts), strict=True)
+        Lane(row_groups, blocks, int(index.units[row_groups].sum()))
+        for row_groups, blocks in zip(
+            np.split(whole.row_groups, cuts), np.split(whole.blocks, cuts), strict=True
+        )
     ]
 
 

@@ -10,7 +10,7 @@ from jaggraph._order.index import CLOSED
 
 
 def capacity(budget: int, training: bool) -> int:
-    """What a parcel holds. In training it leaves room, so that shuffled events fit in as many batches."""
+    """The most nodes in a unit. Training leaves some room, so that shuffled events fit as many batches."""
     return budget - budget // 50 if training else budget
 
 
@@ -29,18 +29,18 @@ def next_fit(weights: Integers, limit: int, fill: int) -> tuple[Integers, int]:
 
 
 def pack(
-    weights: Integers, parcels: Integers, count: int, budget: int, rng: np.random.Generator, reorder: bool
+    weights: Integers, units: Integers, count: int, budget: int, rng: np.random.Generator, reorder: bool
 ) -> list[Integers]:
     """The events as `count` batches: in order if they fit so, and otherwise, with `reorder`, by size.
 
-    `parcels` labels a packing that is known to fit. If that has more than `count`, some may be left out.
+    `units` labels a packing that is known to fit. If it has more than `count` units, some may be left out.
     """
     tries = (
         method(weights, size, budget)
-        for size in dict.fromkeys((count, len(np.unique(parcels))))
+        for size in dict.fromkeys((count, len(np.unique(units))))
         for method in (_in_order, _largest_first)[: 1 + reorder]
     )
-    bins = next((found for found in tries if found is not None), parcels)
+    bins = next((found for found in tries if found is not None), units)
     order = np.argsort(bins, kind="stable")
     batches = np.split(order, np.flatnonzero(np.diff(bins[order])) + 1)
     batches.sort(key=lambda batch: int(batch[0]))
@@ -88,7 +88,7 @@ def _divided(batches: list[Integers], count: int) -> list[Integers]:
 
 
 def end_well(batches: list[Integers], weights: Integers, budget: int) -> None:
-    """Gives a last batch of one event a second, or else another place: BatchNorm cannot train on one."""
+    """BatchNorm cannot train on one event, so a last batch of one gets a second event or another place."""
     if len(batches[-1]) > 1:
         return
     room = budget - weights[batches[-1][0]]

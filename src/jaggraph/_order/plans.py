@@ -1,18 +1,22 @@
-"""Numbers every batch before it is read: an epoch is a list of windows, each a slice of every lane."""
+"""Decides which units each batch draws from, before anything is read.
+
+An epoch is a list of windows. A window takes one span from every lane, and is shuffled and cut into batches.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from jaggraph._order.hashing import REMAINDER, generator
 from jaggraph._order.lanes import apportion
 
 
-class Slice(NamedTuple):
-    """Units `start:stop` of a lane, as it is shuffled for one pass over its source."""
+class Span(NamedTuple):
+    """Units `start:stop` of a lane, as it is shuffled for pass number `turn` over its group."""
 
-    source: int
+    group: int
     lane: int
     turn: int
     start: int
@@ -21,23 +25,30 @@ class Slice(NamedTuple):
 
 @dataclass(frozen=True)
 class Window:
-    """Units that are mixed together and cut into batches. Those beyond the batches' sum are left out.
+    """Units that are shuffled together. If the batches hold fewer than the spans, the rest is left out.
 
     Attributes:
-        batches: The units in each batch.
-        key: Seeds the mixing.
-        dealt: If there are fewer units than ranks, all ranks read them all, and each takes one batch.
+        batches: The number of units in each batch.
+        key: Seeds the shuffle.
+        shared: There are fewer units than ranks, so every rank reads this window and takes one batch of it.
     """
 
-    slices: tuple[Slice, ...]
+    spans: tuple[Span, ...]
     batches: tuple[int, ...]
     key: tuple[int, int, int]
-    dealt: bool = False
+    shared: bool = False
+
+
+class Portion(NamedTuple):
+    """The batches to take from a shuffled window: batch `i` is its units `bounds[i]:bounds[i + 1]`."""
+
+    window: Window
+    bounds: list[int]
 
 
 @dataclass(frozen=True)
 class Pace:
-    """Units in a batch and at most in a window, and whose plan it is."""
+    """The units in a batch, the most units in a window, and the rank that the plan is for."""
 
     batch: int
     window: int
@@ -46,110 +57,120 @@ class Pace:
 
 
 class Plan(ABC):
-    """`steps` batches in every epoch."""
+    """One rank's batches. Every epoch has `steps` of them."""
 
     steps: int
 
     @abstractmethod
-    def windows(self, epoch: int, start: int = 0) -> Iterator[tuple[Window, range]]:
-        """The windows from batch `start` on, each with the numbers of its batches that are wanted."""
+    def portions(self, epoch: int, start: int = 0) -> Iterator[Portion]:
+        """The epoch from batch number `start` on, a window at a time."""
 
 
-def _slices(source: int, lanes: Sequence[int], first: int, turn: int, start: int, stop: int) -> list[Slice]:
-    spans = zip(apportion(start, lanes), apportion(stop, lanes), strict=True)
-    return [Slice(source, first + lane, turn, a, b) for lane, (a, b) in enumerate(spans) if b > a]
+def _portion(window: Window, start: int, stop: int) -> Portion:
+    return Portion(window, [0, *accumulate(window.batches)][max(start, 0) : stop + 1])
+
+
+def _spans(group: int, lanes: Sequence[int], first: int, turn: int, start: int, stop: int) -> list[Span]:
+    """Units `start:stop` of a group, taken from its `lanes` in proportion. `first` numbers the first lane."""
+    ends = zip(apportion(start, lanes), apportion(stop, lanes), strict=True)
+    return [Span(group, first + lane, turn, a, b) for lane, (a, b) in enumerate(ends) if b > a]
+
+
+class Steps:
+    """Gives a rank its `own` consecutive units out of `total`, from `start` on, and cuts them into batches.
+
+    In training on several ranks all batches are full, so only `used` of them are taken.
+    """
+
+    def __init__(self, total: int, pace: Pace, training: bool) -> None:
+        self._batch, self._smallest = pace.batch, 1
+        self.start = total * pace.rank // pace.world
+        self.own = self.used = total * (pace.rank + 1) // pace.world - self.start
+        if not training:
+            # As many as the rank with the most, where that is possible.
+            self.count = min(-(-total // (pace.world * pace.batch)), self.own)
+        elif pace.world > 1:
+            self.count = max(total // pace.world // pace.batch, 1)
+            self.used = min(self.own, self.count * pace.batch)
+        else:
+            self._smallest = min(pace.batch, total, 2)  # BatchNorm cannot train on one event
+            self.count = min(-(-total // pace.batch), total // self._smallest)
+
+    def before(self, step: int) -> int:
+        """How many of the rank's units come before that batch."""
+        if step == self.count:
+            return self.used
+        return min(step * self._batch, self.used - self._smallest * (self.count - step))
 
 
 class PassPlan(Plan):
-    """An epoch is one pass, of which each rank has a contiguous run.
-
-    In training on several ranks, all batches are full and a remainder is left out. Otherwise nothing is.
-    """
+    """An epoch is one pass over the lanes, whose sizes are `lanes`."""
 
     def __init__(self, lanes: Sequence[int], pace: Pace, seed: int, training: bool) -> None:
         self._lanes, self._pace, self._seed = lanes, pace, seed
-        total, batch = sum(lanes), pace.batch
-        self._start = total * pace.rank // pace.world
-        self._own = self._used = total * (pace.rank + 1) // pace.world - self._start
-        self._least = 1
-        if not training:
-            # As many steps as the rank with the most, where that is possible.
-            self.steps = min(-(-total // (pace.world * batch)), self._own)
-        elif pace.world > 1:
-            self.steps = max(total // pace.world // batch, 1)
-            self._used = min(self._own, self.steps * batch)
-        else:
-            self._least = min(batch, total, 2)  # BatchNorm cannot train on one event
-            self.steps = min(-(-total // batch), total // self._least)
-        self.steps = max(self.steps, 1)
-        self._count = -(-self.steps // max(pace.window // batch, 1))
+        self._steps = Steps(sum(lanes), pace, training)
+        self.steps = max(self._steps.count, 1)
+        self._windows = -(-self.steps // max(pace.window // pace.batch, 1))
 
-    def _before(self, step: int) -> int:
-        if step == self.steps:
-            return self._used
-        return min(step * self._pace.batch, self._used - self._least * (self.steps - step))
-
-    def windows(self, epoch: int, start: int = 0) -> Iterator[tuple[Window, range]]:
-        rank, world, total = self._pace.rank, self._pace.world, sum(self._lanes)
+    def portions(self, epoch: int, start: int = 0) -> Iterator[Portion]:
+        rank, world, total, steps = self._pace.rank, self._pace.world, sum(self._lanes), self._steps
         if start >= self.steps:
             return
         if total < world:
-            slices = tuple(_slices(0, self._lanes, 0, epoch, 0, total))
-            yield Window(slices, (1,) * world, (epoch, 0, 0), dealt=True), range(rank, rank + 1)
+            spans = tuple(_spans(0, self._lanes, 0, epoch, 0, total))
+            yield Portion(Window(spans, (1,) * world, (epoch, 0, 0), shared=True), [rank, rank + 1])
             return
-        # Leaving out the tail would lose the same events in every epoch if files have one row group.
-        lossy, spare = (
-            generator(self._seed, REMAINDER, epoch, rank).integers(self._count),
-            self._own - self._used,
-        )
-        for number in range(((start + 1) * self._count - 1) // self.steps, self._count):
-            first, last = (self.steps * n // self._count for n in (number, number + 1))
-            bounds = [self._start + self._before(step) for step in range(first, last + 1)]
-            low, high = bounds[0] + spare * bool(number > lossy), bounds[-1] + spare * bool(number >= lossy)
-            batches = tuple(map(int.__sub__, bounds[1:], bounds))
-            window = Window(
-                tuple(_slices(0, self._lanes, 0, epoch, low, high)), batches, (epoch, rank, number)
-            )
-            yield window, range(max(start - first, 0), last - first)
+        # A random window drops the remainder. If the last did, files of one row group would lose the same
+        # events in every epoch.
+        dropping = generator(self._seed, REMAINDER, epoch, rank).integers(self._windows)
+        for number in range(((start + 1) * self._windows - 1) // self.steps, self._windows):
+            first, last = (self.steps * n // self._windows for n in (number, number + 1))
+            bounds = [steps.start + steps.before(step) for step in range(first, last + 1)]
+            low, high = bounds[0], bounds[-1]
+            if number > dropping:
+                low += steps.own - steps.used
+            if number >= dropping:
+                high += steps.own - steps.used
+            spans = tuple(_spans(0, self._lanes, 0, epoch, low, high))
+            window = Window(spans, tuple(b - a for a, b in pairwise(bounds)), (epoch, rank, number))
+            yield _portion(window, start - first, last - first)
 
 
 class StreamPlan(Plan):
-    """An endless stream of full batches from several sources, each starting a new pass when it runs out.
+    """An endless stream of full batches from several groups. A group that runs out starts a new pass.
 
-    `sources` has each one's lanes, and `shares` its part of the units as an integer.
+    `groups` has the sizes of each group's lanes, and `shares` each group's part of the units, as integers.
     """
 
     def __init__(
-        self, sources: Sequence[Sequence[int]], shares: Sequence[int], pace: Pace, steps: int
+        self, groups: Sequence[Sequence[int]], shares: Sequence[int], pace: Pace, steps: int
     ) -> None:
-        self._sources, self._shares, self._pace, self.steps = sources, shares, pace, steps
-        own = sum(map(sum, sources)) // pace.world
+        self._groups, self._shares, self._pace, self.steps = groups, shares, pace, steps
+        own = sum(map(sum, groups)) // pace.world
         self._per_window = max(min(pace.window, own) // pace.batch, 1)
 
-    def windows(self, epoch: int, start: int = 0) -> Iterator[tuple[Window, range]]:
+    def portions(self, epoch: int, start: int = 0) -> Iterator[Portion]:
+        if start >= self.steps:
+            return
         first, last, size = epoch * self.steps + start, (epoch + 1) * self.steps, self._per_window
-        for number in range(first // size, -(-last // size)) if first < last else ():
+        for number in range(first // size, -(-last // size)):
             low, high = (apportion(n * size * self._pace.batch, self._shares) for n in (number, number + 1))
-            slices = [
-                each
-                for source, span in enumerate(zip(low, high, strict=True))
-                for each in self._run(source, *span)
-            ]
-            window = Window(tuple(slices), (self._pace.batch,) * size, (0, self._pace.rank, number))
-            yield window, range(max(first - number * size, 0), min(last - number * size, size))
+            spans = [span for group in range(len(low)) for span in self._own(group, low[group], high[group])]
+            window = Window(tuple(spans), (self._pace.batch,) * size, (0, self._pace.rank, number))
+            yield _portion(window, first - number * size, last - number * size)
 
-    def _run(self, source: int, start: int, stop: int) -> Iterator[Slice]:
-        """This rank's units `start:stop` of one source.
+    def _own(self, group: int, start: int, stop: int) -> Iterator[Span]:
+        """This rank's units `start:stop` of one group, counted through all its passes.
 
-        Ranks get as many units of each pass as dealing them in turn would give, so that they end their
-        passes together. But each one's units are contiguous, so that it decodes only those.
+        Ranks get as many units of each pass as dealing them out like cards would give, so that they end their
+        passes together. But a rank's units are consecutive, so that it decodes only those.
         """
-        lanes, rank, world = self._sources[source], self._pace.rank, self._pace.world
-        total, first = sum(lanes), sum(map(len, self._sources[:source]))
+        lanes, rank, world = self._groups[group], self._pace.rank, self._pace.world
+        total, first = sum(lanes), sum(map(len, self._groups[:group]))
         while start < stop:
             turn = (start * world + rank) // total
             begin, end = (-(-(n * total - rank) // world) for n in (turn, turn + 1))
             below = [n * total // world * rank + min(n * total % world, rank) for n in (turn, turn + 1)]
             offset = below[1] - below[0] - begin
-            yield from _slices(source, lanes, first, turn, offset + start, offset + min(stop, end))
+            yield from _spans(group, lanes, first, turn, offset + start, offset + min(stop, end))
             start = end

@@ -1,0 +1,137 @@
+"""One epoch, from the plan to the batches. Start reading here."""
+
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from jaggraph._batch.assembly import assemble
+from jaggraph._batch.device import pinned
+from jaggraph._loader.pieces import Preparer
+from jaggraph._loader.pool import Pool
+from jaggraph._loader.reading import OpenLanes, Taken
+from jaggraph._loader.schedule import Schedule
+from jaggraph._order.hashing import AUGMENT, derived
+from jaggraph._order.plans import Portion, StreamPlan, Window
+from jaggraph._read.column import Array, offsets_of
+from jaggraph._workers import Workers
+
+Augment = Callable[[Any, torch.Generator], Any]
+
+
+class Shuffled(NamedTuple):
+    """A window that has been read. In its shuffled order, unit `i` is `order[offsets[i]:offsets[i + 1]]`."""
+
+    window: Window
+    pool: Pool
+    order: Array
+    offsets: Array
+
+
+class Job(NamedTuple):
+    """A few batches for one worker to build: the events of each, and the first one's number in the epoch."""
+
+    pool: Pool
+    batches: list[Array]
+    step: int
+
+
+class Progress:
+    """The open lanes and the latest window. Under `mix` or `epoch_size`, the next epoch starts from them."""
+
+    def __init__(self, preparer: Preparer) -> None:
+        self.lanes, self.schedule = OpenLanes(preparer), preparer.schedule
+        self.latest: Shuffled | None = None
+
+
+def run_epoch(
+    progress: Progress,
+    epoch: int,
+    start: int,
+    workers: int,
+    augment: Augment | None,
+    defer: bool,
+    device: torch.device | None,
+) -> Generator[Any, None, None]:
+    """The batches of an epoch from number `start` on. No thread outlives the last batch, or `close()`.
+
+    Args:
+        defer: Leave the edges that are `on_device` to be built once the batch has moved.
+        device: Where the batches will go.
+    """
+    schedule = progress.schedule
+    readers, mixer = Workers(workers, "read"), Workers(min(workers, 1), "mix")
+    builders = Workers(workers, "build")
+
+    # 1. Plan: which spans of which lanes make each window. This is arithmetic, and reads nothing.
+    portions = schedule.plan.portions(epoch, start)
+
+    def load(portion: Portion) -> tuple[Shuffled, Portion]:
+        if progress.latest is None or progress.latest.window != portion.window:
+            progress.latest = None
+            # 2. Read and prepare: decode the spans, cut their events, and compute the tensors.
+            taken = progress.lanes.read(portion.window, readers)
+            # 3. Shuffle: put the window's events in order. Nothing is copied yet.
+            progress.latest = _shuffled(schedule, portion.window, taken)
+        return progress.latest, portion
+
+    def build(job: Job) -> list[Any]:
+        batches = []
+        for step, flat in enumerate(job.pool.take(job.batches), job.step):
+            # 4. Edges and batch: a PyG batch or padded tensors, augmented before its edges are found.
+            change = augment and partial(_augmented, augment, schedule, epoch, step)
+            batch = assemble(flat, schedule.split.recipe, change, defer)
+            # 5. Device: page-locked memory, so that the copy to a GPU does not block.
+            batches.append(pinned(batch, device) if device is not None and device.type == "cuda" else batch)
+        return batches
+
+    # The next window is loaded, and a few jobs are built, while the caller works on a batch.
+    jobs = _jobs(mixer.map(load, portions, 1), start, schedule.job_batches)
+    left, last = schedule.plan.steps - start, []
+    try:
+        for batch in chain.from_iterable(builders.map(build, jobs, workers + 1)):
+            left -= 1
+            if not left:
+                # Lightning stops at the length and never asks for more, so tidy up before the last batch.
+                last.append(batch)
+                break
+            yield batch
+    finally:
+        if left:
+            progress.lanes.stop.set()
+        for each in (builders, readers, mixer):
+            each.close()
+        if left or not isinstance(schedule.plan, StreamPlan):
+            progress.lanes.close()
+            progress.latest = None
+    yield from last
+
+
+def _shuffled(schedule: Schedule, window: Window, taken: list[Taken]) -> Shuffled:
+    pool = Pool([events for span in taken for events, _ in span])
+    counts = [sum(len(units) for _, units in span) for span in taken]
+    lengths, packing = pool.sizes(schedule.bucketed) if schedule.bucketed else None, None
+    if schedule.mixer.budget:
+        firsts = np.cumsum([0, *(span.stop - span.start for span in window.spans[:-1])])
+        units = np.concatenate([units for span in taken for _, units in span]) + firsts.repeat(counts)
+        packing = np.maximum(pool.sizes(list(schedule.split.recipe.nodes)), 1), units
+    batches = schedule.mixer.batches(window, counts, lengths, packing)
+    offsets = offsets_of(np.array(list(map(len, batches)))) if packing else np.arange(len(pool) + 1)
+    return Shuffled(window, pool, np.concatenate(batches), offsets)
+
+
+def _jobs(loaded: Iterator[tuple[Shuffled, Portion]], step: int, size: int) -> Iterator[Job]:
+    for shuffled, portion in loaded:
+        batches = [shuffled.order[a:b] for a, b in pairwise(shuffled.offsets[portion.bounds].tolist())]
+        for first in range(0, len(batches), size):
+            yield Job(shuffled.pool, batches[first : first + size], step + first)
+        step += len(batches)
+        del shuffled  # or the window would stay in memory while the next one is awaited
+
+
+def _augmented(augment: Augment, schedule: Schedule, epoch: int, step: int, batch: Any) -> Any:
+    seed = derived(schedule.mixer.seed, AUGMENT, epoch, schedule.rank, step)
+    return augment(batch, torch.Generator().manual_seed(seed))

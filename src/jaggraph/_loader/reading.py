@@ -1,0 +1,82 @@
+"""Reads the spans of a window from their lanes."""
+
+from collections.abc import Generator
+from itertools import chain
+from threading import Event
+
+import numpy as np
+
+from jaggraph._loader.pieces import Piece, Preparer
+from jaggraph._loader.pool import Events
+from jaggraph._order.hashing import LANE, generator
+from jaggraph._order.plans import Span, Window
+from jaggraph._read.column import Array, offsets_of
+from jaggraph._workers import Workers
+
+# The events of a span, a chunk at a time, each with its unit counted from the span's start.
+Taken = list[tuple[Events, Array]]
+
+
+class OpenLanes:
+    """Keeps its place in every lane, so that consecutive windows decode each row once."""
+
+    def __init__(self, preparer: Preparer) -> None:
+        self.preparer, self.stop = preparer, Event()
+        self._cursors = [_Cursor(preparer, self.stop) for _ in preparer.schedule.lanes]
+
+    def read(self, window: Window, readers: Workers) -> list[Taken]:
+        """The events of each span. Different lanes are read side by side."""
+        by_lane: dict[int, list[Span]] = {}
+        for span in window.spans:
+            by_lane.setdefault(span.lane, []).append(span)
+        taken = dict(chain.from_iterable(readers.map(self._take, by_lane.values(), len(by_lane))))
+        return [taken[span] for span in window.spans]
+
+    def _take(self, spans: list[Span]) -> list[tuple[Span, Taken]]:
+        return [(span, self._cursors[span.lane].take(span)) for span in spans]
+
+    def close(self) -> None:
+        """Closes the files and frees the memory. The lanes cannot be read again."""
+        self._cursors = []
+
+
+class _Cursor:
+    """A place in one lane. A span that does not start at that place opens the lane again."""
+
+    def __init__(self, preparer: Preparer, stop: Event) -> None:
+        self._preparer, self._stop = preparer, stop
+        self._place: tuple[int, int] | None = None
+        self._chunks: Generator[tuple[Piece, int], None, None] | None = None
+        self._held: tuple[Piece, int] | None = None
+
+    def take(self, span: Span) -> Taken:
+        if self._chunks is None or self._place != (span.turn, span.start):
+            self._chunks, self._held = _chunks(self._preparer, span, self._stop), None
+        self._place, taken = (span.turn, span.stop), []
+        while held := self._held or next(self._chunks, None):
+            (flat, units), first = self._held = held
+            low, high = units.searchsorted((span.start - first, span.stop - first)).tolist()
+            if high > low:
+                taken.append(((flat, low, high), units[low:high] + (first - span.start)))
+            if high < len(units):
+                break
+            self._held = None
+            # Under a budget, the last unit may have more events in the next chunk.
+            if first + units[-1] + 1 == span.stop and not self._preparer.schedule.mixer.budget:
+                break
+        return taken
+
+
+def _chunks(preparer: Preparer, span: Span, stop: Event) -> Generator[tuple[Piece, int], None, None]:
+    """The lane's chunks from the span's start on, each with the first unit of its row group."""
+    schedule = preparer.schedule
+    lane, mixer = schedule.lanes[span.lane], schedule.mixer
+    row_groups = lane.row_groups
+    if mixer.shuffle:
+        row_groups = lane.shuffled(generator(mixer.seed, LANE, span.turn, span.lane))
+    firsts = offsets_of(schedule.index.units[row_groups])
+    for place in range(int(np.searchsorted(firsts, span.start, "right")) - 1, len(row_groups)):
+        first = int(firsts[place])
+        until = span.stop - first if span.start else 0
+        for chunk in preparer.chunks(int(row_groups[place]), span.start - first, until, span.turn, stop):
+            yield chunk, first

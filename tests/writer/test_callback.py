@@ -1,7 +1,9 @@
 import datetime
 import os
+import threading
 
 import awkward as ak
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,7 +11,8 @@ import pytest
 import torch
 
 from jaggraph import DataError, EventDataModule, PredictionWriter
-from jaggraph._writer import alignment
+from jaggraph._scan.team import Team
+from jaggraph._writer import alignment, callback
 from tests.lightning.recorder import Recorder, quiet_trainer
 from tests.reference import random_events, sized_module, write_events, write_sized
 
@@ -96,6 +99,7 @@ def test_an_output_is_per_node_only_if_it_is_declared(tmp_path):
         (lambda b: [b.y], {}, "a tensor or a dict"),
         (lambda b: {"id": b.y}, {"columns": ["id"]}, "both an output and a column"),
         (lambda b: b.y, {"columns": ["idd"]}, 'no column "idd"'),
+        (lambda b: b.y, {"columns": ["z*"]}, r'no column matches "z\*"'),
         (lambda b: b.y if b.entry[0] else b.y.float(), {}, "same types"),
         (lambda b: b.y, {"trainer": {"limit_predict_batches": 1}}, "unset limit_predict_batches"),
         (lambda b: b.y if b.entry[0] < 8 else torch.ones(int("crash")), {}, "crash"),
@@ -119,3 +123,68 @@ def test_nothing_is_overwritten_unasked_and_an_input_never(tmp_path):
     assert len(predict(data, lambda b: b.y, out, overwrite=True)) == 3
     with pytest.raises(DataError, match="one of the input files"):
         predict(data, lambda b: b.y, tmp_path / "in.parquet", overwrite=True)
+
+
+@pytest.mark.parametrize("name", ["p.root", "p.H5", "p.csv.gz", "p.arrow", "memory://out/p.feather"])
+def test_the_suffix_of_another_format_is_refused(name):
+    with pytest.raises(ValueError, match=r"writes Parquet, but .* ends in"):
+        PredictionWriter(name)
+    PredictionWriter(f"{name}.parquet")
+
+
+def test_columns_take_globs(tmp_path):
+    row = {"a_1": 1, "b": 2, "a_2": [3], "jets": [{"pt": 4, "phi": 5, "m": 6}], "c[0]": 7, "c0": 8}
+    data = EventDataModule(predict=ak.Array([row]), event={"y": "b"})
+    rows = predict(
+        data, lambda b: b["y"], tmp_path / "out.parquet", columns=["a_*", "jets.p*", "c[0]", "a_1"]
+    )
+    copied = {"a_1": 1, "a_2": [3], "jets": [{"pt": 4, "phi": 5}], "c[0]": 7}
+    assert rows.to_list() == [{"entry": 0, "prediction": 2} | copied]
+
+
+def test_a_url_gets_the_whole_file_or_nothing(tmp_path, monkeypatch):
+    fs, folder = fsspec.filesystem("memory"), f"/{tmp_path.name}"
+    url = f"memory://{folder}/out.parquet"
+    data = sized_module(predict=write_sized(tmp_path / "in.parquet", [2] * 12), batch_size=4)
+
+    def fail_halfway(*arguments):
+        arguments[-1].write(b"PAR1")
+        assert not fs.exists(url)
+        raise ZeroDivisionError
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(callback, "write_aligned", fail_halfway)
+        predict(data, lambda b: b.entry, url)
+    assert fs.find(folder) == []
+    assert predict(data, lambda b: 2 * b.entry, url).prediction.to_list() == list(range(0, 24, 2))
+    assert fs.find(folder) == [f"{folder}/out.parquet"]
+    with pytest.raises(DataError, match="exists"):
+        predict(data, lambda b: b.entry, url)
+    with pytest.raises(DataError, match="one of the input files"):
+        predict(
+            EventDataModule(predict=url, event={"y": "prediction"}), lambda b: b["y"], url, overwrite=True
+        )
+    fs.rm(folder, recursive=True)
+
+
+def test_a_place_that_cannot_be_written_is_refused_before_the_work(tmp_path):
+    data = sized_module(predict=write_sized(tmp_path / "in.parquet", [2]))
+    with pytest.raises(DataError, match=r"cannot write \S*in.parquet/out.parquet"):
+        predict(data, lambda b: 1 / 0, tmp_path / "in.parquet/out.parquet")
+
+
+def test_ranks_keep_meeting_during_a_long_merge_so_that_no_wait_times_out(monkeypatch):
+    monkeypatch.setattr(callback, "_MEETING_SECONDS", 0.001)
+    meetings, merged = threading.Semaphore(0), []
+
+    def gather(value):
+        meetings.release()
+        return [value, (False, None)]
+
+    def merge():
+        merged.append(all(meetings.acquire(timeout=30) for _ in range(5)))
+
+    callback._on_rank_zero(Team(0, 2, gather), merge)
+    assert merged == [True]
+    with pytest.raises(ZeroDivisionError):
+        callback._on_rank_zero(Team(0, 2, gather), lambda: 1 / 0)

@@ -1,20 +1,25 @@
 """Joins the ranks' predictions to the input: a row for each of its rows, a value for each of its nodes."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from fnmatch import fnmatchcase
+from glob import has_magic
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jaggraph._errors import DataError
+from jaggraph._errors import DataError, did_you_mean
 from jaggraph._extract.extractor import Extractor
 from jaggraph._read.column import Chunk
+from jaggraph._read.dataset import Dataset
 from jaggraph._scan.split import Split
+from jaggraph._spec.expression import Path
 
 FORMAT = {"jaggraph.predictions": "1"}
 _GROUP_BYTES = 16 << 20
+_ENTRY = pa.field("entry", pa.int64(), nullable=False)
 
 
 class Copied:
@@ -23,17 +28,24 @@ class Copied:
     def __init__(self, split: Split, names: Sequence[str]) -> None:
         self._dataset = dataset = split.dataset
         try:
-            self.paths = list(dict.fromkeys(path for name in names for path in dataset.under(name)))
+            self.paths = list(dict.fromkeys(path for name in names for path in _paths(dataset, name)))
             # One row of each kind of file shows its types.
             kinds = {
                 dataset.readers[file].schema: number for number, file in enumerate(dataset.file.tolist())
             }
             schemas = [next(self._read(number, 1)).schema for number in kinds.values()]
-            self.schema = pa.unify_schemas(schemas, promote_options="permissive")
+            self.schema = pa.unify_schemas(schemas or [self._without_rows()], promote_options="permissive")
         except (DataError, pa.ArrowException) as error:
             raise DataError(f"PredictionWriter columns: {error}") from None
         if "entry" in self.schema.names:
             raise ValueError('PredictionWriter columns: "entry" is always written, as the number of the row.')
+
+    def _without_rows(self) -> Any:
+        """The schema of files with no row to show it. Lists and structs get the null type, which fits any."""
+        leaves = map(self._dataset.common, self.paths)
+        return pa.schema(
+            {leaf.path[0]: pa.null() if leaf.shape or leaf.path[1:] else leaf.type for leaf in leaves}
+        )
 
     def _read(self, number: int, rows: int) -> Iterator[Any]:
         reader = self._dataset.reader(number)
@@ -49,13 +61,29 @@ class Copied:
             yield {field.name: table[field.name].cast(field.type) for field in self.schema}
 
 
+def _paths(dataset: Dataset, name: str) -> list[Path]:
+    """The leaves of a column, of a struct, or of those that match a glob pattern."""
+    leaves = dataset.leaves()
+    if not has_magic(name) or any(leaf.within(name) for leaf in leaves):
+        return dataset.under(name)
+    matches = [
+        leaf.name
+        for leaf in leaves
+        if any(fnmatchcase(prefix, name) for prefix in accumulate(leaf.path, "{}.{}".format))
+    ]
+    if not matches:
+        raise DataError(f'no column matches "{name}". {did_you_mean(name, (leaf.name for leaf in leaves))}')
+    return [path for match in matches if match != "entry" for path in dataset.under(match)]
+
+
 class _Predictions:
     """The rows of the ranks' files, which follow each other in the order of `entry`."""
 
-    def __init__(self, parts: Iterable[Path]) -> None:
-        self._batches = (batch for part in parts for batch in _stream(part))
-        self._held = next(self._batches)
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self._batches = iter(batches)
+        self._held = next(self._batches, pa.record_batch({"entry": pa.array([], pa.int64())}))
         self._none = self._held[:0]
+        self.schema = self._none.schema
 
     def below(self, stop: int) -> Any:
         taken = [self._none]
@@ -71,16 +99,14 @@ class _Predictions:
         return pa.concat_batches(taken)
 
 
-def _stream(part: Path) -> Iterator[Any]:
-    with pa.OSFile(str(part)) as file:
-        yield from pa.ipc.open_stream(file)
-
-
 def write_aligned(
-    split: Split, parts: Sequence[Path], per_node: Mapping[str, str], copied: Copied, target: Path
+    split: Split, batches: Iterable[Any], per_node: Mapping[str, str], copied: Copied, target: Any
 ) -> None:
-    tables = _tables(split, _Predictions(parts), per_node, copied)
-    pending = [next(tables)]
+    """Writes the Parquet file `target`. `batches` are Arrow batches of outputs, in the order of `entry`."""
+    predictions = _Predictions(batches)
+    tables = _tables(split, predictions, per_node, copied)
+    no_rows = pa.schema([_ENTRY, *list(predictions.schema)[1:], *copied.schema]).empty_table()
+    pending = [next(tables, no_rows)]
     with pq.ParquetWriter(target, pending[0].schema.with_metadata(FORMAT), compression="zstd") as writer:
         size = 0
         for table in tables:
@@ -97,11 +123,11 @@ def _tables(
     extractor, nodes = split.extractor, [split.recipe.nodes[name] for name in per_node.values()]
     paths = extractor.paths_of((f for each in nodes for f in (each.cut, each.sort_by)), per_node.values())
     paths = paths if per_node else []
-    # Outputs tend to grow with the input, so the pieces are sized by all that was read.
+    # Outputs tend to grow with the input, so the chunks are sized by all that was read.
     sizes = split.chunk_rows([*extractor.paths, *copied.paths]).tolist()
     for number, rows in enumerate(sizes):
-        pieces = zip(split.whole_chunks(number, paths, rows), copied.columns(number, rows), strict=True)
-        for (chunk, _, _), columns in pieces:
+        chunks = zip(split.whole_chunks(number, paths, rows), copied.columns(number, rows), strict=True)
+        for (chunk, _, _), columns in chunks:
             found = predictions.below(chunk.entry[-1] + 1)
             places = found["entry"].to_numpy() - chunk.entry[0]
             if (np.diff(places, prepend=-1) <= 0).any():
@@ -115,10 +141,11 @@ def _tables(
             outputs |= {
                 name: _in_file_order(outputs[name], extractor, predicted, collection)
                 for name, collection in per_node.items()
+                if name in outputs
             }
             aligned = {name: array.take(pa.array(order, mask=order < 0)) for name, array in outputs.items()}
             table = pa.table({"entry": chunk.entry, **aligned, **columns})
-            yield table.cast(table.schema.set(0, pa.field("entry", pa.int64(), nullable=False)))
+            yield table.cast(table.schema.set(0, _ENTRY))
 
 
 def _in_file_order(lists: Any, extractor: Extractor, chunk: Chunk, collection: str) -> Any:

@@ -1,24 +1,27 @@
 """The Lightning callback that writes predictions."""
 
 import os
-import shutil
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
-from jaggraph._errors import DataError, did_you_mean
+from jaggraph._errors import did_you_mean
 from jaggraph._lightning.host import team_of
 from jaggraph._loader.loader import Loader
 from jaggraph._scan.split import Split
+from jaggraph._scan.team import Team
 from jaggraph._spec.recipe import Recipe, checked
+from jaggraph._spec.settings import plain
 from jaggraph._writer.alignment import Copied, write_aligned
+from jaggraph._writer.destination import Destination
 from jaggraph._writer.outputs import to_rows
+
+_MEETING_SECONDS = 0.2
 
 
 class PredictionWriter(Callback):
@@ -29,12 +32,13 @@ class PredictionWriter(Callback):
     `Trainer.predict`, or Lightning keeps every output in memory too.
 
     Args:
-        path: A local file, in a folder that all ranks see.
+        path: A file or an fsspec URL, in a folder that all ranks see.
         per_node: The outputs that are `[N, ...]` for graphs or `[B, L, ...]` for dense batches; with several
             collections, `{output: collection}`. They become lists in the file's own node order, null for
             nodes that were dropped.
-        columns: Input columns to copy along.
+        columns: Input columns to copy along: names, structs or glob patterns.
         overwrite: Replace a file that exists.
+        storage_options: Passed to fsspec for `path`, and never saved or shown.
     """
 
     def __init__(
@@ -43,45 +47,42 @@ class PredictionWriter(Callback):
         per_node: Sequence[str] | Mapping[str, str] = (),
         columns: Sequence[str] = (),
         overwrite: bool = False,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if "://" in str(path):
-            raise ValueError("PredictionWriter takes a local path, not a URL. Write locally and upload that.")
-        self._path = Path(path).expanduser()
+        self._destination = Destination(str(path), plain(storage_options))
         self._overwrite: bool = checked(bool, overwrite, "overwrite")
         names, copies = ([each] if isinstance(each, str) else each or [] for each in (per_node, columns))
         self._per_node: list[str] | dict[str, str] = checked(list[str] | dict[str, str], names, "per_node")
         self._columns: list[str] = checked(list[str], copies, "columns")
-        self._folder: Path | None = None
+        self._under_way = False
         self._files, self._writers = ExitStack(), dict[int, tuple[Any, Any]]()
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Lightning skips the `on_predict_*` hooks on a rank with no batch, so the ranks meet here."""
+        if stage != "predict" or trainer.limit_predict_batches == 0:
+            return
+        team = team_of(trainer)
+        # With tensor parallelism, several ranks hold one replica and predict the same events. One writes.
+        replicas = team.gather((trainer.distributed_sampler_kwargs or {}).get("rank", team.rank))
+        self._replica = replicas[team.rank] if replicas.index(replicas[team.rank]) == team.rank else None
+        folder = team.each(lambda: "" if team.rank else self._destination.make_folder())[0]
+        team.each(lambda: self._destination.join_folder(folder))
+        self._under_way = True
+
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._prepare(trainer)
+
+    def _prepare(self, trainer: Trainer) -> None:
         loaders = CombinedLoader(trainer.predict_dataloaders).flattened
         self._split = _split_of(loaders, trainer.num_predict_batches)
         self._collections = _collections(self._per_node, self._split.recipe)
         self._copied = Copied(self._split, self._columns)
-        team = team_of(trainer)
-        self._folder = team.each(lambda: None if team.rank else self._make_folder())[0]
-        team.each(self._check_shared)
+        self._check_free()
 
     def _check_free(self) -> None:
-        inputs = (getattr(reader, "file", None) for reader in self._split.dataset.readers)
-        if self._path.is_dir():
-            raise DataError(f"PredictionWriter: {self._path} is a folder. Give the name of a file.")
-        if self._path.exists() and any(f and f.local and self._path.samefile(f.path) for f in inputs):
-            raise DataError(f"PredictionWriter: {self._path} is one of the input files. Choose another path.")
-        if os.path.lexists(self._path) and not self._overwrite:
-            raise DataError(f"PredictionWriter: {self._path} exists. Set overwrite, or choose another path.")
-
-    def _make_folder(self) -> Path:
-        self._check_free()
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix=".jaggraph-", dir=self._path.parent.absolute()))
-
-    def _check_shared(self) -> None:
-        if self._folder is None or not self._folder.is_dir():
-            raise DataError(
-                f"PredictionWriter: {self._path.parent} must be a folder that all machines share."
-            )
+        files = (getattr(reader, "file", None) for reader in self._split.dataset.readers)
+        self._destination.check_free(self._overwrite, filter(None, files))
 
     def on_predict_batch_end(
         self,
@@ -92,14 +93,16 @@ class PredictionWriter(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
+        if self._replica is None:
+            return
         rows = to_rows(outputs, batch, self._split.recipe, self._collections)
         if dataloader_idx not in self._writers:
-            for name in set(rows.schema.names).intersection(self._copied.schema.names):
+            if both := set(rows.schema.names).intersection(self._copied.schema.names):
                 raise ValueError(
-                    f'PredictionWriter: "{name}" is both an output and a column. Rename the output.'
+                    f'PredictionWriter: "{min(both)}" is both an output and a column. Rename the output.'
                 )
             file = self._files.enter_context(
-                pa.OSFile(str(self._part(dataloader_idx, trainer.global_rank)), "wb")
+                self._destination.open(_draft(dataloader_idx, self._replica), "wb")
             )
             self._writers[dataloader_idx] = pa.ipc.new_stream(file, rows.schema), rows.schema
         writer, schema = self._writers[dataloader_idx]
@@ -107,33 +110,66 @@ class PredictionWriter(Callback):
             raise ValueError("predict_step must give the same outputs, of the same types, for every batch.")
         writer.write_batch(rows)
 
-    def _part(self, loader: int, rank: int) -> Path:
-        assert self._folder is not None
-        return self._folder / f"{loader}-{rank}.arrows"
-
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish(trainer)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._under_way:  # this rank had no batch
+            self._prepare(trainer)
+            self._finish(trainer)
+
+    def _finish(self, trainer: Trainer) -> None:
         team = team_of(trainer)
         try:
             team.each(self._files.close)
-            team.each(lambda: None if team.rank else self._publish(len(self._writers), team.world))
+            written = team.gather([(loader, self._replica) for loader in self._writers])
+            drafts = [_draft(*each) for each in sorted(each for own in written for each in own)]
+            _on_rank_zero(team, lambda: self._publish(drafts))
         finally:
             self._clean()
 
-    def _publish(self, loaders: int, world: int) -> None:
-        assert self._folder is not None
-        parts = [self._part(loader, rank) for loader in range(loaders) for rank in range(world)]
-        write_aligned(self._split, parts, self._collections, self._copied, self._folder / "whole")
+    def _publish(self, drafts: list[str]) -> None:
+        with self._destination.open("whole", "wb") as file:
+            write_aligned(self._split, self._batches(drafts), self._collections, self._copied, file)
         self._check_free()
-        (self._folder / "whole").replace(self._path)
+        self._destination.publish("whole")
+
+    def _batches(self, drafts: list[str]) -> Iterator[Any]:
+        for draft in drafts:
+            with self._destination.open(draft, "rb") as file:
+                yield from pa.ipc.open_stream(file)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._clean()
 
     def _clean(self) -> None:
-        self._files.close()
-        if self._folder is not None:
-            shutil.rmtree(self._folder, ignore_errors=True)
-        self._folder, self._writers = None, {}
+        self._under_way, self._writers = False, {}
+        try:
+            self._files.close()
+        finally:
+            self._destination.remove_folder()
+
+
+def _draft(loader: int, replica: int) -> str:
+    return f"{loader}-{replica}.arrows"
+
+
+def _on_rank_zero(team: Team, work: Callable[[], None]) -> None:
+    """Rank 0 does `work` while the others wait. They meet often, because one long wait would time out."""
+    if team.world == 1:
+        return work()
+
+    def finished(job: Future[None] | None) -> bool:
+        if job is None or not wait([job], _MEETING_SECONDS).done:
+            return False
+        job.result()
+        return True
+
+    with ThreadPoolExecutor(1, "jaggraph-merge") as pool:
+        job = None if team.rank else pool.submit(work)
+        while not team.each(lambda: finished(job))[0]:
+            pass
+    return None
 
 
 def _split_of(loaders: list[Any], batches: Sequence[float]) -> Split:
@@ -154,6 +190,7 @@ def _collections(per_node: list[str] | dict[str, str], recipe: Recipe) -> dict[s
         if per_node and len(recipe.nodes) != 1:
             raise ValueError("per_node needs nodes; with several collections, give {output: collection}.")
         return dict.fromkeys(per_node, next(iter(recipe.nodes), ""))
-    for name in set(per_node.values()) - recipe.nodes.keys():
+    if unknown := set(per_node.values()) - recipe.nodes.keys():
+        name = min(unknown)
         raise ValueError(f'per_node: there is no collection "{name}". {did_you_mean(name, recipe.nodes)}')
     return per_node

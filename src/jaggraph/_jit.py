@@ -1,9 +1,17 @@
-"""How the CPU kernels are compiled."""
+"""How the CPU kernels are compiled and cached. Only this module uses the private parts of Numba's cache."""
 
+import hashlib
+import pickle
+import uuid
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
+from numba.core.serialize import dumps
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -11,7 +19,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def kernel(function: Function) -> Function:
     """Compile at the first call, run without the GIL, and keep the machine code on disk.
 
-    Numba notices changes only to a kernel's own file, so kernels never call into another one.
+    It is compiled again when its own file changes, or a file of ours that it imports as a module. So a kernel
+    calls into another file as `module.name`, and never through `from module import name`.
     """
     return _compiled(function, nogil=True)
 
@@ -26,12 +35,66 @@ def brief(function: Function) -> Function:
 
 
 def _compiled(function: Function, nogil: bool) -> Function:
-    try:
-        return cast(Function, numba.njit(function, nogil=nogil, cache=True))
-    except RuntimeError:  # No folder is writable, as in a read-only container.
-        return cast(Function, numba.njit(function, nogil=nogil))
+    compiled: Any = numba.njit(function, nogil=nogil)
+    with suppress(RuntimeError):  # No folder is writable, as in a read-only container.
+        cache: Any = _Cache(function)  # type: ignore[no-untyped-call]
+        version = numba.__version__, cache._impl.locator.get_source_stamp(), _imported(function)
+        cache._cache_file = _CacheFiles(Path(cache.cache_path), cache._impl.filename_base, version)
+        compiled._cache = cache
+    return cast(Function, compiled)
+
+
+def _imported(function: Callable[..., Any]) -> list[object]:
+    """What Numba may build into a kernel from other files: integer constants, and our modules."""
+    values = function.__globals__.values()
+    modules = [
+        each for each in values if isinstance(each, ModuleType) and each.__name__.startswith("jaggraph.")
+    ]
+    sources = [hashlib.sha256(Path(str(module.__file__)).read_bytes()).digest() for module in modules]
+    return [*sources, *(each for each in values if type(each) is int)]
 
 
 def inline(function: Function) -> Function:
     """A step of an inner loop, pasted into the kernels that call it to spare the counting of references."""
     return cast(Function, numba.njit(function, inline="always"))
+
+
+class _Cache(FunctionCache):
+    def save_overload(self, sig: Any, data: Any) -> None:
+        # On a full disk the kernel still runs, and the next process compiles it again.
+        with suppress(OSError):
+            super().save_overload(sig, data)  # type: ignore[no-untyped-call]
+
+
+class _CacheFiles:
+    """A kernel's machine code on disk, with one file for each signature.
+
+    Numba's own store numbers its files through a shared index, so two processes that save at once can
+    leave one signature pointing at the code of another.
+    """
+
+    def __init__(self, folder: Path, name: str, version: object) -> None:
+        self.folder, self.name, self.version = folder, name, repr(version).encode()
+
+    def _path(self, key: object) -> Path:
+        variant = repr((key, numba.config.BOUNDSCHECK)).encode()  # type: ignore[attr-defined]
+        return self.folder / f"{self.name}.{hashlib.sha256(variant).hexdigest()[:24]}.nbc"
+
+    def _digest(self, code: bytes) -> bytes:
+        return hashlib.sha256(self.version + code).digest()
+
+    def load(self, key: object) -> Any:
+        """The saved code, or `None` if it is missing, damaged or out of date."""
+        try:
+            content = self._path(key).read_bytes()
+        except OSError:
+            return None
+        return pickle.loads(content[32:]) if content[:32] == self._digest(content[32:]) else None
+
+    def save(self, key: object, data: object) -> None:
+        code, partial = dumps(data), self.folder / f"{uuid.uuid4().hex}.tmp"  # type: ignore[no-untyped-call]
+        try:
+            partial.write_bytes(self._digest(code) + code)
+            partial.replace(self._path(key))
+        finally:
+            partial.unlink(missing_ok=True)

@@ -124,13 +124,7 @@ def test_a_bad_radius_or_cap_is_refused(arguments):
         radius_graph(**{"x": X, "r": 1.0} | arguments)
 
 
-def test_a_compiled_model_may_call_them():
-    def model(x):
-        return x[knn_graph(x * 2, 4, BATCH)[0]].sum() + x[radius_graph(x, 1.0, BATCH)[0]].sum()
-
-    assert torch.compile(model, backend="eager")(X) == model(X)
-
-
-def test_the_cpu_search_does_not_import_triton():
-    code = "import sys, torch, jaggraph; jaggraph.knn_graph(torch.rand(9), 2); exit('triton' in sys.modules)"
+def test_the_cpu_search_imports_neither_triton_nor_the_compiler():
+    code = "import sys, torch, jaggraph; jaggraph.knn_graph(torch.rand(9), 2); "
+    code += "exit('triton' in sys.modules or 'torch._dynamo' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

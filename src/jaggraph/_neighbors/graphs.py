@@ -1,6 +1,6 @@
 """The public stand-ins for PyG's `knn_graph` and `radius_graph`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from jaggraph._neighbors.attributes import as_matrix
 from jaggraph._neighbors.backends import find
-from jaggraph._neighbors.metric import Integers, Period
-from jaggraph._neighbors.search import plan
+from jaggraph._neighbors.exportable import standard_graph
+from jaggraph._neighbors.metric import Integers, Period, period_list
+from jaggraph._neighbors.search import MOST_NODES, plan
 
 Offsets = Tensor | Integers | Sequence[int] | None
 
@@ -40,8 +41,10 @@ def knn_graph(
     Returns:
         `edge_index`, int64 `[2, E]` on the device of `x`. Row 0 is the neighbour and row 1 the centre.
         Edges are grouped by centre, nearest first, with ties going to the lower index.
+
+    It may be called in a model that is compiled, traced or exported, also to ONNX.
     """
-    return _eager(_graph)(x, _count("k", k), None, batch, loop, ptr, period)
+    return _graph(x, _count("k", k), None, batch, loop, ptr, period)
 
 
 def radius_graph(
@@ -63,19 +66,59 @@ def radius_graph(
     if isinstance(radius, bool) or not isinstance(radius, Real) or not float(radius) >= 0:
         raise ValueError(f"r must be a number that is not negative, got {r!r}")
     k = None if max_num_neighbors is None else _count("max_num_neighbors", max_num_neighbors)
-    return _eager(_graph)(x, k, float(radius), batch, loop, ptr, period)
+    return _graph(x, k, float(radius), batch, loop, ptr, period)
 
 
 def _graph(
     x: Tensor, k: int | None, r: float | None, batch: Tensor | None, loop: bool, ptr: Offsets, period: Period
 ) -> Tensor:
     pos = _positions(x)
+    if not _recording(pos):
+        return _search(pos, k, r, batch, loop, ptr, period)
+    batch, ptr = (_as_tensor(values) for values in (batch, ptr))
+    turns = None if period is None else period_list(period, int(pos.shape[1]))
+    search = standard_graph if torch.onnx.is_in_onnx_export() else _operator
+    return search(pos, k, r, batch, bool(loop), ptr, turns)
+
+
+def _recording(pos: Tensor) -> bool:
+    """Whether torch may be recording. It cannot see into NumPy, and would keep the example's edges."""
+    return (
+        torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.overrides.has_torch_function((pos,))
+    )
+
+
+def _search(
+    pos: Tensor,
+    k: int | None,
+    r: float | None,
+    batch: Tensor | None,
+    loop: bool,
+    ptr: Offsets,
+    period: Period,
+) -> Tensor:
     return find(plan(pos, _offsets(len(pos), batch, ptr), k=k, radius=r, loop=loop, period=period))[0]
 
 
-def _eager(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Hide the kernels from `torch.compile`. As a decorator, this would import the compiler for everyone."""
-    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+# The search as one step of a recorded graph. Saved programs refer to it by this name and schema. It works
+# on the host too, which a CUDA graph would not replay.
+_operator = torch.library.custom_op(
+    "jaggraph::neighbor_graph",
+    _search,
+    mutates_args=(),
+    schema="(Tensor pos, SymInt? k, float? r, Tensor? batch, bool loop, Tensor? ptr, "
+    "float[]? period) -> Tensor",
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+
+
+@_operator.register_fake
+def _shape_of_result(pos: Tensor, *arguments: Any, **named: Any) -> Tensor:
+    return pos.new_empty((2, torch.library.get_ctx().new_dynamic_size()), dtype=torch.int64)
+
+
+def _as_tensor(values: Offsets) -> Tensor | None:
+    return values if values is None or isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
 
 
 def _scalar(value: Any) -> Any:
@@ -86,7 +129,7 @@ def _count(name: str, value: Any) -> int:
     count = _scalar(value)
     if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
         raise ValueError(f"{name} must be a positive integer, got {value!r}")
-    return int(count)
+    return min(int(count), MOST_NODES)
 
 
 def _positions(x: Any) -> Tensor:

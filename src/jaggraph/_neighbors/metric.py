@@ -30,14 +30,18 @@ def precision(pos: Tensor) -> type[np.floating[Any]]:
 
 def periods(period: Period, pos: Tensor) -> Floats:
     """The period of each column of `pos` `[N, D]`, as `[D]`."""
-    width = pos.shape[1]
+    return np.array(period_list(period, pos.shape[1]), precision(pos))
+
+
+def period_list(period: Period, width: int) -> list[float]:
+    """The same as Python numbers, which a compiled graph can hold."""
     if period is None:
-        return np.full(width, np.inf, precision(pos))
+        return [math.inf] * width
     given: Any = period.tolist() if isinstance(period, Tensor | np.ndarray) else period
     given = [given] if isinstance(given, str | Real) else given
     if not isinstance(given, Sequence) or len(given) != width:
         raise ValueError(f"period needs one entry for each of the {width} columns, got {period!r}")
-    return np.array([_period(entry) for entry in given], precision(pos))
+    return [_period(entry) for entry in given]
 
 
 def _period(entry: Any) -> float:

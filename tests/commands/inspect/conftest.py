@@ -5,6 +5,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import yaml
+from hydra.utils import instantiate
+from omegaconf import OmegaConf
 
 from jaggraph._commands.main import main
 
@@ -82,3 +84,13 @@ class Inspect:
 @pytest.fixture
 def inspect(capsys):
     return Inspect(capsys)
+
+
+@pytest.fixture
+def start(inspect):
+    """The data module of the starter config, made as Hydra makes it."""
+
+    def start(*arguments):
+        return instantiate(OmegaConf.create(inspect.text(*arguments, "--config")), num_workers=0)
+
+    return start

@@ -45,8 +45,9 @@ def test_types_nulls_and_ranges(inspect, write):
     assert (found["name"]["distinct"], found["nothing"]["nulls"]) == (2, 3)
     assert (found["pose"]["shape"], found["image"]["shape"]) == ([None, 2], [4, 5])
     problems = {name: column["problem"] for name, column in found.items() if column["problem"]}
-    assert list(problems) == ["ragged", "map.key", "map.value", "blob"]
-    assert "unreadable: its inner size varies" in inspect.text("events.parquet")
+    assert list(problems) == ["map.key", "map.value", "blob"]
+    assert found["ragged"]["shape"] == [None, None]
+    assert "unreadable: it is part of a map" in inspect.text("events.parquet")
 
 
 def test_lengths_make_collections_whatever_the_names(inspect, write, lists, sizes):
@@ -169,7 +170,9 @@ def test_nanoaod_fits_on_a_page_and_has_the_collections_that_it_counts(inspect, 
 
 def test_every_real_file_is_counted(inspect, real):
     paths = [path for path in real.rglob("*.parquet") if not path.match("hits/*/*[1-9].parquet")]
-    assert paths
+    encrypted = real / "format/encrypted_plain_footer.parquet"
+    assert "is encrypted" in inspect.refusal(encrypted)
+    paths.remove(encrypted)
     for path in paths:
         metadata = pq.read_metadata(path)
         rows = sum(metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))

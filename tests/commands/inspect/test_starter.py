@@ -4,20 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from hydra.utils import instantiate
-from omegaconf import OmegaConf
 
 import jaggraph
-
-
-@pytest.fixture
-def start(inspect):
-    """The data module of the starter config, made as Hydra makes it."""
-
-    def start(*arguments):
-        return instantiate(OmegaConf.create(inspect.text(*arguments, "--config")), num_workers=0)
-
-    return start
 
 
 def labels(data):
@@ -98,6 +86,60 @@ def test_nothing_that_gives_the_label_away_is_a_feature(inspect, write, hits, li
     assert config["nodes"]["x"] == list(hits)
     assert config["event"] == {"y": "label", "features": ["met", "num_hits"]}
     assert all(name in text for name in leaks)
+
+
+def test_a_word_inside_a_name_does_not_make_a_measurement_truth(inspect, write, lists, sizes, rng):
+    nodes = {"AnalysisJetsAuxDyn.pt": lists(sizes), "trackSip2dSig": lists(sizes)}
+    flavour = {"jet_flavour": lists(sizes, rng.choice([0, 4, 5], sizes.sum()))}
+    config = inspect.config(write(nodes | flavour | {"eventweight": rng.random(200), "label": CLASSES}))
+    assert (config["nodes"]["x"], config["event"]["features"]) == (list(nodes), None)
+
+
+def test_a_label_whose_name_only_holds_the_word_is_called_a_guess(inspect, write, hits):
+    inspect.config(write(hits | {"target_name": np.array(["M31", "M42", "M87"])[CLASSES]}))
+    assert 'y is a guess: "target_name"' in inspect.err
+
+
+@pytest.mark.parametrize(
+    ("columns", "x"),
+    [
+        (["hit_x", "hit_true_e"], ["hit_x", "hit_true_e"]),
+        (["hit_x", "gen_*"], ["hit_x", "gen_e"]),
+        (["hit_*"], ["hit_x"]),
+    ],
+)
+def test_name_rules_give_way_to_what_columns_spells_out(inspect, write, lists, sizes, rng, columns, x):
+    table = {name: lists(sizes) for name in ("hit_x", "hit_true_e", "gen_e")}
+    table["gen_motherIdx"] = lists(sizes, rng.integers(0, 5, sizes.sum()))
+    assert inspect.config(write(table | {"label": CLASSES}), "--columns", *columns)["nodes"]["x"] == x
+
+
+def test_name_rules_never_leave_no_feature(inspect, write, lists, sizes):
+    config = inspect.config(write({"gen_e": lists(sizes), "gen_m": lists(sizes), "label": CLASSES}))
+    assert config["nodes"]["x"] == ["gen_e", "gen_m"]
+    assert "named like truth" in inspect.err
+
+
+@pytest.mark.filterwarnings("error:.*float32")
+@pytest.mark.parametrize(
+    ("name", "origin", "spread"), [("jd", 2459000, 0), ("a", -1e8, 1), ("time", 1.6e9, 1e8)]
+)
+def test_values_that_float32_would_flatten_are_counted_from_an_origin(
+    start, write, lists, rng, name, origin, spread
+):
+    steps = np.array([0, 0.01, 0.05, 0.06, 0.11, 0.12])
+    times = origin + spread * rng.random((200, 1)) + steps
+    columns = {name: lists([6] * 200, times.ravel()), "mjd": 59000 + rng.random(200) / 1000, "label": CLASSES}
+    batch = start(write(columns)).preview("train")
+    assert (batch.x.reshape(-1, 6).diff() > 0).all()
+    np.testing.assert_allclose(batch.pos.reshape(-1, 6).diff(), [np.diff(steps)] * len(batch.y), atol=1e-4)
+    assert len(batch["features"].unique()) == len(batch.y)
+
+
+def test_values_that_float32_holds_well_get_no_origin(inspect, write, lists, sizes, rng):
+    columns = {"a": lists(sizes, 100 + rng.random(sizes.sum())), "sorted": np.sort(rng.random(200))}
+    config = inspect.config(write(columns | {"label": CLASSES}))
+    assert (config["nodes"]["x"], config["event"]["features"]) == (["a"], ["sorted"])
 
 
 def test_a_guess_or_a_placeholder_is_announced(inspect, start, write, hits, sizes):
@@ -227,6 +269,7 @@ def test_jets_and_spanet_get_their_labels(inspect, real):
 
 
 UNUSABLE = {
+    "encrypted_plain_footer": "is encrypted",
     "float16_nonzeros_and_nans": "no column is left",
     "nested_lists.snappy": "no label and no list",
     "null_list": "no label and no list",

@@ -1,6 +1,5 @@
-"""Chooses the inputs of a starter config: features that do not give the label away, and coordinates."""
+"""Chooses the inputs of a starter config: the columns that do not give the label away."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -8,25 +7,13 @@ import numpy as np
 
 from jaggraph._commands.inspect import names
 from jaggraph._commands.inspect.collection import Collection
+from jaggraph._commands.inspect.expressions import feature_expressions
 from jaggraph._commands.inspect.labels import FEW_CLASSES, Label
-from jaggraph._commands.inspect.names import has, is_id, last_word, literal, reference
+from jaggraph._commands.inspect.names import has, is_id, last_word
 from jaggraph._commands.inspect.profile import Profile
 
 MOST_FEATURES = 64
 MOST_CATEGORIES = 8
-_COORDINATES = (
-    ("deta", "dphi"),
-    ("etarel", "phirel"),
-    ("eta", "phi"),
-    ("rapidity", "phi"),
-    ("x", "y", "z"),
-    ("x", "y"),
-    ("px", "py", "pz"),
-    ("lat", "lon"),
-    ("latitude", "longitude"),
-    *((name,) for name in ("pos", "position", "positions", "xyz", "coords", "coordinates", "points")),
-    *((name,) for name in ("t", "time", "mjd", "jd", "tai")),
-)
 
 
 @dataclass
@@ -38,16 +25,20 @@ class Features:
 
     @property
     def expressions(self) -> list[str]:
-        return [text for column in self.columns for text in _expressions(column)]
+        return [text for column in self.columns for text in feature_expressions(column)]
 
 
-def choose_features(columns: Sequence[Profile], label: Label | None, nodes: Collection | None) -> Features:
-    """The columns, all of `nodes` or all of events, that a model may see."""
+def choose_features(
+    columns: Sequence[Profile], label: Label | None, nodes: Collection | None, by_name: bool
+) -> Features:
+    """Those of the columns that a model may see. Without `by_name`, only their values are judged."""
     features, constant = Features(), []
     for column in columns:
-        if label and column in label.columns:
+        if label and any(column.name == own.name for own in label.columns):
             continue
-        reason = _unfit(column) or _suspect(column, nodes)
+        reason = _unfit(column)
+        if reason is None and column.name not in column.asked:
+            reason = (_suspect_name(column) if by_name else None) or _suspect_values(column, nodes)
         if reason := reason or ("gives the label away" if _gives_away(column, label) else None):
             features.left_out.setdefault(reason, []).append(column.name)
         elif len(column.distinct) == 1:
@@ -64,32 +55,18 @@ def choose_features(columns: Sequence[Profile], label: Label | None, nodes: Coll
     return features
 
 
-def main_collection(collections: Sequence[Collection], label: Label | None) -> Collection | None:
+def main_collection(
+    collections: Sequence[Collection], label: Label | None, by_name: bool
+) -> Collection | None:
     """The label's collection, or else the one with the most usable values, varying sizes first."""
     if label and label.nodes:
         return label.nodes
     ranked = []
     for collection in collections:
-        columns = choose_features(collection.columns, label, collection).columns
+        columns = choose_features(collection.columns, label, collection, by_name).columns
         if columns:
             ranked.append(((collection.varies, sum(len(column.valid) for column in columns)), collection))
     return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
-
-
-def coordinates(columns: Sequence[Profile]) -> tuple[list[str], list[str | None] | None] | None:
-    """Expressions for `pos` and their periods, if some columns are named like coordinates."""
-    by_stem: dict[tuple[str, ...], dict[str, Profile]] = {}
-    for column in sorted(columns, key=lambda column: len(column.name)):
-        if column.kind in ("int", "float") and column.shape[1:] in ((), (2,), (3,)):
-            *stem, last = names.words(column.name) or [""]
-            by_stem.setdefault(tuple(stem), {}).setdefault(last, column)
-    for wanted in _COORDINATES:
-        for found in by_stem.values():
-            if found.keys() >= set(wanted):
-                chosen = [found[name] for name in wanted]
-                periods = ["2*pi" if _is_angle(column) else None for column in chosen]
-                return [reference(column.name) for column in chosen], periods if any(periods) else None
-    return None
 
 
 def _unfit(column: Profile) -> str | None:
@@ -101,24 +78,38 @@ def _unfit(column: Profile) -> str | None:
         column.shape[1:] or not column.shape or len(column.distinct) > MOST_CATEGORIES
     ):
         return "text"
+    if column.ragged:
+        return "lists that vary inside a node"
     return "times" if column.kind == "time" else None
 
 
-def _suspect(column: Profile, nodes: Collection | None) -> str | None:
-    """Why the column might tell a model the answer, or which event it is looking at."""
-    if has(column.name, names.LABEL | names.LABEL_LIKE | names.TRUTH):
+def _suspect_name(column: Profile) -> str | None:
+    """Why the name suggests that the column tells a model the answer, or which event it is looking at.
+
+    What the user spelt out does not count: `--columns 'GenPart_*'` leaves only the `pt` of `GenPart_pt`.
+    """
+    name = column.name
+    for part in filter(None, column.asked):
+        name = name.replace(part, " ", 1)
+    whole = column.kind != "float" or bool((column.valid == np.round(column.valid)).all())
+    like_classes = whole and len(column.distinct) <= FEW_CLASSES
+    if has(name, names.LABEL | names.TRUTH) or (like_classes and has(name, names.LABEL_LIKE)):
         return "labels or truth"
-    if column.sizes is None and has(column.name, names.BOOKKEEPING):
+    if column.sizes is None and names.is_bookkeeping(name):
         return "weights or splits"
+    if column.kind in ("int", "float") and whole and (is_id(name) or has(name, frozenset(["idx", "index"]))):
+        return "ids or indices"
+    return None
+
+
+def _suspect_values(column: Profile, nodes: Collection | None) -> str | None:
+    """Why the values suggest the same."""
     if column.leaf.index < 0:
         return "folder names"
-    if column.kind == "float":
-        whole = (column.valid == np.round(column.valid)).all()
-        return "ids or indices" if is_id(column.name) and whole else None
     if column.kind != "int" or column.bounds is None:
         return None
     low, high = column.bounds
-    if is_id(column.name) or has(column.name, frozenset(["idx", "index"])) or max(-low, high) > 2**24:
+    if max(-low, high) > 2**24:
         return "ids or indices"
     if column.sizes is None:
         counts_rows = len(column.distinct) == len(column.values) > 2 and (np.diff(column.values) > 0).all()
@@ -156,24 +147,3 @@ def _gives_away(column: Profile, label: Label | None) -> bool:
     # One column of a one-hot code gives away one class.
     flag = values == values[0]
     return len(first) == 2 and any((side == (answer == answer[side][0])).all() for side in (flag, ~flag))
-
-
-def _is_angle(column: Profile) -> bool:
-    """Whether the column is an azimuth in radians that goes all the way round."""
-    low, high = column.bounds or (0, 0)
-    last = last_word(column.name)
-    spans = high - low > 6 or last == "phi"
-    return last in ("phi", "dphi", "phirel") and spans and low > -math.pi - 0.01 and high < math.tau + 0.01
-
-
-def _expressions(column: Profile) -> list[str]:
-    name = reference(column.name)
-    if column.kind == "text":
-        return [f"{name} == {literal(value)}" for value in column.distinct.tolist()]
-    if column.kind != "float":
-        return [name]
-    if _is_angle(column):
-        return [f"sin({name})", f"cos({name})"]
-    # Like a logarithm for a long tail, and safe for the zeros and negatives that the sample may have missed.
-    middle, tail = np.percentile(np.abs(column.valid), [50, 99.9])
-    return [f"arcsinh({name})" if tail > max(10, 7 * middle) else name]

@@ -1,9 +1,11 @@
 """Everything that `inspect` learns about some files."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from jaggraph._commands.arguments import separated
 from jaggraph._commands.inspect.collection import Collection, find_collections
 from jaggraph._commands.inspect.labels import (
     Label,
@@ -40,14 +42,19 @@ def examine(given: Sequence[str], patterns: Sequence[str] | None, asked: str | N
     dataset = open_dataset(given)
     leaves = dataset.leaves()
     shown = {leaf.name for leaf in leaves}
+    matched = {
+        pattern: _matches(pattern, leaves, "--columns") for pattern in separated(patterns or [], shown)
+    }
     if patterns is not None:
-        split = (part for text in patterns for part in ([text] if text in shown else text.split(",")))
-        shown = {name for pattern in split if pattern for name in _matches(pattern, leaves, "--columns")}
+        shown = set().union(*matched.values())
     wanted = set(filter(may_be_label, (leaf.name for leaf in leaves)))
     if asked is not None:
         wanted = _matches(asked, leaves, "--label")
     read = shown | wanted
     sample = read_sample(dataset, [leaf for leaf in leaves if leaf.name in read], events)
+    for column in sample.columns:
+        for pattern in (pattern for pattern, found in matched.items() if column.name in found):
+            column.asked += (pattern,) if pattern == column.name else tuple(re.split(r"[*?]", pattern))
     collections, label = find_collections(sample.columns), None
     if sample.events:
         if asked is not None:

@@ -28,7 +28,7 @@ class Label:
     Attributes:
         form: `classes` (a column's values), `one-hot` (columns, or one list of fixed length) or `numbers`.
         nodes: The collection that it has a value for each node of, if any.
-        guessed: Whether the values alone suggested it, not the name or the user.
+        guessed: Whether neither the user nor a plain name chose it.
         classes: The values found, rising.
         gaps: Whether some label was null, NaN, or had no column set.
         complete: Whether the classes come from all the rows.
@@ -127,7 +127,8 @@ def named_label(columns: Sequence[Profile], collections: Sequence[Collection]) -
                 yield _one_hot(hot, collections)
                 for label in (_single(column, collections) for column in plain + hot):
                     if label and label.form != "numbers" and 1 < len(label.classes) <= FEW_CLASSES:
-                        yield replace(label, guessed=doubtful)
+                        # `target_name` has the word, but may well name something else.
+                        yield replace(label, guessed=doubtful or label.columns[0] not in plain)
 
     return next(filter(None, candidates()), None)
 
@@ -138,7 +139,7 @@ def guessed_label(columns: Sequence[Profile], collections: Sequence[Collection])
         column
         for column in columns
         if column.sizes is None and not column.problem and len(column.distinct) > 1
-        if not is_id(column.name) and not has(column.name, names.BOOKKEEPING)
+        if not is_id(column.name) and not names.is_bookkeeping(column.name)
         if not any(np.array_equal(column.values, collection.sizes) for collection in collections)
     ]
     families: dict[str, list[Profile]] = {}

@@ -14,10 +14,9 @@ def _set(text: str) -> frozenset[str]:
 
 LABEL = _set("label labels target targets class classes role")
 LABEL_LIKE = _set("signal sig background bkg flavour flavor category species process")
-TRUTH = _set("truth true mc gen genpart genjet sim aux lhe injection parton matched match")
+TRUTH = _set("truth true mc gen genpart genjet sim lhe injection parton matched match")
 IDS = _set("id ids idx index no nr num number uid uuid key entry run subrun lumi luminosity seed")
 EVENT = _set("event events evt ev session graph sequence clip")
-BOOKKEEPING = _set("weight weights wgt split fold")
 
 
 def words(name: str) -> list[str]:
@@ -38,6 +37,13 @@ def is_id(name: str) -> bool:
     last = "".join([word for word in words(name) if word not in ("list", "level", "0")][-1:])
     return last in IDS | EVENT or name.lower().endswith(
         ("eventid", "evtid", "eventnumber", "luminosityblock")
+    )
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether the name is like `genWeight`, `eventweight` or `fold`."""
+    return any(
+        word.endswith(("weight", "weights", "wgt")) or word in ("split", "fold") for word in words(name)
     )
 
 

@@ -1,5 +1,6 @@
 """The sampled values of one column."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -23,6 +24,8 @@ class Profile:
         sizes: The length of each event's list; `None` for a column of plain values.
         inner: The lengths seen at each deeper list level.
         problem: Why a data module cannot read the column.
+        inner_sizes: The length of each list at the second level.
+        asked: The parts of the name that `--columns` spelt out.
     """
 
     leaf: Leaf
@@ -33,6 +36,8 @@ class Profile:
     null_lists: int = 0
     null_inner_lists: int = 0
     problem: str | None = None
+    inner_sizes: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    asked: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -41,6 +46,20 @@ class Profile:
     @property
     def kind(self) -> str:
         return self.leaf.kind
+
+    @property
+    def ragged(self) -> bool:
+        """Whether a list inside the outermost one varies in length."""
+        return any(len(sizes) > 1 for sizes in self.inner)
+
+    @property
+    def rectangular(self) -> bool:
+        """Whether `values` has equally many values for every node."""
+        if self.sizes is None or self.ragged:
+            return False
+        return (
+            len(self.values) == int(self.sizes.sum()) * math.prod(max(n, default=0) for n in self.inner) > 0
+        )
 
     @cached_property
     def good(self) -> Array:
@@ -105,6 +124,8 @@ def profile_of(array: Any, leaf: Leaf, common: Leaf) -> Profile:
         null_lists=sum(int(null.sum()) for null in absent[:1]),
         null_inner_lists=sum(int(null.sum()) for null in absent[1:]),
     )
+    if len(lengths) > 1 and leaf.tensor is None:
+        profile.inner_sizes = lengths[1]
     try:
         column = flat_column(flat, leaf, common.kind)
     except Unusable as error:
@@ -115,20 +136,19 @@ def profile_of(array: Any, leaf: Leaf, common: Leaf) -> Profile:
     return profile
 
 
-def joined(pieces: Sequence[Profile]) -> Profile:
-    """The events of all the pieces, in order."""
-    inner = tuple(frozenset().union(*level) for level in zip(*(p.inner for p in pieces), strict=True))
-    problems = [piece.problem for piece in pieces if piece.problem]
-    if any(len(sizes) > 1 for sizes in inner):
-        problems.append("its inner size varies, and only the outermost list may")
-    sizes = [piece.sizes for piece in pieces if piece.sizes is not None]
+def joined(parts: Sequence[Profile]) -> Profile:
+    """The events of all the parts, in order."""
+    inner = tuple(frozenset().union(*level) for level in zip(*(p.inner for p in parts), strict=True))
+    problems = [part.problem for part in parts if part.problem]
+    sizes = [part.sizes for part in parts if part.sizes is not None]
     return Profile(
-        pieces[0].leaf,
-        np.concatenate([piece.values for piece in pieces]),
-        np.concatenate([piece.null for piece in pieces]),
+        parts[0].leaf,
+        np.concatenate([part.values for part in parts]),
+        np.concatenate([part.null for part in parts]),
         np.concatenate(sizes) if sizes else None,
         inner,
-        sum(piece.null_lists for piece in pieces),
-        sum(piece.null_inner_lists for piece in pieces),
+        sum(part.null_lists for part in parts),
+        sum(part.null_inner_lists for part in parts),
         problems[0] if problems else None,
+        np.concatenate([part.inner_sizes for part in parts]),
     )

@@ -9,11 +9,13 @@ import numpy as np
 import yaml  # type: ignore[import-untyped, unused-ignore]
 
 from jaggraph._commands.inspect.collection import Collection
-from jaggraph._commands.inspect.features import Features, choose_features, coordinates, main_collection
+from jaggraph._commands.inspect.expressions import coordinates, first_number
+from jaggraph._commands.inspect.features import Features
 from jaggraph._commands.inspect.findings import Findings
 from jaggraph._commands.inspect.hazards import Hazard, percent
+from jaggraph._commands.inspect.inputs import Inputs, choose_inputs
 from jaggraph._commands.inspect.labels import Label
-from jaggraph._commands.inspect.names import TRUTH, counted, has, printable, reference
+from jaggraph._commands.inspect.names import counted, printable
 from jaggraph._commands.inspect.profile import Profile
 from jaggraph._commands.inspect.splits import find_groups, find_splits, shortest_source
 from jaggraph._errors import DataError
@@ -48,15 +50,13 @@ def starter_config(findings: Findings, hazards: Sequence[Hazard], limit: int | N
         sources[split] = {name: shortest_source(files, given) for name, files in classes.items()}
     label = None if groups else label
 
-    nodes = main_collection(findings.collections, label)
-    node_features = choose_features(nodes.columns, label, nodes) if nodes else Features()
-    static = choose_features(findings.event_columns, label, nodes)
-    wary = label and (label.nodes or label.guessed or has(label.columns[0].name, TRUTH))
-    if nodes and wary and static.columns:
-        # Beside such a label, event columns are too often the same truth in another form.
-        static = Features([], {"may be truth": [column.name for column in static.columns], **static.left_out})
-    y, about, doubtful = _target(label, groups is not None, nodes)
-    if not (node_features.columns if nodes else static.columns):
+    inputs = choose_inputs(findings, label, by_name=True)
+    if not inputs.usable:
+        inputs = choose_inputs(findings, label, by_name=False)
+        notes.append("Every feature is named like truth, an id or a weight. Check that none gives y away.")
+    nodes, static = inputs.nodes, inputs.event
+    y, about, doubtful = _target(label, groups is not None, inputs)
+    if not inputs.usable:
         raise DataError("--config: no column is left to use as a feature. Run without --config to see them.")
     notes += [about] if doubtful else []
 
@@ -69,26 +69,31 @@ def starter_config(findings: Findings, hazards: Sequence[Hazard], limit: int | N
     if nodes:
         if limit is None and nodes.percentile(100) > HIGHEST_SIZE:
             limit = HIGHEST_SIZE
-        settings, edges, comments = _nodes(nodes, node_features, limit)
-        if label and label.nodes:
+        (settings, comments), (edges, edge_comments) = _nodes(inputs, nodes, limit), _edges(inputs, nodes)
+        if label and inputs.label_is_per_edge:
+            edges["extra"], edges["cut"] = {"edge_label": event.pop("y")}, label.test if label.gaps else None
+            edge_comments.insert(0, about)
+        elif label and label.nodes:
             settings["extra"] = {"y": event.pop("y")}
             if label.gaps and label.form == "numbers":
-                settings["cut"] = label.test
+                settings["cut"] = " and ".join(filter(None, [inputs.mask, label.test]))
             elif label.gaps:
                 # To cut these nodes would change the model's input by what only the label knows.
                 settings["extra"], about = {"y": f"fill({y}, -1)"}, f"{about} -1 marks a node with none."
             comments.insert(0, about)
-        entries += [("nodes", settings, [*comments, *_left_out(node_features)]), ("edges", edges, ())]
+        entries += [("nodes", settings, comments), ("edges", edges, edge_comments)]
     entries.append(("event", event, [*([about] if "y" in event else []), *_left_out(static)]))
-    entries += [("pad", None, ()), _missing(node_features.columns + static.columns), ("reweight", None, ())]
+    entries += [
+        ("pad", None, ()),
+        _missing(inputs.node.columns + inputs.edge.columns + static.columns),
+        ("reweight", None, ()),
+    ]
     entries.append(("batch_size", _batch_size(findings, splits["train"], nodes, limit), ()))
     entries += [(key, value, ()) for key, value in _DEFAULTS.items()]
     return "\n".join(_lines(entries)), notes
 
 
-def _target(
-    label: Label | None, grouped: bool, nodes: Collection | None
-) -> tuple[str | list[str], str, bool]:
+def _target(label: Label | None, grouped: bool, inputs: Inputs) -> tuple[str | list[str], str, bool]:
     """The expression for `y`, a sentence about it, and whether it is in doubt."""
     choose = "Choose another with --label COLUMN."
     if grouped:
@@ -102,10 +107,14 @@ def _target(
         if label.guessed:
             guess = f'y is a guess: "{label.columns[0].name}", as {task}. {choose}'
             return label.expression, guess, True
+        if inputs.label_is_per_edge:
+            return label.expression, f"edge_label is the label: {task}.", False
         return label.expression, f"y is the label, per {'node' if label.nodes else 'event'}: {task}.", False
-    if nodes is None:
+    if inputs.nodes is None:
         raise DataError("--config: found no label and no list to take nodes from. Name a label with --label.")
-    size = f"log1p(count({_first_number(nodes.columns)}))"
+    size = (
+        f"log1p(sum({inputs.mask}))" if inputs.mask else f"log1p(count({first_number(inputs.nodes.columns)}))"
+    )
     return size, "No column looks like a label, so y is only the event's size. Name one with --label.", True
 
 
@@ -129,43 +138,64 @@ def _events(findings: Findings, files: Sequence[str]) -> int:
     )
 
 
-def _nodes(
-    nodes: Collection, features: Features, limit: int | None
-) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
-    """The settings of the nodes and of their edges, and comments on them."""
-    comments, x, first = [], features.expressions, features.columns[0]
-    pos, period = coordinates(features.columns) or ([], None)
-    if not pos:
+def _nodes(inputs: Inputs, nodes: Collection, limit: int | None) -> tuple[dict[str, Any], list[str]]:
+    """The settings of the nodes, and comments on them."""
+    columns, x = inputs.node.columns, inputs.node.expressions
+    comments = [f"The lists are padded, and {inputs.mask} marks the real nodes."] if inputs.mask else []
+    pos, _ = coordinates(columns) or (None, None)
+    if not pos and not inputs.edges:
         comments.append(
             "No columns are named like coordinates, so neighbours are found in the first features."
         )
-        plain = Features([column for column in features.columns if not column.inner]).expressions
-        pos = plain[:3] or [_first_number(features.columns)]
+        pos = Features([column for column in columns if not column.inner]).expressions[:3] or [
+            first_number(columns)
+        ]
+    if ragged := [column.name for column in columns if column.ragged]:
+        comments.append(
+            f"Each node has a list in {_some(ragged)}, which is summed. explode makes them the nodes."
+        )
     events, dropped = nodes.loss(limit) if limit else (0, 0)
     if events:
         comments.append(
             f"limit truncates {percent(events)} of the events and drops {percent(dropped)} of the nodes."
         )
     settings: dict[str, Any] = {
-        "x": x[0] if len(x) == 1 and first.inner and first.kind == "float" else x,
+        "x": x[0] if len(x) == 1 and columns[0].inner and not ragged and columns[0].kind == "float" else x,
         "pos": pos,
         "extra": {},
-        "cut": None,
+        "cut": inputs.mask,
         "sort_by": None,
         "limit": limit,
         "keep": "first",
         "standardize": True,
     }
+    return settings, [*comments, *_left_out(inputs.node)]
+
+
+def _edges(inputs: Inputs, nodes: Collection) -> tuple[dict[str, Any], list[str]]:
+    """The settings of the edges, and comments on them."""
+    _, period = coordinates(inputs.node.columns) or (None, None)
     k = 16 if nodes.percentile(50) > 32 else 8
-    edges = {"k": k, "radius": None, "loop": False, "undirected": False, "period": period, "attr": []}
-    return settings, edges | {"on_device": False}, comments
-
-
-def _first_number(columns: Sequence[Profile]) -> str:
-    """An expression with one number for each node."""
-    column = next(column for column in columns if not column.problem and len(column.valid))
-    name = reference(column.name) + (f"[:{', 0' * len(column.inner)}]" if column.inner else "")
-    return name if column.kind in ("int", "float") else f"where(isnull({name}), 0, 1)"
+    settings: dict[str, Any] = {
+        "k": k,
+        "radius": None,
+        "loop": False,
+        "undirected": False,
+        "period": period,
+        "attr": [],
+    }
+    settings["on_device"] = False
+    if inputs.edges is None:
+        return settings, []
+    comment = (
+        f"The edges are stored, as pairs of node numbers in {_some([c.name for c in inputs.edges.columns])}."
+    )
+    if inputs.edges.one_way:
+        comment += " They go one way; undirected: true adds their reverses."
+    # Alone, these two names would mean the distance and the difference in `pos`.
+    attr = [f'col("{text}")' if text in ("distance", "delta") else text for text in inputs.edge.expressions]
+    stored = {"k": None, "attr": attr, "index": inputs.edges.index}
+    return settings | stored, [comment, *_left_out(inputs.edge)]
 
 
 def _missing(columns: Sequence[Profile]) -> Entry:

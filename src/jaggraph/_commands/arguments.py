@@ -1,0 +1,9 @@
+"""What the commands' arguments and messages have in common."""
+
+from collections.abc import Container, Iterable
+
+
+def separated(texts: Iterable[str], columns: Container[str]) -> list[str]:
+    """The names in some arguments, once each. Commas separate them, except in the name of a column."""
+    names = (name for text in texts for name in ([text] if text in columns else text.split(",")))
+    return list(dict.fromkeys(filter(None, names)))

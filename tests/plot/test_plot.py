@@ -1,3 +1,4 @@
+import awkward as ak
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -58,6 +59,8 @@ def test_bad_arguments_are_named():
         "pos has 2 columns": lambda: plot.event(batch, axes=(0, 2)),
         'no node tensor "yy"': lambda: plot.event(batch, 1, color="yy"),
         "Pass channels_first": lambda: plot.event(to_padded(as_awkward(EVENTS), NODES, pad={"length": 2})),
+        'no edge tensor "y"': lambda: plot.event(batch, edge_color="y"),
+        'needs the event tensor "weight"': lambda: plot.features(data, weighted=True),
         'no tensor "z"': lambda: plot.features(data, by="z"),
         "one integer or boolean": lambda: plot.features(data, by="pos"),
         'no collection "jet"': lambda: plot.sizes(data, collection="jet"),
@@ -109,3 +112,39 @@ def test_sizes_are_counted_before_the_limit_which_is_marked(tmp_path, more):
     ax = plot.sizes(sized_module(train=path, cut="id < 4", **more)).axes[0]
     assert np.flatnonzero(ax.patches[0].get_data().values).tolist() == [0, 4, 6, 10]
     assert ax.lines[0].get_label() == "limit 4: cuts 50.0% of events short, loses 40.0% of nodes"
+
+
+@pytest.mark.parametrize("ids", [[0, 1, 3, 2], [0, -(2**55), 3, 2], range(300)], ids=["close", "far", "many"])
+def test_large_ids_each_get_a_colour_and_label_the_colour_bar(ids):
+    ids = [2**55 + each for each in ids]
+    batch = to_graphs(ak.Array({"id": [ids * 2]}), {"pos": ["id % 7", "id % 5"], "extra": {"id": "id"}})
+    figure = plot.event(batch, color="id")
+    figure.canvas.draw()
+    colors = [tuple(each) for each in figure.axes[0].collections[0].get_facecolors()]
+    assert colors[: len(ids)] == colors[len(ids) :] and len(set(colors)) == len(ids)
+    labels = [int(text.get_text()) for text in figure.axes[1].get_yticklabels()]
+    assert set(labels) <= set(ids) and (labels[0], labels[-1]) == (min(ids), max(ids))
+
+
+@pytest.mark.parametrize("pad", [None, {}])
+@pytest.mark.parametrize("named", [False, True])
+def test_edges_are_coloured_by_a_tensor_and_axes_named_by_their_expressions(pad, named):
+    nodes = {"pos": ["u", "2 * v", "e"]}
+    edges = {"k": 2, "attr": ["delta"]}
+    data = EventDataModule(
+        val=as_awkward(EVENTS), nodes={"hit": nodes} if named else nodes, edges=edges, pad=pad
+    )
+    for index in range(4):
+        ax = plot.event(data.preview("val"), index, axes=(2, 1), edge_color=("edge_attr", 1), data=data).axes[
+            0
+        ]
+        rises = [source[1] - target[1] for source, target in ax.collections[0].get_segments()]
+        assert ax.collections[0].get_array().tolist() == pytest.approx(rises)
+        assert (ax.get_xlabel(), ax.get_ylabel()) == ("e", "2 * v")
+
+
+def test_features_can_count_each_event_by_its_weight():
+    data = EventDataModule(train=as_awkward(EVENTS), nodes={"x": ["e"]}, event={"weight": "mass - 5"})
+    heights, edges, _ = plot.features(data, weighted=True).axes[0].patches[0].get_data()
+    values, weights = zip(*((e, event["mass"] - 5) for event in EVENTS for e in event["e"]), strict=True)
+    np.testing.assert_allclose(heights, np.histogram(values, edges, weights=weights, density=True)[0])

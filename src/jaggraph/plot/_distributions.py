@@ -32,11 +32,13 @@ def features(
     by: str | None = "y",
     collection: str | None = None,
     bins: int = 40,
+    weighted: bool = False,
 ) -> Figure:
     """A histogram of each column of a node or event `tensor`, as the model gets it, for each class.
 
     `by` names an integer or boolean tensor, of the events or of the same nodes. The first 36 columns and the
-    ten largest classes are drawn, each with an area of 1. `collection` is by default the first.
+    ten largest classes are drawn, each with an area of 1. `collection` is by default the first. With
+    `weighted`, each event counts by its tensor `weight`, as it does in the loss.
     """
     part = data._catalog.split(split)
     name, fitted = _collection(part, collection), data._catalog.fitted(0)
@@ -44,6 +46,8 @@ def features(
     for key in filter(None, (tensor, None if by == "y" else by)):
         if key not in blank:
             raise ValueError(f'there is no tensor "{key}". {did_you_mean(key, blank)}')
+    if weighted and "weight" not in part.extractor.blank.event:
+        raise ValueError('weighted=True needs the event tensor "weight". Set reweight, or add it to event.')
     per_node = tensor not in part.extractor.blank.event
     labels = _tensors(part.extractor.blank, name, per_node).get(by or "")
     if labels is None or labels.dtype.kind == "f" or labels.ndim > 1:
@@ -51,14 +55,19 @@ def features(
             raise ValueError(f'by="{by}" must have one integer or boolean for each row of {tensor}')
         by = None
 
-    def columns(chunk: Chunk) -> tuple[Array, Array]:
-        found = _tensors(part.extractor.extract(chunk, fitted), name, per_node, (tensor, by))
+    def columns(chunk: Chunk) -> tuple[Array, Array, Array]:
+        found = _tensors(part.extractor.extract(chunk, fitted), name, per_node, (tensor, by, "weight"))
         table = found[tensor].reshape(len(found[tensor]), math.prod(found[tensor].shape[1:]))
-        return table[:, :_MOST_PANELS].copy(), found[by] if by else np.zeros(len(table), np.int64)
+        classes = found[by] if by else np.zeros(len(table), np.int64)
+        return (
+            table[:, :_MOST_PANELS].copy(),
+            classes,
+            found["weight"].ravel() if weighted else np.ones(len(table)),
+        )
 
     parts = _sample(part, part.extractor.paths, columns)
     table, classes = (np.concatenate([each[i] for each, _ in parts]) for i in range(2))
-    weights = np.repeat([scale for _, scale in parts], [len(each[0]) for each, _ in parts])
+    weights = np.concatenate([each[2].astype(np.float64) * scale for each, scale in parts])
     present, counts = np.unique(classes, return_counts=True)
     shown = np.sort(present[np.argsort(-counts, kind="stable")[:_MOST_CLASSES]])
     titles = _titles(part, name if per_node else None, tensor)
@@ -75,6 +84,7 @@ def features(
         legend = figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
         plt.setp(legend.get_texts(), parse_math=False)
     notes = [f"{tensor} in {split}"] + ["standardised"] * (tensor == "x" and name in fitted.scales)
+    notes += ["weighted"] * weighted
     notes += [f"{len(panels)} of {len(titles)} columns"] * (len(panels) < len(titles))
     notes += [f"{len(shown)} of {len(present)} classes"] * (len(shown) < len(present))
     figure.suptitle(", ".join(notes), parse_math=False)

@@ -1,23 +1,25 @@
 """Draws one event of a batch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Sequence
 from itertools import cycle
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
-import torch
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection
-from matplotlib.colors import Normalize
+from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
 
+from jaggraph._datamodule import EventDataModule
 from jaggraph._errors import did_you_mean
-from jaggraph._read.column import Array
+from jaggraph.plot._slicing import SOLE, Tables, event_of
 
-_Nodes = dict[str, dict[str, Array]]  # each collection's tensors, as `[n, width]`
-_Edges = list[tuple[str, str, Array]]  # source, target and `[2, E]`
-_SOLE = "nodes"
+Column = str | tuple[str, int]
+_LEVELS = 256  # the colours of a matplotlib colour map
 
 
 def event(
@@ -25,7 +27,9 @@ def event(
     index: int = 0,
     *,
     axes: tuple[int, int] = (0, 1),
-    color: str | tuple[str, int] | None = None,
+    color: Column | None = None,
+    edge_color: Column | None = None,
+    data: EventDataModule | None = None,
     channels_first: bool | None = None,
     ax: Axes | None = None,
 ) -> Figure:
@@ -34,6 +38,8 @@ def event(
     Args:
         axes: The two columns of `pos` to draw, or of `x` if there is no `pos`.
         color: A node tensor to colour by, such as `"y"`, or one of its columns, such as `("x", 0)`.
+        edge_color: The same for the edges, such as `"edge_label"` or scores that were added to the batch.
+        data: The batch's data module. Its expressions then name the axes.
         channels_first: The layout of a dense batch. It is needed only if the shapes do not tell.
         ax: Where to draw. By default, a new figure.
     """
@@ -41,101 +47,107 @@ def event(
     if not -size <= index < size:
         raise ValueError(f"index={index}, but the batch has {size} events")
     index %= size
-    nodes, edges = (
-        _dense(batch, index, channels_first) if isinstance(batch, Mapping) else _graph(batch[index])
-    )
+    nodes, links = event_of(batch, index, channels_first)
     places = {name: found for name, each in nodes.items() if (found := _place(each, axes)) is not None}
     if not places:
         raise ValueError("the batch has no nodes with pos or x to draw")
-    shades = _shades({name: nodes[name] for name in places}, color)
+    links = [each for each in links if each.source in places and each.target in places]
+    node_colors = _Colors("color", "node", color, [nodes[name] for name in places], "viridis")
+    edge_colors = _Colors("edge_color", "edge", edge_color, [each.tensors for each in links], "coolwarm")
     ax = ax or plt.subplots(layout="constrained")[1]
-    for source, target, (first, second) in edges:
-        if source in places and target in places:
-            ends = np.stack([places[source][0][first], places[target][0][second]], axis=1)
-            ax.add_collection(LineCollection(list(ends), colors="0.5", linewidths=0.6, alpha=0.5, zorder=1))
-    norm, coloured = Normalize(), None
-    norm.autoscale(np.ma.masked_invalid(np.concatenate([[np.nan], *shades.values()])))
-    for (name, (points, labels)), marker in zip(places.items(), cycle("o^sDv")):
-        shade: dict[str, Any] = {"c": shades[name], "norm": norm} if name in shades else {}
-        dots = ax.scatter(*points.T, marker=marker, edgecolors="white", linewidths=0.5, label=name, **shade)
-        coloured = dots if shade else coloured
-        ax.set(xlabel=labels[0], ylabel=labels[1])
-    if coloured is not None and color is not None:
-        title = color if isinstance(color, str) else f"{color[0]}[{color[1]}]"
-        ax.figure.colorbar(coloured, ax=ax).set_label(title, parse_math=False)
+    for each, shade in zip(links, edge_colors.shades, strict=True):
+        ends = np.stack([places[each.source][each.pairs[0]], places[each.target][each.pairs[1]]], axis=1)
+        grey: dict[str, Any] = {"colors": "0.5", "linewidths": 0.6, "alpha": 0.5}
+        style = grey if shade is None else {"array": shade, "linewidths": 1.0, **edge_colors.scale}
+        ax.add_collection(LineCollection(list(ends), zorder=1, **style))
+    counts = sum(map(len, places.values())), sum(each.pairs.shape[1] for each in links)
+    area = float(np.clip(4000 / max(counts[0], 1), 3, 36))
+    for (name, points), shade, marker in zip(places.items(), node_colors.shades, cycle("o^sDv")):
+        style = {} if shade is None else {"c": shade, **node_colors.scale}
+        ax.scatter(
+            *points.T, area, marker=marker, edgecolors="white", linewidths=area / 72, label=name, **style
+        )
+    for axis, names in zip((ax.xaxis, ax.yaxis), _axis_names(nodes, places, axes, data), strict=True):
+        axis.set_label_text(" / ".join(dict.fromkeys(names)), parse_math=False)
+    node_colors.add_bar(ax)
+    edge_colors.add_bar(ax)
     if len(places) > 1:
         plt.setp(ax.legend().get_texts(), parse_math=False)
-    counts = sum(len(points) for points, _ in places.values()), sum(each.shape[1] for *_, each in edges)
     ax.set_title(f"entry {int(batch['entry'][index])}: {counts[0]} nodes, {counts[1]} edges")
     figure = ax.get_figure(root=True)
     assert figure is not None
     return figure
 
 
-def _table(tensor: torch.Tensor) -> Array:
-    return tensor.detach().cpu().double().unsqueeze(-1).flatten(1).numpy()
-
-
-def _graph(graph: Any) -> tuple[_Nodes, _Edges]:
-    nodes = {
-        store._key or _SOLE: {
-            name: _table(value)
-            for name, value in store.items()
-            if isinstance(value, torch.Tensor) and len(value) == store.num_nodes
-        }
-        for store in graph.node_stores
-    }
-    stores = [store for store in graph.edge_stores if "edge_index" in store]
-    return nodes, [(*(store._key or [_SOLE] * 3)[::2], store.edge_index.cpu().numpy()) for store in stores]
-
-
-def _dense(batch: Mapping[str, Any], index: int, channels_first: bool | None) -> tuple[_Nodes, _Edges]:
-    stores = {_SOLE: batch} if "mask" in batch else {k: v for k, v in batch.items() if isinstance(v, Mapping)}
-    nodes: _Nodes = {name: {} for name in stores}
-    edges: _Edges = []
-    for name, store in stores.items():
-        length, count = store["mask"].shape[1], int(store["lengths"][index])
-        for key, tensor in store.items():
-            own = tensor[index]
-            if key.startswith("neighbors") and key.removeprefix("neighbors")[1:] in ("", *stores):
-                centres, slots = (own >= 0).nonzero().T
-                pairs = torch.stack([own[centres, slots], centres]).cpu().numpy()
-                edges.append((key.removeprefix("neighbors")[1:] or name, name, pairs))
-            elif own.ndim == 2 and own.shape[1] == length and (channels_first or len(own) != length):
-                nodes[name][key] = _table(own.T[:count])
-            elif (
-                own.shape == (length, length)
-                and channels_first is None
-                and length > 1
-                and key in ("pos", "x")
-            ):
-                raise ValueError(f"{key} is {length} by {length}. Pass channels_first=True or False.")
-            elif own.shape[:1] == (length,):
-                nodes[name][key] = _table(own[:count])
-    return nodes, edges
-
-
-def _place(tensors: dict[str, Array], axes: tuple[int, int]) -> tuple[Array, list[str]] | None:
-    """`[n, 2]` points, and the names of the axes. A single coordinate is drawn against the node's number."""
+def _place(tensors: Tables, axes: tuple[int, int]) -> NDArray[Any] | None:
+    """`[n, 2]` points. A single coordinate is drawn against the node's number."""
     name = next((name for name in ("pos", "x") if name in tensors), None)
     if name is None:
         return None
     table = tensors[name]
     if table.shape[1] == 1:
-        return np.column_stack([table, np.arange(len(table))]), [name, "node"]
+        return np.column_stack([table, np.arange(len(table))])
     if not all(0 <= axis < table.shape[1] for axis in axes):
         raise ValueError(f"axes={axes}, but {name} has {table.shape[1]} columns")
-    return table[:, list(axes)], [f"{name}[{axis}]" for axis in axes]
+    return table[:, list(axes)]
 
 
-def _shades(nodes: _Nodes, color: str | tuple[str, int] | None) -> dict[str, Array]:
-    if color is None:
-        return {}
-    key, column = (color, 0) if isinstance(color, str) else color
-    tables = {name: tensors[key] for name, tensors in nodes.items() if key in tensors}
-    if not tables:
-        known = dict.fromkeys(name for tensors in nodes.values() for name in tensors)
-        raise ValueError(f'color: there is no node tensor "{key}". {did_you_mean(key, known)}')
-    if not all(0 <= column < table.shape[1] for table in tables.values()):
-        raise ValueError(f"color: {key} has no column {column}")
-    return {name: table[:, column] for name, table in tables.items()}
+def _axis_names(
+    nodes: dict[str, Tables], drawn: Iterable[str], axes: tuple[int, int], data: EventDataModule | None
+) -> Iterable[Sequence[str]]:
+    """For each of the two axes, what it shows of each collection."""
+    pairs, given = [], (data.hparams.get("nodes") if data else None) or {}
+    for collection in drawn:
+        settings = given.get(collection, given if collection == SOLE else {})
+        name = "pos" if "pos" in nodes[collection] else "x"
+        width, texts = nodes[collection][name].shape[1], settings.get(name) or name
+        if isinstance(texts, str) or len(texts) != width:
+            whole = texts if isinstance(texts, str) else name
+            texts = [whole] if width == 1 else [f"{whole}[{column}]" for column in range(width)]
+        if name == "x" and settings.get("standardize"):
+            texts = [f"{text}, standardised" for text in texts]
+        pairs.append([texts[0], "node"] if width == 1 else [texts[axis] for axis in axes])
+    return zip(*pairs, strict=True)
+
+
+class _Colors:
+    """One colour scale for the nodes of all collections, or the edges of all relations.
+
+    Attributes:
+        shades: For each of `tables`, the numbers to colour by, or `None` if it lacks the tensor.
+        scale: The `cmap` and `norm` that turn those numbers into colours.
+    """
+
+    def __init__(self, argument: str, kind: str, by: Column | None, tables: list[Tables], cmap: str) -> None:
+        self._title = by if by is None or isinstance(by, str) else f"{by[0]}[{by[1]}]"
+        self.shades: list[NDArray[Any] | None] = [None] * len(tables)
+        self.scale: dict[str, Any] = {"cmap": cmap, "norm": Normalize()}
+        self._ids: NDArray[Any] | None = None
+        if by is None:
+            return
+        key, column = (by, 0) if isinstance(by, str) else by
+        if not (having := [each[key] for each in tables if key in each]):
+            known = dict.fromkeys(name for each in tables for name in each)
+            raise ValueError(f'{argument}: there is no {kind} tensor "{key}". {did_you_mean(key, known)}')
+        if not all(0 <= column < table.shape[1] for table in having):
+            raise ValueError(f"{argument}: {key} has no column {column}")
+        self.shades = [each[key][:, column] if key in each else None for each in tables]
+        values = np.concatenate([table[:, column] for table in having])
+        self._integers = values.dtype.kind == "i"
+        if self._integers and ((values >= _LEVELS // 2) | (values < -_LEVELS // 2)).any():
+            # Large integers that are close would share a colour, so each is coloured by its rank.
+            self._ids, values = np.unique(values, return_inverse=True)
+            self.shades = [None if each is None else self._ids.searchsorted(each) for each in self.shades]
+            rainbow = plt.get_cmap("turbo")(np.linspace(0.05, 0.95, 32))
+            self.scale["cmap"] = LinearSegmentedColormap.from_list("ids", rainbow, max(len(self._ids), 2))
+        self.scale["norm"].autoscale(np.ma.masked_invalid(np.append(values, np.nan)))
+
+    def add_bar(self, ax: Axes) -> None:
+        if self._title is None:
+            return
+        ticks = MaxNLocator(integer=True, min_n_ticks=1) if self._integers else None
+        bar = ax.figure.colorbar(ScalarMappable(**self.scale), ax=ax, ticks=ticks)
+        bar.set_label(self._title, parse_math=False)
+        if self._ids is not None:
+            ranks = np.unique(np.linspace(0, len(self._ids) - 1, 10).round().astype(int))
+            bar.set_ticks(ranks.tolist(), labels=[str(each) for each in self._ids[ranks]])

@@ -195,3 +195,17 @@ def test_credentials_reach_the_file_system_and_nothing_that_is_saved(train, toy,
     assert {"last.ckpt", "config.yaml", "hparams.yaml"} <= {path.name for path in saved}
     assert "hush" not in printed
     assert not [path for path in saved if b"hush" in path.read_bytes() or "hush" in str(path)]
+
+
+def test_paths_may_have_any_letters(train, toy):
+    shutil.copytree(toy, "José/données")
+    for name, column in {"é": "part_px", "è": "part_py"}.items():
+        Path(f"José/{name}.yaml").write_text(OWN.format(train="nowhere").replace("part_deta", column))
+    common = ["data.train=[José/données]", "model=deepsets", *ONE_STEP]
+    train("data=José/é.yaml", *common, folder="día 1")
+    predict = ["stage=predict", "data.predict=José/données/*.parquet", "predictions.path=José/分数.parquet"]
+    train(*predict, "ckpt_path=día 1/checkpoints/last.ckpt")
+    assert len(ak.from_parquet("José/分数.parquet")) == 300
+    train("data=José/é.yaml,José/è.yaml", *common, "hydra.sweep.dir=sweep", "--multirun")
+    swept = [checkpoint(f"sweep/{job}/checkpoints/last.ckpt")["datamodule_hyper_parameters"] for job in "01"]
+    assert [data["nodes"]["x"][1] for data in swept] == ["part_px", "part_py"]

@@ -42,3 +42,12 @@ def test_two_ranks_train_on_a_user_s_file_and_count_each_validation_event_once(t
     assert "Starting with 2 processes" in done.stdout + done.stderr and done.stdout.count("val_auc") == 1
     alone = metrics(train("stage=validate", f"ckpt_path={LAST}", folder="alone"))
     assert metrics(done.stdout) == pytest.approx(alone, abs=2e-4)
+
+
+def test_the_first_run_prints_only_what_a_new_user_needs():
+    short = ["trainer.max_steps=2", "trainer.accelerator=cpu", "trainer.enable_progress_bar=false"]
+    done = subprocess.run([*COMMAND, *short], capture_output=True, text=True, timeout=600, check=True)
+    first_words = [line.split()[0] for line in done.stdout.splitlines()]
+    assert first_words == ["No", "Checkpoints", "val_accuracy:", "val_auc:", "val_loss:", "Checkpoint:"]
+    expected = ("GPU available", "`Trainer.fit` stopped")
+    assert [line for line in done.stderr.splitlines() if not any(text in line for text in expected)] == []

@@ -7,6 +7,7 @@ from typing import Any
 
 import fsspec
 import torch
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
@@ -30,12 +31,29 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         draft.replace(path)
 
 
+class _IfLogged(ModelCheckpoint):
+    """Saves nothing for a model that does not log the monitored metric, where Lightning would fail."""
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.monitor in trainer.callback_metrics:
+            super().on_validation_end(trainer, pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.monitor in trainer.callback_metrics:
+            super().on_train_epoch_end(trainer, pl_module)
+
+    @property
+    def state_key(self) -> str:
+        """That of the plain callback, under which earlier checkpoints hold the best loss so far."""
+        return super().state_key.replace(type(self).__qualname__, ModelCheckpoint.__qualname__, 1)
+
+
 def savers(folder: Path, every_n_steps: int | None, *, best: bool) -> list[ModelCheckpoint]:
     """Callbacks that keep `last.ckpt` and, if asked, `best.ckpt`, the one with the lowest validation loss."""
-    kinds: list[dict[str, Any]] = [{"filename": "best", "monitor": "val_loss"}] if best else []
-    kinds += [{"filename": "last", "every_n_train_steps": every_n_steps}] if every_n_steps else []
-    kinds += [{"filename": "last", "save_on_train_epoch_end": True}]
-    return [ModelCheckpoint(folder, enable_version_counter=False, **kind) for kind in kinds]
+    kinds: list[dict[str, Any]] = [{"every_n_train_steps": every_n_steps}] if every_n_steps else []
+    kinds += [{"save_on_train_epoch_end": True}]
+    last = [ModelCheckpoint(folder, "last", enable_version_counter=False, **kind) for kind in kinds]
+    return [_IfLogged(folder, "best", "val_loss", enable_version_counter=False), *last] if best else last
 
 
 def find(given: str | None, folder: Path) -> str | None:
@@ -45,18 +63,24 @@ def find(given: str | None, folder: Path) -> str | None:
     return None if given is None else os.path.expanduser(str(given))
 
 
-def saved_settings(path: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The arguments of the checkpoint's model and of its data module."""
+def read(path: str) -> dict[str, Any]:
+    """A checkpoint that has the settings of a data module. Only plain values and tensors are loaded."""
     try:
         with fsspec.open(path, "rb") as file:
             checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-        model, data = checkpoint["hyper_parameters"], checkpoint["datamodule_hyper_parameters"]
     except (FileNotFoundError, IsADirectoryError):
         raise ValueError(f"ckpt_path: there is no file {path}") from None
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError, OSError):
-        model = data = {}
-    if "network" not in model:
+        checkpoint = None
+    if not isinstance(checkpoint, dict) or "datamodule_hyper_parameters" not in checkpoint:
         raise ValueError(
-            f"ckpt_path: {path} is not a readable checkpoint of an EventModel and its data module"
+            f"ckpt_path: {path} is not a readable checkpoint of a model and its data module. "
+            "It may hold only tensors and plain values."
         )
-    return dict(model), dict(data)
+    return checkpoint
+
+
+def saved_settings(path: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arguments of the checkpoint's model, if it saved them, and of its data module."""
+    checkpoint = read(path)
+    return dict(checkpoint.get("hyper_parameters", {})), dict(checkpoint["datamodule_hyper_parameters"])

@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
-_OVERRIDE = re.compile(r"\+{0,2}(data|(?:data|trainer)\.[^=]+)=(.*)", re.DOTALL)
+_OVERRIDE = re.compile(r"\+{0,2}(data|model|(?:data|model|trainer)\.[^=]+)=(.*)", re.DOTALL)
 _YAML = (".yaml", ".yml")
 
 
@@ -21,26 +21,36 @@ class CommandLine:
 
     arguments: list[str] = field(default_factory=list)
     storage_options: DictConfig = field(default_factory=lambda: OmegaConf.create({}), repr=False)
+    files: dict[str, str] = field(default_factory=dict)  # the config files by the option that stands for each
 
 
 def prepare(arguments: list[str]) -> CommandLine:
     command, typed = CommandLine(), OmegaConf.create({"data": {"storage_options": {}}})
-    for argument in arguments:
+    for argument in map(_quoted, arguments):
         key, text = match.groups() if (match := _OVERRIDE.fullmatch(argument)) else ("", "")
         if key.split(".")[:2] == ["data", "storage_options"]:
             OmegaConf.update(typed, key, _parse(key, text).value())
-        elif key == "data":
-            names = [_store(name, command) for name in text.strip("'\"").split(",")]
-            command.arguments.append(f"data={','.join(names)}")
+        elif key in ("data", "model"):
+            names = [_store(key, name.strip("'\""), command) for name in text.split(",")]
+            command.arguments.append(f"{key}={','.join(names)}")
         elif key:
             # A user's file or a checkpoint may have keys that the composed config lacks.
-            # The data module and the Trainer refuse those that they do not know.
+            # The data module, the model and the Trainer refuse those that they do not know.
             _parse(key, text)
             command.arguments.append(f"++{key}={text}")
         else:
             command.arguments.append(argument)
     command.storage_options.merge_with(typed.data.storage_options or {})
     return command
+
+
+def _quoted(argument: str) -> str:
+    """Puts quotes around values with letters such as é, which Hydra's grammar takes only inside them."""
+    key, equals, text = argument.partition("=")
+    if argument.startswith("-") or re.search(r"""['"{}()\\]""", text):
+        return argument
+    values = re.sub(r"[^\[\],]+", lambda item: item[0] if item[0].isascii() else f"'{item[0].strip()}'", text)
+    return key + equals + values
 
 
 def _parse(key: str, text: str) -> Any:
@@ -54,27 +64,30 @@ def _parse(key: str, text: str) -> Any:
         ) from None
 
 
-def _store(name: str, command: CommandLine) -> str:
-    """The option of the `data` group for `name`, which is registered first if it is the path of a file."""
+def _store(group: str, name: str, command: CommandLine) -> str:
+    """The option of `group` for `name`, which is registered first if it is the path of a file."""
     path = Path(name).expanduser()
     if path.suffix.lower() not in _YAML:
         return name
     if not path.is_file():
         raise ValueError(
-            f"data={name}: there is no such file. A shipped config is named without {path.suffix}."
+            f"{group}={name}: there is no such file. A shipped config is named without {path.suffix}."
         )
     try:
         config = OmegaConf.load(path)
     except yaml.YAMLError as error:
         # The parser's message would quote the line, which may hold a credential.
         line = f" at line {error.problem_mark.line + 1}" if hasattr(error, "problem_mark") else ""
-        raise ValueError(f"data={name}: it is not valid YAML{line}") from None
+        raise ValueError(f"{group}={name}: it is not valid YAML{line}") from None
     if not isinstance(config, DictConfig):
-        raise ValueError(f"data={name}: it must hold the arguments of EventDataModule, by name")
+        raise ValueError(f"{group}={name}: it must hold _target_ and its arguments, by name")
     values: Any = OmegaConf.to_container(config)
-    command.storage_options.merge_with(values.pop("storage_options", None) or {})
-    if values.get("pad", {}) is None:
-        del values["pad"]  # or it would erase the padding that a model asks for
-    option = "file_" + re.sub(r"\W", "_", name)
-    ConfigStore.instance().store(group="data", name=option, node=values)
+    if group == "data":
+        command.storage_options.merge_with(values.pop("storage_options", None) or {})
+        if values.get("pad", {}) is None:
+            del values["pad"]  # or it would erase the padding that a model asks for
+    option = "file_" + re.sub(r"\W", "_", name, flags=re.ASCII)
+    while command.files.setdefault(option, name) != name:  # two files of a sweep may differ only in an accent
+        option += "_"
+    ConfigStore.instance().store(group=group, name=option, node=values)
     return option

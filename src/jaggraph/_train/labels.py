@@ -2,24 +2,37 @@
 
 from typing import Any
 
+import torch
+
 from jaggraph import DataError, EventDataModule
-from jaggraph._train.settings import Settings, collections, is_fraction
+from jaggraph._train.settings import Settings, collections, has_edge_labels, is_fraction
 
 _UNLABELLED = -1
-_KEPT = ("train", "define", "cut", "missing", "storage_options", "transform", "columns", "num_workers")
+_KEPT = (
+    "train",
+    "explode",
+    "define",
+    "cut",
+    "missing",
+    "storage_options",
+    "transform",
+    "columns",
+    "num_workers",
+)
 _RENUMBER = 'Number the classes from 0, with an expression such as "code(abs(pdg_id), [11, 13, 22])"'
 
 
-def count_classes(arguments: Settings) -> int | None:
-    """One more than the largest label in `train` and `val`, or `None` if `y` is not a class label."""
-    target = _target(arguments)
+def count_classes(arguments: Settings, per_edge: bool) -> int | None:
+    """One more than the largest label in `train` and `val`, or `None` if the target is not a class label."""
+    name = "edge_label" if per_edge and has_edge_labels(arguments) else "y"
+    target = _target(arguments) if name == "y" else _edge_target(arguments)
     if target is None:
         return None
     val = arguments.get("val")
     data = EventDataModule(
         **{key: arguments[key] for key in _KEPT if arguments.get(key) is not None} | target,
         val=None if is_fraction(val) else val,
-        batch_size=8192,
+        batch_size=8192 if name == "y" else 1,  # an event may have millions of edges
         shuffle_buffer=0,
     )
     loaders: list[Any] = [data.train_dataloader()]
@@ -27,14 +40,17 @@ def count_classes(arguments: Settings) -> int | None:
     labels: set[int] = set()
     for loader in loaders:
         for batch in loader:
-            if batch["y"].is_floating_point():
+            y = next(store[name] for store in getattr(batch, "stores", [batch]) if name in store)
+            if y.is_floating_point():
                 return None
-            labels.update(batch["y"].long().unique().tolist())
+            if name == "edge_label" and y.dtype == torch.bool:
+                return 2
+            labels.update(y.long().unique().tolist())
             if len(labels) > 100_000:
                 raise DataError(
-                    "y has over 100,000 different values. For regression, make it a float: y * 1.0"
+                    f"{name} has over 100,000 different values. For regression, multiply it by 1.0."
                 )
-    return _classes(sorted(labels))
+    return _classes(name, sorted(labels))
 
 
 def _target(arguments: Settings) -> Settings | None:
@@ -47,8 +63,14 @@ def _target(arguments: Settings) -> Settings | None:
     return None
 
 
-def _classes(labels: list[int]) -> int:
-    shown = "y has the labels " + ", ".join(map(str, labels[:12])) + (", ..." if len(labels) > 12 else "")
+def _edge_target(arguments: Settings) -> Settings:
+    return {key: arguments[key] for key in ("nodes", "edges")}
+
+
+def _classes(name: str, labels: list[int]) -> int:
+    shown = (
+        f"{name} has the labels " + ", ".join(map(str, labels[:12])) + (", ..." if len(labels) > 12 else "")
+    )
     classes = [label for label in labels if label != _UNLABELLED]
     if classes and classes[0] < 0:
         raise DataError(f"{shown}, but the only negative one allowed is -1, for no label. {_RENUMBER}.")

@@ -1,6 +1,5 @@
 """The entry point of `jaggraph-train`."""
 
-import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from jaggraph._errors import needs_extra
+from jaggraph._train.quiet import quiet
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,9 +38,9 @@ def _launch(arguments: list[str]) -> None:
 
         from jaggraph._train.stages import run
 
-        logging.getLogger("lightning").propagate = False  # or Hydra prints each of its lines again
         # Lightning starts the other ranks from sys.argv, and they need what the user typed.
         with (
+            quiet(),
             _arguments(arguments),
             _reported(ValueError, OSError, OmegaConfBaseException, MisconfigurationException),
         ):

@@ -30,8 +30,6 @@ def from_config(config: DictConfig) -> Settings:
     if OmegaConf.is_missing(config.data, "train"):
         raise ValueError("data.train is not set. Add data.train=FILES: a file, folder, glob or URL.")
     settings: Any = OmegaConf.to_container(config.data, resolve=True, throw_on_missing=True)
-    if config.model.network != "edgeconv":
-        settings["edges"] = None
     return _with_one_size(settings, overrides(config, "data"))
 
 
@@ -61,6 +59,17 @@ def collections(settings: Settings) -> Iterator[tuple[str | None, Settings]]:
         yield None, settings["nodes"]
 
 
+def _edge_tensors(settings: Settings) -> list[Settings]:
+    """The `extra` of each relation."""
+    edges = settings.get("edges") or {}
+    relations = [edges, *(each for each in edges.values() if isinstance(each, dict))]
+    return [each["extra"] for each in relations if isinstance(each.get("extra"), dict)]
+
+
+def has_edge_labels(settings: Settings) -> bool:
+    return any(extra.get("edge_label") is not None for extra in _edge_tensors(settings))
+
+
 def without_target(settings: Settings) -> Settings:
     """`settings` for files that may have no labels."""
     settings = deepcopy(settings) | {"reweight": None}
@@ -71,6 +80,8 @@ def without_target(settings: Settings) -> Settings:
     for holder in holders:
         if isinstance(holder, dict):
             holder.pop("y", None)
+    for extra in _edge_tensors(settings):
+        extra.pop("edge_label", None)
     if settings.get("event"):
         settings["event"].pop("weight", None)
     return settings

@@ -1,5 +1,6 @@
 """Runs one stage: fit, validate, test or predict."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from jaggraph import EventDataModule, PredictionWriter
 from jaggraph._spec.secrets import without_secrets
-from jaggraph._train import building, checkpoints
+from jaggraph._train import building, checkpoints, modules
+from jaggraph._train.targets import check_keys, factory
 from jaggraph.models import EventModel
 
 _STAGES = ("fit", "validate", "test", "predict")
@@ -21,7 +23,7 @@ _STAGES = ("fit", "validate", "test", "predict")
 def run(config: DictConfig, storage_options: DictConfig) -> None:
     if config.stage not in _STAGES:
         raise ValueError(f'stage must be one of {", ".join(_STAGES)}, not "{config.stage}"')
-    building.check_keys("trainer", config.trainer, Trainer)
+    check_keys("trainer", config.trainer, Trainer)
     folder = Path(HydraConfig.get().runtime.output_dir)
     path = checkpoints.find(config.ckpt_path, folder / "checkpoints")
     if path is None and config.stage != "fit":
@@ -33,7 +35,7 @@ def run(config: DictConfig, storage_options: DictConfig) -> None:
     if config.stage == "fit":
         _fit(config, folder, model, data, path)
     elif config.stage == "predict":
-        _predict(config, folder, model, data)
+        _predict(config, folder, model, data, storage_options)
     else:
         trainer = _trainer(config, folder, [])
         getattr(trainer, config.stage)(model, datamodule=data, verbose=False)
@@ -51,9 +53,10 @@ class _Validated(Callback):
 
 
 def _fit(
-    config: DictConfig, folder: Path, model: EventModel, data: EventDataModule, path: str | None
+    config: DictConfig, folder: Path, model: LightningModule, data: EventDataModule, path: str | None
 ) -> None:
     validates = data.hparams.get("val") is not None and config.trainer.get("limit_val_batches") != 0
+    validates &= type(model).validation_step is not LightningModule.validation_step
     best = validates and not data.hparams.get("separate_groups")
     validated = _Validated()
     savers = checkpoints.savers(folder / "checkpoints", config.checkpoint_every_n_steps, best=best)
@@ -72,27 +75,52 @@ def _fit(
         print(f"Checkpoint: {last}")
 
 
-def _predict(config: DictConfig, folder: Path, model: EventModel, data: EventDataModule) -> None:
-    options: Any = OmegaConf.to_container(config.predictions, resolve=True)
-    path = options["path"] or str(folder / "predictions.parquet")
-    per_node = options["per_node"]
-    if per_node is None:
-        names = ["prediction"] if model.hparams["regression"] else ["scores", "prediction"]
-        collection = model.hparams["per_node"]
-        per_node = (
-            dict.fromkeys(names, collection) if isinstance(collection, str) else names if collection else []
+def _predict(
+    config: DictConfig,
+    folder: Path,
+    model: LightningModule,
+    data: EventDataModule,
+    storage_options: DictConfig,
+) -> None:
+    given: Any = OmegaConf.to_container(config.predictions, resolve=True)
+    defaults = {"path": str(folder / "predictions.parquet"), **_listed_outputs(model, data)}
+    options = defaults | {key: value for key, value in given.items() if value is not None}
+    check_keys("predictions", options, PredictionWriter)
+    path = str(options["path"])
+    if _same_store(path, data.hparams["predict"]):
+        options["storage_options"] = building.merged_storage_options(
+            config.data.get("storage_options"), storage_options
         )
-    writer = PredictionWriter(
-        path, per_node=per_node, columns=options["columns"] or (), overwrite=options["overwrite"]
-    )
+    writer = PredictionWriter(**options)
     trainer = _trainer(config, folder, [writer])
     trainer.predict(model, datamodule=data, return_predictions=False)
     if trainer.is_global_zero:
-        print(f"Predictions: {path}")
+        print(f"Predictions: {without_secrets(path)}")
+
+
+def _listed_outputs(model: LightningModule, data: EventDataModule) -> dict[str, Any]:
+    """The writer's `per_node` or `per_edge`: all outputs of a reference model that has such a target."""
+    if not isinstance(model, EventModel):
+        return {}
+    names = ["prediction"] if model.hparams["regression"] else ["scores", "prediction"]
+    if collection := model.hparams["per_node"]:
+        return {"per_node": names if collection is True else dict.fromkeys(names, collection)}
+    if collection := model.hparams["per_edge"]:
+        if collection is True:
+            return {"per_edge": names}
+        relations = data._catalog.recipe.relations
+        relation = next(each.name for each in relations if each.source == each.target == collection)
+        return {"per_edge": dict.fromkeys(names, relation)}
+    return {}
+
+
+def _same_store(path: str, sources: Any) -> bool:
+    """Whether `data.storage_options` are meant for `path` too: no input has another protocol."""
+    return set(re.findall(r"(\w+)://", str(sources))) <= set(re.findall(r"(\w+)://", path))
 
 
 def _trainer(config: DictConfig, folder: Path, callbacks: list[Callback], **fixed: Any) -> Trainer:
-    make = building.factory(config.trainer, "trainer")
+    make = factory(config.trainer, "trainer")
     defaults = {
         "default_root_dir": folder,
         "logger": CSVLogger(folder, name="logs") if config.stage != "predict" else False,
@@ -114,11 +142,12 @@ def _listed(value: Any) -> list[Any]:
     return [] if value is None else value if isinstance(value, list) else [value]
 
 
-def _save_config(config: DictConfig, folder: Path, model: EventModel, data: EventDataModule) -> None:
+def _save_config(config: DictConfig, folder: Path, model: LightningModule, data: EventDataModule) -> None:
     """Records the settings in force. Those of the data are the checkpoint's, which hold no credentials."""
     record: Any = OmegaConf.to_container(config)
-    record |= {"model": dict(model.hparams), "data": {"_target_": config.data._target_, **data.hparams}}
-    (folder / "config.yaml").write_text(without_secrets(OmegaConf.to_yaml(record)))
+    arguments = model.hparams if isinstance(model, EventModel) else modules.model_settings(config)
+    record |= {"model": dict(arguments), "data": {"_target_": config.data._target_, **data.hparams}}
+    (folder / "config.yaml").write_text(without_secrets(OmegaConf.to_yaml(record)), encoding="utf-8")
 
 
 def _report(trainer: Trainer, metrics: Mapping[str, Any]) -> None:

@@ -55,7 +55,7 @@ hydra:
   help:
     app_name: jaggraph-train
     header: |
-      jaggraph-train: trains a reference model on Parquet events.
+      jaggraph-train: trains a model on events.
 
         jaggraph-train                                      toy jets
         jaggraph-train data=my.yaml model=transformer       your own data config

@@ -1,0 +1,37 @@
+"""Models that a user might bring."""
+
+import torch
+from lightning.pytorch import LightningModule
+
+
+class Linear(LightningModule):
+    """Saves no hyperparameters, and has no validation."""
+
+    def __init__(self, features, lr=0.125):
+        super().__init__()
+        self.layer, self.lr = torch.nn.Linear(features, 1), lr
+
+    def training_step(self, batch, index):
+        assert "edge_index" in batch
+        return self.layer(batch.x).square().mean()
+
+    def predict_step(self, batch, index):
+        return {"bias": self.layer.bias.expand(len(batch))}
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), self.lr)
+
+
+class Validated(Linear):
+    """Logs no `val_loss`."""
+
+    def __init__(self, features):
+        super().__init__(features)
+        self.save_hyperparameters()
+
+    def validation_step(self, batch, index):
+        self.log("val_bias", self.layer.bias[0], batch_size=1)
+
+
+def for_data(data):
+    return Linear(data.num_features)

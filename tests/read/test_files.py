@@ -134,8 +134,8 @@ def test_a_source_that_matches_nothing_is_an_error_even_beside_others(tmp_path, 
 
 
 def test_the_error_names_the_kinds_of_file_that_were_looked_for(tmp_path):
-    with pytest.raises(DataError, match="no Parquet or ROOT file matches"):
-        find_files([str(tmp_path)], "SOURCE", suffixes=(*PARQUET_SUFFIXES, ".root"))
+    with pytest.raises(DataError, match=r"no Parquet file matches .* ROOT, Arrow, HDF5 or CSV file"):
+        find_files([str(tmp_path)], "SOURCE", suffixes=(*PARQUET_SUFFIXES, ".csv"))
 
 
 def test_a_file_named_twice_is_an_error(tmp_path, numbered):
@@ -148,7 +148,6 @@ DAMAGE = {
     "is cut short: it has no": lambda data: b"",
     "is not a Parquet file": lambda data: b"n\n1\n2\n3\n4\n5\n6\n",
     "is encrypted": lambda data: data.replace(b"PAR1", b"PARE"),
-    "is a ROOT file. Convert it first: jaggraph convert": lambda data: b"root" + bytes(99),
     "cannot be read": lambda data: data[:-200] + b"\xff" * 192 + data[-8:],
 }
 
@@ -159,13 +158,6 @@ def test_one_bad_file_among_many_is_named_before_training(tmp_path, numbered, ca
     bad.write_bytes(DAMAGE[cause](bad.read_bytes()))
     with pytest.raises(DataError, match=f"13.parquet {cause}"):
         EventDataModule(train=tmp_path, event={"n": "n"}).setup("fit")
-
-
-@pytest.mark.parametrize("suffix", ["root", "ROOT"])
-def test_a_folder_of_root_files_says_how_to_convert_them(tmp_path, suffix):
-    (tmp_path / f"a.{suffix}").write_bytes(b"root" + bytes(99))
-    with pytest.raises(DataError, match=rf"jaggraph convert .*a\.{suffix}"):
-        events(tmp_path, "n")
 
 
 def test_a_column_missing_from_one_file_names_that_file(tmp_path):

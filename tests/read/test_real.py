@@ -101,12 +101,6 @@ def test_files_with_no_rows_add_nothing_to_a_split(real):
         nodes(paths[2], "Jet_pt")
 
 
-@pytest.mark.parametrize("name", ["nano_dy.root", "nano_dy_rntuple.root"])
-def test_root_files_say_how_to_convert_them(real, name):
-    with pytest.raises(DataError, match=f"jaggraph convert .*{name}"):
-        nodes(real / "physics" / name, "Jet_pt")
-
-
 def test_a_hit_table_says_how_to_convert_it(real):
     with pytest.raises(DataError, match=r"jaggraph convert .* --group-by"):
         nodes(real / "hits/total", ["t"])

@@ -14,7 +14,8 @@ import pyarrow as pa
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._read.arrow import descend
 from jaggraph._read.column import Array, offsets_of
-from jaggraph._read.files import find_files
+from jaggraph._read.file_reader import FileReader
+from jaggraph._read.files import find_files, refuse_repeats
 from jaggraph._read.formats import open_file
 from jaggraph._read.hive import folder_leaves, folder_value
 from jaggraph._read.reader import Reader, decoded_bytes
@@ -46,16 +47,27 @@ class Dataset:
         groups: Mapping[str | None, Sequence[Any]],
         wanted: Collection[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        *,
+        overlap: bool = False,
+        array_name: str | None = None,
     ) -> None:
+        """`argument` names the dataset in errors, and `array_name` an array in it.
+
+        With `overlap`, named groups may share files, as those that are evaluated apart can.
+        """
         self.argument, self.names = argument, list(groups)
         self.readers: list[Reader] = []
         file_groups = []
         for number, (name, items) in enumerate(groups.items()):
+            label = argument if name is None else f"{argument}.{name}"
             readers = _open(
-                argument if name is None else f"{argument}.{name}", items, wanted, storage_options
+                label, items, wanted, storage_options, array_name or f"the array given as {label}"
             )
+            _refuse_repeats(label, readers)
             self.readers += readers
             file_groups += [number] * len(readers)
+        if not overlap:
+            _refuse_repeats(argument, self.readers)
         rows = np.concatenate([reader.rows for reader in self.readers])
         self._held = rows > 0
         self.rows = rows[self._held]
@@ -91,11 +103,18 @@ class Dataset:
         structs = {leaf.path[:depth] for leaf in leaves for depth in range(1, len(leaf.path))}
         return [leaf for leaf in leaves if leaf.kind != "null" or leaf.path not in structs]
 
+    def unreadable(self) -> dict[str, str]:
+        """The columns that some file has but that cannot be read, each with the reason."""
+        schemas = dict.fromkeys(reader.schema for reader in self._typed)
+        return {name: reason for schema in schemas for name, reason in schema.unreadable.items()}
+
     def under(self, name: str) -> list[Path]:
         """The leaf `name`, or all the leaves of the struct `name`."""
         paths = [leaf.path for leaf in self.leaves() if leaf.within(name)] or [(name,)]
         for path in paths:
             self.common(path)
+        for reader in self._typed:
+            reader.schema.refuse_unreadable(name, reader.name)
         return paths
 
     def locate(self, reader: Reader, path: Path) -> Leaf | None:
@@ -118,12 +137,15 @@ class Dataset:
         for reader in self._typed:
             alike.setdefault((reader.schema, name in reader.partitions), reader)
         found = [(reader, self.locate(reader, path)) for reader in alike.values()]
+        lacking = [reader for reader, leaf in found if not leaf]
+        for reader in lacking:
+            reader.schema.refuse_unreadable(name, reader.name)
         having = [(reader, leaf) for reader, leaf in found if leaf]
         if not having:
             raise NoColumn(f'no column "{name}" in {self._typed[0].name}. {self._suggest(name)}')
-        for reader in (reader for reader, leaf in found if not leaf):
+        if lacking:
             raise DataError(
-                f'the column "{name}" is missing from {reader.name}, though {having[0][0].name} has it. '
+                f'the column "{name}" is missing from {lacking[0].name}, though {having[0][0].name} has it. '
                 "Add it, or leave that file out."
             )
         first, common = having[0]
@@ -211,8 +233,16 @@ class Dataset:
         return [*levels, self.group]
 
 
+def _refuse_repeats(argument: str, readers: list[Reader]) -> None:
+    refuse_repeats(argument, ((each.file, each.tree) for each in readers if isinstance(each, FileReader)))
+
+
 def _open(
-    argument: str, items: Sequence[Any], wanted: Collection[str] | None, options: Mapping[str, Any] | None
+    argument: str,
+    items: Sequence[Any],
+    wanted: Collection[str] | None,
+    options: Mapping[str, Any] | None,
+    array_name: str,
 ) -> list[Reader]:
     if not items:
         raise DataError(
@@ -222,7 +252,7 @@ def _open(
         # Imported here, so that the commands do not wait for awkward.
         from jaggraph._read.memory import MemoryReader
 
-        return [MemoryReader(events, f"the array given as {argument}", wanted) for events in items]
+        return [MemoryReader(events, array_name, wanted) for events in items]
     files = find_files(items, argument, options)
     threads = 0 if all(file.local for file in files) else 16
     try:

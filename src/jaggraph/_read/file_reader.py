@@ -6,9 +6,12 @@ from contextlib import closing, contextmanager
 from threading import Event
 from typing import Any
 
+import pyarrow as pa
+
 from jaggraph._errors import DataError
 from jaggraph._read.column import Array
 from jaggraph._read.file import File
+from jaggraph._read.remote import NoRanges
 from jaggraph._read.schema import Leaf, Schema
 
 Batches = Generator[Any, None, None]
@@ -34,7 +37,7 @@ class FileReader(ABC):
     def __init__(self, file: File, wanted: Collection[str] | None) -> None:
         self.file, self.name = file, file.name
         self.partitions: Mapping[str, str | None] = file.partitions()
-        with self._errors():
+        with naming(self.file):
             # A server may describe a file differently in a listing and when it is asked about that file.
             self._stamp = (file if file.local else file.refreshed()).stamp
             self._fingerprint = self._digest(file)
@@ -53,7 +56,7 @@ class FileReader(ABC):
 
     def stored_schema(self) -> Any:
         """The Arrow schema of the readable columns as the writer meant them, with the file's metadata."""
-        return self.schema.stored or self.schema.actual
+        return self.schema.actual if self.schema.stored is None else self.schema.stored
 
     @abstractmethod
     def _describe(self, wanted: frozenset[str] | None) -> None:
@@ -66,7 +69,9 @@ class FileReader(ABC):
 
     def _read_stored(self, group: int, names: Sequence[str], rows: int) -> Batches:
         leaves = [leaf for leaf in self.schema.leaves if leaf.path[0] in names]
-        return self._read(group, leaves, rows, None, True)
+        for batch in self._read(group, leaves, rows, None, True):
+            schema = pa.schema([self.schema.actual.field(name) for name in batch.schema.names])
+            yield pa.RecordBatch.from_arrays(batch.columns, schema=schema)
 
     def _digest(self, file: File) -> str:
         """Identifies the contents of `file` without reading all of it."""
@@ -74,7 +79,7 @@ class FileReader(ABC):
 
     def _checked(self, group: int, batches: Batches, stop: Event | None) -> Iterator[Any]:
         seen, total = 0, int(self.rows[group])
-        with self._errors(), closing(batches):
+        with naming(self.file), closing(batches):
             if self.file.local:
                 self._check_unchanged(stop)
             try:
@@ -101,15 +106,19 @@ class FileReader(ABC):
             raise DataError(f"{self.name} has changed since it was opened. Create the data module again.")
         self._stamp = now.stamp
 
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (DataError, MemoryError):
-            raise
-        except Exception as error:  # Decoders raise nearly any type on a damaged file.
-            text = " ".join([str(error) or repr(error), *getattr(error, "__notes__", [])])
-            reason = " ".join(self.file.scrub(text).split()).rstrip(".")
-            raise DataError(
-                f"{self.name} cannot be read: {reason}. Check that it is whole and reachable."
-            ) from None
+
+@contextmanager
+def naming(file: File) -> Iterator[None]:
+    """Turns any failure to read `file` into a `DataError` that names it and holds no credentials."""
+    try:
+        yield
+    except (DataError, MemoryError):
+        raise
+    except Exception as error:  # Decoders raise nearly any type on a damaged file.
+        text = " ".join([str(error) or repr(error), *getattr(error, "__notes__", [])])
+        reason = " ".join(file.scrub(text).split()).rstrip(".")
+        # These two are about the way to the file, and say what to do themselves.
+        advice = (
+            "" if isinstance(error, PermissionError | NoRanges) else " Check that it is whole and reachable."
+        )
+        raise DataError(f"{file.name} cannot be read: {reason}.{advice}") from None

@@ -1,5 +1,6 @@
 """Finds the files that a source names."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,11 +15,14 @@ from fsspec.implementations.local import LocalFileSystem
 from jaggraph._errors import DataError
 from jaggraph._read.file import File as File
 from jaggraph._read.file import describe
+from jaggraph._read.formats import SUFFIXES, format_by_name, format_by_start
 from jaggraph._read.remote import patiently
 from jaggraph._spec.secrets import without_secrets
 
-PARQUET_SUFFIXES = (".parquet", ".parq", ".pq", ".pqt")
-_TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
+PARQUET_SUFFIXES = SUFFIXES["Parquet"]
+_TABLE_LOGS = {"_delta_log": "a Delta Lake", ".hoodie": "a Hudi"}
+_ICEBERG_LOG = re.compile(r"/metadata/[^/]*\.metadata\.json(\.gz)?$")
+_TREE = re.compile(r"(.+\.root(?:\.\d+)?(?:\?[^:]*)?):([^:]+)", re.IGNORECASE)
 
 
 def find_files(
@@ -29,29 +33,49 @@ def find_files(
 ) -> list[File]:
     """The files of each file, folder, glob or URL in turn; a folder or glob is sorted by path.
 
-    Folders and globs yield the files that end in one of `suffixes` or begin as Parquet does, and pass
-    over names that start with `_` or `.`. `argument` names the source in errors.
+    A folder or glob gives the files that end in one of `suffixes` or begin as Parquet does. If it has none,
+    it gives those of the one other format that it has. Names that start with `_` or `.` are passed over.
+    `argument` names the source in errors.
     """
-    files: dict[tuple[str, Any], File] = {}
+    files: list[File] = []
     for source in sources:
         try:
-            found = _expand(source, dict(storage_options or {}), suffixes)
+            found = _with_trees(source, dict(storage_options or {}), suffixes)
         except (ImportError, OSError, ValueError) as error:
             message = without_secrets(f'{argument}: cannot list "{source}": {error}', storage_options)
             raise DataError(message) from None
         if not found:
-            others = {suffix.split(".")[1].upper() for suffix in suffixes if suffix not in PARQUET_SUFFIXES}
-            kinds = " or ".join(["Parquet", *sorted(others)])
+            known = {suffix for each in SUFFIXES.values() for suffix in each}
+            others = {suffix.split(".")[1].upper() for suffix in suffixes if suffix not in known}
+            _, *kinds, last = *SUFFIXES, *sorted(others)
             raise DataError(
-                f'{argument}: no {kinds} file matches "{without_secrets(source)}". '
+                f'{argument}: no Parquet file matches "{without_secrets(source)}", nor any '
+                f"{', '.join(kinds)} or {last} file. "
                 f"Check the path; a relative one starts from {os.getcwd()}."
             )
-        for file in found:
-            if files.setdefault(file.place, file) is not file:
-                raise DataError(
-                    f"{argument}: {file.name} is named twice, which would repeat its events. Name it once."
-                )
-    return [replace(file, storage_options=storage_options) for file in files.values()]
+        files += [replace(file, storage_options=storage_options) for file in found]
+    refuse_repeats(argument, ((file, file.tree) for file in files))
+    return files
+
+
+def refuse_repeats(argument: str, files: Iterable[tuple[File, str | None]]) -> None:
+    """Raises if a file comes twice with the same tree, under any name."""
+    seen = set()
+    for file, tree in files:
+        if (key := (file.place, tree)) in seen:
+            raise DataError(
+                f"{argument}: {file.name} is named twice, which would repeat its events. Name it once."
+            )
+        seen.add(key)
+
+
+def _with_trees(source: str, options: dict[str, Any], suffixes: tuple[str, ...]) -> list[File]:
+    """Reads `a.root:Events` as a tree of `a.root`, unless there is no such file."""
+    if match := _TREE.fullmatch(source):
+        path, tree = match.groups()
+        if not os.path.exists(source) and (found := _expand(path, options, suffixes)):
+            return [replace(file, name=f"{file.name}:{tree}", tree=tree) for file in found]
+    return _expand(source, options, suffixes)
 
 
 def _expand(source: str, options: dict[str, Any], suffixes: tuple[str, ...]) -> list[File]:
@@ -67,10 +91,23 @@ def _expand(source: str, options: dict[str, Any], suffixes: tuple[str, ...]) -> 
     listed: dict[str, File] = {}
     for name, info in matches.items():
         listed |= _walk(fs, name, info)
-    files = [listed[name] for name in sorted(listed)]
-    wanted = [file for file in files if file.path.lower().endswith(suffixes) or file.head() == b"PAR1"]
-    # ROOT files are handed on, so that the reader can say how to convert them.
-    return wanted or [file for file in files if file.path.lower().endswith(".root")]
+    return _one_format([listed[name] for name in sorted(listed)], suffixes)
+
+
+def _one_format(files: list[File], suffixes: tuple[str, ...]) -> list[File]:
+    formats: dict[str | None, list[File]] = {}
+    for file in files:
+        preferred = file.name.lower().endswith(suffixes)
+        # What a file holds counts before its name, which matters only if it is damaged.
+        kind = "Parquet" if preferred else format_by_start(file)
+        named = format_by_name(file)
+        # Four bytes of 0xff, with which an Arrow stream begins, are too little to go by.
+        formats.setdefault(named if kind in (None, "Arrow") else kind, []).append(file)
+    formats.pop(None, None)
+    if len(formats) > 1 and "Parquet" not in formats:
+        examples = " and ".join(f"{kind} files ({found[0].name})" for kind, found in formats.items())
+        raise ValueError(f"it has {examples}. Choose one format with a glob.")
+    return formats.get("Parquet") or next(iter(formats.values()), [])
 
 
 def _glob(fs: Any, pattern: str) -> dict[str, dict[str, Any]]:
@@ -107,16 +144,34 @@ def _walk(fs: Any, path: str, info: dict[str, Any]) -> dict[str, File]:
             raise ValueError(f"{path} links to a folder that holds it. Remove the link, or use a glob.")
     if info["type"] != "directory":
         return {path: describe(fs, path, info)}
+    children = {child["name"].rstrip("/"): child for child in patiently(fs.ls, path, detail=True)}
+    names = {name.rpartition("/")[2] for name in children}
     files: dict[str, File] = {}
-    for child in patiently(fs.ls, path, detail=True):
-        if table := _TABLE_LOGS.get(child["name"].rstrip("/").rpartition("/")[2]):
-            raise ValueError(
-                f"{path} is a {table} table, whose files may hold rows that were since deleted or replaced. "
-                "Export it as plain Parquet, or if it was only ever appended to, name its files with a glob."
-            )
-        if child["name"].rstrip("/") != path.rstrip("/") and not _hidden(child["name"], path):
+    for name, child in children.items():
+        if name != path.rstrip("/") and not _hidden(name, path):
             files |= _walk(fs, child["name"], child)
-    return files
+    tables = [_TABLE_LOGS[name] for name in names if name in _TABLE_LOGS]
+    if "metadata" in names and any(_ICEBERG_LOG.match(name, len(path.rstrip("/"))) for name in files):
+        tables.append("an Iceberg")
+    if tables:
+        raise ValueError(
+            f"{path} is {tables[0]} table, whose files may hold rows that were since deleted or replaced. "
+            "Export it as plain Parquet, or if it was only ever appended to, name its files with a glob."
+        )
+    return _saved_by_datasets(path, files) if {"state.json", "dataset_info.json"} <= names else files
+
+
+def _saved_by_datasets(folder: str, files: dict[str, File]) -> dict[str, File]:
+    """The files that Hugging Face's `save_to_disk` lists. Later calls leave caches in the same folder."""
+    folder = folder.rstrip("/")
+    with files[f"{folder}/state.json"].ranges() as stream:
+        listed = json.loads(stream.read()).get("_data_files")
+    if listed is None:
+        return files
+    paths = [f"{folder}/{each['filename']}" for each in listed]
+    if missing := [path for path in paths if path not in files]:
+        raise ValueError(f"state.json lists {missing[0]}, which is missing. Copy or save the folder again.")
+    return {path: files[path] for path in paths}
 
 
 def _hidden(path: str, root: str) -> bool:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from jaggraph._errors import DataError
 from jaggraph._read.column import Array
-from jaggraph._read.schema import Leaf, Schema
+from jaggraph._read.schema import Leaf, Schema, is_named
 from jaggraph._spec.expression import Path
 
 
@@ -29,7 +29,7 @@ def schema_of(events: Any, wanted: Collection[str] | None = None) -> Schema:
         if not layout.is_union and not (layout.is_numpy and layout.dtype.kind == "c"):
             return layout
         name = ".".join(path)
-        if any(f"{other}.".startswith(f"{name}.") or name.startswith(f"{other}.") for other in wanted or ()):
+        if is_named(name, wanted or ()):
             raise DataError(f'the field "{name}" is of type {layout.form.type}. Give it one real type.')
         return None
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from jaggraph._errors import DataError
 from jaggraph._read.file import File
-from jaggraph._read.file_reader import Batches, FileReader
+from jaggraph._read.file_reader import Batches, FileReader, naming
 from jaggraph._read.pyarrow_private import leaf_reader, plain_metadata
 from jaggraph._read.schema import Leaf, Schema, shared_schema
 
@@ -53,7 +53,7 @@ class ParquetReader(FileReader):
             )
 
     def stored_schema(self) -> Any:
-        with self._errors():
+        with naming(self.file):
             parquet = pq.ParquetFile(pa.BufferReader(b""), metadata=_stored_metadata(self.file))
             schema = parquet.schema_arrow
             metadata = (parquet.metadata.metadata or {}) | (schema.metadata or {})
@@ -110,16 +110,9 @@ def _footer_bytes(file: File) -> bytes:
     length = int.from_bytes(tail[:4], "little") + 8
     if tail[4:] == b"PAR1" and length + 4 <= file.size:
         return stream.between(file.size - length, file.size)
-    head = file.head()
-    if head == b"root":
-        raise DataError(
-            f"{file.name} is a ROOT file. Convert it first: jaggraph convert {file.name} -o FOLDER"
-        )
-    if head == b"PARE":
+    if file.head() == b"PARE":
         raise DataError(f"{file.name} is encrypted. Write it again without encryption.")
-    if head in (b"PAR1", b""):
-        raise DataError(f"{file.name} is cut short: it has no Parquet footer. Copy or write it again.")
-    raise DataError(f"{file.name} is not a Parquet file. Leave it out of the source.")
+    raise DataError(f"{file.name} is cut short: it has no Parquet footer. Copy or write it again.")
 
 
 def _count(chunk: Any, leaf: Leaf) -> int:

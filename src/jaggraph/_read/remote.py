@@ -14,6 +14,10 @@ _FINAL = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryEr
 _ABSENT, _BUSY = (404, 410), (408, 425, 429)
 
 
+class NoRanges(ValueError):
+    """The server can only send whole files."""
+
+
 def patiently(call: Callable[..., Any], *args: Any, stop: Event | None = None, **kwargs: Any) -> Any:
     """Calls `call` up to `ATTEMPTS` times, with about a minute of waiting, then raises `ConnectionError`.
 
@@ -109,7 +113,10 @@ class RangeFile(io.RawIOBase):
             # Unlike `cat_file`, this notices a server that ignores the range before downloading everything.
             with fs.open(path, cache_type="none", size=self.size) as stream:
                 stream.seek(start)
-                data = stream.read(stop - start)
+                try:
+                    data = stream.read(stop - start)
+                except ValueError:
+                    raise NoRanges("the server does not serve byte ranges. Download the file first") from None
         elif getattr(fs.cat_file, "__func__", None) is AbstractFileSystem.cat_file:
             # The inherited method opens the file, which by default reads megabytes ahead.
             data = fs.cat_file(path, start=start, end=stop, cache_type="none")

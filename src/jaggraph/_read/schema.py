@@ -1,14 +1,16 @@
 """The leaves of a schema, and when two files' leaves agree."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
 import pyarrow as pa
 
+from jaggraph._errors import DataError
 from jaggraph._spec.expression import Path
 
+UNFIT = "its type ({}) does not fit in a column"
 _NUMBERS = ("bool", "int", "float")
 
 
@@ -75,6 +77,12 @@ class Schema:
             self._under[names] = [leaf for leaf in self.leaves if any(map(leaf.within, names or ()))]
         return self._under[names]
 
+    def refuse_unreadable(self, name: str, file: str) -> None:
+        """Raises if `name` is an unreadable column, a struct above one or a field of one."""
+        for column, reason in self.unreadable.items():
+            if is_named(column, [name]) and name not in self._by_name:
+                raise unreadable_error(column, file, reason)
+
     @cached_property
     def _by_name(self) -> dict[str, list[Leaf]]:
         named: dict[str, list[Leaf]] = {}
@@ -103,6 +111,17 @@ def shared_schema(
 def _shared(actual: bytes, stored: bytes | None, unreadable: tuple[tuple[str, str], ...]) -> Schema:
     meant = pa.ipc.read_schema(pa.py_buffer(stored)) if stored else None
     return Schema(pa.ipc.read_schema(pa.py_buffer(actual)), meant, dict(unreadable))
+
+
+def unreadable_error(column: str, file: str, reason: str) -> DataError:
+    return DataError(f'the column "{column}" of {file} cannot be read: {reason}. Use other columns.')
+
+
+def is_named(column: str, names: Collection[str] | None) -> bool:
+    """Whether one of `names` is `column`, a struct above it or a field of it. `None` names all."""
+    if names is None:
+        return True
+    return any(f"{column}.".startswith(f"{name}.") or name.startswith(f"{column}.") for name in names)
 
 
 def is_list(kind: Any) -> bool:

@@ -209,3 +209,9 @@ def test_paths_may_have_any_letters(train, toy):
     train("data=José/é.yaml,José/è.yaml", *common, "hydra.sweep.dir=sweep", "--multirun")
     swept = [checkpoint(f"sweep/{job}/checkpoints/last.ckpt")["datamodule_hyper_parameters"] for job in "01"]
     assert [data["nodes"]["x"][1] for data in swept] == ["part_px", "part_py"]
+
+
+def test_many_sparse_labels_are_a_vocabulary_with_no_auc(train, toy):
+    printed = train(f"data.train={toy}", "model=deepsets", "data.event.y='int(jet_pt * 50)'", *ONE_STEP)
+    assert 32000 < checkpoint()["hyper_parameters"]["outputs"] <= 32500
+    assert metrics(printed).keys() == {"val_loss", "val_accuracy"}

@@ -8,6 +8,8 @@ from jaggraph import DataError, EventDataModule
 from jaggraph._train.settings import Settings, collections, has_edge_labels, is_fraction
 
 _UNLABELLED = -1
+# Many sparse labels are a sample of a vocabulary, such as a shop's items. A few are codes, such as PDG ids.
+_FEWEST_WORDS, _LARGEST_WORD = 200, 100_000
 _KEPT = (
     "train",
     "explode",
@@ -79,7 +81,8 @@ def _classes(name: str, labels: list[int]) -> int:
             f"{shown}, which is fewer than two classes (-1 means no label). "
             "Give data.train the files of every class, or set model.outputs."
         )
-    if classes[-1] >= 5 * len(classes):
+    is_vocabulary = len(classes) >= _FEWEST_WORDS and classes[-1] < _LARGEST_WORD
+    if classes[-1] >= 5 * len(classes) and not is_vocabulary:
         raise DataError(
             f"{shown}, which look like codes rather than class numbers. {_RENUMBER}, "
             f"or set model.outputs={classes[-1] + 1}."

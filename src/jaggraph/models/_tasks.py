@@ -15,6 +15,7 @@ from jaggraph import DataError
 from jaggraph.models._auc import HistogramAUC
 
 UNLABELLED = -1
+_MOST_AUC_CLASSES = 4096  # whose histograms take 256 MiB
 
 
 class _Task(nn.Module):
@@ -38,9 +39,9 @@ class Classification(_Task):
             raise ValueError(f"outputs is the number of classes, so it must be 2 or more, not {classes}")
         self.classes = classes
         accuracy = MulticlassAccuracy(classes, average="micro", ignore_index=UNLABELLED, validate_args=False)
-        self.metrics = MetricCollection(
-            {"accuracy": accuracy, "auc": HistogramAUC(classes)}, compute_groups=False
-        )
+        self.metrics = MetricCollection({"accuracy": accuracy}, compute_groups=False)
+        if classes <= _MOST_AUC_CLASSES:
+            self.metrics.add_metrics({"auc": HistogramAUC(classes)})
 
     def losses(self, outputs: Tensor, y: Tensor, real: Tensor, *, record: bool) -> tuple[Tensor, Tensor]:
         """Each row's loss, and whether it counts. `record` adds the rows to the metrics."""
@@ -55,6 +56,7 @@ class Classification(_Task):
             )
         if record:
             self.metrics["accuracy"].update(outputs.argmax(1), labels)
+        if record and "auc" in self.metrics:
             self.metrics["auc"].update(outputs, labels)
         return cross_entropy(outputs, labels, ignore_index=UNLABELLED, reduction="none"), labels >= 0
 

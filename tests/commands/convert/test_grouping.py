@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jaggraph._commands.convert import lookup, parquet
+from jaggraph._commands.convert import lookup, stored
 
 KEYS = {
     "int32": lambda n: pa.array(n - 20, pa.int32()),
@@ -39,7 +39,7 @@ def reference(files, truth, sensors):
 @pytest.mark.parametrize("seed", range(4))
 def test_events_equal_a_loop_over_the_hits_however_the_rows_are_cut(kind, seed, write, convert, monkeypatch):
     rng = np.random.default_rng([seed, list(KEYS).index(kind)])
-    monkeypatch.setattr(parquet, "_MOST_ROWS", int(rng.integers(2, 30)))
+    monkeypatch.setattr(stored, "MOST_ROWS", int(rng.integers(2, 30)))
     monkeypatch.setattr(lookup, "_STEP", 3)
     ids = np.repeat(rng.permutation(40)[:12], rng.choice([1, 1, 2, 5, 40], 12))
     t = pa.array(rng.random(len(ids)), mask=rng.random(len(ids)) < 0.1)

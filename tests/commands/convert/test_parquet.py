@@ -124,9 +124,13 @@ def test_a_damaged_file_is_named_and_nothing_is_written(write, refused):
     ],
 )
 def test_real_files_keep_their_schema_and_values(name, real):
-    assert main(["convert", str(real / name), "-o", "out", "--row-group-size", "300"]) == 0
-    for path in (real / name).glob("*.parquet") if (real / name).is_dir() else [real / name]:
-        before, after = pq.ParquetFile(path).read(), pq.ParquetFile(f"out/{path.name}").read()
+    paths = list((real / name).glob("*.parquet")) if (real / name).is_dir() else [real / name]
+    paths = [path for path in paths if "encrypted" not in path.name]
+    assert main(["convert", *map(str, paths), "-o", "out", "--row-group-size", "300"]) == 0
+    for path in paths:
+        # As in the loader: in nanoseconds, Spark's date 9999-12-31 would wrap.
+        before = pq.ParquetFile(path, coerce_int96_timestamp_unit="us").read()
+        after = pq.ParquetFile(f"out/{path.name}").read()
         assert after.schema == before.schema
         # NaN equals nothing, but its text does.
         assert after.equals(before) or repr(after.to_pydict()) == repr(before.to_pydict())

@@ -7,8 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 import uproot
 
-from jaggraph._commands.convert import command, root
+from jaggraph._commands.convert import stored
 from jaggraph._commands.main import main
+from jaggraph._read import formats
 
 both_formats = pytest.mark.parametrize("kind", ["mktree", "mkrntuple"])
 
@@ -25,7 +26,7 @@ def write_root(path, kind, **trees):
 @both_formats
 @pytest.mark.parametrize("seed", range(3))
 def test_a_tree_keeps_its_values_however_it_is_cut(kind, seed, convert, monkeypatch):
-    monkeypatch.setattr(root, "CHUNK_BYTES", 200)
+    monkeypatch.setattr(stored, "CHUNK_BYTES", 200)
     rng = np.random.default_rng(seed)
     counts = rng.integers(0, 4, 30)
     columns = {
@@ -78,7 +79,7 @@ def test_a_file_with_no_tree_or_cut_short_is_named(refused):
     assert "a.root has no TTree or RNTuple" in refused("a.root")
     write_root("a.root", "mktree", t=[{"x": np.random.default_rng(0).random(10_000)}])
     Path("a.root").write_bytes(Path("a.root").read_bytes()[:-5000])
-    assert "cannot read" in refused("a.root")
+    assert "a.root is cut short" in refused("a.root")
 
 
 def test_a_branch_that_uproot_cannot_read_is_named(convert, refused, monkeypatch):
@@ -92,28 +93,28 @@ def test_a_branch_that_uproot_cannot_read_is_named(convert, refused, monkeypatch
         return known(branch, *arguments)
 
     monkeypatch.setattr(identify, "interpretation_of", interpretation_of)
-    assert 'cannot convert the branch "odd"' in refused("a.root", "--columns", "x", "odd")
+    assert 'the column "odd" of' in refused("a.root", "--columns", "x", "odd")
     assert convert("a.root") == {"a.parquet": [{"x": 1}]}
-    assert 'left out the branch "odd"' in convert.notes
+    assert 'left out the column "odd"' in convert.notes
 
 
 def test_an_unsupported_object_is_left_out_but_a_damaged_one_stops_the_run(convert, refused, monkeypatch):
     write_root("a.root", "mktree", t=[{"x": np.array([1]), "odd": ak.Array(["a"])}])
-    array, cause = uproot.TBranch.array, OSError("bad basket")
 
-    def failing(branch, **options):
-        if branch.name != "odd":
-            return array(branch, **options)
-        try:
-            raise cause
-        except Exception as error:
-            raise ValueError("no array") from error
+    def fail(method, error):
+        def failing(branch, *arguments, **options):
+            if branch.name == "odd":
+                raise error
+            return sound(branch, *arguments, **options)
 
-    monkeypatch.setattr(uproot.TBranch, "array", failing)
-    assert 'in the branch "odd"' in refused("a.root")
-    cause = uproot.interpretation.objects.CannotBeAwkward("TList")
+        sound = getattr(uproot.TBranch, method)
+        monkeypatch.setattr(uproot.TBranch, method, failing)
+
+    fail("array", uproot.interpretation.objects.CannotBeAwkward("TList"))
     assert convert("a.root") == {"a.parquet": [{"x": 1}]}
-    assert 'left out the branch "odd"' in convert.notes
+    assert 'left out the column "odd"' in convert.notes
+    fail("basket", ValueError("bad basket"))
+    assert 'in the branch "odd"' in refused("a.root", "--overwrite")
 
 
 @both_formats
@@ -127,12 +128,12 @@ def test_a_path_may_be_a_url_or_hold_a_colon(kind, convert, tmp_path):
 def test_a_field_that_parquet_cannot_hold_is_named(convert):
     write_root("a.root", "mkrntuple", t=[{"x": np.array([1, 2]), "either": ak.Array([1, "a"])}])
     assert convert("a.root") == {"a.parquet": [{"x": 1}, {"x": 2}]}
-    assert 'left out the branch "either"' in convert.notes
+    assert 'left out the column "either"' in convert.notes
 
 
 def test_the_missing_extra_is_named(refused, monkeypatch):
     write_root("a.root", "mktree", t=[{"x": np.array([1])}])
-    monkeypatch.setattr(command, "find_spec", lambda name: None)
+    monkeypatch.setattr(formats, "find_spec", lambda name: None)
     assert '"root" extra' in refused("a.root")
 
 
@@ -149,3 +150,18 @@ def test_a_nanoaod_rntuple_equals_the_published_parquet(real, convert):
     assert {"event", "Muon_pt", "Muon_phi"} <= set(columns)
     expected = pq.read_table(real / "physics/nano_dy.parquet", columns=columns).to_pylist()
     assert events["nano_dy_rntuple.parquet"] == expected
+
+
+def test_a_source_may_name_its_tree(convert):
+    write_root("a.root", "mktree", jets=[{"x": np.array([1])}], muons=[{"x": np.array([2])}])
+    assert convert("a.root:muons") == {"a.parquet": [{"x": 2}]}
+
+
+def test_physlite_is_converted_without_the_branch_that_uproot_cannot_read(real, capsys):
+    path, name = real / "physics/physlite.root", "AnalysisJetsAuxDyn.NumTrkPt500"
+    assert main(["convert", str(path), "-o", "out"]) == 0
+    assert 'left out the column "EventInfoAux."' in capsys.readouterr().err
+    with uproot.open(path) as file:
+        expected = file["CollectionTree"][name].array().to_list()
+    assert len(expected) == 100
+    assert pq.ParquetFile("out/physlite.parquet").read()[name].to_pylist() == expected

@@ -1,7 +1,7 @@
 """Reads a CSV table a block at a time, without changing its keys or ids."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from jaggraph._commands.convert.sources import Source, blaming
+from jaggraph._commands.convert.inputs import Input
 from jaggraph._errors import DataError
-from jaggraph._read.files import File
+from jaggraph._read.file import File
 
 _CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
 CSV_SUFFIXES = tuple(f"{base}{end}" for base in (".csv", ".tsv") for end in ("", *(f".{c}" for c in _CODECS)))
@@ -23,14 +23,14 @@ _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _FORMATTED = r"^[-+(\x{2212}]?\d+((,\d\d)*[.,'\x{a0}\x{202f} ]\d{3})*([.,]\d+)?([eE][-+]?\d+)?[-)%]?$"
 
 
-class CsvSource(Source):
+class CsvInput(Input):
     """Reads the file once to find each column's type, and again for its values.
 
     The column `text_key` stays text, because only the events that it is joined to tell whether "007" is 7.
     """
 
     def __init__(self, file: File, partitions: dict[str, pa.Scalar], text_key: str | None = None) -> None:
-        with blaming(file), _opened(file) as stream:
+        with _opened(file) as stream:
             start = stream.read(_HEADER_BYTES)
             header = start.lstrip().partition(b"\n")[0].partition(b"\r")[0]
             self._blank_lines = start[: start.index(header)].count(b"\n")
@@ -44,25 +44,21 @@ class CsvSource(Source):
             raise DataError(f'{file.name} has several columns named "{twice[0]}". Give each its own name.')
         super().__init__(file, partitions, names, None)
 
-    def empty(self) -> pa.Table:
-        types = self._types | {name: value.type for name, value in self.partitions.items()}
-        return pa.schema({name: types[name] for name in self.columns}).empty_table()
+    def _empty(self, columns: list[str]) -> pa.Table:
+        return pa.schema({name: self._types[name] for name in columns}).empty_table()
 
     def _read(self, columns: list[str]) -> Iterator[pa.Table]:
-        schema = pa.schema({name: self._types[name] for name in columns})
-        yield schema.empty_table()
         for block in self._blocks():
-            yield pa.table([_parsed(block[each.name], each.type) for each in schema], schema=schema)
+            yield pa.table({name: _parsed(block[name], self._types[name]) for name in columns})
 
     @cached_property
     def _types(self) -> dict[str, pa.DataType]:
         columns = {
             name: _Evidence() for name in self.stored if name in self.columns or name == self.stored[0]
         }
-        with blaming(self.file):
-            for block in self._blocks():
-                for name, evidence in columns.items():
-                    evidence.add(block[name])
+        for block in self._blocks():
+            for name, evidence in columns.items():
+                evidence.add(block[name])
         return {
             name: pa.string() if name == self._text_key else evidence.verdict(name, self.file, self.columns)
             for name, evidence in columns.items()
@@ -77,7 +73,7 @@ class CsvSource(Source):
             invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
         )
         as_text = csv.ConvertOptions(column_types=dict.fromkeys(self._header, pa.string()))
-        with csv.open_csv(_opened(self.file), read, parse, as_text) as batches:
+        with _opened(self.file) as stream, csv.open_csv(stream, read, parse, as_text) as batches:
             for batch in batches:
                 cells = [pc.utf8_trim_whitespace(column) for column in batch.columns]
                 filled = pc.not_equal(pc.binary_join_element_wise(*cells, ""), "")
@@ -185,13 +181,18 @@ def _matches(text: pa.Array, pattern: str) -> pa.BooleanArray:
     return pc.match_substring_regex(text, pattern)
 
 
-def _opened(file: File) -> pa.NativeFile:
+@contextmanager
+def _opened(file: File) -> Iterator[pa.NativeFile]:
     """The file's bytes, decompressed if its name says so. A remote file is fetched whole: see `_owned`."""
-    codec = _CODECS.get(file.path.lower().rpartition(".")[2])
-    if file.local:
-        return pa.input_stream(file.path, codec)
-    with file.open() as stream:
-        return pa.input_stream(_owned(stream.read()), codec)
+    codec = _CODECS.get(file.name.lower().rpartition(".")[2])
+    try:
+        # Arrow may still be reading ahead when the caller stops, so Arrow closes the stream.
+        yield pa.input_stream(file.path if file.local else _owned(file.head(file.size)), codec)
+    except (OSError, UnicodeError, pa.ArrowException) as error:
+        raise DataError(
+            f"cannot read {file.name}: {file.scrub(str(error)).rstrip('.')}. A CSV file must be whole, "
+            "in UTF-8, with a header in its first line and equally many values in every line."
+        ) from None
 
 
 def _owned(data: bytes) -> pa.Buffer:

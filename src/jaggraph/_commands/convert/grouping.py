@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from jaggraph._commands.convert.inputs import Input, blaming, plain, row_bar, undescribed
 from jaggraph._commands.convert.keys import as_keys, combined, conform
 from jaggraph._commands.convert.lookup import Lookup
-from jaggraph._commands.convert.sources import Source, blaming, plain, row_bar, undescribed
 from jaggraph._errors import DataError
 
 
@@ -26,7 +26,7 @@ class FileEvents:
     the files in `tails` skip.
     """
 
-    source: Source
+    input: Input
     keys: Sequence[str]
     skip: int = 0
     tails: list["FileEvents"] = field(default_factory=list)
@@ -36,7 +36,7 @@ class FileEvents:
         held = None
         for hits in self._hits(progress):
             held = hits if held is None else pa.concat_tables([held, hits])
-            starts = _starts([as_keys(held[key], key, self.source.file.name) for key in self.keys])
+            starts = _starts([as_keys(held[key], key, self.input.file.name) for key in self.keys])
             # The last event may go on in the next table.
             if len(starts) > 1:
                 yield self._nest(held[: starts[-1]], starts[:-1])
@@ -46,21 +46,21 @@ class FileEvents:
 
     def notes(self) -> Iterator[str]:
         if self.tails:
-            names = ", ".join(tail.source.file.name for tail in self.tails)
+            names = ", ".join(tail.input.file.name for tail in self.tails)
             keys = ", ".join(self.keys)
-            yield f'the last event of {self.source.file.name} goes on in {names}, by its "{keys}".'
+            yield f'the last event of {self.input.file.name} goes on in {names}, by its "{keys}".'
 
     def _hits(self, progress: Callable[[int], object]) -> Iterator[pa.Table]:
         seen = 0
-        for table in map(_plain, self.source.tables(progress=progress)):
+        for table in map(_plain, self.input.tables(progress=progress)):
             yield table[max(self.skip - seen, 0) :]
             seen += len(table)
         for tail in self.tails:
             left = tail.skip
-            for rest in map(_plain, tail.source.tables()):
+            for rest in map(_plain, tail.input.tables()):
                 if set(rest.column_names) != set(table.column_names):
                     raise DataError(
-                        f"the last event of {self.source.file.name} goes on in {tail.source.file.name}, "
+                        f"the last event of {self.input.file.name} goes on in {tail.input.file.name}, "
                         "which has other columns. Choose the common ones with --columns."
                     )
                 yield rest[:left].select(table.column_names).cast(table.schema)
@@ -69,25 +69,25 @@ class FileEvents:
 
     def _nest(self, hits: pa.Table, starts: NDArray[np.int64]) -> pa.Table:
         offsets = pa.array(np.append(starts, len(hits)), pa.int32())
-        columns = {name: hits[name].take(starts) for name in (*self.keys, *self.source.partitions)}
+        columns = {name: hits[name].take(starts) for name in (*self.keys, *self.input.partitions)}
         for name in (name for name in hits.column_names if name not in columns):
             columns[name] = pa.ListArray.from_arrays(offsets, hits[name].combine_chunks())
         return pa.table(columns, metadata=hits.schema.metadata)
 
 
-def whole_file(source: Source, progress: Callable[[int], object]) -> Iterator[pa.Table]:
+def whole_file(input_: Input, progress: Callable[[int], object]) -> Iterator[pa.Table]:
     """One event with all the file's rows, even if it has none."""
-    hits = _plain(pa.concat_tables(source.tables(progress=progress)))
-    columns = {name: pa.repeat(value, 1) for name, value in source.partitions.items()}
+    hits = _plain(pa.concat_tables(input_.tables(progress=progress)))
+    columns = {name: pa.repeat(value, 1) for name, value in input_.partitions.items()}
     for name in (name for name in hits.column_names if name not in columns):
         columns[name] = pa.ListArray.from_arrays([0, len(hits)], hits[name].combine_chunks())
     yield pa.table(columns, metadata=hits.schema.metadata)
 
 
-def find_events(sources: Sequence[Source], keys: Sequence[str], scratch: Path) -> list[FileEvents]:
+def find_events(inputs: Sequence[Input], keys: Sequence[str], scratch: Path) -> list[FileEvents]:
     """Reads every key once, to find the events that cross files and to prove that no key comes back."""
-    files = [FileEvents(source, keys) for source in sources]
-    with row_bar("Checking keys", sources) as bar:
+    files = [FileEvents(input_, keys) for input_ in inputs]
+    with row_bar("Checking keys", inputs) as bar:
         found = _event_keys(files, keys, bar.update)
         if (first := next(found, None)) and (repeat := Lookup(chain([first], found), scratch).repeat()):
             raise _scattered(keys, *repeat)
@@ -101,15 +101,15 @@ def _event_keys(
     last: list[pa.Array] = []
     owner = files[0]
     for file in files:
-        name = file.source.file.name
-        for table in filter(len, file.source.tables(names, progress)):
-            with blaming(file.source.file, errors=pa.ArrowException):
+        name = file.input.file.name
+        for table in filter(len, file.input.tables(names, progress)):
+            with blaming(file.input.file, "group"):
                 keys = [as_keys(table[key], key, name) for key in names]
             for place, before in enumerate(last):
-                keys[place] = conform(keys[place], before.type, names[place], name, owner.source.file.name)
+                keys[place] = conform(keys[place], before.type, names[place], name, owner.input.file.name)
             starts = _starts(keys)
             # An event has one value of each partition, so it cannot go on in another one.
-            if [key[:1] for key in keys] == last and owner.source.partitions == file.source.partitions:
+            if [key[:1] for key in keys] == last and owner.input.partitions == file.input.partitions:
                 starts = starts[1:]
                 if owner is not file:
                     owner.tails += [] if file.skip else [file]

@@ -10,14 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tqdm import tqdm
 
-from jaggraph._commands.convert.csv_table import CSV_SUFFIXES, CsvSource, parse_keys
+from jaggraph._commands.convert.csv_table import CSV_SUFFIXES, CsvInput, parse_keys
+from jaggraph._commands.convert.inputs import Input, blaming, partition_values, plain, undescribed
 from jaggraph._commands.convert.keys import as_keys, conform
 from jaggraph._commands.convert.lookup import Lookup
 from jaggraph._commands.convert.pairing import partners
-from jaggraph._commands.convert.parquet import UNNAMED_INDEX, ParquetSource
-from jaggraph._commands.convert.sources import Source, blaming, partition_values, plain, undescribed
+from jaggraph._commands.convert.stored import UNNAMED_INDEX, StoredInput
 from jaggraph._errors import DataError
-from jaggraph._read.files import PARQUET_SUFFIXES, File, find_files
+from jaggraph._read.file import File
+from jaggraph._read.files import PARQUET_SUFFIXES, find_files
+from jaggraph._read.formats import format_by_name, format_by_start
 from jaggraph._spec.secrets import without_secrets
 
 
@@ -42,7 +44,7 @@ class Join:
                 )
         self.columns = {name: name for name in names[0] if name != self.key}
         self._lookup: Lookup | None = None
-        self._partners: dict[File, Source] = {}
+        self._partners: dict[File, Input] = {}
 
     def pair(self, events: Sequence[tuple[File, str]]) -> None:
         """If the table is a glob, gives each event's file, which comes with its name, its own file of it."""
@@ -67,7 +69,8 @@ class Join:
                 self.columns[name] = f"{prefix}_{self.columns[name]}"
             taken = taken | {self.columns[name]}
 
-    def renamings(self) -> Iterator[str]:
+    def notes(self) -> Iterator[str]:
+        yield from (note for part in self._parts for note in part.notes)
         for name, output in self.columns.items():
             if name != output:
                 yield f'"{name}" of {self._name} is written as "{output}", because its name is taken.'
@@ -118,9 +121,9 @@ class Join:
             for part in tqdm(self._parts, desc=f"Indexing {self._name}", unit="file", delay=1, leave=False):
                 file = part.file
                 for table in filter(len, part.tables()):
-                    with blaming(file, "join", pa.ArrowException):
+                    with blaming(file, "join"):
                         keys = table[self.key]
-                        if isinstance(part, CsvSource) and self.key in part.stored:
+                        if isinstance(part, CsvInput) and self.key in part.stored:
                             keys = parse_keys(keys, key_type, self.key, file.name)
                         keys = as_keys(keys, self.key, file.name)
                         keys = conform(keys, schema[0].type, self.key, file.name, "the table's other files")
@@ -141,7 +144,7 @@ class Join:
         """The key, then the columns, in types that hold the values of all the table's files."""
         schemas, key_types = [], []
         for part in self._parts:
-            table = part.empty()
+            table = part.empty(part.columns)
             schemas.append(pa.schema({name: plain(table[name]).type for name in self.columns}))
             if part.rows:
                 key_types.append(as_keys(table[self.key], self.key, part.file.name).type)
@@ -153,14 +156,10 @@ class Join:
             ) from None
         return schema.insert(0, pa.field(self.key, [*key_types, key_type][0]))
 
-    def _open(self, file: File, partitions: dict[str, pa.Scalar]) -> Source:
-        with blaming(file):
-            head = file.head()
-        if head == b"root":
-            raise DataError(f"--join: {file.name} is a ROOT file. Convert it to Parquet first.")
-        is_csv = head != b"PAR1" and not file.path.lower().endswith(PARQUET_SUFFIXES)
-        source = CsvSource(file, partitions, self.key) if is_csv else ParquetSource(file, partitions)
-        source.choose(None, [self.key])
+    def _open(self, file: File, partitions: dict[str, pa.Scalar]) -> Input:
+        is_csv = not (format_by_name(file) or format_by_start(file))
+        input_ = CsvInput(file, partitions, self.key) if is_csv else StoredInput(file, partitions)
+        input_.choose(None, [self.key])
         # Row numbers left over from pandas say nothing about an event.
-        source.columns = [name for name in source.columns if name != UNNAMED_INDEX or name == self.key]
-        return source
+        input_.columns = [name for name in input_.columns if name != UNNAMED_INDEX or name == self.key]
+        return input_

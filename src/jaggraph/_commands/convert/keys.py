@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from jaggraph._commands.convert.sources import plain
+from jaggraph._commands.convert.inputs import plain
 from jaggraph._errors import DataError
 
 

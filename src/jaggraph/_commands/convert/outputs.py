@@ -5,13 +5,16 @@ import posixpath
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 from jaggraph._commands.convert.csv_table import CSV_SUFFIXES
 from jaggraph._errors import DataError
-from jaggraph._read.files import PARQUET_SUFFIXES, File
+from jaggraph._read import formats
+from jaggraph._read.file import File
+from jaggraph._read.files import refuse_repeats
 
-SUFFIXES = (*PARQUET_SUFFIXES, ".root", *CSV_SUFFIXES)
+_SUFFIXES = (*chain(*formats.SUFFIXES.values()), *CSV_SUFFIXES)
 # It begins as Parquet does and has no footer, so every reader refuses it as a file that was cut short.
 _PLACEHOLDER = (
     b"PAR1\njaggraph convert was killed before it wrote this file. Run it again with --overwrite.\n"
@@ -28,11 +31,9 @@ def output_paths(found: Sequence[Sequence[File]], folder: str, tables: Sequence[
     if len({name.casefold() for name in names}) < len(names):
         names = _names(files)
     paths = [Path(folder, name) for name in names]
-    read: dict[str, File] = {}
+    refuse_repeats("SOURCE", ((file, file.tree) for file in files))
     written: dict[str, File] = {}
     for file, path in zip(files, paths, strict=True):
-        if read.setdefault(os.path.realpath(file.path) if file.local else file.name, file) is not file:
-            raise DataError(f"{file.name} is named twice, which would repeat its events. Name it once.")
         if (other := written.setdefault(str(path).casefold(), file)) is not file:
             raise DataError(
                 f"{other.name} and {file.name} would both be written to {path}. "
@@ -84,7 +85,7 @@ def _move(staged: Sequence[Path], outputs: Sequence[Path]) -> None:
 def stem(path: str) -> str:
     """A file's name less the suffix of its format."""
     name = posixpath.basename(path)
-    return next((name[: -len(end)] for end in SUFFIXES if name.lower().endswith(end)), name)
+    return next((name[: -len(end)] for end in _SUFFIXES if name.lower().endswith(end)), name)
 
 
 def _check_free(outputs: Sequence[Path], overwrite: bool) -> None:
@@ -99,7 +100,7 @@ def _check_free(outputs: Sequence[Path], overwrite: bool) -> None:
 
 def _names(files: Sequence[File]) -> list[str]:
     """Each file's path below the deepest folder that holds them all, ending in `.parquet`."""
-    paths = [PurePosixPath("/", file.name.split("://")[-1]) for file in files]
+    paths = [PurePosixPath("/", file.name.removesuffix(f":{file.tree}").split("://")[-1]) for file in files]
     root = posixpath.commonpath([path.parent for path in paths])
     names = []
     for path in paths:

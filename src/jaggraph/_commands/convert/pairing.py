@@ -7,7 +7,7 @@ import fsspec
 
 from jaggraph._commands.convert.outputs import stem
 from jaggraph._errors import DataError
-from jaggraph._read.files import File
+from jaggraph._read.file import File
 
 _WILDCARDS = re.compile(r"(?:\*\*/|[*?]|\[[^\]]+\])+")
 

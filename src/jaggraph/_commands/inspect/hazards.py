@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaggraph._commands.arguments import counted
 from jaggraph._commands.inspect import names
 from jaggraph._commands.inspect.findings import Findings
-from jaggraph._commands.inspect.names import counted, has, is_id
+from jaggraph._commands.inspect.names import has, is_id
 from jaggraph._commands.inspect.profile import Profile, joined
 from jaggraph._commands.inspect.sample import read_row_group
 from jaggraph._spec.secrets import without_secrets

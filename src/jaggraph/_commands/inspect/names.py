@@ -76,8 +76,3 @@ def reference(name: str) -> str:
     if plain and parts[0] not in ("pi", "inf", "nan", "np") and not any(map(keyword.iskeyword, parts)):
         return name
     return f"col({literal(name)})"
-
-
-def counted(count: int, noun: str) -> str:
-    plural = "es" if noun.endswith("s") else "s"
-    return f"{count:,} {noun}{'' if count == 1 else plural}"

@@ -5,10 +5,11 @@ from dataclasses import asdict
 from textwrap import shorten
 from typing import Any
 
+from jaggraph._commands.arguments import counted
 from jaggraph._commands.inspect.collection import Collection
 from jaggraph._commands.inspect.findings import Findings
 from jaggraph._commands.inspect.hazards import Hazard
-from jaggraph._commands.inspect.names import counted, printable
+from jaggraph._commands.inspect.names import printable
 from jaggraph._commands.inspect.profile import Profile
 
 VERSION = 1

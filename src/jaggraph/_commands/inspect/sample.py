@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from jaggraph._commands.inspect.names import counted, printable
+from jaggraph._commands.arguments import counted
+from jaggraph._commands.inspect.names import printable
 from jaggraph._commands.inspect.profile import Profile, joined, profile_of
 from jaggraph._errors import DataError
 from jaggraph._read.dataset import Dataset

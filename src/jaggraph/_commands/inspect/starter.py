@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import yaml  # type: ignore[import-untyped, unused-ignore]
 
+from jaggraph._commands.arguments import counted
 from jaggraph._commands.inspect.collection import Collection
 from jaggraph._commands.inspect.expressions import coordinates, first_number
 from jaggraph._commands.inspect.features import Features
@@ -15,7 +16,7 @@ from jaggraph._commands.inspect.findings import Findings
 from jaggraph._commands.inspect.hazards import Hazard, percent
 from jaggraph._commands.inspect.inputs import Inputs, choose_inputs
 from jaggraph._commands.inspect.labels import Label
-from jaggraph._commands.inspect.names import counted, printable
+from jaggraph._commands.inspect.names import printable
 from jaggraph._commands.inspect.profile import Profile
 from jaggraph._commands.inspect.splits import find_groups, find_splits, shortest_source
 from jaggraph._errors import DataError

@@ -1,6 +1,5 @@
 """An input file as a stream of tables, whatever its format."""
 
-import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -11,17 +10,16 @@ from typing import Never
 import pyarrow as pa
 from tqdm import tqdm
 
+from jaggraph._commands.arguments import separated
 from jaggraph._errors import DataError, did_you_mean
-from jaggraph._read.files import File
-from jaggraph._spec.secrets import without_secrets
-
-CHUNK_BYTES = 32 << 20
+from jaggraph._read.file import File
+from jaggraph._read.hive import folder_leaves, folder_value
 
 # Writers describe their columns under these keys, and their readers trust that over the columns.
 _DESCRIPTIONS = (b"pandas", b"huggingface", b"ak:parameters", b"awkward_array_metadata")
 
 
-class Source(ABC):
+class Input(ABC):
     """One file: its `stored` columns, the values of its `key=value` folders, and the `columns` to read.
 
     `rows` is `None` where only reading the whole file would tell.
@@ -48,9 +46,8 @@ class Source(ABC):
                 raise DataError(self._absent(key))
         if patterns is not None:
             wanted = {*keys, *self.partitions}
-            for text in patterns:
-                for pattern in [text] if text in self.columns else filter(None, text.split(",")):
-                    wanted.update(self._matches(pattern))
+            for pattern in separated(patterns, self.columns):
+                wanted.update(self._matches(pattern))
             self.columns = [name for name in self.columns if name in wanted]
         for name, count in Counter(self.columns).items():
             if count > 1:
@@ -61,25 +58,35 @@ class Source(ABC):
     def tables(
         self, columns: Sequence[str] | None = None, progress: Callable[[int], object] | None = None
     ) -> Iterator[pa.Table]:
-        """All rows in order, about `CHUNK_BYTES` at a time. A file with no rows gives one empty table."""
-        columns = self.columns if columns is None else columns
-        constants = {name: self.partitions[name] for name in columns if name in self.partitions}
-        # A table with no columns forgets its length, so one is read even if none is wanted.
-        stored = [name for name in columns if name not in constants]
-        with blaming(self.file):
-            for table in self._read(stored or self.stored[:1]):
-                for name, value in constants.items():
-                    table = undescribed(table).append_column(name, pa.repeat(value, len(table)))
-                yield table if stored else table.select(columns)
-                if progress:
-                    progress(len(table))
+        """All rows in order, in tables of bounded size. A file with no rows gives one empty table."""
+        columns, rows = self.columns if columns is None else columns, 0
+        for table in self._read(self._to_read(columns)):
+            yield self._with_constants(table, columns)
+            rows += len(table)
+            if progress:
+                progress(len(table))
+        if not rows:
+            yield self.empty(columns)
 
-    def empty(self) -> pa.Table:
-        """The chosen columns with no rows."""
-        return next(self.tables())[:0]
+    def empty(self, columns: Sequence[str]) -> pa.Table:
+        """Those columns with no rows."""
+        return self._with_constants(self._empty(self._to_read(columns)), columns)
 
     @abstractmethod
     def _read(self, columns: list[str]) -> Iterator[pa.Table]: ...
+
+    @abstractmethod
+    def _empty(self, columns: list[str]) -> pa.Table: ...
+
+    def _to_read(self, columns: Sequence[str]) -> list[str]:
+        # A table with no columns forgets its length, so one is read even if none is wanted.
+        return [name for name in columns if name not in self.partitions] or self.stored[:1]
+
+    def _with_constants(self, table: pa.Table, columns: Sequence[str]) -> pa.Table:
+        constants = [name for name in columns if name in self.partitions]
+        for name in constants:
+            table = undescribed(table).append_column(name, pa.repeat(self.partitions[name], len(table)))
+        return table.select(columns) if constants else table
 
     def _matches(self, pattern: str) -> list[str]:
         if pattern in self.columns:
@@ -93,25 +100,17 @@ class Source(ABC):
 
 
 def partition_values(files: Sequence[File]) -> list[dict[str, pa.Scalar]]:
-    """Each file's `key=value` folders, typed alike in all files: integers, else floats, else text."""
-    texts = [file.partitions() for file in files]
-    types = {}
-    for name in {name for row in texts for name in row}:
-        values = [value for row in texts if (value := row.get(name)) is not None]
-        if all(re.fullmatch(r"-?\d+", value) for value in values):
-            types[name] = pa.int64() if all(abs(int(value)) < 2**63 for value in values) else pa.string()
-        elif all(re.fullmatch(r"-?\d+(\.\d+)?([eE][-+]?\d+)?", value) for value in values):
-            types[name] = pa.float64()
-        else:
-            types[name] = pa.string()
-    return [{name: pa.scalar(v, pa.string()).cast(types[name]) for name, v in row.items()} for row in texts]
+    """The values of each file's `key=value` folders, in the types that the loader gives them."""
+    folders = [file.partitions() for file in files]
+    leaves = folder_leaves(folders)
+    return [{name: folder_value(leaves[name], own) for name in own} for own in folders]
 
 
-def row_bar(title: str, sources: Sequence[Source]) -> "tqdm[Never]":
-    """A progress bar over the rows of the sources."""
-    counts = [source.rows for source in sources if source.rows is not None]
+def row_bar(title: str, inputs: Sequence[Input]) -> "tqdm[Never]":
+    """A progress bar over the rows of the inputs."""
+    counts = [input_.rows for input_ in inputs if input_.rows is not None]
     return tqdm(
-        desc=title, total=sum(counts) if len(counts) == len(sources) else None, unit="row", unit_scale=True
+        desc=title, total=sum(counts) if len(counts) == len(inputs) else None, unit="row", unit_scale=True
     )
 
 
@@ -132,13 +131,12 @@ def plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 @contextmanager
-def blaming(file: File, verb: str = "read", errors: type[Exception] = Exception) -> Iterator[None]:
-    """Names `file` in the error. Decoders raise nearly any type on a damaged file."""
+def blaming(file: File, verb: str) -> Iterator[None]:
+    """Names `file` when Arrow cannot do something with columns that it has read."""
     try:
         yield
-    except DataError:
-        raise
-    except errors as error:
-        text = " ".join([str(error) or repr(error), *getattr(error, "__notes__", [])])
-        cause = " ".join(without_secrets(text).split()).rstrip(".")
-        raise DataError(f"cannot {verb} {file.name}: {cause}. Repair the file, or leave it out.") from None
+    except pa.ArrowException as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise DataError(
+            f"cannot {verb} {file.name}: {cause}. Store that column in another type, or leave it out."
+        ) from None

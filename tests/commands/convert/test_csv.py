@@ -68,6 +68,8 @@ def test_each_file_is_an_event_and_is_joined_to_its_own_truth(convert):
         event = {"file": f"e{number}-hits"} | {name: values.tolist() for name, values in lists.items()}
         expected[f"e{number}-hits.parquet"] = [event]
     assert convert(*PAIRED, "--join", "sensors.csv:sensor") == expected
+    expanded = sorted(Path("in").glob("*-hits.csv"))
+    assert convert(*expanded, *PAIRED[1:], "--join", "sensors.csv:sensor", "--overwrite") == expected
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,7 @@ def test_bad_arguments_are_explained(write, refused):
     assert "not a folder" in refused("a.parquet", output="a.parquet")
     assert "at least 1" in refused("a.parquet", "--row-group-size", 0)
     assert "for ROOT files" in refused("a.parquet", "--tree", "t")
+    assert "name of a column" in refused("a.parquet", "--group-by", "")
     assert "nowhere" in refused("nowhere")
 
 

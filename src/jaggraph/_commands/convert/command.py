@@ -71,6 +71,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.row_group_size < 1:
         raise ValueError(f"--row-group-size must be at least 1, not {args.row_group_size}.")
+    if not all(text.strip(",") for text in args.group_by):
+        raise ValueError("--group-by needs the name of a column.")
     joins = [Join(text) for text in args.join]
     found = [_find(source) for source in args.sources]
     outputs = output_paths(found, args.output, [file for join in joins for file in join.files])

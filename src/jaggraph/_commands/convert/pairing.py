@@ -27,7 +27,11 @@ def partners(events: Sequence[tuple[File, str]], tables: Sequence[File], pattern
     named = {event_name(table, pattern): table for table in tables}
     found: dict[File, File] = {}
     owners: dict[str, File] = {}
-    for file, name in events:
+    for file, given in events:
+        # A glob that the shell has expanded gives whole stems, such as `event7-hits` for `event7`.
+        own = stem(file.path)
+        starts = [own[: gap.start()] for gap in re.finditer(r"[\W_]", own)]
+        name = next((each for each in (given, *reversed(starts)) if each in named), given)
         if name not in named:
             example, table = next(iter(named.items()))
             raise DataError(

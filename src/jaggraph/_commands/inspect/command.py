@@ -1,4 +1,4 @@
-"""Show what Parquet files hold and what will hurt in training, or print a config to start from."""
+"""Show what files hold and what will hurt in training, or print a config to start from."""
 
 import argparse
 import json
@@ -15,7 +15,12 @@ from jaggraph._errors import DataError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILES", help="Parquet files, folders, globs or URLs")
+    add(
+        "files",
+        nargs="+",
+        metavar="FILES",
+        help="Parquet, ROOT, Arrow or HDF5 files, or folders, globs or URLs",
+    )
     add(
         "--columns",
         nargs="+",

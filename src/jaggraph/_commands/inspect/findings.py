@@ -18,7 +18,8 @@ from jaggraph._commands.inspect.labels import (
 from jaggraph._commands.inspect.profile import Profile
 from jaggraph._commands.inspect.sample import Sample, open_dataset, read_sample
 from jaggraph._errors import DataError, did_you_mean
-from jaggraph._read.schema import Leaf
+from jaggraph._read.dataset import Dataset
+from jaggraph._read.schema import unreadable_error
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,13 @@ def examine(given: Sequence[str], patterns: Sequence[str] | None, asked: str | N
     leaves = dataset.leaves()
     shown = {leaf.name for leaf in leaves}
     matched = {
-        pattern: _matches(pattern, leaves, "--columns") for pattern in separated(patterns or [], shown)
+        pattern: _matches(pattern, dataset, "--columns") for pattern in separated(patterns or [], shown)
     }
     if patterns is not None:
         shown = set().union(*matched.values())
     wanted = set(filter(may_be_label, (leaf.name for leaf in leaves)))
     if asked is not None:
-        wanted = _matches(asked, leaves, "--label")
+        wanted = _matches(asked, dataset, "--label")
     read = shown | wanted
     sample = read_sample(dataset, [leaf for leaf in leaves if leaf.name in read], events)
     for column in sample.columns:
@@ -69,8 +70,11 @@ def examine(given: Sequence[str], patterns: Sequence[str] | None, asked: str | N
     )
 
 
-def _matches(pattern: str, leaves: Sequence[Leaf], flag: str) -> set[str]:
+def _matches(pattern: str, dataset: Dataset, flag: str) -> set[str]:
     """The column or struct called `pattern`, or else the columns that it matches as a glob."""
+    leaves, first = dataset.leaves(), dataset.readers[0]
+    if reason := first.schema.unreadable.get(pattern):
+        raise unreadable_error(pattern, first.name, reason)
     found = {leaf.name for leaf in leaves if leaf.name == pattern}
     found = found or {leaf.name for leaf in leaves if leaf.within(pattern) or fnmatchcase(leaf.name, pattern)}
     if not found:

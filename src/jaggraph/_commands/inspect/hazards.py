@@ -29,6 +29,7 @@ def find_hazards(findings: Findings, limit: int | None) -> list[Hazard]:
     return [
         *_no_events(findings),
         *_mismatches(findings),
+        *_unreadable(findings),
         *_hit_table(findings),
         *_one_class(findings),
         *_sorted_groups(findings),
@@ -49,6 +50,16 @@ def _mismatches(findings: Findings) -> Iterator[Hazard]:
     if errors:
         count = counted(len(errors), "column")
         yield Hazard("schema", f"{count} cannot be read across all the files. For one, {errors[0]}")
+
+
+def _unreadable(findings: Findings) -> Iterator[Hazard]:
+    readers = findings.sample.dataset.readers
+    if reasons := {name: why for reader in readers for name, why in reader.schema.unreadable.items()}:
+        name, reason = next(iter(reasons.items()))
+        count = counted(len(reasons), "column")
+        yield Hazard(
+            "unreadable", f'The report leaves out {count} that cannot be read, such as "{name}": {reason}.'
+        )
 
 
 def _hit_table(findings: Findings) -> Iterator[Hazard]:

@@ -41,7 +41,9 @@ def starter_config(findings: Findings, hazards: Sequence[Hazard], limit: int | N
     for hazard in hazards:
         if hazard.kind == "hit_table" and (label is None or label.guessed):
             raise DataError(f"--config needs --label if each row is an event. {hazard.message}")
-    notes = [hazard.message for hazard in hazards if hazard.kind not in ("missing", "truncation")]
+    notes = [
+        hazard.message for hazard in hazards if hazard.kind not in ("missing", "truncation", "unreadable")
+    ]
     splits = find_splits([reader.name for reader in findings.sample.dataset.readers])
     groups = find_groups(splits) if label is None or label.guessed else None
     sources: dict[str, Any] = {

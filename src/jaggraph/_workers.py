@@ -30,16 +30,17 @@ def _give_way() -> None:
 
 
 class Workers:
-    """`count` threads, or with 0 the caller itself. Those that run beside training `give_way` to it."""
+    """`count` threads, or with 0 the caller itself. With `give_way` their priority is low."""
 
     def __init__(self, count: int, name: str, give_way: bool = True) -> None:
-        self._name = f"jaggraph-{name}-{id(self):x}"
+        self._name, self._process = f"jaggraph-{name}-{id(self):x}", os.getpid()
         self._pool = ThreadPoolExecutor(count, self._name, _give_way if give_way else None) if count else None
 
     def map(self, function: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
         """`map`, with up to `ahead` more results in the making. An error comes in its result's turn."""
         if self._pool is None:
-            yield from map(function, items)
+            # The built-in `map` would take a StopIteration from `function` for the end of the items.
+            yield from (function(item) for item in items)
             return
         pending: deque[Future[R]] = deque()
         for item in items:
@@ -51,10 +52,11 @@ class Workers:
 
     def close(self) -> None:
         """Drops the work that has not begun, and waits for the rest."""
-        if self._pool is None:
+        # A forked child has none of the threads, and a lock that one of them held is never released.
+        if self._pool is None or self._process != os.getpid():
             return
         self._pool.shutdown(wait=False, cancel_futures=True)
-        # The garbage collector may call this on a worker, which must not wait for itself or its master.
+        # The garbage collector may call this on a worker, which must not wait for itself or its caller.
         if not threading.current_thread().name.startswith("jaggraph-"):
             # By name, as the pool loses track of a thread if Ctrl-C comes while it is starting.
             for thread in threading.enumerate():

@@ -52,7 +52,7 @@ def _plan() -> int:
     for lane in lanes:
         lane.shuffled(np.random.default_rng(0))
     plan = PassPlan([lane.units for lane in lanes], Pace(512, 100_000, 300, 512), 0, True)
-    assert sum(len(bounds) - 1 for _, bounds in plan.portions(0)) == 10**9 // 512 // 512
+    assert sum(len(bounds) - 1 for _, bounds, _ in plan.portions(0)) == 10**9 // 512 // 512
     return 1
 
 

@@ -16,7 +16,9 @@ from jaggraph._batch.device import move
 from jaggraph._lightning.counters import mend
 from jaggraph._lightning.host import TrainerHost, team_of
 from jaggraph._lightning.internals import NoLoaders, ValidationHook, log_hyperparameters, restored_fit_loop
-from jaggraph._loader.loader import STATE_VERSION, Augment, Loader, check_version
+from jaggraph._loader.epoch import Augment
+from jaggraph._loader.loader import Loader
+from jaggraph._loader.state import STATE_VERSION, check_version
 from jaggraph._read.chunks import Transform
 from jaggraph._scan.catalog import Catalog
 from jaggraph._scan.events import awkward_chunks
@@ -88,6 +90,7 @@ class EventDataModule(LightningDataModule):
         augment: Augment | None = None,
     ) -> None:
         super().__init__()
+        self.allow_zero_length_dataloader_with_multiple_devices = True  # predict may have few events
         content = plain(
             {"nodes": nodes, "event": event, "define": define, "cut": cut, "edges": edges, "pad": pad}
             | {"missing": missing, "reweight": reweight}
@@ -183,7 +186,7 @@ class EventDataModule(LightningDataModule):
                 loaders = list(self._groups(split).values())
                 self._catalog.index(split, loaders[0]._workers(), team_of(self._host.trainer))
                 for loader in loaders:
-                    len(loader)
+                    self._host.check_steps(split, len(loader))
 
     def train_dataloader(self) -> Any:
         return self._groups("train")[None]
@@ -256,7 +259,7 @@ class EventDataModule(LightningDataModule):
         state = {"version": STATE_VERSION, "transform": self._catalog.transform is not None}
         trainer, order = self.trainer, {}
         if trainer is not None and ("train", None) in self._loaders and trainer.train_dataloader is not None:
-            order = {"order": self._loaders["train", None]._terms(), "length": trainer.num_training_batches}
+            order = self._loaders["train", None]._order_state() | {"length": trainer.num_training_batches}
         return state | {"statistics": copy.deepcopy(self._catalog.statistics)} | order
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -269,6 +272,12 @@ class EventDataModule(LightningDataModule):
         self._trained_on = state_dict.get("order", {})
         if self.trainer is not None and self._host.fitting and "order" in state_dict:
             loader = self._groups("train")[None]
-            new_length = len(loader) if loader._changes(state_dict["order"]) else None
+            changed = loader._adopt(state_dict)
+            limit = self._host.epoch_length(len(loader))
+
+            def carry_on(epoch: int, done: int) -> int | None:
+                start = loader._carry_on(state_dict, epoch, done)
+                return start if start is not None and start < limit else None
+
             if loop := restored_fit_loop(self.trainer):
-                mend(loop, state_dict["length"], new_length)
+                mend(loop, state_dict["length"], carry_on if changed else None)

@@ -1,5 +1,7 @@
 """Every checkpoint of a run is resumed, and must give the rest of that run."""
 
+from itertools import chain
+
 import pytest
 from lightning import Callback
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
@@ -7,7 +9,7 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from tests.lightning.recorder import Recorder, noise, quiet_trainer
 from tests.reference import sized_module, write_sized
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+pytestmark = pytest.mark.filterwarnings("error:You're resuming")
 
 
 class Everywhere(Callback):
@@ -35,7 +37,9 @@ def run(tmp_path):
         arguments = {"train": path, "val": path, "batch_size": 6, "shuffle_buffer": 12, "augment": noise}
         trainer = quiet_trainer(callbacks=[saver, *callbacks], num_sanity_val_steps=0, **limits)
         trainer.fit(model, sized_module(**arguments | dict(data)), ckpt_path=checkpoint)
-        assert all(each == list(range(24)) for each in model.validated) or "cut" in data
+        passing = [event for event in range(24) if event != 4 or "cut" not in data]
+        assert all(each == passing for each in model.validated)
+        run.validations = len(model.validated)
         return model.trained, saver.saved
 
     return run
@@ -53,7 +57,7 @@ def run(tmp_path):
         ({"max_epochs": 2, "accumulate_grad_batches": 3, "val_check_interval": 0.5}, {}),
         ({"max_steps": 9, "val_check_interval": 3, "check_val_every_n_epoch": None}, {}),
         ({"max_epochs": 2}, {"data": {"batch_size": None, "node_budget": 16, "cut": "id != 4"}}),
-        ({"max_epochs": 3}, {"data": {"epoch_size": 18}}),
+        ({"max_epochs": 3}, {"data": {"epoch_size": 18, "num_workers": 2}}),
     ],
     ids=range(10),
 )
@@ -95,8 +99,8 @@ def test_a_batch_that_failed_is_given_again(run, tmp_path, step):
 @pytest.mark.parametrize(
     ("change", "reason", "length"),
     [
-        ({"batch_size": 3}, r"batch_size \(6 -> 3\)", 8),
-        ({"batch_size": 12}, r"batch_size \(6 -> 12\)", 2),
+        ({"batch_size": 3, "shuffle_buffer": 6}, r"batch_size \(6 -> 3\); shuffle_buffer \(12 -> 6", 8),
+        ({"batch_size": 12, "seed": 1}, r"batch_size \(6 -> 12\)", 2),
         ({"seed": 1}, r"seed \(0 -> 1\)", 4),
         ("files", r"the files \(24 rows in 1 file.* -> 30 rows", 5),
     ],
@@ -108,3 +112,28 @@ def test_a_resume_with_changes_names_them_and_has_no_empty_epoch(run, tmp_path, 
         with pytest.warns(UserWarning, match=reason):
             rest, _ = run({"max_epochs": 2}, checkpoint, data=change)
         assert rest == fresh[length if done == 4 else min(done, length) :]
+
+
+@pytest.mark.filterwarnings("error:Changed since")
+@pytest.mark.parametrize("limits", [{}, {"val_check_interval": 2, "accumulate_grad_batches": 2}])
+@pytest.mark.parametrize(("second", "third"), [(2, 12), (12, 4)])
+def test_another_batch_size_finishes_the_epoch_and_later_ones_are_whole(run, limits, second, third):
+    def check(before, rest, size):
+        """One process leaves out nothing, the epoch ends on its last number, and validation follows."""
+        first = [step for step in before + rest if step[0] == 0]
+        assert sorted(chain(*(entry for _, _, entry, _ in first))) == list(range(24))
+        numbers = [index for epoch, index, *_ in rest if epoch == 0]
+        assert numbers == list(range(24 // size - len(numbers), 24 // size))
+        assert [index for epoch, index, *_ in rest if epoch == 1] == list(range(24 // size))
+        assert limits or run.validations == 1 + bool(numbers)
+
+    whole, checkpoints = run(limits | {"max_epochs": 1})
+    for checkpoint, done in checkpoints:
+        rest, later = run(limits | {"max_epochs": 2}, checkpoint, {"batch_size": second})
+        check(whole[:done], rest, second)
+        for again, also in [each for each in later[:2] if each[1] and rest[each[1] - 1][0] == 0]:
+            check(
+                whole[:done] + rest[:also],
+                run(limits | {"max_epochs": 2}, again, {"batch_size": third})[0],
+                third,
+            )

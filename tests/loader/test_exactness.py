@@ -194,3 +194,27 @@ def test_fractions_part_train_whatever_the_seed_cut_and_world(tmp_path, cut):
     ]
     train = chain(*entries(as_rank(modules[0], 0, 1).train_dataloader()))
     assert sorted(train) == [n for n in range(300) if n not in val + test and (n % 2 or not cut)]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_evaluating_ranks_take_equally_many_steps_where_their_events_allow_it(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(1, 40, 150)
+    sizes[: rng.choice([0, 4, 100])] = BUDGET
+    path, world = write_sized(tmp_path / "a.parquet", sizes, rng.choice([3, 1000])), 2 + seed % 4
+    arguments = {"val": path, "node_budget": BUDGET, "shuffle_buffer": int(rng.choice([8, 1000]))}
+    loaders = [as_rank(sized_module(**arguments), r, world).val_dataloader() for r in range(world)]
+    ranks = [checked_entries(loader, sizes, arguments) for loader in loaders]
+    assert list(chain(*chain(*ranks))) == list(range(150))
+    most = max(map(len, ranks))
+    assert all(len(own) == most or {len(batch) for batch in own} == {1} for own in ranks)
+
+
+@pytest.mark.parametrize("size", [{"batch_size": 4}, {"node_budget": 2}])
+@pytest.mark.parametrize(("rows", "passing"), [(0, 0), (9, 0), (9, 1), (9, 3)])
+def test_predicting_on_fewer_events_than_ranks_leaves_some_ranks_no_batch(tmp_path, rows, passing, size):
+    path = write_sized(tmp_path / "a.parquet", np.ones(rows, int))
+    modules = [as_rank(sized_module(predict=path, cut=f"id < {passing}", **size), r, 4) for r in range(4)]
+    loaders = [data.predict_dataloader() for data in modules]
+    assert [entries(loader) for loader in loaders] == [[[r]] * (r < passing) for r in range(4)]
+    assert [len(loader) for loader in loaders] == [r < passing for r in range(4)]

@@ -3,6 +3,8 @@ import os
 import pickle
 import resource
 import signal
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -171,10 +173,47 @@ def test_set_epoch_chooses_the_epoch_and_keeps_a_restored_position(files):
 @pytest.mark.parametrize(("batch_size", "expected"), [(5, 130), (30, 30)])
 def test_a_state_from_other_settings_says_what_changed_and_carries_on(files, batch_size, expected):
     state = small_windows(files).train_dataloader().state_dict() | {"batch": 50}
-    loader = small_windows(files, batch_size=batch_size).train_dataloader()
-    with pytest.warns(UserWarning, match=rf"batch_size \(10 -> {batch_size}\)"):
+    loader = small_windows(files, batch_size=batch_size, seed=1).train_dataloader()
+    with pytest.warns(UserWarning, match=rf"seed \(0 -> 1\); batch_size \(10 -> {batch_size}\)"):
         loader.load_state_dict(state)
     assert len(list(loader)) == expected
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stop_iteration_from_augment_is_an_error(files, workers):
+    data = small_windows(files, augment=lambda batch, _: next(iter(())), num_workers=workers)
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(data.train_dataloader())
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_forked_child_cannot_carry_on_with_its_parents_iterator(files, workers):
+    def carry_on():
+        with pytest.raises(RuntimeError, match="before the process forked"):
+            next(iterator)
+        assert len(list(loader)) == 90
+
+    loader = small_windows(files, num_workers=workers).train_dataloader()
+    iterator = iter(loader)
+    first = entries([next(iterator)])
+    child = multiprocessing.get_context("fork").Process(target=carry_on, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    assert sorted(chain(*first, *entries(iterator))) == list(range(900))
+
+
+def test_an_iterator_that_is_alive_at_exit_prints_nothing(files):
+    program = f"""
+import jaggraph
+data = jaggraph.EventDataModule(train={files}, nodes=dict(x="e"), shuffle_buffer=60, num_workers=2)
+iterator = iter(data.train_dataloader())
+next(iterator)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=200, check=False
+    )
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_a_file_that_changes_under_a_run_is_an_error(files):

@@ -42,14 +42,18 @@ def test_a_hundred_files_are_mixed_by_their_groups_or_their_names(one_class_file
     assert distance([batch["y"].numpy() for batch in data.train_dataloader()]) < 1.25
 
 
+@pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("batch", [20, 61, 130, 611, 799])
-def test_a_resume_decodes_one_window_and_one_row_group_per_lane(tmp_path, decoded, batch):
+def test_a_resume_decodes_its_windows_and_one_row_group_per_lane(tmp_path, decoded, batch, workers):
     files = [write_sized(tmp_path / f"{n}.parquet", [1] * 20_000, 200) for n in range(4)]
-    loader = sized_module(train=files, shuffle_buffer=2000, batch_size=100, num_workers=0).train_dataloader()
+    loader = sized_module(
+        train=files, shuffle_buffer=2000, batch_size=100, num_workers=workers
+    ).train_dataloader()
     loader.load_state_dict(loader.state_dict() | {"epoch": 3, "batch": batch})
     decoded.clear()
     next(iter(loader))
-    assert 2000 <= sum(decoded) <= 2000 + 200 * len(loader._schedule().lanes)
+    windows = 3 if workers else 1  # workers read ahead
+    assert 2000 <= sum(decoded) <= 2000 * windows + 200 * len(loader._schedule().lanes) * (1 + bool(workers))
 
 
 def test_a_split_that_fits_the_buffer_is_decoded_once_for_all_epochs(tmp_path, decoded):
@@ -133,3 +137,31 @@ def test_groups_are_numbered_by_train_and_evaluated_apart_on_request(groups):
     assert [sum(map(len, loader)) for loader in data.test_dataloader().values()] == [90, 6]
     with pytest.raises(DataError, match="named group that train has too"):
         sized_module(train=groups, val={"other": groups["few"]}, event={"y": "group()"}).setup("validate")
+
+
+@pytest.mark.parametrize("size", [{"batch_size": 128}, {"node_budget": 2600}])
+def test_buckets_keep_the_passes_of_a_small_group_in_order(tmp_path, size):
+    rng = np.random.default_rng(0)
+    train = {
+        "many": write_sized(tmp_path / "many.parquet", rng.integers(1, 40, 20_000)),
+        "few": write_sized(tmp_path / "few.parquet", rng.integers(1, 40, 300)),
+    }
+    data = sized_module(train=train, mix={"many": 1, "few": 1}, pad={"bucket": True}, **size)
+    batches = list(data.train_dataloader())
+    rare = [[event - 20_000 for event in batch if event >= 20_000] for batch in entries(batches)]
+    assert sum(len(set(batch)) for batch in rare) > 0.48 * sum(len(batch["entry"]) for batch in batches)
+    assert max(max(Counter(batch).values()) for batch in rare) <= 2
+    counts = np.cumsum([np.bincount(batch, minlength=300) for batch in rare], axis=0)
+    assert np.ptp(counts, axis=1).max() == 1
+    assert sum(int(b["mask"].sum()) for b in batches) / sum(b["mask"].numel() for b in batches) > 0.65
+
+
+@pytest.mark.parametrize("more", [{}, {"epoch_size": 3200}])
+@pytest.mark.parametrize("count", [10, 20])
+def test_every_rank_sees_every_file_and_other_events_in_the_next_epoch(tmp_path, count, more):
+    files = [write_sized(tmp_path / f"{n:02}.parquet", [1] * (3200 // count), label=n) for n in range(count)]
+    for rank in range(8):
+        loader = as_rank(sized_module(train=files, batch_size=50, **more), rank, 8).train_dataloader()
+        first, second = (set(chain(*entries(loader))) for _ in range(2))
+        assert {event * count // 3200 for event in first} == set(range(count))
+        assert not first & second

@@ -17,7 +17,7 @@ def units(window):
 
 
 def steps(windows):
-    return [(window, ends) for window, bounds in windows for ends in pairwise(bounds)]
+    return [(window, ends) for window, bounds, _ in windows for ends in pairwise(bounds)]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -37,8 +37,10 @@ def test_a_pass_repeats_nothing_and_leaves_out_less_than_a_global_batch(training
         lanes = rng.integers(1, rng.choice([4, 60]), rng.integers(1, 6)).tolist()
         total, batch, size = sum(lanes), int(rng.integers(1, 12)), int(rng.integers(1, 50))
         world = int(rng.integers(1, min(total, 5) + 1))
-        plans = [PassPlan(lanes, Pace(batch, size, rank, world), 0, training) for rank in range(world)]
-        windows = [[window for window, _ in plan.portions(3)] for plan in plans]
+        plans = [
+            PassPlan(lanes, Pace(batch, size, rank, world, training), 0, training) for rank in range(world)
+        ]
+        windows = [[window for window, *_ in plan.portions(3)] for plan in plans]
         read = [unit for own in windows for window in own for unit in units(window)]
         batches = [[n for window in own for n in window.batches] for own in windows]
         assert len(read) == len(set(read)) == total
@@ -61,8 +63,10 @@ def test_a_stream_goes_through_whole_passes_of_each_group_in_its_share():
         groups = [rng.integers(1, 15, rng.integers(1, 4)).tolist() for _ in range(rng.integers(1, 4))]
         shares = rng.integers(1, 9, len(groups)).tolist()
         batch, size, world = (int(n) for n in rng.integers(1, [6, 30, 6]))
-        plans = [StreamPlan(groups, shares, Pace(batch, size, rank, world), 40) for rank in range(world)]
-        windows = [window for plan in plans for window, _ in plan.portions(0)]
+        plans = [
+            StreamPlan(groups, shares, Pace(batch, size, rank, world, True), 40) for rank in range(world)
+        ]
+        windows = [window for plan in plans for window, *_ in plan.portions(0)]
         assert all(len(units(window)) == sum(window.batches) for window in windows)
         read = [unit for window in windows for unit in units(window)]
         assert len(read) == len(set(read))
@@ -71,7 +75,7 @@ def test_a_stream_goes_through_whole_passes_of_each_group_in_its_share():
             assert all(passes[turn] == sum(lanes) for turn in range(len(passes) - 1))
             assert abs(passes.total() - len(read) * shares[group] / sum(shares)) <= 2 * world
         whole = steps(plans[0].portions(0)) + steps(plans[0].portions(1))
-        assert whole == steps(StreamPlan(groups, shares, Pace(batch, size, 0, world), 80).portions(0))
+        assert whole == steps(StreamPlan(groups, shares, Pace(batch, size, 0, world, True), 80).portions(0))
         assert steps(plans[0].portions(1, 7)) == whole[47:]
 
 
@@ -80,7 +84,7 @@ def test_a_billion_events_on_512_ranks_are_all_planned_once():
     lanes = [lane.units for lane in cut_lanes(index, [np.zeros(100_000, int)], 512)]
     plans = [PassPlan(lanes, Pace(512, 100_000, rank, 512), 0, True) for rank in range(512)]
     ends = [0] * len(lanes)
-    for each in (each for plan in plans for window, _ in plan.portions(0) for each in window.spans):
+    for each in (each for plan in plans for window, *_ in plan.portions(0) for each in window.spans):
         assert each.start == ends[each.lane]
         ends[each.lane] = each.stop
     assert ends == lanes

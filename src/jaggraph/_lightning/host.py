@@ -6,8 +6,10 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
+from jaggraph._errors import DataError
 from jaggraph._lightning.internals import fit_position, transferred_iterators
 from jaggraph._scan.team import Team
 
@@ -60,6 +62,25 @@ class TrainerHost:
         epoch, done = fit_position(self.trainer)
         ended = done and done >= self.trainer.num_training_batches
         return 0 if self.trainer.overfit_batches else epoch, 2**62 if ended else done
+
+    def epoch_length(self, steps: int) -> int:
+        """How many of a loader's training batches `limit_train_batches` lets the Trainer take."""
+        limit = self.trainer.limit_train_batches if self.trainer else 1.0
+        return min(steps, limit) if isinstance(limit, int) else int(steps * limit)
+
+    def check_steps(self, split: str, steps: int) -> None:
+        """Refuses ranks with different numbers of batches if the model is sharded, as they would hang."""
+        strategy = self.trainer.strategy if self.trainer else None
+        sharded = isinstance(strategy, FSDPStrategy | ModelParallelStrategy) or (
+            isinstance(strategy, DeepSpeedStrategy) and strategy.zero_stage_3
+        )
+        counts = team_of(self.trainer).gather(steps) if sharded else [steps]
+        if min(counts) != max(counts):
+            raise DataError(
+                f"{split}: some ranks get {min(counts)} batch(es) and others {max(counts)}, because there "
+                "are too few events to divide. A sharded model needs the same number on every rank. Use a "
+                "larger batch_size or node_budget, fewer devices, or strategy='ddp'."
+            )
 
     def device(self) -> torch.device | None:
         return self.trainer.strategy.root_device if self.trainer else None

@@ -11,7 +11,7 @@ import torch
 from jaggraph._batch.assembly import assemble
 from jaggraph._batch.device import pinned
 from jaggraph._loader.pieces import Preparer
-from jaggraph._loader.pool import Pool
+from jaggraph._loader.pool import Events, Pool
 from jaggraph._loader.reading import OpenLanes, Taken
 from jaggraph._loader.schedule import Schedule
 from jaggraph._order.hashing import AUGMENT, derived
@@ -124,12 +124,24 @@ def _shuffled(schedule: Schedule, window: Window, taken: list[Taken]) -> Shuffle
 
 
 def _jobs(loaded: Iterator[tuple[Shuffled, Portion]], step: int, size: int) -> Iterator[Job]:
+    begun: list[Events] = []  # a batch that spans windows, which only the rest of a resumed epoch has
     for shuffled, portion in loaded:
         batches = [shuffled.order[a:b] for a, b in pairwise(shuffled.offsets[portion.bounds].tolist())]
+        unfinished = [batches.pop()] if portion.unfinished else []
+        if begun and batches:
+            pool = Pool(begun + _copied(shuffled.pool, batches.pop(0)))
+            yield Job(pool, [np.arange(len(pool))], step)
+            begun, step = [], step + 1
+        for events in unfinished:
+            begun += _copied(shuffled.pool, events)
         for first in range(0, len(batches), size):
             yield Job(shuffled.pool, batches[first : first + size], step + first)
         step += len(batches)
         del shuffled  # or the window would stay in memory while the next one is awaited
+
+
+def _copied(pool: Pool, events: Array) -> list[Events]:
+    return [(pool.take([events])[0], 0, len(events))]
 
 
 def _augmented(augment: Augment, schedule: Schedule, epoch: int, step: int, batch: Any) -> Any:

@@ -1,25 +1,44 @@
 """The iterable that a training loop gets."""
 
+import atexit
 import copy
-import warnings
+import os
 from collections.abc import Generator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any, Protocol
 from weakref import WeakSet
 
 import torch
 
 from jaggraph._batch.assembly import assemble
-from jaggraph._errors import DataError
 from jaggraph._loader.epoch import Augment, Progress, run_epoch
 from jaggraph._loader.pieces import Preparer
+from jaggraph._loader.reading import even_out
 from jaggraph._loader.schedule import Schedule, make_schedule
+from jaggraph._loader.state import (
+    STATE_VERSION,
+    History,
+    Layout,
+    changes,
+    check_version,
+    only_layout,
+    warn_of,
+)
 from jaggraph._order.plans import StreamPlan
+from jaggraph._order.rest import RestPlan
 from jaggraph._scan.catalog import Catalog
 from jaggraph._workers import default_workers
 
-STATE_VERSION = 1
-__all__ = ["STATE_VERSION", "Augment", "Loader", "check_version"]
+_ITERATORS: WeakSet[Generator[Any, None, None]] = WeakSet()
+
+
+@atexit.register
+def _close_iterators() -> None:
+    """An iterator that lived on would be closed after the modules that it needs are gone."""
+    for iterator in list(_ITERATORS):
+        with suppress(ValueError):  # a daemon thread is running it
+            iterator.close()
 
 
 class Host(Protocol):
@@ -38,14 +57,6 @@ class Host(Protocol):
         """Whether a Trainer gives that iterator's batches to the data module's hook, which adds edges."""
 
 
-def check_version(state: Mapping[str, Any]) -> None:
-    if state.get("version") != STATE_VERSION:
-        raise DataError(
-            f"the saved state has format version {state.get('version')}, but this jaggraph reads version "
-            f"{STATE_VERSION}. Upgrade jaggraph."
-        )
-
-
 class Loader:
     """Batches of one split. Nothing is read, and no thread starts, before the first batch is asked for."""
 
@@ -58,6 +69,7 @@ class Loader:
         self._catalog, self._split, self._group, self._host = catalog, split, group, host
         self._augment = augment if split == "train" else None
         self._now = self._next = (0, 0)  # the batch after the last one given, and where `iter` starts
+        self._history = History()
         self._forget()
 
     def _forget(self) -> None:
@@ -84,6 +96,7 @@ class Loader:
     def __iter__(self) -> Generator[Any, None, None]:
         iterator = self._epoch()
         self._running.add(iterator)
+        _ITERATORS.add(iterator)
         return iterator
 
     @property
@@ -99,66 +112,100 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """The position, as plain values that are the same on every rank."""
         epoch, batch = self._now
-        return {"version": STATE_VERSION, "epoch": epoch, "batch": batch, "order": self._terms()}
+        return {"version": STATE_VERSION, "epoch": epoch, "batch": batch} | self._order_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iteration carry on from a saved position."""
         check_version(state)
         if self._host.position() is None:
-            ended = bool(self._changes(state["order"])) and state["batch"] >= len(self)
-            self._now = self._next = (state["epoch"] + 1, 0) if ended else (state["epoch"], state["batch"])
+            epoch, start = state["epoch"], state["batch"]
+            if self._adopt(state):
+                start = self._carry_on(state, epoch, start)
+            self._now = self._next = (epoch + 1, 0) if start is None else (epoch, start)
 
-    def _terms(self) -> dict[str, Any]:
+    def _order_state(self) -> dict[str, Any]:
         """The settings that fix the order, as last used: a Trainer that has stopped reports one rank."""
-        return copy.deepcopy((self._made[1] if self._made else self._schedule()).terms)
+        terms = (self._made[1] if self._made else self._schedule()).terms
+        return {"order": copy.deepcopy(terms)} | self._history.saved()
 
-    def _changes(self, saved: Mapping[str, Any]) -> list[str]:
-        """Lists the settings that differ from `saved`, and warns of them."""
-        now = self._schedule().terms
-        changes = [
-            f"{key} ({saved[key]} -> {now[key]})" for key in now if saved.get(key, now[key]) != now[key]
-        ]
-        if changes:
-            warnings.warn(
-                f"Changed since the checkpoint: {'; '.join(changes)}. Training carries on from the same "
-                "batch number in the new order, so the interrupted epoch may repeat or miss events.",
-                stacklevel=1,
-            )
-        return changes
+    def _adopt(self, state: Mapping[str, Any]) -> bool:
+        """Takes over a saved order. If the settings have changed, says so, and `_carry_on` must follow."""
+        self._history = History.of(state)
+        terms = self._schedule().terms
+        changed = changes(state, terms)
+        if changed:
+            self._history = History(self._history.order_version)
+            if not only_layout(state, changed):
+                warn_of(state, terms)
+        return bool(changed)
+
+    def _carry_on(self, state: Mapping[str, Any], epoch: int, done: int) -> int | None:
+        """The batch to start from, if the saved settings stopped before batch `done`. None ends the epoch."""
+        earlier, saved = History.of(state).layouts(epoch), state["order"]
+        exact = self._split == "train" and only_layout(state, changes(state, self._schedule().terms))
+        if exact and (done or earlier):
+            layout = Layout(saved["the world size"], saved["batch_size"], done)
+            self._history = replace(self._history, epoch=epoch, earlier=(*earlier, layout))
+            done = self._rest()[1]
+        return done if done < len(self) else None
+
+    def _rest(self) -> tuple[Schedule, int]:
+        """The schedule that finishes an epoch which other layouts began, and its first batch's number."""
+        now, earlier = self._schedule(), self._history.earlier
+        schedules = [self._make_schedule(0, world, batch_size=size) for world, size, _ in earlier]
+        stopped = [(each.plan, layout.stop) for each, layout in zip(schedules, earlier, strict=True)]
+        # Under a budget, order version 1 does not tell how many units it leaves out.
+        spare = not (now.mixer.legacy and now.mixer.budget)
+        plan = RestPlan(schedules[0].plan_of, stopped, now.plan, spare)
+        return replace(schedules[0], plan=plan, rank=now.rank, job_batches=now.job_batches), plan.first
 
     def _workers(self) -> int:
         chosen = self._catalog.options.num_workers
         return default_workers(self._host.ranks()[2]) if chosen is None else chosen
 
     def _schedule(self) -> Schedule:
-        split, options, (rank, world, _) = (
-            self._catalog.split(self._split),
-            self._catalog.options,
-            self._host.ranks(),
-        )
-        if self._made is None or self._made[0] != (split, options, rank, world):
+        split, (rank, world, _) = self._catalog.split(self._split), self._host.ranks()
+        key = (split, self._catalog.options, rank, world, self._history.order_version)
+        if self._made is None or self._made[0] != key:
             assemble(split.extractor.blank, split.recipe)  # shows bad padding or edge settings early
-            index = self._catalog.index(self._split, self._workers())
-            self._made = (
-                (split, options, rank, world),
-                make_schedule(split, index, options, self._group, rank, world),
-            )
+            schedule = self._make_schedule(rank, world)
+            if self._split != "train":
+                even_out(schedule)
+            self._made = key, schedule
         return self._made[1]
+
+    def _make_schedule(self, rank: int, world: int, **other_options: Any) -> Schedule:
+        split, index = self._catalog.split(self._split), self._catalog.index(self._split, self._workers())
+        options = self._catalog.options.model_copy(update=other_options)
+        return make_schedule(split, index, options, self._group, rank, world, self._history.order_version)
+
+    def _schedule_from(self, epoch: int, start: int) -> Schedule:
+        if self._history.layouts(epoch):
+            schedule, first = self._rest()
+            if start >= first:
+                return schedule
+        self._history = History(self._history.order_version)
+        return self._schedule()
 
     def _epoch(self) -> Generator[Any, None, None]:
         epoch, start = (self._host.position() or self._next) if self._split == "train" else (0, 0)
-        steps, self._next = len(self), (epoch + 1, 0)
+        steps, process, self._next = len(self), os.getpid(), (epoch + 1, 0)
         # Of this loader's iterators, the one that is executing is this one.
         defer = any(self._host.transfers(each) for each in list(self._running) if each.gi_running)  # type: ignore[attr-defined]
         with closing(self._batches(epoch, start, self._host.device(), defer)) as batches:
             for step, batch in enumerate(batches, start + 1):
                 self._now = (epoch, step) if step < steps else (epoch + 1, 0)
                 yield batch
+                if os.getpid() != process:
+                    raise RuntimeError(
+                        "this iterator was started before the process forked, and its threads and files "
+                        "belong to the parent. Call iter(loader) again in the child."
+                    )
 
     def _batches(
         self, epoch: int, start: int, device: torch.device | None, defer: bool = False
     ) -> Generator[Any, None, None]:
-        schedule, fitted = self._schedule(), self._catalog.fitted(self._workers())
+        schedule, fitted = self._schedule_from(epoch, start), self._catalog.fitted(self._workers())
         if (
             self._preparer is None
             or self._preparer.schedule is not schedule

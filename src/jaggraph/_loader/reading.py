@@ -1,15 +1,19 @@
 """Reads the spans of a window from their lanes."""
 
 from collections.abc import Generator
+from contextlib import closing
+from dataclasses import replace
 from itertools import chain
 from threading import Event
 
 import numpy as np
 
+from jaggraph._extract.fitted import Fitted
 from jaggraph._loader.pieces import Piece, Preparer
 from jaggraph._loader.pool import Events
+from jaggraph._loader.schedule import Schedule
 from jaggraph._order.hashing import LANE, generator
-from jaggraph._order.plans import Span, Window
+from jaggraph._order.plans import PassPlan, Span, Window
 from jaggraph._read.column import Array, offsets_of
 from jaggraph._workers import Workers
 
@@ -65,6 +69,27 @@ class _Cursor:
             if first + units[-1] + 1 == span.stop and not self._preparer.schedule.mixer.budget:
                 break
         return taken
+
+
+def even_out(schedule: Schedule) -> None:
+    """Under a budget, gives an evaluating rank that is one batch short another, if its events allow it.
+
+    A sharded model hangs unless all ranks take equally many steps. The index does not tell whether this
+    rank has a unit of several events, so this reads until it finds one, which is nearly always at once.
+    """
+    plan, index = schedule.plan, schedule.index
+    if not isinstance(plan, PassPlan) or not (own := plan.short()) or (index.events == index.units).all():
+        return
+    preparer = Preparer(replace(schedule, retained=np.zeros_like(schedule.retained)), Fitted())
+    units = np.empty(0, np.int64)
+    with closing(_chunks(preparer, Span(0, 0, 0, own.start, own.start + 1), Event())) as chunks:
+        for chunk, first in chunks:
+            units = np.append(units[-1:], chunk.units + first)
+            several = units[1:][(np.diff(units) == 0) & (own.start <= units[1:]) & (units[1:] < own.stop)]
+            if len(several):
+                plan.divide(int(several[0]))
+            if len(several) or units[-1] >= own.stop:
+                return
 
 
 def _chunks(preparer: Preparer, span: Span, stop: Event) -> Generator[tuple[Piece, int], None, None]:

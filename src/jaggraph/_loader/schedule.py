@@ -1,6 +1,7 @@
 """Sizes the lanes, windows and batches of one loader on one rank."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from jaggraph._scan.counting import weighing
 from jaggraph._scan.split import Split, digest
 from jaggraph._spec.options import DEFAULT_BATCH, Options
 
+# Version 2 gives more files a lane of their own, rotates the ranks, keeps buckets within a pass, and under
+# a budget leaves out whole units. A run that began with version 1 keeps its order.
+ORDER_VERSION = 2
 BUFFER_EVENTS = 100_000
 BUFFER_BYTES = 256 << 20
 _FEWEST_ROWS = 1024  # below this, the fixed cost of a chunk shows
@@ -26,6 +30,7 @@ class Schedule:
     """All that is decided before a batch is read.
 
     Attributes:
+        plan_of: Makes the plan of any rank.
         chunk_rows: For each row group, the rows to decode at a time.
         retained: For each row group, whether it stays in memory once it is prepared.
         job_batches: The batches that a worker builds in one go.
@@ -37,6 +42,7 @@ class Schedule:
     rank: int
     lanes: list[Lane]
     plan: Plan
+    plan_of: Callable[[int], Plan]
     mixer: Mixer
     bucketed: list[str]
     chunk_rows: Array
@@ -46,7 +52,13 @@ class Schedule:
 
 
 def make_schedule(
-    split: Split, index: Index, options: Options, group: str | None, rank: int, world: int
+    split: Split,
+    index: Index,
+    options: Options,
+    group: str | None,
+    rank: int,
+    world: int,
+    order_version: int = ORDER_VERSION,
 ) -> Schedule:
     """The schedule of a split, or of one named `group` of it."""
     dataset, training, paths = split.dataset, split.name == "train", split.extractor.paths
@@ -56,36 +68,44 @@ def make_schedule(
         else np.flatnonzero(dataset.group == dataset.names.index(group))
     )
     events, units = int(index.events[own].sum()), int(index.units[own].sum())
-    _check_enough(split, split.name if group is None else f"{split.name}.{group}", events, world)
-    roomy = max(min(BUFFER_EVENTS, int(BUFFER_BYTES * dataset.first[-1] // split.sizes(paths).sum())), 1)
+    if split.name != "predict":  # where a job must not stop because one file has no event that passes
+        _check_enough(split, split.name if group is None else f"{split.name}.{group}", events, world)
+    divisor, legacy = max(events, 1), order_version == 1
+    fitting = int(BUFFER_BYTES * dataset.first[-1] // split.sizes(paths).sum()) if events else 1
+    roomy = max(min(BUFFER_EVENTS, fitting), 1)
     buffer = roomy if options.shuffle_buffer is None else options.shuffle_buffer
     shuffle = training and buffer > 0
     window = buffer if shuffle else min(roomy // 8 + 1, buffer or roomy)
     batch = 1 if options.node_budget else options.batch_size or DEFAULT_BATCH
-    pace = Pace(batch, window * units // events, rank, world)
+    pace = Pace(batch, window * units // divisor, rank, world, rotate=shuffle and not legacy)
     mix = options.mix if training else None
     if shuffle:
-        lanes = cut_lanes(index, dataset.strata(), world)
+        lanes = cut_lanes(index, dataset.strata(), world, legacy)
     else:
         groups = np.split(own, np.flatnonzero(np.diff(dataset.group)) + 1) if mix else [own]
         lanes = [lane for each in groups if (lane := whole_lane(index, each)).units]
     if mix or (training and options.epoch_size):
-        lanes, members, plan = _stream(split, index, lanes, options, pace)
+        lanes, members, plan_of = _stream(split, index, lanes, options, pace)
     else:
-        members, plan = [own], PassPlan([lane.units for lane in lanes], pace, options.seed, training)
+        members, sizes = [own], [lane.units for lane in lanes]
+
+        def plan_of(rank: int) -> Plan:
+            return PassPlan(sizes, replace(pace, rank=rank), options.seed, training, events)
+
     bucketed = [name for name, pad in split.recipe.pads.items() if pad.bucket and training]
-    rows = max(window * int(dataset.rows[own].sum()) // events // len(lanes), _FEWEST_ROWS)
+    rows = max(window * int(dataset.rows[own].sum()) // divisor // max(len(lanes), 1), _FEWEST_ROWS)
     return Schedule(
         split=split,
         index=index,
         rank=rank,
         lanes=lanes,
-        plan=plan,
-        mixer=Mixer(options.seed, shuffle, options.node_budget),
+        plan=plan_of(rank),
+        plan_of=plan_of,
+        mixer=Mixer(options.seed, shuffle, options.node_budget, legacy),
         bucketed=bucketed,
         chunk_rows=np.minimum(split.chunk_rows(paths), rows),
         retained=_retained(split, index, members, buffer),
-        job_batches=max(min(min(_JOB_EVENTS, window // 16) * units // (batch * events), _JOB_BATCHES), 1),
+        job_batches=max(min(min(_JOB_EVENTS, window // 16) * units // (batch * divisor), _JOB_BATCHES), 1),
         terms={
             "the files": split.describe(),
             "the world size": world,
@@ -114,8 +134,8 @@ def _check_enough(split: Split, name: str, events: int, world: int) -> None:
 
 def _stream(
     split: Split, index: Index, lanes: list[Lane], options: Options, pace: Pace
-) -> tuple[list[Lane], list[Array], Plan]:
-    """The plan under `mix` or `epoch_size`, with the lanes that it uses and each group's row groups."""
+) -> tuple[list[Lane], list[Array], Callable[[int], Plan]]:
+    """Under `mix` or `epoch_size`: the lanes in use, each group's row groups, and each rank's plan."""
     dataset, groups, shares = split.dataset, [lanes], [1.0]
     if options.mix:
         used = {number: name for number, name in enumerate(dataset.names) if options.mix[str(name)]}
@@ -133,8 +153,11 @@ def _stream(
     steps = int((options.epoch_size or events.sum()) * weights.sum() + 1e-6) // (batch * pace.world)
     sizes = [[lane.units for lane in own] for own in groups]
     integers = [max(round(weight * 2**40), 1) for weight in (weights / weights.sum()).tolist()]
-    plan = StreamPlan(sizes, integers, Pace(batch, pace.window, pace.rank, pace.world), max(steps, 1))
-    return [lane for own in groups for lane in own], members, plan
+
+    def plan_of(rank: int) -> Plan:
+        return StreamPlan(sizes, integers, replace(pace, batch=batch, rank=rank), max(steps, 1))
+
+    return [lane for own in groups for lane in own], members, plan_of
 
 
 def _retained(split: Split, index: Index, members: list[Array], buffer: int) -> Array:

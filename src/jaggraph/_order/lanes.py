@@ -33,7 +33,7 @@ def whole_lane(index: Index, row_groups: Integers) -> Lane:
     return Lane(row_groups[held], blocks[held], int(index.units[row_groups].sum()))
 
 
-def cut_lanes(index: Index, strata: Sequence[Integers], world: int) -> list[Lane]:
+def cut_lanes(index: Index, strata: Sequence[Integers], world: int, legacy: bool = False) -> list[Lane]:
     """Lanes of about equal size, each inside one stratum, such as a file.
 
     `strata` has several ways to number the row groups, from fine (by file) to coarse (by named group). This
@@ -45,7 +45,9 @@ def cut_lanes(index: Index, strata: Sequence[Integers], world: int) -> list[Lane
     # A rank that starts inside a row group decodes its beginning for nothing, once in every lane.
     most = min(max(len(starts) // world, _FEWEST_LANES), MOST_LANES)
     levels = [np.unique(level[whole.row_groups[starts]], return_inverse=True)[1] for level in strata]
-    stratum = next((level for level in levels if level[-1] < most), levels[-1])
+    # That waste is worth it to give every file a lane of its own, which order version 1 did not do.
+    allowed = most if legacy else MOST_LANES
+    stratum = next((level for level in levels if level[-1] < allowed), levels[-1])
     sizes = np.bincount(stratum, units).astype(np.int64)
     lanes = 1 + max(most - len(sizes), 0) * sizes // whole.units
     middles = np.cumsum(units) - units / 2 - (np.cumsum(sizes) - sizes)[stratum]

@@ -6,15 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaggraph._order.hashing import WINDOW, Integers, generator
-from jaggraph._order.packing import end_well, pack
+from jaggraph._order.packing import end_well, pack, set_aside
 from jaggraph._order.plans import Window
 
 
 @dataclass(frozen=True)
 class Mixer:
+    """`legacy` gives the order of version 1."""
+
     seed: int
     shuffle: bool
     budget: int | None
+    legacy: bool = False
 
     def batches(
         self,
@@ -23,7 +26,7 @@ class Mixer:
         lengths: Integers | None = None,
         packing: tuple[Integers, Integers] | None = None,
     ) -> list[Integers]:
-        """The events of each batch, numbered through the window's spans.
+        """The events of each batch, numbered through the window's spans; then those that are left out.
 
         Args:
             counts: The number of events in each span.
@@ -32,22 +35,37 @@ class Mixer:
         """
         rng = generator(self.seed, WINDOW, *window.key)
         order = self._order(window, counts, rng)
-        if packing is None and (spare := len(order) - sum(window.batches)):
-            order = np.delete(order, rng.choice(len(order), spare, replace=False))
+        left_out = []
+        if packing is None and window.spare:
+            places = rng.choice(len(order), window.spare, replace=False)
+            left_out, order = [order[places]], np.delete(order, places)
         if lengths is not None:
-            order = order[np.argsort(lengths[order], kind="stable")]
+            # Sorting the whole window would put the copies of an event in one batch.
+            stretch = np.zeros(len(lengths), np.int64)
+            if not self.legacy:
+                stretch[order] = _between_passes(window, counts, order)
+            order = order[np.lexsort((lengths[order], stretch[order]))]
         if packing is None:
             batches = np.split(order, np.cumsum(window.batches[:-1], dtype=np.int64))
         else:
-            assert self.budget is not None
-            nodes, units = packing[0][order], packing[1][order]
-            packed = pack(nodes, units, len(window.batches), self.budget, rng, self.shuffle)
-            batches = [order[batch] for batch in packed]
+            batches, left_out = self._packed(window, order, *packing, rng)
         if lengths is not None:
             batches = [batches[number] for number in rng.permutation(len(batches))]
+            batches.sort(key=lambda batch: int(stretch[batch].min() + stretch[batch].max()))
         if packing is not None and self.budget and self.shuffle and not window.shared:
             end_well(batches, packing[0], self.budget)
-        return batches
+        return batches + left_out
+
+    def _packed(
+        self, window: Window, order: Integers, nodes: Integers, units: Integers, rng: np.random.Generator
+    ) -> tuple[list[Integers], list[Integers]]:
+        """The batches under a budget, and one more for each spare unit, which a resumed run can take up."""
+        assert self.budget is not None
+        count = len(window.batches) + (0 if self.legacy else window.spare)
+        packed = pack(nodes[order], units[order], count, self.budget, rng, self.shuffle)
+        batches = [order[batch] for batch in packed]
+        oversize = [nodes[batch[0]] > self.budget for batch in batches]
+        return batches, set_aside(batches, len(window.batches), oversize, rng)
 
     def _order(self, window: Window, counts: Sequence[int], rng: np.random.Generator) -> Integers:
         order = rng.permutation(sum(counts)) if self.shuffle else np.arange(sum(counts))
@@ -63,3 +81,14 @@ class Mixer:
         places = np.argsort(group[order], kind="stable")
         order[places] = order[np.lexsort((turn[order], group[order]))]
         return order
+
+
+def _between_passes(window: Window, counts: Sequence[int], order: Integers) -> Integers:
+    """Numbers the stretches of `order` in which no group starts a new pass, and so no event comes twice."""
+    passes = sorted({(span.group, span.turn) for span in window.spans})
+    numbers = {each: number for number, each in enumerate(passes)}
+    each_event = np.repeat([numbers[span.group, span.turn] for span in window.spans], counts)
+    present, firsts = np.unique(each_event[order], return_index=True)
+    groups = np.array([group for group, _ in passes])[present]
+    starts = np.sort(firsts[1:][groups[1:] == groups[:-1]])
+    return np.searchsorted(starts, np.arange(len(order)), "right")

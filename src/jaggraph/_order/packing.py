@@ -44,10 +44,20 @@ def pack(
     order = np.argsort(bins, kind="stable")
     batches = np.split(order, np.flatnonzero(np.diff(bins[order])) + 1)
     batches.sort(key=lambda batch: int(batch[0]))
-    while len(batches) > count:
-        # An event over the budget is the last to be left out.
-        del batches[min(rng.permutation(len(batches)), key=lambda n: bool(weights[batches[n][0]] > budget))]
+    set_aside(batches, count, [weights[batch[0]] > budget for batch in batches], rng)
     return _divided(batches, count)
+
+
+def set_aside(
+    batches: list[Integers], count: int, oversize: list[bool], rng: np.random.Generator
+) -> list[Integers]:
+    """Takes random batches out until `count` are left, and returns them. `oversize` ones go last."""
+    taken = []
+    while len(batches) > count:
+        number = min(rng.permutation(len(batches)), key=oversize.__getitem__)
+        taken.append(batches.pop(number))
+        del oversize[number]
+    return taken
 
 
 def _in_order(weights: Integers, count: int, budget: int) -> Integers | None:

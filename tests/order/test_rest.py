@@ -1,0 +1,73 @@
+"""Finishing an epoch on other layouts, on integers alone."""
+
+from dataclasses import replace
+from itertools import pairwise, product
+
+import numpy as np
+import pytest
+
+from jaggraph._order.plans import Pace, PassPlan, StreamPlan
+from jaggraph._order.rest import RestPlan
+
+EPOCH = 2
+
+
+def batches(plan, start):
+    """Each batch as a list of units. A window's order here is that of its spans."""
+    found, begun = [], []
+    for window, bounds, unfinished in plan.portions(EPOCH, start):
+        units = [(s.turn, s.lane, unit) for s in window.spans for unit in range(s.start, s.stop)]
+        own = [units[a:b] for a, b in pairwise(bounds)]
+        own[0] = begun + own[0]
+        begun = own.pop() if unfinished else []
+        found += own
+    assert not begun
+    return found
+
+
+def plan_of(lanes, pace, epoch_size):
+    if epoch_size is None:
+        return lambda rank: PassPlan(lanes, replace(pace, rank=rank), 0, True)
+    steps = epoch_size // (pace.batch * pace.world)
+    return lambda rank: StreamPlan([lanes[:1], lanes[1:]], [1, 2], replace(pace, rank=rank), steps)
+
+
+@pytest.mark.parametrize("epoch_size", [None, 130])
+def test_no_unit_comes_twice_and_less_than_a_global_batch_is_left_out(epoch_size):
+    rng = np.random.default_rng(0)
+    grid = list(product([1, 2, 3, 5], [1, 2, 7]))
+    for before, after in product(grid, grid):
+        lanes, window = rng.integers(3, 90, 3).tolist(), int(rng.choice([1, 20, 1000]))
+        layouts = [before, after, *(grid[n] for n in rng.integers(len(grid), size=rng.integers(3)))]
+        makers = [plan_of(lanes, Pace(batch, window, 0, world, True), epoch_size) for world, batch in layouts]
+        whole = [unit for rank in range(before[0]) for each in batches(makers[0](rank), 0) for unit in each]
+        seen, stopped = [], []
+        for number, ((world, batch), maker) in enumerate(zip(layouts, makers, strict=True)):
+            plans = [maker(rank) for rank in range(world)]
+            if stopped:
+                plans = [RestPlan(makers[0], stopped, plan, True) for plan in plans]
+            (first,) = {plan.first if stopped else 0 for plan in plans}
+            steps = plans[0].steps
+            stop = steps if number == len(layouts) - 1 else int(rng.integers(first, max(steps, first + 1)))
+            for plan in plans:
+                own = batches(plan, first)
+                assert 0 <= first == steps - len(own)
+                assert all(min(batch, 2) <= len(each) <= batch + (batch == 2) for each in own) or not stopped
+                assert batches(plan, stop) == own[stop - first :]
+                seen += [unit for each in own[: stop - first] for unit in each]
+            if stop == steps:
+                break
+            stopped.append((plans[0] if not stopped else maker(0), stop))
+        assert len(seen) == len(set(seen))
+        assert epoch_size is None or set(seen) <= set(whole)
+        assert (len(whole) if epoch_size else sum(lanes)) - len(seen) < world * batch
+
+
+def test_a_rank_of_a_large_job_plans_only_its_own_part_of_the_rest():
+    lanes = [10**9 // 32] * 32
+    began, now = (plan_of(lanes, Pace(512, 100_000, 0, world, True), None) for world in (512, 300))
+    plan = RestPlan(began, [(began(0), 1000)], now(123), True)
+    portions = list(plan.portions(0, plan.first))
+    assert plan.steps - plan.first == (10**9 - 1000 * 512 * 512) // (300 * 512)
+    assert sum(bounds[-1] - bounds[0] for _, bounds, _ in portions) == (plan.steps - plan.first) * 512
+    assert len({window.key[1] for window, *_ in portions}) <= 3

@@ -44,6 +44,13 @@ def test_a_compressed_table_that_is_cut_short_is_refused(refused):
     assert "a.csv.gz" in refused("a.csv.gz")
 
 
+def test_a_first_hit_is_never_taken_for_the_header(convert, refused):
+    save("a.csv", "0.5,-1,2\n3,4,5\n")
+    assert "names its columns" in refused("a.csv", "--event-per-file")
+    save("a.csv", ",0,1\n0,4,5\n")
+    assert convert("a.csv") == {"a.parquet": [{"0": 4, "1": 5}]}
+
+
 def test_a_table_may_be_remote(convert, tmp_path):
     save("a.csv.gz", "t\n1\n")
     fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/a.csv.gz", Path("a.csv.gz").read_bytes())

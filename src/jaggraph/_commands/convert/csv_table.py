@@ -1,8 +1,10 @@
 """Reads a CSV table a block at a time, without changing its keys or ids."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import cached_property
 
 import pyarrow as pa
@@ -42,6 +44,9 @@ class CsvInput(Input):
         names = [name.strip() for name in self._header if name.strip()]
         if twice := [name for name in set(names) if names.count(name) > 1]:
             raise DataError(f'{file.name} has several columns named "{twice[0]}". Give each its own name.')
+        # pandas calls the columns that it was given no names for 0, 1, 2 and so on.
+        if all(re.match(_NUMBER, name) for name in names) and names != [*map(str, range(len(names)))]:
+            raise DataError(f"{file.name} begins with numbers. Add a first line that names its columns.")
         super().__init__(file, partitions, names, None)
 
     def _empty(self, columns: list[str]) -> pa.Table:
@@ -123,8 +128,8 @@ class _Evidence:
                 self.misspelt = text[pc.index(numbers, False).as_py()].as_py()
         if self.rounded is None:
             long = text.filter(pc.greater_equal(pc.binary_length(text), 16))
-            ids = long.filter(_matches(long, r"^-?\d{16,19}$")).to_pylist()
-            self.rounded = next((each for each in ids if int(each) != float(each)), None)
+            ids = long.filter(_matches(long, r"^-?\d{16,19}(\.0*)?$")).to_pylist()
+            self.rounded = next((each for each in ids if Decimal(each) != float(each)), None)
 
     def verdict(self, name: str, file: File, wanted: list[str]) -> pa.DataType:
         if not self.cells:
@@ -135,8 +140,8 @@ class _Evidence:
             return [*integers, pa.string()][0]
         if pa.float64() in self.fitting and self.rounded and name in wanted:
             raise DataError(
-                f'the column "{name}" of {file.name} has decimals beside the id {self.rounded}, which a '
-                "float would round. Write all its values as integers."
+                f'the column "{name}" of {file.name} has decimal points, and as a float the id {self.rounded} '
+                "would be rounded. Write all its values as integers."
             )
         if not self.fitting and self.numeric > self.cells / 2 and self.misspelt and name in wanted:
             raise DataError(

@@ -78,11 +78,14 @@ class _Handler(BaseHTTPRequestHandler):
         status = server.fault(self) or (200 if path.is_file() else 404)
         if status != 200:
             return self._answer(status, b"", {})
-        data, headers = path.read_bytes(), {"ETag": f'"{path.stat().st_mtime_ns}"'}
+        size, headers = path.stat().st_size, {"ETag": f'"{path.stat().st_mtime_ns}"'}
+        start, end = 0, size
         if server.ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
-            start, end = int(asked[1]), min(int(asked[2]) + 1, len(data))
-            headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(data)}"
-            status, data = 206, data[start:end]
+            start, end = int(asked[1]), min(int(asked[2]) + 1, size)
+            status, headers["Content-Range"] = 206, f"bytes {start}-{end - 1}/{size}"
+        with path.open("rb") as file:
+            file.seek(start)
+            data = file.read(end - start) if self.command == "GET" else range(end - start)
         return self._answer(status, data, headers)
 
     do_HEAD = do_GET

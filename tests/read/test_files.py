@@ -1,15 +1,20 @@
 import os
 import shutil
+import sys
 
+import awkward as ak
 import duckdb
 import fsspec
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from jaggraph import DataError, EventDataModule
+from jaggraph._read.dataset import Dataset
 from jaggraph._read.files import PARQUET_SUFFIXES, find_files
+from tests.read.formats import write_as
 from tests.read.reference import events, nodes, write
 
 
@@ -95,10 +100,15 @@ def test_a_folder_that_may_not_be_listed_is_never_skipped(tmp_path, numbered, mo
         find_files([str(tmp_path / source)], "train")
 
 
-def test_a_table_with_a_transaction_log_is_not_read_as_a_folder(tmp_path, numbered):
-    numbered("t/part-0.parquet", "t/_delta_log/0.checkpoint.parquet")
-    with pytest.raises(DataError, match="Delta Lake table"):
-        events(tmp_path / "t", "n")
+@pytest.mark.parametrize(
+    ("table", "log"),
+    [("Delta Lake", "_delta_log/0.checkpoint.parquet"), ("Iceberg", "metadata/00001-7f.metadata.json")],
+)
+def test_a_table_with_a_transaction_log_is_not_read_as_a_folder(tmp_path, numbered, table, log):
+    numbered("t/part-0.parquet", f"t/{log}")
+    for folder in (tmp_path, tmp_path / "t"):
+        with pytest.raises(DataError, match=f"{table} table"):
+            events(folder, "n")
     assert events(tmp_path / "t/*.parquet", "n") == [0]
 
 
@@ -141,6 +151,52 @@ def test_the_error_names_the_kinds_of_file_that_were_looked_for(tmp_path):
 def test_a_file_named_twice_is_an_error(tmp_path, numbered):
     with pytest.raises(DataError, match="named twice"):
         events([tmp_path, *numbered("a.parquet")], "n")
+
+
+def test_a_file_in_two_groups_is_an_error_unless_they_may_overlap(tmp_path, numbered):
+    groups = {"bg": [f"{tmp_path}/*.parquet"], "sig": [str(numbered("qcd.parquet", "top.parquet")[1])]}
+    with pytest.raises(DataError, match=r"train: .*top.parquet is named twice"):
+        EventDataModule(train=groups, event={"y": "group()"}).setup("fit")
+    assert Dataset("val", groups, overlap=True).group.tolist() == [0, 0, 1]
+
+
+def test_the_caller_names_an_array_in_errors():
+    dataset = Dataset("test", {None: [ak.Array({"a": [1]})]}, array_name="events")
+    with pytest.raises(DataError, match=r'no column "b" in events\.'):
+        dataset.common(("b",))
+
+
+def test_a_folder_gives_parquet_or_else_its_one_other_format(tmp_path):
+    for number, kind in enumerate(["ttree", "rntuple"]):
+        write_as(kind, tmp_path / str(number), {"n": np.array([number])})
+    (tmp_path / "1.root").rename(tmp_path / "1.root.1")
+    (tmp_path / "notes.txt").write_text("root files")
+    assert events(tmp_path, "n") == [0, 1]
+    write_as("hdf5", tmp_path / "2", {"n": np.array([2])})
+    with pytest.raises(DataError, match=r"ROOT files \(.*0.root\) and HDF5 files \(.*2.h5\)"):
+        events(tmp_path, "n")
+    assert events([tmp_path / "*.h5", tmp_path / "*.root"], "n") == [2, 0]
+    write_as("parquet", tmp_path / "3", {"n": np.array([3])})
+    assert events(tmp_path, "n") == [3]
+
+
+@pytest.mark.parametrize(("kind", "module", "extra"), [("ttree", "uproot", "root"), ("hdf5", "h5py", "hdf5")])
+def test_a_missing_extra_is_named(tmp_path, monkeypatch, kind, module, extra):
+    path = write_as(kind, tmp_path / "a", {"n": np.array([0])})
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(DataError, match=f'{path.name} needs the "{extra}" extra'):
+        events(path, "n")
+
+
+def test_encrypted_columns_under_a_plain_footer_are_refused_and_the_others_read(real):
+    path = real / "format/encrypted_plain_footer.parquet"
+    assert events(path, "boolean_field") == pq.read_table(path, columns=["boolean_field"])[0].to_pylist()
+    with pytest.raises(DataError, match='is encrypted in its column "float_field"'):
+        events(path, "float_field")
+    with pytest.raises(DataError, match="is encrypted"):
+        Dataset("FILES", {None: [str(path)]})
+    with pytest.raises(DataError, match="is encrypted"):
+        next(Dataset("test", {None: [str(path)]}, []).read(0, [("double_field",)], 1))
 
 
 DAMAGE = {

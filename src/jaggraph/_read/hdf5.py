@@ -26,12 +26,22 @@ _ELSEWHERE = "its values lie in other files, which can be given as the source in
 
 
 class _Stored(NamedTuple):
-    """What is kept of a dataset. `block` is the rows of one of its HDF5 chunks."""
+    """A dataset. `block` is the rows of one of its HDF5 chunks, and `ragged` that it has lists or text."""
 
     path: str
     rows: int
     block: int
     row_bytes: int
+    ragged: bool
+
+
+class _Column(NamedTuple):
+    """A dataset, or one of its fields. `values` is about how many a row holds."""
+
+    stored: _Stored
+    fields: tuple[str, ...]
+    type: Any
+    values: int
 
 
 class Hdf5Reader(FileReader):
@@ -41,66 +51,78 @@ class Hdf5Reader(FileReader):
     """
 
     def _describe(self, wanted: frozenset[str] | None) -> None:
-        self._columns: dict[str, tuple[_Stored, tuple[str, ...]]] = {}
-        types, unreadable, sizes = {}, {}, {}
+        found: dict[str, _Column | str] = {}
         with h5py.File(_Stream(self.file.ranges()), "r") as file:
-            for path, dataset in _datasets(file, (file,)):
-                name = path.replace("/", ".")
-                if reason := dataset if isinstance(dataset, str) else _obstacle(dataset):
-                    unreadable[name] = reason
-                    continue
-                row_bytes = dataset.dtype.itemsize * math.prod(dataset.shape[1:])
-                stored = _Stored(path, len(dataset), (dataset.chunks or [1])[0], max(row_bytes, 1))
-                for fields, empty in _fields(np.empty((0, *dataset.shape[1:]), dataset.dtype)):
-                    column = ".".join([name, *fields])
-                    if column in types:
-                        raise DataError(f'{self.name} has several columns named "{column}". Rename them.')
-                    try:
-                        types[column] = _to_arrow(empty).type
-                    except (pa.ArrowException, TypeError):
-                        unreadable[column] = UNFIT.format(empty.dtype)
-                        continue
-                    self._columns[column], sizes[column] = (stored, fields), math.prod(empty.shape[1:])
-                    if empty.dtype == object and is_named(column, wanted):
-                        sizes[column] = _mean_length(_field(dataset[:64], fields))
-        lengths = {name: stored.rows for name, (stored, _) in self._columns.items()}
-        votes = Counter(n for name, n in lengths.items() if is_named(name, wanted)) or Counter(
-            lengths.values()
-        )
+            for name, column in (each for item in _datasets(file, (file,)) for each in _columns(*item)):
+                if name in found:
+                    raise DataError(f'{self.name} has several columns named "{name}". Rename them.')
+                found[name] = column
+        lengths = {name: each.stored.rows for name, each in found.items() if isinstance(each, _Column)}
+        votes = Counter([n for name, n in lengths.items() if is_named(name, wanted)] or lengths.values())
         total = max(votes, key=lambda length: (votes[length], length), default=0)
-        for name in [name for name, length in lengths.items() if length != total]:
-            unreadable[name] = f"it has {lengths[name]:,} rows where the other columns have {total:,}"
-            del self._columns[name]
-        fields = [pa.field(name, types[name], nullable=False) for name in self._columns]
+        for name, length in lengths.items():
+            if length != total:
+                found[name] = f"it has {length:,} rows where the other columns have {total:,}"
+        self._columns = {name: each for name, each in found.items() if isinstance(each, _Column)}
+        fields = [pa.field(name, each.type, nullable=False) for name, each in self._columns.items()]
+        unreadable = {name: reason for name, reason in found.items() if isinstance(reason, str)}
         self.schema = shared_schema(pa.schema(fields), None, unreadable)
-        self._edges = _edges({stored for stored, _ in self._columns.values()}, total)
+        self._edges = _edges({each.stored for each in self._columns.values()}, total)
         self.rows = np.diff(self._edges)
-        self.values = {leaf.index: self.rows * sizes[leaf.name] for leaf in self.schema.under(wanted)}
+        leaves = self.schema.under(wanted)
+        self.values = {leaf.index: self.rows * self._columns[leaf.path[0]].values for leaf in leaves}
 
     def _read(
         self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None, hold: bool
     ) -> Batches:
-        datasets: dict[_Stored, list[str]] = {}
-        for leaf in sorted(leaves, key=lambda leaf: leaf.index):
-            datasets.setdefault(self._columns[leaf.name][0], []).append(leaf.name)
-        stream = _Stream(self.file.ranges(stop))
-        blocks = [self._blocks(stream, stored, names, group) for stored, names in datasets.items()]
-        yield from side_by_side(blocks, rows)
+        datasets: dict[_Stored, dict[str, _Column]] = {}
+        for name in (leaf.path[0] for leaf in sorted(leaves, key=lambda leaf: leaf.index)):
+            datasets.setdefault(self._columns[name].stored, {})[name] = self._columns[name]
+        stream, (first, last) = _Stream(self.file.ranges(stop)), self._edges[group : group + 2].tolist()
+        yield from side_by_side(
+            [_blocks(stream, *each, first, last, rows) for each in datasets.items()], rows
+        )
 
-    def _blocks(self, stream: "_Stream", stored: _Stored, names: list[str], group: int) -> Iterator[Any]:
-        """Those columns of one dataset in a row group, a few whole HDF5 chunks at a time."""
-        first, last = self._edges[group : group + 2].tolist()
-        step = stored.block * math.ceil(row_groups.READ_BYTES / stored.row_bytes / stored.block)
-        for start, end in pairwise([first, *range(first - first % stored.block + step, last, step), last]):
-            yield self._block(stream, stored, names, start, end)
 
-    def _block(self, stream: "_Stream", stored: _Stored, names: list[str], start: int, end: int) -> Any:
-        # No h5py object outlives this call. If the garbage collector freed one on fsspec's thread while
+def _blocks(
+    stream: "_Stream", stored: _Stored, columns: dict[str, _Column], first: int, last: int, rows: int
+) -> Iterator[Any]:
+    """Rows `first:last` of some columns of one dataset, a few whole HDF5 chunks at a time."""
+    step = stored.block * math.ceil(row_groups.READ_BYTES / stored.row_bytes / stored.block)
+    if stored.block == 1:
+        # Without chunks, the caller's own step saves joining the batches.
+        step = rows if stored.ragged else rows * max(step // rows, 1)
+    for start, end in pairwise([first, *range(first - first % stored.block + step, last, step), last]):
+        # No h5py object outlives this block. If the garbage collector freed one on fsspec's thread while
         # another thread held h5py's lock and waited for fsspec, both would hang.
         with h5py.File(stream, "r", rdcc_nbytes=0) as file:
             values = file[stored.path][start:end]
-        columns = {name: _to_arrow(_field(values, self._columns[name][1])) for name in names}
-        return pa.RecordBatch.from_pydict(columns)
+        del file
+        yield pa.RecordBatch.from_pydict({n: _to_arrow(_field(values, c.fields)) for n, c in columns.items()})
+
+
+def _columns(path: str, dataset: Any) -> Iterator[tuple[str, _Column | str]]:
+    """The name of each column of a dataset, with the column or the reason why it cannot be read."""
+    name = path.replace("/", ".")
+    if reason := dataset if isinstance(dataset, str) else _obstacle(dataset):
+        yield name, reason
+        return
+    ragged = dataset.dtype.hasobject
+    sample = dataset[:16] if ragged else np.empty((0, *dataset.shape[1:]), dataset.dtype)
+    arrays = {}
+    for fields, values in _fields(sample):
+        try:
+            arrays[fields] = _to_arrow(values)
+        except (pa.ArrowException, TypeError):
+            yield ".".join([name, *fields]), UNFIT.format(values.dtype)
+    # The chunks of a ragged dataset hold only pointers, so its size is taken from the sample.
+    sizes = {fields: array.nbytes // max(len(sample), 1) for fields, array in arrays.items()}
+    row_bytes = sum(sizes.values()) if ragged else dataset.dtype.itemsize * math.prod(dataset.shape[1:])
+    block = dataset.chunks[0] if dataset.chunks and not ragged else 1
+    stored = _Stored(path, len(dataset), block, max(row_bytes, 1), ragged)
+    for fields, array in arrays.items():
+        count = sizes[fields] // 4 if ragged else math.prod(_field(sample, fields).shape[1:])
+        yield ".".join([name, *fields]), _Column(stored, fields, array.type, max(count, 1))
 
 
 def _datasets(group: Any, above: tuple[Any, ...], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -154,10 +176,6 @@ def _field(values: Array, fields: tuple[str, ...]) -> Array:
     for name in fields:
         values = values[name]
     return values
-
-
-def _mean_length(values: Array) -> int:
-    return max(sum(map(len, values.ravel())) // max(len(values), 1), 1)
 
 
 def _to_arrow(values: Array) -> Any:

@@ -111,7 +111,7 @@ class RangeFile(io.RawIOBase):
                 data = stream.read(stop - start)
         elif "http" in fs.protocol:
             # Unlike `cat_file`, this notices a server that ignores the range before downloading everything.
-            with fs.open(path, cache_type="none", size=self.size) as stream:
+            with fs.open(path, block_size=stop - start, cache_type="none", size=self.size) as stream:
                 stream.seek(start)
                 try:
                     data = stream.read(stop - start)

@@ -132,18 +132,19 @@ def test_types_that_writers_infer_from_too_little_data_agree(tmp_path):
     assert nodes(tmp_path, "hits.e", missing="keep") == [[], [], [], [], [None], [], [1], [2.5, None]]
 
 
-def test_fixed_size_and_view_lists_read_as_lists(tmp_path):
-    kinds = (
-        pa.list_(pa.int8(), 2),
-        pa.list_(pa.int8()),
-        pa.list_view(pa.int8()),
-        pa.large_list_view(pa.int8()),
-    )
-    values = [[[1, 2], [3, 4]], [[5], [6, 7, 8]], [[], [9]], [[1], [2]]]
-    for number, (kind, rows) in enumerate(zip(kinds, values, strict=True)):
-        write(tmp_path / f"{number}.parquet", {"a": pa.array(rows, kind)})
-    pl.DataFrame({"a": [[1, 2, 3], None]}, {"a": pl.Array(pl.Int8, 3)}).write_parquet(tmp_path / "4.parquet")
-    assert nodes(tmp_path, "a") == [*(row for rows in values for row in rows), [1, 2, 3], []]
+def test_fixed_size_lists_read_as_lists(tmp_path):
+    write(tmp_path / "0.parquet", {"a": pa.array([[1, 2], [3, 4]], pa.list_(pa.int8(), 2))})
+    write(tmp_path / "1.parquet", {"a": pa.array([[5], [6, 7, 8]], pa.list_(pa.int8()))})
+    pl.DataFrame({"a": [[1, 2, 3], None]}, {"a": pl.Array(pl.Int8, 3)}).write_parquet(tmp_path / "2.parquet")
+    assert nodes(tmp_path, "a") == [[1, 2], [3, 4], [5], [6, 7, 8], [1, 2, 3], []]
+
+
+@pytest.mark.skipif(pa.cpp_version_info < (25,), reason="this pyarrow cannot write list views")
+def test_view_lists_read_as_lists(tmp_path):
+    write(tmp_path / "0.parquet", {"a": pa.array([[5], [6, 7, 8]], pa.list_(pa.int8()))})
+    write(tmp_path / "1.parquet", {"a": pa.array([[], [9]], pa.list_view(pa.int8()))})
+    write(tmp_path / "2.parquet", {"a": pa.array([[1], [2]], pa.large_list_view(pa.int8()))})
+    assert nodes(tmp_path, "a") == [[5], [6, 7, 8], [], [9], [1], [2]]
 
 
 def test_a_pandas_index_and_categories_are_columns(tmp_path):

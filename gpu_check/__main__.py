@@ -4,20 +4,23 @@ import argparse
 import json
 import multiprocessing
 import os
+import re
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
 
-from gpu_check.processes import Result, Step, run
+from gpu_check.processes import Result, Running, Step
 
-TOTAL = 465  # seconds for all steps
-LONGEST = 150  # seconds for any step but the last
-RESERVED = 18  # seconds that a step must leave for each later one
+CHECKS = 360  # seconds from the start by which the steps that check results must end
+TOTAL = 465  # and by which all steps must
+LONGEST = 150  # seconds for one step of a series
+RESERVED = 20  # seconds that a step must leave for each later one of its series
 
 
-def steps(device: str, ranks: int, folder: Path) -> list[Step]:
+def checks(device: str, ranks: int, folder: Path) -> list[Step]:
     found = [Step("edges equal the CPU's", "gpu_check.edges:run", {"device": device})]
     for layout, precision, on_device in product(
         ("graphs", "dense"), ("32-true", "bf16-mixed"), (False, True)
@@ -26,66 +29,86 @@ def steps(device: str, ranks: int, folder: Path) -> list[Step]:
         arguments = {"layout": layout, "precision": precision, "on_device": on_device}
         arguments |= {"device": device, "ranks": ranks, "folder": folder}
         found.append(Step(title, "gpu_check.training:run", arguments, ranks))
-    for width in (2, 64):
-        found.append(
-            Step(f"kNN speed, {width} coordinates", "gpu_check.speed:knn", {"device": device, "width": width})
-        )
-    found.append(Step("training speed", "gpu_check.speed:training", {"device": device, "folder": folder}))
-    # Last, because it compiles the most kernels and so takes whatever time is left.
-    found.append(Step("the suite's CUDA tests", "gpu_check.suite:run", {"device": device}))
     return found
 
 
-def context(rehearse: bool) -> multiprocessing.context.BaseContext:
-    """A rehearsal imports the libraries once and forks. CUDA does not survive a fork."""
-    if not rehearse:
-        return multiprocessing.get_context("spawn")
-    multiprocessing.set_forkserver_preload(["jaggraph.models", "torch._dynamo"])
-    return multiprocessing.get_context("forkserver")
+def timings(device: str, folder: Path) -> list[Step]:
+    return [
+        Step("kNN speed, 2 coordinates", "gpu_check.speed:knn", {"device": device, "width": 2}),
+        Step("kNN speed, 64 coordinates", "gpu_check.speed:knn", {"device": device, "width": 64}),
+        Step("training speed", "gpu_check.speed:training", {"device": device, "folder": folder}),
+    ]
 
 
-def check(rehearse: bool, only: str, folder: Path, logs: Path) -> bool:
-    """Whether every step passed."""
-    deadline, processes = time.monotonic() + TOTAL, context(rehearse)
-    result = run(Step("machine", "gpu_check.machine:describe"), processes, logs / "machine", LONGEST)
-    if result.status != "ok":
-        sys.exit(f"gpu-check cannot start: {result.detail}")
-    machine = json.loads(result.detail)
-    print(machine["versions"])
-    if rehearse:
-        device, ranks = "cpu", 2
-        print("Rehearsal on the CPU, with gloo and two processes. It shows nothing about a GPU.")
-    elif machine["cards"]:
-        device, ranks = "cuda", len(machine["cards"])
+class Check:
+    """One run of the command."""
+
+    def __init__(self, rehearse: bool, only: str, logs: Path) -> None:
+        self.rehearse, self.only, self.logs = rehearse, only, logs
+        self.started = time.monotonic()
+        self.rows: list[tuple[Running, Result]] = []
+        # A rehearsal imports the libraries once and forks. CUDA does not survive a fork.
+        self.context = multiprocessing.get_context("forkserver" if rehearse else "spawn")
+        self.context.set_forkserver_preload(["jaggraph.models", "torch._dynamo"])
+
+    def run(self, folder: Path) -> bool:
+        """Whether every step passed. The steps write their data in `folder`."""
+        device, ranks = self._look_at_machine()
+        print(f"\n| {'Step':52} | Result  | Seconds | Detail |\n|---|---|---|---|", flush=True)
+        suite = Step("the suite's CUDA tests", "gpu_check.suite:run", {"device": device})
+        with ExitStack() as stack:
+            # These tests spend minutes compiling Triton kernels, so they run beside the other checks.
+            beside = stack.enter_context(self._start(suite)) if self.only in suite.title else None
+            self._series(checks(device, ranks, folder), self.started + CHECKS)
+            if beside:
+                self._finish(beside, self.started + CHECKS)
+        self._series(timings(device, folder), self.started + TOTAL)
+        return self._summarize()
+
+    def _look_at_machine(self) -> tuple[str, int]:
+        """Prints what is here, and gives the kind of device and the number of ranks."""
+        result = self._start(Step("machine", "gpu_check.machine:describe")).result(self.started + CHECKS)
+        if result.status != "ok":
+            sys.exit(f"gpu-check cannot start: {result.detail}")
+        machine = json.loads(result.detail)
+        print(machine["versions"], flush=True)
+        if self.rehearse:
+            print("Rehearsal on the CPU, with gloo and two processes. It shows nothing about a GPU.")
+            return "cpu", 2
+        if not machine["cards"]:
+            sys.exit("No GPU: torch finds no CUDA device. ARGS=--rehearse runs the same steps on the CPU.")
         print("NCCL on", ", ".join(machine["cards"]))
-    else:
-        sys.exit("No GPU: torch finds no CUDA device. ARGS=--rehearse runs the same steps on the CPU.")
+        return "cuda", len(machine["cards"])
 
-    chosen = [step for step in steps(device, ranks, folder) if only in step.title]
-    if not chosen:
-        sys.exit(f'No step has "{only}" in its title.')
-    print(f"\n| {'Step':52} | Result  | Seconds | Detail |\n|---|---|---|---|", flush=True)
-    results: list[Result] = []
-    for number, step in enumerate(chosen, 1):
-        start = time.monotonic()
-        seconds = deadline - start
-        if later := len(chosen) - number:
-            seconds = min(LONGEST, seconds - RESERVED * later)
+    def _start(self, step: Step) -> Running:
+        return Running(step, self.context, self.logs / re.sub(r"\W+", "-", step.title))
+
+    def _series(self, steps: list[Step], deadline: float) -> None:
+        steps = [step for step in steps if self.only in step.title]
+        for number, step in enumerate(steps, 1):
+            latest = deadline - RESERVED * (len(steps) - number)
+            self._finish(self._start(step), min(time.monotonic() + LONGEST, latest))
+
+    def _finish(self, running: Running, deadline: float) -> None:
         # A rehearsal may share its cores with other work, so only a hang should stop it.
-        result = run(step, processes, logs / f"step{number}", 600 if rehearse else seconds)
-        results.append(result)
-        took = time.monotonic() - start
-        print(f"| {step.title:52} | {result.status:7} | {took:7.0f} | {result.detail} |", flush=True)
+        result = running.result(time.monotonic() + 300 if self.rehearse else deadline)
+        self.rows.append((running, result))
+        cells = f"{running.step.title:52}", f"{result.status:7}", f"{running.seconds:7.0f}", result.detail
+        print("|", " | ".join(cells), "|", flush=True)
 
-    for number, (step, result) in enumerate(zip(chosen, results, strict=True), 1):
-        if result.status == "FAILED":
-            for log in sorted(logs.glob(f"step{number}/*.log")):
-                print(f"\n{step.title}: the end of {log}", file=sys.stderr)
-                print(*log.read_text(errors="replace").splitlines()[-15:], sep="\n", file=sys.stderr)
-    failed = [step.title for step, r in zip(chosen, results, strict=True) if r.status in ("FAILED", "SLOW")]
-    print(f"\nNot passed: {'; '.join(failed)}" if failed else "\nNo step failed.")
-    print(f"Logs: {logs}")
-    return not failed
+    def _summarize(self) -> bool:
+        if not self.rows:
+            sys.exit(f'No step has "{self.only}" in its title.')
+        for running, result in self.rows:
+            if result.status == "FAILED":
+                for log in sorted(running.logs.glob("*.log"))[:2]:
+                    print(
+                        f"\nThe end of {log}:", *log.read_text(errors="replace").splitlines()[-12:], sep="\n"
+                    )
+        failed = [running.step.title for running, result in self.rows if result.status in ("FAILED", "SLOW")]
+        print(f"\nNot passed: {'; '.join(failed)}" if failed else "\nNo step failed.")
+        print(f"Logs: {self.logs}")
+        return not failed
 
 
 def main() -> None:
@@ -102,7 +125,7 @@ def main() -> None:
         os.environ |= {"JAGGRAPH_CACHE": f"{folder}/cache", "PYTHONUNBUFFERED": "1"}
         os.environ |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
         os.environ.setdefault("OMP_NUM_THREADS", "1")
-        sys.exit(0 if check(options.rehearse, options.only, Path(folder), logs) else 1)
+        sys.exit(0 if Check(options.rehearse, options.only, logs).run(Path(folder)) else 1)
 
 
 if __name__ == "__main__":

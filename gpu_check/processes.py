@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 
 class Result(NamedTuple):
@@ -32,37 +32,51 @@ class Step:
     ranks: int = 1
 
 
-def run(step: Step, context: Any, logs: Path, seconds: float) -> Result:
-    """Rank 0's result, or a failure as soon as any rank fails or `seconds` have passed.
+class Running:
+    """A step that has been started. Leaving its `with` block ends any rank that is still there.
 
     `context` is a `multiprocessing` context. Each rank's output goes to a file in the new folder `logs`.
     """
-    logs.mkdir(parents=True)
-    deadline, port = time.monotonic() + seconds, _free_port()
-    processes = [context.Process(target=_rank, args=(step, rank, port, logs)) for rank in range(step.ranks)]
-    running = {}
-    try:
-        for rank, process in enumerate(processes):
+
+    def __init__(self, step: Step, context: Any, logs: Path) -> None:
+        logs.mkdir(parents=True)
+        self.step, self.logs, self._started, port = step, logs, time.time(), _free_port()
+        self._ranks = {
+            r: context.Process(target=_rank, args=(step, r, port, logs)) for r in range(step.ranks)
+        }
+        for process in self._ranks.values():
             process.start()
-            running[process.sentinel] = rank
-        while running:
-            ended = wait(list(running), max(deadline - time.monotonic(), 0))
-            if not ended:
-                for rank in running.values():
-                    os.kill(processes[rank].pid, signal.SIGUSR1)  # logs where each thread is stuck
-                time.sleep(0.5)
-                return Result("FAILED", f"stopped after {seconds:.0f} s")
-            for sentinel in ended:
-                rank = running.pop(sentinel)
-                processes[rank].join()
-                if code := processes[rank].exitcode:
-                    error = logs / f"rank{rank}.error"
-                    reason = error.read_text() if error.exists() else f"exit code {code}"
-                    return Result("FAILED", f"rank {rank}: {reason}")
-    finally:
-        for rank in running.values():
-            _kill(processes[rank])
-    return Result(*(logs / "rank0.result").read_text().split(" ", 1))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._ranks:
+            _kill(self._ranks.popitem()[1])
+
+    def result(self, deadline: float) -> Result:
+        """Rank 0's result, or a failure as soon as any rank fails or `time.monotonic()` passes `deadline`."""
+        with self:
+            while self._ranks:
+                sentinels = {process.sentinel: rank for rank, process in self._ranks.items()}
+                ended = wait(list(sentinels), max(deadline - time.monotonic(), 0))
+                if not ended:
+                    for process in self._ranks.values():
+                        os.kill(process.pid, signal.SIGUSR1)  # logs where each thread is stuck
+                    time.sleep(0.5)
+                    return Result("FAILED", "ran out of time")
+                for rank in (sentinels[each] for each in ended):
+                    process, error = self._ranks.pop(rank), self.logs / f"rank{rank}.error"
+                    process.join()
+                    if process.exitcode:
+                        reason = error.read_text() if error.exists() else f"exit code {process.exitcode}"
+                        return Result("FAILED", f"rank {rank}: {reason}")
+        return Result(*(self.logs / "rank0.result").read_text().split(" ", 1))
+
+    @property
+    def seconds(self) -> float:
+        """From the start until a rank last wrote something."""
+        return max(path.stat().st_mtime for path in [self.logs, *self.logs.iterdir()]) - self._started
 
 
 def _free_port() -> int:

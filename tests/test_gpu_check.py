@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from gpu_check.processes import Result, Step, run
+from gpu_check.processes import Result, Running, Step
 
 
 def behave(ways):
@@ -31,13 +31,14 @@ def behave(ways):
         (["pass", "pass"], 300, Result("ok", "all is well")),
         (["hang", "raise"], 300, Result("FAILED", "rank 1: ValueError: wrong edges")),
         (["pass", "crash"], 300, Result("FAILED", "rank 1: exit code -9")),
-        (["pass", "hang"], 1, Result("FAILED", "stopped after 1 s")),
+        (["pass", "hang"], 1, Result("FAILED", "ran out of time")),
     ],
 )
 def test_a_step_passes_only_if_every_rank_does_and_leaves_no_process(ways, seconds, expected, tmp_path):
     step = Step("title", "tests.test_gpu_check:behave", {"ways": ways}, ranks=2)
     before = multiprocessing.active_children()
-    assert run(step, multiprocessing.get_context("spawn"), tmp_path / "logs", seconds) == expected
+    running = Running(step, multiprocessing.get_context("spawn"), tmp_path / "logs")
+    assert running.result(time.monotonic() + seconds) == expected
     assert multiprocessing.active_children() == before
 
 

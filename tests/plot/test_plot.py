@@ -148,3 +148,12 @@ def test_features_can_count_each_event_by_its_weight():
     heights, edges, _ = plot.features(data, weighted=True).axes[0].patches[0].get_data()
     values, weights = zip(*((e, event["mass"] - 5) for event in EVENTS for e in event["e"]), strict=True)
     np.testing.assert_allclose(heights, np.histogram(values, edges, weights=weights, density=True)[0])
+
+
+def test_the_weights_of_reweight_flatten_a_weighted_histogram():
+    events = ak.Array({"pt": [0] * 30 + [1] * 10, "label": [0] * 40})
+    reweight = {"by": "label", "flatten": {"pt": [0, 0.5, 1]}}
+    data = EventDataModule(train=events, event={"x": ["pt"]}, reweight=reweight)
+    for weighted, heights in {False: [0.75, 0.25], True: [0.5, 0.5]}.items():
+        steps = plot.features(data, weighted=weighted).axes[0].patches[0]
+        assert steps.get_data().values == pytest.approx(heights)

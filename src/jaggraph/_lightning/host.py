@@ -61,7 +61,7 @@ class TrainerHost:
             return None
         epoch, done = fit_position(self.trainer)
         ended = done and done >= self.trainer.num_training_batches
-        return 0 if self.trainer.overfit_batches else epoch, 2**62 if ended else done
+        return 0 if self.trainer.overfit_batches else epoch, 2**62 if ended else done  # type: ignore[attr-defined]
 
     def epoch_length(self, steps: int) -> int:
         """How many of a loader's training batches `limit_train_batches` lets the Trainer take."""

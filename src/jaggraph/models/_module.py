@@ -124,7 +124,7 @@ class EventModel(LightningModule):
         self.edge_head = mlp(edge_inputs, width, 2, dropout) if per_edge else None
         self.output = nn.Linear(width, outputs)
         self.task = Regression() if regression else Classification(outputs)
-        self.register_load_state_dict_pre_hook(_without_unsaved_edge_inputs)
+        self.register_load_state_dict_pre_hook(_without_unsaved_edge_inputs)  # type: ignore[no-untyped-call]
 
     @classmethod
     def for_data(

@@ -36,7 +36,7 @@ def shapes_of(data: EventDataModule, split: str, per_edge: bool | str | None = N
         for name, view in views.items()
         if "edge_attr" in view.tensors
     }
-    shapes = {
+    shapes: dict[str, Any] = {
         "num_features": widths if named else widths.get(None, 0),
         "event_features": as_columns(batch["features"], 1).shape[1] if "features" in event else 0,
         "edge_features": edge_widths if named else edge_widths.get(None, 0),

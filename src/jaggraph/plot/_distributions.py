@@ -46,7 +46,7 @@ def features(
     for key in filter(None, (tensor, None if by == "y" else by)):
         if key not in blank:
             raise ValueError(f'there is no tensor "{key}". {did_you_mean(key, blank)}')
-    if weighted and "weight" not in part.extractor.blank.event:
+    if weighted and part.recipe.weighting is None and "weight" not in part.recipe.event:
         raise ValueError('weighted=True needs the event tensor "weight". Set reweight, or add it to event.')
     per_node = tensor not in part.extractor.blank.event
     labels = _tensors(part.extractor.blank, name, per_node).get(by or "")

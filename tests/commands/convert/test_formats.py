@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from tests.read.formats import SUFFIXES, write_as, write_table
 
 from jaggraph._commands.convert import stored
 from jaggraph._read.dataset import Dataset
+from tests.read.formats import SUFFIXES, write_as, write_table
 
 every_format = pytest.mark.parametrize("kind", SUFFIXES)
 

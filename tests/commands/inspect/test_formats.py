@@ -2,6 +2,7 @@ import awkward as ak
 import h5py
 import numpy as np
 import pytest
+
 from tests.read.formats import SUFFIXES, write_as
 
 

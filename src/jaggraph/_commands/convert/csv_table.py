@@ -140,8 +140,8 @@ class _Evidence:
             return [*integers, pa.string()][0]
         if pa.float64() in self.fitting and self.rounded and name in wanted:
             raise DataError(
-                f'the column "{name}" of {file.name} has decimal points, and as a float the id {self.rounded} '
-                "would be rounded. Write all its values as integers."
+                f'the column "{name}" of {file.name} has decimal points, and as a float the id '
+                f"{self.rounded} would be rounded. Write all its values as integers."
             )
         if not self.fitting and self.numeric > self.cells / 2 and self.misspelt and name in wanted:
             raise DataError(

@@ -89,8 +89,10 @@ def without_padding(nodes: Collection, columns: Sequence[Profile]) -> tuple[Coll
 
     A mask is a flag of the same fixed length. Where it is unset, most of the other columns hold one value.
     """
-    flags = [c for c in columns if c.bounds == (0, 1) and len(c.distinct) == 2 and not c.inner]
-    flags = [flag for flag in flags if not nodes.varies and np.array_equal(flag.sizes, nodes.sizes)]
+    if nodes.varies:
+        return nodes, None
+    alike = [c for c in columns if c.sizes is not None and np.array_equal(c.sizes, nodes.sizes)]
+    flags = [c for c in alike if c.bounds == (0, 1) and len(c.distinct) == 2 and not c.inner]
     for mask in sorted(flags, key=lambda flag: flag.kind != "bool"):
         others = [c for c in nodes.columns if c is not mask and c.rectangular and len(c.distinct) > 2]
         for value in (True, False):

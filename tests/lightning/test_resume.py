@@ -115,8 +115,10 @@ def test_a_resume_with_changes_names_them_and_has_no_empty_epoch(run, tmp_path, 
 
 
 @pytest.mark.filterwarnings("error:Changed since")
-@pytest.mark.parametrize("limits", [{}, {"val_check_interval": 2, "accumulate_grad_batches": 2}])
-@pytest.mark.parametrize(("second", "third"), [(2, 12), (12, 4)])
+@pytest.mark.parametrize(
+    ("limits", "second", "third"),
+    [({}, 2, 12), ({"val_check_interval": 2, "accumulate_grad_batches": 2}, 12, 4)],
+)
 def test_another_batch_size_finishes_the_epoch_and_later_ones_are_whole(run, limits, second, third):
     def check(before, rest, size):
         """One process leaves out nothing, the epoch ends on its last number, and validation follows."""

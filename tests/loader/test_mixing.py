@@ -153,7 +153,8 @@ def test_buckets_keep_the_passes_of_a_small_group_in_order(tmp_path, size):
     assert max(max(Counter(batch).values()) for batch in rare) <= 2
     counts = np.cumsum([np.bincount(batch, minlength=300) for batch in rare], axis=0)
     assert np.ptp(counts, axis=1).max() == 1
-    assert sum(int(b["mask"].sum()) for b in batches) / sum(b["mask"].numel() for b in batches) > 0.65
+    unsorted = 39 * sum(len(batch["entry"]) for batch in batches)
+    assert sum(batch["mask"].numel() for batch in batches) < 0.85 * unsorted
 
 
 @pytest.mark.parametrize("more", [{}, {"epoch_size": 3200}])

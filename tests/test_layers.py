@@ -3,7 +3,9 @@ from pathlib import Path
 
 import jaggraph
 
-LAYERS = "_errors _jit _workers _spec _order _read _extract _scan _neighbors _batch _loader _lightning "
+LAYERS = (
+    "_errors _jit _workers _spec _order _read _program _prepare _scan _neighbors _batch _loader _lightning "
+)
 LAYERS += "_writer _arrays _datamodule plot models _commands _train"
 
 

@@ -8,9 +8,12 @@ import numpy as np
 
 from jaggraph._batch.assembly import assemble
 from jaggraph._loader.pool import Pool
+from jaggraph._prepare.fitted import Fitted
+from jaggraph._prepare.steps import tensors
 from jaggraph._scan.catalog import Catalog
+from jaggraph._spec.making import make_recipe
 from jaggraph._spec.options import Options
-from jaggraph._spec.recipe import Recipe, make_recipe
+from jaggraph._spec.recipe import Recipe
 from jaggraph._spec.settings import Edges, Nodes, Pad
 
 
@@ -20,12 +23,15 @@ def to_graphs(
     *,
     event: Mapping[str, str | Sequence[str] | None] | None = None,
     define: Mapping[str, str | float | None] | None = None,
+    explode: str | Sequence[str] | None = None,
     cut: str | None = None,
     edges: Edges | Mapping[str, Any] | None = None,
     missing: str | float | None = "raise",
 ) -> Any:
     """The events of an `ak.Array` as one PyG `Batch`. The arguments are `EventDataModule`'s."""
-    recipe = make_recipe(nodes=nodes, event=event, define=define, cut=cut, edges=edges, missing=missing)
+    recipe = make_recipe(
+        nodes=nodes, event=event, define=define, explode=explode, cut=cut, edges=edges, missing=missing
+    )
     return _one_batch(events, recipe)
 
 
@@ -35,6 +41,7 @@ def to_padded(
     *,
     event: Mapping[str, str | Sequence[str] | None] | None = None,
     define: Mapping[str, str | float | None] | None = None,
+    explode: str | Sequence[str] | None = None,
     cut: str | None = None,
     edges: Edges | Mapping[str, Any] | None = None,
     pad: Pad | Mapping[str, Any] | None = None,
@@ -42,7 +49,14 @@ def to_padded(
 ) -> Any:
     """The events of an `ak.Array` as one dict of padded tensors, by default as long as the longest."""
     recipe = make_recipe(
-        nodes=nodes, event=event, define=define, cut=cut, edges=edges, pad=pad or {}, missing=missing
+        nodes=nodes,
+        event=event,
+        define=define,
+        explode=explode,
+        cut=cut,
+        edges=edges,
+        pad=pad or {},
+        missing=missing,
     )
     return _one_batch(events, recipe)
 
@@ -52,13 +66,12 @@ def _one_batch(events: Any, recipe: Recipe) -> Any:
         raise ValueError(
             f"events must be an ak.Array, not a {type(events).__name__}. For files, use EventDataModule."
         )
+    if recipe.split_cuts:
+        raise ValueError("an array has no splits, so give cut as one expression.")
     if any(nodes.standardize for nodes in recipe.nodes.values()):
         raise ValueError("standardize is fitted on a training split, so it needs EventDataModule.")
     catalog = Catalog({"test": {None: [events]}}, recipe, Options())
     split = catalog.split("test")
-    extractor, fitted = split.extractor, catalog.fitted(0)
-    flats = [extractor.blank]
-    for number, rows in enumerate(split.chunk_rows(extractor.paths).tolist()):
-        flats += [extractor.extract(chunk, fitted) for chunk in split.chunks(number, extractor.paths, rows)]
+    flats = [split.blank, *(tensors(split.program, chunk, Fitted()) for chunk in split.all_chunks())]
     pool = Pool([(flat, 0, len(flat)) for flat in flats])
-    return assemble(pool.take([np.arange(sum(map(len, flats)))])[0], recipe)
+    return assemble(pool.take([np.arange(sum(map(len, flats)))])[0], split.program)

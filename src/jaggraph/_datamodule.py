@@ -22,9 +22,9 @@ from jaggraph._loader.state import STATE_VERSION, check_version
 from jaggraph._read.chunks import Transform
 from jaggraph._scan.catalog import Catalog
 from jaggraph._scan.events import awkward_chunks
+from jaggraph._spec.making import make_recipe
 from jaggraph._spec.options import DEFAULT_BATCH, Options, make_sources, saved
-from jaggraph._spec.recipe import checked, make_recipe
-from jaggraph._spec.settings import Edges, Nodes, Pad, Reweight, plain
+from jaggraph._spec.settings import Edges, Nodes, Pad, Reweight, checked, plain
 from jaggraph._spec.summary import summary
 
 _STAGES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
@@ -42,7 +42,9 @@ class EventDataModule(LightningDataModule):
         nodes: A `Nodes`, or `{name: Nodes}`. Without it, a batch is a dict of event tensors.
         event: `{tensor name: expression or list}`, with one value for each event.
         define: `{name: expression}`: derived columns, for use in any expression.
-        cut: The events to keep.
+        explode: Names, structs or glob patterns of list columns. Each of their items becomes an event, in
+            which the row's other columns repeat.
+        cut: The events to keep; or `{split: cut}`, where the cut of `"all"` applies to every split too.
         edges: An `Edges`, or `{relation name: Edges}`.
         pad: A `Pad`, or `{collection: Pad}`: dense batches in place of graphs.
         missing: What a null, NaN or infinity in a float tensor does: `"raise"`, `"keep"`, or a number.
@@ -72,7 +74,8 @@ class EventDataModule(LightningDataModule):
         nodes: Nodes | Mapping[str, Any] | None = None,
         event: Mapping[str, str | Sequence[str] | None] | None = None,
         define: Mapping[str, str | float | None] | None = None,
-        cut: str | None = None,
+        explode: str | Sequence[str] | None = None,
+        cut: str | Mapping[str, str | None] | None = None,
         edges: Edges | Mapping[str, Any] | None = None,
         pad: Pad | Mapping[str, Any] | None = None,
         missing: str | float | None = "raise",
@@ -93,7 +96,7 @@ class EventDataModule(LightningDataModule):
         self.allow_zero_length_dataloader_with_multiple_devices = True  # predict may have few events
         content = plain(
             {"nodes": nodes, "event": event, "define": define, "cut": cut, "edges": edges, "pad": pad}
-            | {"missing": missing, "reweight": reweight}
+            | {"explode": explode, "missing": missing, "reweight": reweight}
         )
         order = plain(
             {"separate_groups": separate_groups, "batch_size": batch_size, "node_budget": node_budget}
@@ -156,7 +159,7 @@ class EventDataModule(LightningDataModule):
     @property
     def num_features(self) -> Any:
         """The flattened width of a node's `x`, 0 if there is none; for several collections, a dict."""
-        nodes = self._catalog.any_split().extractor.blank.nodes
+        nodes = self._catalog.any_split().blank.nodes
         widths = {k: math.prod(v.arrays["x"].shape[1:]) if "x" in v.arrays else 0 for k, v in nodes.items()}
         return widths if self._catalog.recipe.named else sum(widths.values())
 

@@ -176,8 +176,9 @@ def test_stored_edges_may_join_two_collections_and_never_point_outside():
     nodes, relation = {"jet": {"x": "j"}, "muon": {"x": "m"}}, {"source": "jet", "target": "muon"}
     batch = to_graphs(events, nodes, edges={"in": relation | {"index": ["a[a >= 0]", "b[a >= 0]"]}})
     assert batch["jet", "in", "muon"].edge_index.tolist() == [[1, 2], [0, 2]]
-    with pytest.raises(DataError, match=r'edges.in.index\[0\] "a" in row 1 .* names node -1'):
-        to_graphs(events, nodes, edges={"in": relation | {"index": ["a", "b"]}})
+    assert_same(to_graphs(events, nodes, edges={"in": relation | {"index": ["a", "b"]}}), batch)
+    with pytest.raises(DataError, match=r'edges.in.index\[0\] "b" in row 1 .* names node 1 in an event of 1'):
+        to_graphs(events, nodes, edges={"in": relation | {"index": ["b", "b"]}})
 
 
 def test_real_jets_equal_a_loop_over_their_rows(real):

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from jaggraph._extract.flat import Flat, Ragged
 from jaggraph._loader.pool import Pool
+from jaggraph._prepare.flat import Flat, Ragged
 
 KEY = ("a", "to", "a")
 

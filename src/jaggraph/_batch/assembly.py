@@ -5,21 +5,25 @@ from typing import Any
 
 from jaggraph._batch.containers import batches_in
 from jaggraph._batch.dense import to_dense
+from jaggraph._batch.edge_values import EdgeValues
 from jaggraph._batch.edges import add_edges, add_stored_edges, layouts
 from jaggraph._batch.graphs import to_graph
-from jaggraph._extract.flat import Flat
-from jaggraph._spec.recipe import Recipe
+from jaggraph._prepare.flat import Flat
+from jaggraph._program.program import Program
 
 
 def assemble(
-    flat: Flat, recipe: Recipe, augment: Callable[[Any], Any] | None = None, defer: bool = False
+    flat: Flat, program: Program, augment: Callable[[Any], Any] | None = None, defer: bool = False
 ) -> Any:
     """A batch. With `defer`, edges that are `on_device` are left to `device.move`."""
+    recipe = program.recipe
+    values = {relation.key: EdgeValues(program, relation, flat) for relation in recipe.relations}
     if recipe.pads or not recipe.nodes:
-        batch = to_dense(flat, recipe)
+        batch = to_dense(flat, program)
     else:
         batch = to_graph(flat, recipe.named)
-        add_stored_edges(batch, recipe, flat)
+        for relation in (relation for relation in recipe.relations if relation.index):
+            add_stored_edges(batch, recipe, relation, flat, values[relation.key])
     if augment is not None and (batch := augment(batch)) is None:
         raise ValueError("augment must return the batch")
     relations = [relation for relation in recipe.relations if not (defer and relation.settings.on_device)]
@@ -30,5 +34,5 @@ def assemble(
         for view in views:
             layout = layouts(view, recipe, relations)
             for relation in relations:
-                add_edges(view, recipe, relation, layout)
+                add_edges(view, recipe, relation, layout, values[relation.key])
     return batch

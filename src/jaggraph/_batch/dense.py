@@ -5,34 +5,70 @@ from typing import Any
 import numpy as np
 import torch
 
-from jaggraph._extract.copying import address, as_bytes, pad_rows, row_bytes
-from jaggraph._extract.flat import Flat, Ragged
 from jaggraph._jit import brief, kernel
+from jaggraph._prepare.copying import address, as_bytes, pad_rows, row_bytes
+from jaggraph._prepare.flat import Flat, Ragged
+from jaggraph._program.program import Program
 from jaggraph._read.column import Array
-from jaggraph._spec.recipe import NodeRecipe, Recipe
+from jaggraph._spec.recipe import NodeRecipe, Output
 from jaggraph._spec.settings import Pad
 
 
-def to_dense(flat: Flat, recipe: Recipe) -> dict[str, Any]:
-    batch: dict[str, Any] = {}
+def to_dense(flat: Flat, program: Program) -> dict[str, Any]:
+    recipe, batch = program.recipe, dict[str, Any]()
+    masks = {
+        name: _mask(flat.nodes[name].offsets, pad.length or 0, pad.multiple, pad.side == "left")
+        for name, pad in recipe.pads.items()
+    }
+    if recipe.reindexed:
+        gaps = {
+            name: mask.shape[1] - lengths
+            for name, (mask, lengths) in masks.items()
+            if recipe.pads[name].side == "left"
+        }
+        _shift_places(program, recipe.event, flat.event, gaps, np.arange(len(flat)))
+        for name, nodes in flat.nodes.items():
+            events = np.arange(len(flat)).repeat(masks[name][1])
+            _shift_places(program, recipe.nodes[name].outputs, nodes.arrays, gaps, events)
     for name, nodes in flat.nodes.items():
-        padded = _padded(nodes, recipe.nodes[name], recipe.pads[name])
+        padded = _padded(nodes, recipe.nodes[name], recipe.pads[name], *masks[name])
         batch |= {name: padded} if recipe.named else padded
     return batch | {name: torch.from_numpy(array) for name, array in flat.event.items()}
 
 
-def _padded(nodes: Ragged, recipe: NodeRecipe, pad: Pad) -> dict[str, Any]:
-    mask, lengths = _mask(nodes.offsets, pad.length or 0)
-    length, wrap, arrays = mask.shape[1], pad.mode == "wrap", {}
+def _shift_places(
+    program: Program,
+    outputs: dict[str, Output],
+    arrays: dict[str, Array],
+    gaps: dict[str, Array],
+    events: Array,
+) -> None:
+    """Moves the results of `reindex` past the padding in front. `gaps` has its length for each event."""
+    for name, output in outputs.items():
+        start = 0
+        for formula in output.formulas:
+            stop, term = start + program.width(formula), formula.term
+            if term.op == "reindex" and (gap := gaps.get(program.recipe.collection(term.value))) is not None:
+                places = arrays[name].reshape(len(events), row_bytes(arrays[name]) // arrays[name].itemsize)[
+                    :, start:stop
+                ]
+                places += (places >= 0) * gap[events, None]
+            start = stop
+
+
+def _padded(nodes: Ragged, recipe: NodeRecipe, pad: Pad, mask: Array, lengths: Array) -> dict[str, Any]:
+    length, wrap, left, arrays = mask.shape[1], pad.mode == "wrap", pad.side == "left", {}
     for name, array in nodes.arrays.items():
         value = _filling(pad, name, array.dtype)
         if pad.channels_first and recipe.outputs[name].matrix:
             arrays[name] = np.empty((len(lengths), array.shape[1], length), np.float32)
-            _pad_channels(array, nodes.offsets, value, wrap, arrays[name])
+            _pad_channels(array, nodes.offsets, value, wrap, left, arrays[name])
         else:
             arrays[name] = np.empty((len(lengths), length, *array.shape[1:]), array.dtype)
             filler = as_bytes(np.full(arrays[name].shape[1:], value))
-            pad_rows(address(array), nodes.offsets, row_bytes(array), filler, wrap, as_bytes(arrays[name]))
+            pad_rows(
+                address(array), nodes.offsets, row_bytes(array), filler, wrap, left, as_bytes(arrays[name])
+            )
     arrays |= {"mask": mask, "lengths": lengths}
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
@@ -49,26 +85,35 @@ def _filling(pad: Pad, name: str, dtype: Any) -> Any:
 
 
 @brief
-def _mask(offsets: Array, length: int) -> tuple[Array, Array]:
+def _mask(offsets: Array, length: int, multiple: int, left: bool) -> tuple[Array, Array]:
     """`mask` and `lengths`. A `length` of 0 stands for the longest event's."""
     lengths, longest = np.empty(len(offsets) - 1, np.int64), 0
     for event in range(len(lengths)):
         lengths[event] = offsets[event + 1] - offsets[event]
         longest = max(longest, lengths[event])
-    mask = np.zeros((len(lengths), length or longest), np.bool_)
+    length = -(-(length or longest) // multiple) * multiple
+    mask = np.zeros((len(lengths), length), np.bool_)
     for event in range(len(lengths)):
-        mask[event, : lengths[event]] = True
+        start = length - lengths[event] if left else 0
+        mask[event, start : start + lengths[event]] = True
     return mask, lengths
 
 
 @kernel
-def _pad_channels(nodes: Array, offsets: Array, value: float, wrap: bool, out: Array) -> None:
+def _pad_channels(nodes: Array, offsets: Array, value: float, wrap: bool, left: bool, out: Array) -> None:
     length = np.uint64(out.shape[2])
     for event in range(len(out)):
         own = nodes[offsets[event] : offsets[event + 1]]
         count = min(np.uint64(len(own)), length)
         for channel in range(out.shape[1]):
             line = out[event, channel]
+            if left:
+                gap = len(line) - len(own)
+                for slot in range(len(own)):
+                    line[gap + slot] = own[slot, channel]
+                for slot in range(gap - 1, -1, -1):
+                    line[slot] = line[slot + len(own)] if wrap and count else value
+                continue
             for slot in range(count):
                 line[slot] = own[slot, channel]
             if wrap and count:

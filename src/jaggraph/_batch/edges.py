@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jaggraph._batch.graphs import set_edges
-from jaggraph._extract.flat import Flat
+from jaggraph._batch.edge_values import EdgeValues
+from jaggraph._batch.graphs import edge_offsets, set_edges
+from jaggraph._errors import DataError
 from jaggraph._neighbors import Connections, connect, edge_attributes, symmetrize
 from jaggraph._neighbors.transfer import upload
+from jaggraph._prepare.flat import Flat
 from jaggraph._read.column import Array, offsets_of
 from jaggraph._spec.recipe import Recipe, Relation
 from jaggraph._spec.settings import periods
@@ -42,38 +44,56 @@ def layouts(batch: Any, recipe: Recipe, relations: Iterable[Relation]) -> dict[s
 
 def has_edges(batch: Any, recipe: Recipe, relation: Relation) -> bool:
     if recipe.pads:
-        return _dense_name("neighbors", relation) in _store(batch, recipe, relation.target)
+        return dense_name("neighbors", relation) in _store(batch, recipe, relation.target)
     return relation.key in batch.edge_types if recipe.named else "edge_index" in batch
 
 
-def add_stored_edges(batch: Any, recipe: Recipe, flat: Flat) -> None:
-    """The `edge_index` of each relation that is read from the file."""
-    for relation in (relation for relation in recipe.relations if relation.index):
-        links, ends = flat.links[relation.key], [flat.nodes[end].offsets for end in relation.key[::2]]
-        shifts = np.stack([end[:-1] for end in ends]).repeat(np.diff(links.offsets), axis=1)
-        index, offsets = torch.from_numpy(shifts + links.arrays["index"].T).contiguous(), links.offsets
-        if relation.settings.undirected:
-            index, offsets = symmetrize(index, offsets)
-        set_edges(batch, relation.key if recipe.named else None, {"edge_index": index}, offsets, ends)
+def add_stored_edges(batch: Any, recipe: Recipe, relation: Relation, flat: Flat, values: EdgeValues) -> None:
+    """The edges that are stored in the file, with every tensor of theirs that does not depend on `pos`."""
+    stored, ends = flat.links[*relation.key, "edge"], [flat.nodes[end].offsets for end in relation.key[::2]]
+    shifts = np.stack([end[:-1] for end in ends]).repeat(np.diff(stored.offsets), axis=1)
+    index, offsets = shifts + stored.arrays["index"].T, stored.offsets
+    origins = np.arange(offsets[-1])  # which stored edge each edge is, or is the reverse of
+    if relation.settings.undirected:
+        both, offsets, sources = symmetrize(torch.from_numpy(index), offsets, origins=True)
+        index, origins = both.numpy(), sources.numpy()
+    if relation.cut:
+        kept = np.flatnonzero(values.passing(index, origins))
+        index, origins, offsets = index[:, kept], origins[kept], kept.searchsorted(offsets)
+    tensors = {
+        "edge_index": torch.from_numpy(np.ascontiguousarray(index)),
+        **values.tensors(index, offsets, origins),
+    }
+    set_edges(batch, relation.key if recipe.named else None, tensors, offsets, ends)
 
 
-def add_edges(batch: Any, recipe: Recipe, relation: Relation, layout: dict[str, Layout]) -> None:
-    """What depends on the positions: the edges, unless they are stored, and their attributes."""
+def add_edges(
+    batch: Any,
+    recipe: Recipe,
+    relation: Relation,
+    layout: dict[str, Layout],
+    values: EdgeValues | None = None,
+) -> None:
+    """What depends on `pos`: the edges, unless they are stored, and their distances and deltas.
+
+    A relation that has expressions needs `values`.
+    """
     settings, key = relation.settings, relation.key if recipe.named else None
-    if relation.index and not settings.attr:
+    if relation.index and not relation.geometry:
         return
     ends = [layout[relation.source].offsets, layout[relation.target].offsets]
     pos = _positions(batch, recipe, relation.target, layout)
     source = (
         None if relation.source == relation.target else _positions(batch, recipe, relation.source, layout)
     )
+    values = values if relation.cut or relation.outputs else None
+    if values and not relation.index:
+        values.check_nodes(ends)
     try:
         if relation.index:
-            index = _store(batch, recipe, key)["edge_index"]
-            offsets = _store(batch._slice_dict, recipe, key)["edge_index"].numpy()
-            found = Connections(
-                index, offsets, edge_attributes(index, pos, source, settings.attr, periods(settings))
-            )
+            store, offsets = _store(batch, recipe, key), edge_offsets(batch, key)
+            geometry = edge_attributes(store["edge_index"], pos, source, relation.geometry, periods(settings))
+            found = Connections(store["edge_index"], offsets, geometry)
         else:
             found = connect(
                 pos,
@@ -83,16 +103,28 @@ def add_edges(batch: Any, recipe: Recipe, relation: Relation, layout: dict[str, 
                 loop=settings.loop,
                 undirected=settings.undirected,
                 period=periods(settings),
-                attr=settings.attr,
+                attr=relation.geometry,
                 source=None if source is None else (source, ends[0]),
+                keep=values.passing if values and relation.cut else None,
             )
+    except DataError:
+        raise
     except ValueError as error:
         raise ValueError(f"{relation.argument}: {error}") from None
+    tensors = {}
+    if values and not relation.index:
+        tensors = values.tensors(found.index.numpy(), found.ptr)
+    elif "edge_attr" in relation.outputs:
+        tensors = {"edge_attr": _store(batch, recipe, key)["edge_attr"]}
+    if found.attr is not None:
+        computed = tensors.get("edge_attr")
+        tensors["edge_attr"] = (
+            values.joined(computed, found.attr) if values and computed is not None else found.attr
+        )
     if recipe.pads:
-        _set_neighbors(batch, recipe, relation, layout, found)
+        _set_neighbors(batch, recipe, relation, layout, found.index, tensors)
     else:
-        attr = {} if found.attr is None else {"edge_attr": found.attr}
-        set_edges(batch, key, {"edge_index": found.index, **attr}, found.ptr, ends)
+        set_edges(batch, key, {"edge_index": found.index, **tensors}, found.ptr, ends)
 
 
 def _positions(batch: Any, recipe: Recipe, name: str, layout: dict[str, Layout]) -> Tensor:
@@ -104,18 +136,23 @@ def _positions(batch: Any, recipe: Recipe, name: str, layout: dict[str, Layout])
     return pos.flatten(0, 1).index_select(0, upload(slots, pos.device))
 
 
-def _dense_name(name: str, relation: Relation) -> str:
+def dense_name(name: str, relation: Relation) -> str:
     return name if relation.source == relation.target else f"{name}_{relation.source}"
 
 
 def _set_neighbors(
-    batch: Any, recipe: Recipe, relation: Relation, layout: dict[str, Layout], found: Connections
+    batch: Any,
+    recipe: Recipe,
+    relation: Relation,
+    layout: dict[str, Layout],
+    index: Tensor,
+    tensors: dict[str, Tensor],
 ) -> None:
-    """`[B, L, k]` places in the source's padded axis, -1 where there is no neighbour."""
-    store, device, k = _store(batch, recipe, relation.target), found.index.device, relation.settings.k
+    """`[B, L, k]` places in the source's padded axis. Where there is none, -1, and 0 in `tensors`."""
+    store, device, k = _store(batch, recipe, relation.target), index.device, relation.settings.k
     sources, targets = layout[relation.source].slots, layout[relation.target].slots
     assert k is not None and sources is not None and targets is not None
-    shape, (neighbors, centres) = (*store["mask"].shape, k), found.index
+    shape, (neighbors, centres) = (*store["mask"].shape, k), index
     first = torch.searchsorted(centres, torch.arange(len(targets), device=device))
     # Edges come grouped by centre, so an edge's place is its centre's, plus how far it is into the group.
     places = (upload(targets * k, device) - first).index_select(0, centres)
@@ -123,8 +160,8 @@ def _set_neighbors(
     length = max(_store(batch, recipe, relation.source)["mask"].shape[1], 1)
     table = torch.full(shape, -1, device=device)
     table.view(-1).index_copy_(0, places, upload(sources % length, device).index_select(0, neighbors))
-    store[_dense_name("neighbors", relation)] = table
-    if found.attr is not None:
-        attr = found.attr.new_zeros(*shape, found.attr.shape[1])
-        attr.flatten(0, 2).index_copy_(0, places, found.attr)
-        store[_dense_name("edge_attr", relation)] = attr
+    store[dense_name("neighbors", relation)] = table
+    for name, tensor in tensors.items():
+        padded = tensor.new_zeros(*shape, *tensor.shape[1:])
+        padded.flatten(0, 2).index_copy_(0, places, tensor)
+        store[dense_name(name, relation)] = padded

@@ -1,4 +1,8 @@
-"""A flat as the PyG batch that `Batch.from_data_list` would give."""
+"""A flat as the PyG batch that `Batch.from_data_list` would give.
+
+This is the only module that touches PyG's private parts: a store's `_mapping` and `_num_nodes`, and a
+batch's `_store`, `_global_store`, `_num_graphs`, `_slice_dict` and `_inc_dict`.
+"""
 
 from typing import Any
 
@@ -7,8 +11,8 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
 
-from jaggraph._extract.flat import Flat, Key
 from jaggraph._jit import brief
+from jaggraph._prepare.flat import Flat, Key
 from jaggraph._read.column import Array
 
 # Calling `Batch` works out this class anew each time, which costs more than the rest of a small batch.
@@ -41,7 +45,7 @@ def to_graph(flat: Flat, named: bool) -> Any:
 def set_edges(
     batch: Any, key: Key | None, tensors: dict[str, Tensor], offsets: Array, ends: list[Array]
 ) -> None:
-    """Puts in `edge_index` and `edge_attr`, given the offsets of the edges and of their two ends."""
+    """Puts in `edge_index` and its like, given the offsets of the edges and of their two ends."""
     store, slices, increments = batch, batch._slice_dict, batch._inc_dict
     shift, zeros = _edge_tables(ends[0])
     if key is not None:
@@ -50,6 +54,12 @@ def set_edges(
     for name, tensor in tensors.items():
         store[name], slices[name] = tensor, torch.from_numpy(offsets)
         increments[name] = torch.from_numpy(shift if name == "edge_index" else zeros)
+
+
+def edge_offsets(batch: Any, key: Key | None) -> Array:
+    """The offsets that `set_edges` was given."""
+    offsets: Array = (batch._slice_dict if key is None else batch._slice_dict[key])["edge_index"].numpy()
+    return offsets
 
 
 @brief

@@ -12,8 +12,8 @@ from llvmlite import ir  # type: ignore[import-untyped]
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from jaggraph._extract.copying import _move, _pointer
 from jaggraph._jit import brief, kernel
+from jaggraph._prepare.copying import _move, _pointer
 from jaggraph._read.column import Array
 
 _AHEAD, _PREFETCHED = 2, 2048  # how many events ahead to prefetch, and how many bytes of each

@@ -167,7 +167,7 @@ class Loader:
         split, (rank, world, _) = self._catalog.split(self._split), self._host.ranks()
         key = (split, self._catalog.options, rank, world, self._history.order_version)
         if self._made is None or self._made[0] != key:
-            assemble(split.extractor.blank, split.recipe)  # shows bad padding or edge settings early
+            assemble(split.blank, split.program)  # shows bad padding or edge settings early
             schedule = self._make_schedule(rank, world)
             if self._split != "train":
                 even_out(schedule)

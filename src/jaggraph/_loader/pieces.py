@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jaggraph._errors import DataError
-from jaggraph._extract.fitted import Fitted
-from jaggraph._extract.flat import Flat
 from jaggraph._loader.schedule import Schedule
 from jaggraph._order.hashing import NODES, derived
 from jaggraph._order.lanes import MOST_LANES
 from jaggraph._order.packing import capacity, next_fit
+from jaggraph._prepare.fitted import Fitted
+from jaggraph._prepare.flat import Flat
+from jaggraph._prepare.steps import node_counts, tensors
 from jaggraph._read.column import Array
 
 
@@ -52,11 +53,11 @@ class Preparer:
     def _read(self, number: int, rows: int, skip: int, turn: int, stop: Event) -> Iterator[Piece]:
         schedule = self.schedule
         split, index, budget = schedule.split, schedule.index, schedule.mixer.budget
-        training, extractor = split.name == "train", split.extractor
+        training, program = split.name == "train", split.program
         salt = derived(schedule.mixer.seed, NODES, turn) if training else 0
         hold = len(schedule.lanes) <= MOST_LANES
         fill, events, units = int(index.carry[number]), 0, 0
-        with closing(split.chunks(number, extractor.paths, rows, stop, hold)) as chunks:
+        with closing(split.chunks(number, program.paths, rows, stop, hold)) as chunks:
             for chunk in chunks:
                 if stop.is_set():
                     raise CancelledError
@@ -64,14 +65,14 @@ class Preparer:
                     continue
                 labels = np.arange(len(chunk.entry))
                 if budget:
-                    labels, fill = next_fit(extractor.weights(chunk), capacity(budget, training), fill)
+                    labels, fill = next_fit(node_counts(program, chunk), capacity(budget, training), fill)
                 labels += units
                 events, units = events + len(labels), int(labels[-1]) + 1
                 if events >= index.events[number] or units > index.units[number]:
                     # Nobody will ask for more, so this is the time to see that there is no more.
                     self._check(number, events + sum(len(rest.entry) for rest in chunks), units)
                 if units > skip:
-                    yield Piece(extractor.extract(chunk, self.fitted, salt), labels)
+                    yield Piece(tensors(program, chunk, self.fitted, salt), labels)
         self._check(number, events, units)
 
     def _check(self, number: int, events: int, units: int) -> None:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaggraph._extract.copying import address, row_bytes
-from jaggraph._extract.flat import Flat, Ragged
 from jaggraph._loader.gather import gather, offsets_at
+from jaggraph._prepare.copying import address, row_bytes
+from jaggraph._prepare.flat import Flat, Ragged
 from jaggraph._read.column import Array
 
 Events = tuple[Flat, int, int]  # a prepared chunk, and the start and stop of the events to use

@@ -8,12 +8,12 @@ from threading import Event
 
 import numpy as np
 
-from jaggraph._extract.fitted import Fitted
 from jaggraph._loader.pieces import Piece, Preparer
 from jaggraph._loader.pool import Events
 from jaggraph._loader.schedule import Schedule
 from jaggraph._order.hashing import LANE, generator
 from jaggraph._order.plans import PassPlan, Span, Window
+from jaggraph._prepare.fitted import Fitted
 from jaggraph._read.column import Array, offsets_of
 from jaggraph._workers import Workers
 

@@ -61,7 +61,7 @@ def make_schedule(
     order_version: int = ORDER_VERSION,
 ) -> Schedule:
     """The schedule of a split, or of one named `group` of it."""
-    dataset, training, paths = split.dataset, split.name == "train", split.extractor.paths
+    dataset, training, paths = split.dataset, split.name == "train", split.program.paths
     own = (
         np.arange(len(dataset))
         if group is None
@@ -113,6 +113,7 @@ def make_schedule(
             "batch_size": None if options.node_budget else batch,
             "shuffle_buffer": buffer,
             "cut": split.recipe.cut and split.recipe.cut.text,
+            "explode": list(split.recipe.explode),
             "the events that pass": events,
             "the val and test fractions": split.share and [split.share.val, split.share.test],
             "pad.bucket": bucketed,

@@ -1,4 +1,4 @@
-"""Turns one leaf of an Arrow array into the normal form."""
+"""Turns one leaf of an Arrow array into a `Column`."""
 
 import math
 from contextlib import suppress
@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaggraph._read.column import Array, Column, Unusable, as_fixed, as_lists, event_of, offsets_of
+from jaggraph._read.column import Array, Column, Level, Unusable, event_of, offsets_of, with_null_lists
 from jaggraph._read.schema import Leaf, is_list
 
-Level = tuple[Array, Array | None]  # a list level's offsets, and which of its lists are null
+ArrowLevel = tuple[Array, Array | None]  # a list level's offsets, and which of its lists are null
 _TEXT = np.dtypes.StringDType()
 _PLAIN = {
     pa.from_numpy_dtype(np.dtype(code)): np.dtype(code)
@@ -20,9 +20,9 @@ _PLAIN = {
 DTYPES: dict[str, Any] = {"bool": bool, "int": np.int64, "time": np.int64, "text": _TEXT}
 
 
-def descend(array: Any, leaf: Leaf) -> tuple[list[Level], Any]:
+def descend(array: Any, leaf: Leaf) -> tuple[list[ArrowLevel], Any]:
     """The list levels above `leaf` in its top-level column, outermost first, and its flat values."""
-    levels: list[Level] = []
+    levels: list[ArrowLevel] = []
     names = list(leaf.path[:0:-1])
     while True:
         if pa.types.is_dictionary(array.type):
@@ -45,35 +45,16 @@ def descend(array: Any, leaf: Leaf) -> tuple[list[Level], Any]:
 
 
 def to_column(array: Any, leaf: Leaf, common: Leaf) -> Column:
-    """`leaf` of the top-level column `array`, with the kind and inner sizes of `common`."""
+    """`leaf` of the top-level column `array`, with the kind and depth that it has in all files, `common`."""
     levels, flat = descend(array, leaf)
-    sizes = [size or 0 for size in common.shape]
-    if leaf.kind == "null":
-        shape = (len(flat), *sizes[max(len(levels), 1) :])
-        column = Column(np.zeros(shape, DTYPES.get(common.kind, np.float32)), np.ones(shape, bool))
-        if sizes and not levels:
-            return Column(
-                column.values[:0], None, np.zeros(len(flat) + 1, np.int64), np.ones(len(flat), bool)
-            )
-    else:
-        column = flat_column(flat, leaf, common.kind)
+    items = flat_column(flat, leaf, common.kind)
     if leaf.tensor is not None:
-        column = _tensors(column, levels[-1], leaf.tensor)
-        absent = levels.pop()[1]
-        if not levels:
-            return _tensors_as_lists(column, absent)
-    while len(levels) > 1:
-        level = levels.pop()
-        try:
-            column = as_fixed(Column(column.values, column.null, *level), sizes[len(levels)])
-        except Unusable as error:
-            event = error.event or 0
-            for offsets, _ in reversed(levels):
-                event = event_of(offsets, event)
-            raise Unusable(
-                f"its inner size varies: {error}. Only the outermost list may vary", event
-            ) from None
-    return Column(column.values, column.null, *levels[0]) if levels else column
+        items, levels[-1:] = _tensors(items, levels, leaf.tensor)
+    # A column of nothing but nulls may have fewer levels than it has in other files.
+    while len(levels) < len(common.shape):
+        levels.append((np.zeros(len(items) + 1, np.int64), np.ones(len(items), bool)))
+        items = Column(items.values[:0])
+    return with_null_lists(items, levels)
 
 
 def flat_column(flat: Any, leaf: Leaf, kind: str) -> Column:
@@ -142,18 +123,20 @@ def _nanoseconds(array: Any) -> Any:
     return array.cast(pa.timestamp("ns", getattr(array.type, "tz", None))).cast(pa.int64())
 
 
-def _tensors(column: Column, level: Level, tensor: Any) -> Column:
-    flat = as_fixed(Column(column.values, column.null, *level), math.prod(tensor.shape))
-    axes = [0, *(axis + 1 for axis in tensor.permutation or range(len(tensor.shape)))]
+def _tensors(items: Column, levels: list[ArrowLevel], tensor: Any) -> tuple[Column, list[ArrowLevel]]:
+    """Turns the innermost lists, each a flat `arrow.fixed_shape_tensor`, into a level for each axis."""
+    offsets, absent = levels[-1]
+    present, size = np.ones(len(offsets) - 1, bool) if absent is None else ~absent, math.prod(tensor.shape)
+    if len(wrong := np.flatnonzero(np.diff(offsets) != present * size)):
+        event = event_of([Level(outer) for outer, _ in levels[:-1]], wrong[0])
+        raise Unusable(f"a tensor does not have the {size} values of its shape", event)
+    axes = list(tensor.permutation or range(len(tensor.shape)))
 
-    def shaped(array: Array) -> Array:
-        return array.reshape(len(array), *tensor.shape).transpose(axes)
+    def permuted(array: Array) -> Array:
+        return array.reshape(present.sum(), *tensor.shape).transpose(0, *np.add(axes, 1)).ravel()
 
-    return Column(shaped(flat.values), None if flat.null is None else shaped(flat.null))
-
-
-def _tensors_as_lists(column: Column, absent: Array | None) -> Column:
-    if absent is None or column.null is None:
-        return as_lists(column.values, column.null)
-    lists = as_lists(column.values[~absent], column.null[~absent])
-    return Column(lists.values, lists.null, offsets_of(~absent * column.values.shape[1]), absent)
+    first, *rest = (tensor.shape[axis] for axis in axes)
+    inner: list[ArrowLevel] = [(offsets_of(present * first), absent)]
+    for length in rest:
+        inner.append((np.arange(inner[-1][0][-1] + 1) * length, None))
+    return Column(permuted(items.values), None if items.null is None else permuted(items.null)), inner

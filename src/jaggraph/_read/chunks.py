@@ -1,7 +1,7 @@
-"""Reads chosen columns of a dataset as chunks in the normal form, through the user's `transform`."""
+"""Reads chosen columns of a dataset as chunks, through the user's `transform`."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from threading import Event
 from typing import Any
 
@@ -9,8 +9,8 @@ import awkward as ak
 import numpy as np
 
 from jaggraph._errors import DataError, did_you_mean
-from jaggraph._read.arrow import DTYPES, descend, to_column
-from jaggraph._read.column import Chunk, Column, Unusable
+from jaggraph._read.arrow import DTYPES, to_column
+from jaggraph._read.column import Chunk, Column, Unusable, even_level
 from jaggraph._read.dataset import Dataset, NoColumn
 from jaggraph._read.memory import schema_of, to_arrow
 from jaggraph._read.schema import Leaf, Schema
@@ -40,14 +40,13 @@ class ChunkReader:
             self._sample = self._transformed(next(dataset.read(0, self._inputs, rows)), 0)
             self._made = schema_of(self._sample, wanted)
 
-    def declare(self, path: Path, fixed: bool = False) -> Leaf:
-        """Finds a column's type, which `read` then holds it to. `fixed` also finds its lists' length."""
+    def declare(self, path: Path) -> Leaf:
+        """Finds a column's type in the schema. `read` then holds the column to it."""
         if made := self._made and self._made.find(path):
-            levels = descend(to_arrow(self._sample, [made[0].path]).column(0), made[0])[0]
-            leaf = replace(made[0], shape=tuple(int(np.diff(level[0]).max(initial=0)) for level in levels))
+            leaf = made[0]
         else:
             try:
-                leaf = self.dataset.measure(path, fixed)
+                leaf = self.dataset.common(path)
             except NoColumn as error:
                 if self._made is None:
                     raise
@@ -55,9 +54,12 @@ class ChunkReader:
                 raise NoColumn(f"{error} transform does not give it either. {names}") from None
         if leaf.kind == "map":
             raise DataError(f'"{leaf.name}" is part of a map. Store it as a list of structs.')
-        if fixed or path not in self.types:
-            self.types[path] = leaf
-        return self.types[path]
+        self.types[path] = leaf
+        return leaf
+
+    def leaves(self) -> list[Leaf]:
+        """Every column that can be declared."""
+        return [*(self._made.leaves if self._made else ()), *self.dataset.leaves()]
 
     def is_made(self, path: Path) -> bool:
         """Whether the column comes from `transform`."""
@@ -72,8 +74,8 @@ class ChunkReader:
         """No events, with the types of all declared columns."""
         columns = {}
         for path, leaf in self.types.items():
-            values = np.zeros((0, *(size or 0 for size in leaf.shape[1:])), DTYPES.get(leaf.kind, np.float32))
-            columns[path] = Column(values, None, np.zeros(1, np.int64) if leaf.shape else None)
+            values = np.zeros(0, DTYPES.get(leaf.kind, np.float32))
+            columns[path] = Column(values, None, (even_level(0, 0),) * len(leaf.shape))
         return Chunk(np.zeros(0, np.int64), columns, self.dataset.readers[0].name, 0, None)
 
     def read(
@@ -101,8 +103,7 @@ class ChunkReader:
                 try:
                     chunk.columns[path] = _sharing_offsets(to_column(array, leaf, self.types[path]), chunk)
                 except Unusable as error:
-                    place = reader.name if error.event is None else chunk.place(error.event)
-                    raise DataError(f'the column "{leaf.name}" in {place}: {error}.') from None
+                    raise DataError(f'the column "{leaf.name}" in {chunk.place(error)}: {error}.') from None
             start += batch.num_rows
             yield chunk, arrays
 
@@ -151,9 +152,9 @@ def to_awkward(arrays: dict[str, Any]) -> Any:
 
 def _sharing_offsets(column: Column, chunk: Chunk) -> Column:
     """Parallel lists share one offsets object, so that later stages compare them by identity."""
-    if column.offsets is None:
+    if not column.levels or column.levels[0].stretch is not None:
         return column
-    for other in chunk.columns.values():
-        if other.offsets is not None and other.offsets.tobytes() == column.offsets.tobytes():
-            return Column(column.values, column.null, other.offsets, column.absent)
+    for level in (other.levels[0] for other in chunk.columns.values() if other.levels):
+        if level.stretch is None and level.offsets.tobytes() == column.levels[0].offsets.tobytes():
+            return column.below().under(level)
     return column

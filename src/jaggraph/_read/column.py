@@ -1,7 +1,8 @@
-"""The normal form of a column, whatever wrote it."""
+"""The one form that every column takes in memory, whatever wrote it: flat values under levels of lists."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,44 +12,90 @@ from jaggraph._spec.expression import Path
 Array = NDArray[Any]
 
 
+class Level(NamedTuple):
+    """One level of lists: list `i` holds the items `offsets[i]:offsets[i + 1]` of the level below.
+
+    A list marked in `stretch` has no length of its own. It holds one item, which is repeated to the length
+    of any list that it meets. Null lists are stored so, with a null item, and so are axes of size 1.
+    """
+
+    offsets: Array
+    stretch: Array | None = None
+
+    @property
+    def counts(self) -> Array:
+        counts: Array = self.offsets[1:] - self.offsets[:-1]
+        return counts
+
+
 @dataclass(frozen=True)
 class Column:
-    """Values per event, `[n, ...]`, or with `offsets` per node, `[offsets[-1], ...]`.
+    """A value, a list or a list of lists for each of some rows or events. `levels` is outermost first.
 
-    Values are bool, int64, float32, float64 or strings; integers beyond int64 are Python objects.
-
-    Attributes:
-        null: True where a value is null, shaped like `values`; `None` where none is.
-        offsets: int64 `[n + 1]`, from 0.
-        absent: True for the events whose list is null; `None` where none is.
+    `values` is flat, or has no dimensions for a constant. It is bool, int64, float32, float64 or text;
+    integers beyond int64 are Python objects. `null` marks the values that are null, if any is.
     """
 
     values: Array
     null: Array | None = None
-    offsets: Array | None = None
-    absent: Array | None = None
+    levels: tuple[Level, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.levels[0].offsets) - 1 if self.levels else len(self.values)
+
+    def below(self, depth: int = 1) -> "Column":
+        """The items of the lists `depth` levels down, laid end to end."""
+        return Column(self.values, self.null, self.levels[depth:])
+
+    def under(self, *levels: Level) -> "Column":
+        """The reverse of `below`: these items gathered into lists."""
+        return Column(self.values, self.null, (*levels, *self.levels))
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some events of one file: their `entry` numbers, their columns, and the entry of the file's row 0."""
+    """Some rows of one file, and the events that they hold. Without `explode`, each row is one event.
+
+    Attributes:
+        entry: For each event, the number of its row in the split.
+        columns: The columns with a value for each row.
+        file_start: The `entry` of the file's first row.
+        group: What `group()` gives, if anything.
+        row: With `explode`, the position of each event's row in `columns`. Every row has an event.
+        subentry: With `explode`, each event's place in its row.
+        event_columns: The columns with a value for each event.
+    """
 
     entry: Array
     columns: dict[Path, Column]
     file: str
     file_start: int
     group: int | None
+    row: Array | None = None
+    subentry: Array | None = None
+    event_columns: dict[Path, Column] = field(default_factory=dict)
 
-    def place(self, event: int) -> str:
-        return f"row {self.entry[event] - self.file_start} of {self.file}"
+    @property
+    def row_entry(self) -> Array:
+        """The number of each row in the split."""
+        return self.entry if self.row is None else self.entry[np.diff(self.row, prepend=-1) > 0]
+
+    def place(self, error: "Unusable") -> str:
+        """Where an error lies, in the user's terms."""
+        entry = error.entry if error.entry is not None or error.event is None else self.entry[error.event]
+        return self.file if entry is None else f"row {entry - self.file_start} of {self.file}"
 
 
 class Unusable(Exception):
-    """Values cannot be used. Whoever knows the expression and file turns this into a `DataError`."""
+    """Values cannot be used. Whoever knows the expression and file turns this into a `DataError`.
+
+    `event` is the position of the first event at fault, and `entry` the number of its row, where known.
+    """
 
     def __init__(self, reason: str, event: int | None = None) -> None:
         super().__init__(reason)
         self.event = event
+        self.entry: int | None = None
 
 
 def offsets_of(counts: Array) -> Array:
@@ -58,60 +105,35 @@ def offsets_of(counts: Array) -> Array:
     return offsets
 
 
-def event_of(offsets: Array | None, position: int) -> int:
-    """The event that holds the value at `position`."""
-    return int(position if offsets is None else np.searchsorted(offsets, position, "right") - 1)
+def even_level(lists: int, size: int) -> Level:
+    """`lists` lists of `size` items each."""
+    return Level(np.arange(lists + 1) * size)
 
 
-def local_numbers(offsets: Array) -> Array:
-    """Each node's number within its event."""
-    numbers: Array = np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
-    return numbers
+def event_of(levels: Sequence[Level], position: int) -> int:
+    """The outermost list that holds the item at `position` below `levels`."""
+    for level in reversed(levels):
+        position = int(np.searchsorted(level.offsets, position, "right")) - 1
+    return int(position)
 
 
-def kept_offsets(offsets: Array, keep: Array) -> Array:
-    """The offsets that remain once only the nodes at the rising positions `keep` do."""
-    return np.searchsorted(keep, offsets)
+def with_null_lists(
+    items: Column, levels: Sequence[tuple[Array, Array | None]], filler: bool | None = None
+) -> Column:
+    """Flat `items` under `levels`, each of which is offsets and a mask of the empty lists that are null.
 
-
-def as_lists(values: Array, null: Array | None) -> Column:
-    """`[n, size, ...]` as `n` lists of `size` nodes."""
-    shape = (len(values) * values.shape[1], *values.shape[2:])
-    offsets = np.arange(len(values) + 1) * values.shape[1]
-    return Column(values.reshape(shape), None if null is None else null.reshape(shape), offsets)
-
-
-def as_fixed(column: Column, size: int) -> Column:
-    """Lists of `size` values as `[n, size, ...]`, in which a null list is `size` nulls."""
-    assert column.offsets is not None
-    counts = np.diff(column.offsets)
-    present = np.ones(len(counts), bool) if column.absent is None else ~column.absent
-    for event in np.flatnonzero(present & (counts != size))[:1]:
-        raise Unusable(f"a list has {counts[event]} values where others have {size}", int(event))
-    shape = (int(present.sum()), size, *column.values.shape[1:])
-    values, null = column.values.reshape(shape), None if column.null is None else column.null.reshape(shape)
-    if column.absent is None:
-        return Column(values, null)
-    full = np.zeros((len(counts), *shape[1:]), values.dtype)
-    full_null = np.ones(full.shape, bool)
-    full[present], full_null[present] = values, False if null is None else null
-    return Column(full, full_null)
-
-
-class EventFilter:
-    """Keeps the same events of many columns, working out each set of offsets once."""
-
-    def __init__(self, keep: Array) -> None:
-        self.keep = keep
-        self._nodes: dict[int, tuple[Array, Array, Array]] = {}
-
-    def __call__(self, column: Column) -> Column:
-        rows, offsets = self.keep, column.offsets
-        if offsets is not None:
-            if id(offsets) not in self._nodes:
-                counts = np.diff(offsets)
-                self._nodes[id(offsets)] = np.repeat(rows, counts), offsets_of(counts[rows]), offsets
-            rows, offsets, _ = self._nodes[id(offsets)]
-        null = None if column.null is None else column.null[rows]
-        absent = None if column.absent is None else column.absent[self.keep]
-        return Column(column.values[rows], null, offsets, absent)
+    Each null list gets the one item that it stretches: a null, or `filler`.
+    """
+    done, added = [], np.zeros(0, np.int64)
+    for offsets, null in levels:
+        if len(added) or null is not None:
+            counts = np.insert(np.diff(offsets), added, 0)
+            null = np.insert(np.zeros(len(offsets) - 1, bool) if null is None else null, added, True)
+            offsets, added = offsets_of(counts + null), offsets_of(counts)[:-1][null]
+        done.append(Level(offsets, null))
+    if len(added):
+        dtype = items.values.dtype
+        values = np.insert(items.values, added, np.ones((), dtype) if filler else np.zeros((), dtype))
+        null = np.zeros(len(items), bool) if items.null is None else items.null
+        items = Column(values, np.insert(null, added, filler is None))
+    return items.under(*done)

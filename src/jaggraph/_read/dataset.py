@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import cached_property, partial
 from threading import Event
 from typing import Any
@@ -12,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 
 from jaggraph._errors import DataError, did_you_mean
-from jaggraph._read.arrow import descend
 from jaggraph._read.column import Array, offsets_of
 from jaggraph._read.file_reader import FileReader
 from jaggraph._read.files import find_files, refuse_repeats
@@ -166,27 +164,6 @@ class Dataset:
         if odd := [other for other in names if re.match(rf"{re.escape(name)}[^\w.]", other)]:
             return f'Did you mean col("{odd[0]}")?'
         return did_you_mean(name, names)
-
-    def measure(self, path: Path, outer: bool) -> Leaf:
-        """`common(path)` with the inner sizes, and if `outer` the first too, taken from the first lists."""
-        common = self.common(path)
-        sizes, skip = list(common.shape), 0 if outer else 1
-        if None in sizes[skip:]:
-            with closing(self._lists(path)) as lists:  # type: ignore[type-var]
-                for level, counts in lists:
-                    if level >= skip and sizes[level] is None and counts.any():
-                        sizes[level] = int(counts[counts > 0][0])
-                    if None not in sizes[skip:]:
-                        break
-        return replace(common, shape=tuple(sizes))
-
-    def _lists(self, path: Path) -> Iterator[tuple[int, Array]]:
-        for number in range(len(self)):
-            leaf = self.locate(self.reader(number), path)
-            assert leaf is not None
-            for batch in self.read(number, [path], 16 if number == 0 else 256):
-                levels = descend(batch.column(leaf.path[0]), leaf)[0]
-                yield from ((level, np.diff(offsets)) for level, (offsets, _) in enumerate(levels))
 
     def sizes(self, paths: Collection[Path]) -> Array:
         """The decoded bytes of those columns in each row group, from the footers' value counts."""

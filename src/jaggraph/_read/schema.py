@@ -139,6 +139,8 @@ def agree(a: Leaf, b: Leaf) -> Leaf | None:
         return None
     if a.kind in _NUMBERS and b.kind in _NUMBERS:
         widest = max(a, b, key=lambda leaf: _NUMBERS.index(leaf.kind))
+        if widest.kind == "float" and not {a.type, b.type} <= {pa.float16(), pa.float32()}:
+            widest = replace(widest, type=pa.float64())
     elif a.kind == b.kind and _clock(a.type) == _clock(b.type):
         widest = a
     else:

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from jaggraph._errors import DataError, did_you_mean
-from jaggraph._extract.extractor import declare
-from jaggraph._extract.fitted import Fitted
 from jaggraph._order.index import Index
 from jaggraph._order.shares import Share
+from jaggraph._prepare.fitted import Fitted
+from jaggraph._program.program import declare
 from jaggraph._read.chunks import ChunkReader, Transform
 from jaggraph._read.dataset import Dataset, NoColumn
 from jaggraph._scan import statistics
@@ -92,7 +92,7 @@ class Catalog:
             groups = self.sources[origin]
             assert isinstance(groups, dict)
             self._opened[origin] = Dataset(origin, groups, wanted, self._storage_options)
-        reader = ChunkReader(self._opened[origin], self.transform, wanted)
+        reader, recipe = ChunkReader(self._opened[origin], self.transform, wanted), recipe.for_split(name)
         if name == "predict" and "train" in self.sources:
             recipe = _without_absent_targets(recipe, reader)
         else:
@@ -159,11 +159,13 @@ def _without_absent_targets(recipe: Recipe, reader: ChunkReader) -> Recipe:
         for name, each in recipe.nodes.items()
     }
     weighting = (
-        recipe.weighting if recipe.weighting and present("weight", recipe.weighting.formulas) else None
+        recipe.weighting if recipe.weighting and present("weight", recipe.weighting.all_formulas()) else None
     )
     event = kept(recipe.event)
+    relations = tuple(replace(relation, extra=kept(relation.extra)) for relation in recipe.relations)
     if absent:
         warnings.warn(
             f"predict: its files lack the columns of {', '.join(absent)}, so batches do too.", stacklevel=1
         )
-    return replace(recipe, nodes=nodes, event=event if nodes else event or recipe.event, weighting=weighting)
+    event = event if nodes else event or recipe.event
+    return replace(recipe, nodes=nodes, event=event, relations=relations, weighting=weighting)

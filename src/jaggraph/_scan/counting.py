@@ -1,4 +1,4 @@
-"""Builds a split's index: from the footers, or by one scan of the columns that the cut and budget need."""
+"""Builds a split's index: from the footers, or by one scan of the columns that decide the counts."""
 
 import warnings
 from functools import partial
@@ -8,6 +8,7 @@ import numpy as np
 
 from jaggraph._order.index import CLOSED, Index
 from jaggraph._order.packing import capacity, next_fit
+from jaggraph._prepare.steps import node_counts
 from jaggraph._read.column import Array
 from jaggraph._scan import cache
 from jaggraph._scan.split import Split, digest
@@ -21,10 +22,10 @@ _BLOCK_PARCELS = 32
 
 def count_events(split: Split, budget: int | None, team: Team, workers: int) -> Index:
     dataset, recipe = split.dataset, split.recipe
-    if (recipe.cut is None and budget is None) or not len(dataset):
+    if (recipe.cut is None and budget is None and not recipe.explode) or not len(dataset):
         return Index.of_events(split.rows())
     weighed = recipe.nodes if budget else {}
-    paths = split.extractor.paths_of((nodes.cut for nodes in weighed.values()), weighed)
+    paths = split.program.paths_of((nodes.cut for nodes in weighed.values()), weighed)
     key = _key(split, paths, budget)
     table = None if key is None else cache.load(key)
     if not all(team.gather(table is not None)) or table is None:
@@ -47,8 +48,13 @@ def count_events(split: Split, budget: int | None, team: Team, workers: int) -> 
 
 def weighing(split: Split) -> list[Any]:
     """What an event's number of nodes depends on."""
+    terms = {name: step.term for name, step in split.program.node_lists.items()}
     return [
-        (split.extractor.anchors[name], _digest(nodes.cut), nodes.limit)
+        (
+            terms[name].value if terms[name].op == "column" else terms[name].digest,
+            _digest(nodes.cut),
+            nodes.limit,
+        )
         for name, nodes in split.recipe.nodes.items()
     ]
 
@@ -64,7 +70,8 @@ def _key(split: Split, paths: list[Path], budget: int | None) -> str | None:
         return None
     packing = budget and (budget, split.name == "train", weighing(split))
     groups = split.dataset.group.tolist(), split.dataset.names, split.numbers
-    return digest([files, groups, split.share, _digest(split.recipe.cut), packing])
+    exploded = [(split.program.event_lists, split.recipe.explode)] if split.recipe.explode else []
+    return digest([files, groups, split.share, _digest(split.recipe.cut), packing, *exploded])
 
 
 def _count(split: Split, paths: list[Path], rows: Array, budget: int | None, numbers: Array) -> Array:
@@ -77,7 +84,7 @@ def _count(split: Split, paths: list[Path], rows: Array, budget: int | None, num
         for chunk in split.chunks(number, paths, int(rows[number])):
             events += len(chunk.entry)
             if budget and len(chunk.entry):
-                weights = split.extractor.weights(chunk)
+                weights = node_counts(split.program, chunk)
                 bins, fill = next_fit(weights, capacity(budget, split.name == "train"), fill)
                 units, oversize = units + bins[-1] + 1, oversize + int((weights > budget).sum())
         table[line], parcels = (events, units if budget else events, carry, oversize), parcels + units

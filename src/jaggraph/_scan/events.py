@@ -3,46 +3,73 @@
 from collections.abc import Iterator
 from typing import Any
 
+import awkward as ak
+import numpy as np
 import pyarrow as pa
 
-from jaggraph._extract.extractor import declare
+from jaggraph._prepare.steps import explode, passes_cut
+from jaggraph._program.evaluator import only, settled
+from jaggraph._program.lists import emptied
+from jaggraph._program.program import declare
 from jaggraph._read.chunks import to_awkward
-from jaggraph._read.column import Column
+from jaggraph._read.column import Array, Column
 from jaggraph._read.dataset import NoColumn
 from jaggraph._scan.split import Split
+from jaggraph._spec.expression import ENDS, Path
 
 
 def awkward_chunks(split: Split) -> Iterator[Any]:
     """The events that pass the cut, in file order: `entry`, the columns that are named, and `define`."""
-    defined, paths = {}, list(split.extractor.paths)
+    program, defined = split.program, {}
     for name, formula in split.recipe.defined.items():
         try:
-            paths += declare(split.reader, [formula])
+            declare(split.reader, [formula])
         except NoColumn:  # as in files to predict on, which need no labels
             continue
-        defined[name] = formula
-    paths = list(dict.fromkeys(paths))
+        if not formula.term.uses("reindex", *ENDS):  # which have values only in a batch
+            defined[name] = formula, program.bind(formula).type
+    paths = list(dict.fromkeys([*program.paths, *program.paths_of(each for each, _ in defined.values())]))
+    exploded = [split.reader.types[path].path for path in paths if program.explodes(path)]
     for number, rows in enumerate(split.chunk_rows(paths).tolist()):
-        for chunk, chosen, arrays in split.whole_chunks(number, paths, rows):
-            keep = split.extractor.passing(chunk, chosen)
-            if keep is not None and not keep.any():
+        for chunk, arrays in split.read(number, paths, rows):
+            events = explode(program, chunk)
+            held = split.holds(events)
+            keep = passes_cut(program, events) & (True if held is None else held)
+            if not keep.any():
                 continue
-            columns = {"entry": pa.array(chunk.entry), **arrays}
-            if keep is not None:
-                columns = {name: array.filter(keep) for name, array in columns.items()}
-                chunk = split.extractor.only(chunk, keep)
-            evaluator = split.extractor.evaluator(chunk)
-            for name, formula in defined.items():
-                column = evaluator.natural(formula)
-                columns[name] = _to_arrow(column if column.values.ndim else evaluator.per_event(formula))
-            yield to_awkward(columns)
+            events, stored = only(events, keep), to_awkward(arrays) if arrays else None
+            fields = {"entry": events.entry} | (
+                {} if events.subentry is None else {"subentry": events.subentry}
+            )
+            for name in arrays:
+                fields[name] = _of_events(
+                    stored[name], (name,), exploded, events.entry - chunk.entry[0], keep
+                )
+            evaluator = program.evaluator(events)
+            for name, (formula, type) in defined.items():
+                fields[name] = to_awkward({name: _to_arrow(settled(evaluator.per_event(formula), type))})[
+                    name
+                ]
+            yield ak.Array(fields)
+
+
+def _of_events(column: Any, path: Path, exploded: list[Path], rows: Array, keep: Array) -> Any:
+    """A stored column's value for each kept event, whose `rows` are known. `keep` marks them among all."""
+    if not any(other[: len(path)] == path for other in exploded):
+        return column if np.array_equal(rows, np.arange(len(column))) else column[rows]
+    if column.ndim > 1:
+        return ak.flatten(column)[keep]
+    return ak.Array(
+        {name: _of_events(column[name], (*path, name), exploded, rows, keep) for name in column.fields}
+    )
 
 
 def _to_arrow(column: Column) -> Any:
-    values = column.values.reshape(-1)
-    values = values.astype(object) if values.dtype.kind == "T" else values
-    kind = pa.uint64() if column.values.dtype == object else None
-    array = pa.array(values, kind, mask=None if column.null is None else column.null.reshape(-1))
-    for size in column.values.shape[:0:-1]:
-        array = pa.FixedSizeListArray.from_arrays(array, size)
-    return array if column.offsets is None else pa.LargeListArray.from_arrays(column.offsets, array)
+    for depth in range(len(column.levels)):
+        column = emptied(column, depth)
+    values = column.values.astype(object) if column.values.dtype.kind == "T" else column.values
+    kind = {"O": pa.uint64(), "T": pa.large_string()}.get(column.values.dtype.kind)
+    array = pa.array(values, kind, mask=None if column.null is None else np.ascontiguousarray(column.null))
+    for level in reversed(column.levels):
+        array = pa.LargeListArray.from_arrays(level.offsets, array)
+    return array

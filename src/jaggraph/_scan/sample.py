@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from typing import TypeVar
 
+from jaggraph._program.evaluator import only
 from jaggraph._read.column import Chunk
 from jaggraph._read.sample import Draw, draw_sample
 from jaggraph._scan.split import Split
@@ -35,7 +36,7 @@ def sampled(
             for chunk in chunks:
                 keep = chosen[chunk.entry - dataset.first[number]]
                 if keep.any():
-                    taken = chunk if keep.all() else split.extractor.only(chunk, keep)
+                    taken = chunk if keep.all() else only(chunk, keep)
                     results.append((function(taken), draw.weight, int(dataset.group[number])))
         return results
 

@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from jaggraph._extract.extractor import Extractor
 from jaggraph._order.shares import Share
+from jaggraph._prepare.fitted import Fitted
+from jaggraph._prepare.steps import cut, explode, measure, tensors
+from jaggraph._program.program import Program
 from jaggraph._read.chunks import ChunkReader
 from jaggraph._read.column import Array, Chunk
 from jaggraph._spec.expression import Path
 from jaggraph._spec.recipe import Recipe
 
-_PROBE_ROWS = 32
+_MEASURED_ROWS = 32
 
 
 def digest(items: Iterable[Any]) -> str:
@@ -25,19 +27,38 @@ def digest(items: Iterable[Any]) -> str:
 
 
 class Split:
-    """`order` has the group names that `group()` numbers."""
+    """The events of train, val, test or predict. `order` has the group names that `group()` numbers.
+
+    Attributes:
+        blank: The flat of no events, which has every array's type and shape.
+    """
 
     def __init__(
         self, name: str, reader: ChunkReader, recipe: Recipe, share: Share | None, order: Sequence[str]
     ) -> None:
         self.name, self.reader, self.dataset, self.share = name, reader, reader.dataset, share
         self.numbers = [order.index(name) if name in order else None for name in self.dataset.names]
-        self.extractor = Extractor(recipe, reader, None if None in self.numbers else 0)
-        self.recipe = recipe
-        if len(self.dataset):
-            rows = min(_PROBE_ROWS, int(self.chunk_rows(self.extractor.paths)[0]))
-            with closing(self.chunks(0, self.extractor.paths, rows)) as chunks:
-                self.extractor.probe(next(chunks))
+        self.recipe, self.program = recipe, Program(recipe, reader)
+        empty = explode(self.program, replace(reader.empty(), group=None if None in self.numbers else 0))
+        self._measure(empty)
+        self.blank = tensors(self.program, empty, Fitted())
+
+    def _measure(self, empty: Chunk) -> None:
+        """Reads the first rows, and more while the size of some tensor's inner axis is still unknown."""
+        program = self.program
+        measure(program, cut(program, empty))
+        with closing(self.all_chunks(_MEASURED_ROWS)) as chunks:
+            for chunk in chunks:
+                measure(program, chunk)
+                if not any(None in sizes for sizes in program.shapes.values()):
+                    break
+        for sizes in program.shapes.values():
+            sizes[:] = [size or 0 for size in sizes]
+
+    def all_chunks(self, most_rows: int | None = None) -> Generator[Chunk, None, None]:
+        """`chunks` of every row group in turn, with all the columns that a batch needs."""
+        for number, rows in enumerate(self.chunk_rows(self.program.paths).tolist()):
+            yield from self.chunks(number, self.program.paths, min(rows, most_rows or rows))
 
     def rows(self) -> Array:
         """The split's rows in each row group, before any cut."""
@@ -50,21 +71,27 @@ class Split:
     def chunk_rows(self, paths: Collection[Path]) -> Array:
         return self.dataset.chunk_rows(self.reader.stored(paths))
 
-    def whole_chunks(
+    def read(
         self, number: int, paths: Collection[Path], rows: int, stop: Event | None = None, hold: bool = True
-    ) -> Generator[tuple[Chunk, Array | None, dict[str, Any]], None, None]:
-        """Every row of a row group: each chunk, which of its rows are the split's, and its Arrow columns."""
+    ) -> Generator[tuple[Chunk, dict[str, Any]], None, None]:
+        """A row group's rows, the split's or not, `rows` at a time: chunks and their Arrow columns."""
         group = self.numbers[self.dataset.group[number]]
         for chunk, arrays in self.reader.read(number, paths, rows, stop, hold):
-            chosen = self.share.chosen(chunk.entry[0], chunk.entry[-1] + 1) if self.share else None
-            yield replace(chunk, group=group), chosen, arrays
+            yield replace(chunk, group=group), arrays
+
+    def holds(self, chunk: Chunk) -> Array | None:
+        """Which events of a chunk are the split's, where a fraction shares the rows out; else `None`."""
+        if self.share is None or not len(chunk.entry):
+            return None
+        return self.share.chosen(chunk.entry[0], chunk.entry[-1] + 1)[chunk.entry - chunk.entry[0]]
 
     def chunks(
         self, number: int, paths: Collection[Path], rows: int, stop: Event | None = None, hold: bool = True
     ) -> Generator[Chunk, None, None]:
-        """The split's events in a row group that pass the cut, from `rows` rows at a time."""
-        for chunk, chosen, _ in self.whole_chunks(number, paths, rows, stop, hold):
-            yield self.extractor.select(chunk, chosen)
+        """Read, explode, cut: the split's events in a row group, from `rows` rows at a time."""
+        for chunk, _ in self.read(number, paths, rows, stop, hold):
+            events = explode(self.program, chunk)
+            yield cut(self.program, events, self.holds(events))
 
     def describe(self) -> str:
         """Tells this split's files from others, wherever they lie."""

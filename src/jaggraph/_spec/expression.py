@@ -4,8 +4,10 @@ import ast
 import hashlib
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from types import EllipsisType
 from typing import Any
 
 from jaggraph._errors import did_you_mean
@@ -21,8 +23,10 @@ FLOAT_FUNCTIONS = (
     *("arcsinh", "arccosh", "arctanh", "isnan", "isinf", "isfinite", "reciprocal"),
 )
 FLOAT_PAIR_FUNCTIONS = ("arctan2", "copysign", "logaddexp", "divide")
+COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 ROUNDINGS = ("floor", "ceil", "trunc", "rint")
-REDUCERS = ("count", "sum", "mean", "min", "max", "any", "all")
+REDUCERS = ("count", "sum", "mean", "min", "max", "any", "all", "argmin", "argmax")
+ENDS = ("source", "target")
 _ARITY = {
     **dict.fromkeys((*FLOAT_FUNCTIONS, *ROUNDINGS, *REDUCERS), 1),
     **dict.fromkeys(("abs", "sign", "square", "negative", "isnull", "logical_not", "int", "float"), 1),
@@ -30,10 +34,19 @@ _ARITY = {
     **dict.fromkeys(("add", "subtract", "multiply", "power", "mod", "floor_divide"), 2),
     **dict.fromkeys(("logical_and", "logical_or"), 2),
     **dict.fromkeys(("clip", "where"), 3),
+    **dict.fromkeys(("float64", "hash", "flatten", "local_index", "source", "target"), 1),
+    **dict.fromkeys(("group", "entry", "subentry"), 0),
+    "full_like": 2,
 }
 _ALIASES = {"absolute": "abs", "round": "rint", "radians": "deg2rad", "degrees": "rad2deg", "pow": "power"}
 _ALIASES |= {f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
-_FORMS = {"col": 'col("name")', "code": 'code(a, ["u", "g"])', "argmax": "argmax([a, b])", "group": "group()"}
+_FORMS = {
+    "col": 'col("name")',
+    "code": 'code(a, ["u", "g"])',
+    "concat": "concat(a, b, ...)",
+    "reshape": "reshape(a, [-1, 3]), with positive sizes and at most one -1",
+    "reindex": 'reindex(i), or reindex(i, "collection")',
+}
 _CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
 _OPERATORS: dict[type, str] = {
     ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide", ast.Pow: "power",
@@ -47,22 +60,47 @@ _OPERATORS: dict[type, str] = {
 
 @dataclass(eq=False)
 class Term:
-    """An operation on other terms. Equal terms are one object, `shared` if it is used more than once."""
+    """An operation on other terms. `value` is what the operation takes besides, such as a column's path.
+
+    Equal terms are one object.
+    """
 
     op: str
     args: tuple["Term", ...]
     value: Any
     depth: int
-    shared: bool = False
 
     @cached_property
     def digest(self) -> str:
-        """Identifies what is computed, however it is spelt."""
+        """Identifies what is computed, however it is spelt. Checkpoints store it, so it must not change."""
         text = repr((self.op, self.value, [arg.digest for arg in self.args]))
         return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
+    @property
+    def is_one_hot(self) -> bool:
+        """Whether this is `argmax([a, b])`. The reducer `argmax(a)` has its axis as `value`."""
+        return self.op == "argmax" and self.value is None
 
-@dataclass(frozen=True)
+    @cached_property
+    def _parts(self) -> frozenset["Term"]:
+        return frozenset([self]).union(*(arg._parts for arg in self.args))
+
+    def contains(self, part: "Term") -> bool:
+        return part in self._parts
+
+    def uses(self, *ops: str) -> list["Term"]:
+        """The parts of the term that are one of those operations."""
+        return [part for part in self._parts if part.op in ops]
+
+    @cached_property
+    def columns(self) -> tuple[Path, ...]:
+        """The columns that the term reads, from left to right."""
+        if self.op == "column":
+            return (self.value,)
+        return tuple(dict.fromkeys(path for arg in self.args for path in arg.columns))
+
+
+@dataclass(frozen=True, eq=False)
 class Formula:
     """A parsed expression and the argument it came from."""
 
@@ -75,18 +113,10 @@ class Formula:
 
 
 def columns_of(formulas: Iterable[Formula]) -> dict[Path, Formula]:
-    """Each column that the formulas read, with the first formula that reads it."""
+    """Each column that the formulas read, with a formula that reads it."""
     found: dict[Path, Formula] = {}
-    seen: set[Term] = set()
     for formula in formulas:
-        stack = [formula.term]
-        while stack:
-            term = stack.pop()
-            if term not in seen:
-                seen.add(term)
-                stack.extend(reversed(term.args))
-                if term.op == "column":
-                    found[term.value] = formula
+        found |= {path: formula for path in formula.term.columns if path not in found}
     return found
 
 
@@ -122,11 +152,14 @@ class Parser:
             reason = str(error)
         raise ValueError(f'{argument} "{text[:200]}": {reason}')
 
+    def both(self, first: Formula, second: Formula) -> Formula:
+        """The condition that two conditions hold."""
+        term = self._term("logical_and", first.term, second.term)
+        return Formula(f"{first.argument} and {second.argument}", f"({first.text}) and ({second.text})", term)
+
     def _term(self, op: str, *args: Term, value: Any = None) -> Term:
         key = (op, args, repr(value))
-        if key in self._terms:
-            self._terms[key].shared = True
-        else:
+        if key not in self._terms:
             self._terms[key] = Term(op, args, value, 1 + max((arg.depth for arg in args), default=0))
         _check_depth(self._terms[key].depth)
         return self._terms[key]
@@ -139,7 +172,6 @@ class Parser:
             self._open.append(name)
             self.defined[name] = self.parse(f"define.{name}", self._define[name], depth + 1)
             self._open.pop()
-        self.defined[name].term.shared = True
         return self.defined[name].term
 
     def _name(self, path: Path, depth: int) -> Term:
@@ -151,7 +183,7 @@ class Parser:
     def _visit(self, node: ast.expr, depth: int) -> Term:
         _check_depth(depth := depth + 1)
         match node:
-            case ast.Constant(value=bool() | int() | float() | str() as value):
+            case ast.Constant(value=bool() | int() | float() | str()):
                 return self._term("constant", value=_literal(node))
             case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float())):
                 return self._term("constant", value=_literal(node))
@@ -172,13 +204,35 @@ class Parser:
                 return self._chain(_OPERATORS[type(logical)], [self._visit(v, depth) for v in values])
             case ast.Compare():
                 return self._compare(node, depth)
-            case ast.Subscript(value=value, slice=ast.Tuple(elts=[ast.Slice(None, None, None), *inner])):
-                return self._term("inner", self._visit(value, depth), value=tuple(map(_inner_index, inner)))
             case ast.Subscript(value=value, slice=index):
-                return self._term("subscript", self._visit(value, depth), self._visit(index, depth))
-            case ast.Call(func=function, args=args, keywords=[]):
-                return self._call(".".join(_path(function)).removeprefix("np."), args, depth)
+                return self._subscript(self._visit(value, depth), index, depth)
+            case ast.Call(func=function, args=args, keywords=keywords):
+                name = ".".join(_path(function)).removeprefix("np.")
+                term = self._call(name, args, depth)
+                return self._along_last_axis(name, term, keywords) if keywords else term
         raise _Refused(f"{type(node).__name__} syntax of this form is not part of the expression language.")
+
+    def _subscript(self, value: Term, index: ast.expr, depth: int) -> Term:
+        """A "subscript" takes an expression for the first axis. "inner" and "index" take literals."""
+        match index.elts if isinstance(index, ast.Tuple) else [index]:
+            case [ast.Slice(None, None, None), *inner]:
+                return self._term("inner", value, value=tuple(map(_literal_index, inner)))
+            case [ast.Slice() | ast.Constant(value=None | EllipsisType()), *_] as parts:
+                return self._term("index", value, value=tuple(map(_literal_index, parts)))
+            case [first, *inner]:
+                if inner:
+                    value = self._term("inner", value, value=tuple(map(_literal_index, inner)))
+                return self._term("subscript", value, self._visit(first, depth))
+        raise _Refused("there is nothing between the brackets.")
+
+    def _along_last_axis(self, name: str, term: Term, keywords: list[ast.keyword]) -> Term:
+        if term.op not in REDUCERS or term.is_one_hot or [each.arg for each in keywords] != ["axis"]:
+            raise _Refused(f"{name} takes no such named argument. Only reducers such as sum take axis=-1.")
+        if ast.unparse(keywords[0].value) != "-1":
+            raise _Refused(
+                "the only axis is -1, the innermost list. With no axis, a reducer reduces the nodes."
+            )
+        return self._term(term.op, *term.args, value=-1)
 
     def _chain(self, op: str, terms: list[Term]) -> Term:
         if len(terms) == 1:
@@ -207,12 +261,20 @@ class Parser:
         match name, args:
             case "col", [ast.Constant(value=str() as column)]:
                 return self._name((column,), depth)
-            case "group", []:
-                return self._term("group")
             case "code", [value, categories]:
                 return self._term("code", self._visit(value, depth), value=_literals(categories))
             case "argmax", [ast.List(elts=items) | ast.Tuple(elts=items)] if items:
                 return self._term("argmax", *(self._visit(item, depth) for item in items))
+            case "argmax", [value]:
+                return self._term("argmax", self._visit(value, depth), value=0)
+            case "concat", [_, *_]:
+                return self._term("concat", *(self._visit(arg, depth) for arg in args))
+            case "reshape", [value, ast.List() | ast.Tuple() as sizes] if _is_shape(_literals(sizes)):
+                return self._term("reshape", self._visit(value, depth), value=_literals(sizes))
+            case "reindex", [value]:
+                return self._term("reindex", self._visit(value, depth))
+            case "reindex", [value, ast.Constant(value=str() as collection)]:
+                return self._term("reindex", self._visit(value, depth), value=collection)
             case "clip", [value, ast.Constant(value=None), high]:
                 return self._call("minimum", [value, high], depth)
             case "clip", [value, low, ast.Constant(value=None)]:
@@ -265,10 +327,29 @@ def _literals(node: ast.expr) -> tuple[Any, ...]:
     return values
 
 
-def _inner_index(node: ast.expr) -> int | slice:
-    parts = [node.lower, node.upper, node.step] if isinstance(node, ast.Slice) else [node]
-    values = [None if part is None else _literal(part) for part in parts]
-    if not all(value is None or type(value) is int for value in values) or values[2:] == [0]:
-        raise _Refused("inner axes take integers and slices, as in pose[:, 0, :2].")
-    index: int | slice = slice(*values) if isinstance(node, ast.Slice) else values[0] or 0
-    return index
+def _is_shape(sizes: tuple[Any, ...]) -> bool:
+    return all(type(size) is int and (0 < size < 2**31 or size == -1) for size in sizes) and (
+        sizes.count(-1) <= 1
+    )
+
+
+def _literal_index(node: ast.expr) -> int | slice | EllipsisType | None:
+    match node:
+        case ast.Constant(value=None | EllipsisType() as value):
+            return value
+        case ast.Slice(lower=start, upper=stop, step=step):
+            bounds = [None if part is None else _integer(part) for part in (start, stop, step)]
+            if bounds[2] == 0:
+                raise _Refused("the step of a slice cannot be 0.")
+            return slice(*bounds)
+    return _integer(node)
+
+
+def _integer(node: ast.expr) -> int:
+    with suppress(_Refused):
+        if type(value := _literal(node)) is int and abs(value) < 2**62:
+            return value
+    raise _Refused(
+        "slices and inner axes take plain integers, as in pose[:, 0, :2]. For a bound that varies, use a "
+        "mask, as in a[local_index(a) < n]."
+    )

@@ -36,8 +36,11 @@ def _source(source: Groups | float) -> str:
 
 def _computed(recipe: Recipe) -> Iterator[tuple[str, str]]:
     yield from ((formula.argument, formula.text) for formula in recipe.defined.values())
+    if recipe.explode:
+        yield "explode", ", ".join(recipe.explode)
     if recipe.cut:
         yield "cut", recipe.cut.text
+    yield from ((f"cut of {split}", formula.text) for split, formula in recipe.split_cuts.items())
     for name, nodes in recipe.nodes.items():
         prefix = f"{name}." if recipe.named else ""
         for tensor, output in nodes.outputs.items():

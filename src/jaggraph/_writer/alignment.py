@@ -1,6 +1,6 @@
 """Joins the ranks' predictions to the input: a row for each of its rows, a value for each of its nodes."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from glob import has_magic
 from itertools import accumulate
@@ -11,11 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jaggraph._errors import DataError, did_you_mean
-from jaggraph._extract.extractor import Extractor
-from jaggraph._read.column import Chunk
+from jaggraph._prepare.nodes import Kept, kept_nodes
+from jaggraph._prepare.steps import explode
+from jaggraph._program.evaluator import only
+from jaggraph._read.column import Array, Chunk, offsets_of
 from jaggraph._read.dataset import Dataset
 from jaggraph._scan.split import Split
 from jaggraph._spec.expression import Path
+from jaggraph._writer.outputs import Lists
 
 FORMAT = {"jaggraph.predictions": "1"}
 _GROUP_BYTES = 16 << 20
@@ -99,12 +102,10 @@ class _Predictions:
         return pa.concat_batches(taken)
 
 
-def write_aligned(
-    split: Split, batches: Iterable[Any], per_node: Mapping[str, str], copied: Copied, target: Any
-) -> None:
+def write_aligned(split: Split, batches: Iterable[Any], lists: Lists, copied: Copied, target: Any) -> None:
     """Writes the Parquet file `target`. `batches` are Arrow batches of outputs, in the order of `entry`."""
     predictions = _Predictions(batches)
-    tables = _tables(split, predictions, per_node, copied)
+    tables = _tables(split, predictions, lists, copied)
     no_rows = pa.schema([_ENTRY, *list(predictions.schema)[1:], *copied.schema]).empty_table()
     pending = [next(tables, no_rows)]
     with pq.ParquetWriter(target, pending[0].schema.with_metadata(FORMAT), compression="zstd") as writer:
@@ -117,44 +118,64 @@ def write_aligned(
         writer.write_table(pa.concat_tables(pending))
 
 
-def _tables(
-    split: Split, predictions: _Predictions, per_node: Mapping[str, str], copied: Copied
-) -> Iterator[Any]:
-    extractor, nodes = split.extractor, [split.recipe.nodes[name] for name in per_node.values()]
-    paths = extractor.paths_of((f for each in nodes for f in (each.cut, each.sort_by)), per_node.values())
-    paths = paths if per_node else []
+def _tables(split: Split, predictions: _Predictions, lists: Lists, copied: Copied) -> Iterator[Any]:
+    program = split.program
+    collections = {*lists.per_node.values(), *(each.key[::2][end] for each, end in lists.ends.values())}
+    nodes = [split.recipe.nodes[name] for name in collections]
+    paths = program.paths_of((f for each in nodes for f in (each.cut, each.sort_by)), collections)
+    paths = paths if collections else list(filter(None, [program.event_lists]))
     # Outputs tend to grow with the input, so the chunks are sized by all that was read.
-    sizes = split.chunk_rows([*extractor.paths, *copied.paths]).tolist()
-    for number, rows in enumerate(sizes):
-        chunks = zip(split.whole_chunks(number, paths, rows), copied.columns(number, rows), strict=True)
-        for (chunk, _, _), columns in chunks:
-            found = predictions.below(chunk.entry[-1] + 1)
-            places = found["entry"].to_numpy() - chunk.entry[0]
-            if (np.diff(places, prepend=-1) <= 0).any():
-                raise ValueError(
-                    "PredictionWriter needs the batches in the loader's order, with entry unchanged."
-                )
-            order = np.full(len(chunk.entry), -1)
-            order[places] = np.arange(len(places))
-            outputs = {name: found[name] for name in found.schema.names[1:]}
-            predicted = extractor.only(chunk, order >= 0)
-            outputs |= {
-                name: _in_file_order(outputs[name], extractor, predicted, collection)
-                for name, collection in per_node.items()
-                if name in outputs
-            }
+    for number, rows in enumerate(split.chunk_rows([*program.paths, *copied.paths]).tolist()):
+        for (chunk, _), columns in zip(
+            split.read(number, paths, rows), copied.columns(number, rows), strict=True
+        ):
+            events, found = explode(program, chunk), predictions.below(chunk.entry[-1] + 1)
+            offsets = offsets_of(np.bincount(events.entry - chunk.entry[0], minlength=len(chunk.entry)))
+            order = _order(found, chunk, offsets, bool(split.recipe.explode))
+            outputs = {name: found[name] for name in found.schema.names[1 + bool(split.recipe.explode) :]}
+            if outputs and collections:
+                # The cut, sort and limit are worked out again: in evaluation they never vary.
+                evaluator = program.evaluator(only(events, order >= 0))
+                kept = {name: kept_nodes(program, evaluator, name) for name in collections}
+                for name, collection in lists.per_node.items():
+                    outputs[name] = _in_file_order(outputs[name], kept[collection])
+                for name, (relation, end) in lists.ends.items():
+                    outputs[name] = _in_file_numbers(outputs[name], kept[relation.key[::2][end]])
             aligned = {name: array.take(pa.array(order, mask=order < 0)) for name, array in outputs.items()}
+            if split.recipe.explode:
+                aligned = {
+                    name: pa.LargeListArray.from_arrays(offsets, each) for name, each in aligned.items()
+                }
             table = pa.table({"entry": chunk.entry, **aligned, **columns})
             yield table.cast(table.schema.set(0, _ENTRY))
 
 
-def _in_file_order(lists: Any, extractor: Extractor, chunk: Chunk, collection: str) -> Any:
-    """Undoes the cut, sort and limit by working them out again: in evaluation they never vary."""
-    kept = extractor.kept(extractor.evaluator(chunk), collection)
-    if not np.array_equal(lists.value_lengths(), np.diff(kept.offsets)):
+def _order(found: Any, chunk: Chunk, offsets: Array, exploded: bool) -> Array:
+    """For each event of the chunk's rows, whose `offsets` are known, its row of `found`, or -1."""
+    rows = found["entry"].to_numpy() - chunk.entry[0]
+    places = offsets[rows.clip(0)] + (found["subentry"].to_numpy() if exploded and len(rows) else 0)
+    if (rows < 0).any() or (np.diff(places, prepend=-1) <= 0).any() or (places >= offsets[rows + 1]).any():
+        raise ValueError("PredictionWriter needs the batches in the loader's order, with entry unchanged.")
+    order = np.full(offsets[-1], -1)
+    order[places] = np.arange(len(places))
+    return order
+
+
+def _in_file_order(lists: Any, kept: Kept) -> Any:
+    """A value for each kept node as one for each stored node."""
+    if not np.array_equal(lists.value_lengths(), kept.level.counts):
         raise ValueError("per_node: a batch's nodes were added to or dropped, so they cannot be put back.")
     if kept.rows is None:
         return lists
     order = np.full(kept.stored[-1], -1)
     order[kept.rows] = np.arange(len(kept.rows))
     return pa.LargeListArray.from_arrays(kept.stored, lists.flatten().take(pa.array(order, mask=order < 0)))
+
+
+def _in_file_numbers(lists: Any, kept: Kept) -> Any:
+    """Numbers of kept nodes as numbers of stored nodes."""
+    counts, numbers = lists.value_lengths().to_numpy(), lists.flatten().to_numpy()
+    if ((numbers < 0) | (numbers >= kept.level.counts.repeat(counts))).any():
+        raise ValueError("per_edge: a batch's nodes were added to, so its edges cannot be put back.")
+    stored = kept.numbers().values[numbers + kept.offsets[:-1].repeat(counts)]
+    return pa.LargeListArray.from_arrays(offsets_of(counts), stored)

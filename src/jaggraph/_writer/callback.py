@@ -10,16 +10,14 @@ import pyarrow as pa
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
-from jaggraph._errors import did_you_mean
 from jaggraph._lightning.host import team_of
 from jaggraph._loader.loader import Loader
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import Team
-from jaggraph._spec.recipe import Recipe, checked
-from jaggraph._spec.settings import plain
+from jaggraph._spec.settings import checked, plain
 from jaggraph._writer.alignment import Copied, write_aligned
 from jaggraph._writer.destination import Destination
-from jaggraph._writer.outputs import to_rows
+from jaggraph._writer.outputs import Names, listed, to_rows
 
 _MEETING_SECONDS = 0.2
 
@@ -28,7 +26,8 @@ class PredictionWriter(Callback):
     """Writes what `predict_step` returns to one Parquet file, with a row for each input row, in order.
 
     The file has `entry` and a column for each output; a lone tensor is named `prediction`. Events that
-    were cut are null. It appears only when it is whole. Pass `return_predictions=False` to
+    were cut are null. With `explode`, each output is a list with an item for each event of the row. The file
+    appears only when it is whole. Pass `return_predictions=False` to
     `Trainer.predict`, or Lightning keeps every output in memory too.
 
     Args:
@@ -38,6 +37,9 @@ class PredictionWriter(Callback):
             nodes that were dropped.
         columns: Input columns to copy along: names, structs or glob patterns.
         overwrite: Replace a file that exists.
+        per_edge: The outputs that are `[E, ...]` for graphs or `[B, L, k, ...]` for dense batches; with
+            several relations, `{output: relation}`. They become lists beside `edge_source` and `edge_target`
+            (or `RELATION_source` and `RELATION_target`), which hold the file's own node numbers.
         storage_options: Passed to fsspec for `path`, and never saved or shown.
     """
 
@@ -48,12 +50,16 @@ class PredictionWriter(Callback):
         columns: Sequence[str] = (),
         overwrite: bool = False,
         *,
+        per_edge: Sequence[str] | Mapping[str, str] = (),
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._destination = Destination(str(path), plain(storage_options))
         self._overwrite: bool = checked(bool, overwrite, "overwrite")
-        names, copies = ([each] if isinstance(each, str) else each or [] for each in (per_node, columns))
-        self._per_node: list[str] | dict[str, str] = checked(list[str] | dict[str, str], names, "per_node")
+        nodes, edges, copies = (
+            [each] if isinstance(each, str) else each or [] for each in (per_node, per_edge, columns)
+        )
+        self._per_node: Names = checked(Names, nodes, "per_node")
+        self._per_edge: Names = checked(Names, edges, "per_edge")
         self._columns: list[str] = checked(list[str], copies, "columns")
         self._under_way = False
         self._files, self._writers = ExitStack(), dict[int, tuple[Any, Any]]()
@@ -76,7 +82,7 @@ class PredictionWriter(Callback):
     def _prepare(self, trainer: Trainer) -> None:
         loaders = CombinedLoader(trainer.predict_dataloaders).flattened
         self._split = _split_of(loaders, trainer.num_predict_batches)
-        self._collections = _collections(self._per_node, self._split.recipe)
+        self._lists = listed(self._per_node, self._per_edge, self._split.recipe)
         self._copied = Copied(self._split, self._columns)
         self._check_free()
 
@@ -95,7 +101,7 @@ class PredictionWriter(Callback):
     ) -> None:
         if self._replica is None:
             return
-        rows = to_rows(outputs, batch, self._split.recipe, self._collections)
+        rows = to_rows(outputs, batch, self._split.recipe, self._lists)
         if dataloader_idx not in self._writers:
             if both := set(rows.schema.names).intersection(self._copied.schema.names):
                 raise ValueError(
@@ -130,7 +136,7 @@ class PredictionWriter(Callback):
 
     def _publish(self, drafts: list[str]) -> None:
         with self._destination.open("whole", "wb") as file:
-            write_aligned(self._split, self._batches(drafts), self._collections, self._copied, file)
+            write_aligned(self._split, self._batches(drafts), self._lists, self._copied, file)
         self._check_free()
         self._destination.publish("whole")
 
@@ -183,14 +189,3 @@ def _split_of(loaders: list[Any], batches: Sequence[float]) -> Split:
             "were left out would look as if they were cut."
         )
     return split
-
-
-def _collections(per_node: list[str] | dict[str, str], recipe: Recipe) -> dict[str, str]:
-    if not isinstance(per_node, dict):
-        if per_node and len(recipe.nodes) != 1:
-            raise ValueError("per_node needs nodes; with several collections, give {output: collection}.")
-        return dict.fromkeys(per_node, next(iter(recipe.nodes), ""))
-    if unknown := set(per_node.values()) - recipe.nodes.keys():
-        name = min(unknown)
-        raise ValueError(f'per_node: there is no collection "{name}". {did_you_mean(name, recipe.nodes)}')
-    return per_node

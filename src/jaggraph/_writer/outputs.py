@@ -1,43 +1,130 @@
 """One batch's predictions as Arrow rows."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
 
+from jaggraph._batch.edges import dense_name
 from jaggraph._errors import did_you_mean
 from jaggraph._read.column import Array, offsets_of
-from jaggraph._spec.recipe import Recipe
+from jaggraph._spec.recipe import Recipe, Relation
 
 UNNAMED = "prediction"
+Names = list[str] | dict[str, str]
 
 
-def to_rows(outputs: Any, batch: Any, recipe: Recipe, per_node: Mapping[str, str]) -> Any:
-    """A row for each event. `per_node` gives the collection of the outputs that become lists of nodes."""
+class Lists(NamedTuple):
+    """The outputs that become lists.
+
+    Attributes:
+        per_node: The collection of each output with a value for each node.
+        per_edge: The relation of each output with a value for each edge.
+        ends: The columns of node numbers that go beside those, with their relation and end, 0 or 1.
+    """
+
+    per_node: dict[str, str]
+    per_edge: dict[str, Relation]
+    ends: dict[str, tuple[Relation, int]]
+
+
+def listed(per_node: Names, per_edge: Names, recipe: Recipe) -> Lists:
+    """Checks the writer's arguments against the recipe."""
+    names = [relation.name for relation in recipe.relations]
+    # One unnamed `Edges` gives every collection a relation "to". Those go by their collection.
+    relations = {each.name if names.count(each.name) == 1 else each.target: each for each in recipe.relations}
+    collections = _owners(per_node, recipe.nodes, "per_node", "nodes", "collection")
+    edges = _owners(per_edge, relations, "per_edge", "edges", "relation")
+    ends = {
+        f"{name if len(relations) > 1 else 'edge'}_{end}": (relations[name], number)
+        for name in edges.values()
+        for number, end in enumerate(("source", "target"))
+    }
+    if both := collections.keys() & edges.keys():
+        raise ValueError(f'"{min(both)}" is in both per_node and per_edge. Leave it in one.')
+    return Lists(collections, {output: relations[name] for output, name in edges.items()}, ends)
+
+
+def _owners(given: Names, known: Collection[str], argument: str, needs: str, kind: str) -> dict[str, str]:
+    if not isinstance(given, dict):
+        if given and len(known) != 1:
+            raise ValueError(f"{argument} needs {needs}; with several {kind}s, give {{output: {kind}}}.")
+        return dict.fromkeys(given, next(iter(known), ""))
+    if unknown := set(given.values()).difference(known):
+        raise ValueError(
+            f'{argument}: there is no {kind} "{min(unknown)}". {did_you_mean(min(unknown), known)}'
+        )
+    return given
+
+
+def to_rows(outputs: Any, batch: Any, recipe: Recipe, lists: Lists) -> Any:
+    """A row for each event. Nodes and edges are still in the batch's order and numbers."""
     named = dict(outputs) if isinstance(outputs, Mapping) else {UNNAMED: outputs}
-    for name in per_node.keys() - named.keys():
-        raise ValueError(f'per_node: predict_step gave no output "{name}". {did_you_mean(name, named)}')
-    entry = batch["entry"].numpy(force=True)
-    columns = {"entry": pa.array(entry)}
+    for argument, names in (("per_node", lists.per_node), ("per_edge", lists.per_edge)):
+        if absent := names.keys() - named.keys():
+            name = min(absent)
+            raise ValueError(f'{argument}: predict_step gave no output "{name}". {did_you_mean(name, named)}')
+    numbers = {
+        name: batch[name].numpy(force=True) for name in ("entry", "subentry")[: 1 + bool(recipe.explode)]
+    }
+    edges = {relation.key: _edges(batch, recipe, relation) for relation in lists.per_edge.values()}
+    columns = {name: pa.array(values) for name, values in numbers.items()}
     for name, output in named.items():
         values = _numpy(name, output)
-        if name == "entry":
-            if not np.array_equal(values, entry):
-                raise ValueError('the output name "entry" is reserved. Choose another.')
-        elif name in per_node:
-            columns[name] = _node_lists(
-                name, values, batch[per_node[name]] if recipe.named else batch, recipe
-            )
-        elif values.shape[:1] == entry.shape:
+        if name in numbers or name in lists.ends:
+            if not np.array_equal(values, numbers.get(name)):  # type: ignore[arg-type]
+                raise ValueError(f'the output name "{name}" is reserved. Choose another.')
+        elif name in lists.per_node:
+            columns[name] = _lists(name, values, _nodes(batch, recipe, lists.per_node[name]), "node")
+        elif name in lists.per_edge:
+            columns[name] = _lists(name, values, edges[lists.per_edge[name].key][0], "edge")
+        elif values.shape[:1] == numbers["entry"].shape:
             columns[name] = _nested(values)
         else:
             raise ValueError(
-                f'the output "{name}" has the shape {list(values.shape)} for {len(entry)} events. If it has '
-                f'a value for each node, pass per_node=["{name}"].'
+                f'the output "{name}" has the shape {list(values.shape)} for {len(numbers["entry"])} events. '
+                f'If it has a value for each node, pass per_node=["{name}"]; for each edge, per_edge.'
             )
+    for name, (relation, end) in lists.ends.items():
+        places, ends = edges[relation.key]
+        columns[name] = pa.LargeListArray.from_arrays(places.offsets, ends[end])
     return pa.record_batch(columns)
+
+
+class _Places(NamedTuple):
+    """The events' offsets among a batch's nodes or edges; in a dense batch, also which places are real."""
+
+    offsets: Array
+    mask: Array | None
+
+
+def _nodes(batch: Any, recipe: Recipe, collection: str) -> _Places:
+    nodes = batch[collection] if recipe.named else batch
+    if not recipe.pads:
+        return _Places(nodes["ptr"].numpy(force=True), None)
+    mask = nodes["mask"].numpy(force=True)
+    return _Places(offsets_of(mask.sum(axis=1)), mask)
+
+
+def _edges(batch: Any, recipe: Recipe, relation: Relation) -> tuple[_Places, list[Array]]:
+    """A relation's places, and each edge's source and target as numbers within its event."""
+    sources, targets = (_nodes(batch, recipe, name) for name in relation.key[::2])
+    if sources.mask is not None and targets.mask is not None:
+        table = (batch[relation.target] if recipe.named else batch)[dense_name("neighbors", relation)]
+        real = (table := table.numpy(force=True)) >= 0
+        events, centres, _ = real.nonzero()
+        ends = [sources.mask.cumsum(1)[events, table[real]] - 1, targets.mask.cumsum(1)[events, centres] - 1]
+        return _Places(offsets_of(real.sum(axis=(1, 2))), real), ends
+    index = (batch[relation.key] if recipe.named else batch)["edge_index"].numpy(force=True)
+    events = targets.offsets.searchsorted(index[1], "right") - 1
+    if (np.diff(events) < 0).any():
+        raise ValueError(
+            "per_edge: the batch's edges are no longer grouped by event, so they cannot be listed."
+        )
+    offsets = events.searchsorted(np.arange(len(targets.offsets)))
+    return _Places(offsets, None), [index[0] - sources.offsets[events], index[1] - targets.offsets[events]]
 
 
 def _numpy(name: str, output: Any) -> Array:
@@ -51,19 +138,16 @@ def _numpy(name: str, output: Any) -> Array:
     return (output.float() if narrow else output).numpy(force=True)
 
 
-def _node_lists(name: str, values: Array, nodes: Any, recipe: Recipe) -> Any:
-    if recipe.pads:
-        mask = nodes["mask"].numpy(force=True)
-        leading, offsets = mask.shape, offsets_of(mask.sum(axis=1))
-    else:
-        offsets = nodes["ptr"].numpy(force=True)
-        leading = (int(offsets[-1]),)
+def _lists(name: str, values: Array, places: _Places, what: str) -> Any:
+    leading = (int(places.offsets[-1]),) if places.mask is None else places.mask.shape
     if values.shape[: len(leading)] != leading:
         raise ValueError(
-            f'per_node: the output "{name}" has the shape {list(values.shape)}, but one with a value for '
-            f"each node of this batch begins with {list(leading)}."
+            f'per_{what}: the output "{name}" has the shape {list(values.shape)}, but one with a value for '
+            f"each {what} of this batch begins with {list(leading)}."
         )
-    return pa.LargeListArray.from_arrays(offsets, _nested(values[mask] if recipe.pads else values))
+    return pa.LargeListArray.from_arrays(
+        places.offsets, _nested(values if places.mask is None else values[places.mask])
+    )
 
 
 def _nested(values: Array) -> Any:

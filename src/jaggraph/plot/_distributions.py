@@ -11,8 +11,9 @@ from matplotlib.figure import Figure
 
 from jaggraph._datamodule import EventDataModule
 from jaggraph._errors import DataError, did_you_mean
-from jaggraph._extract.flat import Flat
-from jaggraph._extract.selection import after_cut
+from jaggraph._prepare.flat import Flat
+from jaggraph._prepare.nodes import kept_nodes
+from jaggraph._prepare.steps import tensors
 from jaggraph._read.column import Array, Chunk
 from jaggraph._scan.sample import sampled
 from jaggraph._scan.split import Split
@@ -42,21 +43,21 @@ def features(
     """
     part = data._catalog.split(split)
     name, fitted = _collection(part, collection), data._catalog.fitted(0)
-    blank = _tensors(part.extractor.blank, name, True)
+    blank = _tensors(part.blank, name, True)
     for key in filter(None, (tensor, None if by == "y" else by)):
         if key not in blank:
             raise ValueError(f'there is no tensor "{key}". {did_you_mean(key, blank)}')
     if weighted and part.recipe.weighting is None and "weight" not in part.recipe.event:
         raise ValueError('weighted=True needs the event tensor "weight". Set reweight, or add it to event.')
-    per_node = tensor not in part.extractor.blank.event
-    labels = _tensors(part.extractor.blank, name, per_node).get(by or "")
+    per_node = tensor not in part.blank.event
+    labels = _tensors(part.blank, name, per_node).get(by or "")
     if labels is None or labels.dtype.kind == "f" or labels.ndim > 1:
         if by not in (None, "y"):
             raise ValueError(f'by="{by}" must have one integer or boolean for each row of {tensor}')
         by = None
 
     def columns(chunk: Chunk) -> tuple[Array, Array, Array]:
-        found = _tensors(part.extractor.extract(chunk, fitted), name, per_node, (tensor, by, "weight"))
+        found = _tensors(tensors(part.program, chunk, fitted), name, per_node, (tensor, by, "weight"))
         table = found[tensor].reshape(len(found[tensor]), math.prod(found[tensor].shape[1:]))
         classes = found[by] if by else np.zeros(len(table), np.int64)
         return (
@@ -65,7 +66,7 @@ def features(
             found["weight"].ravel() if weighted else np.ones(len(table)),
         )
 
-    parts = _sample(part, part.extractor.paths, columns)
+    parts = _sample(part, part.program.paths, columns)
     table, classes = (np.concatenate([each[i] for each, _ in parts]) for i in range(2))
     weights = np.concatenate([each[2].astype(np.float64) * scale for each, scale in parts])
     present, counts = np.unique(classes, return_counts=True)
@@ -99,12 +100,12 @@ def sizes(
     name = _collection(part, collection)
     if name is None:
         raise ValueError("the data module has no nodes")
-    nodes, extractor = part.recipe.nodes[name], part.extractor
+    nodes, program = part.recipe.nodes[name], part.program
 
     def count(chunk: Chunk) -> Array:
-        return np.diff(after_cut(extractor.evaluator(chunk), nodes, extractor.stored(chunk, name)).offsets)
+        return np.diff(kept_nodes(program, program.evaluator(chunk), name, cut_only=True).offsets)
 
-    parts = _sample(part, extractor.paths_of([nodes.cut], [name]), count)
+    parts = _sample(part, program.paths_of([nodes.cut], [name]), count)
     counts = np.concatenate([each for each, _ in parts])
     weights = np.repeat([scale for _, scale in parts], [len(each) for each, _ in parts])
     step = int(counts.max()) // 80 + 1
@@ -153,10 +154,9 @@ def _titles(part: Split, name: str | None, tensor: str) -> list[str]:
     outputs = part.recipe.nodes[name].outputs if name else part.recipe.event
     if tensor not in outputs:
         return [tensor]
-    evaluator, titles = part.extractor.evaluator(part.extractor.empty), []
+    titles = []
     for formula in outputs[tensor].formulas:
-        column = evaluator.natural(formula) if name else evaluator.per_event(formula, tensor=True)
-        text, width = formula.text[:48], math.prod(column.values.shape[1:])
+        text, width = formula.text[:48], part.program.width(formula)
         titles += [text] if width == 1 else [f"{text} [{number}]" for number in range(width)]
     return titles
 

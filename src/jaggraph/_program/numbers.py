@@ -1,6 +1,6 @@
-"""The kinds of value in an expression, and integer arithmetic that never wraps."""
+"""Brings operands to one kind of number, and does integer arithmetic that never wraps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,41 +26,36 @@ def is_float(values: Array) -> bool:
     return bool(values.dtype.kind == "f")
 
 
-def refuse_text(*operands: Array) -> None:
-    if any(map(is_text, operands)):
-        raise Unusable('text is not a number. Compare it with == or in, or use code(a, ["u", "g"])')
+def fits_float32(literal: Any) -> bool:
+    return not (1e38 < abs(literal) < np.inf or 0 < abs(literal) < 1e-37)
 
 
 def reals(*operands: Array) -> list[Array]:
-    """Floats of one precision: float32 if that is the only one among them and no column is an integer.
+    """The operands as floats of one precision: float32 if every column of numbers among them is float32.
 
-    A literal takes the columns' precision if that can hold it.
+    A constant takes the columns' precision if that can hold it.
     """
-    refuse_text(*operands)
     columns = [values.dtype for values in operands if values.ndim and values.dtype != bool]
     narrow = bool(columns) and all(dtype == np.float32 for dtype in columns)
-    narrow = narrow and not any(1e38 < abs(v) < np.inf or 0 < abs(v) < 1e-37 for v in operands if not v.ndim)
+    narrow = narrow and all(fits_float32(values) for values in operands if not values.ndim)
     return [values.astype(np.float32 if narrow else np.float64, copy=False) for values in operands]
 
 
 def numbers(*operands: Array) -> list[Array]:
     """`reals` if any is a float, otherwise integers."""
-    refuse_text(*operands)
     if any(map(is_float, operands)):
         return reals(*operands)
     return [values.astype(np.int64) if values.dtype == bool else values for values in operands]
 
 
-def integers(*operands: Array) -> list[Array]:
-    if any(map(is_float, operands)):
-        raise Unusable('"&", "|", "^", "~" and shifts need booleans or integers. Put comparisons in brackets')
-    return numbers(*operands)
+def alike(*operands: Array) -> Sequence[Array]:
+    """All text, all booleans or all numbers of one kind."""
+    same = is_text(operands[0]) or all(each.dtype == bool for each in operands)
+    return operands if same else numbers(*operands)
 
 
 def truth(values: Array) -> Array:
     """Booleans, or integers as whether they are not zero."""
-    if is_float(values) or is_text(values):
-        raise Unusable("a condition must be boolean or integer. Compare the value with something")
     return values.astype(bool, copy=False)
 
 

@@ -32,12 +32,17 @@ def as_bytes(array: Array) -> Array:
 
 def interleave(columns: Sequence[Array], rows: Array | None) -> tuple[Array, bool]:
     """Contiguous float32 `[N]` or `[N, w]` columns side by side, at `rows`; and whether all are finite."""
+    length = len(columns[0])
+    if not all(c.dtype == np.float32 and c.flags.c_contiguous and len(c) == length for c in columns) or (
+        rows is not None and len(rows) and not 0 <= rows.min() <= rows.max() < length
+    ):
+        raise RuntimeError("the columns of a matrix do not line up. Please report this.")
     widths = [row_bytes(column) // 4 for column in columns]
     starts = [address(column) + 4 * i for column, w in zip(columns, widths, strict=True) for i in range(w)]
     out = np.empty((len(columns[0] if rows is None else rows), len(starts)), np.float32)
     picks = np.empty(0, np.int64) if rows is None else rows
     steps = np.repeat(widths, widths)
-    return out, not out.size or _interleave(np.array(starts), steps, picks, out.view(np.uint32))
+    return out, not out.size or _interleave(np.array(starts), steps, length, picks, out.view(np.uint32))
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -58,30 +63,37 @@ def _pointer(_: Any, location: Any) -> Any:
 
 
 @kernel
-def pad_rows(source: int, offsets: Array, row: int, filler: Array, wrap: bool, out: Array) -> None:
-    """Gives each event a stretch of `out` as long as `filler`: its rows, then repeats or the filler's."""
+def pad_rows(
+    source: int, offsets: Array, row: int, filler: Array, wrap: bool, left: bool, out: Array
+) -> None:
+    """Gives each event a stretch of `out` as long as `filler`: its rows, and repeats or the filler's.
+
+    With `left`, the event's own rows come last.
+    """
     size = len(filler)
     for event in range(len(offsets) - 1):
         target, origin = np.int64(out.ctypes.data) + event * size, source + offsets[event] * row
         own = min((offsets[event + 1] - offsets[event]) * row, size)
         if wrap and own:
-            for done in range(0, size, own):
+            lead = size % own if left else 0
+            _move(target, origin + own - lead, lead)
+            for done in range(lead, size, own):
                 _move(target + done, origin, min(own, size - done))
         else:
-            _move(target, origin, own)
-            _move(target + own, np.int64(filler.ctypes.data), size - own)
+            _move(target + (size - own if left else 0), origin, own)
+            _move(target + (0 if left else own), np.int64(filler.ctypes.data), size - own)
 
 
 @kernel
-def _interleave(starts: Array, steps: Array, picks: Array, out: Array) -> bool:
+def _interleave(starts: Array, steps: Array, length: int, picks: Array, out: Array) -> bool:
     width, unusual = np.uint64(len(starts)), False
     block, flat = max(8, _BLOCK // len(starts)), out.reshape(-1)
     for first in range(0, len(out), block):
         size = min(block, len(out) - first)
         target = flat[first * len(starts) : (first + size) * len(starts)]
         for column in range(width):
-            # The length is nominal: nothing checks it.
-            source, step = numba.carray(_pointer(starts[column]), 1, np.uint32), np.uint64(steps[column])
+            step = np.uint64(steps[column])
+            source = numba.carray(_pointer(starts[column]), length * steps[column], np.uint32)
             if len(picks):
                 for row in range(np.uint64(size)):
                     target[row * width + column] = source[np.uint64(picks[np.uint64(first) + row]) * step]

@@ -1,4 +1,8 @@
-"""The elementwise operations, on flat values. A result is null where an operand is, unless it says so."""
+"""The operations that work on each value by itself, on flat NumPy arrays.
+
+A result is null where an operand is null, unless the operation says otherwise. The operands' kinds have
+been checked (see `kinds.py`).
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,21 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from jaggraph._extract.numbers import (
+from jaggraph._jit import kernel
+from jaggraph._program.hashing import hashed
+from jaggraph._program.numbers import (
+    alike,
     bits,
     constant,
     exactly,
-    integers,
     is_float,
-    is_text,
     numbers,
     reals,
     truth,
 )
-from jaggraph._jit import kernel
 from jaggraph._read.arrow import narrowed
-from jaggraph._read.column import Array, Unusable
-from jaggraph._spec.expression import FLOAT_FUNCTIONS, FLOAT_PAIR_FUNCTIONS, ROUNDINGS
+from jaggraph._read.column import Array, Column
+from jaggraph._spec.expression import COMPARISONS, FLOAT_FUNCTIONS, FLOAT_PAIR_FUNCTIONS, ROUNDINGS
 
 Null = Array | None
 # For integer operands of these lengths in bits, the most that the result can need.
@@ -31,11 +35,16 @@ _GROWTH: dict[str, Callable[..., int]] = {
     "multiply": lambda a, b: a + b,
     "square": lambda a: 2 * a,
 }
-_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 
 
-def apply(op: str, literal: Any, values: Sequence[Array], nulls: Sequence[Null]) -> tuple[Array, Null]:
-    """`op` of operands that broadcast against each other."""
+def apply(op: str, literal: Any, operands: Sequence[Column]) -> Column:
+    """`op` of flat operands, each of which is a constant or as long as the others."""
+    values, null = _apply(op, literal, [each.values for each in operands], [each.null for each in operands])
+    values = np.asarray(values)
+    return Column(values, None if null is None or not null.any() else np.broadcast_to(null, values.shape))
+
+
+def _apply(op: str, literal: Any, values: Sequence[Array], nulls: Sequence[Null]) -> tuple[Array, Null]:
     if op in ("bitwise_and", "bitwise_or") and all(each.dtype == bool for each in values):
         op = op.replace("bitwise", "logical")
     if op in _NULL_AWARE:
@@ -60,30 +69,22 @@ def _total(op: str, values: Sequence[Array]) -> Any:
     function = getattr(np, op)
     if op in FLOAT_FUNCTIONS or op in FLOAT_PAIR_FUNCTIONS:
         return function(*reals(*values))
-    if op in _COMPARISONS:
-        return function(*_alike(*values))
+    if op in COMPARISONS:
+        return function(*alike(*values))
     if op in ("bitwise_and", "bitwise_or", "bitwise_xor", "invert"):
         if all(each.dtype == bool for each in values):
             return function(*values)
-        return exactly(function, integers(*values), 0)
+        return exactly(function, numbers(*values), 0)
     operands = numbers(*values)
     if is_float(operands[0]):
         return function(*operands)
     return operands[0] if op in ROUNDINGS else exactly(function, operands, _GROWTH[op](*map(bits, operands)))
 
 
-def _alike(*operands: Array) -> Sequence[Array]:
-    """All text, all booleans or all numbers of one kind."""
-    same = all(map(is_text, operands)) or all(each.dtype == bool for each in operands)
-    if not same and any(map(is_text, operands)):
-        raise Unusable("it mixes text with numbers")
-    return operands if same else numbers(*operands)
-
-
 def _code(values: Array, categories: Sequence[Any]) -> Array:
     codes = np.full(values.shape, -1)
     for number, category in reversed(list(enumerate(categories))):
-        np.copyto(codes, number, where=np.equal(*_alike(values, constant(category))))
+        np.copyto(codes, number, where=np.equal(*alike(values, constant(category))))
     return codes
 
 
@@ -100,7 +101,7 @@ def _hypot(first: Array, second: Array) -> Any:
 
 @kernel
 def _hypot32(a: Array, b: Array, out: Array) -> None:
-    """Several times NumPy's speed. In float64 the squares cannot overflow."""
+    """Several times as fast as NumPy's `hypot`. The squares are float64, so they cannot overflow."""
     for i in range(len(out)):
         out[i] = np.sqrt(np.float64(a[i]) * a[i] + np.float64(b[i]) * b[i])
 
@@ -126,7 +127,7 @@ def _quotient(function: Callable[..., Any], first: Array, second: Array) -> tupl
 
 
 def _shift(left: bool, first: Array, second: Array) -> tuple[Array, Null]:
-    a, b = integers(first, second)
+    a, b = numbers(first, second)
     needed = bits(a) + left * int(b.max(initial=0))
     return exactly(np.left_shift if left else np.right_shift, [a, np.where(b < 0, 0, b)], needed), b < 0
 
@@ -148,14 +149,18 @@ def _isnull(values: Sequence[Array], nulls: Sequence[Null]) -> tuple[Array, Null
 
 def _fill(values: Sequence[Array], nulls: Sequence[Null]) -> tuple[Array, Null]:
     null = _isnull(values, nulls)[0]
-    return np.where(null, *_alike(values[1], values[0])), None if nulls[1] is None else null & nulls[1]
+    return np.where(null, *alike(values[1], values[0])), None if nulls[1] is None else null & nulls[1]
 
 
 def _where(values: Sequence[Array], nulls: Sequence[Null]) -> tuple[Array, Null]:
     test, null = truth(values[0]), None
     if nulls[1] is not None or nulls[2] is not None:
         null = np.where(test, *(False if each is None else each for each in nulls[1:]))
-    return np.where(test, *_alike(*values[1:])), _either(nulls[0], null)
+    return np.where(test, *alike(*values[1:])), _either(nulls[0], null)
+
+
+def _full_like(values: Sequence[Array], nulls: Sequence[Null]) -> tuple[Array, Null]:
+    return np.full(np.broadcast(*values).shape, values[1], values[1].dtype), nulls[1]
 
 
 def _logic(decisive: bool, values: Sequence[Array], nulls: Sequence[Null]) -> tuple[Array, Null]:
@@ -169,26 +174,14 @@ def _logic(decisive: bool, values: Sequence[Array], nulls: Sequence[Null]) -> tu
     return decided == decisive, null & ~decided
 
 
-def _argmax(values: Sequence[Array], nulls: Sequence[Null]) -> tuple[Array, Null]:
-    """A vector operand counts as several columns."""
-    length = max((len(each) for each in values if each.ndim), default=1)
-    columns = []
-    for each, null in zip(reals(*values), nulls, strict=True):
-        each = np.where(_either(null, np.isnan(each)), 0, each)  # type: ignore[arg-type]
-        columns.append(np.broadcast_to(each, (length, *each.shape[1:])))
-    table = np.concatenate([each.reshape(length, math.prod(each.shape[1:])) for each in columns], axis=1)
-    shape = (length,) if any(each.ndim for each in values) else ()
-    if not table.shape[1]:
-        return np.zeros(shape, np.int64), np.ones(shape, bool)
-    return table.argmax(axis=1).reshape(shape), np.reshape(~table.any(axis=1), shape)
-
-
 _SPECIAL: dict[str, Callable[..., Any]] = {
     "hypot": _hypot,
     "delta_phi": _delta_phi,
     "power": _power,
     "logical_not": lambda values: ~truth(values),
     "float": lambda values: reals(values)[0],
+    "float64": lambda values: values.astype(np.float64, copy=False),
+    "hash": hashed,
 }
 _PARTIAL: dict[str, Callable[..., tuple[Array, Null]]] = {
     "mod": partial(_quotient, np.mod),
@@ -201,7 +194,7 @@ _NULL_AWARE: dict[str, Callable[..., tuple[Array, Null]]] = {
     "isnull": _isnull,
     "fill": _fill,
     "where": _where,
-    "argmax": _argmax,
+    "full_like": _full_like,
     "logical_and": partial(_logic, False),
     "logical_or": partial(_logic, True),
 }

@@ -1,4 +1,4 @@
-"""The flat type: events as plain arrays, which is already a batch."""
+"""Prepared events: plain arrays with offsets, which a batch only has to wrap or pad."""
 
 from dataclasses import dataclass
 
@@ -17,17 +17,18 @@ class Ragged:
 
 @dataclass(frozen=True)
 class Flat:
-    """Some events, as float32, int64 and bool arrays.
+    """Some events, as arrays of floats, integers and booleans.
 
     Attributes:
         event: Arrays `[B, ...]`, with `entry` among them.
         nodes: Each collection.
-        links: Edges stored in the file: one array `index`, `[E, 2]`, of node numbers within the event.
+        links: What the edges will be made from, by a relation's key and a place (see `edges.py`). Edges
+            that are stored in the file have an array `index`, `[E, 2]`, of node numbers within the event.
     """
 
     event: dict[str, Array]
     nodes: dict[str, Ragged]
-    links: dict[Key, Ragged]
+    links: dict[tuple[str, ...], Ragged]
 
     def __len__(self) -> int:
         return len(self.event["entry"])

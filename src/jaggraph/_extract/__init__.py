@@ -1,1 +1,0 @@
-"""A chunk of columns becomes the flat type."""

@@ -1,0 +1,1 @@
+"""Turns the rows of a chunk into events with their tensors: explode, cut, tensors."""

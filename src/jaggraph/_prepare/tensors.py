@@ -1,0 +1,175 @@
+"""Casts the values of expressions to the arrays of a batch, and deals with values that are missing."""
+
+import math
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from jaggraph._prepare.copying import interleave
+from jaggraph._prepare.nodes import Kept, at_nodes
+from jaggraph._program.evaluator import Evaluator
+from jaggraph._program.numbers import is_float
+from jaggraph._program.program import Program
+from jaggraph._program.types import Step
+from jaggraph._read.column import Array, Column, Level, Unusable, event_of
+from jaggraph._spec.expression import Formula
+from jaggraph._spec.recipe import Output
+
+Scale = tuple[Array, Array]  # the means and deviations of a tensor's columns, float64
+_CHECKED = 512  # values of each chunk that are checked for digits lost to float32
+
+
+class Values(NamedTuple):
+    """A formula's values as `[n, ...]`. `levels` has the events' lists of nodes or edges, if any."""
+
+    formula: Formula
+    values: Array
+    null: Array | None
+    levels: tuple[Level, ...]
+
+
+def values_of(
+    evaluator: Evaluator, formula: Formula, column: Column, depth: int, step: Step | None = None
+) -> Values:
+    """The items `depth` levels down in the column of a formula, or of one `step` of it."""
+    with evaluator.blaming(formula):
+        values, null = evaluator.tensor(step or evaluator.steps[formula], column, depth)
+    return Values(formula, values, null, column.levels[:depth])
+
+
+def event_values(evaluator: Evaluator, formulas: Iterable[Formula]) -> list[Values]:
+    return [values_of(evaluator, formula, evaluator.per_event(formula), 0) for formula in formulas]
+
+
+def node_values(
+    evaluator: Evaluator, formulas: Sequence[Formula], kept: Kept
+) -> tuple[list[Values], Array | None]:
+    """The formulas at the kept nodes; or at all stored nodes, with the `rows` that are still to be taken.
+
+    The second spares a copy of each column, as `to_array` takes the rows while it writes the matrix.
+    """
+    rows = None
+    types = [evaluator.steps[formula].type for formula in formulas]
+    if evaluator.chunk.row is None and all(len(each.axes) == each.has_nodes for each in types):
+        kept, rows = Kept(kept.stored, kept.stored), kept.rows
+    return [
+        values_of(evaluator, formula, at_nodes(evaluator, formula, kept), 1) for formula in formulas
+    ], rows
+
+
+def to_array(
+    program: Program,
+    evaluator: Evaluator,
+    output: Output,
+    columns: Sequence[Values],
+    rows: Array | None = None,
+    scale: Scale | None = None,
+) -> Array:
+    """One tensor, of the `rows` of its columns. Values outside `rows` may be anything."""
+    first, missing = columns[0], program.recipe.missing
+    if not output.matrix and not is_float(first.values) and scale is None:
+        return whole_numbers(evaluator, first, rows)
+    dtype = np.float64 if not output.matrix and first.formula.term.op == "float64" else np.float32
+    columns = columns if scale is None else _standardized(columns, scale)
+    floats = [_floats(program, column, dtype) for column in columns]
+    if output.matrix:
+        out, finite = interleave(floats, rows)
+    else:
+        out = floats[0] if rows is None else floats[0].take(rows, axis=0)
+        finite = missing == "keep" or bool(np.isfinite(out).all())
+    if finite or missing == "keep":
+        return out
+    if missing != "raise":
+        return np.where(np.isfinite(out), out, dtype(missing))
+    places = (_first(~np.isfinite(values), rows) for values in floats)
+    return _refuse_float(
+        evaluator, *next((c, place) for c, place in zip(columns, places, strict=True) if place)
+    )
+
+
+def _standardized(columns: Sequence[Values], scale: Scale) -> list[Values]:
+    """Scaling comes before the cast to float32, so that float64 times keep their digits."""
+    done, start = [], 0
+    for column in columns:
+        shape, dtype = (
+            column.values.shape[1:],
+            np.float32 if column.values.dtype == np.float32 else np.float64,
+        )
+        stop = start + math.prod(shape)
+        mean, deviation = (each.reshape(-1)[start:stop].reshape(shape).astype(dtype) for each in scale)
+        with np.errstate(all="ignore"):
+            values = column.values.astype(dtype, copy=False) - mean
+            values /= deviation
+        done.append(column._replace(values=values))
+        start = stop
+    return done
+
+
+def _floats(program: Program, column: Values, dtype: type[np.floating]) -> Array:
+    with np.errstate(all="ignore"):
+        if dtype == np.float32 and column.values.dtype not in (np.float32, bool):
+            _warn_if_flattened(program, column)
+        values = np.ascontiguousarray(column.values, dtype)
+    return values if column.null is None else np.ascontiguousarray(np.where(column.null, np.nan, values))
+
+
+def _warn_if_flattened(program: Program, column: Values) -> None:
+    """Warns, once, if float32 makes over a quarter of the neighbouring values equal that were not."""
+    if column.formula in program.flattened:
+        return
+    values = column.values.reshape(-1)[:_CHECKED]
+    values = np.sort(values if column.null is None else values[~column.null.reshape(-1)[:_CHECKED]])
+    gaps, narrow = np.diff(values), values.astype(np.float32)
+    # Floats that differ by a few roundings were meant to be equal.
+    differ = gaps > 1e-14 * np.abs(values[1:]) if is_float(values) else gaps != 0
+    if 4 * np.count_nonzero(lost := differ & (np.diff(narrow) == 0)) > np.count_nonzero(differ):
+        program.flattened.add(column.formula)
+        at, text = int(lost.argmax()), column.formula.text
+        warnings.warn(
+            f"{column.formula}: float32 cannot tell {values[at]} from {values[at + 1]}, so the batch has "
+            f'them as equal. Subtract an origin, as in "({text}) - {int(values[at])}", or give it a tensor '
+            f'of its own: "{f"float64({text})" if is_float(values) else text}", not in a list.',
+            stacklevel=1,
+        )
+
+
+def whole_numbers(evaluator: Evaluator, column: Values, rows: Array | None = None) -> Array:
+    """An int64 or boolean tensor."""
+    values = column.values
+    with evaluator.blaming(column.formula):
+        if column.null is not None and (place := _first(column.null, rows)) is not None:
+            raise Unusable(
+                "it is null, which an integer or boolean tensor cannot hold. Use fill(a, value), or a cut",
+                event_of(column.levels, place[0]),
+            )
+        if values.dtype == object and (place := _first((values >= 2**63) | (values < -(2**63)), rows)):
+            raise Unusable(
+                f"{values[place]} does not fit in int64. Shorten it, as in a % 2**63; PredictionWriter can "
+                "copy the column whole",
+                event_of(column.levels, place[0]),
+            )
+    kept = values if rows is None else values.take(rows, axis=0)
+    return np.ascontiguousarray(kept, bool if values.dtype == bool else np.int64)
+
+
+def _first(wrong: Array, rows: Array | None) -> tuple[int, ...] | None:
+    """The index of the first true value within `rows`."""
+    flagged = np.asarray(wrong.any(axis=tuple(range(1, wrong.ndim))))
+    found = np.flatnonzero(flagged) if rows is None else rows[flagged[rows]]
+    return (found[0], *np.argwhere(wrong[found[0]])[0]) if len(found) else None
+
+
+def _refuse_float(evaluator: Evaluator, column: Values, place: tuple[int, ...]) -> NoReturn:
+    value = float(column.values[place])
+    what = (
+        "NaN" if np.isnan(value) else "infinite" if np.isinf(value) else f"{value:g}, too large for float32"
+    )
+    if column.null is not None and column.null[place]:
+        what = "null"
+    with evaluator.blaming(column.formula):
+        raise Unusable(
+            f'it is {what}. Set missing to a number or "keep", or mend it with fill, where or a cut',
+            event_of(column.levels, place[0]),
+        )

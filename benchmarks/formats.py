@@ -16,7 +16,7 @@ import uproot
 from benchmarks import jets, peers
 from benchmarks.timing import rates, table
 
-_ROWS, _BLOCK, _SLOTS = 50_000, 5_000, 128
+_FILES, _ROWS, _BLOCK, _SLOTS = 2, 50_000, 5_000, 128
 
 
 def _write_root(kind: str, compression: Any, events: Any, path: Path) -> None:
@@ -103,7 +103,7 @@ FORMATS: dict[str, tuple[Any, list[Any]]] = {
 def files(folder: Path, name: str) -> list[Path]:
     """The benchmark's jets in that format, made if they are not there."""
     paths = []
-    for source in jets.files(folder, rows=_ROWS):
+    for source in jets.files(folder, _FILES, _ROWS):
         paths.append(source.with_name(f"{source.stem}_{name.replace(', ', '_')}"))
         if not paths[-1].exists():
             draft = paths[-1].with_suffix(".part")
@@ -116,17 +116,20 @@ def module(paths: list[Path], name: str, nodes: Any = (), **more: Any) -> Any:
     return jets.module(paths, dict(nodes) | ({"cut": "mask"} if name.startswith("HDF5") else {}), **more)
 
 
+def _epoch(paths: list[Path], name: str) -> int:
+    # The buffer holds half of the events, so that the loader streams.
+    return jets.epoch(module(paths, name, shuffle_buffer=_ROWS))
+
+
 def run(folder: Path, repeats: int) -> None:
     rows = []
-    expected = jets.module(jets.files(folder, rows=_ROWS), {"limit": _SLOTS}, shuffle_buffer=0).preview()
+    expected = jets.module(jets.files(folder, _FILES, _ROWS), {"limit": _SLOTS}, shuffle_buffer=0).preview()
     for name, (_, decoders) in FORMATS.items():
         paths = files(folder, name)
         first = module(paths, name, {"limit": _SLOTS}, shuffle_buffer=0).preview()
         torch.testing.assert_close(first.to_dict(), expected.to_dict())
         sides = {str(number): partial(decode, paths) for number, decode in enumerate(decoders)}
-        found = rates(
-            sides | {"ours": lambda paths=paths, name=name: jets.epoch(module(paths, name))}, repeats
-        )
+        found = rates(sides | {"ours": partial(_epoch, paths, name)}, repeats)
         ours = found.pop("ours")
         rows.append(
             [name, f"{max(found.values()):,.0f}", f"{ours:,.0f}", f"{ours / max(found.values()):.2f}"]

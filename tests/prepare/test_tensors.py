@@ -57,3 +57,44 @@ def test_a_matrix_has_a_column_for_each_value_of_each_expression(width, cut):
     batch = to_graphs(events, {"x": ["e", "v", "n", "1", "e > 0.5"], "cut": cut})
     expected = np.column_stack([e, vector.reshape(len(e), -1), counts.repeat(counts), e * 0 + 1, e > 0.5])
     assert_same(batch.x, torch.tensor(expected[e > (0.3 if cut else -1)], dtype=torch.float32))
+
+
+TIMES = 2459000 + np.array([0, 0.01, 0.05, 0.06, 0.11, 0.12])
+
+
+@pytest.mark.filterwarnings("error:.*float32")
+@pytest.mark.parametrize(
+    "t",
+    [TIMES, 1_700_000_000 * 10**9 + ((TIMES - 2459000) * 2**36).astype(np.int64)],
+    ids=["days", "nanoseconds"],
+)
+@pytest.mark.parametrize("x", ["t", ["t"]], ids=str)
+def test_standardize_keeps_the_digits_of_times(x, t):
+    data = EventDataModule(train=ak.Array({"t": [t]}), nodes={"x": x, "standardize": True})
+    np.testing.assert_allclose(
+        data.preview().x.flatten(), [-1.29, -1.07, -0.18, 0.04, 1.14, 1.36], atol=0.006
+    )
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"nodes": {"pos": "t"}}, {"nodes": {"x": ["id"]}}, {"event": {"y": "t"}}],
+    ids=["positions", "integers", "event"],
+)
+def test_a_column_that_float32_flattens_warns_with_a_remedy(arguments):
+    events = ak.Array({"t": [TIMES], "id": [2**40 + np.arange(6)]})
+    with pytest.warns(UserWarning, match=r'"(t|id)": float32 cannot tell .* Subtract an origin') as caught:
+        to_graphs(events, **arguments)
+    assert len([each for each in caught if "float32" in str(each.message)]) == 1
+
+
+@pytest.mark.filterwarnings("error:.*float32")
+@pytest.mark.parametrize("pos", ["t - 2459000", "float64(t)"])
+def test_both_remedies_give_the_right_neighbours(pos):
+    batch = to_graphs(ak.Array({"t": [TIMES]}), {"pos": pos}, edges={"k": 1})
+    assert batch.edge_index[0].tolist() == [1, 0, 3, 2, 5, 4]
+
+
+def test_a_missing_column_of_an_array_is_named_in_the_callers_terms():
+    with pytest.raises(DataError, match=r'no column "ee" in (?!.*\btest\b)'):
+        to_graphs(ak.Array({"e": [[1.0]]}), {"x": "ee"})

@@ -39,12 +39,13 @@ def _stretched(
 ) -> tuple[Level, list[Column]]:
     """One level of `broadcast` in which lists differ. Below, a length of -1 is a list that stretches."""
     lengths = {number: _lengths(column.levels[0]) for number, column in enumerate(columns) if column.levels}
-    sizes = [np.unique(each[each >= 0]) for each in lengths.values()] if inner else []
-    if all(len(each) <= 1 for each in sizes) and any((each > 1).any() for each in sizes):
+    longest = np.max(list(lengths.values()), axis=0)
+    if inner and all(np.ptp(each[each >= 0]) == 0 for each in lengths.values() if (each >= 0).any()):
         # Inner lists of one size each are the axes of tensors whose type does not say so. As in NumPy, an
         # axis of size 1 stretches.
-        lengths = {number: np.where(each == 1, -1, each) for number, each in lengths.items()}
-    longest = np.max(list(lengths.values()), axis=0)
+        lengths = {
+            number: np.where((each == 1) & (longest > 1), -1, each) for number, each in lengths.items()
+        }
     first = next(iter(lengths.values()))
     for each in lengths.values():
         if len(wrong := np.flatnonzero((each >= 0) & (each != longest))):

@@ -30,6 +30,7 @@ from jaggraph._spec.expression import Formula, Path
 # The sizes of the last axes of each step that must be a tensor, by the step and the number of those axes.
 Shapes = dict[tuple[Step, int], list[int | None]]
 PART_VALUES = 1 << 21  # Steps that make more values than this are computed for a few events at a time.
+GROWTH = 2  # Whatever the limits, a step may make this many times the values of the chunk's largest column.
 PER_NODE = (
     "it has a value for each node, where one for each event is needed. Reduce it with sum, max, any or [0], "
     "or put it under nodes"
@@ -85,7 +86,7 @@ class Evaluator:
         self.chunk, self.steps, self._shapes, self._known = chunk, steps, shapes, known or {}
         columns = [*chunk.columns.values(), *chunk.event_columns.values()]
         self._read = max((len(column.values) for column in columns), default=0)
-        self.most = max(2 * self._read, MOST_VALUES)
+        self.most = max(GROWTH * self._read, MOST_VALUES)
         self._splitting = False
 
     @contextmanager
@@ -123,7 +124,7 @@ class Evaluator:
 
         So pairs that are reduced or cut need little memory. Events that share one of `owners` stay together.
         """
-        entry, limit, part_size = self.chunk.entry, self.most, max(2 * self._read, PART_VALUES)
+        entry, limit, part_size = self.chunk.entry, self.most, max(GROWTH * self._read, PART_VALUES)
         count = len(entry) if owners is None or not len(owners) else int(owners[-1]) + 1
         self.most, self._splitting = part_size if count > 1 else limit, True
         try:

@@ -1,0 +1,264 @@
+"""The expression language in plain Python, one event at a time, and random programs in it.
+
+A value is a number, None, or nested lists. Below the outermost level, a list may be `Stretch(item)`: a null
+list or an axis of size 1, which takes the length of any list that it meets.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+
+@dataclass
+class Stretch:
+    item: object
+
+
+def null(depth):
+    return Stretch(null(depth - 1)) if depth else None
+
+
+def stored(value, depth):
+    """A column's value in one event, with its null lists marked."""
+    if not depth:
+        return value
+    return null(depth) if value is None else [stored(item, depth - 1) for item in value]
+
+
+def items(value):
+    return [] if isinstance(value, Stretch) else value
+
+
+def plain(value):
+    """As `events()` shows it: a null list is empty."""
+    return [plain(item) for item in items(value)] if isinstance(value, list | Stretch) else value
+
+
+def each(function, *values):
+    """Broadcasts as awkward does, outer axes first."""
+    lists = [value for value in values if isinstance(value, list)]
+    if lists:
+        (length,) = {len(value) for value in lists}
+        return [each(function, *(item_of(value, i) for value in values)) for i in range(length)]
+    if any(isinstance(value, Stretch) for value in values):
+        return Stretch(each(function, *(item_of(value, 0) for value in values)))
+    return function(*values)
+
+
+def item_of(value, i):
+    return value[i] if isinstance(value, list) else value.item if isinstance(value, Stretch) else value
+
+
+def at(depth, function, value):
+    """`function` of each list that is `depth` levels down."""
+    if not depth:
+        return function(value)
+    if isinstance(value, Stretch):
+        return Stretch(at(depth - 1, function, value.item))
+    return [at(depth - 1, function, item) for item in value]
+
+
+def pick(value, i, depth, from_end=False):
+    """Item `i` of a list whose items have that depth."""
+    if i is None or (i < 0 and not from_end):
+        return null(depth)
+    if isinstance(value, Stretch):
+        return value.item
+    return value[i] if -len(value) <= i < len(value) else null(depth)
+
+
+def leaves(value):
+    return (
+        [leaf for item in items(value) for leaf in leaves(item)]
+        if isinstance(value, list | Stretch)
+        else [value]
+    )
+
+
+def known(values):
+    return [value for value in values if value is not None]
+
+
+REDUCERS = {
+    "count": len,
+    "sum": lambda values: sum(known(values)),
+    "min": lambda values: min(known(values), default=None),
+    "max": lambda values: max(known(values), default=None),
+    "any": lambda values: any(known(values)),
+    "all": lambda values: all(known(values)),
+    "argmin": lambda values: values.index(min(known(values))) if known(values) else None,
+    "argmax": lambda values: values.index(max(known(values))) if known(values) else None,
+}
+
+
+def strict(function):
+    return lambda *values: None if None in values else function(*values)
+
+
+PAIRS = {
+    "({} + {})": strict(lambda a, b: a + b),
+    "({} * {})": strict(lambda a, b: a * b),
+    "({} % {})": strict(lambda a, b: a % b if b else None),
+    "int({} < {})": strict(lambda a, b: int(a < b)),
+    "fill({}, {})": lambda a, b: b if a is None else a,
+    "full_like({}, {})": lambda a, b: b,
+}
+# The columns of random events, by the lists that they share: "i" and "o" are two unrelated outer lists.
+COLUMNS = {"s": "", "t": "", "a": "i", "b": "i", "n": "ij", "m": "ij", "d": "ijk", "c": "o"}
+
+
+def random_events(rng, count, scale=1):
+    """A table with nulls and empty lists at every level, in which lists with the same letter are as long."""
+
+    def lengths(depth):
+        return [lengths(depth - 1) for _ in range(rng.integers(4))] if depth else None
+
+    def filled(shape, depth, outermost=False):
+        if not depth:
+            return None if rng.random() < 0.15 else int(rng.integers(-3, 5)) * scale
+        # The outermost list counts the nodes, so there a null list can only stand for an empty one.
+        if rng.random() < (0.1 if not outermost else 0.5 * (not shape)):
+            return None
+        return [filled(item, depth - 1) for item in shape]
+
+    events = []
+    for _ in range(count):
+        shapes = {"i": lengths(3), "o": lengths(1), "": None}
+        events.append({name: filled(shapes[axes[:1]], len(axes), True) for name, axes in COLUMNS.items()})
+    types = [pa.int64(), pa.list_(pa.int64()), pa.list_(pa.large_list(pa.int64()))]
+    types.append(pa.list_(types[-1]))
+    return pa.Table.from_pylist(events, pa.schema({name: types[len(axes)] for name, axes in COLUMNS.items()}))
+
+
+@dataclass
+class Program:
+    """`axes` has a name for each level of lists; programs with the same names can be broadcast."""
+
+    text: str
+    axes: tuple
+    run: Callable
+
+    def then(self, form, axes, function):
+        return Program(form.format(self.text), tuple(axes), lambda event: function(self.run(event)))
+
+
+def choose(rng, options):
+    options = list(options)
+    return options[rng.integers(len(options))]
+
+
+def column(name):
+    depth = len(COLUMNS[name])
+    return Program(name, tuple(COLUMNS[name]), lambda e: items(stored(e[name], depth)) if depth else e[name])
+
+
+def random_program(rng, size):
+    """Grows a pool of programs, each from earlier ones, and gives the pool."""
+    pool = [column(name) for name in COLUMNS]
+    while len(pool) < len(COLUMNS) + size:
+        first = choose(rng, pool)
+        grow = choose(rng, GROWERS if first.axes else [_elementwise])
+        if (program := grow(rng, first, pool)) and len(program.text) < 400 and len(program.axes) <= 3:
+            pool.append(program)
+    return pool[len(COLUMNS) :]
+
+
+def _partner(rng, first, pool):
+    return choose(rng, (other for other in pool if other.axes == first.axes[: len(other.axes)]))
+
+
+def _elementwise(rng, first, pool):
+    (form, function), parts = choose(rng, PAIRS.items()), [first, _partner(rng, first, pool)]
+    a, b = parts[:: choose(rng, (1, -1))]
+    return Program(form.format(a.text, b.text), first.axes, lambda e: each(function, a.run(e), b.run(e)))
+
+
+def _reduce(rng, first, pool):
+    name, depth = choose(rng, REDUCERS), len(first.axes) - 1
+    function = lambda value: at(depth, lambda own: strict(int)(REDUCERS[name](items(own))), value)  # noqa: E731
+    return first.then(f"int({name}({{}}{', axis=-1' * bool(depth)}))", first.axes[:-1], function)
+
+
+def _item(rng, first, pool):
+    depth, i = int(rng.integers(len(first.axes))), int(rng.integers(-2, 3))
+    below = len(first.axes) - depth - 1
+    if below and not depth:  # an inner axis, which flatten makes a list again
+        return first.then(f"flatten({{}}[{i}])", [object()], lambda v: leaves(pick(v, i, below, True)))
+    axes = [*first.axes[:depth], *(object() for _ in range(below))]
+    form = f"{{}}[{':, ' * depth}{i}]"
+    return first.then(form, axes, lambda v: at(depth, lambda own: pick(own, i, below, True), v))
+
+
+def _slice(rng, first, pool):
+    depth = int(rng.integers(len(first.axes)))
+    text = choose(rng, ["1:", ":-1", ":2", "::-1", "-2:", "::2", "2:0:-1"])
+    part = slice(*(int(bound) if bound else None for bound in text.split(":")))
+    axes = [*first.axes[:depth], *((axis, depth, text) for axis in first.axes[depth:])]
+    cut = lambda own: own if isinstance(own, Stretch) else own[part]  # noqa: E731
+    return first.then(f"{{}}[{':, ' * depth}{text}]", axes, lambda v: at(depth, cut, v))
+
+
+def _mask(rng, first, pool):
+    other = _partner(rng, first, pool)
+    if not (depth := len(other.axes)):
+        return None
+
+    def masked(value, mask, depth):
+        if isinstance(value, Stretch) and isinstance(mask, Stretch):
+            return Stretch(masked(value.item, mask.item, depth - 1)) if depth > 1 else []
+        length = len(mask if isinstance(mask, list) else value)
+        pairs = [(item_of(value, i), item_of(mask, i)) for i in range(length)]
+        if depth > 1:
+            return [masked(item, flag, depth - 1) for item, flag in pairs]
+        return [item for item, flag in pairs if flag is not None and flag > 0]
+
+    axes = (*first.axes[: depth - 1], *(object() for _ in first.axes[depth - 1 :]))
+    return Program(
+        f"{first.text}[{other.text} > 0]", axes, lambda e: masked(first.run(e), other.run(e), depth)
+    )
+
+
+def _pick(rng, first, pool):
+    index, below = choose(rng, pool), len(first.axes) - 1
+    if below and not index.axes:
+        return None
+
+    def run(event):
+        value = first.run(event)
+        return at(len(index.axes), lambda i: pick(value, i, below), index.run(event))
+
+    return Program(f"{first.text}[{index.text}]", (*index.axes, *(object() for _ in range(below))), run)
+
+
+def _pairs(rng, first, pool):
+    a, b = (choose(rng, (each for each in pool if len(each.axes) == 1)) for _ in range(2))
+    minus = strict(lambda x, y: x - y)
+    text = f"({b.text}[None, :] - {a.text}[:, None])"
+    return Program(text, (*a.axes, object()), lambda e: [[minus(y, x) for y in b.run(e)] for x in a.run(e)])
+
+
+def _concat(rng, first, pool):
+    depth = len(first.axes)
+    parts = [first, *(choose(rng, (p for p in pool if depth - 1 <= len(p.axes) <= depth)) for _ in range(2))]
+
+    def run(event):
+        return [item for p in parts for item in (p.run(event) if len(p.axes) == depth else [p.run(event)])]
+
+    return Program(f"concat({', '.join(p.text for p in parts)})", tuple(object() for _ in first.axes), run)
+
+
+def _flatten(rng, first, pool):
+    return first.then("flatten({})", [object()], leaves)
+
+
+def _local_index(rng, first, pool):
+    depth = len(first.axes) - 1
+    axes = (*first.axes[:-1], object()) if depth else first.axes
+    return first.then(
+        "local_index({})", axes, lambda v: at(depth, lambda own: list(range(len(items(own)))), v)
+    )
+
+
+GROWERS = [_elementwise] * 3 + [_reduce, _reduce, _item, _slice, _mask, _pick, _pairs, _concat, _flatten]
+GROWERS.append(_local_index)

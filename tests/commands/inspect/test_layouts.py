@@ -1,5 +1,6 @@
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 FORMS = {
@@ -17,24 +18,42 @@ def graphs(rng, sizes, lists):
     return columns, pairs
 
 
-def edges_of(batch, number):
-    graph = batch.get_example(number)
+def edges_of(graph):
     return sorted(zip(*graph.edge_index.tolist(), graph.edge_attr.flatten().tolist(), strict=True))
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_stored_edges_are_found_by_shape_and_values(inspect, write, graphs, form):
+def test_stored_edges_are_found_by_shape_and_values(inspect, start, write, graphs, form):
     (columns, pairs), (stored, index) = graphs, FORMS[form]
     config = inspect.config(write(columns | stored(pairs)))
     assert (config["nodes"]["x"], config["edges"]["index"], config["edges"]["attr"]) == (["a"], index, ["b"])
+    batch = start("events.parquet").preview("val")
+    for graph, entry in zip(batch.to_data_list(), batch.entry.tolist(), strict=True):
+        values = np.float32(columns["b"][entry].as_py()).tolist()
+        assert edges_of(graph) == sorted(zip(*pairs[entry].T.tolist(), values, strict=True))
 
 
-def test_a_label_as_long_as_the_edges_is_theirs(inspect, write, graphs, lists, rng):
+def test_molecules_get_their_bonds(inspect, start, real):
+    path = real / "molecules/esol.parquet"
+    edges, rows = inspect.config(path)["edges"], pq.read_table(path).to_pylist()
+    assert (edges["index"], edges["attr"]) == (["edge_index[0]", "edge_index[1]"], ["edge_attr"])
+    batch = start(path).preview("val")
+    for graph, entry in zip(batch.to_data_list(), batch.entry.tolist(), strict=True):
+        row = rows[entry]
+        assert len(graph.x) == row["num_nodes"]
+        assert edges_of(graph) == sorted(zip(*row["edge_index"], np.ravel(row["edge_attr"]), strict=True))
+
+
+def test_a_label_as_long_as_the_edges_is_theirs(inspect, start, write, graphs, lists, rng):
     columns, pairs = graphs
     counts = [len(each) for each in pairs]
     columns["label"] = lists(counts, rng.integers(0, 2, sum(counts)))
     config = inspect.config(write(columns | FORMS["rows"][0](pairs)))
     assert (config["nodes"]["x"], config["edges"]["extra"]) == (["a"], {"edge_label": "label"})
+    batch = start("events.parquet").preview("val")
+    assert batch.edge_label.sum() == sum(
+        sum(columns["label"][entry].as_py()) for entry in batch.entry.tolist()
+    )
 
 
 @pytest.mark.parametrize("change", [lambda p: p + 1, lambda p: p % 2, lambda p: p * [1, 0]])
@@ -70,3 +89,15 @@ def test_the_mask_of_padded_arrays_cuts_the_nodes(inspect, start, write, rng, si
 def test_a_flag_on_real_nodes_is_no_mask(inspect, write, lists, rng):
     columns = {"a": lists([5] * 200), "mask": lists([5] * 200, rng.random(1000) < 0.5)}
     assert inspect.config(write(columns | {"label": rng.integers(0, 2, 200)}))["nodes"]["cut"] is None
+
+
+def test_lists_that_vary_inside_a_node_are_summed(inspect, start, write, lists, sizes, rng):
+    inner = lists(rng.integers(0, 4, sizes.sum()))
+    deep = lists(rng.integers(0, 3, sizes.sum()), lists(rng.integers(0, 3, 3 * sizes.sum())))
+    columns = {"a": lists(sizes, inner), "b": lists(sizes, deep)}
+    path = write(columns | {"label": rng.integers(0, 2, 200)})
+    assert inspect.config(path)["nodes"]["x"] == ["sum(a, axis=-1)", "sum(sum(b, axis=-1), axis=-1)"]
+    assert "explode" in inspect.text(path, "--config")
+    batch = start(path).preview("val")
+    sums = [sum(node) for entry in batch.entry.tolist() for node in columns["a"][entry].as_py()]
+    assert batch.pos.flatten().tolist() == pytest.approx(sums, abs=1e-6)

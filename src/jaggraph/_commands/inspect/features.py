@@ -78,8 +78,6 @@ def _unfit(column: Profile) -> str | None:
         column.shape[1:] or not column.shape or len(column.distinct) > MOST_CATEGORIES
     ):
         return "text"
-    if column.ragged:
-        return "lists that vary inside a node"
     return "times" if column.kind == "time" else None
 
 

@@ -66,6 +66,7 @@ def starter_config(findings: Findings, hazards: Sequence[Hazard], limit: int | N
     event = {"y": y, "features": static.expressions or None}
     entries: list[Entry] = [("_target_", "jaggraph.EventDataModule", ()), *_splits(sources, splits, findings)]
     entries += [
+        ("explode", None, ()),
         ("define", {}, ()),
         ("cut", label.test if label and label.gaps and not label.nodes else None, ()),
     ]

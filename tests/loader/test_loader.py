@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from jaggraph import DataError, EventDataModule
-from jaggraph._loader import pieces
+from jaggraph._loader import preparing
 from tests.reference import assert_same, edge_index, entries, sized_module, write_sized
 
 
@@ -98,14 +98,14 @@ def test_a_workers_error_reaches_the_caller_as_itself(files, tmp_path, workers):
 
 
 def test_a_slow_consumer_holds_a_few_windows_at_most(tmp_path, monkeypatch):
-    alive, extract = [], pieces.tensors
+    alive, extract = [], preparing.tensors
 
     def recording(*args):
         flat = extract(*args)
         alive.append((weakref.ref(flat), len(flat)))
         return flat
 
-    monkeypatch.setattr(pieces, "tensors", recording)
+    monkeypatch.setattr(preparing, "tensors", recording)
     path = write_sized(tmp_path / "a.parquet", [1] * 40_000, 50)
     most = 0
     for _ in small_windows(path, shuffle_buffer=3200, batch_size=100).train_dataloader():

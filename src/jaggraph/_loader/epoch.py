@@ -10,8 +10,8 @@ import torch
 
 from jaggraph._batch.assembly import assemble
 from jaggraph._batch.device import pinned
-from jaggraph._loader.pieces import Preparer
 from jaggraph._loader.pool import Events, Pool
+from jaggraph._loader.preparing import Preparer
 from jaggraph._loader.reading import OpenLanes, Taken
 from jaggraph._loader.schedule import Schedule
 from jaggraph._order.hashing import AUGMENT, derived

@@ -13,7 +13,7 @@ import torch
 
 from jaggraph._batch.assembly import assemble
 from jaggraph._loader.epoch import Augment, Progress, run_epoch
-from jaggraph._loader.pieces import Preparer
+from jaggraph._loader.preparing import Preparer
 from jaggraph._loader.reading import even_out
 from jaggraph._loader.schedule import Schedule, make_schedule
 from jaggraph._loader.state import (

@@ -8,8 +8,8 @@ from threading import Event
 
 import numpy as np
 
-from jaggraph._loader.pieces import Piece, Preparer
 from jaggraph._loader.pool import Events
+from jaggraph._loader.preparing import Prepared, Preparer
 from jaggraph._loader.schedule import Schedule
 from jaggraph._order.hashing import LANE, generator
 from jaggraph._order.plans import PassPlan, Span, Window
@@ -50,8 +50,8 @@ class _Cursor:
     def __init__(self, preparer: Preparer, stop: Event) -> None:
         self._preparer, self._stop = preparer, stop
         self._place: tuple[int, int] | None = None
-        self._chunks: Generator[tuple[Piece, int], None, None] | None = None
-        self._held: tuple[Piece, int] | None = None
+        self._chunks: Generator[tuple[Prepared, int], None, None] | None = None
+        self._held: tuple[Prepared, int] | None = None
 
     def take(self, span: Span) -> Taken:
         if self._chunks is None or self._place != (span.turn, span.start):
@@ -92,7 +92,7 @@ def even_out(schedule: Schedule) -> None:
                 return
 
 
-def _chunks(preparer: Preparer, span: Span, stop: Event) -> Generator[tuple[Piece, int], None, None]:
+def _chunks(preparer: Preparer, span: Span, stop: Event) -> Generator[tuple[Prepared, int], None, None]:
     """The lane's chunks from the span's start on, each with the first unit of its row group."""
     schedule = preparer.schedule
     lane, mixer = schedule.lanes[span.lane], schedule.mixer

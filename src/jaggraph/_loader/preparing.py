@@ -20,7 +20,7 @@ from jaggraph._prepare.steps import node_counts, tensors
 from jaggraph._read.column import Array
 
 
-class Piece(NamedTuple):
+class Prepared(NamedTuple):
     """Events, and the unit of each within its row group; -1 is a unit that began in an earlier one."""
 
     flat: Flat
@@ -32,9 +32,9 @@ class Preparer:
 
     def __init__(self, schedule: Schedule, fitted: Fitted) -> None:
         self.schedule, self.fitted = schedule, fitted
-        self._kept: dict[int, list[Piece]] = {}
+        self._kept: dict[int, list[Prepared]] = {}
 
-    def chunks(self, number: int, skip: int, until: int, turn: int, stop: Event) -> Iterator[Piece]:
+    def chunks(self, number: int, skip: int, until: int, turn: int, stop: Event) -> Iterator[Prepared]:
         """Row group `number` in pass `turn`. Chunks that end before unit `skip` may be left out.
 
         If unit `until` is inside it, a chunk ends about there, so that a resume decodes no more than it must.
@@ -50,7 +50,7 @@ class Preparer:
             rows = math.ceil(needed / math.ceil(needed / rows))
         return self._read(number, rows, skip, turn, stop)
 
-    def _read(self, number: int, rows: int, skip: int, turn: int, stop: Event) -> Iterator[Piece]:
+    def _read(self, number: int, rows: int, skip: int, turn: int, stop: Event) -> Iterator[Prepared]:
         schedule = self.schedule
         split, index, budget = schedule.split, schedule.index, schedule.mixer.budget
         training, program = split.name == "train", split.program
@@ -72,7 +72,7 @@ class Preparer:
                     # Nobody will ask for more, so this is the time to see that there is no more.
                     self._check(number, events + sum(len(rest.entry) for rest in chunks), units)
                 if units > skip:
-                    yield Piece(tensors(program, chunk, self.fitted, salt), labels)
+                    yield Prepared(tensors(program, chunk, self.fitted, salt), labels)
         self._check(number, events, units)
 
     def _check(self, number: int, events: int, units: int) -> None:

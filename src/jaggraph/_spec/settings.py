@@ -183,12 +183,15 @@ class Reweight(Settings):
         base: The event's own weight, which may be negative. It is multiplied in, and the totals of the
             classes and bins are sums of it.
         cap: The largest size of a weight.
+        sample: In training, draw events in proportion to the size of their weight, and leave `weight` with
+            the sign.
     """
 
     by: str
     base: str | None = None
     flatten: Annotated[dict[str, list[float]], Field(max_length=2)] = {}
     cap: Annotated[float, Field(gt=0)] | None = None
+    sample: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -108,6 +108,16 @@ class EventDataModule(LightningDataModule):
         sources = make_sources({"train": train, "val": val, "test": test, "predict": predict}, options.mix)
         if options.node_budget and not recipe.nodes:
             raise ValueError("node_budget needs nodes. For a flat table, use batch_size.")
+        if (
+            options.node_budget
+            and "train" in sources
+            and recipe.weighting
+            and recipe.weighting.settings.sample
+        ):
+            raise ValueError(
+                "reweight.sample cannot go with node_budget: the sizes of the events that will be drawn are "
+                "not known when the batches are counted. Use batch_size, or unset sample and weight the loss."
+            )
         names: list[str] | None = checked(list[str] | None, columns, "columns")
         for name, function in (("transform", transform), ("augment", augment)):
             if function is not None and not callable(function):
@@ -187,7 +197,9 @@ class EventDataModule(LightningDataModule):
         for split in _STAGES[stage] if stage else self._catalog.sources:
             if (stage, split) != ("fit", "val") or "val" in self._catalog.sources:
                 loaders = list(self._groups(split).values())
-                self._catalog.index(split, loaders[0]._workers(), team_of(self._host.trainer))
+                workers, team = loaders[0]._workers(), team_of(self._host.trainer)
+                self._catalog.index(split, workers, team)
+                self._catalog.total_weights(split, workers, team)
                 for loader in loaders:
                     self._host.check_steps(split, len(loader))
 

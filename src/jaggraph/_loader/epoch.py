@@ -118,7 +118,11 @@ def _shuffled(schedule: Schedule, window: Window, taken: list[Taken]) -> Shuffle
         firsts = np.cumsum([0, *(span.stop - span.start for span in window.spans[:-1])])
         units = np.concatenate([units for span in taken for _, units in span]) + firsts.repeat(counts)
         packing = np.maximum(pool.sizes(list(schedule.split.recipe.nodes)), 1), units
-    batches = schedule.mixer.batches(window, counts, lengths, packing)
+    copies = None if schedule.weights is None else pool.values("entry")
+    if copies is not None and schedule.split.recipe.explode:
+        subentry = pool.values("subentry")
+        copies = copies * (subentry.max() + 1) + subentry
+    batches = schedule.mixer.batches(window, counts, lengths, packing, copies)
     offsets = offsets_of(np.array(list(map(len, batches)))) if packing else np.arange(len(pool) + 1)
     return Shuffled(window, pool, np.concatenate(batches), offsets)
 

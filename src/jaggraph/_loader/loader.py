@@ -165,7 +165,14 @@ class Loader:
 
     def _schedule(self) -> Schedule:
         split, (rank, world, _) = self._catalog.split(self._split), self._host.ranks()
-        key = (split, self._catalog.options, rank, world, self._history.order_version)
+        key = (
+            split,
+            self._catalog.options,
+            rank,
+            world,
+            self._history.order_version,
+            self._catalog.drawn_by(self._split, self._workers()),
+        )
         if self._made is None or self._made[0] != key:
             assemble(split.blank, split.program)  # shows bad padding or edge settings early
             schedule = self._make_schedule(rank, world)
@@ -177,7 +184,10 @@ class Loader:
     def _make_schedule(self, rank: int, world: int, **other_options: Any) -> Schedule:
         split, index = self._catalog.split(self._split), self._catalog.index(self._split, self._workers())
         options = self._catalog.options.model_copy(update=other_options)
-        return make_schedule(split, index, options, self._group, rank, world, self._history.order_version)
+        weights = self._catalog.total_weights(self._split, self._workers())
+        return make_schedule(
+            split, index, options, self._group, rank, world, self._history.order_version, weights
+        )
 
     def _schedule_from(self, epoch: int, start: int) -> Schedule:
         if self._history.layouts(epoch):

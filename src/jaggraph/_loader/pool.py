@@ -67,6 +67,10 @@ class Pool:
             for name in held[0]
         }
 
+    def values(self, name: str) -> Array:
+        """The event tensor of that name, for all events."""
+        return np.concatenate([flat.event[name][start:stop] for flat, start, stop in self._chunks])
+
     def sizes(self, collections: Sequence[str]) -> Array:
         """The number of nodes that each event has in those collections."""
         events = np.arange(len(self))

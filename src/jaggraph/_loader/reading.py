@@ -8,9 +8,11 @@ from threading import Event
 
 import numpy as np
 
+from jaggraph._loader.drawing import drawn
 from jaggraph._loader.pool import Events
 from jaggraph._loader.preparing import Prepared, Preparer
 from jaggraph._loader.schedule import Schedule
+from jaggraph._order.draws import draws_before
 from jaggraph._order.hashing import LANE, generator
 from jaggraph._order.plans import PassPlan, Span, Window
 from jaggraph._prepare.fitted import Fitted
@@ -96,12 +98,20 @@ def _chunks(preparer: Preparer, span: Span, stop: Event) -> Generator[tuple[Prep
     """The lane's chunks from the span's start on, each with the first unit of its row group."""
     schedule = preparer.schedule
     lane, mixer = schedule.lanes[span.lane], schedule.mixer
-    row_groups = lane.row_groups
-    if mixer.shuffle:
-        row_groups = lane.shuffled(generator(mixer.seed, LANE, span.turn, span.lane))
-    firsts = offsets_of(schedule.index.units[row_groups])
+    rng = generator(mixer.seed, LANE, span.turn, span.lane)
+    row_groups = lane.shuffled(rng) if mixer.shuffle else lane.row_groups
+    if schedule.weights is None:
+        firsts = offsets_of(schedule.index.units[row_groups])
+    else:
+        firsts = draws_before(schedule.weights[row_groups], lane.units, rng.random())
     for place in range(int(np.searchsorted(firsts, span.start, "right")) - 1, len(row_groups)):
-        first = int(firsts[place])
-        until = span.stop - first if span.start else 0
-        for chunk in preparer.chunks(int(row_groups[place]), span.start - first, until, span.turn, stop):
+        number, first = int(row_groups[place]), int(firsts[place])
+        if schedule.weights is None:
+            until = span.stop - first if span.start else 0
+            chunks = preparer.chunks(number, span.start - first, until, span.turn, stop)
+        elif draws := int(firsts[place + 1]) - first:
+            chunks = drawn(preparer, number, draws, span.start - first, span.turn, stop)
+        else:
+            continue
+        for chunk in chunks:
             yield chunk, first

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaggraph._errors import DataError
+from jaggraph._order.draws import by_weight, with_draws
 from jaggraph._order.index import Index
 from jaggraph._order.lanes import Lane, cut_lanes, whole_lane
 from jaggraph._order.mixing import Mixer
@@ -30,6 +31,7 @@ class Schedule:
     """All that is decided before a batch is read.
 
     Attributes:
+        weights: If events are drawn by weight, each row group's total.
         plan_of: Makes the plan of any rank.
         chunk_rows: For each row group, the rows to decode at a time.
         retained: For each row group, whether it stays in memory once it is prepared.
@@ -39,6 +41,7 @@ class Schedule:
 
     split: Split
     index: Index
+    weights: Array | None
     rank: int
     lanes: list[Lane]
     plan: Plan
@@ -58,7 +61,8 @@ def make_schedule(
     group: str | None,
     rank: int,
     world: int,
-    order_version: int = ORDER_VERSION,
+    order_version: int,
+    weights: Array | None,
 ) -> Schedule:
     """The schedule of a split, or of one named `group` of it."""
     dataset, training, paths = split.dataset, split.name == "train", split.program.paths
@@ -79,14 +83,16 @@ def make_schedule(
     batch = 1 if options.node_budget else options.batch_size or DEFAULT_BATCH
     pace = Pace(batch, window * units // divisor, rank, world, rotate=shuffle and not legacy)
     mix = options.mix if training else None
+    measure = index if weights is None else by_weight(weights)
     if shuffle:
-        lanes = cut_lanes(index, dataset.strata(), world, legacy)
+        lanes = cut_lanes(measure, dataset.strata(), world, legacy)
     else:
         groups = np.split(own, np.flatnonzero(np.diff(dataset.group)) + 1) if mix else [own]
-        lanes = [lane for each in groups if (lane := whole_lane(index, each)).units]
+        lanes = [lane for each in groups if (lane := whole_lane(measure, each)).units]
     if mix or (training and options.epoch_size):
-        lanes, members, plan_of = _stream(split, index, lanes, options, pace)
+        lanes, members, plan_of = _stream(split, index, weights, lanes, options, pace)
     else:
+        lanes = lanes if weights is None else with_draws(lanes, weights, events)
         members, sizes = [own], [lane.units for lane in lanes]
 
         def plan_of(rank: int) -> Plan:
@@ -97,6 +103,7 @@ def make_schedule(
     return Schedule(
         split=split,
         index=index,
+        weights=weights,
         rank=rank,
         lanes=lanes,
         plan=plan_of(rank),
@@ -116,6 +123,7 @@ def make_schedule(
             "explode": list(split.recipe.explode),
             "the events that pass": events,
             "the val and test fractions": split.share and [split.share.val, split.share.test],
+            "the weights drawn by": None if weights is None else digest(f"{w:.9g}" for w in weights)[:8],
             "pad.bucket": bucketed,
             "the nodes kept": digest(weighing(split))[:8] if options.node_budget or bucketed else None,
         },
@@ -134,7 +142,7 @@ def _check_enough(split: Split, name: str, events: int, world: int) -> None:
 
 
 def _stream(
-    split: Split, index: Index, lanes: list[Lane], options: Options, pace: Pace
+    split: Split, index: Index, weights: Array | None, lanes: list[Lane], options: Options, pace: Pace
 ) -> tuple[list[Lane], list[Array], Callable[[int], Plan]]:
     """Under `mix` or `epoch_size`: the lanes in use, each group's row groups, and each rank's plan."""
     dataset, groups, shares = split.dataset, [lanes], [1.0]
@@ -146,14 +154,18 @@ def _stream(
             raise DataError(f'mix: the group "{empty[0]}" has no events left. Give it the share 0.')
     members = [np.concatenate([lane.row_groups for lane in own]) for own in groups]
     events, units = (np.array([table[own].sum() for own in members]) for table in (index.events, index.units))
+    if weights is not None:
+        # A pass has as many draws as the group has events, and heavier groups are drawn from more often.
+        groups = [with_draws(own, weights, int(count)) for own, count in zip(groups, events, strict=True)]
+        shares = (np.array([weights[own].sum() for own in members]) / events * shares).tolist()
     # Shares are of events, and under a budget a group of small events needs fewer units for its share.
-    weights = np.array(shares) / sum(shares) * (units / events)
+    rates = np.array(shares) / sum(shares) * (units / events)
     batch = max(
         min(pace.batch, int(units.sum()) // pace.world, (options.epoch_size or 2**62) // pace.world), 1
     )
-    steps = int((options.epoch_size or events.sum()) * weights.sum() + 1e-6) // (batch * pace.world)
+    steps = int((options.epoch_size or events.sum()) * rates.sum() + 1e-6) // (batch * pace.world)
     sizes = [[lane.units for lane in own] for own in groups]
-    integers = [max(round(weight * 2**40), 1) for weight in (weights / weights.sum()).tolist()]
+    integers = [max(round(rate * 2**40), 1) for rate in (rates / rates.sum()).tolist()]
 
     def plan_of(rank: int) -> Plan:
         return StreamPlan(sizes, integers, replace(pace, batch=batch, rank=rank), max(steps, 1))

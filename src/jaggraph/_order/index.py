@@ -1,7 +1,8 @@
 """What is known of each row group before any batch is read.
 
 The plan counts units. A unit is one event; under a node budget, it is as many consecutive events as fit in
-one batch. So `n` units can always be made into `n` batches, whatever the events' sizes.
+one batch. So `n` units can always be made into `n` batches, whatever the events' sizes. With
+`Reweight.sample`, a unit is one draw of an event: see `draws.py`.
 """
 
 from dataclasses import dataclass

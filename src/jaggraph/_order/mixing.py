@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaggraph._order.draws import spread
 from jaggraph._order.hashing import WINDOW, Integers, generator
 from jaggraph._order.packing import end_well, pack, set_aside
 from jaggraph._order.plans import Window
@@ -25,6 +26,7 @@ class Mixer:
         counts: Sequence[int],
         lengths: Integers | None = None,
         packing: tuple[Integers, Integers] | None = None,
+        copies: Integers | None = None,
     ) -> list[Integers]:
         """The events of each batch, numbered through the window's spans; then those that are left out.
 
@@ -32,18 +34,19 @@ class Mixer:
             counts: The number of events in each span.
             lengths: Each event's length, if events of like length are to share a batch.
             packing: Under a budget, each event's number of nodes, and its unit.
+            copies: If events are drawn by weight, a number that the copies of one event share.
         """
         rng = generator(self.seed, WINDOW, *window.key)
-        order = self._order(window, counts, rng)
+        order, stretches = (self._order(window, counts, rng), None) if copies is None else spread(copies, rng)
+        # Buckets are sorted within stretches. Sorting it all would put the copies of an event in one batch.
+        stretch = np.zeros(0 if lengths is None else len(lengths), np.int64)
+        if lengths is not None and not self.legacy:
+            stretch[order] = _between_passes(window, counts, order) if stretches is None else stretches
         left_out = []
         if packing is None and window.spare:
             places = rng.choice(len(order), window.spare, replace=False)
             left_out, order = [order[places]], np.delete(order, places)
         if lengths is not None:
-            # Sorting the whole window would put the copies of an event in one batch.
-            stretch = np.zeros(len(lengths), np.int64)
-            if not self.legacy:
-                stretch[order] = _between_passes(window, counts, order)
             order = order[np.lexsort((lengths[order], stretch[order]))]
         if packing is None:
             batches = np.split(order, np.cumsum(window.batches[:-1], dtype=np.int64))

@@ -12,11 +12,13 @@ from jaggraph._order.shares import Share
 from jaggraph._prepare.fitted import Fitted
 from jaggraph._program.program import declare
 from jaggraph._read.chunks import ChunkReader, Transform
+from jaggraph._read.column import Array
 from jaggraph._read.dataset import Dataset, NoColumn
 from jaggraph._scan import statistics
 from jaggraph._scan.counting import count_events
-from jaggraph._scan.split import Split
+from jaggraph._scan.split import Split, digest
 from jaggraph._scan.team import Team
+from jaggraph._scan.weights import total_weights
 from jaggraph._spec.expression import Formula, columns_of
 from jaggraph._spec.options import SPLITS, Options, Sources
 from jaggraph._spec.recipe import Output, Recipe
@@ -48,6 +50,7 @@ class Catalog:
         self._opened: dict[str, Dataset] = {}
         self._splits: dict[str, Split] = {}
         self._indexes: dict[tuple[str, int | None], Index] = {}
+        self._totals: dict[str, Array] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_opened": {}, "_splits": {}, "_indexes": {}}
@@ -125,6 +128,24 @@ class Catalog:
                 self.statistics[key] = statistics.fit(key, train, options.mix, options.seed, workers)
             self._fitted = statistics.as_fitted(self.statistics)
         return self._fitted
+
+    def drawn_by(self, name: str, workers: int) -> str | None:
+        """If the split's events are drawn by weight, a digest of the fitted weights."""
+        if name != "train" or not self.recipe.weighting or not self.recipe.weighting.settings.sample:
+            return None
+        self.fitted(workers)
+        return digest(sorted(self.statistics["reweight"].items()))
+
+    def total_weights(self, name: str, workers: int, team: Team | None = None) -> Array | None:
+        """If the split's events are drawn by weight, each row group's total. A `team` must call together."""
+        key, team = self.drawn_by(name, workers), team or Team()
+        if key is None:
+            return None
+        split, table = self.split(name), self.fitted(workers).weights
+        assert table is not None
+        if not all(team.gather(key in self._totals)):
+            self._totals[key] = total_weights(split, table, key, team, workers)
+        return self._totals[key]
 
     def restore(self, saved: statistics.Statistics) -> None:
         """Takes over the saved statistics that are still of the recipe's expressions."""

@@ -26,13 +26,11 @@ def count_events(split: Split, budget: int | None, team: Team, workers: int) -> 
         return Index.of_events(split.rows())
     weighed = recipe.nodes if budget else {}
     paths = split.program.paths_of((nodes.cut for nodes in weighed.values()), weighed)
-    key = _key(split, paths, budget)
+    key = cache_key(split, paths, budget)
     table = None if key is None else cache.load(key)
     if not all(team.gather(table is not None)) or table is None:
-        cuts = np.flatnonzero(np.diff(dataset.first[:-1] // _TASK_ROWS) | np.diff(dataset.group)) + 1
         count = partial(_count, split, paths, split.chunk_rows(paths), budget)
-        tasks = np.split(np.arange(len(dataset)), cuts)
-        table = np.concatenate(team.map(count, tasks, workers, f"Indexing {split.name}"))
+        table = np.concatenate(team.map(count, tasks_of(split), workers, f"Indexing {split.name}"))
         if key is not None and team.rank == 0:
             cache.save(key, table)
     index = Index(*np.ascontiguousarray(table.T))
@@ -44,6 +42,13 @@ def count_events(split: Split, budget: int | None, team: Team, workers: int) -> 
             stacklevel=1,
         )
     return index
+
+
+def tasks_of(split: Split) -> list[Array]:
+    """The row groups, in lots that are worth giving to a worker. No lot spans two named groups."""
+    dataset = split.dataset
+    cuts = np.flatnonzero(np.diff(dataset.first[:-1] // _TASK_ROWS) | np.diff(dataset.group)) + 1
+    return np.split(np.arange(len(dataset)), cuts)
 
 
 def weighing(split: Split) -> list[Any]:
@@ -63,7 +68,7 @@ def _digest(formula: Formula | None) -> str | None:
     return formula.term.digest if formula else None
 
 
-def _key(split: Split, paths: list[Path], budget: int | None) -> str | None:
+def cache_key(split: Split, paths: list[Path], budget: int | None) -> str | None:
     """`None` where nothing would show that the index is stale."""
     files = [reader.identity for reader in split.dataset.readers]
     if None in files or any(map(split.reader.is_made, paths)):

@@ -1,0 +1,41 @@
+"""Adds up the sizes of the weights in each row group, which `Reweight.sample` plans its draws from."""
+
+from functools import partial
+
+import numpy as np
+
+from jaggraph._errors import DataError
+from jaggraph._prepare.fitted import WeightTable
+from jaggraph._read.column import Array
+from jaggraph._scan import cache
+from jaggraph._scan.counting import cache_key, tasks_of
+from jaggraph._scan.split import Split, digest
+from jaggraph._scan.team import Team
+from jaggraph._spec.expression import Path
+
+
+def total_weights(split: Split, table: WeightTable, name: str, team: Team, workers: int) -> Array:
+    """One scan of the columns that the weights need, cached as the index is. `name` identifies `table`."""
+    assert split.recipe.weighting is not None
+    paths = split.program.paths_of(split.recipe.weighting.all_formulas())
+    key = cache_key(split, paths, None)
+    key = key and digest([key, "weights", name])
+    totals = cache.load(key) if key else None
+    if not all(team.gather(totals is not None)) or totals is None:
+        add_up = partial(_add_up, split, table, paths, split.chunk_rows(paths))
+        totals = np.concatenate(team.map(add_up, tasks_of(split), workers, "Adding up the weights"))
+        if key and team.rank == 0:
+            cache.save(key, totals)
+    if not totals.any():
+        raise DataError("reweight.sample: every training event has the weight 0, so none can be drawn.")
+    return totals
+
+
+def _add_up(split: Split, table: WeightTable, paths: list[Path], rows: Array, numbers: Array) -> Array:
+    assert split.recipe.weighting is not None
+    totals = np.zeros(len(numbers))
+    for line, number in enumerate(numbers):
+        for chunk in split.chunks(number, paths, int(rows[number])):
+            weights = table.of_events(split.program.evaluator(chunk), split.recipe.weighting)
+            totals[line] += np.abs(weights).sum(dtype=np.float64)
+    return totals

@@ -39,6 +39,8 @@ def cases() -> dict[str, Sides]:
         "kNN, k=16, 512 jets, 64 features": _knn_on_jets(64),
         "kNN, k=8, 180,000 hits on 5,000 sensors": _knn_on_hits(),
         "radius, r=0.1, 512 jets, 2 coordinates": _radius_on_jets(),
+        "radius, 100,000 hits, 50 neighbours each, 2 coordinates": _radius_on_hits(2, 0.0126),
+        "radius, 100,000 hits, 50 neighbours each, 3 coordinates": _radius_on_hits(3, 0.05),
     }
     if torch.cuda.is_available():
         found["CUDA kNN, k=16, 512 jets, 2 coordinates"] = _knn_on_cuda(2)
@@ -145,6 +147,19 @@ def _radius_on_jets(r: float = 0.1) -> Sides:
     sides["SciPy cKDTree"] = lambda: _tree(apart).query_pairs(r, output_type="ndarray")
     pairs = torch.as_tensor(sides["SciPy cKDTree"]()).T
     _check("SciPy", pos, ours, torch.cat([pairs, pairs.flip(0)], dim=1))
+    return sides
+
+
+def _radius_on_hits(width: int, r: float) -> Sides:
+    """SciPy gives each pair once and in no order, which is less work than our sorted edges both ways."""
+    points = (np.random.default_rng(0).integers(0, 2048, (100_000, width)) / 2048).astype(np.float32)
+    pos = torch.from_numpy(points)
+    sides: Sides = {
+        "jaggraph": lambda: radius_graph(pos, r),
+        "SciPy cKDTree": lambda: _tree(points).query_pairs(r, output_type="ndarray"),
+    }
+    pairs = torch.as_tensor(sides["SciPy cKDTree"]()).T
+    _check("SciPy", pos, sides["jaggraph"](), torch.cat([pairs, pairs.flip(0)], dim=1))
     return sides
 
 

@@ -31,11 +31,23 @@ class Grid(NamedTuple):
     bounds: Integers  # [cells + 1] where each cell starts in those two
     shapes: Integers  # [B, 3] the number of cells along each axis
     first_cells: Integers  # [B + 1]
-    cells: Integers  # [N] the cell of each centre
 
 
-def build(search: Search, pos: Floats, source: Floats) -> Grid:
-    """The grid for `search`, whose folded centres and candidates are `pos` and `source`."""
+class Centres(NamedTuple):
+    """Some centres of a search, in the order in which they are visited: event by event."""
+
+    numbers: Integers  # [n]
+    pos: Floats  # [n, D]
+    cells: Integers  # [n]
+    degree: Integers  # [n] their edges, the loop included
+
+    def take(self, rows: Integers | slice) -> "Centres":
+        parts = (each[rows] if isinstance(rows, slice) else each.take(rows, axis=0) for each in self)
+        return Centres._make(parts)
+
+
+def build(search: Search, pos: Floats, source: Floats) -> tuple[Grid, Integers]:
+    """The grid for `search`, whose folded centres and candidates are `pos` and `source`, and each centre's cell."""
     events, source_ptr = len(search.degree), search.source_ptr
     shapes, columns = np.ones((events, 3), np.int64), np.zeros((events, 3), np.int64)
     origins, scales = np.zeros((2, events, 3))
@@ -48,7 +60,7 @@ def build(search: Search, pos: Floats, source: Floats) -> Grid:
     axes = shapes, columns, origins, scales
     cells = _locate(pos, search.ptr, first_cells, *axes)
     source_cells = cells if search.same else _locate(source, source_ptr, first_cells, *axes)
-    return Grid(*_sort_by_cell(source, source_cells, first_cells[-1]), shapes, first_cells, cells)
+    return Grid(*_sort_by_cell(source, source_cells, first_cells[-1]), shapes, first_cells), cells
 
 
 def _axes(points: Floats, limit: float, period: Floats) -> list[tuple[int, int, float, float]]:

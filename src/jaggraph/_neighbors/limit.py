@@ -13,8 +13,8 @@ def too_many(count: int, share: float = 1.0) -> ValueError:
     total = round(count / share)
     room = f"the limit of {MOST_EDGES:,}" if count > MOST_EDGES else "there is memory for"
     return ValueError(
-        f"the graph would have {'about ' if share < 1 else ''}{total:,} edges ({total / 2**26:,.1f} GiB), more than "
-        f"{room}. Use a smaller radius, fewer neighbours per node (k or max_num_neighbors), "
+        f"the graph would have {'about ' if share < 1 else ''}{total:,} edges ({total / 2**26:,.1f} GiB), "
+        f"more than {room}. Use a smaller radius, fewer neighbours per node (k or max_num_neighbors), "
         "an edge cut that keeps fewer, or a smaller batch."
     )
 

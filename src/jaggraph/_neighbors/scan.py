@@ -1,10 +1,11 @@
 """Measures a centre against the candidates in the cells around it, sixteen at a time.
 
-A neighbour is written as a key, as in `small`: its squared distance's leading bits above its number. The
-vector step is LLVM IR. It picks out the lanes within the radius through a table, which is quick on every
-processor, where LLVM's own compression is quick only with AVX-512.
+A neighbour is written as a key for `sorting`.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -14,114 +15,141 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from jaggraph._jit import inline, kernel
-from jaggraph._neighbors.grid import LANES, Grid
+from jaggraph._neighbors import vectors
+from jaggraph._neighbors.grid import LANES, Centres, Grid
 from jaggraph._neighbors.metric import Floats, Integers
-from jaggraph._neighbors.small import BIAS
+from jaggraph._neighbors.sorting import BIAS
+from jaggraph._neighbors.vectors import INT, LONG
 
 # Nine rows of three cells surround a centre, and a row that wraps around is in two parts.
 MOST_RANGES = 18
-# For each byte, the places of its set bits, followed by those of the others.
-SET_BITS = np.array([sorted(range(8), key=lambda bit: ~byte >> bit & 1) for byte in range(256)], np.uint32)
-_INT = ir.IntType(32)
+_INTS, _LONGS = ir.VectorType(INT, LANES), ir.VectorType(LONG, LANES)
 
 
-def _splat(builder: Any, value: Any, lanes: int = LANES) -> Any:
-    empty = ir.VectorType(value.type, lanes)(ir.Undefined)
-    first = builder.insert_element(empty, value, _INT(0))
-    return builder.shuffle_vector(first, empty, ir.VectorType(_INT, lanes)(None))
+def _distances(
+    builder: Any, points: Any, pos: Any, period: Any, centre: Any, columns: int
+) -> Callable[[Any], Any]:
+    """A function of a row of `points`: the squared distances from `pos[centre]` to the candidates from there on.
 
-
-def _vector_at(builder: Any, data: Any, offset: Any, item: Any, lanes: int = LANES) -> Any:
-    return builder.bitcast(builder.gep(data, [offset]), ir.VectorType(item, lanes).as_pointer())
-
-
-def _squared_distances(builder: Any, points: Any, centre: Any, period: Any, row: Any, real: Any) -> Any:
-    """From `centre` `[D]` to the `LANES` candidates from `row` on, as `metric` defines them."""
-    reals = ir.VectorType(real, LANES)
-    width, length = cgutils.unpack_tuple(builder, points.shape)
-    total = cgutils.alloca_once(builder, reals)
-    builder.store(reals(None), total)
-
-    def least(a: Any, b: Any) -> Any:
-        return builder.select(builder.fcmp_ordered("<", a, b), a, b)
-
-    def add_square(gap: Any) -> None:
-        builder.store(builder.fadd(builder.load(total), builder.fmul(gap, gap)), total)
-
-    with cgutils.for_range(builder, width) as column:
-        place = _vector_at(builder, points.data, builder.add(builder.mul(column.index, length), row), real)
-        own, turn = (builder.load(builder.gep(array.data, [column.index])) for array in (centre, period))
-        gap = builder.fsub(builder.load(place, align=4), _splat(builder, own))
-        with builder.if_else(builder.fcmp_ordered("<", turn, real(np.inf)), likely=False) as (
-            periodic,
-            plain,
-        ):
-            with periodic:
-                size = builder.select(builder.fcmp_ordered("<", gap, reals(None)), builder.fneg(gap), gap)
-                add_square(least(builder.fsub(_splat(builder, turn), size), size))
-            with plain:
-                add_square(gap)
-    return least(builder.load(total), reals(np.inf))
-
-
-def _generate_step(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    """Measure the candidates from `row` to before `stop`, `LANES` at most. Gives a bit for each neighbour.
-
-    The leading bits of their distances go to `measured[0, slot:]`, and their numbers to `measured[1, slot:]`.
+    A loop over the columns takes most of the time, so it is written out if `columns` gives their number
+    and says that none is periodic. Otherwise `columns` is 0.
     """
-    points, nodes, centre, period, measured = (
-        context.make_array(kind)(context, builder, value)
-        for kind, value in zip(signature.args[:5], args[:5], strict=True)
+    width, length = cgutils.unpack_tuple(builder, points.shape)
+
+    def own(column: Any) -> Any:
+        return vectors.splat(
+            builder, vectors.item(builder, pos, builder.add(builder.mul(centre, width), column)), LANES
+        )
+
+    def square(column: Any, row: Any, value: Any, turn: Any = None) -> Any:
+        others = vectors.load(builder, points, builder.add(builder.mul(column, length), row), value.type)
+        return vectors.squared_gap(builder, others, value, turn)
+
+    values = [own(LONG(column)) for column in range(max(columns, 1))]
+
+    def written_out(row: Any) -> Any:
+        return reduce(builder.fadd, [square(LONG(column), row, value) for column, value in enumerate(values)])
+
+    def looped(row: Any) -> Any:
+        total = cgutils.alloca_once_value(builder, values[0].type(None))
+        with cgutils.for_range(builder, width) as column:
+            turn = vectors.item(builder, period, column.index)
+            with builder.if_else(builder.fcmp_ordered("<", turn, turn.type(np.inf))) as branches:
+                for branch, wrap in zip(branches, (turn, None), strict=True):
+                    with branch:
+                        term = square(column.index, row, own(column.index), wrap)
+                        builder.store(builder.fadd(builder.load(total), term), total)
+        return vectors.least(builder, builder.load(total), values[0].type(np.inf))
+
+    return written_out if columns else looped
+
+
+@contextmanager
+def _each_step(builder: Any, ranges: Any, parts: Any) -> Iterator[tuple[Any, Any]]:
+    """Loop over the first `parts` of `ranges`, giving a row and a bit for each lane that is within its range."""
+    with cgutils.for_range(builder, parts) as part:
+        place = builder.shl(part.index, LONG(1))
+        start, stop = (vectors.item(builder, ranges, builder.add(place, LONG(end))) for end in range(2))
+        with cgutils.for_range_slice(builder, start, stop, LONG(LANES)) as (row, _):
+            left = builder.sub(stop, row)
+            left = builder.select(builder.icmp_signed("<", left, LONG(LANES)), left, LONG(LANES))
+            yield row, builder.sub(builder.shl(LONG(1), left), LONG(1))
+
+
+def _bits(builder: Any, lanes: Any) -> Any:
+    return builder.zext(builder.bitcast(lanes, ir.IntType(LANES)), LONG)
+
+
+def _generate_search(storing: bool, context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """Count the candidates in `ranges` within `limit` of `pos[centre]`.
+
+    With `storing`, leave out `itself`, and write the leading bits of their distances to `found[0]` and
+    their numbers to `found[1]`.
+    """
+    points, nodes, pos, period, ranges, found = vectors.arrays(context, builder, signature, args, 6)
+    limit, columns, parts, centre, itself = args[6:]
+    count, room = cgutils.alloca_once_value(builder, LONG(0)), builder.extract_value(found.shape, 1)
+    for variant in (0, 2, 3):
+        with builder.if_then(builder.icmp_signed("==", columns, LONG(variant))):
+            distances = _distances(builder, points, pos, period, centre, variant)
+            with _each_step(builder, ranges, parts) as (row, present):
+                squares = distances(row)
+                wanted = builder.fcmp_ordered("<=", squares, vectors.splat(builder, limit, LANES))
+                if storing:
+                    numbers = vectors.load(builder, nodes, row, _INTS)
+                    other = vectors.splat(builder, builder.trunc(itself, INT), LANES)
+                    wanted = builder.and_(wanted, builder.icmp_unsigned("!=", numbers, other))
+                bits = builder.and_(_bits(builder, wanted), present)
+                if storing:
+                    places = builder.load(count), builder.add(builder.load(count), room)
+                    for place, values in zip(places, (_leading(builder, squares), numbers), strict=True):
+                        vectors.store_chosen(context, builder, found, place, bits, values)
+                builder.store(builder.add(builder.load(count), builder.ctpop(bits)), count)
+    return builder.load(count)
+
+
+def _leading(builder: Any, squares: Any) -> Any:
+    """All the bits of float32 distances, or the first 31 of float64 ones."""
+    if squares.type.element == ir.FloatType():
+        return builder.bitcast(squares, _INTS)
+    return builder.trunc(builder.lshr(builder.bitcast(squares, _LONGS), _LONGS(33)), _INTS)
+
+
+def _generate_keys(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    """Write the first `count` candidates of `found` to `keys[start:]`."""
+    found, keys = vectors.arrays(context, builder, signature, args, 2)
+    start, count = args[2:]
+    room = builder.extract_value(found.shape, 1)
+    # One step even for no candidates, which spares a branch that cannot be predicted.
+    with cgutils.for_range_slice(builder, LONG(0), builder.or_(count, LONG(1)), LONG(LANES)) as (slot, _):
+        high, low = (vectors.load(builder, found, place, _INTS) for place in (slot, builder.add(room, slot)))
+        key = builder.or_(builder.shl(builder.zext(high, _LONGS), _LONGS(32)), builder.zext(low, _LONGS))
+        # The distance is raised by one step, so that a loop sorts before a twin of its centre.
+        key = builder.add(key, _LONGS(BIAS + (1 << 32)))
+        vectors.store_first(builder, keys, builder.add(start, slot), builder.sub(count, slot), key)
+
+
+def _search(storing: bool) -> Any:
+    return intrinsic(
+        lambda _, points, nodes, pos, period, ranges, found, limit, columns, parts, centre, itself: (
+            types.int64(points, nodes, pos, period, ranges, found, points.dtype, *[types.int64] * 4),
+            partial(_generate_search, storing),
+        )
     )
-    limit, itself, row, stop, slot = args[5:]
-    ints = ir.VectorType(_INT, LANES)
-    squares = _squared_distances(builder, points, centre, period, row, limit.type)
-    numbers = builder.load(_vector_at(builder, nodes.data, row, _INT), align=4)
-    if limit.type == ir.FloatType():
-        leading = builder.bitcast(squares, ints)
-    else:
-        longs = ir.VectorType(ir.IntType(64), LANES)
-        leading = builder.trunc(builder.lshr(builder.bitcast(squares, longs), longs(33)), ints)
-    second = builder.add(slot, builder.extract_value(measured.shape, 1))
-    builder.store(leading, _vector_at(builder, measured.data, slot, _INT), align=4)
-    builder.store(numbers, _vector_at(builder, measured.data, second, _INT), align=4)
-
-    left = _splat(builder, builder.trunc(builder.sub(stop, row), _INT))
-    wanted = builder.and_(
-        builder.icmp_unsigned("<", ints(list(range(LANES))), left),
-        builder.icmp_unsigned("!=", numbers, _splat(builder, builder.trunc(itself, _INT))),
-    )
-    wanted = builder.and_(wanted, builder.fcmp_ordered("<=", squares, _splat(builder, limit)))
-    return builder.zext(builder.bitcast(wanted, ir.IntType(LANES)), ir.IntType(64))
 
 
-def _generate_append(context: Any, builder: Any, signature: Any, args: Any) -> None:
-    """Write `slot + table[byte]`, eight values, to `hits[count:]`."""
-    table, hits = (context.make_array(signature.args[n])(context, builder, args[n]).data for n in range(2))
-    byte, slot, count = args[2:]
-    places = builder.load(_vector_at(builder, table, builder.mul(byte, byte.type(8)), _INT, 8), align=4)
-    slots = builder.add(places, _splat(builder, builder.trunc(slot, _INT), 8))
-    builder.store(slots, _vector_at(builder, hits, count, _INT, 8), align=4)
-
-
-_step = intrinsic(
-    lambda _, points, nodes, centre, period, measured, limit, itself, row, stop, slot: (
-        types.int64(points, nodes, centre, period, measured, points.dtype, *[types.int64] * 4),
-        _generate_step,
-    )
-)
-_append = intrinsic(
-    lambda _, table, hits, byte, slot, count: (types.void(table, hits, *[types.int64] * 3), _generate_append)
-)
-_count_bits = intrinsic(
-    lambda _, bits: (types.int64(types.int64), lambda context, builder, signature, args: builder.ctpop(*args))
+_count, _find = _search(False), _search(True)
+_write_keys = intrinsic(
+    lambda _, found, keys, start, count: (types.void(found, keys, types.int64, types.int64), _generate_keys)
 )
 
 
 @inline
-def _ranges_around(bounds: Integers, shape: Integers, first: int, cell: int, ranges: Integers) -> int:
+def _ranges_around(
+    bounds: Integers, shapes: Integers, event: int, first: int, cell: int, ranges: Integers
+) -> int:
     """Write the start and stop in the grid of each row of cells around `cell`, and return their number."""
-    nx, ny, nz = shape[0], shape[1], shape[2]
+    nx, ny, nz = shapes[event, 0], shapes[event, 1], shapes[event, 2]
     rest, x = divmod(cell - first, nx)
     z, y = divmod(rest, ny)
     count = 0
@@ -140,67 +168,52 @@ def _ranges_around(bounds: Integers, shape: Integers, first: int, cell: int, ran
 @kernel
 def scan(
     grid: Grid,
-    pos: Floats,
     period: Floats,
     limit: float,
     same: bool,
     loop: bool,
-    degree: Integers,
-    centres: Integers,
+    centres: Centres,
     starts: Integers,
     keys: Integers,
     most: int,
 ) -> int:
-    """Write the keys of each centre `i` of `centres`, in no order, to `keys`. Centres come event by event.
+    """Write the `degree[i]` keys of each centre `i`, in no order, to `keys[starts[i]:]`.
 
-    `starts[n]` is where the `degree[i]` keys of `i = centres[n]` go. With `keys` empty, it fills in `degree`
-    instead, and stops once there are more than `most` in all. Returns how many centres it did.
+    With `keys` empty, it fills in `degree` instead, and stops once there are more than `most` edges in all.
+    Returns how many centres it did.
     """
-    points, nodes, bounds, shapes, first_cells, cells = grid
-    counting, largest = len(keys) == 0, 0
+    points, nodes, bounds, shapes, first_cells = grid
+    numbers, pos, cells, degree = centres
+    largest = 0
     for event in range(len(shapes)):
         largest = max(largest, bounds[first_cells[event + 1]] - bounds[first_cells[event]])
-    # The vector steps check no bounds. Each range adds less than `LANES` of padding, and so does `_append`.
-    room = largest + (MOST_RANGES + 1) * LANES
-    measured, hits = np.empty((2, room), np.uint32), np.empty(room, np.uint32)
-    ranges, own = np.empty((MOST_RANGES, 2), np.int64), np.empty(len(period), pos.dtype)
+    # The vector steps check no bounds, and go less than two steps past the last candidate.
+    found, ranges = np.empty((2, largest + 2 * LANES), np.uint32), np.empty((MOST_RANGES, 2), np.int64)
+    columns = len(period) if 2 <= len(period) <= 3 and limit < np.inf and period.min() == np.inf else 0
     event, cell, parts, total = 0, -1, 0, 0
 
-    for done, centre in enumerate(centres):
+    for centre in range(len(numbers)):
         if cells[centre] != cell:
             cell = cells[centre]
             while first_cells[event + 1] <= cell:
                 event += 1
-            parts = _ranges_around(bounds, shapes[event], first_cells[event], cell, ranges)
-        for column in range(len(period)):
-            own[column] = pos[centre, column]
-        itself, count, slot = centre if same else -1, 0, 0
-        for part in range(parts):
-            stop = ranges[part, 1]
-            for row in range(ranges[part, 0], stop, LANES):
-                bits = _step(points, nodes, own, period, measured, limit, itself, row, stop, slot)
-                if not counting:
-                    _append(SET_BITS, hits, bits & 255, slot, count)
-                    _append(SET_BITS, hits, bits >> 8, slot + 8, count + _count_bits(bits & 255))
-                    slot += LANES
-                count += _count_bits(bits)
-
-        if counting:
-            degree[centre] = count + loop
-            total += count + loop
+            parts = _ranges_around(bounds, shapes, event, first_cells[event], cell, ranges)
+        if len(keys) == 0:
+            count = _count(points, nodes, pos, period, ranges, found, limit, columns, parts, centre, -1)
+            # A centre that is not within the radius of itself is not finite, and has no neighbours.
+            degree[centre] = max(count - same, 0) + loop
+            total += degree[centre]
             if total > most:
-                return done + 1
+                return centre + 1
             continue
-        if count + loop != degree[centre]:
+        itself, start = numbers[centre] if same else -1, starts[centre]
+        count = _find(points, nodes, pos, period, ranges, found, limit, columns, parts, centre, itself)
+        if count + loop != degree[centre] or start < 0 or start + loop + count > len(keys):
             raise RuntimeError("the positions changed while their neighbours were searched for")
-        start = starts[done]
         if loop:
-            keys[start] = BIAS + centre
-        for hit in range(count):
-            # The distance is raised by one step, so that a loop sorts before a twin of its centre.
-            high = np.int64(measured[0, hits[hit]]) + 1
-            keys[np.uint64(start + loop + hit)] = BIAS + (high << 32) + np.int64(measured[1, hits[hit]])
-    return len(centres)
+            keys[start] = BIAS + itself
+        _write_keys(found, keys, start + loop, count)
+    return len(numbers)
 
 
 @kernel

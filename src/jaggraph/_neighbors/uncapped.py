@@ -17,7 +17,7 @@ from jaggraph._neighbors import cuts, grid, limit
 from jaggraph._neighbors.metric import Integers, folded_array
 from jaggraph._neighbors.scan import scan, settle
 from jaggraph._neighbors.search import Search, offsets
-from jaggraph._neighbors.small import NUMBER, sort_keys
+from jaggraph._neighbors.sorting import NUMBER, sort_keys
 
 NOTHING = np.empty(0, np.int64)
 
@@ -26,30 +26,36 @@ def find(search: Search, keep: cuts.Keep | None = None) -> tuple[Tensor, Integer
     """The edges `[2, E]`, or those that `keep` lets stay, and their offsets per event, `[B + 1]`."""
     pos = folded_array(search.pos, search.period)
     source = pos if search.same else folded_array(search.source, search.period)
-    cells = grid.build(search, pos, source)
-    # Going cell by cell keeps the candidates in the processor's cache.
-    centres = cells.nodes[: len(pos)].astype(np.int64) if search.same else np.arange(len(pos))
+    layout, cells = grid.build(search, pos, source)
     degree = (search.degree + search.loop).repeat(np.diff(search.ptr))
+    centres = visits = grid.Centres(np.arange(len(pos)), pos, cells, degree)
+    # Going cell by cell keeps the candidates in the processor's cache.
+    if reordered := search.same and layout.first_cells[-1] > len(search.degree):
+        visits = centres.take(layout.nodes[: len(pos)])
     bound = math.inf if search.limit is None else search.limit
-    run = partial(scan, cells, pos, search.period, bound, search.same, search.loop, degree)
+    run = partial(scan, layout, search.period, bound, search.same, search.loop)
 
     if bound < math.inf:
-        done = run(centres, NOTHING, NOTHING, limit.MOST_EDGES if keep is None else 1 << 62)
-        if done < len(centres):
-            raise limit.too_many(int(degree[centres[:done]].sum()), done / len(centres))
+        done = run(visits, NOTHING, NOTHING, limit.MOST_EDGES if keep is None else 1 << 62)
+        if done < len(pos):
+            raise limit.too_many(int(visits.degree[:done].sum()), done / len(pos))
+        if reordered:
+            degree[visits.numbers] = visits.degree
     starts = offsets(degree)
     if keep is None:
         index = limit.empty_index(int(starts[-1]))
-        run(centres, starts[centres], index[0], 0)
+        run(visits, starts[visits.numbers] if reordered else starts, index[0], 0)
     else:
-        index, starts = _kept_keys(run, starts, keep)
+        index, starts = _kept_keys(run, centres, starts, keep)
     sort_keys(starts, index)
     if pos.dtype == np.float64:
         settle(pos, source, search.period, search.loop, starts, index[0])
     return torch.from_numpy(index), starts[search.ptr]
 
 
-def _kept_keys(run: Callable[..., int], starts: Integers, keep: cuts.Keep) -> tuple[Integers, Integers]:
+def _kept_keys(
+    run: Callable[..., int], centres: grid.Centres, starts: Integers, keep: cuts.Keep
+) -> tuple[Integers, Integers]:
     """An index `[2, E]` with the kept keys in its first row, and their offsets per centre, `[N + 1]`."""
     degree, parts, total = np.zeros(len(starts) - 1, np.int64), [NOTHING], 0
     first = 0
@@ -59,7 +65,7 @@ def _kept_keys(run: Callable[..., int], starts: Integers, keep: cuts.Keep) -> tu
         own = starts[first : stop + 1] - starts[first]
         try:
             keys = np.empty(own[-1], np.int64)
-            run(np.arange(first, stop), own, keys, 0)
+            run(centres.take(slice(first, stop)), own, keys, 0)
             stays = cuts.ask(keep, _edges(keys, own, first))
             parts.append(_compress(keys, stays, own, degree[first:stop]))
         except MemoryError:

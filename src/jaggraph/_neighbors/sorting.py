@@ -1,0 +1,184 @@
+"""Sorts the candidates of eight centres at a time, one centre in each SIMD lane, with no branch.
+
+A candidate's key is its squared distance's 32 bits above its 32-bit number, so the order of keys is
+"nearest first, ties to the lower index" with nothing dropped. Keys are compared as float64, because
+processors without AVX-512 have no vector minimum of int64. They lie in a table `[rows, LANES]`, and sorting
+networks work on blocks of eight rows.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir  # type: ignore[import-untyped]
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from jaggraph._jit import inline, kernel
+from jaggraph._neighbors import vectors
+from jaggraph._neighbors.metric import Integers
+
+LANES = 8
+BLOCK = 8
+# Added to every key so that none is a denormal number, which a processor may be set to treat as zero.
+BIAS = 1 << 52
+# The bits of float64 infinity: above any candidate's key.
+NOBODY = 0x7FF << 52
+NUMBER = 0xFFFFFFFF
+
+KEYS = ir.VectorType(vectors.LONG, LANES)
+
+
+def _merging(slots: list[int]) -> Iterator[tuple[int, int]]:
+    """The comparisons of Batcher's odd-even merge of the two sorted halves of `slots`."""
+    if len(slots) == 2:
+        yield slots[0], slots[1]
+        return
+    yield from _merging(slots[::2])
+    yield from _merging(slots[1::2])
+    yield from zip(slots[1:-1:2], slots[2::2], strict=True)
+
+
+def _sorting(slots: list[int]) -> Iterator[tuple[int, int]]:
+    if len(slots) > 1:
+        yield from _sorting(slots[: len(slots) // 2])
+        yield from _sorting(slots[len(slots) // 2 :])
+        yield from _merging(slots)
+
+
+def block_offsets(builder: Any, first: Any, lane: int = 0) -> list[Any]:
+    """Where in a table `lane` lies, in each row of the block that starts at row `first`."""
+    start = builder.mul(first, first.type(LANES))
+    return [builder.add(start, first.type(step * LANES + lane)) for step in range(BLOCK)]
+
+
+def _network(comparisons: Callable[[list[int]], Iterator[tuple[int, int]]], kept: int) -> Any:
+    """An intrinsic `(keys, rows)` that runs a network on the blocks that start at a tuple of rows.
+
+    Only the least `kept` keys are written back, and LLVM drops the comparisons that they do not need.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        (keys,) = vectors.arrays(context, builder, signature, args, 1)
+        firsts = cgutils.unpack_tuple(builder, args[1])
+        # Without AVX-512, half the lanes at a time: the sixteen rows of a merge then about fit the registers.
+        lanes = LANES if vectors.has(context, "avx512f") else LANES // 2
+        for lane in range(0, LANES, lanes):
+            places = [place for first in firsts for place in block_offsets(builder, first, lane)]
+            values = [
+                vectors.load(builder, keys, place, ir.VectorType(ir.DoubleType(), lanes)) for place in places
+            ]
+            for low, high in comparisons(list(range(len(places)))):
+                a, b = values[low], values[high]
+                values[low] = vectors.least(builder, a, b)
+                values[high] = builder.select(builder.fcmp_ordered(">", b, a), b, a)
+            for value, place in zip(values[:kept], places, strict=False):
+                vectors.store(builder, keys, place, value)
+
+    return intrinsic(lambda _, keys, rows: (types.void(keys, rows), generate))
+
+
+sort_block = _network(_sorting, BLOCK)
+merge_blocks = _network(_merging, 2 * BLOCK)
+merge_front = _network(_merging, BLOCK)
+
+
+def _lane_ranges(builder: Any, ranges: Any, row: Any) -> Iterator[tuple[Any, Any]]:
+    """From each lane's start and length, `ranges` `[2, LANES]`: the start and length of its rows from `row` on."""
+    for lane in range(LANES):
+        start, length = vectors.item(builder, ranges, lane), vectors.item(builder, ranges, LANES + lane)
+        yield builder.add(start, row), builder.sub(length, row)
+
+
+def _generate_read(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    """Fill the block of `keys` at `row` from each lane's range of `flat`, and with `NOBODY` past its end."""
+    keys, flat, ranges = vectors.arrays(context, builder, signature, args, 3)
+    lanes = [
+        vectors.load_first(builder, flat, *each, KEYS(NOBODY))
+        for each in _lane_ranges(builder, ranges, args[3])
+    ]
+    for place, value in zip(block_offsets(builder, args[3]), vectors.transpose(builder, lanes), strict=True):
+        vectors.store(builder, keys, place, value)
+
+
+def _generate_write(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    """Write the numbers in the block of `keys` at `row` to each lane's range of `flat`, up to its end."""
+    keys, flat, ranges = vectors.arrays(context, builder, signature, args, 3)
+    rows = [vectors.load(builder, keys, place, KEYS) for place in block_offsets(builder, args[3])]
+    for each, value in zip(
+        _lane_ranges(builder, ranges, args[3]), vectors.transpose(builder, rows), strict=True
+    ):
+        vectors.store_first(builder, flat, *each, builder.and_(value, KEYS(NUMBER)))
+
+
+def _generate_centres(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    """Write `first + lane` to a block's worth of each lane's range of `flat`, from `row` on."""
+    flat, ranges = vectors.arrays(context, builder, signature, args, 2)
+    for lane, each in enumerate(_lane_ranges(builder, ranges, args[2])):
+        centre = builder.add(args[3], vectors.LONG(lane))
+        vectors.store_first(builder, flat, *each, vectors.splat(builder, centre, BLOCK))
+
+
+_read_block = intrinsic(
+    lambda _, keys, flat, ranges, row: (types.void(keys, flat, ranges, types.int64), _generate_read)
+)
+write_block = intrinsic(
+    lambda _, keys, flat, ranges, row: (types.void(keys, flat, ranges, types.int64), _generate_write)
+)
+_write_centres = intrinsic(
+    lambda _, flat, ranges, row, first: (
+        types.void(flat, ranges, types.int64, types.int64),
+        _generate_centres,
+    )
+)
+
+
+@inline
+def new_table(rows: int) -> Integers:
+    """Room for `rows` rounded up to whole blocks, with each row on one cache line."""
+    size = (rows + BLOCK) * LANES
+    room = np.empty(size + LANES, np.int64)
+    skip = -np.int64(room.ctypes.data) % 64 // 8
+    return room[skip : skip + size].reshape(-1, LANES)
+
+
+@kernel
+def sort_keys(starts: Integers, index: Integers) -> None:
+    """Turn the keys in `index[0]` into neighbours, nearest first, and write their centres to `index[1]`.
+
+    Centre `i` has the edges from `starts[i]` to `starts[i + 1]`.
+    """
+    count, shortest, longest = len(starts) - 1, 0, 0
+    for centre in range(count):
+        length = starts[centre + 1] - starts[centre]
+        shortest, longest = min(shortest, length), max(longest, length)
+    if starts[0] != 0 or shortest < 0 or starts[-1] != index.shape[1]:
+        raise ValueError("the offsets must rise from 0 to the number of edges")
+    keys, ranges = new_table(longest), np.empty((2, LANES), np.int64)
+    neighbors, centres = index[0], index[1]
+
+    for tile in range(0, count, LANES):
+        rows = 0
+        for lane in range(LANES):
+            start, stop = (
+                starts[np.uint64(min(tile + lane, count))],
+                starts[np.uint64(min(tile + lane + 1, count))],
+            )
+            ranges[0, lane], ranges[1, lane], rows = start, stop - start, max(rows, stop - start)
+        for row in range(0, rows, BLOCK):
+            _read_block(keys, neighbors, ranges, row)
+            sort_block(keys, (row,))
+            _write_centres(centres, ranges, row, tile)
+        # Batcher's odd-even merge sort, with sorted blocks for values and their merge for a comparison.
+        span = BLOCK
+        while span < rows:
+            gap = span
+            while gap >= BLOCK:
+                for row in range(0, rows - gap, BLOCK):
+                    if bool(row & gap) == (gap < span) and row ^ (row + gap) < 2 * span:
+                        merge_blocks(keys, (row, row + gap))
+                gap >>= 1
+            span *= 2
+        for row in range(0, rows, BLOCK):
+            write_block(keys, neighbors, ranges, row)

@@ -1,3 +1,9 @@
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -100,3 +106,19 @@ def test_flushing_denormals_does_not_disturb_ties():
         check(cpu.find, np.ones((20, 2), np.float32), [0, 20], k=12)
     finally:
         torch.set_flush_denormal(False)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
+@pytest.mark.parametrize("features", ["", "+avx2"])
+def test_processors_with_fewer_vector_instructions_find_the_same_edges(features):
+    code = """
+import numpy as np
+from jaggraph._neighbors import cpu
+from tests.neighbors.reference import check, random_points
+pos = random_points(np.random.default_rng(0), 700, 2, np.float32, "normal")
+check(cpu.find, pos, [0, 30, 700], radius=0.8)
+"""
+    processor = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
+    subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | processor, cwd=Path(__file__).parents[2], check=True
+    )

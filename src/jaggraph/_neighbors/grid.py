@@ -6,7 +6,7 @@ of some candidates that are not near. The grid only narrows the search and never
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,13 +41,12 @@ class Centres(NamedTuple):
     cells: Integers  # [n]
     degree: Integers  # [n] their edges, the loop included
 
-    def take(self, rows: Integers | slice) -> "Centres":
-        parts = (each[rows] if isinstance(rows, slice) else each.take(rows, axis=0) for each in self)
-        return Centres._make(parts)
+    def take(self, rows: NDArray[Any]) -> "Centres":
+        return Centres._make(each.take(rows, axis=0) for each in self)
 
 
 def build(search: Search, pos: Floats, source: Floats) -> tuple[Grid, Integers]:
-    """The grid for `search`, whose folded centres and candidates are `pos` and `source`, and each centre's cell."""
+    """The grid of the candidates `source`, and the cell of each centre of `pos`. Both are folded."""
     events, source_ptr = len(search.degree), search.source_ptr
     shapes, columns = np.ones((events, 3), np.int64), np.zeros((events, 3), np.int64)
     origins, scales = np.zeros((2, events, 3))
@@ -60,7 +59,8 @@ def build(search: Search, pos: Floats, source: Floats) -> tuple[Grid, Integers]:
     axes = shapes, columns, origins, scales
     cells = _locate(pos, search.ptr, first_cells, *axes)
     source_cells = cells if search.same else _locate(source, source_ptr, first_cells, *axes)
-    return Grid(*_sort_by_cell(source, source_cells, first_cells[-1]), shapes, first_cells), cells
+    nodes, bounds = _sort_by_cell(source_cells, source_ptr, first_cells)
+    return Grid(_columns(source, nodes), nodes, bounds, shapes, first_cells), cells
 
 
 def _axes(points: Floats, limit: float, period: Floats) -> list[tuple[int, int, float, float]]:
@@ -107,27 +107,45 @@ def _locate(
         for axis in range(3):
             count, column = shapes[event, axis], columns[event, axis]
             for node in range(ptr[event], ptr[event + 1] if count > 1 else 0):
-                place = (pos[node, column] - origins[event, axis]) * scales[event, axis]
+                place = (pos[np.uint64(node), column] - origins[event, axis]) * scales[event, axis]
                 place = min(place, FARTHEST) if place > -FARTHEST else -FARTHEST  # NaN too
-                cells[node] += stride * (math.floor(place) % count)
+                # The remainder is exact in float64, and several times quicker than that of integers.
+                place = np.floor(place)
+                cells[np.uint64(node)] += stride * int(place - count * np.floor(place / count))
             stride *= count
     return cells
 
 
 @kernel
-def _sort_by_cell(source: Floats, cells: Integers, count: int) -> tuple[Floats, NDArray[np.uint32], Integers]:
-    """A counting sort, which gives the grid's `points`, `nodes` and `bounds`."""
-    bounds = np.zeros(count + 2, np.int64)
-    for cell in cells:
-        bounds[np.uint64(cell + 2)] += 1
-    for cell in range(count):
-        bounds[cell + 2] += bounds[cell + 1]
-    nodes = np.zeros(len(source) + LANES, np.uint32)
-    for node in range(len(source)):
-        slot = bounds[np.uint64(cells[node] + 1)]
-        nodes[np.uint64(slot)], bounds[np.uint64(cells[node] + 1)] = node, slot + 1
+def _sort_by_cell(
+    cells: Integers, ptr: Integers, first_cells: Integers
+) -> tuple[NDArray[np.uint32], Integers]:
+    """The grid's `nodes` and `bounds`, by a counting sort of each event that has several cells."""
+    nodes, bounds = np.zeros(len(cells) + LANES, np.uint32), np.zeros(first_cells[-1] + 1, np.int64)
+    for event in range(len(ptr) - 1):
+        start, stop, first, end = ptr[event], ptr[event + 1], first_cells[event], first_cells[event + 1]
+        if end - first == 1:
+            bounds[end] = stop
+            for node in range(start, stop):
+                nodes[np.uint64(node)] = node
+            continue
+        for node in range(start, stop):
+            bounds[cells[node] + 1] += 1
+        # Each cell's upper bound starts as its lower one, and rises as the cell is filled.
+        slot = start
+        for cell in range(first, end):
+            bounds[cell + 1], slot = slot, slot + bounds[cell + 1]
+        for node in range(start, stop):
+            nodes[bounds[cells[node] + 1]] = node
+            bounds[cells[node] + 1] += 1
+    return nodes, bounds
+
+
+@kernel
+def _columns(source: Floats, nodes: NDArray[np.uint32]) -> Floats:
+    """The grid's `points`."""
     points = np.zeros((source.shape[1], len(nodes)), source.dtype)
     for column in range(source.shape[1]):
         for slot in range(len(source)):
             points[column, slot] = source[nodes[slot], column]
-    return points, nodes, bounds[:-1]
+    return points

@@ -23,13 +23,15 @@ from jaggraph._neighbors.vectors import INT, LONG
 
 # Nine rows of three cells surround a centre, and a row that wraps around is in two parts.
 MOST_RANGES = 18
+# How many centres ahead the place of their keys is fetched. In cell order those places are scattered.
+AHEAD = 3
 _INTS, _LONGS = ir.VectorType(INT, LANES), ir.VectorType(LONG, LANES)
 
 
 def _distances(
     builder: Any, points: Any, pos: Any, period: Any, centre: Any, columns: int
 ) -> Callable[[Any], Any]:
-    """A function of a row of `points`: the squared distances from `pos[centre]` to the candidates from there on.
+    """A function of a row of `points`: the squared distances from `pos[centre]` to `LANES` candidates.
 
     A loop over the columns takes most of the time, so it is written out if `columns` gives their number
     and says that none is periodic. Otherwise `columns` is 0.
@@ -66,7 +68,7 @@ def _distances(
 
 @contextmanager
 def _each_step(builder: Any, ranges: Any, parts: Any) -> Iterator[tuple[Any, Any]]:
-    """Loop over the first `parts` of `ranges`, giving a row and a bit for each lane that is within its range."""
+    """Loop over the first `parts` of `ranges`, giving a row and a bit for each lane within the range."""
     with cgutils.for_range(builder, parts) as part:
         place = builder.shl(part.index, LONG(1))
         start, stop = (vectors.item(builder, ranges, builder.add(place, LONG(end))) for end in range(2))
@@ -189,7 +191,9 @@ def scan(
         largest = max(largest, bounds[first_cells[event + 1]] - bounds[first_cells[event]])
     # The vector steps check no bounds, and go less than two steps past the last candidate.
     found, ranges = np.empty((2, largest + 2 * LANES), np.uint32), np.empty((MOST_RANGES, 2), np.int64)
-    columns = len(period) if 2 <= len(period) <= 3 and limit < np.inf and period.min() == np.inf else 0
+    columns = len(period) if 2 <= len(period) <= 3 and limit < np.inf else 0
+    for turn in period:
+        columns = 0 if turn < np.inf else columns
     event, cell, parts, total = 0, -1, 0, 0
 
     for centre in range(len(numbers)):
@@ -206,6 +210,9 @@ def scan(
             if total > most:
                 return centre + 1
             continue
+        if parts > 1 and centre + AHEAD < len(numbers):
+            for edge in range(0, degree[centre + AHEAD] + 7, 8):
+                vectors.prefetch(keys, starts[centre + AHEAD] + edge)
         itself, start = numbers[centre] if same else -1, starts[centre]
         count = _find(points, nodes, pos, period, ranges, found, limit, columns, parts, centre, itself)
         if count + loop != degree[centre] or start < 0 or start + loop + count > len(keys):
@@ -236,4 +243,6 @@ def settle(
             squares[slot] = total if total < np.inf else np.inf
             ordered &= slot == 0 or squares[slot - 1] <= squares[slot]
         if not ordered:
-            own[:] = own[np.argsort(squares[: len(own)], kind="mergesort")]
+            before = own.copy()
+            for slot, rank in enumerate(np.argsort(squares[: len(own)], kind="mergesort")):
+                own[slot] = before[rank]

@@ -92,8 +92,11 @@ def _degrees(ptr: Integers, same: bool, most: int) -> Integers:
     return degree
 
 
+@brief
 def offsets(counts: Integers) -> Integers:
     """`[n]` counts as `[n + 1]` offsets."""
-    result = np.zeros(len(counts) + 1, np.int64)
-    counts.cumsum(out=result[1:])
+    result, total = np.zeros(len(counts) + 1, np.int64), 0
+    for number in range(len(counts)):
+        total += counts[number]
+        result[number + 1] = total
     return result

@@ -85,7 +85,7 @@ merge_front = _network(_merging, BLOCK)
 
 
 def _lane_ranges(builder: Any, ranges: Any, row: Any) -> Iterator[tuple[Any, Any]]:
-    """From each lane's start and length, `ranges` `[2, LANES]`: the start and length of its rows from `row` on."""
+    """Each lane's start and length from `row` on. `ranges` `[2, LANES]` has those from row 0 on."""
     for lane in range(LANES):
         start, length = vectors.item(builder, ranges, lane), vectors.item(builder, ranges, LANES + lane)
         yield builder.add(start, row), builder.sub(length, row)

@@ -65,7 +65,8 @@ def _kept_keys(
         own = starts[first : stop + 1] - starts[first]
         try:
             keys = np.empty(own[-1], np.int64)
-            run(centres.take(slice(first, stop)), own, keys, 0)
+            order = centres.cells[first:stop].argsort()
+            run(centres.take(first + order), own[order], keys, 0)
             stays = cuts.ask(keep, _edges(keys, own, first))
             parts.append(_compress(keys, stays, own, degree[first:stop]))
         except MemoryError:
@@ -85,7 +86,8 @@ def _edges(keys: Integers, starts: Integers, first: int) -> Integers:
     for edge in range(len(keys)):
         block[0, edge] = keys[edge] & NUMBER
     for centre in range(len(starts) - 1):
-        block[1, starts[centre] : starts[centre + 1]] = first + centre
+        for edge in range(starts[centre], starts[centre + 1]):
+            block[1, np.uint64(edge)] = first + centre
     return block
 
 

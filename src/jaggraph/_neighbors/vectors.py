@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir  # type: ignore[import-untyped]
-from numba import typeof
+from numba import typeof, types
 from numba.core import cgutils
+from numba.extending import intrinsic
 
 INT, LONG = ir.IntType(32), ir.IntType(64)
 # For each byte, the places of its set bits, followed by those of the others.
@@ -49,7 +50,7 @@ def store(builder: Any, array: Any, offset: Any, value: Any) -> None:
 
 
 def load_first(builder: Any, array: Any, offset: Any, count: Any, rest: Any) -> Any:
-    """The int64 vector `rest`, with its first `count` lanes loaded. The memory of the others is not touched."""
+    """The int64 vector `rest`, with its first `count` lanes loaded. No other memory is touched."""
     place, mask = _address(builder, array, offset, rest.type), _first_lanes(builder, count, rest.type.count)
     return _call(builder, f"llvm.masked.load.v{rest.type.count}i64.p0", rest.type, place, INT(8), mask, rest)
 
@@ -124,10 +125,20 @@ def least(builder: Any, a: Any, b: Any) -> Any:
 
 
 def squared_gap(builder: Any, a: Any, b: Any, turn: Any = None) -> Any:
-    """One column's term of the squared distance as `metric` defines it. `turn` is the period, if it has one."""
+    """One column's term of the squared distance as `metric` defines it. `turn` is its period, if any."""
     gap = builder.fsub(a, b)
     if turn is not None:
         name = f"llvm.fabs.v{gap.type.count}{gap.type.element.intrinsic_name}"
         gap = _call(builder, name, gap.type, gap)
         gap = least(builder, builder.fsub(splat(builder, turn, gap.type.count), gap), gap)
     return builder.fmul(gap, gap)
+
+
+def _generate_prefetch(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    """Ask for the memory at `array[offset]`, which is about to be written. Any address is harmless."""
+    (array,) = arrays(context, builder, signature, args, 1)
+    place = builder.bitcast(builder.gep(array.data, [args[1]]), ir.IntType(8).as_pointer())
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), place, INT(0), INT(2), INT(1))
+
+
+prefetch = intrinsic(lambda _, array, offset: (types.void(array, types.int64), _generate_prefetch))

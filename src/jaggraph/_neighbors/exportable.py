@@ -1,12 +1,18 @@
 """The search in operators that every ONNX runtime has, with no size taken from the example."""
 
 import math
+from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from jaggraph._neighbors.limit import MOST_EDGES
 from jaggraph._neighbors.metric import squared_limit
+
+# Columns that are summed in one step. A step for each would make a wide model slow to export.
+GROUP = 16
 
 
 def standard_graph(
@@ -32,10 +38,7 @@ def standard_graph(
     slots = torch.arange(length, device=pos.device)
     candidates = first[:, None] + torch.minimum(slots, size[:, None] - 1)
 
-    squares = pos.new_zeros(candidates.shape)
-    for column, turn in zip(pos.unbind(1), period or [math.inf] * pos.shape[1], strict=True):
-        gap = _gaps(column, candidates, turn)
-        squares = squares + gap * gap
+    squares = reduce(torch.add, _terms(pos, candidates, period))
     # Padding ties with infinite distances and loses, as it comes last. The centre sorts first.
     squares = squares.where((slots < size[:, None]) & ~squares.isnan(), math.inf)
     squares = squares.where(slots != (nodes - first)[:, None], -1.0)
@@ -49,6 +52,8 @@ def standard_graph(
     if r is not None:
         wanted = wanted & (squares <= pos.new_tensor(squared_limit(r, pos)))
     centres, ranks = wanted.nonzero().unbind(1)
+    # Torch's own bound on this size can overflow int64, which fails the export.
+    torch._check(centres.shape[0] <= MOST_EDGES)
     return torch.stack([first[centres] + nearest[centres, ranks], centres])
 
 
@@ -62,6 +67,18 @@ def _events_of(nodes: Tensor, batch: Tensor | None, ptr: Tensor | None) -> tuple
     event = (batch != batch[(nodes - 1).clamp(min=0)]).long().cumsum(0)
     sizes = torch.zeros_like(nodes).scatter_add(0, event, torch.ones_like(nodes))
     return (sizes.cumsum(0) - sizes)[event], sizes[event]
+
+
+def _terms(pos: Tensor, candidates: Tensor, period: list[float] | None) -> Iterator[Tensor]:
+    """Parts `[N, L]` of the squared distances. Only those summed by groups round otherwise than `metric`."""
+    if period is None and pos.shape[1] > 3:
+        for columns in pos.split(GROUP, dim=1):
+            gaps = columns[candidates] - columns[:, None]
+            yield (gaps * gaps).sum(2)
+        return
+    for column, turn in zip(pos.unbind(1), period or [math.inf] * pos.shape[1], strict=True):
+        gaps = _gaps(column, candidates, turn)
+        yield gaps * gaps
 
 
 def _gaps(column: Tensor, candidates: Tensor, period: float) -> Tensor:

@@ -59,7 +59,7 @@ class GraphNodes:
 
         With `both_ways`, messages also go against the edges, and `edge_attr` gains a column: the direction.
         """
-        size, edge_index = len(self.ptr) - 1, self.edge_index
+        size, edge_index = self.ptr.shape[0] - 1, self.edge_index
         result: tuple[Tensor, Tensor]
         if isinstance(network, EdgeConvNet):
             if both_ways and edge_index is not None:
@@ -78,7 +78,7 @@ class GraphNodes:
 
     def _run_padded(self, network: Network, x: Tensor) -> tuple[Tensor, Tensor]:
         lengths = self.ptr.diff()
-        mask = torch.arange(int(lengths.max())) < lengths[:, None]
+        mask = torch.arange(lengths.max().item()) < lengths[:, None]
         where = tuple(mask.nonzero().T.to(x.device))
         padded = x.new_zeros(*mask.shape, x.shape[1]).index_put(where, x)
         nodes = DenseNodes({"lengths": lengths}, mask.to(x.device))
@@ -109,7 +109,7 @@ class DenseNodes:
 
     def ends(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """The rows of `values`, `[B, L, W]`, at each edge's source and target. Both are `[B, L, k, W]`."""
-        events = torch.arange(len(values), device=values.device)[:, None, None]
+        events = torch.arange(values.shape[0], device=values.device)[:, None, None]
         sources = values[events, self._neighbors().clamp(min=0)]
         return sources, values[:, :, None].expand_as(sources)
 
@@ -133,12 +133,14 @@ class DenseNodes:
         self, network: Network, x: Tensor, edge_attr: Tensor | None, both_ways: bool
     ) -> tuple[Tensor, Tensor]:
         where = self.mask.nonzero(as_tuple=True)
-        ptr = pad(self.tensors["lengths"].cumsum(0), (1, 0))
+        ptr = pad(self.mask.sum(1).cumsum(0), (1, 0))
         edge_index = None
         if "neighbors" in self.tensors:
             numbers = self.mask.flatten().cumsum(0).view_as(self.mask) - 1  # of the real nodes, in the batch
             neighbors = self.tensors["neighbors"][where]
             centres, slots = (neighbors >= 0).nonzero(as_tuple=True)
+            # Torch's own bound on this size can overflow int64, which fails an export to ONNX.
+            torch._check(centres.shape[0] < 1 << 62)
             edge_index = torch.stack([numbers[where[0][centres], neighbors[centres, slots]], centres])
             edge_attr = None if edge_attr is None else edge_attr[where][centres, slots]
         pos = {"pos": self.tensors["pos"][where]} if "pos" in self.tensors else {}
@@ -187,7 +189,7 @@ def _joined(relations: list[Any]) -> dict[str, Tensor]:
     columns, before = [], 0
     for each in relations:
         if "edge_attr" in each:
-            after = joined["edge_index"].shape[1] - before - len(each.edge_attr)
+            after = joined["edge_index"].shape[1] - before - each.edge_attr.shape[0]
             columns.append(pad(as_columns(each.edge_attr, 1), (0, 0, before, after), value=math.nan))
         before += each.edge_index.shape[1]
     return joined | ({"edge_attr": torch.cat(columns, dim=1)} if columns else {})

@@ -115,23 +115,29 @@ class _EdgeLayer(nn.Module):
         self.update = mlp(width, width, 1, dropout)
 
     def forward(self, x: Tensor, edge_index: Tensor, edge_states: Tensor | None = None) -> Tensor:
-        neighbors, centres = edge_index
+        neighbors, centres = edge_index[0], edge_index[1]
         difference = self.difference(x)
         own = self.centre(x) - difference
         messages = difference.index_select(0, neighbors).add_(own.index_select(0, centres))
         messages = (messages if edge_states is None else messages.add_(edge_states)).relu_()
-        total = torch.zeros_like(own).index_add_(0, centres, messages)
-        out: Tensor = self.update(total / _counts(centres, len(x)).clamp(min=1)[:, None])
+        size = x.shape[0]  # `len` would fix it at the example's in an exported model.
+        out: Tensor = self.update(
+            _sums(messages, centres, size) / _counts(centres, size).clamp(min=1)[:, None]
+        )
         return out
+
+
+def _sums(values: Tensor, index: Tensor, size: int) -> Tensor:
+    # `index_add` exports as ScatterND, whose threads in onnxruntime lose terms of a repeated index.
+    return values.new_zeros(size, values.shape[1]).scatter_add_(0, index[:, None].expand_as(values), values)
 
 
 def _counts(index: Tensor, size: int) -> Tensor:
     # `bincount` would wait for the accelerator.
-    return index.new_zeros(size).index_add_(0, index, torch.ones_like(index))
+    return index.new_zeros(size).scatter_add_(0, index, torch.ones_like(index))
 
 
 def _pool(states: Tensor, batch: Tensor, size: int) -> Tensor:
     empty = states.new_zeros(size, states.shape[1])
     largest = empty.scatter_reduce(0, batch[:, None].expand_as(states), states, "amax", include_self=False)
-    total = at_least_float32(empty).index_add(0, batch, at_least_float32(states))
-    return summarize(largest, total, _counts(batch, size))
+    return summarize(largest, _sums(at_least_float32(states), batch, size), _counts(batch, size))

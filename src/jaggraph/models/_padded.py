@@ -28,7 +28,7 @@ class Transformer(nn.Module):
     def forward(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """`mask`, `[B, L]`, is true for real nodes."""
         states = self.embed(x.where(mask[..., None], 0))
-        states = torch.cat([self.token.expand(len(x), -1, -1), states], dim=1)
+        states = torch.cat([self.token.expand(x.shape[0], -1, -1), states], dim=1)
         # The token is always visible, so an event with no nodes still has something to attend to.
         visible = pad(mask, (1, 0), value=True)[:, None, None]
         for layer in self.layers:

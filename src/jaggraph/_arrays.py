@@ -70,7 +70,7 @@ def _one_batch(events: Any, recipe: Recipe) -> Any:
         raise ValueError("an array has no splits, so give cut as one expression.")
     if any(nodes.standardize for nodes in recipe.nodes.values()):
         raise ValueError("standardize is fitted on a training split, so it needs EventDataModule.")
-    catalog = Catalog({"test": {None: [events]}}, recipe, Options())
+    catalog = Catalog({"test": {None: [events]}}, recipe, Options(), array_name="events")
     split = catalog.split("test")
     flats = [split.blank, *(tensors(split.program, chunk, Fitted()) for chunk in split.all_chunks())]
     pool = Pool([(flat, 0, len(flat)) for flat in flats])

@@ -27,6 +27,8 @@ from jaggraph._spec.recipe import Output, Recipe
 class Catalog:
     """The splits of one data module. Making one touches no file.
 
+    `array_name` is what errors call an `ak.Array`, in place of the name of its split.
+
     Attributes:
         statistics: What has been fitted or restored.
     """
@@ -38,9 +40,10 @@ class Catalog:
         options: Options,
         transform: Transform | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        array_name: str | None = None,
     ) -> None:
         self.sources, self.recipe, self.options, self.transform = sources, recipe, options, transform
-        self._storage_options = storage_options
+        self._storage_options, self._array_name = storage_options, array_name
         self.statistics: statistics.Statistics = {}
         self._fitted: Fitted | None = None
         self._forget()
@@ -94,7 +97,10 @@ class Catalog:
         if origin not in self._opened:
             groups = self.sources[origin]
             assert isinstance(groups, dict)
-            self._opened[origin] = Dataset(origin, groups, wanted, self._storage_options)
+            overlap = self.options.separate_groups and origin != "train"
+            self._opened[origin] = Dataset(
+                origin, groups, wanted, self._storage_options, overlap=overlap, array_name=self._array_name
+            )
         reader, recipe = ChunkReader(self._opened[origin], self.transform, wanted), recipe.for_split(name)
         if name == "predict" and "train" in self.sources:
             recipe = _without_absent_targets(recipe, reader)

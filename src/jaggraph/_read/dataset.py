@@ -30,7 +30,9 @@ class NoColumn(DataError):
 
 
 class Dataset:
-    """Row groups that hold rows are numbered through the files; each array here has a value for each.
+    """The files of one split. Their row groups, less the empty ones, are numbered from the first file on.
+
+    Each attribute below is an array with a value for each row group.
 
     Attributes:
         file: The file, as an index into `readers`.
@@ -75,7 +77,7 @@ class Dataset:
         self.group = np.array(file_groups)[self.file]
         self.first = offsets_of(self.rows)
         self.file_start = offsets_of(np.array([reader.rows.sum() for reader in self.readers]))
-        # A file with no rows has no say in the types.
+        # The types of a file with no rows are ignored.
         self._typed = [reader for reader in self.readers if reader.rows.any()] or self.readers[:1]
         self._folders = folder_leaves(reader.partitions for reader in self._typed)
         self._common: dict[Path, Leaf] = {}
@@ -85,7 +87,7 @@ class Dataset:
 
     def reader(self, number: int) -> Reader:
         """The reader of the file that holds row group `number`."""
-        return self.readers[self.file[number]]
+        return self.readers[int(self.file[number])]
 
     def leaves(self) -> list[Leaf]:
         """The first file's leaves, then those that later files add, then the `key=value` folders."""
@@ -166,7 +168,7 @@ class Dataset:
         return did_you_mean(name, names)
 
     def sizes(self, paths: Collection[Path]) -> Array:
-        """The decoded bytes of those columns in each row group, from the footers' value counts."""
+        """The decoded bytes of those columns in each row group, from the files' own counts of values."""
         sizes = []
         for reader in self.readers:
             leaves = {leaf for path in paths if reader.rows.any() and (leaf := self.locate(reader, path))}

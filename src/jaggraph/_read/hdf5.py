@@ -186,8 +186,8 @@ def _to_arrow(values: Array) -> Any:
     elif (inner := h5py.check_vlen_dtype(values.dtype)) is not None:
         items = _to_arrow(np.concatenate([np.empty(0, inner), *flat], dtype=inner))
         array = pa.LargeListArray.from_arrays(offsets_of(np.array([len(each) for each in flat], int)), items)
-    elif values.dtype.names:
-        array = pa.StructArray.from_arrays([_to_arrow(flat[n]) for n in flat.dtype.names], flat.dtype.names)
+    elif names := values.dtype.names:
+        array = pa.StructArray.from_arrays([_to_arrow(flat[name]) for name in names], names)
     elif values.dtype.kind in "biufMm":
         array = pa.array(np.ascontiguousarray(flat, flat.dtype.newbyteorder("=")))
     else:

@@ -62,6 +62,12 @@ def test_integers_that_do_not_number_the_nodes_are_no_edges(inspect, write, grap
     assert "index" not in inspect.config(write(columns | FORMS["lists"][0]([*map(change, pairs)])))["edges"]
 
 
+def test_links_from_each_parent_to_two_children_of_its_own_are_no_edges(inspect, write, lists, sizes):
+    links = [np.arange(2 * size).reshape(-1, 2) for size in sizes]
+    path = write({"a": lists(2 * sizes), "label": sizes % 2} | FORMS["lists"][0](links))
+    assert "index" not in inspect.config(path)["edges"]
+
+
 def test_a_graph_with_as_many_edges_as_nodes_is_found(inspect, write, lists, sizes):
     rings = [np.c_[np.arange(size), np.roll(np.arange(size), 1)] for size in sizes]
     config = inspect.config(write({"a": lists(sizes), "label": sizes % 2} | FORMS["pairs"][0](rings)))

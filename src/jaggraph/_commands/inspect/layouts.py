@@ -77,6 +77,9 @@ def _fit(edges: EdgeList, nodes: Array) -> float:
     # Flags and other small codes stay below a node count too, but do not come close to it.
     if not present.any() or nodes.mean() < 3:
         return 0
+    # A jet's links to its two subjets number them too, but in a graph the edges share nodes.
+    if 2 * edges.sizes.sum() <= nodes.sum():
+        return 0
     reach = np.array([np.maximum.reduceat(end, starts) + 1 for end in edges.ends])
     if (reach > nodes).any() or reach.sum(axis=1).min() < nodes.sum() / 2:
         return 0

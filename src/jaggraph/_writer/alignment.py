@@ -106,7 +106,10 @@ def write_aligned(split: Split, batches: Iterable[Any], lists: Lists, copied: Co
     """Writes the Parquet file `target`. `batches` are Arrow batches of outputs, in the order of `entry`."""
     predictions = _Predictions(batches)
     tables = _tables(split, predictions, lists, copied)
-    no_rows = pa.schema([_ENTRY, *list(predictions.schema)[1:], *copied.schema]).empty_table()
+    outputs = list(predictions.schema)[1:]
+    if split.recipe.explode:
+        outputs = [field.with_type(pa.large_list(field.type)) for field in outputs[1:]]
+    no_rows = pa.schema([_ENTRY, *outputs, *copied.schema]).empty_table()
     pending = [next(tables, no_rows)]
     with pq.ParquetWriter(target, pending[0].schema.with_metadata(FORMAT), compression="zstd") as writer:
         size = 0

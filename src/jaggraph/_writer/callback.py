@@ -17,6 +17,7 @@ from jaggraph._scan.team import Team
 from jaggraph._spec.settings import checked, plain
 from jaggraph._writer.alignment import Copied, write_aligned
 from jaggraph._writer.destination import Destination
+from jaggraph._writer.no_events import rows_of_no_events
 from jaggraph._writer.outputs import Names, listed, to_rows
 
 _MEETING_SECONDS = 0.2
@@ -99,17 +100,18 @@ class PredictionWriter(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._replica is None:
-            return
-        rows = to_rows(outputs, batch, self._split.recipe, self._lists)
+        if self._replica is not None:
+            self._write(
+                to_rows(outputs, batch, self._split.recipe, self._lists), dataloader_idx, self._replica
+            )
+
+    def _write(self, rows: Any, dataloader_idx: int, replica: int) -> None:
         if dataloader_idx not in self._writers:
             if both := set(rows.schema.names).intersection(self._copied.schema.names):
                 raise ValueError(
                     f'PredictionWriter: "{min(both)}" is both an output and a column. Rename the output.'
                 )
-            file = self._files.enter_context(
-                self._destination.open(_draft(dataloader_idx, self._replica), "wb")
-            )
+            file = self._files.enter_context(self._destination.open(_draft(dataloader_idx, replica), "wb"))
             self._writers[dataloader_idx] = pa.ipc.new_stream(file, rows.schema), rows.schema
         writer, schema = self._writers[dataloader_idx]
         if rows.schema != schema:
@@ -127,6 +129,10 @@ class PredictionWriter(Callback):
     def _finish(self, trainer: Trainer) -> None:
         team = team_of(trainer)
         try:
+            if not any(team.gather(bool(self._writers))):
+                rows = rows_of_no_events(trainer, self._split, self._lists)
+                if rows is not None and self._replica is not None:
+                    self._write(rows, 0, self._replica)
             team.each(self._files.close)
             written = team.gather([(loader, self._replica) for loader in self._writers])
             drafts = [_draft(*each) for each in sorted(each for own in written for each in own)]

@@ -189,7 +189,16 @@ class EventModel(LightningModule):
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> dict[str, Tensor]:
         """`prediction`, the class or the values, and for classes `scores`, their probabilities."""
-        return self.task.predictions(self(batch))
+        return self.task.predictions(self(batch) if count_events(batch) else self._no_outputs(batch))
+
+    def _no_outputs(self, batch: Any) -> Tensor:
+        """The outputs for a batch of no events, which a GRU cannot take."""
+        mask = None
+        if self._per_node or self._per_edge:
+            nodes = nodes_of(batch, self._labelled, self._channels_first)
+            mask = nodes.edge_mask if self._per_edge else nodes.mask
+        shape = (0,) if mask is None else mask.shape
+        return at_least_float32(self.output.bias.new_zeros(*shape, self.output.out_features))
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
         optimizer = torch.optim.AdamW(

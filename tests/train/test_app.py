@@ -215,3 +215,34 @@ def test_many_sparse_labels_are_a_vocabulary_with_no_auc(train, toy):
     printed = train(f"data.train={toy}", "model=deepsets", "data.event.y='int(jet_pt * 50)'", *ONE_STEP)
     assert 32000 < checkpoint()["hyper_parameters"]["outputs"] <= 32500
     assert metrics(printed).keys() == {"val_loss", "val_accuracy"}
+
+
+def test_the_command_line_sets_explode_and_a_cut_for_each_split(train, toy):
+    Path("my.yaml").write_text(
+        f"{{_target_: jaggraph.EventDataModule, train: {toy}, event: {{y: label, features: [part_energy]}}}}"
+    )
+    cuts = ["data.cut.train='jet_pt < 600'", "data.cut.predict='subentry() == 1'"]
+    train("data=my.yaml", "data.explode=['part_*']", *cuts, *ONE_STEP)
+    train("stage=predict", f"ckpt_path={LAST}", f"data.predict={toy}")
+    written, jets = ak.from_parquet("run/predictions.parquet"), ak.from_parquet(toy)
+    assert ak.all(ak.is_none(written.prediction, axis=1) == (ak.local_index(jets.part_px) != 1))
+
+
+@pytest.mark.parametrize(("model", "named"), [("edgeconv", True), ("transformer", False)])
+def test_edge_labels_are_counted_and_predicted_for_each_edge(train, toy, model, named):
+    nodes = "{x: [part_energy], pos: [part_deta, part_dphi], limit: 3}"
+    label = "int(source(part_px) > 0) + int(target(part_px) > 0)"
+    Path("my.yaml").write_text(f"""
+        _target_: jaggraph.EventDataModule
+        train: {toy}
+        nodes: {f"{{part: {nodes}}}" if named else nodes}
+        edges: {{k: 2, attr: [distance], extra: {{edge_label: {label}}}}}
+    """)
+    assert "val_auc" in metrics(train("data=my.yaml", f"model={model}", *ONE_STEP))
+    shapes = checkpoint()["hyper_parameters"]
+    assert (shapes["outputs"], shapes["per_edge"]) == (3, "part" if named else True)
+    pq.write_table(pq.read_table(toy).drop_columns("part_px"), "unlabelled.parquet")
+    train("stage=predict", f"ckpt_path={LAST}", "data.predict=unlabelled.parquet")
+    written = ak.from_parquet("run/predictions.parquet")
+    assert ak.to_numpy(written.scores).shape == (300, 6, 3)
+    assert written.edge_target.tolist() == [[0, 0, 1, 1, 2, 2]] * 300

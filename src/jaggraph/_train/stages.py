@@ -15,6 +15,7 @@ from jaggraph import EventDataModule, PredictionWriter
 from jaggraph._spec.secrets import without_secrets
 from jaggraph._train import building, checkpoints, modules
 from jaggraph._train.targets import check_keys, factory
+from jaggraph._writer.outputs import named_relations
 from jaggraph.models import EventModel
 
 _STAGES = ("fit", "validate", "test", "predict")
@@ -108,8 +109,8 @@ def _listed_outputs(model: LightningModule, data: EventDataModule) -> dict[str, 
     if collection := model.hparams["per_edge"]:
         if collection is True:
             return {"per_edge": names}
-        relations = data._catalog.recipe.relations
-        relation = next(each.name for each in relations if each.source == each.target == collection)
+        relations = named_relations(data._catalog.recipe).items()
+        relation = next(name for name, each in relations if each.source == each.target == collection)
         return {"per_edge": dict.fromkeys(names, relation)}
     return {}
 

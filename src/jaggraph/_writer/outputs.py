@@ -30,11 +30,16 @@ class Lists(NamedTuple):
     ends: dict[str, tuple[Relation, int]]
 
 
-def listed(per_node: Names, per_edge: Names, recipe: Recipe) -> Lists:
-    """Checks the writer's arguments against the recipe."""
+def named_relations(recipe: Recipe) -> dict[str, Relation]:
+    """The relations by the names that `per_edge` takes."""
     names = [relation.name for relation in recipe.relations]
     # One unnamed `Edges` gives every collection a relation "to". Those go by their collection.
-    relations = {each.name if names.count(each.name) == 1 else each.target: each for each in recipe.relations}
+    return {each.name if names.count(each.name) == 1 else each.target: each for each in recipe.relations}
+
+
+def listed(per_node: Names, per_edge: Names, recipe: Recipe) -> Lists:
+    """Checks the writer's arguments against the recipe."""
+    relations = named_relations(recipe)
     collections = _owners(per_node, recipe.nodes, "per_node", "nodes", "collection")
     edges = _owners(per_edge, relations, "per_edge", "edges", "relation")
     ends = {

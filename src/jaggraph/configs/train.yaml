@@ -23,7 +23,8 @@ data:
   nodes: null
   event: null
   define: null
-  cut: null
+  explode: null
+  cut: null # or one for each split: {all: ..., train: ..., val: ...}
   edges: null
   pad: null
   missing: null
@@ -43,6 +44,7 @@ data:
 predictions:
   path: null # predictions.parquet in the run folder
   per_node: null # all outputs of a model that has a target per node
+  per_edge: null # the same for a target per edge
   columns: [] # input columns to copy along
   overwrite: false
 

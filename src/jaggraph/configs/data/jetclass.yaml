@@ -9,6 +9,8 @@ nodes:
 edges: null
 pad:
   length: 128
+  multiple: 1
+  side: right
   value: 0
   mode: wrap
   channels_first: true

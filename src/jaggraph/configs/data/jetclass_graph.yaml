@@ -45,7 +45,9 @@ edges:
   loop: false
   undirected: false
   period: null
+  cut: null
   attr: []
+  extra: {}
   on_device: false
   source: null
   target: null

@@ -30,7 +30,9 @@ edges:
     loop: false
     undirected: false
     period: [null, 2*pi]
+    cut: null
     attr: []
+    extra: {}
     on_device: false
     source: null
     target: jet
@@ -41,7 +43,9 @@ edges:
     loop: false
     undirected: false
     period: [null, 2*pi]
+    cut: null
     attr: []
+    extra: {}
     on_device: false
     source: null
     target: muon

@@ -15,6 +15,8 @@ nodes:
   standardize: false
 pad:
   length: null
+  multiple: 1
+  side: right
   value: 0
   mode: constant
   channels_first: false

@@ -11,4 +11,4 @@ model:
 
 # Every key is unset, so that a data config may give one Pad, or one for each collection.
 data:
-  pad: {length: null, value: null, mode: null, channels_first: null, bucket: null}
+  pad: {length: null, multiple: null, side: null, value: null, mode: null, channels_first: null, bucket: null}

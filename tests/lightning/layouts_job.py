@@ -20,12 +20,16 @@ from tests.reference import sized_module
 
 # The ranks, their batch size, and the step at which they are killed.
 LAYOUTS = [(3, 8, 4), (2, 8, 9), (4, 5, None)]
-SETTINGS = {"events": {}, "budget": {"node_budget": 60, "mix": {"a": 1, "b": 2}, "epoch_size": 600}}
+SETTINGS = {
+    "events": {},
+    "budget": {"node_budget": 60, "mix": {"a": 1, "b": 2}, "epoch_size": 600},
+    "drawn": {"reweight": {"by": "id < 85", "sample": True}, "epoch_size": 600},
+}
 
 
 def module(folder, name, batch_size):
     train = {group: folder / f"{group}.parquet" for group in "ab"}
-    settings = SETTINGS[name] or {"batch_size": batch_size}
+    settings = SETTINGS[name] | ({} if name == "budget" else {"batch_size": batch_size})
     return sized_module(train=train, val=train["a"], shuffle_buffer=50, num_workers=1, **settings)
 
 

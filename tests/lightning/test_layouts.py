@@ -41,7 +41,7 @@ def test_an_epoch_that_is_killed_twice_is_finished_by_other_ranks(job, name):
     stages = [reports(f"{name}-{number}", world) for number, (world, *_) in enumerate(LAYOUTS)]
     seen = Counter(n for rank in chain(*stages) for step in rank["trained"] if step[0] == 0 for n in step[2])
     whole = Counter(range(685))
-    if name == "budget":
+    if name != "events":
         loaders = [as_rank(module(folder, name, 8), rank, 3).train_dataloader() for rank in range(3)]
         whole = Counter(chain(*entries(chain(*loaders))))
     lost = list((whole - seen).elements())

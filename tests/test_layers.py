@@ -3,10 +3,8 @@ from pathlib import Path
 
 import jaggraph
 
-LAYERS = (
-    "_errors _jit _workers _spec _order _read _program _prepare _scan _neighbors _batch _loader _lightning "
-)
-LAYERS += "_writer _arrays _datamodule plot models _commands _train"
+LAYERS = "_errors _jit _workers _spec _order _read _program _prepare _scan _neighbors _batch "
+LAYERS += "_cache _loader _lightning _writer _arrays _datamodule plot models _commands _train"
 
 
 def test_imports_run_one_way():

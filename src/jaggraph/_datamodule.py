@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from os import PathLike
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,7 @@ from lightning.pytorch.utilities import AttributeDict
 
 from jaggraph._batch.containers import each_tensor
 from jaggraph._batch.device import move
+from jaggraph._cache.folder import Cache
 from jaggraph._lightning.counters import mend
 from jaggraph._lightning.host import TrainerHost, team_of
 from jaggraph._lightning.internals import NoLoaders, ValidationHook, log_hyperparameters, restored_fit_loop
@@ -57,6 +59,7 @@ class EventDataModule(LightningDataModule):
         epoch_size: Training events per epoch over all ranks. The stream carries on across epochs.
         seed: Decides the training order, with the files, the settings, the epoch and the world size.
         num_workers: Background threads for each stage. `0` does everything in the caller.
+        cache: A local folder for prepared events. The first epoch fills it, and later ones read no source.
         storage_options: Passed to fsspec, and never saved or shown.
         transform: A deterministic function that adds fields to a chunk of awkward events.
         columns: The columns that `transform` reads.
@@ -87,6 +90,7 @@ class EventDataModule(LightningDataModule):
         epoch_size: int | None = None,
         seed: int | None = 0,
         num_workers: int | None = None,
+        cache: str | PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         transform: Callable[[Any], Any] | None = None,
         columns: Sequence[str] | None = None,
@@ -101,7 +105,7 @@ class EventDataModule(LightningDataModule):
         order = plain(
             {"separate_groups": separate_groups, "batch_size": batch_size, "node_budget": node_budget}
             | {"shuffle_buffer": shuffle_buffer, "mix": mix, "epoch_size": epoch_size, "seed": seed}
-            | {"num_workers": num_workers}
+            | {"num_workers": num_workers, "cache": cache}
         )
         recipe = make_recipe(**content)
         options: Options = checked(Options, order, "EventDataModule")
@@ -129,6 +133,7 @@ class EventDataModule(LightningDataModule):
         change = Transform(transform, names) if transform and names else None
         self._catalog = Catalog(sources, recipe, options, change, plain(storage_options))
         self._host, self._augment = TrainerHost(self), augment
+        self._cache = Cache(options.cache) if options.cache else None
         self._loaders: dict[tuple[str, str | None], Loader] = {}
         self._trained_on: Mapping[str, Any] = {}  # the order's terms in the checkpoint that was loaded
         # Not `save_hyperparameters`, which would take in functions and credentials.
@@ -250,7 +255,7 @@ class EventDataModule(LightningDataModule):
         )
         return {
             group: self._loaders.setdefault(
-                (split, group), Loader(self._catalog, split, group, self._host, self._augment)
+                (split, group), Loader(self._catalog, split, group, self._host, self._augment, self._cache)
             )
             for group in names or [None]  # type: ignore[list-item]
         }

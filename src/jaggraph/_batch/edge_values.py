@@ -27,20 +27,20 @@ class EdgeValues:
     """
 
     def __init__(self, program: Program, relation: Relation, flat: Flat) -> None:
-        self._program, self._relation, self._flat = program, relation, flat
+        self._program, self._relation, self.flat = program, relation, flat
 
     @cached_property
     def _inputs(self) -> dict[Step, tuple[Array, Array | None]]:
         inputs = {}
         for number, step in enumerate(self._program.edge_inputs[self._relation.key]):
-            arrays = self._flat.links[*self._relation.key, step.value].arrays
+            arrays = self.flat.links[*self._relation.key, step.value].arrays
             inputs[step] = unpacked(arrays[f"values {number}"], arrays[f"flags {number}"])
         return inputs
 
     def check_nodes(self, ends: list[Array]) -> None:
         """Raises unless the batch, whose ends have those offsets, still has the nodes of the inputs."""
         for name, offsets in zip(self._relation.key[::2], ends, strict=True):
-            if not np.array_equal(offsets, self._flat.nodes[name].offsets):
+            if not np.array_equal(offsets, self.flat.nodes[name].offsets):
                 raise ValueError(
                     f"{self._relation.argument}: augment added or dropped nodes, so source and target no "
                     "longer know their values. Drop nodes with Nodes.cut or limit."
@@ -98,7 +98,7 @@ class EdgeValues:
                     at = places[step.value]
                     values, null = values.take(at, axis=0), None if null is None else null.take(at, axis=0)
                 known[step] = _column(values, null).under(level)
-        chunk = Chunk(self._flat.event["entry"], {}, "the split", 0, None)
+        chunk = Chunk(self.flat.event["entry"], {}, "the split", 0, None)
         return Evaluator(chunk, self._program.steps, self._program.shapes, known)
 
 

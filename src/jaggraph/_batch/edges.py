@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from jaggraph._batch.edge_values import EdgeValues
+from jaggraph._batch.found_edges import search, unpacked
 from jaggraph._batch.graphs import edge_offsets, set_edges
-from jaggraph._errors import DataError
-from jaggraph._neighbors import Connections, connect, edge_attributes, symmetrize
+from jaggraph._neighbors import Connections, edge_attributes, symmetrize
 from jaggraph._neighbors.transfer import upload
 from jaggraph._prepare.flat import Flat
 from jaggraph._read.column import Array, offsets_of
@@ -78,39 +78,24 @@ def add_edges(
 
     A relation that has expressions needs `values`.
     """
-    settings, key = relation.settings, relation.key if recipe.named else None
+    key = relation.key if recipe.named else None
     if relation.index and not relation.geometry:
         return
     ends = [layout[relation.source].offsets, layout[relation.target].offsets]
-    pos = _positions(batch, recipe, relation.target, layout)
-    source = (
-        None if relation.source == relation.target else _positions(batch, recipe, relation.source, layout)
-    )
+    known = values and unpacked(values.flat, relation)
     values = values if relation.cut or relation.outputs else None
-    if values and not relation.index:
+    if relation.index:
+        known = _store(batch, recipe, key)["edge_index"], edge_offsets(batch, key)
+    elif values:
         values.check_nodes(ends)
-    try:
-        if relation.index:
-            store, offsets = _store(batch, recipe, key), edge_offsets(batch, key)
-            geometry = edge_attributes(store["edge_index"], pos, source, relation.geometry, periods(settings))
-            found = Connections(store["edge_index"], offsets, geometry)
-        else:
-            found = connect(
-                pos,
-                ends[1],
-                k=settings.k,
-                radius=settings.radius,
-                loop=settings.loop,
-                undirected=settings.undirected,
-                period=periods(settings),
-                attr=relation.geometry,
-                source=None if source is None else (source, ends[0]),
-                keep=values.passing if values and relation.cut else None,
-            )
-    except DataError:
-        raise
-    except ValueError as error:
-        raise ValueError(f"{relation.argument}: {error}") from None
+    positions = {name: _positions(batch, recipe, name, layout) for name in {relation.source, relation.target}}
+    pos = [positions[relation.source], positions[relation.target]]
+    if known:
+        found = Connections(*known, _geometry(relation, known[0], pos))
+    else:
+        found = search(
+            relation, pos, ends, values.passing if values and relation.cut else None, relation.geometry
+        )
     tensors = {}
     if values and not relation.index:
         tensors = values.tensors(found.index.numpy(), found.ptr)
@@ -125,6 +110,16 @@ def add_edges(
         _set_neighbors(batch, recipe, relation, layout, found.index, tensors)
     else:
         set_edges(batch, key, {"edge_index": found.index, **tensors}, found.ptr, ends)
+
+
+def _geometry(relation: Relation, index: Tensor, pos: list[Tensor]) -> Tensor | None:
+    if not relation.geometry:
+        return None
+    source = None if relation.source == relation.target else pos[0]
+    try:
+        return edge_attributes(index, pos[1], source, relation.geometry, periods(relation.settings))
+    except ValueError as error:
+        raise ValueError(f"{relation.argument}: {error}") from None
 
 
 def _positions(batch: Any, recipe: Recipe, name: str, layout: dict[str, Layout]) -> Tensor:

@@ -12,6 +12,7 @@ from weakref import WeakSet
 import torch
 
 from jaggraph._batch.assembly import assemble
+from jaggraph._cache.folder import Cache
 from jaggraph._loader.epoch import Augment, Progress, run_epoch
 from jaggraph._loader.preparing import Preparer
 from jaggraph._loader.reading import even_out
@@ -63,11 +64,17 @@ class Loader:
     batch_sampler = None  # Lightning looks for it on whatever has a sampler
 
     def __init__(
-        self, catalog: Catalog, split: str, group: str | None, host: Host, augment: Augment | None
+        self,
+        catalog: Catalog,
+        split: str,
+        group: str | None,
+        host: Host,
+        augment: Augment | None,
+        cache: Cache | None = None,
     ) -> None:
         catalog.origin(split)
         self._catalog, self._split, self._group, self._host = catalog, split, group, host
-        self._augment = augment if split == "train" else None
+        self._augment, self._cache = augment if split == "train" else None, cache
         self._now = self._next = (0, 0)  # the batch after the last one given, and where `iter` starts
         self._history = History()
         self._forget()
@@ -221,7 +228,7 @@ class Loader:
             or self._preparer.schedule is not schedule
             or self._preparer.fitted is not fitted
         ):
-            self._preparer, self._idle = Preparer(schedule, fitted), None
+            self._preparer, self._idle = Preparer(schedule, fitted, self._cache, bool(self._augment)), None
         progress, self._idle = self._idle or Progress(self._preparer), None
         gpu = device or (
             torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None

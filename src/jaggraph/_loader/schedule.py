@@ -12,9 +12,11 @@ from jaggraph._order.index import Index
 from jaggraph._order.lanes import Lane, cut_lanes, whole_lane
 from jaggraph._order.mixing import Mixer
 from jaggraph._order.plans import Pace, PassPlan, Plan, StreamPlan
+from jaggraph._prepare.thinning import random_collections
 from jaggraph._read.column import Array
 from jaggraph._scan.counting import weighing
-from jaggraph._scan.split import Split, digest
+from jaggraph._scan.split import Split
+from jaggraph._spec.fingerprint import digest
 from jaggraph._spec.options import DEFAULT_BATCH, Options
 
 # Version 2 gives more files a lane of their own, rotates the ranks, keeps buckets within a pass, and under
@@ -176,9 +178,7 @@ def _stream(
 def _retained(split: Split, index: Index, members: list[Array], buffer: int) -> Array:
     """Which row groups stay in memory: those of the smallest groups, as long as they fit the buffer."""
     retained = np.zeros(len(index.events), bool)
-    varies = split.name == "train" and any(
-        n.keep == "random" and n.limit for n in split.recipe.nodes.values()
-    )
+    varies = split.name == "train" and random_collections(split.recipe)
     if split.name in ("train", "val") and not varies:
         for row_groups in sorted(members, key=lambda each: int(index.events[each].sum())):
             buffer -= int(index.events[row_groups].sum())

@@ -1,5 +1,6 @@
 """Prepared events: plain arrays with offsets, which a batch only has to wrap or pad."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jaggraph._read.column import Array
@@ -32,3 +33,17 @@ class Flat:
 
     def __len__(self) -> int:
         return len(self.event["entry"])
+
+    def arrays(self) -> Iterator[Array]:
+        """Every array, offsets included, in a fixed order."""
+        yield from self.event.values()
+        for ragged in (*self.nodes.values(), *self.links.values()):
+            yield from (ragged.offsets, *ragged.arrays.values())
+
+    def starting_at(self, event: int) -> "Flat":
+        """A view without the first events, for a `Pool`. Its offsets need not start at 0."""
+        return Flat(
+            {name: array[event:] for name, array in self.event.items()},
+            {name: Ragged(own.offsets[event:], own.arrays) for name, own in self.nodes.items()},
+            {key: Ragged(own.offsets[event:], own.arrays) for key, own in self.links.items()},
+        )

@@ -55,14 +55,19 @@ class Kept:
 
 
 def kept_nodes(
-    program: Program, evaluator: Evaluator, name: str, salt: int = 0, cut_only: bool = False
+    program: Program, evaluator: Evaluator, name: str, salt: int | None = 0, cut_only: bool = False
 ) -> Kept:
-    """Cut, sort, then limit. `salt` and each event's `entry` decide what `keep="random"` keeps."""
+    """Cut, sort, then limit.
+
+    `salt` and each event's `entry` decide what `keep="random"` keeps. With no salt, it keeps all.
+    """
     nodes, lists = program.recipe.nodes[name], program.node_lists[name]
 
     def select(part: Evaluator) -> Kept:
         kept = _after_cut(part, nodes.cut, _stored(part, lists))
-        return kept if cut_only else _limited(part, nodes, _sorted(part, nodes.sort_by, kept), salt)
+        if cut_only:
+            return kept
+        return limited(_sorted(part, nodes.sort_by, kept), nodes, part.chunk.entry, part.chunk.subentry, salt)
 
     with evaluator.blaming(nodes.cut or next(nodes.formulas())):
         if evaluator.owners(lists) is None:
@@ -145,16 +150,16 @@ def _sort_keys(column: Column) -> Array:
     return keys if null is None else np.where(null, _LAST, keys)
 
 
-def _limited(evaluator: Evaluator, nodes: NodeRecipe, kept: Kept, salt: int) -> Kept:
-    level, chunk = kept.level, evaluator.chunk
-    if nodes.limit is None or level.counts.max(initial=0) <= nodes.limit:
+def limited(kept: Kept, nodes: NodeRecipe, entry: Array, subentry: Array | None, salt: int | None) -> Kept:
+    level, postponed = kept.level, salt is None and nodes.keep == "random"
+    if nodes.limit is None or postponed or level.counts.max(initial=0) <= nodes.limit:
         return kept
     counts = np.minimum(level.counts, nodes.limit)
     offsets = offsets_of(counts)
     chosen = ranges(level.offsets[1:] - counts if nodes.keep == "last" else level.offsets[:-1], offsets)
     if nodes.keep == "random":
-        seeds = scrambled(scrambled(chunk.entry) ^ salt)
-        seeds = seeds if chunk.subentry is None else scrambled(seeds + chunk.subentry)
+        seeds = scrambled(scrambled(entry) ^ (salt or 0))
+        seeds = seeds if subentry is None else scrambled(seeds + subentry)
         chosen = np.sort(_argsort(scrambled(ranges(seeds, level.offsets)), level)[chosen])
     return kept.then(chosen, offsets)
 

@@ -55,8 +55,8 @@ def cut(program: Program, chunk: Chunk, chosen: Array | None = None) -> Chunk:
     return chunk if keep.all() else only(chunk, keep)
 
 
-def tensors(program: Program, chunk: Chunk, fitted: Fitted, salt: int = 0) -> Flat:
-    """The events' arrays. `salt` decides which nodes `keep="random"` keeps."""
+def tensors(program: Program, chunk: Chunk, fitted: Fitted, salt: int | None = 0) -> Flat:
+    """The events' arrays. `salt` decides which nodes `keep="random"` keeps; with `None`, all."""
     recipe = program.recipe
     evaluator, kept = _with_nodes_chosen(program, chunk, salt)
     nodes = {}
@@ -100,7 +100,7 @@ def measure(program: Program, chunk: Chunk) -> None:
     carried_to_edges(program, evaluator, kept)
 
 
-def _with_nodes_chosen(program: Program, chunk: Chunk, salt: int) -> tuple[Evaluator, dict[str, Kept]]:
+def _with_nodes_chosen(program: Program, chunk: Chunk, salt: int | None) -> tuple[Evaluator, dict[str, Kept]]:
     """The nodes that each collection keeps, and an evaluator in which `reindex` can look them up."""
     recipe, evaluator = (
         program.recipe,

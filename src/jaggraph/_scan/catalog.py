@@ -1,10 +1,13 @@
 """Everything that is learnt from the files, each thing when it is first needed."""
 
+import json
 import os
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._order.index import Index
@@ -14,12 +17,13 @@ from jaggraph._program.program import declare
 from jaggraph._read.chunks import ChunkReader, Transform
 from jaggraph._read.column import Array
 from jaggraph._read.dataset import Dataset, NoColumn
-from jaggraph._scan import statistics
+from jaggraph._scan import cache, statistics
 from jaggraph._scan.counting import count_events
-from jaggraph._scan.split import Split, digest
+from jaggraph._scan.split import Split
 from jaggraph._scan.team import Team
 from jaggraph._scan.weights import total_weights
 from jaggraph._spec.expression import Formula, columns_of
+from jaggraph._spec.fingerprint import digest, fingerprint
 from jaggraph._spec.options import SPLITS, Options, Sources
 from jaggraph._spec.recipe import Output, Recipe
 
@@ -108,7 +112,8 @@ class Catalog:
             declare(reader, recipe.defined.values())
         fractions = {key: value for key, value in self.sources.items() if isinstance(value, float)}
         share = Share(name, **fractions) if fractions and origin == "train" else None
-        return Split(name, reader, recipe, share, next(filter(None, map(self.names, self.sources)), []))
+        order = next(filter(None, map(self.names, self.sources)), [])
+        return Split(name, reader, recipe, share, order, check_first_rows=not self.options.cache)
 
     def index(self, name: str, workers: int, team: Team | None = None) -> Index:
         """With a `team`, all its ranks must call this together."""
@@ -130,10 +135,25 @@ class Catalog:
                         f"{key.partition('.')[0]} is fitted on train, which is not set. Pass train, or use "
                         "EventDataModule.load_from_checkpoint."
                     )
-                train, options = self.split("train"), self.options
-                self.statistics[key] = statistics.fit(key, train, options.mix, options.seed, workers)
+                self.statistics[key] = self._fit(key, workers)
             self._fitted = statistics.as_fitted(self.statistics)
         return self._fitted
+
+    def _fit(self, key: str, workers: int) -> dict[str, Any]:
+        """With `cache`, later runs are to read no source, so the result is kept beside the index."""
+        train, options = self.split("train"), self.options
+        files = train.identities(train.program.paths) if options.cache else None
+        groups = train.dataset.names, train.dataset.group, train.numbers
+        name = files and fingerprint(
+            [key, files, groups, train.share, train.recipe, options.mix, options.seed]
+        )
+        stored = cache.load(name) if name else None
+        if stored is not None:
+            return dict(json.loads(stored.tobytes()))
+        found = statistics.fit(key, train, options.mix, options.seed, workers)
+        if name:
+            cache.save(name, np.frombuffer(json.dumps(found).encode(), np.uint8))
+        return found
 
     def drawn_by(self, name: str, workers: int) -> str | None:
         """If the split's events are drawn by weight, a digest of the fitted weights."""

@@ -11,9 +11,10 @@ from jaggraph._order.packing import capacity, next_fit
 from jaggraph._prepare.steps import node_counts
 from jaggraph._read.column import Array
 from jaggraph._scan import cache
-from jaggraph._scan.split import Split, digest
+from jaggraph._scan.split import Split
 from jaggraph._scan.team import Team
 from jaggraph._spec.expression import Formula, Path
+from jaggraph._spec.fingerprint import digest
 
 _TASK_ROWS = 1 << 17
 # The last parcel of a block is half empty on average, so small row groups are joined into longer blocks.
@@ -70,8 +71,7 @@ def _digest(formula: Formula | None) -> str | None:
 
 def cache_key(split: Split, paths: list[Path], budget: int | None) -> str | None:
     """`None` where nothing would show that the index is stale."""
-    files = [reader.identity for reader in split.dataset.readers]
-    if None in files or any(map(split.reader.is_made, paths)):
+    if (files := split.identities(paths)) is None:
         return None
     packing = budget and (budget, split.name == "train", weighing(split))
     groups = split.dataset.group.tolist(), split.dataset.names, split.numbers

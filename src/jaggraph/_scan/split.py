@@ -1,6 +1,5 @@
 """One split: a dataset, the share of its rows that belongs to the split, and the recipe bound to it."""
 
-import hashlib
 from collections.abc import Collection, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -16,42 +15,46 @@ from jaggraph._program.program import Program
 from jaggraph._read.chunks import ChunkReader
 from jaggraph._read.column import Array, Chunk
 from jaggraph._spec.expression import Path
+from jaggraph._spec.fingerprint import digest
 from jaggraph._spec.recipe import Recipe
 
 _MEASURED_ROWS = 32
-
-
-def digest(items: Iterable[Any]) -> str:
-    """A short name for a list of plain values."""
-    return hashlib.blake2b(repr(list(items)).encode(), digest_size=16).hexdigest()
 
 
 class Split:
     """The events of train, val, test or predict. `order` has the group names that `group()` numbers.
 
     Attributes:
+        empty: The chunk of no events.
         blank: The flat of no events, which has every array's type and shape.
     """
 
     def __init__(
-        self, name: str, reader: ChunkReader, recipe: Recipe, share: Share | None, order: Sequence[str]
+        self,
+        name: str,
+        reader: ChunkReader,
+        recipe: Recipe,
+        share: Share | None,
+        order: Sequence[str],
+        check_first_rows: bool = True,
     ) -> None:
         self.name, self.reader, self.dataset, self.share = name, reader, reader.dataset, share
         self.numbers = [order.index(name) if name in order else None for name in self.dataset.names]
         self.recipe, self.program = recipe, Program(recipe, reader)
-        empty = explode(self.program, replace(reader.empty(), group=None if None in self.numbers else 0))
-        self._measure(empty)
-        self.blank = tensors(self.program, empty, Fitted())
+        self.empty = explode(self.program, replace(reader.empty(), group=None if None in self.numbers else 0))
+        self._measure(check_first_rows)
+        self.blank = tensors(self.program, self.empty, Fitted())
 
-    def _measure(self, empty: Chunk) -> None:
+    def _measure(self, check_first_rows: bool) -> None:
         """Reads the first rows, and more while the size of some tensor's inner axis is still unknown."""
         program = self.program
-        measure(program, cut(program, empty))
+        measure(program, cut(program, self.empty))
         with closing(self.all_chunks(_MEASURED_ROWS)) as chunks:
-            for chunk in chunks:
-                measure(program, chunk)
-                if not any(None in sizes for sizes in program.shapes.values()):
+            while check_first_rows or any(None in sizes for sizes in program.shapes.values()):
+                if (chunk := next(chunks, None)) is None:
                     break
+                measure(program, chunk)
+                check_first_rows = False
         for sizes in program.shapes.values():
             sizes[:] = [size or 0 for size in sizes]
 
@@ -59,6 +62,11 @@ class Split:
         """`chunks` of every row group in turn, with all the columns that a batch needs."""
         for number, rows in enumerate(self.chunk_rows(self.program.paths).tolist()):
             yield from self.chunks(number, self.program.paths, min(rows, most_rows or rows))
+
+    def identities(self, paths: Iterable[Path]) -> list[str | None] | None:
+        """What changes whenever those columns do; `None` if nothing would, as for an array or `transform`."""
+        files = [reader.identity for reader in self.dataset.readers]
+        return None if None in files or any(map(self.reader.is_made, paths)) else files
 
     def rows(self) -> Array:
         """The split's rows in each row group, before any cut."""

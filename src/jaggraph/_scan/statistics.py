@@ -12,8 +12,9 @@ from jaggraph._prepare.nodes import kept_nodes
 from jaggraph._prepare.tensors import Values, node_values
 from jaggraph._read.column import Array, Chunk
 from jaggraph._scan.sample import sampled
-from jaggraph._scan.split import Split, digest
+from jaggraph._scan.split import Split
 from jaggraph._spec.expression import Formula
+from jaggraph._spec.fingerprint import digest
 from jaggraph._spec.recipe import Recipe, Weighting
 
 Statistics = dict[str, dict[str, Any]]  # by "reweight" or "standardize.COLLECTION"

@@ -9,9 +9,10 @@ from jaggraph._prepare.fitted import WeightTable
 from jaggraph._read.column import Array
 from jaggraph._scan import cache
 from jaggraph._scan.counting import cache_key, tasks_of
-from jaggraph._scan.split import Split, digest
+from jaggraph._scan.split import Split
 from jaggraph._scan.team import Team
 from jaggraph._spec.expression import Path
+from jaggraph._spec.fingerprint import digest
 
 
 def total_weights(split: Split, table: WeightTable, name: str, team: Team, workers: int) -> Array:

@@ -31,11 +31,14 @@ class Options(Settings):
     epoch_size: PositiveInt | None = None
     seed: int = 0
     num_workers: NonNegativeInt | None = None
+    cache: str | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.batch_size and self.node_budget:
             raise ValueError("give batch_size or node_budget, not both. Set the other to None")
+        if self.cache and "://" in self.cache:
+            raise ValueError("cache must be a local folder, because its files are mapped into memory")
         if self.mix and not any(self.mix.values()):
             raise ValueError("mix needs a share above zero")
         return self

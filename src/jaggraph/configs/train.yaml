@@ -36,6 +36,7 @@ data:
   epoch_size: null
   seed: ${seed}
   num_workers: null
+  cache: null
   storage_options: null
   transform: null
   columns: null

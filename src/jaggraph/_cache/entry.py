@@ -1,0 +1,63 @@
+"""The file that holds one prepared chunk. It has plain arrays and nothing that could run.
+
+    checksum (16 bytes) | length of the header (8) | header | arrays, each from a multiple of 64 bytes
+
+The header is a JSON list with the type and shape of each array. The checksum covers the file's `label` and
+everything after itself, so a file that is damaged, or stands under another's name, is never used.
+"""
+
+import json
+import math
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from jaggraph._read.column import Array
+
+_ALIGNMENT = 64
+_CHECKSUM, _HEADER = 16, 24  # where each ends and starts
+_SMALL = 1 << 16  # A process can map only so many files, so small ones are read.
+
+
+def write(path: Path, label: str, arrays: Sequence[Array]) -> None:
+    """The file appears whole or not at all, so ranks and jobs can write it at the same time."""
+    header = json.dumps([(array.dtype.str, array.shape) for array in arrays]).encode()
+    parts, size = [len(header).to_bytes(8, "little"), header], _HEADER + len(header)
+    for array in arrays:
+        parts += [bytes(-size % _ALIGNMENT), array.reshape(-1).view(np.uint8).data]  # type: ignore[list-item]
+        size += -size % _ALIGNMENT + array.nbytes
+    checksum = xxhash.xxh3_128(label.encode())
+    for part in parts:
+        checksum.update(part)
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            file.writelines([checksum.digest(), *parts])
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: Path, label: str) -> list[Array] | None:
+    """The arrays, as views of the mapped file; `None` if it is gone or damaged."""
+    try:
+        # Unlike Python's own, Arrow's map needs no open file once it is made.
+        with pa.OSFile(str(path)) if path.stat().st_size < _SMALL else pa.memory_map(str(path)) as file:
+            content = memoryview(file.read_buffer()).cast("B")
+    except OSError:
+        return None
+    checksum = xxhash.xxh3_128(label.encode())
+    checksum.update(content[_CHECKSUM:])
+    if checksum.digest() != content[:_CHECKSUM]:
+        return None
+    arrays, start = [], _HEADER + int.from_bytes(content[_CHECKSUM:_HEADER], "little")
+    for dtype, shape in json.loads(bytes(content[_HEADER:start])):
+        start += -start % _ALIGNMENT
+        arrays.append(np.frombuffer(content, dtype, math.prod(shape), start).reshape(shape))
+        start += arrays[-1].nbytes
+    return arrays

@@ -204,7 +204,7 @@ class Dataset:
         By file; by name less its last number (`HToBB_007`); by folder; by named group.
         """
         names = [reader.name for reader in self.readers]
-        stems = [re.sub(r"\d+(?=[^\d/]*$)", "", name) for name in names]
+        stems = [re.sub(r"\d+(?=[^\d/]*$)", "", re.sub(r"\.(h|hdf)5$", "", name)) for name in names]
         levels = [self.file]
         for labels in (stems, [name.rpartition("/")[0] for name in names]):
             each = np.array(labels)[self.file]

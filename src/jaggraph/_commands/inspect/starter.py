@@ -26,6 +26,7 @@ BATCH_EVENTS = 128
 HIGHEST_SIZE = 1024
 _DEFAULTS = {
     **dict.fromkeys(("node_budget", "shuffle_buffer", "mix", "epoch_size", "num_workers", "storage_options")),
+    "cache": None,
     "separate_groups": False,
     "seed": 0,
 }

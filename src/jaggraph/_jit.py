@@ -37,7 +37,7 @@ def brief(function: Function) -> Function:
 def _compiled(function: Function, nogil: bool) -> Function:
     compiled: Any = numba.njit(function, nogil=nogil)
     with suppress(RuntimeError):  # No folder is writable, as in a read-only container.
-        cache: Any = _Cache(function)  # type: ignore[no-untyped-call]
+        cache: Any = _Cache(function)
         version = numba.__version__, cache._impl.locator.get_source_stamp(), _imported(function)
         cache._cache_file = _CacheFiles(Path(cache.cache_path), cache._impl.filename_base, version)
         compiled._cache = cache
@@ -59,11 +59,11 @@ def inline(function: Function) -> Function:
     return cast(Function, numba.njit(function, inline="always"))
 
 
-class _Cache(FunctionCache):
+class _Cache(FunctionCache):  # type: ignore[misc]
     def save_overload(self, sig: Any, data: Any) -> None:
         # On a full disk the kernel still runs, and the next process compiles it again.
         with suppress(OSError):
-            super().save_overload(sig, data)  # type: ignore[no-untyped-call]
+            super().save_overload(sig, data)
 
 
 class _CacheFiles:
@@ -77,7 +77,7 @@ class _CacheFiles:
         self.folder, self.name, self.version = folder, name, repr(version).encode()
 
     def _path(self, key: object) -> Path:
-        variant = repr((key, numba.config.BOUNDSCHECK)).encode()  # type: ignore[attr-defined]
+        variant = repr((key, numba.config.BOUNDSCHECK)).encode()
         return self.folder / f"{self.name}.{hashlib.sha256(variant).hexdigest()[:24]}.nbc"
 
     def _digest(self, code: bytes) -> bytes:
@@ -92,7 +92,7 @@ class _CacheFiles:
         return pickle.loads(content[32:]) if content[:32] == self._digest(content[32:]) else None
 
     def save(self, key: object, data: object) -> None:
-        code, partial = dumps(data), self.folder / f"{uuid.uuid4().hex}.tmp"  # type: ignore[no-untyped-call]
+        code, partial = dumps(data), self.folder / f"{uuid.uuid4().hex}.tmp"
         try:
             partial.write_bytes(self._digest(code) + code)
             partial.replace(self._path(key))

@@ -93,7 +93,7 @@ def _first_lanes(builder: Any, count: Any, lanes: int) -> Any:
 
 def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     kind = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)  # type: ignore[no-untyped-call]
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
 def splat(builder: Any, value: Any, lanes: int) -> Any:

@@ -160,6 +160,7 @@ def test_hugging_face_arrays_read_alike_before_and_after_datasets_is_imported(tm
     features = Features({"pose": Array3D((None, 5, 2), "float32")})
     Dataset.from_dict({"pose": clips}, features).to_parquet(tmp_path / "a.parquet")
     assert nodes(tmp_path, "pose") == clips
+    flat = [value for clip in clips for frame in clip for joint in frame for value in joint]
     # The reader alone, which spares the child process the import of torch.
     script = f"""
 import sys
@@ -170,7 +171,7 @@ reader.declare(("pose",))
 for imported in (False, True):
     assert ("datasets" in sys.modules) == imported
     ((chunk, _),) = reader.read(0, [("pose",)], 10)
-    assert chunk.columns["pose",].values.tolist() == sum({clips}, [])
+    assert chunk.columns["pose",].values.tolist() == {flat}
     import datasets
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -141,14 +141,16 @@ def test_inner_axes_keep_their_size_through_null_and_empty_lists(kind, tmp_path)
     nodes = {"fill(xy - xy[0], 9)": [[0, 0], [9, 9], [2, 3]], "fill(xy, 8)[:, 1]": [2, 8, 5]}
     nodes["fill(xy, 1) * one"] = [[2, 4], [3, 3], [12, 20]]
     event = {"sum(xy)": [[0, 0], [4, 7], [0, 0]], "sum(xy)[1]": [0, 7, 0]}
+    nodes["fill(xy * one, 0)"] = [[2, 4], [0, 0], [12, 20]]
+    event |= {"sum(fill(xy, 10))": [[0, 0], [14, 17], [0, 0]], "all(sum(xy) > 0)": [False, True, False]}
     event["fill(v - mean(xy), 9)"] = [[9, 9], [-1, -1.5], [9, 9]]
     batch = EventDataModule(
         test=tmp_path,
         nodes={"extra": {f"n{i}": text for i, text in enumerate(nodes)}},
         event={f"e{i}": text for i, text in enumerate(event)},
     ).preview("test")
-    assert [batch[f"n{i}"].tolist() for i in range(3)] == list(nodes.values())
-    assert [batch[f"e{i}"].tolist() for i in range(3)] == list(event.values())
+    assert [batch[f"n{i}"].tolist() for i in range(len(nodes))] == list(nodes.values())
+    assert [batch[f"e{i}"].tolist() for i in range(len(event))] == list(event.values())
 
 
 @pytest.mark.parametrize(

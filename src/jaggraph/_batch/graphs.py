@@ -56,6 +56,14 @@ def set_edges(
         increments[name] = torch.from_numpy(shift if name == "edge_index" else zeros)
 
 
+def host_ptr(batch: Any, name: str | None) -> Tensor:
+    """A collection's `ptr` on the CPU. PyG leaves a copy there when it moves a batch, which spares a wait."""
+    slices = getattr(batch, "_slice_dict", {})
+    slices, store = (slices, batch) if name is None else (slices.get(name, {}), batch[name])
+    ptr: Tensor = next((slices[key] for key in ("x", "pos") if key in slices), store.ptr).cpu()
+    return ptr
+
+
 def edge_offsets(batch: Any, key: Key | None) -> Array:
     """The offsets that `set_edges` was given."""
     offsets: Array = (batch._slice_dict if key is None else batch._slice_dict[key])["edge_index"].numpy()

@@ -38,19 +38,17 @@ def _stretched(
     columns: list[Column], above: list[Level], inner: bool, most: int | None
 ) -> tuple[Level, list[Column]]:
     """One level of `broadcast` in which lists differ. Below, a length of -1 is a list that stretches."""
-    lengths = {number: _lengths(column.levels[0]) for number, column in enumerate(columns) if column.levels}
+    lengths = {number: lengths_of(column.levels[0]) for number, column in enumerate(columns) if column.levels}
     longest = np.max(list(lengths.values()), axis=0)
-    if inner and all(np.ptp(each[each >= 0]) == 0 for each in lengths.values() if (each >= 0).any()):
+    even = inner and all(np.ptp(each[each >= 0]) == 0 for each in lengths.values() if (each >= 0).any())
+    if even and any(((each == 1) & (longest > 1)).any() for each in lengths.values()):
         # Inner lists of one size each are the axes of tensors whose type does not say so. As in NumPy, an
         # axis of size 1 stretches.
-        lengths = {
-            number: np.where((each == 1) & (longest > 1), -1, each) for number, each in lengths.items()
-        }
-    first = next(iter(lengths.values()))
+        lengths = {number: np.where(each == 1, -1, each) for number, each in lengths.items()}
+        longest = np.max(list(lengths.values()), axis=0)
     for each in lengths.values():
         if len(wrong := np.flatnonzero((each >= 0) & (each != longest))):
-            pair = [each[wrong[0]], longest[wrong[0]]]
-            refuse_lengths(*(pair if each is first else pair[::-1]), event_of(above, wrong[0]))
+            refuse_lengths(each[wrong[0]], longest[wrong[0]], event_of(above, wrong[0]))
     counts = np.abs(longest)
     level = Level(offsets_of(counts), longest < 0 if (longest < 0).any() else None)
     check_size(level.offsets[-1], most)
@@ -59,15 +57,15 @@ def _stretched(
         if number not in lengths:
             items.append(repeated(column, counts))
         else:
-            items.append(_items(column, lengths[number] < 0, counts, most))
+            items.append(stretched_items(column, lengths[number] < 0, counts, most))
     return level, items
 
 
-def _lengths(level: Level) -> Array:
+def lengths_of(level: Level) -> Array:
     return level.counts if level.stretch is None else np.where(level.stretch, -1, level.counts)
 
 
-def _items(column: Column, stretch: Array, counts: Array, most: int | None = None) -> Column:
+def stretched_items(column: Column, stretch: Array, counts: Array, most: int | None = None) -> Column:
     """The items of the first lists, of which those marked in `stretch` grow to `counts`."""
     if not stretch.any():
         return column.below()
@@ -100,7 +98,7 @@ def sized(column: Column, sizes: Sequence[int | None]) -> Column:
         if size is None:
             continue
         level, above = column.levels[depth], column.levels[:depth]
-        lengths = _lengths(level)
+        lengths = lengths_of(level)
         if len(wrong := np.flatnonzero((lengths != size) & (lengths >= 0))):
             reason = f"a list has {lengths[wrong[0]]} values where others have {size}"
             raise WrongSize(reason, event_of(above, wrong[0]))
@@ -108,7 +106,7 @@ def sized(column: Column, sizes: Sequence[int | None]) -> Column:
             items = (
                 column.below(depth + 1)
                 if size == 1
-                else _items(column.below(depth), level.stretch, np.array(size))
+                else stretched_items(column.below(depth), level.stretch, np.array(size))
             )
             column = items.under(*above, even_level(len(lengths), size))
     return column

@@ -205,7 +205,7 @@ class Evaluator:
 
         match step.op, step.value:
             case "reduce", depth:
-                return at(depth, partial(reducing.reduced, step.term.op))
+                return at(depth, partial(reducing.reduced, step.term.op, last_axis=step.term.value == -1))
             case "item", (depth, number):
                 return at(depth, lambda lists: indexing.picked(lists, Column(np.array(number))))
             case "slice", (depth, part):

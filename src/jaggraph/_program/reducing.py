@@ -7,24 +7,48 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from jaggraph._program.lists import as_awkward, emptied, from_awkward
+from jaggraph._program.broadcasting import lengths_of, stretched_items
+from jaggraph._program.lists import as_awkward, emptied, from_awkward, ranges
 from jaggraph._program.numbers import bits, exactly, is_float, numbers, reals, truth
-from jaggraph._read.column import Array, Column, with_null_lists
+from jaggraph._read.column import Array, Column, Level, offsets_of, with_null_lists
 
 _OF_NOTHING = {"sum": False, "any": False, "all": True}  # the others give null
 _LIMB = 24  # bits, so that no list is long enough for a sum of them to overflow
 
 
-def reduced(op: str, column: Column) -> Column:
+def reduced(op: str, column: Column, last_axis: bool) -> Column:
     """One item for each of the column's first lists. `count` counts items; the others pass over nulls."""
+    # For some reducers it does not matter how often a list that stretches repeats its item.
+    if last_axis or op not in ("min", "max", "mean", "any", "all"):
+        column = emptied(column)
     if op == "count":
-        return Column(emptied(column).levels[0].counts)
-    for depth in range(len(column.levels)):
-        column = emptied(column, depth)
+        return Column(column.levels[0].counts)
+    column, levels = _lined_up(column)
     result = _reduced(op, column)
-    # Inner lists get their length from the items. With no items, they fit any length.
-    levels = [(level.offsets, None if level.counts.all() else level.counts == 0) for level in result.levels]
-    return with_null_lists(result.below(len(levels)), levels, _OF_NOTHING.get(op))
+    empty = [(level.offsets, None if level.counts.all() else level.counts == 0) for level in result.levels]
+    result = with_null_lists(result.below(len(empty)), empty, _OF_NOTHING.get(op))
+    return result if levels is None else result.below(len(levels)).under(*levels)
+
+
+def _lined_up(column: Column) -> tuple[Column, list[Level] | None]:
+    """Stretches each inner list that can be to the longest that it is reduced with.
+
+    Also gives the levels of the result, in which a list stretches if no item gave it a length; `None` if
+    nothing stretched.
+    """
+    if all(level.stretch is None for level in column.levels[1:]):
+        return column, None
+    levels, count = [], len(column)
+    targets = np.arange(count).repeat(column.levels[0].counts)  # the list of the result that each list joins
+    for depth in range(1, len(column.levels)):
+        lengths, longest = lengths_of(column.levels[depth]), np.zeros(count, np.int64)
+        np.maximum.at(longest, targets, lengths)
+        levels.append(Level(offsets_of(np.maximum(longest, 1)), longest == 0))
+        counts = np.where(lengths < 0, levels[-1].counts[targets], lengths)
+        items = stretched_items(column.below(depth), lengths < 0, counts)
+        column = items.under(*column.levels[:depth], Level(offsets_of(counts)))
+        targets, count = ranges(levels[-1].offsets[targets], offsets_of(counts)), levels[-1].offsets[-1]
+    return column, levels
 
 
 def _reduced(op: str, column: Column) -> Column:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from jaggraph._batch.graphs import host_ptr
 from jaggraph.models._graph import DeepSets, EdgeConvNet
 from jaggraph.models._padded import GRU, Transformer
 
@@ -169,10 +170,7 @@ def nodes_of(batch: Any, name: str | None, channels_first: bool | Collection[str
                 tensors[key] = tensors[key].transpose(1, 2)
         return DenseNodes(tensors, store["mask"])
     tensors = {key: store[key] for key in ("x", "pos", "y") if key in store}
-    # PyG leaves these offsets on the CPU when it moves a batch.
-    slices = getattr(batch, "_slice_dict", {})
-    slices = slices if name is None else slices.get(name, {})
-    ptr = next((slices[key] for key in ("x", "pos") if key in slices), store.ptr).cpu()
+    ptr = host_ptr(batch, name)
     stores = [batch] if name is None else [batch[key] for key in batch.edge_types if key[0] == key[2] == name]
     edges = _joined([each for each in stores if "edge_index" in each])
     return GraphNodes(tensors | edges, store.batch, ptr, edges.get("edge_index"))

@@ -1,18 +1,28 @@
 """Makes the data, checks that the sides agree, and prints medians and ratios."""
 
 import argparse
+import gc
+import time
+from importlib import import_module
 from pathlib import Path
 
 import pyarrow as pa
 import torch
 
-from benchmarks import memory, neighbors, overlap, scale, settings, tensors, throughput
-from benchmarks.timing import cores
+from benchmarks import timing
 
-SUITES = {
-    module.__name__.partition(".")[2]: module.run
-    for module in (throughput, neighbors, settings, scale, overlap, tensors, memory)
-}
+SUITES = [
+    "throughput",
+    "peers",
+    "formats",
+    "explode",
+    "edges",
+    "neighbors",
+    "tensors",
+    "overlap",
+    "scale",
+    "memory",
+]
 
 
 def main() -> None:
@@ -20,21 +30,31 @@ def main() -> None:
     parser.add_argument(
         "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all"
     )
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=5, help="how many turns each side gets")
     parser.add_argument(
         "--data", type=Path, default=Path(__file__).with_name("data"), help="takes about 8 GB"
     )
-    parser.add_argument("--plot", type=Path, help="where to save a picture of the throughput")
+    parser.add_argument(
+        "--scale", type=float, default=1.0, help="a share of the data, such as 0.02, to try the suites out"
+    )
+    parser.add_argument("--plot", type=Path, help="where the peers suite saves its chart")
     arguments = parser.parse_args()
-    for name in set(arguments.suites) - SUITES.keys():
-        parser.error(f"there is no suite {name}")
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"there is no suite {min(unknown)}")
+    if arguments.repeats < 1 or arguments.scale <= 0:
+        parser.error("--repeats and --scale must be above zero")
     arguments.data.mkdir(parents=True, exist_ok=True)
+    timing.SCALE = arguments.scale
     torch.set_num_threads(1)
     pa.set_cpu_count(1)
-    with cores(1):
+    with timing.cores(1):
         for name in arguments.suites or SUITES:
-            more = [arguments.plot] if name == "throughput" else []
-            SUITES[name](arguments.data, arguments.repeats, *more)
+            start, more = time.perf_counter(), [arguments.plot] if name == "peers" else []
+            # Imported only when asked for, so that a suite can also run against an older jaggraph.
+            suite = import_module(f"benchmarks.{name}")
+            gc.freeze()  # or the collection before each side would walk through all the imports
+            suite.run(arguments.data, arguments.repeats, *more)
+            print(f"\nThe {name} suite took {time.perf_counter() - start:.0f} s.", flush=True)
 
 
 main()

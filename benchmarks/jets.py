@@ -1,6 +1,8 @@
 """The jets that the benchmarks read, and the work that is done on them."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,8 @@ import pyarrow.parquet as pq
 from jaggraph import EventDataModule
 
 BATCH = 512
+MOST_PARTICLES = 180
+PAD = {"length": 128, "channels_first": True}
 PARTICLES = ["px", "py", "energy", "deta", "dphi"]
 COLUMNS = [*(f"part_{name}" for name in PARTICLES), "jet_pt", "jet_energy", "label"]
 # JetClass's kinematic features: each is clip((value - centre) * scale, -5, 5), beside deta and dphi.
@@ -25,56 +29,48 @@ POS = ["part_deta", "part_dphi"]
 X = [*(f"clip(({value} - {centre}) * {scale}, -5, 5)" for value, (centre, scale) in SCALED.items()), *POS]
 
 
-def files(
-    folder: Path, count: int = 4, rows: int = 100_000, layout: str = "lists", group: int | None = None
-) -> list[Path]:
-    """`count` files of one class each, made if they are not there. A file is one row group unless told."""
-    folder = folder / f"jets_{rows}_{layout}_{group or rows}"
-    folder.mkdir(parents=True, exist_ok=True)
-    paths = [folder / f"class_{label:04}.parquet" for label in range(count)]
-    for label, path in enumerate(paths):
-        if not path.exists():
-            draft = path.with_suffix(".part")
-            # As `ak.to_parquet` writes by default.
-            pq.write_table(
-                _jets(label, rows, layout), draft, group or rows, compression="zstd", use_dictionary=False
-            )
-            draft.rename(path)
-    return paths
+def files(folder: Path, count: int = 4, rows: int = 100_000, group: int | None = None) -> list[Path]:
+    """`count` files of one class each. A file is one row group, unless `group` gives the rows of one."""
+    folder = folder / f"jets_{rows}_{group or rows}"
+    return [
+        stored(folder / f"class_{label:04}.parquet", partial(_jets, label, rows), group or rows)
+        for label in range(count)
+    ]
 
 
-def _jets(label: int, rows: int, layout: str) -> Any:
+def stored(path: Path, make: Callable[[], Mapping[str, Any]], group: int) -> Path:
+    """Writes the columns that `make` gives, as `ak.to_parquet` does by default, unless the file is there."""
+    if not path.exists():
+        columns = {name: pa.array(values) for name, values in make().items()}
+        schema = pa.schema(pa.field(name, array.type, nullable=False) for name, array in columns.items())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(".part")
+        pq.write_table(pa.table(columns, schema), draft, group, compression="zstd", use_dictionary=False)
+        draft.rename(path)
+    return path
+
+
+def lists(sizes: Any, values: Any) -> Any:
+    """An Arrow column of lists of those sizes."""
+    kind = pa.large_list(pa.field("item", pa.from_numpy_dtype(values.dtype), nullable=False))
+    return pa.LargeListArray.from_arrays(np.concatenate([[0], sizes.cumsum()]), values, kind)
+
+
+def _jets(label: int, rows: int) -> dict[str, Any]:
     rng = np.random.default_rng(label)
-    sizes = rng.gamma(9, 55 / 9, rows).round().clip(2, 180).astype(np.int64)
-    offsets = np.concatenate([[0], sizes.cumsum()])
+    sizes = rng.gamma(9, 55 / 9, rows).round().clip(2, MOST_PARTICLES).astype(np.int64)
 
-    def normal(width: float, size: int = int(offsets[-1])) -> Any:
+    def normal(width: float, size: int = int(sizes.sum())) -> Any:
         return rng.standard_normal(size, np.float32) * np.float32(width)
 
-    def field(name: str, kind: Any) -> Any:
-        return pa.field(name, kind, nullable=layout == "nullable")
-
-    def lists(values: Any) -> Any:
-        return pa.LargeListArray.from_arrays(offsets, values, pa.large_list(field("item", values.type)))
-
-    values = [normal(10), normal(10), np.exp(2 + normal(1.3)), normal(0.2), normal(0.2)]
-    if layout == "structs":
-        fields = [field(name, pa.float32()) for name in PARTICLES]
-        columns = {"part": lists(pa.StructArray.from_arrays(values, fields=fields))}
-    else:
-        columns = {
-            f"part_{name}": lists(pa.array(each)) for name, each in zip(PARTICLES, values, strict=True)
-        }
+    particles = [normal(10), normal(10), np.exp(2 + normal(1.3)), normal(0.2), normal(0.2)]
     event = [600 + normal(50, rows), 900 + normal(100, rows), np.full(rows, label)]
-    columns |= dict(zip(COLUMNS[-3:], map(pa.array, event), strict=True))
-    return pa.table(columns, pa.schema(field(name, array.type) for name, array in columns.items()))
+    return dict(zip(COLUMNS, [*(lists(sizes, each) for each in particles), *event], strict=True))
 
 
 def module(paths: list[Path], nodes: Iterable[tuple[str, Any]] = (), **more: Any) -> EventDataModule:
     """The seven features, the positions and the label, shuffled."""
     define = {"pt": "hypot(part_px, part_py)"}
-    if "structs" in paths[0].parent.name:
-        define |= {f"part_{name}": f"part.{name}" for name in PARTICLES}
     settings = {"train": paths, "define": define, "event": {"y": "label"}, "batch_size": BATCH}
     return EventDataModule(**settings | more, nodes={"x": X, "pos": POS, **dict(nodes)})
 
@@ -82,3 +78,9 @@ def module(paths: list[Path], nodes: Iterable[tuple[str, Any]] = (), **more: Any
 def epoch(data: EventDataModule) -> int:
     """Runs through one training epoch, and gives its events."""
     return sum(len(batch["entry"]) for batch in data.train_dataloader())
+
+
+def fill(paths: list[Path], cache: Path | str, **more: Any) -> None:
+    """Fills a cache, and waits until it is on the disk, so that writing it slows no later side."""
+    epoch(module(paths, cache=str(cache), **more))
+    os.sync()

@@ -1,73 +1,73 @@
-"""Peak resident memory of an epoch, each in a process of its own."""
+"""Peak resident memory of an epoch on two cores, each in a process of its own.
 
-import json
-import re
-import subprocess
-import sys
+It uses only public names, so it can measure another copy of jaggraph: put that copy first in `PYTHONPATH`.
+"""
+
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+import jaggraph
 from benchmarks import jets
-from benchmarks.timing import CORES, cores, table
-from jaggraph import EventDataModule
+from benchmarks.processes import peak
+from benchmarks.timing import cores, scaled, table
 
 _FRAMES = 1000  # of 137 x 2 float32, which makes an event of 1.1 MB
 
 
 def run(folder: Path, repeats: int) -> None:
-    def linked(source: Path, count: int) -> dict[str, Any]:
-        links = [source.parent / "copies" / f"{number:04}.parquet" for number in range(count)]
-        links[0].parent.mkdir(exist_ok=True)
-        for link in (link for link in links if not link.exists()):
-            link.hardlink_to(source)
-        return {"paths": list(map(str, links))}
-
-    small, usual, huge = (jets.files(folder, 1, rows)[0] for rows in (20_000, 100_000, 1_000_000))
-    poses = {"train": str(_poses(folder)), "nodes": {"x": "pose"}, "batch_size": 8}
+    small, usual, large = (scaled(rows) for rows in (20_000, 100_000, 400_000))
+    four = jets.files(folder, rows=usual)
     cases = {
-        "32 files of 20,000 events": linked(small, 32),
-        "320 such files": linked(small, 320),
-        "10 row groups of 100,000 events": linked(usual, 10),
-        "10 row groups of 1,000,000 events": linked(huge, 10),
-        "10 row groups of 100,000, shuffle_buffer=10000": linked(usual, 10) | {"shuffle_buffer": 10_000},
-        "One row group of 2.2e9 values (8.8 GB), in events of 1.1 MB": poses,
+        f"32 files of {small:,} events": partial(_jets, _copies(folder, small, 32)),
+        "128 such files": partial(_jets, _copies(folder, small, 128)),
+        f"4 row groups of {usual:,} events": partial(_jets, four),
+        f"4 row groups of {large:,} events": partial(_jets, _copies(folder, large, 4)),
+        f"40 row groups of {usual // 10:,} events": partial(_jets, jets.files(folder, 4, usual, usual // 10)),
+        f"4 row groups of {usual:,}, k=16": partial(_jets, four, edges={"k": 16}),
+        f"4 row groups of {usual:,}, shuffle_buffer=10000": partial(_jets, four, shuffle_buffer=10_000),
+        "One row group, in events of 1.1 MB": partial(_clips, _poses(folder)),
     }
-    rows = []
-    for name, case in cases.items():
-        with cores(min(2, len(CORES))):
-            printed = subprocess.check_output([sys.executable, "-m", "benchmarks.memory", json.dumps(case)])
-        events, before, peak = json.loads(printed)
-        rows.append([name, f"{events:,}", f"{peak:,}", f"{peak - before:,}"])
-    table("Memory", ["Data", "Events", "Peak (MiB)", "Above the imports (MiB)"], rows)
+    with cores(2):
+        # Compiling takes memory too, so a process that is not measured fills Numba's cache.
+        peak(partial(_jets, four[:1], edges={"k": 16}))
+        peak(cases["One row group, in events of 1.1 MB"])
+        table(
+            f"Memory, with the jaggraph in {Path(jaggraph.__file__).parent}",
+            ["Data", "Events", "Peak above the imports (MiB)"],
+            ([name, *(f"{number:,}" for number in peak(case))] for name, case in cases.items()),
+        )
+
+
+def _jets(paths: list[Path], **more: Any) -> int:
+    return jets.epoch(jets.module(paths, **more))
+
+
+def _clips(path: Path) -> int:
+    return jets.epoch(jaggraph.EventDataModule(train=path, nodes={"x": "pose"}, batch_size=8))
+
+
+def _copies(folder: Path, rows: int, count: int) -> list[Path]:
+    """Hard links to one file of jets."""
+    (source,) = jets.files(folder, 1, rows)
+    links = [folder / f"copies_{rows}" / f"{number:04}.parquet" for number in range(count)]
+    links[0].parent.mkdir(exist_ok=True)
+    for link in links:
+        if not link.exists():
+            link.hardlink_to(source)
+    return links
 
 
 def _poses(folder: Path) -> Path:
-    """One column chunk of more than 2^31 values, which compress to almost nothing."""
-    path = folder / "poses_2e9.parquet"
-    if not path.exists():
-        values = pa.array(np.tile(np.arange(274, dtype=np.float32), 100 * _FRAMES))
+    """One row group, which decodes to 1.1 GB but compresses to almost nothing."""
+    clips = scaled(1000)
+
+    def columns() -> dict[str, Any]:
+        values = pa.array(np.tile(np.arange(274, dtype=np.float32), clips * _FRAMES))
         frames = pa.FixedSizeListArray.from_arrays(pa.FixedSizeListArray.from_arrays(values, 2), 137)
-        clips = pa.LargeListArray.from_arrays(np.arange(101) * _FRAMES, frames)
-        draft = path.with_suffix(".part")
-        pq.write_table(pa.table({"pose": pa.chunked_array([clips] * 80)}), draft, compression="zstd")
-        draft.rename(path)
-    assert pq.read_metadata(path).row_group(0).column(0).num_values > 2**31
-    return path
+        return {"pose": pa.LargeListArray.from_arrays(np.arange(clips + 1) * _FRAMES, frames)}
 
-
-def _peak() -> int:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) >> 10
-
-
-if __name__ == "__main__":
-    case, before = json.loads(sys.argv[1]), _peak()
-    data = (
-        jets.module(list(map(Path, case.pop("paths"))), **case)
-        if "paths" in case
-        else EventDataModule(**case)
-    )
-    print(json.dumps([jets.epoch(data), before, _peak()]))
+    return jets.stored(folder / f"poses_{clips}.parquet", columns, clips)

@@ -1,87 +1,65 @@
 """How much of its rate a training loop keeps while the loader works beside it."""
 
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from resource import RUSAGE_THREAD, getrusage
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
 
-from benchmarks import jets
-from benchmarks.timing import CORES, cores, rates, table
+from benchmarks import handovers, jets
+from benchmarks.ring import Ring
+from benchmarks.timing import CORES, cores, rates, scaled, spread, table
 from jaggraph.models import EventModel
 
-_BLOCK = 32  # batches that a process hands over at once
+_MILLISECONDS = 8
 
-
-class _InWorker(IterableDataset[Any]):
-    """The loader in another process. In `blocks`, it sends the tensors of many batches as one."""
-
-    def __init__(self, paths: list[Path], settings: dict[str, Any], blocks: bool) -> None:
-        self.paths, self.settings, self.blocks = paths, settings, blocks
-
-    def __iter__(self) -> Iterator[Any]:
-        batches = iter(jets.module(self.paths, **self.settings).train_dataloader())
-        while self.blocks and (some := [batch.to_dict() for batch in islice(batches, _BLOCK)]):
-            words = [tensor.flatten().view(torch.int32) for each in some for tensor in each.values()]
-            layout = [
-                {name: (t.numpy().dtype.str, tuple(t.shape)) for name, t in each.items()} for each in some
-            ]
-            yield torch.cat(words), layout
-        yield from batches
-
-
-def _unpacked(blocks: Iterable[Any]) -> Iterator[dict[str, torch.Tensor]]:
-    for words, layout in blocks:
-        rest = words.numpy()
-        for each in layout:
-            batch = {}
-            for name, (dtype, shape) in each.items():
-                size = torch.Size(shape).numel() * int(dtype[2:]) // 4
-                batch[name], rest = torch.from_numpy(rest[:size].view(dtype).reshape(shape)), rest[size:]
-            yield batch
+Step = Callable[[Any], None]
 
 
 def run(folder: Path, repeats: int) -> None:
-    paths, rows = jets.files(folder, 8), []
-    with cores(min(2, len(CORES))):
-        for name, settings, milliseconds in (
-            ("graphs", {}, 4),
-            ("graphs", {}, 8),
-            ("k=16", {"edges": {"k": 16}}, 8),
-        ):
-            rows.append([name, *_compare(paths, settings, _launch_bound(milliseconds), repeats)])
-    header = ["Batches", "Step", "Threads", "A process, by batch", "A process, by shared block"]
-    table("Beside a launch-bound step", header, rows)
+    paths = jets.files(folder, rows=scaled(100_000))
+    with cores(2), tempfile.TemporaryDirectory(dir=folder) as cache:
+        jets.fill(paths, cache)
+        loaders = {
+            "Threads, first epoch": lambda: jets.module(paths).train_dataloader(),
+            "Threads, from the cache": lambda: jets.module(paths, cache=cache).train_dataloader(),
+        }
+        with Ring(paths) as ring:
+            for ours, sent in zip(jets.module(paths).train_dataloader(), ring.epoch(), strict=True):
+                torch.testing.assert_close(sent.to_dict(), ours.to_dict(), atol=0, rtol=0)
+            _compare(loaders | {"A process with a ring of shared memory, first epoch": ring.epoch}, repeats)
+        handovers.show(loaders)
     if torch.cuda.is_available():
         with cores(len(CORES)):
             share = training_share(paths, torch.device("cuda"), repeats)
         table("EdgeConv", ["Card", "Share of preloaded"], [[torch.cuda.get_device_name(), f"{share:.2f}"]])
 
 
-def _compare(
-    paths: list[Path], settings: dict[str, Any], step: Callable[[Any], Any], repeats: int
-) -> list[str]:
-    def process(blocks: bool) -> Any:
-        return DataLoader(_InWorker(paths, settings, blocks), batch_size=None, num_workers=1)
+def _compare(loaders: dict[str, Callable[[], Iterable[Any]]], repeats: int) -> None:
+    """Each epoch is held against the step with no loader, just before it and just after."""
+    step = _launch_bound()
+    alone = [_train(partial(range, scaled(100) + 1), step)[1]]
+    found: dict[str, list[tuple[float, float, float]]] = {name: [] for name in loaders}
+    for _ in range(repeats):
+        for name, loader in loaders.items():
+            whole, steady, waits = _train(loader, step)
+            alone.append(_train(partial(range, scaled(100) + 1), step)[1])
+            around = statistics.mean(alone[-2:])
+            found[name].append((around / whole, around / steady, waits))
+    table(
+        f"Rate kept by a launch-bound step of {spread([1000 * each for each in alone], '.1f')} ms, two cores",
+        ["Loader", "Whole epoch", "After the first batch", "The loop's waits per step"],
+        ([name, *map(spread, zip(*each, strict=True))] for name, each in found.items()),
+    )
 
-    data = jets.module(paths, **settings)
-    sources = {
-        "preloaded": lambda: [None] * 600,
-        "threads": data.train_dataloader,
-        "batches": lambda: process(False),
-        "blocks": lambda: _unpacked(process(True)),
-    }
-    found = rates({key: partial(_train, each, step) for key, each in sources.items()}, repeats)
-    preloaded = found.pop("preloaded")
-    return [f"{1000 / preloaded:.1f} ms", *(f"{rate / preloaded:.2f}" for rate in found.values())]
 
-
-def _launch_bound(milliseconds: float) -> Callable[[Any], None]:
+def _launch_bound() -> Step:
     """A step of tiny operations, each of which gives up the GIL and takes it back, as kernel launches do."""
     tiny = torch.ones(8)
 
@@ -94,12 +72,18 @@ def _launch_bound(milliseconds: float) -> Callable[[Any], None]:
         step(100_000, None)
         return time.perf_counter() - start
 
-    return partial(step, round(100 * milliseconds / statistics.median(seconds() for _ in range(15))))
+    return partial(step, round(100 * _MILLISECONDS / statistics.median(seconds() for _ in range(9))))
 
 
-def _train(batches: Callable[[], Iterable[Any]], step: Callable[[Any], Any]) -> int:
-    """The steps of a whole epoch, whose time includes the wait for the first batch."""
-    return len([step(batch) for batch in batches()])
+def _train(batches: Callable[[], Iterable[Any]], step: Step) -> tuple[float, float, float]:
+    """Seconds per step with and without the wait for the first batch, and how often a step had to sleep."""
+    start = time.perf_counter()
+    rest = iter(batches())
+    step(next(rest))
+    first, waits = time.perf_counter(), getrusage(RUSAGE_THREAD).ru_nvcsw
+    steps = len([step(batch) for batch in rest])
+    end, waits = time.perf_counter(), getrusage(RUSAGE_THREAD).ru_nvcsw - waits
+    return (end - start) / (steps + 1), (end - first) / steps, waits / steps
 
 
 def training_share(paths: list[Path], device: torch.device, repeats: int) -> float:

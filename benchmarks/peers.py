@@ -1,88 +1,110 @@
-"""Other ways from the same files to the same tensors."""
+"""jaggraph against other loaders, each at its best setting, on the same Parquet and ROOT files."""
 
-from collections.abc import Iterator
-from importlib import import_module
+import statistics
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow.parquet as pq
+import awkward as ak
 import torch
-import yaml
-from torch_geometric.data import Batch, Data
+import uproot
 
-from benchmarks.jets import BATCH, COLUMNS, POS, SCALED
+from benchmarks import chart, jets, limit, rivals
+from benchmarks.limit import decode as decode
+from benchmarks.timing import fastest, ratio, scaled, table, turns, typical
 
-
-def decode(paths: list[Path], piece: int | None = None) -> int:
-    """pyarrow alone: whole row groups, or pieces that stay in the processor's cache."""
-    rows = 0
-    for path in paths:
-        with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16 if piece else 0) as file:
-            columns = [name for name in file.schema_arrow.names if name in (*COLUMNS, "part")]
-            if piece:
-                rows += sum(map(len, file.iter_batches(piece, columns=columns, use_threads=False)))
-            else:
-                groups = range(file.num_row_groups)
-                rows += sum(len(file.read_row_group(n, columns, use_threads=False)) for n in groups)
-    return rows
+_ROW_EVENTS = 20 * jets.BATCH  # a row loop is slow, so it reads only these
+_FETCHING = {
+    "a file at a time": {"fetch_by_files": True, "fetch_step": 1},
+    "a quarter of each file at a time": {"fetch_step": 0.25},
+}
+_close = partial(torch.testing.assert_close, atol=1e-5, rtol=1e-5)
 
 
-def row_loop(
-    path: Path, events: int, k: int | None = None, shuffle: bool = True, ahead: bool = False
-) -> Iterator[Any]:
-    """A `Data` per row, from NumPy slices. With `ahead`, the features are computed for all rows at once."""
-    with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16) as file:
-        table = next(file.iter_batches(events, columns=COLUMNS, use_threads=False))
-    offsets = table["part_px"].offsets.to_numpy()
-    particles = [table[name].values.to_numpy() for name in COLUMNS[:5]]
-    jet = [table[name].to_numpy() for name in COLUMNS[5:7]]
-    y, bounds = torch.tensor(table["label"].to_numpy()), offsets.tolist()
-    whole = _features(*particles, *(each.repeat(np.diff(offsets)) for each in jet)) if ahead else None
+def run(folder: Path, repeats: int, picture: Path | None = None) -> None:
+    parquet = jets.files(folder, rows=scaled(40_000))
+    k = 16 if find_spec("torch_cluster") else None
+    _check_row_loops(parquet, k)
 
-    def graph(row: int) -> Data:
-        own = slice(*bounds[row : row + 2])
-        if whole:
-            return Data(x=whole[0][own], pos=whole[1][own], y=y[row : row + 1])
-        x, pos = _features(*(each[own] for each in particles), *(each[row] for each in jet))
-        return Data(x=x, pos=pos, y=y[row : row + 1])
+    def ours(paths: list[Path], **more: Any) -> int:
+        # The buffer holds as many events as weaver-core does, and so the loader streams.
+        return jets.epoch(jets.module(paths, shuffle_buffer=scaled(40_000), **more))
 
-    order = np.random.default_rng(0).permutation(events) if shuffle else np.arange(events)
-    for first in range(0, events, BATCH):
-        batch = Batch.from_data_list([graph(row) for row in order[first : first + BATCH].tolist()])
+    def rows(**more: Any) -> int:
+        return sum(map(len, rivals.row_loop(parquet[0], min(_ROW_EVENTS, scaled(40_000)), **more)))
+
+    ahead = fastest({"ahead": partial(rows, ahead=True), "by row": rows}) == "ahead"
+    pairs = {"graphs": (partial(ours, parquet), "a PyG Data per row", partial(rows, ahead=ahead))}
+    if k:
+        pairs["graphs with k=16"] = (
+            partial(ours, parquet, edges={"k": k}),
+            "a PyG Data per row, and torch-cluster",
+            partial(rows, ahead=ahead, k=k),
+        )
+    chosen = [f"The row loop computes features {'for all rows at once' if ahead else 'row by row'}."]
+    for name, paths in (("Parquet", parquet), ("ROOT", [_as_root(path) for path in parquet])):
+        _check_weaver(paths)
+        settings = {key: partial(_weaver, paths, **each) for key, each in _FETCHING.items()}
+        best = fastest(settings)
+        chosen.append(f"weaver-core reads {name} fastest {best}.")
+        work = f"padded, from {name}"
+        pairs[work] = (partial(ours, paths, pad=jets.PAD), f"weaver-core, {work}", settings[best])
+    sides = {"pyarrow iter_batches, and nothing else": limit.best(parquet)[1]}
+    for work, (own, rival, other) in pairs.items():
+        sides |= {f"jaggraph, {work}": own, rival: other}
+    found = turns(sides, repeats)
+    table(
+        "Peers",
+        ["Work", "jaggraph (events/s)", "Against", "Its events/s", "Ratio"],
+        (
+            [
+                work,
+                typical(own := found[f"jaggraph, {work}"]),
+                rival,
+                typical(found[rival]),
+                ratio(own, found[rival]),
+            ]
+            for work, (_, rival, _) in pairs.items()
+        ),
+    )
+    print("\n" + " ".join(chosen))
+    if picture:
+        chart.save({name: statistics.median(each) for name, each in found.items()}, picture)
+
+
+def _weaver(paths: list[Path], **fetching: Any) -> int:
+    return sum(len(labels["y"]) for _, labels, _ in rivals.weaver(paths, **fetching))
+
+
+def _as_root(source: Path) -> Path:
+    """The same jets as a TTree with LZ4, made if it is not there."""
+    path = source.with_suffix(".root")
+    if not path.exists():
+        events, draft = ak.from_parquet(source), path.with_suffix(".part")
+        starts = range(0, len(events), 5000)
+        first, *rest = ({name: events[name][n : n + 5000] for name in jets.COLUMNS} for n in starts)
+        with uproot.recreate(draft, compression=uproot.LZ4(1)) as file:
+            tree = file.mktree("tree", first)
+            for baskets in rest:
+                tree.extend(baskets)
+        draft.rename(path)
+    return path
+
+
+def _check_row_loops(paths: list[Path], k: int | None) -> None:
+    """Both give jaggraph's first batch in file order, with edges of the same lengths."""
+    ours = jets.module(paths, shuffle_buffer=0, edges={"k": 16}).preview()
+    for ahead in (False, True):
+        theirs = next(rivals.row_loop(paths[0], jets.BATCH, k, shuffle=False, ahead=ahead))
+        for name in ("x", "pos", "y", "ptr", "batch"):
+            _close(ours[name], theirs[name])
         if k:
-            search = import_module("torch_cluster").knn_graph
-            batch.edge_index = search(batch.pos, k, batch.batch, batch_size=batch.num_graphs)
-        yield batch
+            _close(*(b.pos[b.edge_index].diff(dim=0)[0].norm(dim=1).sort()[0] for b in (ours, theirs)))
 
 
-def _features(px: Any, py: Any, energy: Any, deta: Any, dphi: Any, jet_pt: Any, jet_energy: Any) -> list[Any]:
-    pt = np.sqrt(px * px + py * py)
-    values = [
-        *map(np.log, (pt, energy, pt / jet_pt, energy / jet_energy)),
-        np.sqrt(deta * deta + dphi * dphi),
-    ]
-    scaled = [np.clip((v - c) * s, -5, 5) for v, (c, s) in zip(values, SCALED.values(), strict=True)]
-    return [torch.from_numpy(np.stack(each, axis=1)) for each in ([*scaled, deta, dphi], [deta, dphi])]
-
-
-def weaver(paths: list[Path], shuffle: bool = True, **fetching: Any) -> Any:
-    """weaver-core's loader of `x`, `pos` and `mask`, padded to 128."""
-    variables = {"pt": "np.sqrt(part_px * part_px + part_py * part_py)", "real": "ak.ones_like(part_energy)"}
-    variables |= {f"x{number}": f"np.{value}" for number, value in enumerate(SCALED)}
-    variables["x4"] = "np.sqrt(part_deta * part_deta + part_dphi * part_dphi)"
-    # Its padding fails on a stored column of which only a range is fetched, so those are copied.
-    pos = {f"{name}_copy": f"{name} * 1" for name in POS}
-    variables |= pos
-    x = [*([f"x{number}", *scaling] for number, scaling in enumerate(SCALED.values())), *pos]
-    tensors = {"x": x, "pos": list(pos), "mask": ["real"]}
-    inputs = {name: {"length": 128, "pad_mode": "constant", "vars": each} for name, each in tensors.items()}
-    labels = {"type": "custom", "value": {"y": "label"}}
-    config = paths[0].parent.parent / "weaver.yaml"
-    config.write_text(
-        yaml.safe_dump({"new_variables": variables, "inputs": inputs, "labels": labels}, sort_keys=False)
-    )
-    dataset = import_module("weaver.utils.dataset").SimpleIterDataset(
-        {"_": list(map(str, paths))}, str(config), for_training=shuffle, async_load=False, **fetching
-    )
-    return torch.utils.data.DataLoader(dataset, batch_size=BATCH)
+def _check_weaver(paths: list[Path]) -> None:
+    ours = jets.module(paths, shuffle_buffer=0, pad=jets.PAD).preview()
+    tensors, labels, _ = next(iter(rivals.weaver(paths[:1], shuffle=False, fetch_step=0.25)))
+    theirs = {**tensors, "mask": tensors["mask"][:, 0].bool(), "y": labels["y"]}
+    _close({name: ours[name] for name in theirs}, theirs)

@@ -1,48 +1,53 @@
-"""Growth with the data, and the waits before the first batch."""
+"""Growth with the data, the cost of small batches, and the waits before the first batch."""
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchmarks import jets
-from benchmarks.timing import rates, table
+from benchmarks.timing import ratio, scaled, spread, table, turns
 from jaggraph._order.index import Index
 from jaggraph._order.lanes import cut_lanes
 from jaggraph._order.plans import Pace, PassPlan
 
 
 def run(folder: Path, repeats: int) -> None:
-    many, fitting = jets.files(folder, 40), jets.files(folder, 4, 25_000)
-    kept = jets.module(fitting)
-    found = rates(
-        {
-            "small": lambda: jets.epoch(jets.module(many[:4])),
-            "large": lambda: jets.epoch(jets.module(many)),
-            "first": lambda: jets.epoch(jets.module(fitting)),
-            "later": partial(jets.epoch, kept),
-            "plan": _plan,
-        },
-        repeats,
+    table("Scale", ["Measure", "Result"], _rows(folder, repeats))
+
+
+def _rows(folder: Path, repeats: int) -> Iterator[list[str]]:
+    def epoch(paths: list[Path], **more: Any) -> int:
+        return jets.epoch(jets.module(paths, **more))
+
+    few, many = (jets.files(folder, scaled(count), 1000) for count in (100, 1000))
+    epoch(few)  # which leaves the kernels in Numba's cache
+    waits = [_first_batch(many[0].parent) for _ in range(repeats)]
+    yield [f"First batch from {len(many):,} files, in a new process, after import (s)", spread(waits)]
+
+    sides = {"few": few, "many": many}
+    found = turns(
+        {name: partial(epoch, paths, shuffle_buffer=25_000) for name, paths in sides.items()}, repeats
     )
-    thousand = jets.files(folder, 1000, 1000)[0].parent
-    first = statistics.median(_first_batch(thousand) for _ in range(3))
+    yield [f"Rate on {len(many):,} files, against {len(few):,}", ratio(found["many"], found["few"])]
+
+    paths = jets.files(folder, 1, scaled(100_000))
+    found = turns({str(size): partial(epoch, paths, batch_size=size) for size in (jets.BATCH, 10)}, repeats)
+    yield [f"Rate with batch_size=10, against {jets.BATCH}", ratio(found["10"], found[str(jets.BATCH)])]
+
+    seconds = [1 / rate for rate in turns({"plan": _plan}, repeats)["plan"]]
+    yield ["One rank's plan for 10^9 events, 100,000 row groups, 512 ranks (s)", spread(seconds, ".3f")]
+
     with tempfile.TemporaryDirectory() as empty:
-        cold, warm = (_first_batch(fitting[0].parent, "knn", NUMBA_CACHE_DIR=empty) for _ in range(2))
-    rows = [
-        ["Time for 4,000,000 events, against 400,000", f"{10 * found['small'] / found['large']:.1f}x"],
-        ["Later epochs of 100,000 events, against the first", f"{found['later'] / found['first']:.1f}x"],
-        ["First batch from 1,000 files, after import", f"{first:.2f} s"],
-        ["Compiling, in the first run ever (graphs with k=16 and sort_by)", f"{cold - warm:.1f} s"],
-        ["One rank's plan for 10^9 events, 100,000 row groups, 512 ranks", f"{1 / found['plan']:.3f} s"],
-    ]
-    table("Scale", ["Measure", "Result"], rows)
+        cold, warm = (_first_batch(few[0], "knn", NUMBA_CACHE_DIR=empty) for _ in range(2))
+    yield ["Compiling, in the first run ever, for graphs with k=16 and sort_by (s)", f"{cold - warm:.1f}"]
 
 
 def _plan() -> int:
@@ -56,8 +61,8 @@ def _plan() -> int:
     return 1
 
 
-def _first_batch(folder: Path, *flags: str, **environment: str) -> float:
-    command = [sys.executable, "-m", "benchmarks.scale", str(folder), *flags]
+def _first_batch(source: Path, *flags: str, **environment: str) -> float:
+    command = [sys.executable, "-m", "benchmarks.scale", str(source), *flags]
     return float(subprocess.check_output(command, env=os.environ | environment))
 
 

@@ -76,7 +76,7 @@ class Program:
         )
 
     def is_exploded(self, leaf: Leaf) -> bool:
-        return bool(leaf.shape) and any(_names(pattern, leaf) for pattern in self.recipe.explode)
+        return bool(leaf.shape) and any(is_named_by(pattern, leaf) for pattern in self.recipe.explode)
 
     def explodes(self, path: Path) -> bool:
         return self.is_exploded(self._reader.types[path])
@@ -84,7 +84,7 @@ class Program:
     def _event_lists(self) -> Path:
         leaves = self._reader.leaves()
         for pattern in self.recipe.explode:
-            if not any(leaf.shape and _names(pattern, leaf) for leaf in leaves):
+            if not any(leaf.shape and is_named_by(pattern, leaf) for leaf in leaves):
                 near = did_you_mean(pattern, (leaf.name for leaf in leaves if leaf.shape))
                 raise DataError(f'explode: "{pattern}" names no list column in {self._file}. {near}')
         used = [path for path in self.paths if self.explodes(path)]
@@ -170,7 +170,8 @@ class Program:
         return binder.inputs
 
 
-def _names(pattern: str, leaf: Leaf) -> bool:
+def is_named_by(pattern: str, leaf: Leaf) -> bool:
+    """Whether a pattern of `explode` names the leaf."""
     return leaf.within(pattern) or fnmatchcase(leaf.name, pattern)
 
 

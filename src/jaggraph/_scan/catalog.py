@@ -3,8 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,16 +15,17 @@ from jaggraph._prepare.fitted import Fitted
 from jaggraph._program.program import declare
 from jaggraph._read.chunks import ChunkReader, Transform
 from jaggraph._read.column import Array
-from jaggraph._read.dataset import Dataset, NoColumn
+from jaggraph._read.dataset import Dataset
 from jaggraph._scan import cache, statistics
 from jaggraph._scan.counting import count_events
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import Team
+from jaggraph._scan.unlabelled import without_absent_targets
 from jaggraph._scan.weights import total_weights
-from jaggraph._spec.expression import Formula, columns_of
+from jaggraph._spec.expression import columns_of
 from jaggraph._spec.fingerprint import digest, fingerprint
 from jaggraph._spec.options import SPLITS, Options, Sources
-from jaggraph._spec.recipe import Output, Recipe
+from jaggraph._spec.recipe import Recipe
 
 
 class Catalog:
@@ -94,10 +94,21 @@ class Catalog:
                 errors.append(error)
         raise errors[0]
 
+    def first_open(self) -> Split | None:
+        """The first of train, val, test and predict whose files have been opened."""
+        return next((self._splits[name] for name in SPLITS if name in self._splits), None)
+
+    def group_order(self) -> list[str]:
+        """The named groups that `group()` numbers."""
+        return next(filter(None, map(self.names, self.sources)), [])
+
+    def wanted(self) -> list[str]:
+        """Every column that an expression or `transform` names."""
+        paths = columns_of([*self.recipe.formulas(), *self.recipe.defined.values()])
+        return [*(".".join(path) for path in paths), *(self.transform.columns if self.transform else ())]
+
     def _open(self, name: str) -> Split:
-        origin, recipe = self.origin(name), self.recipe
-        paths = columns_of([*recipe.formulas(), *recipe.defined.values()])
-        wanted = [*(".".join(path) for path in paths), *(self.transform.columns if self.transform else ())]
+        origin, recipe, wanted = self.origin(name), self.recipe, self.wanted()
         if origin not in self._opened:
             groups = self.sources[origin]
             assert isinstance(groups, dict)
@@ -107,13 +118,17 @@ class Catalog:
             )
         reader, recipe = ChunkReader(self._opened[origin], self.transform, wanted), recipe.for_split(name)
         if name == "predict" and "train" in self.sources:
-            recipe = _without_absent_targets(recipe, reader)
+            recipe, absent = without_absent_targets(recipe, reader)
+            if absent:
+                warnings.warn(
+                    f"predict: its files lack the columns of {', '.join(absent)}, so batches do too.",
+                    stacklevel=1,
+                )
         else:
             declare(reader, recipe.defined.values())
         fractions = {key: value for key, value in self.sources.items() if isinstance(value, float)}
         share = Share(name, **fractions) if fractions and origin == "train" else None
-        order = next(filter(None, map(self.names, self.sources)), [])
-        return Split(name, reader, recipe, share, order, check_first_rows=not self.options.cache)
+        return Split(name, reader, recipe, share, self.group_order(), check_first_rows=not self.options.cache)
 
     def index(self, name: str, workers: int, team: Team | None = None) -> Index:
         """With a `team`, all its ranks must call this together."""
@@ -182,37 +197,3 @@ class Catalog:
                 warnings.warn(
                     f"{key}: its settings differ from the checkpoint's, so it is fitted again.", stacklevel=1
                 )
-
-
-def _without_absent_targets(recipe: Recipe, reader: ChunkReader) -> Recipe:
-    """Events to predict on need no labels: `event` and `extra` tensors that lack columns are left out."""
-    absent = []
-
-    def present(name: str, formulas: Iterable[Formula]) -> bool:
-        try:
-            declare(reader, formulas)
-        except NoColumn:
-            absent.append(name)
-            return False
-        return True
-
-    def kept(outputs: dict[str, Output], needed: Iterable[str] = ()) -> dict[str, Output]:
-        return {
-            name: each for name, each in outputs.items() if name in needed or present(name, each.formulas)
-        }
-
-    nodes = {
-        name: replace(each, outputs=kept(each.outputs, ("x", "pos")) or each.outputs)
-        for name, each in recipe.nodes.items()
-    }
-    weighting = (
-        recipe.weighting if recipe.weighting and present("weight", recipe.weighting.all_formulas()) else None
-    )
-    event = kept(recipe.event)
-    relations = tuple(replace(relation, extra=kept(relation.extra)) for relation in recipe.relations)
-    if absent:
-        warnings.warn(
-            f"predict: its files lack the columns of {', '.join(absent)}, so batches do too.", stacklevel=1
-        )
-    event = event if nodes else event or recipe.event
-    return replace(recipe, nodes=nodes, event=event, relations=relations, weighting=weighting)

@@ -48,7 +48,7 @@ _FORMS = {
     "reindex": 'reindex(i), or reindex(i, "collection")',
 }
 _CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
-_OPERATORS: dict[type, str] = {
+OPERATORS: dict[type, str] = {
     ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide", ast.Pow: "power",
     ast.FloorDiv: "floor_divide", ast.Mod: "mod", ast.LShift: "left_shift", ast.RShift: "right_shift",
     ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor", ast.Invert: "invert",
@@ -197,11 +197,11 @@ class Parser:
             case ast.UnaryOp(op=ast.UAdd(), operand=operand):
                 return self._visit(operand, depth)
             case ast.UnaryOp(op=unary, operand=operand):
-                return self._term(_OPERATORS[type(unary)], self._visit(operand, depth))
-            case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
-                return self._term(_OPERATORS[type(op)], self._visit(left, depth), self._visit(right, depth))
+                return self._term(OPERATORS[type(unary)], self._visit(operand, depth))
+            case ast.BinOp(left=left, op=op, right=right) if type(op) in OPERATORS:
+                return self._term(OPERATORS[type(op)], self._visit(left, depth), self._visit(right, depth))
             case ast.BoolOp(op=logical, values=values):
-                return self._chain(_OPERATORS[type(logical)], [self._visit(v, depth) for v in values])
+                return self._chain(OPERATORS[type(logical)], [self._visit(v, depth) for v in values])
             case ast.Compare():
                 return self._compare(node, depth)
             case ast.Subscript(value=value, slice=index):
@@ -250,8 +250,8 @@ class Parser:
             if isinstance(op, ast.In | ast.NotIn):
                 test = self._term("isin", first, value=_literals(right))
                 tests.append(test if isinstance(op, ast.In) else self._term("logical_not", test))
-            elif type(op) in _OPERATORS:
-                tests.append(self._term(_OPERATORS[type(op)], first, self._visit(right, depth)))
+            elif type(op) in OPERATORS:
+                tests.append(self._term(OPERATORS[type(op)], first, self._visit(right, depth)))
             else:
                 raise _Refused('"is" is not part of the expression language. Use == or isnull(a).')
         return self._chain("logical_and", tests)

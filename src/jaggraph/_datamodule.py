@@ -24,6 +24,9 @@ from jaggraph._loader.state import STATE_VERSION, check_version
 from jaggraph._read.chunks import Transform
 from jaggraph._scan.catalog import Catalog
 from jaggraph._scan.events import awkward_chunks
+from jaggraph._serve.description import describe
+from jaggraph._serve.entries import batch_of_entries
+from jaggraph._serve.server import Server
 from jaggraph._spec.making import make_recipe
 from jaggraph._spec.options import DEFAULT_BATCH, Options, make_sources, saved
 from jaggraph._spec.settings import Edges, Nodes, Pad, Reweight, checked, plain
@@ -132,6 +135,7 @@ class EventDataModule(LightningDataModule):
             raise ValueError("transform needs columns, the names of the columns that it reads.")
         change = Transform(transform, names) if transform and names else None
         self._catalog = Catalog(sources, recipe, options, change, plain(storage_options))
+        self._server = Server(self._catalog)
         self._host, self._augment = TrainerHost(self), augment
         self._cache = Cache(options.cache) if options.cache else None
         self._loaders: dict[tuple[str, str | None], Loader] = {}
@@ -182,12 +186,28 @@ class EventDataModule(LightningDataModule):
         """Awkward chunks in file order, after `define` and `cut`, with `entry` and the columns named."""
         return awkward_chunks(self._catalog.split(split))
 
-    def preview(self, split: str = "train") -> Any:
-        """The split's first batch, which leaves the loaders where they are."""
+    def preview(self, split: str = "train", entries: Any = None) -> Any:
+        """The split's first batch, which leaves the loaders where they are.
+
+        With `entries`, a list of row numbers, the batch has those rows' events in that order, unaugmented.
+        """
+        if entries is not None:
+            return batch_of_entries(self._catalog, split, entries)
         with closing(
             Loader(self._catalog, split, None, self._host, self._augment)._batches(0, 0, None)
         ) as batches:
             return next(batches)
+
+    def to_batch(self, events: Any) -> Any:
+        """An `ak.Array` as the one batch that `predict` would give. Labels may be absent.
+
+        No file is read, unless statistics have yet to be fitted.
+        """
+        return self._server.to_batch(events)
+
+    def describe(self) -> dict[str, Any]:
+        """The preprocessing as plain JSON values, from which it can be written again in another language."""
+        return describe(self._catalog, self._server)
 
     def __repr__(self) -> str:
         catalog = self._catalog
@@ -275,12 +295,13 @@ class EventDataModule(LightningDataModule):
         self.teardown("")
 
     def state_dict(self) -> dict[str, Any]:
-        """Fitted statistics, and what the training order depends on. The position is Lightning's own."""
+        """Statistics, column types, and what the training order depends on. Lightning saves the position."""
         state = {"version": STATE_VERSION, "transform": self._catalog.transform is not None}
         trainer, order = self.trainer, {}
         if trainer is not None and ("train", None) in self._loaders and trainer.train_dataloader is not None:
             order = self._loaders["train", None]._order_state() | {"length": trainer.num_training_batches}
-        return state | {"statistics": copy.deepcopy(self._catalog.statistics)} | order
+        learnt = {"statistics": self._catalog.statistics, "types": self._server.known_types()}
+        return state | copy.deepcopy(learnt) | order
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict)
@@ -289,6 +310,7 @@ class EventDataModule(LightningDataModule):
                 "this checkpoint was made with a transform, which is never saved. Pass transform=..."
             )
         self._catalog.restore(state_dict["statistics"])
+        self._server.restore(state_dict.get("types"))
         self._trained_on = state_dict.get("order", {})
         if self.trainer is not None and self._host.fitting and "order" in state_dict:
             loader = self._groups("train")[None]

@@ -1,0 +1,1 @@
+"""Serves a trained model: arrays to batches without files, chosen events, and the recipe as JSON."""

@@ -1,0 +1,181 @@
+"""A data module's preprocessing as plain JSON values. docs/serving.md gives the format."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from jaggraph._errors import DataError
+from jaggraph._scan.catalog import Catalog
+from jaggraph._serve.known_types import KnownTypes, formula_key
+from jaggraph._serve.server import Server
+from jaggraph._serve.writing import check_length, written
+from jaggraph._spec.expression import Formula, columns_of
+from jaggraph._spec.options import SPLITS
+from jaggraph._spec.recipe import NodeRecipe, Output, Recipe, Relation, Weighting
+from jaggraph._spec.settings import Pad, periods
+
+VERSION = 1
+_UNKNOWN_INPUT = dict.fromkeys(("dtype", "shape", "exploded", "from_transform"))
+
+
+def describe(catalog: Catalog, server: Server) -> dict[str, Any]:
+    recipe = catalog.recipe
+    check_length(recipe.formulas())
+    catalog.fitted(catalog.options.num_workers or 0)
+    known = server.known_types()
+    if any(formula_key(each) not in known["formulas"] for each in _all_but_event_cuts(recipe)):
+        # With neither the files nor a checkpoint that has the types, those are given as null.
+        for split in catalog.sources:
+            with suppress(DataError):
+                catalog.split(split)
+                break
+        known = server.known_types()
+    scales, transform = catalog.statistics, catalog.transform
+    description = {
+        "version": VERSION,
+        "inputs": _inputs(recipe, known),
+        "transform": None if transform is None else {"columns": transform.columns},
+        "explode": recipe.explode,
+        "groups": catalog.group_order(),
+        "cut": {split: written(recipe.for_split(split).cut) for split in SPLITS},
+        "missing": recipe.missing,
+        "layout": "table" if not recipe.nodes else "padded" if recipe.pads else "graph",
+        "named": recipe.named,
+        "nodes": {
+            name: _nodes(nodes, recipe.pads.get(name), scales.get(f"standardize.{name}"), known)
+            for name, nodes in recipe.nodes.items()
+        },
+        "edges": [_edges(relation, recipe, known) for relation in recipe.relations],
+        "event": _tensors(recipe.event, known),
+        "weight": _weight(recipe.weighting, scales["reweight"]) if recipe.weighting else None,
+    }
+    strict: dict[str, Any] = _strict(description)
+    return strict
+
+
+def _all_but_event_cuts(recipe: Recipe) -> Iterable[Formula]:
+    cuts = {recipe.cut, *recipe.split_cuts.values()}
+    return (formula for formula in recipe.formulas() if formula not in cuts)
+
+
+def _inputs(recipe: Recipe, known: KnownTypes) -> dict[str, Any]:
+    names = [".".join(path) for path in columns_of(recipe.formulas())]
+    inputs = {name: known["inputs"].get(name, _UNKNOWN_INPUT) for name in names}
+    if not any(each["exploded"] for each in inputs.values()):
+        # No expression reads the exploded lists, but one of them still says how many events a row has.
+        inputs |= {name: each for name, each in known["inputs"].items() if each["exploded"]}
+    return inputs
+
+
+def _nodes(
+    nodes: NodeRecipe, pad: Pad | None, scale: Mapping[str, Any] | None, known: KnownTypes
+) -> dict[str, Any]:
+    tensors = _tensors(nodes.outputs, known)
+    if scale is not None:
+        x = tensors["x"]
+        x |= {key: np.ravel(scale[key]).tolist() for key in ("mean", "std")}
+        x["shape"] = list(np.shape(scale["mean"]))
+        x["dtype"] = _float_dtype(nodes.outputs["x"])
+    return {
+        "cut": written(nodes.cut),
+        "sort_by": written(nodes.sort_by),
+        "limit": nodes.limit,
+        "keep": nodes.keep,
+        "tensors": tensors,
+        "pad": None if pad is None else _pad(pad, nodes.outputs),
+    }
+
+
+def _pad(pad: Pad, tensors: Iterable[str]) -> dict[str, Any]:
+    values = {name: pad.value.get(name, 0) if isinstance(pad.value, dict) else pad.value for name in tensors}
+    return pad.model_dump(include={"length", "multiple", "side", "mode", "channels_first"}) | {
+        "value": values
+    }
+
+
+def _edges(relation: Relation, recipe: Recipe, known: KnownTypes) -> dict[str, Any]:
+    tensors = {}
+    if relation.attr:
+        pos = recipe.nodes[relation.target].outputs.get("pos")
+        widths = {"distance": 1, "delta": pos and _width([_column(each, known) for each in pos.formulas])}
+        columns = [
+            {"expression": f"{each}()", "dtype": "float32", "width": widths[each]}
+            if isinstance(each, str)
+            else _column(each, known)
+            for each in relation.attr
+        ]
+        tensors["edge_attr"] = _matrix(columns)
+    return {
+        "name": relation.name,
+        "source": relation.source,
+        "target": relation.target,
+        **relation.settings.model_dump(include={"k", "radius", "loop", "undirected"}),
+        "period": periods(relation.settings),
+        "index": [written(formula) for formula in relation.index] or None,
+        "cut": written(relation.cut),
+        "tensors": tensors | _tensors(relation.extra, known),
+    }
+
+
+def _tensors(outputs: Mapping[str, Output], known: KnownTypes) -> dict[str, dict[str, Any]]:
+    tensors = {}
+    for name, output in outputs.items():
+        tensor = tensors[name] = _matrix([_column(formula, known) for formula in output.formulas])
+        if not output.matrix:
+            own = known["formulas"].get(formula_key(output.formulas[0]), {})
+            dtype = _float_dtype(output) if own.get("dtype") in ("float32", "float64") else own.get("dtype")
+            tensor |= {"matrix": False, "dtype": dtype, "shape": own.get("shape")}
+    return tensors
+
+
+def _float_dtype(output: Output) -> str:
+    return "float64" if not output.matrix and output.formulas[0].term.op == "float64" else "float32"
+
+
+def _matrix(columns: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    width = _width(columns)
+    shape = None if width is None else [width]
+    return {"matrix": True, "dtype": "float32", "shape": shape, "columns": columns, "mean": None, "std": None}
+
+
+def _column(formula: Formula, known: KnownTypes) -> dict[str, Any]:
+    own = known["formulas"].get(formula_key(formula))
+    return {
+        "expression": written(formula),
+        "dtype": own and own["dtype"],
+        "width": own and math.prod(own["shape"]),
+    }
+
+
+def _width(columns: Sequence[Mapping[str, Any]]) -> int | None:
+    widths = [column["width"] for column in columns]
+    return None if None in widths else sum(widths)
+
+
+def _weight(weighting: Weighting, table: Mapping[str, Any]) -> dict[str, Any]:
+    (by, *flattened), settings = weighting.formulas, weighting.settings
+    return {
+        "by": written(by),
+        "base": written(weighting.base),
+        "flatten": [
+            {"expression": written(formula), "edges": edges}
+            for formula, edges in zip(flattened, settings.flatten.values(), strict=True)
+        ],
+        "classes": table["classes"],
+        "factors": table["weights"],
+        "other": table.get("other", 1.0),
+        "cap": settings.cap,
+        "sample": settings.sample,
+    }
+
+
+def _strict(value: Any) -> Any:
+    """A fresh copy in JSON's own types. JSON has no NaN or infinity, so those become "nan", "inf", "-inf"."""
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

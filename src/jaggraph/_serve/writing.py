@@ -1,0 +1,93 @@
+"""Writes a parsed expression as text again, with `define` written out and each function under one name."""
+
+import ast
+import keyword
+import math
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+from jaggraph._spec.expression import OPERATORS, REDUCERS, Formula, Path, Term
+
+MOST_CHARACTERS = 2_000_000
+_SYNTAX = {name: kind() for kind, name in OPERATORS.items()}
+_TAKEN = ("pi", "inf", "nan", "np")
+
+
+def check_length(formulas: Iterable[Formula]) -> None:
+    """Definitions that each use the one before twice double in length, so this counts before any writing."""
+
+    @cache
+    def length(term: Term) -> int:
+        return 4 + len(term.op if term.value is None else repr(term.value)) + sum(map(length, term.args))
+
+    lengths = {formula: length(formula.term) for formula in formulas}
+    if (total := sum(lengths.values())) > MOST_CHARACTERS:
+        raise ValueError(
+            f"describe: with define written out, the expressions would have about {total:,} characters, and "
+            f"the limit is {MOST_CHARACTERS:,}. The longest is {max(lengths, key=lengths.__getitem__)}. "
+            "Simplify it, or store its value as a column."
+        )
+
+
+def written(formula: Formula | None) -> str | None:
+    return None if formula is None else ast.unparse(_tree(formula.term))
+
+
+def _tree(term: Term) -> ast.expr:
+    args, value = [_tree(arg) for arg in term.args], term.value
+    match _SYNTAX.get(term.op, term.op):
+        case ast.operator() as operator:
+            return ast.BinOp(args[0], operator, args[1])
+        case ast.unaryop() as unary:
+            return ast.UnaryOp(unary, args[0])
+        case ast.boolop() as logical:
+            return ast.BoolOp(logical, args)
+        case ast.cmpop() as comparison:
+            return ast.Compare(args[0], [comparison], args[1:])
+        case "constant":
+            return _literal(value)
+        case "column":
+            return _column(value)
+        case "isin":
+            return ast.Compare(args[0], [ast.In()], [_literal(value)])
+        case "subscript":
+            return ast.Subscript(*args[:2])
+        case "inner" | "index":
+            parts = [_literal(part) for part in ((slice(None), *value) if term.op == "inner" else value)]
+            return ast.Subscript(args[0], parts[0] if len(parts) == 1 else ast.Tuple(parts))
+    name = ast.Name(term.op)
+    if term.is_one_hot:
+        return ast.Call(name, [ast.List(args)], [])
+    if term.op in REDUCERS:
+        return ast.Call(name, args, [ast.keyword("axis", _literal(-1))] if value == -1 else [])
+    return ast.Call(name, args if value is None else [*args, _literal(value)], [])
+
+
+def _column(path: Path) -> ast.expr:
+    is_name = (
+        part.isascii() and part.isidentifier() and not keyword.iskeyword(part) and not part.startswith("__")
+        for part in path
+    )
+    if all(is_name) and path[0] not in _TAKEN:
+        return ast.Name(".".join(path))
+    return ast.Call(ast.Name("col"), [ast.Constant(".".join(path))], [])
+
+
+def _literal(value: Any) -> ast.expr:
+    match value:
+        case tuple():
+            return ast.List([_literal(item) for item in value])
+        case slice():
+            start, stop, step = (
+                None if part is None else _literal(part) for part in (value.start, value.stop, value.step)
+            )
+            return ast.Slice(start, stop, step)
+        case float() if math.isnan(value):
+            return ast.Name("nan")
+        case int() | float() if math.copysign(1, value) < 0:
+            # As a constant, -2 in (-2) ** a would be written without its brackets.
+            return ast.UnaryOp(ast.USub(), _literal(-value))
+        case float() if math.isinf(value):
+            return ast.Name("inf")
+    return ast.Constant(value)

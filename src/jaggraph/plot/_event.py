@@ -65,7 +65,14 @@ def event(
     for (name, points), shade, marker in zip(places.items(), node_colors.shades, cycle("o^sDv")):
         style = {} if shade is None else {"c": shade, **node_colors.scale}
         ax.scatter(
-            *points.T, s=area, marker=marker, edgecolors="white", linewidths=area / 72, label=name, **style
+            points[:, 0],
+            points[:, 1],
+            area,
+            marker=marker,
+            edgecolors="white",
+            linewidths=area / 72,
+            label=name,
+            **style,
         )
     for axis, names in zip((ax.xaxis, ax.yaxis), _axis_names(nodes, places, axes, data), strict=True):
         axis.set_label_text(" / ".join(dict.fromkeys(names)), parse_math=False)

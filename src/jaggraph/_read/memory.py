@@ -40,8 +40,19 @@ def _batch(events: Any, names: Iterable[str], keep: Callable[[Path, Any], Any]) 
     layouts = {name: _pruned(events[name].layout, (name,), keep) for name in names}
     kept = {name: ak.to_packed(layout) for name, layout in layouts.items() if layout is not None}
     return pa.RecordBatch.from_pydict(
-        {name: ak.to_arrow(a, extensionarray=False) for name, a in kept.items()}
+        {name: ak.to_arrow(_convertible(a.layout), extensionarray=False) for name, a in kept.items()}
     )
+
+
+def _convertible(layout: Any) -> Any:
+    """Awkward cannot convert lists or structs that are all null, unless a mask marks the nulls."""
+    if layout.is_record:
+        return layout.copy(contents=[_convertible(content) for content in layout.contents])
+    if not (layout.is_list or layout.is_option or layout.is_indexed):
+        return layout
+    if layout.is_option and layout.length and not layout.content.length and not layout.content.is_unknown:
+        layout = layout.to_ByteMaskedArray(True)
+    return layout.copy(content=_convertible(layout.content))
 
 
 def _pruned(layout: Any, path: Path, keep: Callable[[Path, Any], Any]) -> Any:

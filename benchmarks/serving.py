@@ -6,40 +6,38 @@ from pathlib import Path
 from typing import Any
 
 import awkward as ak
+import pyarrow.parquet as pq
 import torch
 
 from benchmarks import jets
-from benchmarks.timing import rates, table
+from benchmarks.timing import ratio, spread, table, turns
 from jaggraph import to_graphs
 
-_CASES = [
-    ("lists", 1, None),
-    ("lists", 1, 16),
-    ("nullable", 1, 16),
-    ("structs", 1, 16),
-    ("lists", 64, 16),
-]
+_CASES = [(1, None, False), (1, 16, False), (1, 16, True), (64, 16, False)]  # jets, k, option types
 
 
 def run(folder: Path, repeats: int) -> None:
-    rows = []
-    for layout, size, k in _CASES:
-        paths = jets.files(folder, 1, 10_000, layout)
-        data, events = jets.module(paths, edges=k and {"k": k}), ak.from_parquet(paths[0])
-        requests = [events[start : start + size] for start in range(100)]
-        settings = {name: data.hparams[name] for name in ("nodes", "event", "define", "edges")}
-        ordinary = partial(to_graphs, **settings)
-        torch.testing.assert_close(
-            data.to_batch(requests[7]).to_dict(), ordinary(requests[7]).to_dict(), rtol=0, atol=0
-        )
-        sides = {
-            "to_batch": partial(_serve, data.to_batch, requests),
-            "to_graphs": partial(_serve, ordinary, requests[:5]),
-        }
-        fast, slow = rates(sides, repeats).values()
-        times = [f"{1000 / fast:.2f}", f"{1000 / slow:.1f}", f"{fast / slow:.0f}"]
-        rows.append([layout, str(size), str(k or "none"), *times])
-    table("Serving", ["Stored as", "Jets", "k", "to_batch, ms", "to_graphs, ms", "Ratio"], rows)
+    paths = jets.files(folder, 1, 1000)
+    header = ["Jets", "k", "Option types", "to_batch, ms", "to_graphs, ms", "Times as fast"]
+    table("Serving", header, (_row(paths, repeats, *case) for case in _CASES))
+
+
+def _row(paths: list[Path], repeats: int, size: int, k: int | None, optional: bool) -> list[str]:
+    data, events = jets.module(paths, edges=k and {"k": k}), ak.from_arrow(pq.read_table(paths[0]))
+    if optional:
+        events = ak.Array({name: ak.mask(events[name], events.label >= 0) for name in events.fields})
+    requests = [events[start : start + size] for start in range(200)]
+    ordinary = partial(to_graphs, **{key: data.hparams[key] for key in ("nodes", "event", "define", "edges")})
+    torch.testing.assert_close(
+        data.to_batch(requests[7]).to_dict(), ordinary(requests[7]).to_dict(), rtol=0, atol=0
+    )
+    sides = {
+        "to_batch": partial(_serve, data.to_batch, requests),
+        "to_graphs": partial(_serve, ordinary, requests[:10]),
+    }
+    fast, slow = turns(sides, repeats).values()
+    times = [spread([1000 / rate for rate in rates]) for rates in (fast, slow)]
+    return [str(size), str(k or "none"), "yes" if optional else "no", *times, ratio(fast, slow)]
 
 
 def _serve(function: Callable[[Any], Any], requests: list[Any]) -> int:

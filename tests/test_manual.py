@@ -1,34 +1,45 @@
-"""The manual's examples and the notebooks run, and its links lead somewhere."""
+"""The manual's examples and notebooks run, what it shows is true, and its links lead somewhere."""
 
 import re
-import runpy
-from pathlib import Path
 
+import matplotlib.pyplot as plt
 import nbformat
 import pytest
-from nbclient import NotebookClient
 
-from jaggraph._train.toy import toy_jets
+from manual import NOTEBOOKS, PAGES, ROOT, api, examples
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+DECIMAL = re.compile(r"(\d+\.\d\d+)")
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+def words_and_decimals(text):
+    parts = DECIMAL.split(text)
+    return parts[::2], [float(each) for each in parts[1::2]]
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_a_page_s_examples_run_in_turn(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    toy_jets(tmp_path / "outputs/toy_jets")
-    Path("page.py").write_text("\n".join(examples(page)))
-    runpy.run_path("page.py")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples.BLOCK.search(page.read_text())], ids=lambda page: page.name
+)
+def test_a_page_s_examples_run_and_print_what_it_shows(page, tmp_path):
+    for start, end, printed in examples.run(page, tmp_path):
+        (words, decimals), shown = (
+            words_and_decimals(printed),
+            words_and_decimals(page.read_text()[start:end]),
+        )
+        assert words == shown[0], "If the change is meant, run: python -m manual examples"
+        assert decimals == pytest.approx(shown[1], abs=0.03)  # training differs a little between processors
+    plt.close("all")
+
+
+def test_the_output_under_an_example_is_paired_with_what_it_prints(tmp_path):
+    text = '```python\nprint(1 + 1)\n```\n\n```text\n3\n```\n\n```python\nprint("not shown")\n```\n'
+    (page := tmp_path / "page.md").write_text(text)
+    assert [(text[a:b], printed) for a, b, printed in examples.run(page, tmp_path)] == [("3\n", "2\n")]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
@@ -36,8 +47,24 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs(path, tmp_path):
-    notebook = nbformat.read(path, 4)
-    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
-    assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
+def test_the_api_page_has_today_s_docstrings():
+    assert api.PAGE.read_text() == api.page(), "Run: python -m manual api"
+
+
+def test_the_gallery_has_every_shipped_config():
+    gallery = (ROOT / "docs/gallery.md").read_text()
+    configs = [path.name for path in ROOT.glob("src/jaggraph/configs/data/*.yaml")]
+    assert configs and [name for name in configs if f"/{name})" not in gallery] == []
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs_and_is_stored_with_its_outputs(path, tmp_path, monkeypatch):
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert any(cell.outputs for cell in cells), "Run: python -m manual notebooks"
+    # In this process, because a kernel for each would import torch again.
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "notebook"}
+    for cell in cells:
+        exec(compile(cell.source, f"{path.name}, cell {cell.execution_count}", "exec"), names)  # noqa: S102
+    plt.close("all")

@@ -1,0 +1,16 @@
+"""Writes the generated parts of the manual again. Commit what changes."""
+
+import argparse
+from importlib import import_module
+
+PARTS = {
+    "api": "docs/api.md, from the docstrings",
+    "examples": "the output that the pages show under their examples",
+    "notebooks": "the outputs that the notebooks store",
+    "pictures": "docs/pictures; JAGGRAPH_TEST_DATA must name the folder of real files",
+}
+
+parser = argparse.ArgumentParser(prog="python -m manual", description=__doc__)
+parser.add_argument("parts", nargs="+", choices=PARTS, help="; ".join(map(": ".join, PARTS.items())))
+for part in parser.parse_args().parts:
+    import_module(f"manual.{part}").write()

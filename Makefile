@@ -5,7 +5,7 @@ EXISTING_PYTHON := $(or $(PYTHON),$(wildcard $(BIN)/python),python3)
 PYTHON ?= python3
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: train test lint benchmark gpu-check
+.PHONY: train test lint docs benchmark gpu-check
 
 train: $(VENV)/.train
 	$(BIN)/jaggraph-train $(ARGS)
@@ -17,6 +17,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build $(ARGS)
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -32,6 +35,10 @@ $(VENV)/.train: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[hydra]'
 	touch $@
 
+$(VENV)/.docs: constraints.txt | $(BIN)/pip
+	$(INSTALL) mkdocs-material
+	touch $@
+
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
-	touch $@ $(VENV)/.train
+	touch $@ $(VENV)/.train $(VENV)/.docs

@@ -18,6 +18,7 @@ SUITES = [
     "explode",
     "edges",
     "neighbors",
+    "serving",
     "tensors",
     "overlap",
     "scale",

@@ -7,10 +7,11 @@ hand-over. Waiting for work or for a lock is a sleep too, so the counts are a li
 
 import sys
 import threading
+import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from resource import RUSAGE_SELF, RUSAGE_THREAD, getrusage
 from typing import Any
 
@@ -21,9 +22,8 @@ _SLEEPS = "voluntary_ctxt_switches"
 
 
 def show(loaders: Mapping[str, Callable[[], Any]]) -> None:
-    with _busy_loop() as busy:
-        each = _sleeps_per_handover()
-        counts = {name: _sleeps_per_batch(loader(), busy) for name, loader in loaders.items()}
+    each = _sleeps_per_handover()
+    counts = {name: _sleeps_per_batch(loader()) for name, loader in loaders.items()}
     threads = list(dict.fromkeys(thread for found in counts.values() for thread in found))
     table(
         f"GIL hand-overs per batch, by thread (a hand-over is {each:.1f} sleeps)",
@@ -33,40 +33,47 @@ def show(loaders: Mapping[str, Callable[[], Any]]) -> None:
 
 
 @contextmanager
-def _busy_loop() -> Iterator[threading.Thread]:
-    running, interval = True, sys.getswitchinterval()
+def _busy_loop() -> Iterator[dict[str, int]]:
+    """Gives each thread's sleeps by name. The loop notes them often, as a count ends with its thread."""
+    running, interval, sleeps = True, sys.getswitchinterval(), dict[str, int]()
 
     def spin() -> None:
         while running:
-            pass
+            until = time.perf_counter() + 0.03
+            while time.perf_counter() < until:
+                pass
+            for thread in threading.enumerate():
+                with suppress(OSError):
+                    sleeps[thread.name] = status(_SLEEPS, thread.native_id)
 
-    thread = threading.Thread(target=spin)
+    busy = threading.Thread(target=spin, name="busy")
     sys.setswitchinterval(0.0005)  # the usual 5 ms would make an epoch take minutes
-    thread.start()
+    busy.start()
     try:
-        yield thread
+        yield sleeps
     finally:
         running = False
-        thread.join()
+        busy.join()
         sys.setswitchinterval(interval)
 
 
 def _sleeps_per_handover(count: int = 500) -> float:
-    data, before = bytes(1 << 20), getrusage(RUSAGE_THREAD).ru_nvcsw
-    for _ in range(count):
-        zlib.crc32(data)  # which gives up the GIL once
-    return (getrusage(RUSAGE_THREAD).ru_nvcsw - before) / count
+    data = bytes(1 << 20)
+    with _busy_loop():
+        before = getrusage(RUSAGE_THREAD).ru_nvcsw
+        for _ in range(count):
+            zlib.crc32(data)  # which gives up the GIL once
+        return (getrusage(RUSAGE_THREAD).ru_nvcsw - before) / count
 
 
-def _sleeps_per_batch(loader: Any, busy: threading.Thread) -> dict[str, float]:
-    def totals() -> Counter[str]:
-        everyone = getrusage(RUSAGE_SELF).ru_nvcsw - status(_SLEEPS, busy.native_id)
-        return Counter({"all": everyone, "caller": getrusage(RUSAGE_THREAD).ru_nvcsw})
-
-    batches, before, stages = len(loader), totals(), Counter[str]()
-    for number, _ in enumerate(loader, 1):
-        if number == batches:  # the threads end with the epoch
-            for thread in threading.enumerate():
-                if thread.name.startswith("jaggraph-"):
-                    stages[thread.name.split("-")[1]] += status(_SLEEPS, thread.native_id)
-    return {name: sleeps / batches for name, sleeps in (totals() - before + stages).items()}
+def _sleeps_per_batch(loader: Any) -> dict[str, float]:
+    process, caller = getrusage(RUSAGE_SELF).ru_nvcsw, getrusage(RUSAGE_THREAD).ru_nvcsw
+    with _busy_loop() as threads:
+        batches = sum(1 for _ in loader)
+    found = Counter[str]()
+    found["all"] = getrusage(RUSAGE_SELF).ru_nvcsw - process - threads["busy"]
+    found["caller"] = getrusage(RUSAGE_THREAD).ru_nvcsw - caller
+    for name, sleeps in threads.items():
+        if name.startswith("jaggraph-"):
+            found[name.split("-")[1]] += sleeps
+    return {name: sleeps / batches for name, sleeps in found.items()}

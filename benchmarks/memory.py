@@ -26,7 +26,9 @@ def run(folder: Path, repeats: int) -> None:
         "128 such files": partial(_jets, _copies(folder, small, 128)),
         f"4 row groups of {usual:,} events": partial(_jets, four),
         f"4 row groups of {large:,} events": partial(_jets, _copies(folder, large, 4)),
-        f"40 row groups of {usual // 10:,} events": partial(_jets, jets.files(folder, 4, usual, usual // 10)),
+        f"40 row groups of {usual // 10:,} events": partial(
+            _jets, jets.files(folder, 4, usual, group=usual // 10)
+        ),
         f"4 row groups of {usual:,}, k=16": partial(_jets, four, edges={"k": 16}),
         f"4 row groups of {usual:,}, shuffle_buffer=10000": partial(_jets, four, shuffle_buffer=10_000),
         "One row group, in events of 1.1 MB": partial(_clips, _poses(folder)),

@@ -23,11 +23,18 @@ def broadcast(
         own = [column.levels[0] for column in items if column.levels]
         if all(each.stretch is None and _equal(each.offsets, own[0].offsets) for each in own):
             level = own[0]
-            items = [each.below() if each.levels else repeated(each, level.counts) for each in items]
+            items = [_below(each, level) for each in items]
         else:
             level, items = _stretched(items, levels, bool(levels) or not has_nodes, most)
         levels.append(level)
     return levels, items
+
+
+def _below(column: Column, level: Level) -> Column:
+    """A value for each item of `level`. A constant needs no counts, which take time to work out."""
+    if column.levels:
+        return column.below()
+    return repeated(column, level.counts) if column.values.ndim else column
 
 
 def _equal(offsets: Array, other: Array) -> bool:

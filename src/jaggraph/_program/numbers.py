@@ -9,6 +9,8 @@ from jaggraph._read.arrow import narrowed
 from jaggraph._read.column import Array, Unusable
 
 MAX_BITS = 256
+_FLOAT32: np.dtype[Any] = np.dtype(np.float32)
+_FLOAT64: np.dtype[Any] = np.dtype(np.float64)
 
 
 def constant(value: bool | int | float | str) -> Array:
@@ -27,7 +29,8 @@ def is_float(values: Array) -> bool:
 
 
 def fits_float32(literal: Any) -> bool:
-    return not (1e38 < abs(literal) < np.inf or 0 < abs(literal) < 1e-37)
+    size = abs(float(literal))
+    return not (1e38 < size < np.inf or 0 < size < 1e-37)
 
 
 def reals(*operands: Array) -> list[Array]:
@@ -35,10 +38,14 @@ def reals(*operands: Array) -> list[Array]:
 
     A constant takes the columns' precision if that can hold it.
     """
-    columns = [values.dtype for values in operands if values.ndim and values.dtype != bool]
-    narrow = bool(columns) and all(dtype == np.float32 for dtype in columns)
-    narrow = narrow and all(fits_float32(values) for values in operands if not values.ndim)
-    return [values.astype(np.float32 if narrow else np.float64, copy=False) for values in operands]
+    dtype = _FLOAT64
+    for values in operands:
+        if values.ndim and values.dtype == _FLOAT32:
+            dtype = _FLOAT32
+        elif values.dtype.kind != "b" and (values.ndim or not fits_float32(values)):
+            dtype = _FLOAT64
+            break
+    return [values.astype(dtype, copy=False) for values in operands]
 
 
 def numbers(*operands: Array) -> list[Array]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, Literal
 
 from jaggraph._spec.expression import Term
@@ -46,11 +47,11 @@ class Type:
     axes: tuple[Axis, ...] = ()
     inner: bool = False
 
-    @property
+    @cached_property
     def has_nodes(self) -> bool:
         return bool(self.axes) and not self.inner
 
-    @property
+    @cached_property
     def sizes(self) -> list[int | None]:
         return [axis.size for axis in self.axes]
 

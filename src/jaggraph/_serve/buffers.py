@@ -2,36 +2,37 @@
 
 from typing import Any
 
+import awkward as ak
 import numpy as np
 
 from jaggraph._program.lists import ranges
 from jaggraph._read.column import Array, Column, Level, even_level, offsets_of
 from jaggraph._read.schema import Leaf
 
+Places = slice | Array  # the items of a layout that the events reach
+
 
 def plain_column(layout: Any, leaf: Leaf, seen: dict[bytes, Level]) -> Column | None:
-    """A copy of one leaf of an awkward layout; `None` unless it is plain numbers with no nulls.
+    """One leaf of an awkward layout; `None` unless it is plain numbers with no nulls.
 
     Columns with equal lists share one level through `seen`, so later steps compare them by identity.
     """
     if leaf.kind not in ("bool", "int", "float"):
         return None
     names, levels = iter(leaf.path), []
-    at: Array = np.arange(layout.length)  # the positions in `layout` of the items that the events reach
+    at: Places = slice(0, layout.length)
     while not layout.is_numpy:
         if layout.is_record:
             layout = layout.contents[layout.field_to_index(next(names))]
             continue
         if layout.is_list:
-            starts, stops = _bounds(layout, at)
-            offsets = offsets_of(stops - starts)
+            offsets, at = _lists(layout, at)
             levels.append(seen.setdefault(offsets.tobytes(), Level(offsets)))
-            at = ranges(starts, offsets)
         elif layout.is_indexed:
             at = _integers(layout.index, at)
             if at.min(initial=0) < 0:
                 return None
-        elif not np.asarray(layout.mask_as_bool(valid_when=True))[at].all():
+        elif _has_null(layout, at):
             return None
         layout = layout.content
     values = np.asarray(layout.data)[at]
@@ -42,18 +43,29 @@ def plain_column(layout: Any, leaf: Leaf, seen: dict[bytes, Level]) -> Column | 
         levels.append(even_level(lists, size))
         lists *= size
     dtype = np.int64 if leaf.kind == "int" else np.float32 if values.dtype == np.float16 else values.dtype
-    return Column(values.astype(dtype, copy=False).reshape(-1), None, tuple(levels))
+    return Column(np.ascontiguousarray(values, dtype).reshape(-1), None, tuple(levels))
 
 
-def _bounds(lists: Any, at: Array) -> tuple[Array, Array]:
-    """Where the lists at those positions start and stop in their content."""
+def _lists(lists: Any, at: Places) -> tuple[Array, Places]:
+    """The offsets of those lists laid end to end, and the places of their items in the content."""
+    if isinstance(at, slice) and isinstance(lists, ak.contents.ListOffsetArray):
+        offsets = _integers(lists.offsets, slice(at.start, at.stop + 1))
+        return offsets - offsets[0], slice(int(offsets[0]), int(offsets[-1]))
     if lists.is_regular:
-        return at * lists.size, (at + 1) * lists.size
-    if hasattr(lists, "offsets"):
-        return _integers(lists.offsets, at), _integers(lists.offsets, at + 1)
-    return _integers(lists.starts, at), _integers(lists.stops, at)
+        starts = (np.arange(at.start, at.stop) if isinstance(at, slice) else at) * lists.size
+        stops = starts + lists.size
+    else:
+        starts, stops = _integers(lists.starts, at), _integers(lists.stops, at)
+    offsets = offsets_of(stops - starts)
+    return offsets, ranges(starts, offsets)
 
 
-def _integers(index: Any, at: Array) -> Array:
+def _has_null(masked: Any, at: Places) -> bool:
+    if isinstance(masked, ak.contents.UnmaskedArray):
+        return False
+    return not np.asarray(masked.mask_as_bool(valid_when=True))[at].all()
+
+
+def _integers(index: Any, at: Places) -> Array:
     integers: Array = np.asarray(index.data)[at].astype(np.int64, copy=False)
     return integers

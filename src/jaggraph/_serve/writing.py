@@ -52,7 +52,7 @@ def _tree(term: Term) -> ast.expr:
         case "isin":
             return ast.Compare(args[0], [ast.In()], [_literal(value)])
         case "subscript":
-            return ast.Subscript(*args[:2])
+            return ast.Subscript(args[0], args[1])
         case "inner" | "index":
             parts = [_literal(part) for part in ((slice(None), *value) if term.op == "inner" else value)]
             return ast.Subscript(args[0], parts[0] if len(parts) == 1 else ast.Tuple(parts))

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from packaging.version import Version
 
 from jaggraph import knn_graph
 from jaggraph._neighbors import backends, connect, portable
@@ -17,7 +18,9 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 
 
 def test_the_interpreted_kernel_matches_brute_force():
-    pytest.importorskip("triton")
+    triton = pytest.importorskip("triton")
+    if Version(triton.__version__) < Version("3.7") and Version(np.__version__) >= Version("2.5"):
+        pytest.skip("this Triton's interpreter turns arrays into scalars, which this NumPy refuses")
     # Triton chooses between compiling and interpreting when it is imported.
     subprocess.run(
         [sys.executable, "-W", "ignore", "-m", "tests.neighbors.interpreted"],

@@ -13,7 +13,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from jaggraph._jit import brief, kernel
-from jaggraph._prepare.copying import _move, _pointer
+from jaggraph._prepare import copying
 from jaggraph._read.column import Array
 
 _AHEAD, _PREFETCHED = 2, 2048  # how many events ahead to prefetch, and how many bytes of each
@@ -40,7 +40,9 @@ def offsets_at(events: Array, owners: Array, shifts: Array, places: Array) -> Ar
     for slot, event in enumerate(events):
         if not 0 <= event < len(owners):
             raise IndexError("the pool has no such event")
-        own = numba.carray(_pointer(places[owners[event]] + 8 * (event + shifts[owners[event]])), 2, np.int64)
+        own = numba.carray(
+            copying.pointer(places[owners[event]] + 8 * (event + shifts[owners[event]])), 2, np.int64
+        )
         out[slot + 1] = out[slot] + own[1] - own[0]
     return out
 
@@ -55,7 +57,7 @@ def gather(
     addresses of the offsets, or 0 if an event has one row, and of the values, in rows of `rows` bytes.
     """
     for number in range(len(wanted)):
-        events = numba.carray(_pointer(wanted[number, 0]), wanted[number, 1], np.int64)
+        events = numba.carray(copying.pointer(wanted[number, 0]), wanted[number, 1], np.int64)
         origins, sizes = np.empty(len(events), np.int64), np.empty(len(events), np.int64)
         for array, row in enumerate(rows):
             for slot, event in enumerate(events):
@@ -64,7 +66,7 @@ def gather(
                 chunk = owners[event]
                 start, count = event + shifts[chunk], 1
                 if places[array, chunk]:
-                    own = numba.carray(_pointer(places[array, chunk] + 8 * start), 2, np.int64)
+                    own = numba.carray(copying.pointer(places[array, chunk] + 8 * start), 2, np.int64)
                     start, count = own[0], own[1] - own[0]
                 origins[slot], sizes[slot] = values[array, chunk] + start * row, count * row
             target = targets[number * len(rows) + array]
@@ -73,5 +75,5 @@ def gather(
                 ahead = min(slot + _AHEAD, len(events) - 1)
                 for line in range(0, min(sizes[ahead], _PREFETCHED), 64):
                     _prefetch(origins[ahead] + line)
-                _move(target, origins[slot], sizes[slot])
+                copying.move(target, origins[slot], sizes[slot])
                 target += sizes[slot]

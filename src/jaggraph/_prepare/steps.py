@@ -9,7 +9,7 @@ from jaggraph._prepare.edges import carried_to_edges
 from jaggraph._prepare.fitted import Fitted
 from jaggraph._prepare.flat import Flat, Ragged
 from jaggraph._prepare.nodes import Kept, kept_nodes
-from jaggraph._prepare.tensors import event_values, node_values, to_array
+from jaggraph._prepare.tensors import event_values, node_array, node_values, to_array
 from jaggraph._program.evaluator import Evaluator, kept_path, only
 from jaggraph._program.indexing import passing
 from jaggraph._program.lists import emptied, ranges
@@ -63,9 +63,8 @@ def tensors(program: Program, chunk: Chunk, fitted: Fitted, salt: int | None = 0
     for name, own in kept.items():
         arrays = {}
         for tensor, output in recipe.nodes[name].outputs.items():
-            values, rows = node_values(evaluator, output.formulas, own)
             scale = fitted.scales.get(name) if tensor == "x" else None
-            arrays[tensor] = to_array(program, evaluator, output, values, rows, scale)
+            arrays[tensor] = node_array(program, evaluator, output, own, scale)
         nodes[name] = Ragged(own.offsets, arrays)
     event = {
         name: to_array(program, evaluator, output, event_values(evaluator, output.formulas))

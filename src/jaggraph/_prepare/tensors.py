@@ -3,11 +3,13 @@
 import math
 import warnings
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from jaggraph._prepare.copying import interleave
+from jaggraph._prepare.fusing import Fuser
+from jaggraph._prepare.matrix import Matrix
 from jaggraph._prepare.nodes import Kept, at_nodes
 from jaggraph._program.evaluator import Evaluator
 from jaggraph._program.numbers import is_float
@@ -48,15 +50,52 @@ def node_values(
 ) -> tuple[list[Values], Array | None]:
     """The formulas at the kept nodes; or at all stored nodes, with the `rows` that are still to be taken.
 
-    The second spares a copy of each column, as `to_array` takes the rows while it writes the matrix.
+    The second spares a copy of each column, as the rows are taken while the tensor is written.
     """
-    rows = None
+    kept, rows = _computed_at(evaluator, formulas, kept)
+    return [_node_values(evaluator, formula, kept) for formula in formulas], rows
+
+
+def _computed_at(evaluator: Evaluator, formulas: Sequence[Formula], kept: Kept) -> tuple[Kept, Array | None]:
     types = [evaluator.steps[formula].type for formula in formulas]
     if evaluator.chunk.row is None and all(len(each.axes) == each.has_nodes for each in types):
-        kept, rows = Kept(kept.stored, kept.stored), kept.rows
-    return [
-        values_of(evaluator, formula, at_nodes(evaluator, formula, kept), 1) for formula in formulas
-    ], rows
+        return Kept(kept.stored, kept.stored), kept.rows
+    return kept, None
+
+
+def _node_values(evaluator: Evaluator, formula: Formula, kept: Kept) -> Values:
+    return values_of(evaluator, formula, at_nodes(evaluator, formula, kept), 1)
+
+
+def node_array(
+    program: Program, evaluator: Evaluator, output: Output, kept: Kept, scale: Scale | None
+) -> Array:
+    """One tensor of the kept nodes."""
+    if output.matrix:
+        out, finite = _node_matrix(program, evaluator, output.formulas, kept, scale)
+        if finite or program.recipe.missing != "raise":
+            return out if finite else _mended(out, program.recipe.missing)
+    # For a matrix, this way only finds the value that is missing, and names it.
+    return to_array(program, evaluator, output, *node_values(evaluator, output.formulas, kept), scale)
+
+
+def _node_matrix(
+    program: Program, evaluator: Evaluator, formulas: Sequence[Formula], kept: Kept, scale: Scale | None
+) -> tuple[Array, bool]:
+    """The matrix that `to_array` gives, but with float32 arithmetic done while it is written."""
+    kept, rows = _computed_at(evaluator, formulas, kept)
+    matrix, slots = Matrix(int(kept.offsets[-1]), rows), list[int]()
+    fuser = Fuser(matrix, evaluator, kept)
+    for formula in formulas:
+        if (slot := fuser.slot(formula)) is None:
+            column = _standardized(_node_values(evaluator, formula, kept), scale, len(slots))
+            slots += matrix.columns(_floats(program, column, np.float32))
+        elif scale is None:
+            slots.append(slot)
+        else:
+            mean, deviation = (matrix.constant(each[len(slots)]) for each in scale)
+            slots.append(matrix.apply("divide", matrix.apply("subtract", slot, mean), deviation))
+    return matrix.write(slots)
 
 
 def to_array(
@@ -72,39 +111,39 @@ def to_array(
     if not output.matrix and not is_float(first.values) and scale is None:
         return whole_numbers(evaluator, first, rows)
     dtype = np.float64 if not output.matrix and first.formula.term.op == "float64" else np.float32
-    columns = columns if scale is None else _standardized(columns, scale)
+    starts = accumulate((math.prod(column.values.shape[1:]) for column in columns), initial=0)
+    columns = [_standardized(column, scale, start) for column, start in zip(columns, starts, strict=False)]
     floats = [_floats(program, column, dtype) for column in columns]
     if output.matrix:
-        out, finite = interleave(floats, rows)
+        matrix = Matrix(len(first.values), rows)
+        out, finite = matrix.write([slot for values in floats for slot in matrix.columns(values)])
     else:
         out = floats[0] if rows is None else floats[0].take(rows, axis=0)
         finite = missing == "keep" or bool(np.isfinite(out).all())
-    if finite or missing == "keep":
-        return out
-    if missing != "raise":
-        return np.where(np.isfinite(out), out, dtype(missing))
+    if finite or missing != "raise":
+        return out if finite else _mended(out, missing)
     places = (_first(~np.isfinite(values), rows) for values in floats)
     return _refuse_float(
         evaluator, *next((c, place) for c, place in zip(columns, places, strict=True) if place)
     )
 
 
-def _standardized(columns: Sequence[Values], scale: Scale) -> list[Values]:
-    """Scaling comes before the cast to float32, so that float64 times keep their digits."""
-    done, start = [], 0
-    for column in columns:
-        shape, dtype = (
-            column.values.shape[1:],
-            np.float32 if column.values.dtype == np.float32 else np.float64,
-        )
-        stop = start + math.prod(shape)
-        mean, deviation = (each.reshape(-1)[start:stop].reshape(shape).astype(dtype) for each in scale)
-        with np.errstate(all="ignore"):
-            values = column.values.astype(dtype, copy=False) - mean
-            values /= deviation
-        done.append(column._replace(values=values))
-        start = stop
-    return done
+def _mended(out: Array, missing: str | float) -> Array:
+    return out if missing == "keep" else np.where(np.isfinite(out), out, out.dtype.type(missing))
+
+
+def _standardized(column: Values, scale: Scale | None, start: int) -> Values:
+    """Scales the tensor's columns from `start` on. It comes before the cast, so times keep their digits."""
+    if scale is None:
+        return column
+    shape, dtype = column.values.shape[1:], np.float32 if column.values.dtype == np.float32 else np.float64
+    mean, deviation = (
+        each.flat[start : start + math.prod(shape)].reshape(shape).astype(dtype) for each in scale
+    )
+    with np.errstate(all="ignore"):
+        values = column.values.astype(dtype, copy=False) - mean
+        values /= deviation
+    return column._replace(values=values)
 
 
 def _floats(program: Program, column: Values, dtype: type[np.floating]) -> Array:

@@ -18,6 +18,7 @@ SUITES = [
     "explode",
     "edges",
     "neighbors",
+    "kernels",
     "serving",
     "tensors",
     "overlap",

@@ -8,7 +8,7 @@ import torch
 
 from jaggraph import EventDataModule
 from jaggraph._serve.writing import written
-from jaggraph._spec.expression import Parser
+from jaggraph._spec.parser import Parser
 from tests.serve import rebuild
 from tests.serve.events import SETTINGS, random_rows, reloaded, write
 

@@ -1,7 +1,7 @@
 import pytest
 
 from jaggraph import EventDataModule
-from jaggraph._spec.expression import MAX_DEPTH, MAX_LENGTH
+from jaggraph._spec.parser import MAX_DEPTH, MAX_LENGTH
 
 
 def module(**arguments):

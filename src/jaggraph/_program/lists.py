@@ -1,7 +1,7 @@
 """Moves whole items of a column, nested or not, and shows a column to awkward.
 
 Selecting and repeating are plain NumPy on the offsets, because they run for nearly every expression and
-awkward's are several times slower (see `benchmarks/structure.py`).
+the epoch is slower with awkward's (see `benchmarks/kernels.py`).
 """
 
 from collections.abc import Sequence

@@ -5,8 +5,9 @@ from typing import Any, Literal, TypeVar
 
 from jaggraph._errors import did_you_mean
 from jaggraph._spec.checks import check_recipe
-from jaggraph._spec.expression import Formula, Parser
+from jaggraph._spec.expression import Formula
 from jaggraph._spec.options import SPLITS
+from jaggraph._spec.parser import Parser
 from jaggraph._spec.recipe import SOLE, NodeRecipe, Output, Recipe, Relation, Weighting
 from jaggraph._spec.settings import (
     GEOMETRY,

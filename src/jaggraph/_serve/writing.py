@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from jaggraph._spec.expression import OPERATORS, REDUCERS, Formula, Path, Term
+from jaggraph._spec.expression import REDUCERS, Formula, Path, Term
+from jaggraph._spec.parser import OPERATORS
 
 MOST_CHARACTERS = 2_000_000
 _SYNTAX = {name: kind() for kind, name in OPERATORS.items()}

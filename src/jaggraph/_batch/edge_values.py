@@ -1,22 +1,30 @@
 """Computes the expressions of `Edges` for a batch, from the inputs that travelled with its events."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from jaggraph._jit import kernel
+from jaggraph._prepare.arithmetic import Arithmetic
 from jaggraph._prepare.edges import unpacked
 from jaggraph._prepare.flat import Flat
+from jaggraph._prepare.fusing import Fuser, is_plain
 from jaggraph._prepare.tensors import Values, to_array, values_of
 from jaggraph._program.evaluator import Evaluator
 from jaggraph._program.indexing import passing
+from jaggraph._program.kinds import precision
 from jaggraph._program.lists import full
 from jaggraph._program.program import Program
-from jaggraph._program.types import Step
+from jaggraph._program.types import Domain, Step
 from jaggraph._read.column import Array, Chunk, Column, Level, even_level
 from jaggraph._spec.expression import Formula, Term
-from jaggraph._spec.recipe import Relation
+from jaggraph._spec.recipe import Output, Relation
+
+_PLACES = ("source", "target", "edge")
+_ORDERINGS = ("less", "less_equal", "greater", "greater_equal")
 
 
 class EdgeValues:
@@ -48,30 +56,71 @@ class EdgeValues:
 
     def passing(self, index: Array, origins: Array | None = None) -> Array:
         """Which edges pass the cut. Each condition of `a and b` is computed only for the edges still left."""
-        cut, keep, left = self._relation.cut, np.zeros(index.shape[1], bool), np.arange(index.shape[1])
+        cut, keep = self._relation.cut, np.zeros(count := index.shape[1], bool)
         assert cut is not None
-        places = _places(index, origins)
-        for condition in self._program.steps[cut].conditions():
-            evaluator = self._evaluator([condition.term], places, np.array([0, len(left)]))
+        rows = _numbered(_rows(index, origins))  # The edges that pass move to the front.
+        for condition, comparison in self._conditions.items():
+            if comparison is not None:
+                count = comparison(rows, count)
+                continue
+            evaluator = self._evaluator([condition.term], rows[:, :count], np.array([0, count]))
             with evaluator.blaming(cut):
-                column = evaluator.value(condition)
-            passed = np.flatnonzero(passing(full(column.below(), len(left))))
-            left, places = left.take(passed), {place: at.take(passed) for place, at in places.items()}
-        keep[left] = True
+                passed = np.flatnonzero(passing(full(evaluator.value(condition).below(), count)))
+            rows, count = rows.take(passed, axis=1), len(passed)
+        keep[rows[-1, :count]] = True
         return keep
+
+    @cached_property
+    def _conditions(self) -> dict[Step, Callable[[Array, int], int] | None]:
+        """The conditions of the cut. One that compares plain float32 values has a kernel to apply it."""
+        assert self._relation.cut is not None
+        return {each: self._comparison(each) for each in self._program.steps[self._relation.cut].conditions()}
+
+    def _comparison(self, step: Step) -> Callable[[Array, int], int] | None:
+        sides = step.args[:: -1 if step.term.op.startswith("greater") else 1]
+        if step.op != "elementwise" or step.term.op not in _ORDERINGS or precision(sides) != "float32":
+            return None
+        if not all(is_plain(side) or side.type.domain == Domain.CONSTANT for side in sides):
+            return None
+        arithmetic = Arithmetic()
+        low, high = map(self._fuser(arithmetic).slot, sides)
+        if low is None or high is None:
+            return None
+        return partial(arithmetic.keep_less, low, high, step.term.op.endswith("equal"))
 
     def tensors(self, index: Array, offsets: Array, origins: Array | None = None) -> dict[str, Tensor]:
         """The relation's `outputs`, for edges that have those offsets."""
-        outputs, tensors = self._relation.outputs, {}
-        terms = [formula.term for output in outputs.values() for formula in output.formulas]
-        # With no edge to show the tensors' shapes, they are computed for a made-up one and left empty.
-        level = Level(offsets) if offsets[-1] else even_level(1, 1)
-        evaluator = self._evaluator(terms, _places(index, origins) if offsets[-1] else None, level.offsets)
-        rows = None if offsets[-1] else np.zeros(0, np.int64)
-        for name, output in outputs.items():
-            columns = [_values(evaluator, formula, level) for formula in output.formulas]
-            tensors[name] = torch.from_numpy(to_array(self._program, evaluator, output, columns, rows))
-        return tensors
+        rows, arrays = _rows(index, origins), {}
+        for name, output in self._relation.outputs.items():
+            fused = self._fused_matrix(output, rows) if output.matrix else None
+            arrays[name] = self._array(output, rows, offsets) if fused is None else fused
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    def _fused_matrix(self, output: Output, rows: Array) -> Array | None:
+        """What `_array` gives, but faster; `None` unless it is all plain float32, and finite."""
+        arithmetic, steps = Arithmetic(), [self._program.steps[formula] for formula in output.formulas]
+        fuser = self._fuser(arithmetic)
+        slots = [slot for step in steps if is_plain(step) and (slot := fuser.slot(step)) is not None]
+        if len(slots) < len(steps):
+            return None
+        matrix, finite = arithmetic.matrix(slots, rows.shape[1], rows)
+        return matrix if finite else None
+
+    def _fuser(self, arithmetic: Arithmetic) -> Fuser:
+        def leaf(step: Step) -> int | None:
+            if step.op != "input" or self._inputs[step][1] is not None:
+                return None
+            return arithmetic.columns(self._inputs[step][0], _PLACES.index(step.value))[0]
+
+        return Fuser(arithmetic, leaf)
+
+    def _array(self, output: Output, rows: Array, offsets: Array) -> Array:
+        # With no edge to show the tensor's shape, it is computed for a made-up one and left empty.
+        level, wanted = (Level(offsets), None) if offsets[-1] else (even_level(1, 1), np.zeros(0, np.int64))
+        terms = [formula.term for formula in output.formulas]
+        evaluator = self._evaluator(terms, rows if offsets[-1] else None, level.offsets)
+        columns = [_values(evaluator, formula, level) for formula in output.formulas]
+        return to_array(self._program, evaluator, output, columns, wanted)
 
     def joined(self, computed: Tensor, geometry: Tensor) -> Tensor:
         """`edge_attr`: the columns of the expressions and those of the geometry, in the order of `attr`."""
@@ -87,23 +136,36 @@ class EdgeValues:
         other = iter(geometry.split([widths[name] for name in relation.geometry], 1))
         return torch.cat([next(other if isinstance(each, str) else own) for each in relation.attr], 1)
 
-    def _evaluator(self, terms: list[Term], places: dict[str, Array] | None, offsets: Array) -> Evaluator:
-        """An evaluator that knows the inputs of those terms at the edges. With no `places`, zeros."""
+    def _evaluator(self, terms: list[Term], rows: Array | None, offsets: Array) -> Evaluator:
+        """An evaluator that knows the inputs of those terms at the edges. With no `rows`, zeros."""
         known, level = {}, Level(offsets)
         for step, (values, null) in self._inputs.items():
             if any(term.contains(step.term) for term in terms):
-                if places is None:
+                if rows is None:
                     values, null = np.zeros((1, *values.shape[1:]), values.dtype), None
                 else:
-                    at = places[step.value]
+                    at = rows[_PLACES.index(step.value)]
                     values, null = values.take(at, axis=0), None if null is None else null.take(at, axis=0)
                 known[step] = _column(values, null).under(level)
         chunk = Chunk(self.flat.event["entry"], {}, "the split", 0, None)
         return Evaluator(chunk, self._program.steps, self._program.shapes, known)
 
 
-def _places(index: Array, origins: Array | None) -> dict[str, Array]:
-    return {"source": index[0], "target": index[1]} | ({} if origins is None else {"edge": origins})
+def _rows(index: Array, origins: Array | None) -> Array:
+    """A line for each of `_PLACES`: where each edge finds its inputs."""
+    return np.ascontiguousarray(index) if origins is None else np.vstack([index, origins])
+
+
+@kernel
+def _numbered(rows: Array) -> Array:
+    """A copy with one more line, which numbers the edges."""
+    out = np.empty((len(rows) + 1, rows.shape[1]), np.int64)
+    for line in range(len(rows)):
+        for edge in range(rows.shape[1]):
+            out[line, edge] = rows[line, edge]
+    for edge in range(rows.shape[1]):
+        out[len(rows), edge] = edge
+    return out
 
 
 def _column(values: Array, null: Array | None) -> Column:

@@ -7,7 +7,6 @@ import math
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
@@ -25,12 +24,6 @@ def row_bytes(array: Array) -> int:
 
 def as_bytes(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
-
-
-def empty(shape: tuple[int, ...], dtype: Any) -> Array:
-    """An array in Arrow's memory pool, which reuses freed memory where `np.empty` would fault it in again."""
-    buffer = pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize)
-    return np.ndarray(shape, dtype, buffer)
 
 
 @intrinsic  # type: ignore[untyped-decorator]

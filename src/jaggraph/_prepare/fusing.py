@@ -1,53 +1,42 @@
-"""Hands the float32 arithmetic of a node matrix to the kernel that writes it."""
+"""Hands the float32 arithmetic of an expression to the kernel in `arithmetic.py`."""
 
 import math
+from collections.abc import Callable
 
-import numpy as np
-
-from jaggraph._prepare.matrix import Matrix
-from jaggraph._prepare.nodes import Kept, at_nodes
+from jaggraph._prepare.arithmetic import Arithmetic
 from jaggraph._prepare.ufunc_loops import float32_loop
-from jaggraph._program.evaluator import Evaluator
 from jaggraph._program.types import Domain, Step
-from jaggraph._spec.expression import FLOAT_FUNCTIONS, FLOAT_PAIR_FUNCTIONS, ROUNDINGS, Formula
+from jaggraph._spec.expression import FLOAT_FUNCTIONS, FLOAT_PAIR_FUNCTIONS, ROUNDINGS
 
 _ARITHMETIC = ("add", "subtract", "multiply", "minimum", "maximum", "abs", "negative", "square", "sign")
 _UFUNCS = {*_ARITHMETIC, *FLOAT_FUNCTIONS, *FLOAT_PAIR_FUNCTIONS, *ROUNDINGS}
 
 
 class Fuser:
-    """Turns steps into a matrix's instructions. What the kernel cannot do, the evaluator computes for it."""
+    """Turns steps into instructions. `leaf` gives the slot of a step that the kernel cannot do, or `None`."""
 
-    def __init__(self, matrix: Matrix, evaluator: Evaluator, kept: Kept) -> None:
-        self._matrix, self._evaluator, self._kept = matrix, evaluator, kept
+    def __init__(self, arithmetic: Arithmetic, leaf: Callable[[Step], int | None]) -> None:
+        self._arithmetic, self._leaf = arithmetic, leaf
         self._slots: dict[Step, int | None] = {}
 
-    def slot(self, formula: Formula) -> int | None:
-        """The slot with the formula's values; `None` unless they are plain float32, with no nulls."""
-        step = self._evaluator.steps[formula]
-        plain = step.type.kind == "float32" and len(step.type.axes) == step.type.has_nodes
-        return self._slot(formula, step) if plain and float32_loop("subtract") else None
-
-    def _slot(self, formula: Formula, step: Step) -> int | None:
+    def slot(self, step: Step) -> int | None:
+        """The slot with the step's values; `None` unless they are plain float32, with no nulls."""
         if step not in self._slots:
-            self._slots[step] = self._new_slot(formula, step)
+            self._slots[step] = self._new_slot(step)
         return self._slots[step]
 
-    def _new_slot(self, formula: Formula, step: Step) -> int | None:
+    def _new_slot(self, step: Step) -> int | None:
         if step.type.domain == Domain.CONSTANT:
-            return None if step.value.null is not None else self._matrix.constant(step.value.values)
+            return None if step.value.null is not None else self._arithmetic.constant(step.value.values)
         if not _fusable(step):
-            column = at_nodes(self._evaluator, formula, self._kept, step)
-            if column.null is not None or column.values.dtype != np.float32:
-                return None
-            return self._matrix.columns(np.ascontiguousarray(column.values))[0]
-        slots = [self._slot(formula, arg) for arg in step.args]
+            return self._leaf(step)
+        slots = [self.slot(arg) for arg in step.args]
         known = [slot for slot in slots if slot is not None]
         return self._applied(step.term.op, known) if len(known) == len(slots) else None
 
     def _applied(self, op: str, slots: list[int]) -> int:
         """The same operations, in the same order, as in `_program/elementwise.py`."""
-        apply, constant = self._matrix.apply, self._matrix.constant
+        apply, constant = self._arithmetic.apply, self._arithmetic.constant
         if op == "clip":
             return apply("minimum", apply("maximum", slots[0], slots[1]), slots[2])
         if op == "power":
@@ -57,6 +46,12 @@ class Fuser:
             turns = apply("floor", apply("divide", apply("add", gap, constant(math.pi)), turn))
             return apply("subtract", gap, apply("multiply", turn, turns))
         return apply(op, *slots)
+
+
+def is_plain(step: Step) -> bool:
+    """Whether a step is a single float32 for each event, node or edge, and this NumPy lets us fuse it."""
+    single = len(step.type.axes) == step.type.has_nodes
+    return single and step.type.kind == "float32" and float32_loop("subtract") is not None
 
 
 def _fusable(step: Step) -> bool:

@@ -8,8 +8,8 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from jaggraph._prepare.fusing import Fuser
-from jaggraph._prepare.matrix import Matrix
+from jaggraph._prepare.arithmetic import Arithmetic
+from jaggraph._prepare.fusing import Fuser, is_plain
 from jaggraph._prepare.nodes import Kept, at_nodes
 from jaggraph._program.evaluator import Evaluator
 from jaggraph._program.numbers import is_float
@@ -84,18 +84,25 @@ def _node_matrix(
 ) -> tuple[Array, bool]:
     """The matrix that `to_array` gives, but with float32 arithmetic done while it is written."""
     kept, rows = _computed_at(evaluator, formulas, kept)
-    matrix, slots = Matrix(int(kept.offsets[-1]), rows), list[int]()
-    fuser = Fuser(matrix, evaluator, kept)
+    arithmetic, slots = Arithmetic(), list[int]()
+
+    def leaf(step: Step) -> int | None:
+        column = at_nodes(evaluator, formula, kept, step)
+        plain = column.null is None and column.values.dtype == np.float32
+        return arithmetic.columns(np.ascontiguousarray(column.values))[0] if plain else None
+
+    fuser = Fuser(arithmetic, leaf)
     for formula in formulas:
-        if (slot := fuser.slot(formula)) is None:
+        step = evaluator.steps[formula]
+        if not is_plain(step) or (slot := fuser.slot(step)) is None:
             column = _standardized(_node_values(evaluator, formula, kept), scale, len(slots))
-            slots += matrix.columns(_floats(program, column, np.float32))
+            slots += arithmetic.columns(_floats(program, column, np.float32))
         elif scale is None:
             slots.append(slot)
         else:
-            mean, deviation = (matrix.constant(each[len(slots)]) for each in scale)
-            slots.append(matrix.apply("divide", matrix.apply("subtract", slot, mean), deviation))
-    return matrix.write(slots)
+            mean, deviation = (arithmetic.constant(each[len(slots)]) for each in scale)
+            slots.append(arithmetic.apply("divide", arithmetic.apply("subtract", slot, mean), deviation))
+    return arithmetic.matrix(slots, int(kept.offsets[-1]), rows)
 
 
 def to_array(
@@ -115,8 +122,9 @@ def to_array(
     columns = [_standardized(column, scale, start) for column, start in zip(columns, starts, strict=False)]
     floats = [_floats(program, column, dtype) for column in columns]
     if output.matrix:
-        matrix = Matrix(len(first.values), rows)
-        out, finite = matrix.write([slot for values in floats for slot in matrix.columns(values)])
+        arithmetic = Arithmetic()
+        slots = [slot for values in floats for slot in arithmetic.columns(values)]
+        out, finite = arithmetic.matrix(slots, len(first.values), rows)
     else:
         out = floats[0] if rows is None else floats[0].take(rows, axis=0)
         finite = missing == "keep" or bool(np.isfinite(out).all())

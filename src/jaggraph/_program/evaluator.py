@@ -88,6 +88,7 @@ class Evaluator:
         self._read = max((len(column.values) for column in columns), default=0)
         self.most = max(GROWTH * self._read, MOST_VALUES)
         self._splitting = False
+        self._positions: dict[object, tuple[Array, Level]] = {}
 
     @contextmanager
     def blaming(self, formula: Formula) -> Iterator[None]:
@@ -186,15 +187,20 @@ class Evaluator:
             case "one_hot":
                 return self._one_hot(step)
             case "pick":
-                # The lists are not repeated for each event: each index looks in the list of its row.
-                lists, index = step.args
-                owners = self.owners(lists) if step.type.domain == Domain.EVENT else None
-                operands = (
-                    settled(self._value(lists), lists.type),
-                    settled(self._operand(step, index), index.type),
-                )
-                return indexing.picked(*operands, owners, self.most)
+                return self._picked(step, *step.args)
         return self._restructured(step, [settled(self._operand(step, arg), arg.type) for arg in step.args])
+
+    def _picked(self, step: Step, of_lists: Step, of_index: Step) -> Column:
+        """`a[i]`. A row's lists are not repeated for its events, and parallel lists share the work."""
+        lists, index = (
+            settled(self._value(of_lists), of_lists.type),
+            settled(self._operand(step, of_index), of_index.type),
+        )
+        level, key = lists.levels[0], (id(lists.levels[0]), of_lists.type.domain, of_index)
+        if key not in self._positions:
+            owners = self.owners(of_lists) if step.type.domain == Domain.EVENT else None
+            self._positions[key] = indexing.looked_up(level, index, owners), level
+        return take(lists.below(), self._positions[key][0], self.most).under(*index.levels)
 
     def _restructured(self, step: Step, operands: list[Column]) -> Column:
         """The steps that change a value's lists."""
@@ -207,7 +213,12 @@ class Evaluator:
             case "reduce", depth:
                 return at(depth, partial(reducing.reduced, step.term.op, last_axis=step.term.value == -1))
             case "item", (depth, number):
-                return at(depth, lambda lists: indexing.picked(lists, Column(np.array(number))))
+                return at(
+                    depth,
+                    lambda lists: take(
+                        lists.below(), indexing.looked_up(lists.levels[0], Column(np.array(number)))
+                    ),
+                )
             case "slice", (depth, part):
                 return at(depth, lambda lists: indexing.sliced(lists, part))
             case "new_axis", depth:

@@ -3,28 +3,34 @@
 import numpy as np
 
 from jaggraph._program.broadcasting import broadcast
-from jaggraph._program.lists import Filter, from_awkward, positions, repeated, take
+from jaggraph._program.lists import Filter, from_awkward, positions, take
 from jaggraph._read.column import Array, Column, Level, offsets_of
 
 
-def picked(lists: Column, index: Column, owners: Array | None = None, most: int | None = None) -> Column:
-    """`a[i]`, where `i` is a constant, or an integer or lists of them for each list. Out of range is null.
+def looked_up(level: Level, index: Column, owners: Array | None = None) -> Array:
+    """The positions of `a[i]` among the items of `a`'s lists, with -1 where `i` is null or out of range.
 
-    Only a constant counts from the end: in files, a negative index means that there is no such item.
-    `owners` has the list that each event of `index` looks in, if that is not its own.
+    `i` is a constant, or an integer or lists of them for each list. Only a constant counts from the end: in
+    files, a negative index means that there is no such item. `owners` has the list that each event of
+    `index` looks in, if that is not its own.
     """
-    level = lists.levels[0]
-    owner = Column(np.arange(len(lists)) if owners is None else owners)
-    for below in index.levels:
-        owner = repeated(owner, below.counts)
-    starts, counts = level.offsets[owner.values], level.counts[owner.values]
-    number = np.asarray(np.clip(index.values, -(2**62), 2**62)).astype(np.int64)
+
+    def beside_index(values: Array) -> Array:
+        values = values if owners is None else values[owners]
+        for below in index.levels:
+            values = values.repeat(below.counts)
+        return values
+
+    number, counts = index.values, beside_index(level.counts)
+    if number.dtype == object:
+        number = np.asarray(np.clip(number, -(2**62), 2**62)).astype(np.int64)
     if level.stretch is not None:
-        number = np.where(level.stretch[owner.values] & (number >= 0 if number.ndim else True), 0, number)
+        number = np.where(beside_index(level.stretch) & (number >= 0 if number.ndim else True), 0, number)
     if not index.values.ndim:
         number = np.where(number < 0, number + counts, number)
-    found = (number >= 0) & (number < counts) & (True if index.null is None else ~index.null)
-    return take(lists.below(), np.where(found, starts + number, -1), most).under(*index.levels)
+    at: Array = beside_index(level.offsets[:-1]) + number
+    at[(number < 0) | (number >= counts) | (False if index.null is None else index.null)] = -1
+    return at
 
 
 def masked(lists: Column, mask: Column, depth: int, most: int | None) -> Column:

@@ -82,11 +82,11 @@ def _of_arithmetic(op: str, args: Sequence[Step]) -> Kind:
     if op == "power":
         floats = floats or args[1].type.domain != Domain.CONSTANT or bool(np.less(args[1].value.values, 0))
     if floats or op in (*FLOAT_FUNCTIONS, *FLOAT_PAIR_FUNCTIONS, "hypot", "delta_phi", "float", "mean"):
-        return _precision(args)
+        return precision(args)
     return "int"
 
 
-def _precision(args: Sequence[Step]) -> Kind:
+def precision(args: Sequence[Step]) -> Kind:
     """The precision that `numbers.reals` computes in."""
     constants = [arg.value.values for arg in args if arg.type.domain == Domain.CONSTANT]
     columns = {arg.type.kind for arg in args if arg.type.domain != Domain.CONSTANT} - {"bool"}
@@ -97,7 +97,7 @@ def _common(args: Sequence[Step]) -> Kind:
     kinds = {arg.type.kind for arg in args}
     _same_sort([kind == "text" for kind in kinds])
     if kinds.intersection(FLOATS):
-        return _precision(args)
+        return precision(args)
     return kinds.pop() if len(kinds) == 1 else "int"
 
 

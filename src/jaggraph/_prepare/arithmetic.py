@@ -1,4 +1,4 @@
-"""Writes a float32 matrix from its columns, doing the arithmetic of the columns on the way.
+"""Does float32 arithmetic on columns, and writes the results as a matrix or cuts by them.
 
 It works on a few hundred rows at a time, so that no intermediate value leaves the processor's cache, and
 holds the GIL for none of it. The arithmetic is NumPy's own loops, so the results are NumPy's.
@@ -24,16 +24,13 @@ _LANES = 8
 _INPUT, _CONSTANT, _HYPOT, _LOOP = range(4)
 
 
-class Matrix:
-    """The instructions for one matrix. Each fills a slot, and is known by that slot's number.
+class Arithmetic:
+    """A list of instructions. Each fills a slot, and is known by that slot's number.
 
-    Columns have `length` values, of which the matrix takes `rows`; all of them if that is `None`.
+    They run for `rows`, int64 `[ways, n]`, in which each column looks up its `n` values by one of the ways.
     """
 
-    def __init__(self, length: int, rows: Array | None) -> None:
-        if rows is not None and not _all_below(rows, length):
-            raise RuntimeError("a row is outside its matrix. Please report this.")
-        self._length, self._rows = length, rows
+    def __init__(self) -> None:
         self._arrays: list[Array] = []  # owns the memory that the instructions point to
         self._code: list[tuple[int, ...]] = []
 
@@ -41,13 +38,13 @@ class Matrix:
         self._code.append((*instruction, *[-1] * (6 - len(instruction))))
         return len(self._code) - 1
 
-    def columns(self, values: Array) -> list[int]:
+    def columns(self, values: Array, way: int = 0) -> list[int]:
         """A slot for each column of contiguous float32 `[length, ...]`."""
-        if values.dtype != np.float32 or not values.flags.c_contiguous or len(values) != self._length:
-            raise RuntimeError("the columns of a matrix do not line up. Please report this.")
+        if values.dtype != np.float32 or not values.flags.c_contiguous:
+            raise RuntimeError("a column is not contiguous float32. Please report this.")
         self._arrays.append(values)
         start, width = copying.address(values), math.prod(values.shape[1:])
-        return [self._add(_INPUT, start + 4 * column, width) for column in range(width)]
+        return [self._add(_INPUT, start + 4 * column, width, len(values), way) for column in range(width)]
 
     def constant(self, value: Any) -> int:
         self._arrays.append(np.array([value], np.float32))
@@ -61,19 +58,18 @@ class Matrix:
         assert loop is not None
         return self._add(_LOOP, *loop, *slots)
 
-    def write(self, slots: Sequence[int]) -> tuple[Array, bool]:
-        """The matrix with those slots as its columns; and whether all is finite."""
-        rows = np.empty(0, np.int64) if self._rows is None else self._rows
-        out = copying.empty((self._length if self._rows is None else len(rows), len(slots)), np.float32)
-        return out, not out.size or _write(np.array(self._code), self._length, rows, np.array(slots), out)
+    def matrix(self, slots: Sequence[int], length: int, rows: Array | None) -> tuple[Array, bool]:
+        """Those slots side by side, at `rows` or else the first `length`; and whether all is finite."""
+        out = np.empty((length if rows is None else rows.shape[-1], len(slots)), np.float32)
+        ways = np.empty((0, 0), np.int64) if rows is None else np.atleast_2d(rows)
+        return out, not out.size or _write(np.array(self._code), ways, np.array(slots), out)
 
+    def keep_less(self, low: int, high: int, or_equal: bool, rows: Array, count: int) -> int:
+        """Of the first `count` of `rows`, moves to the front those where one slot is below another.
 
-@kernel
-def _all_below(rows: Array, length: int) -> bool:
-    inside = True
-    for row in rows:
-        inside &= np.uint64(row) < np.uint64(length)
-    return inside
+        Gives their number.
+        """
+        return _keep_less(np.array(self._code), rows, count, low, high, or_equal)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -118,39 +114,88 @@ def _floats(address: int, count: int) -> Any:
     return numba.carray(copying.pointer(address), count, np.float32)
 
 
+@inline
+def _scratch(code: Array) -> Array:
+    """A line for each slot, as long as a block."""
+    return np.empty((len(code), min(max(_BLOCK_VALUES // len(code) // _LANES, 1), 126) * _LANES), np.float32)
+
+
 @kernel
-def _write(code: Array, length: int, rows: Array, slots: Array, out: Array) -> bool:
-    block = min(max(_BLOCK_VALUES // len(code) // _LANES * _LANES, _LANES), 1024)
-    scratch = np.empty((len(code), block + 2 * _LANES), np.float32)
-    places, finite = np.empty(len(code), np.int64), True  # where each slot's values are
-    call, columns = np.empty(7, np.int64), np.empty(len(slots) + _LANES, np.int64)
-    for first in range(0, len(out), block):
-        size = min(block, len(out) - first)
-        for slot in range(len(code)):
-            kind, own = code[slot, 0], scratch[slot]
-            places[slot] = own.ctypes.data
-            if kind == _CONSTANT:
-                if not first:
-                    own[:size] = _floats(code[slot, 1], 1)[0]
-            elif kind == _INPUT and code[slot, 2] == 1 and not len(rows):
-                places[slot] = code[slot, 1] + 4 * first
-            elif kind == _INPUT:
-                step, values = np.uint64(code[slot, 2]), _floats(code[slot, 1], length * code[slot, 2])
-                for row in range(size):
-                    own[row] = values[
-                        np.uint64(rows[np.uint64(first + row)] if len(rows) else first + row) * step
-                    ]
-            elif kind == _HYPOT:
-                a, b = _floats(places[code[slot, 4]], size), _floats(places[code[slot, 5]], size)
-                for row in range(size):
-                    own[row] = np.sqrt(np.float64(a[row]) * a[row] + np.float64(b[row]) * b[row])
-            else:
-                _run_loop(code, slot, places, size, call)
+def _write(code: Array, rows: Array, slots: Array, out: Array) -> bool:
+    scratch, places, finite = _scratch(code), np.empty(len(code) + 7, np.int64), True
+    columns = np.empty(len(slots) + _LANES, np.int64)
+    for first in range(0, len(out), scratch.shape[1]):
+        size = min(scratch.shape[1], len(out) - first)
+        _fill_slots(code, rows, first, size, scratch, places)
         for column in range(len(columns)):
             columns[column] = places[slots[min(column, len(slots) - 1)]]
         finite &= _all_finite(columns[: len(slots)], size)
         _write_rows(columns, out[first:], size)
     return finite
+
+
+@kernel
+def _keep_less(code: Array, rows: Array, count: int, low: int, high: int, or_equal: bool) -> int:
+    if count > rows.shape[1]:
+        raise IndexError("there are not so many rows")
+    scratch, places, done = _scratch(code), np.empty(len(code) + 7, np.int64), 0
+    chosen = np.empty(scratch.shape[1], np.uint32)
+    for first in range(0, count, scratch.shape[1]):
+        size, kept = min(scratch.shape[1], count - first), np.uint64(0)
+        _fill_slots(code, rows, first, size, scratch, places)
+        a, b = _floats(places[low], size), _floats(places[high], size)
+        for row in range(size):
+            chosen[kept] = row
+            kept += np.uint64(a[row] <= b[row] if or_equal else a[row] < b[row])
+        for way in range(len(rows)):
+            old, new = rows[way, first:], rows[way, done:]
+            for row in range(kept):
+                new[row] = old[chosen[row]]
+        done += np.int64(kept)
+    return done
+
+
+@kernel
+def _fill_slots(code: Array, rows: Array, first: int, size: int, scratch: Array, places: Array) -> None:
+    """Runs the instructions for one block. `places` gets the address of each slot's values."""
+    for slot in range(len(code)):
+        kind, own = code[slot, 0], scratch[slot]
+        places[slot] = own.ctypes.data
+        if kind == _CONSTANT and not first:
+            own[:size] = _floats(code[slot, 1], 1)[0]
+        elif kind == _INPUT:
+            places[slot] = _load(code[slot], rows, first, size, own)
+        elif kind == _HYPOT:
+            a, b = _floats(places[code[slot, 4]], size), _floats(places[code[slot, 5]], size)
+            for row in range(size):
+                own[row] = np.sqrt(np.float64(a[row]) * a[row] + np.float64(b[row]) * b[row])
+        elif kind == _LOOP:
+            _run_loop(code, slot, places, size, places[len(code) :])
+
+
+@inline
+def _load(instruction: Array, rows: Array, first: int, size: int, own: Array) -> int:
+    """The address of a block of one column, which is copied to `own` unless it is contiguous."""
+    start, step, length, way = instruction[1], instruction[2], instruction[3], instruction[4]
+    values, outside = _floats(start, length * step), first + size > length
+    at = rows[way, first : first + size] if way < len(rows) else instruction[:0]
+    if len(rows):
+        outside = len(at) < size
+        for row in range(len(at)):
+            outside |= np.uint64(at[row]) >= np.uint64(length)
+    if outside:
+        raise IndexError("a row is outside its column")
+    if len(rows):
+        if step == 1:
+            for row in range(size):
+                own[row] = values[np.uint64(at[row])]
+        else:
+            for row in range(size):
+                own[row] = values[np.uint64(at[row] * step)]
+    elif step > 1:
+        for row in range(size):
+            own[row] = values[np.uint64((first + row) * step)]
+    return int(np.int64(own.ctypes.data) if len(rows) or step > 1 else start + 4 * first)
 
 
 @inline

@@ -7,7 +7,7 @@ import torch
 
 from jaggraph import EventDataModule, to_graphs
 from jaggraph._prepare import fusing
-from jaggraph._prepare.matrix import Matrix
+from jaggraph._prepare.arithmetic import Arithmetic
 from jaggraph._prepare.ufunc_loops import float32_loop
 from jaggraph._spec.expression import FLOAT_FUNCTIONS, ROUNDINGS
 from tests.reference import assert_same
@@ -42,19 +42,21 @@ def test_columns_become_rows_at_every_size(width):
     for length in (0, 1, 7, 8, 9, 16, 17, 1023, 1024, 1033, 2500)[: 7 if width > 100 else None]:
         values = rng.random((length, width), np.float32)
         for rows in (None, rng.permutation(length)[: length - length // 3]):
-            matrix = Matrix(length, rows)
-            out, finite = matrix.write(
-                [*matrix.columns(values[:, 0].copy()), *matrix.columns(values[:, 1:].copy())]
-            )
+            matrix = Arithmetic()
+            slots = [*matrix.columns(values[:, 0].copy()), *matrix.columns(values[:, 1:].copy())]
+            out, finite = matrix.matrix(slots, length, rows)
             assert finite and np.array_equal(out, values if rows is None else values[rows])
 
 
 def test_the_kernel_is_never_given_what_it_would_misread():
-    with pytest.raises(RuntimeError, match="outside its matrix"):
-        Matrix(3, np.array([0, 3]))
-    for values in (np.zeros(3), np.zeros(4, np.float32), np.zeros(6, np.float32)[::2]):
-        with pytest.raises(RuntimeError, match="do not line up"):
-            Matrix(3, None).columns(values)
+    arithmetic = Arithmetic()
+    slots = arithmetic.columns(np.zeros(3, np.float32))
+    for length, rows in ((3, np.array([0, 3])), (3, np.array([-1])), (4, None)):
+        with pytest.raises(IndexError, match="outside its column"):
+            arithmetic.matrix(slots, length, rows)
+    for values in (np.zeros(3), np.zeros(6, np.float32)[::2]):
+        with pytest.raises(RuntimeError, match="not contiguous float32"):
+            arithmetic.columns(values)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -96,3 +98,39 @@ def test_a_matrix_equals_numpy():
     assert torch.equal(
         x, torch.tensor(np.stack([np.clip((np.log(a / b) - 0.3) * 0.7, -1, 1), 2 - b], axis=1))
     )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_edge_cuts_equal_the_evaluators_exactly(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    counts = np.array([0, 70, 3, 40])
+    a, b = (ak.unflatten(rng.integers(-4, 5, counts.sum()).astype(np.float32) / 2, counts) for _ in "ab")
+    events = ak.Array({"a": a, "b": b, "holed": ak.mask(a, b < 2), "s": np.float32([1, 2, 3, 4])})
+    sides = [
+        "source(a)",
+        "target(b) - source(b)",
+        "source(a) / target(a)",
+        "s",
+        "target(holed)",
+        "source(a > 0)",
+    ]
+    orders = rng.choice(["<", "<=", ">", ">=", "!="], 3)
+    cut = " and ".join(f"{rng.choice(sides)} {order} {rng.choice([*sides, '0.5', '0'])}" for order in orders)
+    stored = {"index": ["local_index(a)", "local_index(a)[::-1]"], "cut": f"b <= source(a) + 1 and {cut}"}
+    settings = [each | {"attr": sides[: 3 + seed % 4]} for each in ({"cut": cut}, stored)]
+    found = [to_graphs(events, {"pos": "a"}, edges=edges, missing=7) for edges in settings]
+    monkeypatch.setattr(fusing, "float32_loop", lambda name: None)
+    for batch, edges in zip(found, settings, strict=True):
+        assert_same(batch, to_graphs(events, {"pos": "a"}, edges=edges, missing=7))
+
+
+@pytest.mark.parametrize("size", [3, 3000])
+def test_a_cut_keeps_whole_lists_however_long_they_are(size):
+    rng = np.random.default_rng(size)
+    lists = [
+        [None if v > 8 else int(v) for v in rng.integers(10, size=n)] for n in rng.integers(size, size=12)
+    ]
+    keep = rng.random(12) < 0.7
+    batch = to_graphs(ak.Array({"a": lists, "keep": keep}), {"x": "fill(a, -1)"}, cut="keep")
+    expected = [[-1 if v is None else v for v in own] for own, kept in zip(lists, keep, strict=True) if kept]
+    assert [graph.x.tolist() for graph in batch.to_data_list()] == expected

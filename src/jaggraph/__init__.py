@@ -1,4 +1,4 @@
-"""Variable-size events from Parquet as PyTorch Geometric graphs or padded tensors."""
+"""Variable-size events from files as PyTorch Geometric graphs or padded tensors."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -36,7 +36,7 @@ _STAGES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "pr
 
 
 class EventDataModule(LightningDataModule):
-    """Streams variable-size events from Parquet as PyG batches or padded tensors.
+    """Streams variable-size events from Parquet, ROOT, Arrow or HDF5 files as PyG batches or padded tensors.
 
     `None` leaves an argument unset, and a dict stands for a `Nodes`, `Edges`, `Pad` or `Reweight`.
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 
 from jaggraph._prepare.arithmetic import Arithmetic
 from jaggraph._prepare.ufunc_loops import float32_loop
@@ -54,6 +55,7 @@ def is_plain(step: Step) -> bool:
     return single and step.type.kind == "float32" and float32_loop("subtract") is not None
 
 
+@lru_cache(maxsize=4096)
 def _fusable(step: Step) -> bool:
     """Whether the step is float32 arithmetic with a value for each node, which the kernel can do."""
     constants = [arg.type.domain == Domain.CONSTANT for arg in step.args]

@@ -101,4 +101,5 @@ def one_hot(tables: Sequence[tuple[Array, Array | None]]) -> Column:
         for values, (_, null) in zip(reals(*(values for values, _ in tables)), tables, strict=True)
     ]
     table = np.concatenate(columns, axis=1)
-    return Column(table.argmax(axis=1) if table.size else np.zeros(len(table), np.int64), ~table.any(axis=1))
+    best = table.argmax(axis=1) if table.size else np.zeros(len(table), np.int64)
+    return Column(best, np.asarray(~table.any(axis=1)))

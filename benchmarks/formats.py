@@ -1,6 +1,6 @@
 """An epoch from each file format, against its own library decoding the same columns and nothing else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import torch
 import uproot
 
-from benchmarks import jets, peers
-from benchmarks.timing import rates, table
+from benchmarks import jets, limit
+from benchmarks.timing import fastest, ratio, table, turns, typical
 
 _FILES, _ROWS, _BLOCK, _SLOTS = 2, 50_000, 5_000, 128
 
@@ -83,7 +83,7 @@ def _decode_hdf5(paths: list[Path], rows: int) -> int:
 _ROOT = [partial(_decode_root, rows=rows) for rows in (_BLOCK, _ROWS)]
 _IPC = [partial(_decode_ipc, opener=opener) for opener in (pa.OSFile, pa.memory_map)]
 _HDF5 = [partial(_decode_hdf5, rows=rows) for rows in (1000, _ROWS)]
-_PARQUET = [peers.decode, lambda paths: peers.decode(paths, 8192)]
+_PARQUET = [partial(limit.decode, rows=rows) for rows in (1024, 8192)]
 _write_parquet = partial(pq.write_table, compression="zstd", use_dictionary=False)
 FORMATS: dict[str, tuple[Any, list[Any]]] = {
     "Parquet, zstd": (_write_parquet, _PARQUET),
@@ -122,16 +122,18 @@ def _epoch(paths: list[Path], name: str) -> int:
 
 
 def run(folder: Path, repeats: int) -> None:
-    rows = []
+    header = ["Format", "Its library alone (events/s)", "An epoch (events/s)", "Share"]
+    table("Formats", header, _rows(folder, repeats))
+
+
+def _rows(folder: Path, repeats: int) -> Iterator[list[str]]:
     expected = jets.module(jets.files(folder, _FILES, _ROWS), {"limit": _SLOTS}, shuffle_buffer=0).preview()
     for name, (_, decoders) in FORMATS.items():
         paths = files(folder, name)
         first = module(paths, name, {"limit": _SLOTS}, shuffle_buffer=0).preview()
         torch.testing.assert_close(first.to_dict(), expected.to_dict())
-        sides = {str(number): partial(decode, paths) for number, decode in enumerate(decoders)}
-        found = rates(sides | {"ours": partial(_epoch, paths, name)}, repeats)
-        ours = found.pop("ours")
-        rows.append(
-            [name, f"{max(found.values()):,.0f}", f"{ours:,.0f}", f"{ours / max(found.values()):.2f}"]
-        )
-    table("Formats", ["Format", "Its library alone (events/s)", "An epoch (events/s)", "Share"], rows)
+        ways = {str(number): partial(decode, paths) for number, decode in enumerate(decoders)}
+        theirs, ours = turns(
+            {"library": ways[fastest(ways)], "ours": partial(_epoch, paths, name)}, repeats
+        ).values()
+        yield [name, typical(theirs), typical(ours), ratio(ours, theirs)]

@@ -12,7 +12,7 @@ import torch
 from scipy.spatial import cKDTree  # type: ignore[import-untyped]
 from torch import Tensor
 
-from benchmarks.timing import rates, table
+from benchmarks.timing import ratio, spread, table, turns
 from jaggraph import knn_graph, radius_graph
 
 Sides = dict[str, Callable[[], object]]
@@ -21,10 +21,10 @@ Sides = dict[str, Callable[[], object]]
 def run(folder: Path, repeats: int) -> None:
     rows = []
     for title, sides in cases().items():
-        found = rates({name: partial(_thrice, side) for name, side in sides.items()}, 3 * repeats)
+        found = turns({name: partial(_thrice, side) for name, side in sides.items()}, 3 * repeats)
         ours = found.pop("jaggraph")
-        ratios = ", ".join(f"{ours / rate:.1f}x {name}" for name, rate in found.items())
-        rows.append([title, f"{1000 / ours:.1f}", ratios])
+        ratios = ", ".join(f"{ratio(ours, rate)} x {name}" for name, rate in found.items())
+        rows.append([title, spread([1000 / rate for rate in ours], ".1f"), ratios])
     table("Neighbours", ["Search", "ms", "As fast as"], rows)
 
 

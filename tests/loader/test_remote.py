@@ -88,10 +88,11 @@ def modules(server, **more):
 
 
 def test_only_the_named_columns_are_fetched(server, monkeypatch):
+    far, near = modules(server)
+    expected = entries(near.train_dataloader())  # first, because local footers are read by ranges too
     fetched, fetch = [], remote.RangeFile._fetch
     monkeypatch.setattr(remote.RangeFile, "_fetch", lambda f, a, b: fetched.append(b - a) or fetch(f, a, b))
-    far, near = modules(server)
-    assert entries(far.train_dataloader()) == entries(near.train_dataloader())
+    assert entries(far.train_dataloader()) == expected
     assert 0 < sum(fetched) < 0.05 * sum(path.stat().st_size for path in server.local.iterdir())
 
 

@@ -158,8 +158,10 @@ def _rows(index: Array, origins: Array | None) -> Array:
 
 @kernel
 def _numbered(rows: Array) -> Array:
-    """A copy with one more line, which numbers the edges."""
-    out = np.empty((len(rows) + 1, rows.shape[1]), np.int64)
+    """A copy with one more line, which numbers the edges. In 32 bits, there is half as much to move."""
+    if rows.shape[1] >= 2**32:
+        raise ValueError("an edge cut takes fewer than 2**32 edges at a time. Use smaller batches.")
+    out = np.empty((len(rows) + 1, rows.shape[1]), np.uint32)
     for line in range(len(rows)):
         for edge in range(rows.shape[1]):
             out[line, edge] = rows[line, edge]

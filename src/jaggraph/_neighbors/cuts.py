@@ -10,7 +10,7 @@ from torch import Tensor
 from jaggraph._neighbors.metric import Integers
 
 # Edges in a block: few enough for a cut's arrays to stay in the processor's cache.
-BLOCK = 1 << 15
+BLOCK = 1 << 16
 
 Keep = Callable[[Integers], NDArray[np.bool_]]
 

@@ -5,6 +5,7 @@ holds the GIL for none of it. The arithmetic is NumPy's own loops, so the result
 """
 
 import math
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,16 +28,19 @@ _INPUT, _CONSTANT, _HYPOT, _LOOP = range(4)
 class Arithmetic:
     """A list of instructions. Each fills a slot, and is known by that slot's number.
 
-    They run for `rows`, int64 `[ways, n]`, in which each column looks up its `n` values by one of the ways.
+    They run for `rows`, integers `[ways, n]`, and each column looks up its `n` values by one way.
     """
 
     def __init__(self) -> None:
         self._arrays: list[Array] = []  # owns the memory that the instructions point to
-        self._code: list[tuple[int, ...]] = []
+        self._code = array("q")
 
-    def _add(self, *instruction: int) -> int:
-        self._code.append((*instruction, *[-1] * (6 - len(instruction))))
-        return len(self._code) - 1
+    def _add(self, kind: int, a: int, b: int = -1, c: int = -1, d: int = -1, e: int = -1) -> int:
+        self._code.extend((kind, a, b, c, d, e))
+        return len(self._code) // 6 - 1
+
+    def _table(self) -> Array:
+        return np.frombuffer(self._code, np.int64).reshape(-1, 6)
 
     def columns(self, values: Array, way: int = 0) -> list[int]:
         """A slot for each column of contiguous float32 `[length, ...]`."""
@@ -47,8 +51,7 @@ class Arithmetic:
         return [self._add(_INPUT, start + 4 * column, width, len(values), way) for column in range(width)]
 
     def constant(self, value: Any) -> int:
-        self._arrays.append(np.array([value], np.float32))
-        return self._add(_CONSTANT, copying.address(self._arrays[-1]))
+        return self._add(_CONSTANT, int(np.float32(value).view(np.uint32)))
 
     def apply(self, ufunc: str, *slots: int) -> int:
         """A ufunc of one or two slots. Any but "hypot" needs a `float32_loop`."""
@@ -62,14 +65,14 @@ class Arithmetic:
         """Those slots side by side, at `rows` or else the first `length`; and whether all is finite."""
         out = np.empty((length if rows is None else rows.shape[-1], len(slots)), np.float32)
         ways = np.empty((0, 0), np.int64) if rows is None else np.atleast_2d(rows)
-        return out, not out.size or _write(np.array(self._code), ways, np.array(slots), out)
+        return out, not out.size or _write(self._table(), ways, np.array(slots), out)
 
     def keep_less(self, low: int, high: int, or_equal: bool, rows: Array, count: int) -> int:
         """Of the first `count` of `rows`, moves to the front those where one slot is below another.
 
         Gives their number.
         """
-        return _keep_less(np.array(self._code), rows, count, low, high, or_equal)
+        return _keep_less(self._table(), rows, count, low, high, or_equal)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -162,7 +165,7 @@ def _fill_slots(code: Array, rows: Array, first: int, size: int, scratch: Array,
         kind, own = code[slot, 0], scratch[slot]
         places[slot] = own.ctypes.data
         if kind == _CONSTANT and not first:
-            own[:size] = _floats(code[slot, 1], 1)[0]
+            own.view(np.uint32)[:size] = code[slot, 1]
         elif kind == _INPUT:
             places[slot] = _load(code[slot], rows, first, size, own)
         elif kind == _HYPOT:
@@ -178,7 +181,7 @@ def _load(instruction: Array, rows: Array, first: int, size: int, own: Array) ->
     """The address of a block of one column, which is copied to `own` unless it is contiguous."""
     start, step, length, way = instruction[1], instruction[2], instruction[3], instruction[4]
     values, outside = _floats(start, length * step), first + size > length
-    at = rows[way, first : first + size] if way < len(rows) else instruction[:0]
+    at = rows[way, first : first + size] if way < len(rows) else np.empty(0, rows.dtype)
     if len(rows):
         outside = len(at) < size
         for row in range(len(at)):

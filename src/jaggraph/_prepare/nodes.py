@@ -1,7 +1,8 @@
 """Which nodes a collection keeps and in what order, and the values of expressions at those nodes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import awkward as ak
 import numpy as np
@@ -28,11 +29,13 @@ class Kept:
         stored: The offsets of the stored lists. With `explode`, a row's list counts once for each event.
         offsets: The offsets of the kept nodes.
         rows: The position of each kept node among the stored ones; `None` for all of them, in order.
+        known: What has been worked out for these nodes, so that all tensors share it.
     """
 
     stored: Array
     offsets: Array
     rows: Array | None = None
+    known: dict[object, Any] = field(default_factory=dict, compare=False)
 
     @cached_property
     def level(self) -> Level:
@@ -85,8 +88,11 @@ def _stored(evaluator: Evaluator, lists: Step) -> Array:
 
 
 def _after_cut(evaluator: Evaluator, cut: Formula | None, stored: Array) -> Kept:
-    linked = (_linked(evaluator, each, stored) for each in (evaluator.steps[cut].conditions() if cut else ()))
-    kept = next(filter(None, linked), Kept(stored, stored))
+    conditions = evaluator.steps[cut].conditions() if cut else []
+    linked = (_linked(evaluator, each, stored) for each in conditions)
+    if (kept := next(filter(None, linked), None)) and len(conditions) == 1:
+        return kept
+    kept = kept or Kept(stored, stored)
     check_size(kept.offsets[-1], evaluator.most)
     if cut is None:
         return kept
@@ -95,7 +101,7 @@ def _after_cut(evaluator: Evaluator, cut: Formula | None, stored: Array) -> Kept
 
 
 def _linked(evaluator: Evaluator, cut: Step, stored: Array) -> Kept | None:
-    """The nodes that can pass a cut such as `jet_of_link == subentry()`; `None` for any other cut.
+    """The nodes that pass a condition such as `jet_of_link == subentry()`; `None` for any other.
 
     They are found by sorting the links, which spares comparing every link with every event of its row.
     """
@@ -111,13 +117,13 @@ def _linked(evaluator: Evaluator, cut: Step, stored: Array) -> Kept | None:
     if level.stretch is not None or max(span * len(links), high, -low) >= 2**62:
         return None
     check_lengths(stored, offsets_of(level.counts[row]))
-    keys = np.where((links.values >= low) & (links.values <= high), links.values - low, span - 1).astype(
-        np.int64
-    )
+    matches = (links.values >= low) & (links.values <= high) & (True if links.null is None else ~links.null)
+    keys = np.where(matches, links.values - low, span - 1).astype(np.int64, copy=False)
     keys += (np.arange(len(links)) * span).repeat(level.counts)
     order = np.argsort(keys, kind="stable")
     sought = (own.values - low).astype(np.int64) + row * span
     starts, stops = keys[order].searchsorted([sought, sought + 1])
+    stops = stops if own.null is None else np.where(own.null, starts, stops)
     offsets = offsets_of(stops - starts)
     check_size(offsets[-1], evaluator.most)
     rows = order[ranges(starts, offsets)] + (stored[:-1] - level.offsets[row]).repeat(stops - starts)
@@ -167,24 +173,25 @@ def limited(kept: Kept, nodes: NodeRecipe, entry: Array, subentry: Array | None,
 def at_nodes(evaluator: Evaluator, formula: Formula, kept: Kept, step: Step | None = None) -> Column:
     """The formula, or one `step` of it, as a list for each event with an item for each kept node."""
     with evaluator.blaming(formula):
-        column = _at_nodes(evaluator, step or evaluator.steps[formula], kept, {})
+        column = _at_nodes(evaluator, step or evaluator.steps[formula], kept)
     return column if column.levels else full(column, kept.offsets[-1]).under(kept.level)
 
 
-def _at_nodes(evaluator: Evaluator, step: Step, kept: Kept, known: dict[Step, Column]) -> Column:
-    if step in known:
-        return known[step]
+def _at_nodes(evaluator: Evaluator, step: Step, kept: Kept) -> Column:
+    if step in kept.known:
+        known: Column = kept.known[step]
+        return known
     if step.op == "elementwise" and step.type.domain == Domain.EVENT and step.type.has_nodes:
         # This step joins a row's lists with an event's values. Taking the kept nodes of each operand first
         # spares computing it for every item of the row in every event.
-        column = evaluator.elementwise(step, [_at_nodes(evaluator, arg, kept, known) for arg in step.args])
+        column = evaluator.elementwise(step, [_at_nodes(evaluator, arg, kept) for arg in step.args])
     else:
         column = evaluator.value(step)
         column = (
             _kept_items(evaluator, step, column, kept).under(kept.level) if column.values.ndim else column
         )
-    if step.shared:
-        known[step] = column
+    if step.shared or step.op != "elementwise":
+        kept.known[step] = column
     return column
 
 
@@ -194,7 +201,9 @@ def _kept_items(evaluator: Evaluator, step: Step, column: Column, kept: Kept) ->
         return repeated(each, kept.level.counts, evaluator.most)
     level, owners = column.levels[0], evaluator.owners(step)
     if owners is not None:
-        check_lengths(kept.stored, offsets_of(level.counts[owners]))
-        return take(column.below(), kept.at(level.offsets[owners]), evaluator.most)
+        if id(level) not in kept.known:
+            check_lengths(kept.stored, offsets_of(level.counts[owners]))
+            kept.known[id(level)] = kept.at(level.offsets[owners]), level
+        return take(column.below(), kept.known[id(level)][0], evaluator.most)
     check_lengths(kept.stored, level.offsets)
     return column.below() if kept.rows is None else take(column.below(), kept.rows)

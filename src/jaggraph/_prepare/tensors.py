@@ -58,7 +58,11 @@ def node_values(
 
 def _computed_at(evaluator: Evaluator, formulas: Sequence[Formula], kept: Kept) -> tuple[Kept, Array | None]:
     types = [evaluator.steps[formula].type for formula in formulas]
-    if evaluator.chunk.row is None and all(len(each.axes) == each.has_nodes for each in types):
+    if (
+        kept.rows is not None
+        and evaluator.chunk.row is None
+        and all(len(each.axes) == each.has_nodes for each in types)
+    ):
         return Kept(kept.stored, kept.stored), kept.rows
     return kept, None
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from jaggraph._program.broadcasting import WrongSize, broadcast, sized
 from jaggraph._program.lists import (
     MOST_VALUES,
     Filter,
+    Filtered,
     TooLarge,
     check_size,
     emptied,
@@ -52,17 +54,16 @@ def kept_path(collection: str | None) -> Path:
 
 def only(chunk: Chunk, keep: Array) -> Chunk:
     """The chunk with just the events marked in `keep`, and the rows that those are in."""
-    events = rows = Filter(keep)
-    row = subentry = None
+    events, used, row, subentry = Filter(keep), keep, None, None
     if chunk.row is not None and chunk.subentry is not None:
         used = np.bincount(chunk.row[keep], minlength=chunk.row[-1] + 1 if len(keep) else 0) > 0
-        rows, row, subentry = Filter(used), (used.cumsum() - 1)[chunk.row[keep]], chunk.subentry[keep]
+        row, subentry = (used.cumsum() - 1)[chunk.row[keep]], chunk.subentry[keep]
     return replace(
         chunk,
         entry=chunk.entry[keep],
         row=row,
         subentry=subentry,
-        columns={path: rows(column) for path, column in chunk.columns.items()},
+        columns=chunk.columns if used.all() else Filtered(chunk.columns, used),
         event_columns={path: events(column) for path, column in chunk.event_columns.items()},
     )
 
@@ -84,20 +85,16 @@ class Evaluator:
         known: dict[Step, Column] | None = None,
     ) -> None:
         self.chunk, self.steps, self._shapes, self._known = chunk, steps, shapes, known or {}
-        columns = [*chunk.columns.values(), *chunk.event_columns.values()]
+        rows = chunk.columns.whole if isinstance(chunk.columns, Filtered) else chunk.columns
+        columns = [*rows.values(), *chunk.event_columns.values()]
         self._read = max((len(column.values) for column in columns), default=0)
         self.most = max(GROWTH * self._read, MOST_VALUES)
         self._splitting = False
         self._positions: dict[object, tuple[Array, Level]] = {}
 
-    @contextmanager
-    def blaming(self, formula: Formula) -> Iterator[None]:
-        """Turns errors in the data into a `DataError` that names the expression, file and row."""
-        try:
-            with np.errstate(all="ignore"):
-                yield
-        except Unusable as error:
-            raise DataError(f"{formula} in {self.chunk.place(error)}: {error}.") from None
+    def blaming(self, formula: Formula) -> "_Blame":
+        """A context that turns errors in the data into a `DataError` with the expression, file and row."""
+        return _Blame(formula, self.chunk)
 
     def per_event(self, formula: Formula) -> Column:
         """The formula's value, or list, for each event."""
@@ -116,7 +113,7 @@ class Evaluator:
 
     def value(self, step: Step) -> Column:
         """The step's column, in its own domain."""
-        if self._splitting or step.type.domain not in (Domain.ROW, Domain.EVENT):
+        if self._splitting or not step.args or step.type.domain == Domain.EDGE:
             return self._value(step)
         return self.in_parts(lambda part: part._value(step), self.owners(step))
 
@@ -192,13 +189,19 @@ class Evaluator:
 
     def _picked(self, step: Step, of_lists: Step, of_index: Step) -> Column:
         """`a[i]`. A row's lists are not repeated for its events, and parallel lists share the work."""
-        lists, index = (
-            settled(self._value(of_lists), of_lists.type),
-            settled(self._operand(step, of_index), of_index.type),
+        columns, index = self.chunk.columns, settled(self._operand(step, of_index), of_index.type)
+        owners = self.owners(of_lists) if step.type.domain == Domain.EVENT else None
+        stored = (
+            of_lists.op == "column" and of_lists.type.domain == Domain.ROW and len(of_lists.type.axes) == 1
         )
-        level, key = lists.levels[0], (id(lists.levels[0]), of_lists.type.domain, of_index)
+        if stored and isinstance(columns, Filtered):
+            # A few items are wanted of lists that may be long, so those are not copied for the cut.
+            lists, rows = emptied(columns.whole[of_lists.value]), np.flatnonzero(columns.keep)
+            owners = rows if owners is None else rows[owners]
+        else:
+            lists = settled(self._value(of_lists), of_lists.type)
+        level, key = lists.levels[0], (id(lists.levels[0]), of_lists.type.domain, of_index, stored)
         if key not in self._positions:
-            owners = self.owners(of_lists) if step.type.domain == Domain.EVENT else None
             self._positions[key] = indexing.looked_up(level, index, owners), level
         return take(lists.below(), self._positions[key][0], self.most).under(*index.levels)
 
@@ -294,6 +297,19 @@ class Evaluator:
         return items.values.reshape(full_shape), None if items.null is None else items.null.reshape(
             full_shape
         )
+
+
+class _Blame(np.errstate):
+    """Also keeps NumPy quiet about NaN and infinity, which `missing` deals with."""
+
+    def __init__(self, formula: Formula, chunk: Chunk) -> None:
+        super().__init__(all="ignore")
+        self._formula, self._chunk = formula, chunk
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        if isinstance(error, Unusable):
+            raise DataError(f"{self._formula} in {self._chunk.place(error)}: {error}.") from None
 
 
 @contextmanager

@@ -4,17 +4,16 @@ Selecting and repeating are plain NumPy on the offsets, because they run for nea
 the epoch is slower with awkward's (see `benchmarks/kernels.py`).
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import awkward as ak
 import numpy as np
 
 from jaggraph._read.column import Array, Column, Level, Unusable, even_level, offsets_of
+from jaggraph._spec.expression import Path
 
 MOST_VALUES = 1 << 27
-_LONG = 256  # items between two cuts, from which on copying ranges is faster than a mask
 
 
 class TooLarge(Unusable):
@@ -114,7 +113,7 @@ class Filter:
 
     def __init__(self, keep: Array) -> None:
         self._keep = keep
-        self._levels: dict[int, tuple[Level, Callable[[Column], Column], Level]] = {}
+        self._levels: dict[int, tuple[Level, Filter, Level]] = {}
 
     def __call__(self, column: Column) -> Column:
         if not column.levels:
@@ -123,24 +122,32 @@ class Filter:
         if id(level) not in self._levels:
             stretch = None if level.stretch is None else level.stretch[self._keep]
             kept = Level(offsets_of(level.counts[self._keep]), stretch)
-            self._levels[id(level)] = kept, self._of_items(level), level
+            self._levels[id(level)] = kept, Filter(self._keep.repeat(level.counts)), level
         kept, items, _ = self._levels[id(level)]
         return items(column.below()).under(kept)
 
-    def _of_items(self, level: Level) -> Callable[[Column], Column]:
-        """What keeps the items of the kept lists. Long ranges of flat items are copied whole."""
-        bounds = level.offsets[np.flatnonzero(np.diff(self._keep, prepend=False, append=False))]
-        masked = cache(lambda: Filter(self._keep.repeat(level.counts)))
 
-        def joined(values: Array) -> Array:
-            return np.concatenate([values[:0], *(values[a:b] for a, b in bounds.reshape(-1, 2).tolist())])
+class Filtered(Mapping[Path, Column]):
+    """Some rows of the columns `whole`. A column is copied only if it is asked for."""
 
-        def items(column: Column) -> Column:
-            if column.levels or len(bounds) * _LONG > level.offsets[-1]:
-                return masked()(column)
-            return Column(joined(column.values), None if column.null is None else joined(column.null))
+    def __init__(self, columns: Mapping[Path, Column], keep: Array) -> None:
+        if isinstance(columns, Filtered):
+            columns, inner, keep = columns.whole, keep, columns.keep.copy()
+            keep[keep.copy()] = inner
+        self.whole: Mapping[Path, Column] = columns
+        self.keep: Array = keep
+        self._filter, self._copied = Filter(keep), dict[Path, Column]()
 
-        return items
+    def __getitem__(self, path: Path) -> Column:
+        if path not in self._copied:
+            self._copied[path] = self._filter(self.whole[path])
+        return self._copied[path]
+
+    def __iter__(self) -> Iterator[Path]:
+        return iter(self.whole)
+
+    def __len__(self) -> int:
+        return len(self.whole)
 
 
 def emptied(column: Column, depth: int = 0) -> Column:

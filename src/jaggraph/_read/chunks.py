@@ -92,16 +92,17 @@ class ChunkReader:
                 found |= self._made_columns(batch, number, [path for path in paths if path not in leaves])
                 arrays |= {leaf.path[0]: array for leaf, array in found.values()}
             entry = np.arange(start, start + batch.num_rows)
+            columns: dict[Path, Column] = {}
             chunk = Chunk(
                 entry,
-                {},
+                columns,
                 reader.name,
                 int(dataset.file_start[dataset.file[number]]),
                 int(dataset.group[number]),
             )
             for path, (leaf, array) in found.items():
                 try:
-                    chunk.columns[path] = _sharing_offsets(to_column(array, leaf, self.types[path]), chunk)
+                    columns[path] = _sharing_offsets(to_column(array, leaf, self.types[path]), chunk)
                 except Unusable as error:
                     raise DataError(f'the column "{leaf.name}" in {chunk.place(error)}: {error}.') from None
             start += batch.num_rows

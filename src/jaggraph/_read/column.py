@@ -1,6 +1,6 @@
 """The one form that every column takes in memory, whatever wrote it: flat values under levels of lists."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -67,7 +67,7 @@ class Chunk:
     """
 
     entry: Array
-    columns: dict[Path, Column]
+    columns: Mapping[Path, Column]
     file: str
     file_start: int
     group: int | None

@@ -31,7 +31,8 @@ from jaggraph._spec.recipe import Recipe
 class Catalog:
     """The splits of one data module. Making one touches no file.
 
-    `array_name` is what errors call an `ak.Array`, in place of the name of its split.
+    `array_name` is what errors call an `ak.Array`, in place of the name of its split. It is for an array
+    that is read whole and at once, so its first rows are not checked beforehand.
 
     Attributes:
         statistics: What has been fitted or restored.
@@ -128,7 +129,14 @@ class Catalog:
             declare(reader, recipe.defined.values())
         fractions = {key: value for key, value in self.sources.items() if isinstance(value, float)}
         share = Share(name, **fractions) if fractions and origin == "train" else None
-        return Split(name, reader, recipe, share, self.group_order(), check_first_rows=not self.options.cache)
+        return Split(
+            name,
+            reader,
+            recipe,
+            share,
+            self.group_order(),
+            check_first_rows=not (self.options.cache or self._array_name),
+        )
 
     def index(self, name: str, workers: int, team: Team | None = None) -> Index:
         """With a `team`, all its ranks must call this together."""

@@ -28,7 +28,7 @@ def standard_graph(
 
     It relies on ONNX's TopK, which gives ties to the lower index. Torch's own does not.
     """
-    if torch.jit.is_tracing():
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise ValueError("a model that searches for neighbours exports to ONNX only with dynamo=True")
     nodes = torch.arange(pos.shape[0], device=pos.device)
     first, size = _events_of(nodes, batch, ptr)

@@ -84,7 +84,7 @@ def _graph(
 def _recording(pos: Tensor) -> bool:
     """Whether torch may be recording. It cannot see into NumPy, and would keep the example's edges."""
     return (
-        torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.overrides.has_torch_function((pos,))
+        torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.overrides.has_torch_function((pos,))  # type: ignore[attr-defined, no-untyped-call]
     )
 
 

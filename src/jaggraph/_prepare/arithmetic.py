@@ -154,7 +154,7 @@ def _keep_less(code: Array, rows: Array, count: int, low: int, high: int, or_equ
             old, new = rows[way, first:], rows[way, done:]
             for row in range(kept):
                 new[row] = old[chosen[row]]
-        done += np.int64(kept)
+        done += int(np.int64(kept))
     return done
 
 

@@ -39,7 +39,7 @@ class Fitted:
 def classes_and_bins(evaluator: Evaluator, weighting: Weighting) -> tuple[Array, Array, Array]:
     """Each event's class, its bin, numbered through the flattened expressions, and its own weight."""
     by, *flattened = weighting.formulas
-    classes = whole_numbers(evaluator, *event_values(evaluator, [by])).astype(np.int64)
+    classes = whole_numbers(evaluator, event_values(evaluator, [by])[0]).astype(np.int64)
     bins = np.zeros(len(classes), np.int64)
     for formula, edges in zip(flattened, weighting.settings.flatten.values(), strict=True):
         values = _known(evaluator, formula, np.isnan, "it is null or NaN, so it has no bin")

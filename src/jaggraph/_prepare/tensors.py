@@ -153,7 +153,7 @@ def _standardized(column: Values, scale: Scale | None, start: int) -> Values:
         each.flat[start : start + math.prod(shape)].reshape(shape).astype(dtype) for each in scale
     )
     with np.errstate(all="ignore"):
-        values = column.values.astype(dtype, copy=False) - mean
+        values = np.subtract(column.values.astype(dtype, copy=False), mean)
         values /= deviation
     return column._replace(values=values)
 

@@ -132,8 +132,9 @@ class Filtered(Mapping[Path, Column]):
 
     def __init__(self, columns: Mapping[Path, Column], keep: Array) -> None:
         if isinstance(columns, Filtered):
-            columns, inner, keep = columns.whole, keep, columns.keep.copy()
-            keep[keep.copy()] = inner
+            both = columns.keep.copy()
+            both[columns.keep] = keep
+            columns, keep = columns.whole, both
         self.whole: Mapping[Path, Column] = columns
         self.keep: Array = keep
         self._filter, self._copied = Filter(keep), dict[Path, Column]()

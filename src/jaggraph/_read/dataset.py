@@ -81,6 +81,7 @@ class Dataset:
         self._typed = [reader for reader in self.readers if reader.rows.any()] or self.readers[:1]
         self._folders = folder_leaves(reader.partitions for reader in self._typed)
         self._common: dict[Path, Leaf] = {}
+        self._sizes: dict[frozenset[Path], Array] = {}
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -169,6 +170,11 @@ class Dataset:
 
     def sizes(self, paths: Collection[Path]) -> Array:
         """The decoded bytes of those columns in each row group, from the files' own counts of values."""
+        if (key := frozenset(paths)) not in self._sizes:
+            self._sizes[key] = self._add_up(key)
+        return self._sizes[key]
+
+    def _add_up(self, paths: Collection[Path]) -> Array:
         sizes = []
         for reader in self.readers:
             leaves = {leaf for path in paths if reader.rows.any() and (leaf := self.locate(reader, path))}

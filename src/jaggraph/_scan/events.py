@@ -37,7 +37,7 @@ def awkward_chunks(split: Split) -> Iterator[Any]:
             keep = passes_cut(program, events) & (True if held is None else held)
             if not keep.any():
                 continue
-            events, stored = only(events, keep), to_awkward(arrays) if arrays else None
+            events, stored = only(events, keep), to_awkward(arrays) if arrays else {}
             fields = {"entry": events.entry} | (
                 {} if events.subentry is None else {"subentry": events.subentry}
             )

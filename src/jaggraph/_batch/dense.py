@@ -59,6 +59,8 @@ def _shift_places(
 def _padded(nodes: Ragged, recipe: NodeRecipe, pad: Pad, mask: Array, lengths: Array) -> dict[str, Any]:
     length, wrap, left, arrays = mask.shape[1], pad.mode == "wrap", pad.side == "left", {}
     for name, array in nodes.arrays.items():
+        if not array.flags.c_contiguous or len(array) < nodes.offsets[-1]:
+            raise RuntimeError(f'"{name}" does not fit its offsets. Please report this.')
         value = _filling(pad, name, array.dtype)
         if pad.channels_first and recipe.outputs[name].matrix:
             arrays[name] = np.empty((len(lengths), array.shape[1], length), np.float32)

@@ -91,7 +91,8 @@ class Split:
         """Which events of a chunk are the split's, where a fraction shares the rows out; else `None`."""
         if self.share is None or not len(chunk.entry):
             return None
-        return self.share.chosen(chunk.entry[0], chunk.entry[-1] + 1).take(chunk.entry - chunk.entry[0])
+        first, last = int(chunk.entry[0]), int(chunk.entry[-1])
+        return self.share.chosen(first, last + 1)[chunk.entry - first]
 
     def chunks(
         self, number: int, paths: Collection[Path], rows: int, stop: Event | None = None, hold: bool = True

@@ -17,8 +17,8 @@ from jaggraph._spec.expression import Formula, Path
 from jaggraph._spec.fingerprint import digest
 
 _TASK_ROWS = 1 << 17
-# The last parcel of a block is half empty on average, so small row groups are joined into longer blocks.
-_BLOCK_PARCELS = 32
+# The last unit of a block is half empty on average, so small row groups are joined into longer blocks.
+_BLOCK_UNITS = 32
 
 
 def count_events(split: Split, budget: int | None, team: Team, workers: int) -> Index:
@@ -81,10 +81,10 @@ def cache_key(split: Split, paths: list[Path], budget: int | None) -> str | None
 
 def _count(split: Split, paths: list[Path], rows: Array, budget: int | None, numbers: Array) -> Array:
     """A row of the index for each row group."""
-    table, fill, parcels = np.zeros((len(numbers), 4), np.int64), CLOSED, 0
+    table, fill, in_block = np.zeros((len(numbers), 4), np.int64), CLOSED, 0
     for line, number in enumerate(numbers):
-        if parcels >= _BLOCK_PARCELS:
-            fill, parcels = CLOSED, 0
+        if in_block >= _BLOCK_UNITS:
+            fill, in_block = CLOSED, 0
         events, units, carry, oversize = 0, 0, fill, 0
         for chunk in split.chunks(number, paths, int(rows[number])):
             events += len(chunk.entry)
@@ -92,5 +92,5 @@ def _count(split: Split, paths: list[Path], rows: Array, budget: int | None, num
                 weights = node_counts(split.program, chunk)
                 bins, fill = next_fit(weights, capacity(budget, split.name == "train"), fill)
                 units, oversize = units + bins[-1] + 1, oversize + int((weights > budget).sum())
-        table[line], parcels = (events, units if budget else events, carry, oversize), parcels + units
+        table[line], in_block = (events, units if budget else events, carry, oversize), in_block + units
     return table

@@ -116,7 +116,7 @@ class Join:
     def _load(self, key_type: pa.DataType, scratch: Path) -> Lookup:
         schema = self._schema(key_type)
 
-        def pieces() -> Iterator[tuple[str, pa.Table]]:
+        def chunks() -> Iterator[tuple[str, pa.Table]]:
             yield self._name, schema.empty_table()
             for part in tqdm(self._parts, desc=f"Indexing {self._name}", unit="file", delay=1, leave=False):
                 file = part.file
@@ -128,10 +128,10 @@ class Join:
                         keys = as_keys(keys, self.key, file.name)
                         keys = conform(keys, schema[0].type, self.key, file.name, "the table's other files")
                         values = [plain(table[name]) for name in self.columns]
-                        piece = pa.table([keys, *values], names=schema.names).cast(schema)
-                    yield file.name, piece
+                        chunk = pa.table([keys, *values], names=schema.names).cast(schema)
+                    yield file.name, chunk
 
-        lookup = Lookup(pieces(), scratch)
+        lookup = Lookup(chunks(), scratch)
         if repeat := lookup.repeat():
             value, first, second = repeat
             where = f"twice in {first}" if first == second else f"in both {first} and {second}"

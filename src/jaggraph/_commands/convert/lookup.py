@@ -16,15 +16,15 @@ _STEP = 1 << 20
 
 
 class Lookup:
-    """Holds `(file name, table)` pieces of one schema, at least one, whose first column is from `as_keys`."""
+    """Holds `(file name, table)` chunks of one schema, at least one, whose first column is from `as_keys`."""
 
-    def __init__(self, pieces: Iterable[tuple[str, pa.Table]], scratch: Path) -> None:
+    def __init__(self, chunks: Iterable[tuple[str, pa.Table]], scratch: Path) -> None:
         self._scratch = scratch
         self._files: list[str] = []
         self._width, sizes, writer = 0, [0], None
         # The files have no name, so their space is freed with the last mapping of them.
         with tempfile.TemporaryFile(dir=scratch) as sink:
-            for file, table in pieces:
+            for file, table in chunks:
                 if writer is None:
                     self.schema, writer = table.schema, pa.ipc.new_file(sink, table.schema)
                 for batch in table.combine_chunks().to_batches():

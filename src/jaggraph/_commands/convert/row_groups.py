@@ -1,4 +1,4 @@
-"""Writes events as Parquet that is quick to decode a piece at a time."""
+"""Writes events as Parquet that is quick to decode a chunk at a time."""
 
 import os
 from bisect import bisect_right

@@ -106,6 +106,7 @@ def test_nan_is_both_the_least_and_the_greatest():
     events = [{"a": [1.0, math.inf, math.nan, None]}, {"a": [2.0, 1.0]}]
     assert values("isnan(min(a)) and isnan(max(a))", events) == [True, False]
     assert values("concat(argmin(a), argmax(a))", events) == [[2, 2], [1, 0]]
+    assert values("concat(argmin(a[:, None]), argmax(a[:, None]))", events) == [[2, 2], [1, 0]]
 
 
 @pytest.mark.parametrize(
@@ -134,10 +135,9 @@ def test_only_kept_nodes_and_events_need_lists_of_one_size():
 
 
 @pytest.mark.parametrize("kind", [pa.list_(pa.float64()), pa.list_(pa.float64(), 2)], ids=str)
-def test_inner_axes_keep_their_size_through_null_and_empty_lists(kind, tmp_path):
+def test_inner_axes_keep_their_size_through_null_and_empty_lists(kind):
     xy = pa.array([[], [[1, 2], None, [3, 5]], None], pa.list_(kind))
     table = {"xy": xy, "v": pa.array([[1, 1], [1, 2], None], kind), "one": [[], [[2], [3], [4]], []]}
-    pq.write_table(pa.table(table), tmp_path / "a.parquet")
     nodes = {"fill(xy - xy[0], 9)": [[0, 0], [9, 9], [2, 3]], "fill(xy, 8)[:, 1]": [2, 8, 5]}
     nodes["fill(xy, 1) * one"] = [[2, 4], [3, 3], [12, 20]]
     event = {"sum(xy)": [[0, 0], [4, 7], [0, 0]], "sum(xy)[1]": [0, 7, 0]}
@@ -145,7 +145,7 @@ def test_inner_axes_keep_their_size_through_null_and_empty_lists(kind, tmp_path)
     event |= {"sum(fill(xy, 10))": [[0, 0], [14, 17], [0, 0]], "all(sum(xy) > 0)": [False, True, False]}
     event["fill(v - mean(xy), 9)"] = [[9, 9], [-1, -1.5], [9, 9]]
     batch = EventDataModule(
-        test=tmp_path,
+        test=ak.from_arrow(pa.table(table)),
         nodes={"extra": {f"n{i}": text for i, text in enumerate(nodes)}},
         event={f"e{i}": text for i, text in enumerate(event)},
     ).preview("test")

@@ -21,7 +21,7 @@ from jaggraph._prepare.ufunc_loops import float32_loop
 from jaggraph._read.column import Array
 
 _BLOCK_VALUES = 1 << 15  # in all the slots together
-_LANES = 8
+_LANES, _GAP = 8, 16
 _INPUT, _CONSTANT, _HYPOT, _LOOP = range(4)
 
 
@@ -119,16 +119,17 @@ def _floats(address: int, count: int) -> Any:
 
 @inline
 def _scratch(code: Array) -> Array:
-    """A line for each slot, as long as a block."""
-    return np.empty((len(code), min(max(_BLOCK_VALUES // len(code) // _LANES, 1), 126) * _LANES), np.float32)
+    """A line for each slot: a block, and a gap. Older NumPy rounds differently if two operands touch."""
+    block = min(max(_BLOCK_VALUES // len(code) // _LANES, 1), 126) * _LANES
+    return np.empty((len(code), block + _GAP), np.float32)
 
 
 @kernel
 def _write(code: Array, rows: Array, slots: Array, out: Array) -> bool:
     scratch, places, finite = _scratch(code), np.empty(len(code) + 7, np.int64), True
-    columns = np.empty(len(slots) + _LANES, np.int64)
-    for first in range(0, len(out), scratch.shape[1]):
-        size = min(scratch.shape[1], len(out) - first)
+    columns, block = np.empty(len(slots) + _LANES, np.int64), scratch.shape[1] - _GAP
+    for first in range(0, len(out), block):
+        size = min(block, len(out) - first)
         _fill_slots(code, rows, first, size, scratch, places)
         for column in range(len(columns)):
             columns[column] = places[slots[min(column, len(slots) - 1)]]
@@ -142,9 +143,10 @@ def _keep_less(code: Array, rows: Array, count: int, low: int, high: int, or_equ
     if count > rows.shape[1]:
         raise IndexError("there are not so many rows")
     scratch, places, done = _scratch(code), np.empty(len(code) + 7, np.int64), 0
-    chosen = np.empty(scratch.shape[1], np.uint32)
-    for first in range(0, count, scratch.shape[1]):
-        size, kept = min(scratch.shape[1], count - first), np.uint64(0)
+    block = scratch.shape[1] - _GAP
+    chosen = np.empty(block, np.uint32)
+    for first in range(0, count, block):
+        size, kept = min(block, count - first), np.uint64(0)
         _fill_slots(code, rows, first, size, scratch, places)
         a, b = _floats(places[low], size), _floats(places[high], size)
         for row in range(size):

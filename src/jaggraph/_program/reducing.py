@@ -68,6 +68,10 @@ def _reduced(op: str, column: Column) -> Column:
         needed = bits(values) + bits(column.levels[0].counts)
         levels = fold(ak.count, values.astype(bool)).levels if len(column.levels) > 1 else ()
         return Column(exactly(partial(_integer_sum, fold), [values], needed), None, levels)
+    if op.startswith("arg") and len(column.levels) > 1:
+        keys, span = _rank_then_place(values, column.levels, op == "argmax")
+        best = fold(ak.min, keys)
+        return Column(best.values % span, best.null, best.levels)
     if values.dtype == object:
         # Awkward cannot hold these integers, but their ranks are in the same order.
         distinct, ranks = np.unique(np.append(values, 0), return_inverse=True)
@@ -79,6 +83,19 @@ def _reduced(op: str, column: Column) -> Column:
     best, has_nan = fold(getattr(ak, op), values), fold(ak.any, np.isnan(values)).values
     nan = fold(ak.argmax, np.isnan(values)).values if op.startswith("arg") else np.nan
     return Column(np.where(has_nan, nan, best.values), best.null, best.levels)
+
+
+def _rank_then_place(values: Array, levels: Sequence[Level], greatest: bool) -> tuple[Array, int]:
+    """Keys whose least is the best value's first node, which is the key modulo the second result.
+
+    Older awkward miscounts the nodes in `argmin` and `argmax` when inner lists differ in length.
+    """
+    places = ranges(np.zeros(len(levels[0].counts), np.int64), levels[0].offsets)
+    for level in levels[1:]:
+        places = places.repeat(level.counts)
+    ranks, span = np.unique(values, return_inverse=True)[1] + 1, int(places.max(initial=0)) + 1
+    ranks = len(values) + 1 - ranks if greatest else ranks
+    return np.where(values != values, 0, ranks) * span + places, span
 
 
 def _integer_sum(fold: Any, values: Array) -> Array:

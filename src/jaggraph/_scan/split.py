@@ -92,7 +92,8 @@ class Split:
         if self.share is None or not len(chunk.entry):
             return None
         first, last = int(chunk.entry[0]), int(chunk.entry[-1])
-        return self.share.chosen(first, last + 1)[chunk.entry - first]
+        held: Array = self.share.chosen(first, last + 1)[chunk.entry - first]
+        return held
 
     def chunks(
         self, number: int, paths: Collection[Path], rows: int, stop: Event | None = None, hold: bool = True

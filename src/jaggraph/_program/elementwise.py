@@ -101,7 +101,7 @@ def _hypot(first: Array, second: Array) -> Any:
 
 @kernel
 def _hypot32(a: Array, b: Array, out: Array) -> None:
-    """Several times as fast as NumPy's `hypot`. The squares are float64, so they cannot overflow."""
+    """The same formula as in `_prepare/arithmetic.py`. The squares are float64, so they cannot overflow."""
     for i in range(len(out)):
         out[i] = np.sqrt(np.float64(a[i]) * a[i] + np.float64(b[i]) * b[i])
 

@@ -27,6 +27,7 @@ class File:
         modified: The modification time, or a server's tag for the contents.
         changed: The change time of a local file. It moves even when a copy keeps the modification time.
         tree: The tree that the source names in a ROOT file.
+        relative: The path below the folder or glob that named the file; or else its base name.
     """
 
     name: str
@@ -36,6 +37,7 @@ class File:
     path: str = field(repr=False)
     fs: Any = field(repr=False)
     tree: str | None = None
+    relative: str = field(default="", compare=False)
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
 
     @property

@@ -54,6 +54,11 @@ class FileReader(ABC):
         """Like `read`, but gives whole top-level columns, in the types of `stored_schema`."""
         return self._checked(group, self._read_stored(group, names, rows), None)
 
+    def check_unchanged(self, stop: Event | None = None) -> None:
+        """Raises if the file is no longer the one that was opened."""
+        with naming(self.file):
+            self._compare(stop)
+
     def stored_schema(self) -> Any:
         """The Arrow schema of the readable columns as the writer meant them, with the file's metadata."""
         return self.schema.actual if self.schema.stored is None else self.schema.stored
@@ -81,23 +86,23 @@ class FileReader(ABC):
         seen, total = 0, int(self.rows[group])
         with naming(self.file), closing(batches):
             if self.file.local:
-                self._check_unchanged(stop)
+                self._compare(stop)
             try:
                 for batch in batches:
                     seen += batch.num_rows
                     # Asking a server takes a request, so a remote file is checked once per row group.
                     if self.file.local or seen == total:
-                        self._check_unchanged(stop)
+                        self._compare(stop)
                     yield batch
             except Exception as error:
                 # A rewritten file looks like a damaged one to the decoder.
                 if self.file.local or not isinstance(error, ConnectionError):
-                    self._check_unchanged(stop)
+                    self._compare(stop)
                 raise
             if seen != total:
                 raise OSError(f"row group {group} gave {seen} rows where the file promises {total}")
 
-    def _check_unchanged(self, stop: Event | None) -> None:
+    def _compare(self, stop: Event | None) -> None:
         now = self.file.refreshed(stop)
         if now.stamp == self._stamp:
             return

@@ -87,11 +87,21 @@ def _expand(source: str, options: dict[str, Any], suffixes: tuple[str, ...]) -> 
         matches = _glob(fs, path) if has_magic(path) else {}
     else:
         if matches[path]["type"] != "directory":
-            return [describe(fs, path, matches[path])]
+            return [_below(path.rpartition("/")[0], describe(fs, path, matches[path]))]
     listed: dict[str, File] = {}
     for name, info in matches.items():
         listed |= _walk(fs, name, info)
-    return _one_format([listed[name] for name in sorted(listed)], suffixes)
+    root = path if path in matches else _fixed_part(path)
+    return _one_format([_below(root, listed[name]) for name in sorted(listed)], suffixes)
+
+
+def _below(root: str, file: File) -> File:
+    return replace(file, relative=without_secrets(file.path).removeprefix(without_secrets(root)).lstrip("/"))
+
+
+def _fixed_part(pattern: str) -> str:
+    """The folder above a glob's first wildcard."""
+    return re.split(r"[*?\[]", pattern, maxsplit=1)[0].rpartition("/")[0]
 
 
 def _one_format(files: list[File], suffixes: tuple[str, ...]) -> list[File]:
@@ -111,7 +121,7 @@ def _one_format(files: list[File], suffixes: tuple[str, ...]) -> list[File]:
 
 
 def _glob(fs: Any, pattern: str) -> dict[str, dict[str, Any]]:
-    root = re.split(r"[*?\[]", pattern, maxsplit=1)[0].rpartition("/")[0]
+    root = _fixed_part(pattern)
     if isinstance(fs, LocalFileSystem):
         return {name: fs.info(name) for name in _local_glob(root, pattern[len(root) + 1 :].split("/"))}
     matches = patiently(fs.glob, pattern, detail=True)

@@ -20,3 +20,10 @@ def real():
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("JAGGRAPH_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def _no_seed():
+    """`seed_everything` leaves its value in the environment, where it would decide the next test's order."""
+    yield
+    os.environ.pop("PL_GLOBAL_SEED", None)

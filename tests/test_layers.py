@@ -3,7 +3,7 @@ from pathlib import Path
 
 import jaggraph
 
-LAYERS = "_errors _jit _workers _spec _order _read _program _prepare _scan _neighbors _batch "
+LAYERS = "_errors _jit _workers _spec _order _read _migrations _program _prepare _scan _neighbors _batch "
 LAYERS += "_cache _loader _lightning _writer _serve _arrays _datamodule plot models _commands _train"
 
 

@@ -2,11 +2,10 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from os import PathLike
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from lightning.pytorch import LightningDataModule
@@ -15,12 +14,20 @@ from lightning.pytorch.utilities import AttributeDict
 from jaggraph._batch.containers import each_tensor
 from jaggraph._batch.device import move
 from jaggraph._cache.folder import Cache
+from jaggraph._errors import NO_DATA_SETTINGS
 from jaggraph._lightning.counters import mend
 from jaggraph._lightning.host import TrainerHost, team_of
-from jaggraph._lightning.internals import NoLoaders, ValidationHook, log_hyperparameters, restored_fit_loop
+from jaggraph._lightning.internals import (
+    NoLoaders,
+    ValidationHook,
+    log_hyperparameters,
+    read_checkpoint,
+    restored_fit_loop,
+    restored_hparams,
+)
 from jaggraph._loader.epoch import Augment
 from jaggraph._loader.loader import Loader
-from jaggraph._loader.state import STATE_VERSION, check_version
+from jaggraph._migrations import STATE_VERSION, module_state
 from jaggraph._read.chunks import Transform
 from jaggraph._scan.catalog import Catalog
 from jaggraph._scan.events import awkward_chunks
@@ -28,7 +35,7 @@ from jaggraph._serve.description import describe
 from jaggraph._serve.entries import batch_of_entries
 from jaggraph._serve.server import Server
 from jaggraph._spec.making import make_recipe
-from jaggraph._spec.options import DEFAULT_BATCH, Options, make_sources, saved
+from jaggraph._spec.options import DEFAULT_BATCH, SPLITS, NoSource, Options, make_sources, saved
 from jaggraph._spec.settings import Edges, Nodes, Pad, Reweight, checked, plain
 from jaggraph._spec.summary import summary
 
@@ -61,12 +68,16 @@ class EventDataModule(LightningDataModule):
         mix: `{group: share}` of the training events.
         epoch_size: Training events per epoch over all ranks. The stream carries on across epochs.
         seed: Decides the training order, with the files, the settings, the epoch and the world size.
+            By default it is rank 0's `seed_everything` value, or else 0; a resumed run keeps its own.
+        if_changed: What a resume in the middle of an epoch does if the files or settings have changed so
+            that the rest of it cannot be found: `"raise"`, or start a `"new_epoch"`. It is never saved.
         num_workers: Background threads for each stage. `0` does everything in the caller.
         cache: A local folder for prepared events. The first epoch fills it, and later ones read no source.
         storage_options: Passed to fsspec, and never saved or shown.
         transform: A deterministic function that adds fields to a chunk of awkward events.
         columns: The columns that `transform` reads.
         augment: A function `(batch, torch.Generator) -> batch` for training, run before edges are built.
+            `False` trains on without the one that a checkpoint had.
     """
 
     def __init__(
@@ -91,13 +102,14 @@ class EventDataModule(LightningDataModule):
         shuffle_buffer: int | None = None,
         mix: Mapping[str, float] | None = None,
         epoch_size: int | None = None,
-        seed: int | None = 0,
+        seed: int | None = None,
+        if_changed: Literal["raise", "new_epoch"] | None = "raise",
         num_workers: int | None = None,
         cache: str | PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         transform: Callable[[Any], Any] | None = None,
         columns: Sequence[str] | None = None,
-        augment: Augment | None = None,
+        augment: Augment | Literal[False] | None = None,
     ) -> None:
         super().__init__()
         self.allow_zero_length_dataloader_with_multiple_devices = True  # predict may have few events
@@ -111,7 +123,7 @@ class EventDataModule(LightningDataModule):
             | {"num_workers": num_workers, "cache": cache}
         )
         recipe = make_recipe(**content)
-        options: Options = checked(Options, order, "EventDataModule")
+        options: Options = checked(Options, order | {"if_changed": if_changed}, "EventDataModule")
         sources = make_sources({"train": train, "val": val, "test": test, "predict": predict}, options.mix)
         if options.node_budget and not recipe.nodes:
             raise ValueError("node_budget needs nodes. For a flat table, use batch_size.")
@@ -126,7 +138,7 @@ class EventDataModule(LightningDataModule):
                 "not known when the batches are counted. Use batch_size, or unset sample and weight the loss."
             )
         names: list[str] | None = checked(list[str] | None, columns, "columns")
-        for name, function in (("transform", transform), ("augment", augment)):
+        for name, function in (("transform", transform), ("augment", augment or None)):
             if function is not None and not callable(function):
                 raise ValueError(
                     f"{name} must be a function. In Hydra, give it _target_ and _partial_: true."
@@ -136,24 +148,39 @@ class EventDataModule(LightningDataModule):
         change = Transform(transform, names) if transform and names else None
         self._catalog = Catalog(sources, recipe, options, change, plain(storage_options))
         self._server = Server(self._catalog)
-        self._host, self._augment = TrainerHost(self), augment
+        self._host, self._augment = TrainerHost(self), augment or None
+        self._augment_is_chosen, self._augment_is_lost = augment is not None, False
         self._cache = Cache(options.cache) if options.cache else None
         self._loaders: dict[tuple[str, str | None], Loader] = {}
-        self._trained_on: Mapping[str, Any] = {}  # the order's terms in the checkpoint that was loaded
+        self._loaded_version: int | None = None
         # Not `save_hyperparameters`, which would take in functions and credentials.
         self.hparams.update({name: saved(source) for name, source in sources.items()}, **content, **order)
         self.hparams["columns"] = names
         log_hyperparameters(self)
 
     @classmethod
-    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
-        """The data module that a checkpoint was trained with. Keyword arguments replace the saved ones."""
-        module: Self = super().load_from_checkpoint(*args, **kwargs)
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """The data module that a checkpoint was trained with. Keyword arguments replace the saved ones.
+
+        What was fitted for the model stays: its scaling, the numbers of `group()` and the held-out rows.
+        """
+        place = checkpoint_path.tell() if hasattr(checkpoint_path, "seek") else None
+        try:
+            module: Self = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        except NoSource:
+            if kwargs.keys() & {*SPLITS}:
+                raise
+            raise ValueError(NO_DATA_SETTINGS) from None
         if not module.hparams.get("nodes") and not module.hparams.get("event"):
-            raise ValueError(
-                "the checkpoint has no data settings, so batches would hold no tensors. It was probably "
-                "trained on loaders, not with Trainer.fit(model, datamodule=...). Pass nodes or event too."
-            )
+            raise ValueError(f"{NO_DATA_SETTINGS} Or pass nodes or event too.")
+        if module._loaded_version != STATE_VERSION:
+            # Lightning shows a state without its hyperparameters, and only to the very class that saved it.
+            if place is not None:
+                checkpoint_path.seek(place)
+            checkpoint = read_checkpoint(checkpoint_path, kwargs.get("weights_only"))
+            for each in checkpoint.values():
+                if isinstance(each, dict) and each.keys() >= {"version", "transform", "statistics"}:
+                    module._restore(module_state(each, checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})))
         return module
 
     @property
@@ -191,11 +218,10 @@ class EventDataModule(LightningDataModule):
 
         With `entries`, a list of row numbers, the batch has those rows' events in that order, unaugmented.
         """
+        loader = Loader(self._catalog, split, None, self._host.alone(), self._augment)
         if entries is not None:
-            return batch_of_entries(self._catalog, split, entries)
-        with closing(
-            Loader(self._catalog, split, None, self._host, self._augment)._batches(0, 0, None)
-        ) as batches:
+            return batch_of_entries(self._catalog, split, entries, loader._seed())
+        with closing(loader._batches(0, 0, None)) as batches:
             return next(batches)
 
     def to_batch(self, events: Any) -> Any:
@@ -219,6 +245,8 @@ class EventDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         """Checks and indexes the files, with the work shared over the ranks. Loaders need no call of it."""
         stage = getattr(stage, "value", stage)
+        if stage == "fit" and self._host.trainer:
+            self._host.start_fit()
         for split in _STAGES[stage] if stage else self._catalog.sources:
             if (stage, split) != ("fit", "val") or "val" in self._catalog.sources:
                 loaders = list(self._groups(split).values())
@@ -229,6 +257,11 @@ class EventDataModule(LightningDataModule):
                     self._host.check_steps(split, len(loader))
 
     def train_dataloader(self) -> Any:
+        if self._augment_is_lost:
+            raise ValueError(
+                "this checkpoint was trained with augment, which is never saved. To train on, pass "
+                "augment=... again, or augment=False to do without."
+            )
         return self._groups("train")[None]
 
     @ValidationHook
@@ -245,28 +278,9 @@ class EventDataModule(LightningDataModule):
 
     def _evaluation(self, split: str) -> Any:
         loaders = self._groups(split)
-        self._warn_if_not_held_out(split)
+        if self._catalog.origin(split) != split:
+            self._catalog.held_out.check(split, self._catalog.split(split).dataset)
         return loaders.get(None, loaders)
-
-    def _warn_if_not_held_out(self, name: str) -> None:
-        """A fraction picks rows by their number, so other files or fractions pick other rows."""
-        if not self._trained_on or self._catalog.origin(name) == name:
-            return
-        split, changes = self._catalog.split(name), []
-        if (files := self._trained_on.get("the files", split.describe())) != split.describe():
-            changes.append(f"the files ({files} -> {split.describe()})")
-        before = self._trained_on.get("the val and test fractions") or [0, 0]
-        # The test rows are picked among those that val leaves, so they depend on both fractions.
-        for key, old in zip(("val", "test") if name == "test" else ("val",), before, strict=False):
-            if (new := getattr(split.share, key)) != old:
-                changes.append(f"the {key} fraction ({old} -> {new})")
-        if changes:
-            warnings.warn(
-                f"{name} is a fraction of train, and these changed since the checkpoint: "
-                f"{'; '.join(changes)}. So {name} now has events that the model may have been trained on. "
-                "Undo the change, or hold out separate files.",
-                stacklevel=1,
-            )
 
     def _groups(self, split: str) -> dict[str | None, Loader]:
         """The same loaders every time, so that each pass by hand is a new epoch."""
@@ -290,36 +304,56 @@ class EventDataModule(LightningDataModule):
     def teardown(self, stage: str) -> None:
         for loader in self._loaders.values():
             loader._close()
+        self._host.stop_watching()
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("")
 
     def state_dict(self) -> dict[str, Any]:
-        """Statistics, column types, and what the training order depends on. Lightning saves the position."""
-        state = {"version": STATE_VERSION, "transform": self._catalog.transform is not None}
-        trainer, order = self.trainer, {}
-        if trainer is not None and ("train", None) in self._loaders and trainer.train_dataloader is not None:
-            order = self._loaders["train", None]._order_state() | {"length": trainer.num_training_batches}
-        learnt = {"statistics": self._catalog.statistics, "types": self._server.known_types()}
-        return state | copy.deepcopy(learnt) | order
+        """What was fitted and held out, and what the order depends on. Lightning saves the position."""
+        catalog, trainer, loader = self._catalog, self.trainer, self._loaders.get(("train", None))
+        state = {
+            "version": STATE_VERSION,
+            "transform": catalog.transform is not None,
+            "augment": self._augment is not None or self._augment_is_lost,
+            "statistics": catalog.statistics,
+            "groups": catalog.group_order(),
+            "held_out": catalog.held_out_state(trained=loader is not None and loader._made is not None),
+            "types": self._server.known_types(),
+        }
+        if loader is not None and trainer and (self._host.fitting or trainer.train_dataloader is not None):
+            length = trainer.num_training_batches
+            if math.isinf(length):  # Lightning has yet to ask for the loader
+                length = self._host.epoch_length(len(loader))
+            state |= loader._order_state() | {"length": length} | self._host.moment(trainer)
+        return copy.deepcopy(state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict)
-        if state_dict["transform"] and self._catalog.transform is None:
+        state = module_state(state_dict, restored_hparams(self._host.trainer))
+        self._restore(state)
+        self._loaded_version = state_dict["version"]
+        if (
+            self.trainer
+            and self._host.fitting
+            and "order" in state
+            and (loop := restored_fit_loop(self.trainer))
+        ):
+            loader = self._groups("train")[None]
+            length = self._host.epoch_length(len(loader))
+
+            def carry_on(epoch: int, done: int) -> int | None:
+                start = loader._carry_on(state, epoch, done)
+                return start if start is not None and start < length else None
+
+            self._host.watch(mend(loop, state, length, carry_on))
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        if state["transform"] and self._catalog.transform is None:
             raise ValueError(
                 "this checkpoint was made with a transform, which is never saved. Pass transform=..."
             )
-        self._catalog.restore(state_dict["statistics"])
-        self._server.restore(state_dict.get("types"))
-        self._trained_on = state_dict.get("order", {})
-        if self.trainer is not None and self._host.fitting and "order" in state_dict:
-            loader = self._groups("train")[None]
-            changed = loader._adopt(state_dict)
-            limit = self._host.epoch_length(len(loader))
-
-            def carry_on(epoch: int, done: int) -> int | None:
-                start = loader._carry_on(state_dict, epoch, done)
-                return start if start is not None and start < limit else None
-
-            if loop := restored_fit_loop(self.trainer):
-                mend(loop, state_dict["length"], carry_on if changed else None)
+        self._augment_is_lost = state["augment"] and not self._augment_is_chosen
+        self._catalog.restore(state)
+        self._server.restore(state.get("types"))
+        if "seed" in state.get("order", {}):
+            self._host.use_seed(state["order"]["seed"])

@@ -3,6 +3,12 @@
 import difflib
 from collections.abc import Iterable
 
+NO_DATA_SETTINGS = (
+    "the checkpoint has no data settings. Lightning saves them only in a process that ran "
+    "Trainer.fit(model, datamodule=...). So give it the data module, not loaders; and under ddp_spawn, "
+    "ddp_fork or ddp_notebook, save with the ModelCheckpoint callback, not with save_checkpoint after fit."
+)
+
 
 class DataError(ValueError):
     """A file or a value cannot be used. The message says what, where and what to do."""

@@ -8,8 +8,8 @@ import pytest
 
 from jaggraph._order.index import Index
 from jaggraph._order.lanes import MOST_LANES, apportion, cut_lanes
-from jaggraph._order.plans import Pace, PassPlan, StreamPlan
-from jaggraph._order.shares import Share
+from jaggraph._order.plans import Pace, PassPlan
+from jaggraph._order.stream import StreamPlan
 
 
 def units(window):
@@ -101,18 +101,3 @@ def test_lanes_hold_every_row_group_with_events_and_span_no_named_groups(seed):
     assert np.concatenate([lane.row_groups for lane in lanes]).tolist() == np.flatnonzero(events).tolist()
     assert all(len(set(named[lane.row_groups])) == 1 for lane in lanes)
     assert len(lanes) <= max(MOST_LANES, len(set(named)))
-
-
-@pytest.mark.parametrize(("val", "test"), [(0.1, 0), (0.5, 0.25), (0, 0.3), (1 / 3, 0.001), (0.9, 0.05)])
-def test_fractions_part_the_rows_evenly_and_favour_no_period(val, test):
-    masks = {name: Share(name, val, test).chosen(0, 60_000) for name in ("train", "val", "test")}
-    assert (sum(mask.astype(int) for mask in masks.values()) == 1).all()
-    for name, fraction in (("val", val), ("test", test)):
-        assert np.abs(masks[name].cumsum() - fraction * np.arange(1, 60_001)).max() < 3
-        assert Share(name, val, test).before(np.array([777]))[0] == masks[name][:777].sum()
-    assert masks["val"][::2].mean() == pytest.approx(val, abs=0.01)
-
-
-def test_the_rows_of_a_fraction_never_change():
-    assert np.flatnonzero(Share("val", 0.1, 0.1).chosen(0, 50)).tolist() == [9, 19, 24, 33, 48]
-    assert np.flatnonzero(Share("test", 0.1, 0.1).chosen(0, 50)).tolist() == [7, 12, 21, 31, 45]

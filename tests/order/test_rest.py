@@ -6,8 +6,9 @@ from itertools import pairwise, product
 import numpy as np
 import pytest
 
-from jaggraph._order.plans import Pace, PassPlan, StreamPlan
+from jaggraph._order.plans import Pace, PassPlan
 from jaggraph._order.rest import RestPlan
+from jaggraph._order.stream import StreamPlan
 
 EPOCH = 2
 

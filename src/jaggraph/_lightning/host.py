@@ -1,6 +1,8 @@
 """What loaders need to know of the Trainer, or of plain `torch.distributed` where there is none."""
 
+import copy
 import os
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,7 +12,8 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
 from jaggraph._errors import DataError
-from jaggraph._lightning.internals import fit_position, transferred_iterators
+from jaggraph._lightning.internals import batches_begun, epochs_begun, fit_position, transferred_iterators
+from jaggraph._lightning.seed import of_rank_zero, own_seed
 from jaggraph._scan.team import Team
 
 
@@ -34,6 +37,13 @@ def team_of(trainer: Trainer | None) -> Team:
 class TrainerHost:
     def __init__(self, module: LightningDataModule) -> None:
         self._module = module
+        self._seed, self._seed_known, self._seed_agreed = 0, False, False
+        self._counted_epoch: int | None = None  # the epoch that Lightning's batch counters are of
+        self._stepped_batch: int | None = None  # the batch of the latest optimizer step, among all batches
+        self._hooks: list[Any] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_hooks": []}
 
     @property
     def trainer(self) -> Trainer | None:
@@ -55,11 +65,60 @@ class TrainerHost:
         world = distributed.get_world_size()
         return distributed.get_rank(), world, int(os.environ.get("LOCAL_WORLD_SIZE", world))
 
+    def seed(self) -> int:
+        if not self._seed_known:
+            self._seed, self._seed_known = own_seed(self._seed), True
+        if _grouped() and not self._seed_agreed:
+            self._seed, self._seed_agreed = of_rank_zero(self._seed), True
+        return self._seed
+
+    def use_seed(self, seed: int) -> None:
+        self._seed, self._seed_known, self._seed_agreed = seed, True, True
+
+    def alone(self) -> "TrainerHost":
+        """A host for one rank's look at the data. It neither waits for the others nor fixes the seed."""
+        host = copy.copy(self)
+        host._seed_agreed = True
+        return host
+
+    def start_fit(self) -> None:
+        """Looks at `seed_everything` again. All ranks must call this."""
+        self.use_seed(team_of(self.trainer).gather(own_seed(self._seed))[0])
+        self._counted_epoch = self._stepped_batch = None
+
+    def watch(self, epoch: int) -> None:
+        """Notes that Lightning now counts the batches of `epoch`, and follows the optimizers' steps."""
+        self._counted_epoch = epoch
+        self.stop_watching()
+        for optimizer in self.trainer.optimizers if self.trainer else ():
+            with suppress(AttributeError):  # as for DeepSpeed's, which take no hooks
+                self._hooks.append(optimizer.register_step_post_hook(self._note_step))
+
+    def stop_watching(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _note_step(self, *_: Any) -> None:
+        self._stepped_batch = batches_begun(self.trainer) if self.trainer else None
+
+    def moment(self, trainer: Trainer) -> dict[str, bool]:
+        """What Lightning's counters do not tell, if a signal has a checkpoint saved at any line of its loops.
+
+        `stepped`: the weights have learnt from the latest batch. `opening`: an epoch has begun, but the batch
+        counters may still be those of the one before.
+        """
+        begun, finished = epochs_begun(trainer)
+        return {
+            "stepped": self._stepped_batch == batches_begun(trainer),
+            "opening": finished < begun and self._counted_epoch != begun - 1,
+        }
+
     def position(self) -> tuple[int, int] | None:
         """Read from Lightning's own counters, so that the two can never disagree."""
         if self.trainer is None or not self.fitting:
             return None
         epoch, done = fit_position(self.trainer)
+        self.watch(epoch)
         ended = done and done >= self.trainer.num_training_batches
         return 0 if self.trainer.overfit_batches else epoch, 2**62 if ended else done  # type: ignore[attr-defined]
 

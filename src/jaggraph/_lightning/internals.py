@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from lightning.fabric.utilities.cloud_io import _load
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 from lightning.pytorch.utilities import CombinedLoader
@@ -18,6 +19,29 @@ def fit_position(trainer: Trainer) -> tuple[int, int]:
     loop: Any = trainer.fit_loop
     done = loop.epoch_loop.batch_progress.current.ready if loop.restarting else 0
     return loop.epoch_progress.current.processed, done
+
+
+def epochs_begun(trainer: Trainer) -> tuple[int, int]:
+    """How many epochs the fit loop has begun, and how many of them it has finished."""
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    return epochs.ready, epochs.processed
+
+
+def batches_begun(trainer: Trainer) -> int:
+    """How many training batches the fit loop has begun, in all epochs."""
+    return trainer.fit_loop.epoch_loop.batch_progress.total.ready
+
+
+def read_checkpoint(source: Any, weights_only: bool | None) -> dict[str, Any]:
+    """A checkpoint's contents, from whatever `load_from_checkpoint` takes."""
+    checkpoint: dict[str, Any] = _load(source, "cpu", weights_only)
+    return checkpoint
+
+
+def restored_hparams(trainer: Trainer | None) -> dict[str, Any]:
+    """The data module's hyperparameters in the checkpoint that is being restored, if one is."""
+    checkpoint = trainer._checkpoint_connector._loaded_checkpoint if trainer else {}
+    return dict(checkpoint.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {}))
 
 
 def restored_fit_loop(trainer: Trainer) -> dict[str, Any] | None:

@@ -35,11 +35,13 @@ def drawn(
                     "indexed. It has changed, or transform does not give the same result each time."
                 )
             ends[sums == summed] = draws  # whatever the rounding
-        for chosen in in_lots(np.diff(ends, prepend=made), _EVENTS, rng):
+        copies = np.diff(ends, prepend=made)
+        # An event is held once, however often it is drawn.
+        (flat,), places = pool.take([np.flatnonzero(copies)]), np.cumsum(copies > 0) - 1
+        np.sign(flat.event["weight"], out=flat.event["weight"])
+        for chosen in in_lots(copies, _EVENTS, rng):
             if made + len(chosen) > skip:
-                (flat,) = pool.take([chosen])
-                np.sign(flat.event["weight"], out=flat.event["weight"])
-                yield Prepared(flat, made + np.arange(len(chosen)))
+                yield Prepared(flat, made + np.arange(len(chosen)), places[chosen])
             made += len(chosen)
 
 
@@ -47,7 +49,7 @@ def _pools(chunks: Iterator[Prepared]) -> Iterator[Pool]:
     """The chunks' events, `_EVENTS` at a time."""
     held: list[Events] = []
     room = _EVENTS
-    for flat, _ in chunks:
+    for flat, *_ in chunks:
         start = 0
         while start < len(flat):
             stop = min(start + room, len(flat))

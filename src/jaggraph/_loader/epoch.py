@@ -12,14 +12,16 @@ from jaggraph._batch.assembly import assemble
 from jaggraph._batch.device import pinned
 from jaggraph._loader.pool import Events, Pool
 from jaggraph._loader.preparing import Preparer
-from jaggraph._loader.reading import OpenLanes, Taken
+from jaggraph._loader.reading import OpenLanes, Part, Taken
 from jaggraph._loader.schedule import Schedule
 from jaggraph._order.hashing import AUGMENT, derived
-from jaggraph._order.plans import Portion, StreamPlan, Window
+from jaggraph._order.plans import Portion, Window
+from jaggraph._order.stream import StreamPlan
 from jaggraph._read.column import Array, offsets_of
 from jaggraph._workers import Workers
 
 Augment = Callable[[Any, torch.Generator], Any]
+_JOB_NODES = 1 << 18  # Several jobs are built ahead, so large events must make for fewer batches in each.
 
 
 class Shuffled(NamedTuple):
@@ -29,6 +31,7 @@ class Shuffled(NamedTuple):
     pool: Pool
     order: Array
     offsets: Array
+    job_batches: int  # how many batches a worker builds in one go
 
 
 class Job(NamedTuple):
@@ -89,7 +92,7 @@ def run_epoch(
         return batches
 
     # The next window is loaded, and a few jobs are built, while the caller works on a batch.
-    jobs = _jobs(mixer.map(load, portions, 1), start, schedule.job_batches)
+    jobs = _jobs(mixer.map(load, portions, 1), start)
     left, last = schedule.plan.steps - start, []
     try:
         for batch in chain.from_iterable(builders.map(build, jobs, workers + 1)):
@@ -111,23 +114,36 @@ def run_epoch(
 
 
 def _shuffled(schedule: Schedule, window: Window, taken: list[Taken]) -> Shuffled:
-    pool = Pool([events for span in taken for events, _ in span])
-    counts = [sum(len(units) for _, units in span) for span in taken]
-    lengths, packing = pool.sizes(schedule.bucketed) if schedule.bucketed else None, None
+    parts = [part for span in taken for part in span]
+    pool, counts = (
+        Pool([part.events for part in parts]),
+        [sum(len(part.units) for part in span) for span in taken],
+    )
+    events, copies = (np.arange(len(pool)), None) if schedule.weights is None else _draws(pool, parts)
+    nodes = pool.sizes(list(schedule.split.recipe.nodes))[events]
+    lengths, packing = pool.sizes(schedule.bucketed)[events] if schedule.bucketed else None, None
     if schedule.mixer.budget:
         firsts = np.cumsum([0, *(span.stop - span.start for span in window.spans[:-1])])
-        units = np.concatenate([units for span in taken for _, units in span]) + firsts.repeat(counts)
-        packing = np.maximum(pool.sizes(list(schedule.split.recipe.nodes)), 1), units
-    copies = None if schedule.weights is None else pool.values("entry")
-    if copies is not None and schedule.split.recipe.explode:
+        packing = np.maximum(nodes, 1), np.concatenate([part.units for part in parts]) + firsts.repeat(counts)
+    batches = schedule.mixer.batches(window, counts, lengths, packing, copies)
+    offsets = offsets_of(np.array(list(map(len, batches)))) if packing else np.arange(len(events) + 1)
+    fitting = _JOB_NODES * len(batches) // max(int(nodes.sum()), 1)
+    job_batches = max(min(schedule.job_batches, fitting), 1)
+    return Shuffled(window, pool, events[np.concatenate(batches)], offsets, job_batches)
+
+
+def _draws(pool: Pool, parts: list[Part]) -> tuple[Array, Array]:
+    """Each draw's number in the pool, and a number that the draws of one event share."""
+    firsts = offsets_of(np.array([len(part.events[0]) for part in parts]))
+    events = np.concatenate([first + part.picks for first, part in zip(firsts, parts, strict=False)])
+    copies = pool.values("entry")
+    if "subentry" in parts[0].events[0].event:
         subentry = pool.values("subentry")
         copies = copies * (subentry.max() + 1) + subentry
-    batches = schedule.mixer.batches(window, counts, lengths, packing, copies)
-    offsets = offsets_of(np.array(list(map(len, batches)))) if packing else np.arange(len(pool) + 1)
-    return Shuffled(window, pool, np.concatenate(batches), offsets)
+    return events, copies[events]
 
 
-def _jobs(loaded: Iterator[tuple[Shuffled, Portion]], step: int, size: int) -> Iterator[Job]:
+def _jobs(loaded: Iterator[tuple[Shuffled, Portion]], step: int) -> Iterator[Job]:
     begun: list[Events] = []  # a batch that spans windows, which only the rest of a resumed epoch has
     for shuffled, portion in loaded:
         batches = [shuffled.order[a:b] for a, b in pairwise(shuffled.offsets[portion.bounds].tolist())]
@@ -138,6 +154,7 @@ def _jobs(loaded: Iterator[tuple[Shuffled, Portion]], step: int, size: int) -> I
             begun, step = [], step + 1
         for events in unfinished:
             begun += _copied(shuffled.pool, events)
+        size = shuffled.job_batches
         for first in range(0, len(batches), size):
             yield Job(shuffled.pool, batches[first : first + size], step + first)
         step += len(batches)

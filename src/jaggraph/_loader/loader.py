@@ -16,18 +16,12 @@ from jaggraph._cache.folder import Cache
 from jaggraph._loader.epoch import Augment, Progress, run_epoch
 from jaggraph._loader.preparing import Preparer
 from jaggraph._loader.reading import even_out
-from jaggraph._loader.schedule import Schedule, make_schedule
-from jaggraph._loader.state import (
-    STATE_VERSION,
-    History,
-    Layout,
-    changes,
-    check_version,
-    only_layout,
-    warn_of,
-)
-from jaggraph._order.plans import StreamPlan
+from jaggraph._loader.schedule import ORDER_VERSION, Schedule, make_schedule
+from jaggraph._loader.sorted_rows import refuse_sorted
+from jaggraph._loader.state import Layout, breaking_changes, cannot_resume
+from jaggraph._migrations import STATE_VERSION, loader_state
 from jaggraph._order.rest import RestPlan
+from jaggraph._order.stream import StreamPlan
 from jaggraph._scan.catalog import Catalog
 from jaggraph._workers import default_workers
 
@@ -47,6 +41,12 @@ class Host(Protocol):
 
     def ranks(self) -> tuple[int, int, int]:
         """This rank, the world size, and the ranks on this machine."""
+
+    def seed(self) -> int:
+        """The seed of a data module that was given none."""
+
+    def use_seed(self, seed: int) -> None:
+        """Makes that the seed of a data module that was given none."""
 
     def position(self) -> tuple[int, int] | None:
         """The epoch and batch at which a Trainer is fitting, if one is."""
@@ -76,19 +76,19 @@ class Loader:
         self._catalog, self._split, self._group, self._host = catalog, split, group, host
         self._augment, self._cache = augment if split == "train" else None, cache
         self._now = self._next = (0, 0)  # the batch after the last one given, and where `iter` starts
-        self._history = History()
+        self._earlier: list[Layout] = []  # those that began the epoch or stream that this loader carries on
         self._forget()
 
     def _forget(self) -> None:
         self._made: tuple[Any, Schedule] | None = None
+        self._resumed: tuple[Any, tuple[Schedule, range]] | None = None
         self._preparer: Preparer | None = None
         self._idle: Progress | None = None
         self._running: WeakSet[Generator[Any, None, None]] = WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            k: v for k, v in self.__dict__.items() if k not in ("_made", "_preparer", "_idle", "_running")
-        }
+        made = ("_made", "_resumed", "_preparer", "_idle", "_running")
+        return {key: value for key, value in self.__dict__.items() if key not in made}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -119,94 +119,115 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """The position, as plain values that are the same on every rank."""
         epoch, batch = self._now
-        return {"version": STATE_VERSION, "epoch": epoch, "batch": batch} | self._order_state()
+        state = {"version": STATE_VERSION, "epoch": epoch, "batch": batch} | self._order_state()
+        shared = self._catalog.split(self._split).share is not None
+        return state | ({"held_out": self._catalog.held_out_state(self._split == "train")} if shared else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iteration carry on from a saved position."""
-        check_version(state)
+        state = loader_state(state)
         if self._host.position() is None:
-            epoch, start = state["epoch"], state["batch"]
-            if self._adopt(state):
-                start = self._carry_on(state, epoch, start)
+            if "held_out" in state and self._catalog.origin(self._split) == "train":
+                self._catalog.restore_held_out(state["held_out"])
+            epoch, start = state["epoch"], self._carry_on(state, state["epoch"], state["batch"])
             self._now = self._next = (epoch + 1, 0) if start is None else (epoch, start)
 
     def _order_state(self) -> dict[str, Any]:
         """The settings that fix the order, as last used: a Trainer that has stopped reports one rank."""
         terms = (self._made[1] if self._made else self._schedule()).terms
-        return {"order": copy.deepcopy(terms)} | self._history.saved()
-
-    def _adopt(self, state: Mapping[str, Any]) -> bool:
-        """Takes over a saved order. If the settings have changed, says so, and `_carry_on` must follow."""
-        self._history = History.of(state)
-        terms = self._schedule().terms
-        changed = changes(state, terms)
-        if changed:
-            self._history = History(self._history.order_version)
-            if not only_layout(state, changed):
-                warn_of(state, terms)
-        return bool(changed)
+        return {"order": copy.deepcopy(terms), "layouts": [layout._asdict() for layout in self._earlier]}
 
     def _carry_on(self, state: Mapping[str, Any], epoch: int, done: int) -> int | None:
-        """The batch to start from, if the saved settings stopped before batch `done`. None ends the epoch."""
-        earlier, saved = History.of(state).layouts(epoch), state["order"]
-        exact = self._split == "train" and only_layout(state, changes(state, self._schedule().terms))
-        if exact and (done or earlier):
-            layout = Layout(saved["the world size"], saved["batch_size"], done)
-            self._history = replace(self._history, epoch=epoch, earlier=(*earlier, layout))
-            done = self._rest()[1]
+        """The batch to start from, if the saved run stopped before batch `done`. None ends the epoch."""
+        if self._split != "train":
+            return 0
+        if "seed" in state["order"]:
+            self._host.use_seed(state["order"]["seed"])
+        schedule = self._schedule()
+        terms, earlier = schedule.terms, [Layout(**each) for each in state["layouts"]]
+        saved, self._earlier = terms | state["order"], []
+        endless = isinstance(schedule.plan, StreamPlan) and _is_handed_over(
+            earlier, saved["the order version"]
+        )
+        earlier = [layout for layout in earlier if endless or layout.epoch == epoch]
+        if breaking_changes(saved, terms):
+            if done and self._catalog.options.if_changed == "raise":
+                raise cannot_resume(saved, terms)
+            return None if done else 0
+        self._earlier = earlier
+        if saved != terms and (done or earlier or (epoch and isinstance(schedule.plan, StreamPlan))):
+            self._earlier = [*earlier, Layout.of(saved, epoch, done)]
+            done = self._rest()[1].start - epoch * len(self)
         return done if done < len(self) else None
 
-    def _rest(self) -> tuple[Schedule, int]:
-        """The schedule that finishes an epoch which other layouts began, and its first batch's number."""
-        now, earlier = self._schedule(), self._history.earlier
-        schedules = [self._make_schedule(0, world, batch_size=size) for world, size, _ in earlier]
-        stopped = [(each.plan, layout.stop) for each, layout in zip(schedules, earlier, strict=True)]
-        # Under a budget, order version 1 does not tell how many units it leaves out.
-        spare = not (now.mixer.legacy and now.mixer.budget)
-        plan = RestPlan(schedules[0].plan_of, stopped, now.plan, spare)
-        return replace(schedules[0], plan=plan, rank=now.rank, job_batches=now.job_batches), plan.first
+    def _rest(self) -> tuple[Schedule, range]:
+        """The schedule that carries on from the earlier layouts, and its batches, counted over all epochs."""
+        now, earlier = self._schedule(), self._earlier
+        if self._resumed is not None and self._resumed[0][0] is now and self._resumed[0][1] == earlier:
+            return self._resumed[1]
+        schedules = [self._make_schedule(0, layout.world, layout) for layout in earlier]
+        plans: list[Any] = [each.plan for each in (*schedules, now)]
+        versions = [*(layout.order_version for layout in earlier), ORDER_VERSION]
+        if isinstance(now.plan, StreamPlan) and _is_handed_over(earlier, versions[1]):
+            plan = plans[0]
+            for layout, later in zip(earlier, plans[1:], strict=True):
+                plan = plan.handed_to(later, layout.epoch, layout.stop)
+            batches = range(plan.handover.step, 2**62)
+        else:
+            # Under a budget, order version 1 does not tell how many units it leaves out.
+            spare = not (versions[0] == 1 and now.mixer.budget)
+            stopped = [(plan, layout.stop) for plan, layout in zip(plans, earlier, strict=False)]
+            plan = RestPlan(schedules[0].plan_of, stopped, now.plan, spare)
+            batches = range(earlier[0].epoch * plan.steps + plan.first, (earlier[0].epoch + 1) * plan.steps)
+        # The windows are of the lanes that the first ranks read.
+        schedule = replace(now, plan=plan, lanes=schedules[0].lanes)
+        self._resumed = (now, list(earlier)), (schedule, batches)
+        return schedule, batches
 
     def _workers(self) -> int:
         chosen = self._catalog.options.num_workers
         return default_workers(self._host.ranks()[2]) if chosen is None else chosen
 
+    def _seed(self) -> int:
+        given = self._catalog.options.seed
+        return self._host.seed() if given is None and self._split == "train" else given or 0
+
     def _schedule(self) -> Schedule:
         split, (rank, world, _) = self._catalog.split(self._split), self._host.ranks()
-        key = (
-            split,
-            self._catalog.options,
-            rank,
-            world,
-            self._history.order_version,
-            self._catalog.drawn_by(self._split, self._workers()),
-        )
+        drawn_by = self._catalog.drawn_by(self._split, self._workers())
+        key = split, self._catalog.options, self._seed(), rank, world, drawn_by
         if self._made is None or self._made[0] != key:
             assemble(split.blank, split.program)  # shows bad padding or edge settings early
             schedule = self._make_schedule(rank, world)
-            if self._split != "train":
+            if self._split == "train":
+                refuse_sorted(schedule, self._workers())
+            else:
                 even_out(schedule)
             self._made = key, schedule
         return self._made[1]
 
-    def _make_schedule(self, rank: int, world: int, **other_options: Any) -> Schedule:
+    def _make_schedule(self, rank: int, world: int, earlier: Layout | None = None) -> Schedule:
         split, index = self._catalog.split(self._split), self._catalog.index(self._split, self._workers())
-        options = self._catalog.options.model_copy(update=other_options)
+        options, version = self._catalog.options, ORDER_VERSION
+        if earlier:
+            changes = {"batch_size": earlier.batch_size, "shuffle_buffer": earlier.shuffle_buffer}
+            options, version = options.model_copy(update=changes), earlier.order_version
         weights = self._catalog.total_weights(self._split, self._workers())
-        return make_schedule(
-            split, index, options, self._group, rank, world, self._history.order_version, weights
-        )
+        return make_schedule(split, index, options, self._group, rank, world, self._seed(), weights, version)
 
     def _schedule_from(self, epoch: int, start: int) -> Schedule:
-        if self._history.layouts(epoch):
-            schedule, first = self._rest()
-            if start >= first:
+        if self._earlier:
+            schedule, batches = self._rest()
+            if epoch * len(self) + min(start, len(self) - 1) in batches:
                 return schedule
-        self._history = History(self._history.order_version)
+        self._earlier = []
         return self._schedule()
 
     def _epoch(self) -> Generator[Any, None, None]:
         epoch, start = (self._host.position() or self._next) if self._split == "train" else (0, 0)
         steps, process, self._next = len(self), os.getpid(), (epoch + 1, 0)
+        if start >= steps:
+            return
         # Of this loader's iterators, the one that is executing is this one.
         defer = any(self._host.transfers(each) for each in list(self._running) if each.gi_running)  # type: ignore[attr-defined]
         with closing(self._batches(epoch, start, self._host.device(), defer)) as batches:
@@ -222,13 +243,15 @@ class Loader:
     def _batches(
         self, epoch: int, start: int, device: torch.device | None, defer: bool = False
     ) -> Generator[Any, None, None]:
-        schedule, fitted = self._schedule_from(epoch, start), self._catalog.fitted(self._workers())
+        schedule = self._schedule_from(epoch, start)
+        fitted = self._catalog.fitted(self._workers(), predicting=self._split == "predict")
         if (
             self._preparer is None
             or self._preparer.schedule is not schedule
             or self._preparer.fitted is not fitted
         ):
             self._preparer, self._idle = Preparer(schedule, fitted, self._cache, bool(self._augment)), None
+        self._preparer.start_epoch()
         progress, self._idle = self._idle or Progress(self._preparer), None
         gpu = device or (
             torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
@@ -245,3 +268,8 @@ class Loader:
         for iterator in list(self._running):
             iterator.close()
         self._idle = None
+
+
+def _is_handed_over(earlier: list[Layout], next_version: int) -> bool:
+    """Whether those layouts hand over a whole stream. Order version 2 handed over only one epoch."""
+    return (earlier[1].order_version if len(earlier) > 1 else next_version) > 2 or not earlier

@@ -23,13 +23,18 @@ from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.steps import node_counts, tensors
 from jaggraph._prepare.thinning import can_thin, random_collections, thinned
 from jaggraph._read.column import Array, Chunk
+from jaggraph._read.file_reader import FileReader
 
 
 class Prepared(NamedTuple):
-    """Events, and the unit of each within its row group; -1 is a unit that began in an earlier one."""
+    """Events, and the unit of each within its row group; -1 is a unit that began in an earlier one.
+
+    If events are drawn by weight, `units` numbers the draws, and `picks` has each draw's event in `flat`.
+    """
 
     flat: Flat
     units: Array
+    picks: Array | None = None
 
 
 class Preparer:
@@ -44,6 +49,7 @@ class Preparer:
     ) -> None:
         self.schedule, self.fitted = schedule, fitted
         self._kept: dict[int, list[Prepared]] = {}
+        self._checked: set[int] = set()  # the files that were found unchanged in this epoch
         split = schedule.split
         varies = split.name == "train" and bool(random_collections(split.recipe))
         if cache and varies and not can_thin(split.recipe):
@@ -61,6 +67,20 @@ class Preparer:
             lasting = split.identities(split.program.paths) is not None
             how = schedule.mixer.budget, self._with_edges, self._thinned_later
             self._folder = cache.folder(lasting) / settings_key(split, fitted, *how)
+
+    def start_epoch(self) -> None:
+        """Raises if a file whose events are held in memory has changed."""
+        self._checked = set()
+        for number in list(self._kept):
+            self._check_unchanged(number)
+
+    def _check_unchanged(self, number: int, stop: Event | None = None) -> None:
+        """Decoding notices a change by itself. This is for events that come from memory or the cache."""
+        dataset = self.schedule.split.dataset
+        if (file := int(dataset.file[number])) not in self._checked:
+            if isinstance(reader := dataset.readers[file], FileReader):
+                reader.check_unchanged(stop)
+            self._checked.add(file)
 
     def chunks(self, number: int, skip: int, until: int, turn: int, stop: Event) -> Iterator[Prepared]:
         """Row group `number` in pass `turn`. Chunks that end before unit `skip` may be left out.
@@ -88,6 +108,7 @@ class Preparer:
         with closing(self._decoded(number, rows, stop)) as decoded:
             while done < schedule.index.events[number]:
                 if entries and (stored := entries.load(done)):
+                    self._check_unchanged(number, stop)
                     flat, units = stored
                 else:
                     start, chunk, units = next(each for each in decoded if each[0] + len(each[2]) > done)

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import chain
 from threading import Event
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +20,21 @@ from jaggraph._prepare.fitted import Fitted
 from jaggraph._read.column import Array, offsets_of
 from jaggraph._workers import Workers
 
-# The events of a span, a chunk at a time, each with its unit counted from the span's start.
-Taken = list[tuple[Events, Array]]
+
+class Part(NamedTuple):
+    """The events that one chunk gives to a span.
+
+    Attributes:
+        units: Each one's unit, counted from the span's start.
+        picks: If they are drawn by weight, each draw's number among `events`.
+    """
+
+    events: Events
+    units: Array
+    picks: Array | None
+
+
+Taken = list[Part]  # the events of a span
 
 
 class OpenLanes:
@@ -60,10 +74,13 @@ class _Cursor:
             self._chunks, self._held = _chunks(self._preparer, span, self._stop), None
         self._place, taken = (span.turn, span.stop), []
         while held := self._held or next(self._chunks, None):
-            (flat, units), first = self._held = held
+            (flat, units, picks), first = self._held = held
             low, high = units.searchsorted((span.start - first, span.stop - first)).tolist()
             if high > low:
-                taken.append(((flat, low, high), units[low:high] + (first - span.start)))
+                events, own = (
+                    ((flat, low, high), None) if picks is None else ((flat, 0, len(flat)), picks[low:high])
+                )
+                taken.append(Part(events, units[low:high] + (first - span.start), own))
             if high < len(units):
                 break
             self._held = None

@@ -11,7 +11,8 @@ from jaggraph._order.draws import by_weight, with_draws
 from jaggraph._order.index import Index
 from jaggraph._order.lanes import Lane, cut_lanes, whole_lane
 from jaggraph._order.mixing import Mixer
-from jaggraph._order.plans import Pace, PassPlan, Plan, StreamPlan
+from jaggraph._order.plans import Pace, PassPlan, Plan
+from jaggraph._order.stream import StreamPlan
 from jaggraph._prepare.thinning import random_collections
 from jaggraph._read.column import Array
 from jaggraph._scan.counting import weighing
@@ -19,9 +20,8 @@ from jaggraph._scan.split import Split
 from jaggraph._spec.fingerprint import digest
 from jaggraph._spec.options import DEFAULT_BATCH, Options
 
-# Version 2 gives more files a lane of their own, rotates the ranks, keeps buckets within a pass, and under
-# a budget leaves out whole units. A run that began with version 1 keeps its order.
-ORDER_VERSION = 2
+# The rules of the order. Earlier ones serve only to finish what a checkpoint began: see `_migrations.py`.
+ORDER_VERSION = 3
 BUFFER_EVENTS = 100_000
 BUFFER_BYTES = 256 << 20
 _FEWEST_ROWS = 1024  # below this, the fixed cost of a chunk shows
@@ -63,8 +63,9 @@ def make_schedule(
     group: str | None,
     rank: int,
     world: int,
-    order_version: int,
+    seed: int,
     weights: Array | None,
+    order_version: int = ORDER_VERSION,
 ) -> Schedule:
     """The schedule of a split, or of one named `group` of it."""
     dataset, training, paths = split.dataset, split.name == "train", split.program.paths
@@ -83,7 +84,8 @@ def make_schedule(
     shuffle = training and buffer > 0
     window = buffer if shuffle else min(roomy // 8 + 1, buffer or roomy)
     batch = 1 if options.node_budget else options.batch_size or DEFAULT_BATCH
-    pace = Pace(batch, window * units // divisor, rank, world, rotate=shuffle and not legacy)
+    rules = {"rotate": shuffle and not legacy, "shift": shuffle and order_version > 2, "legacy": legacy}
+    pace = Pace(batch, window * units // divisor, rank, world, **rules)
     mix = options.mix if training else None
     measure = index if weights is None else by_weight(weights)
     if shuffle:
@@ -98,7 +100,7 @@ def make_schedule(
         members, sizes = [own], [lane.units for lane in lanes]
 
         def plan_of(rank: int) -> Plan:
-            return PassPlan(sizes, replace(pace, rank=rank), options.seed, training, events)
+            return PassPlan(sizes, replace(pace, rank=rank), seed, training, events)
 
     bucketed = [name for name, pad in split.recipe.pads.items() if pad.bucket and training]
     rows = max(window * int(dataset.rows[own].sum()) // divisor // max(len(lanes), 1), _FEWEST_ROWS)
@@ -110,7 +112,7 @@ def make_schedule(
         lanes=lanes,
         plan=plan_of(rank),
         plan_of=plan_of,
-        mixer=Mixer(options.seed, shuffle, options.node_budget, legacy),
+        mixer=Mixer(seed, shuffle, options.node_budget),
         bucketed=bucketed,
         chunk_rows=np.minimum(split.chunk_rows(paths), rows),
         retained=_retained(split, index, members, buffer),
@@ -118,7 +120,9 @@ def make_schedule(
         terms={
             "the files": split.describe(),
             "the world size": world,
-            **options.model_dump(include={"node_budget", "mix", "epoch_size", "seed"}),
+            "the order version": order_version,
+            "seed": seed,
+            **options.model_dump(include={"node_budget", "mix", "epoch_size"}),
             "batch_size": None if options.node_budget else batch,
             "shuffle_buffer": buffer,
             "cut": split.recipe.cut and split.recipe.cut.text,
@@ -134,6 +138,12 @@ def make_schedule(
 
 def _check_enough(split: Split, name: str, events: int, world: int) -> None:
     if events < world:
+        if split.share and split.name != "train" and (rows := int(split.rows.sum())) < world:
+            raise DataError(
+                f"{name}={getattr(split.share, split.name):g} holds out {rows} of the "
+                f"{split.dataset.first[-1]} rows of train, and needs one for each rank. Raise the fraction, "
+                f"or give {split.name} files of its own."
+            )
         cut = f" that pass {split.recipe.cut}" if split.recipe.cut else ""
         if not events:
             raise DataError(f"{name} has no events{cut}. Check its files{' and the cut' * bool(cut)}.")

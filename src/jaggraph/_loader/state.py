@@ -1,75 +1,44 @@
-"""What a loader saves, and what it takes over from a saved state."""
+"""What a resumed loader inherits from a saved state."""
 
-import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jaggraph._errors import DataError
-from jaggraph._loader.schedule import ORDER_VERSION
 
-STATE_VERSION = 2
-_LAYOUT = {"the world size", "batch_size"}  # the terms that can change with no event repeated
+# The terms of the order that can change with no event repeated, by the fields of a `Layout`.
+_LAYOUT = {
+    "world": "the world size",
+    "batch_size": "batch_size",
+    "shuffle_buffer": "shuffle_buffer",
+    "order_version": "the order version",
+}
 
 
 class Layout(NamedTuple):
-    """Ranks that worked on an epoch, and the number of the batch that they stopped before."""
+    """How earlier ranks divided the events among them, until they stopped before batch `stop` of `epoch`."""
 
     world: int
     batch_size: int | None
+    shuffle_buffer: int | None
+    order_version: int
+    epoch: int
     stop: int
 
-
-@dataclass(frozen=True)
-class History:
-    """What a resumed run inherits.
-
-    Attributes:
-        order_version: The rules of the order. A run keeps those that it began with.
-        earlier: The layouts that worked on `epoch` before the present one.
-    """
-
-    order_version: int = ORDER_VERSION
-    epoch: int = 0
-    earlier: tuple[Layout, ...] = ()
-
-    def saved(self) -> dict[str, Any]:
-        earlier = {"epoch": self.epoch, "layouts": [list(layout) for layout in self.earlier]}
-        return {"order_version": self.order_version, "earlier": earlier}
-
     @classmethod
-    def of(cls, state: Mapping[str, Any]) -> "History":
-        if state["version"] == 1:
-            return cls(order_version=1)
-        layouts = tuple(Layout(*layout) for layout in state["earlier"]["layouts"])
-        return cls(state["order_version"], state["earlier"]["epoch"], layouts)
-
-    def layouts(self, epoch: int) -> tuple[Layout, ...]:
-        return self.earlier if epoch == self.epoch else ()
+    def of(cls, terms: Mapping[str, Any], epoch: int, stop: int) -> "Layout":
+        return cls(**{field: terms[term] for field, term in _LAYOUT.items()}, epoch=epoch, stop=stop)
 
 
-def check_version(state: Mapping[str, Any]) -> None:
-    if state.get("version") not in range(1, STATE_VERSION + 1):
-        raise DataError(
-            f"the saved state has format version {state.get('version')}, but this jaggraph reads versions up "
-            f"to {STATE_VERSION}. Upgrade jaggraph."
-        )
+def breaking_changes(saved: Mapping[str, Any], terms: Mapping[str, Any]) -> list[str]:
+    """The terms that have changed so that the events which remain of an epoch cannot be found."""
+    changed = [key for key in terms if saved[key] != terms[key] and key not in _LAYOUT.values()]
+    return changed + ["shuffle_buffer"] * (bool(saved["shuffle_buffer"]) != bool(terms["shuffle_buffer"]))
 
 
-def changes(state: Mapping[str, Any], terms: Mapping[str, Any]) -> list[str]:
-    """The terms of the order that differ from the saved ones."""
-    return [key for key in terms if state["order"].get(key, terms[key]) != terms[key]]
-
-
-def only_layout(state: Mapping[str, Any], changed: list[str]) -> bool:
-    """Whether the interrupted epoch can be finished exactly. Version 1 resumes as it always has."""
-    return state["version"] > 1 and _LAYOUT.issuperset(changed)
-
-
-def warn_of(state: Mapping[str, Any], terms: Mapping[str, Any]) -> None:
-    named = "; ".join(f"{key} ({state['order'][key]} -> {terms[key]})" for key in changes(state, terms))
-    warnings.warn(
-        f"Changed since the checkpoint: {named}. Training carries on from the same batch number in the new "
-        "order, so the interrupted epoch may repeat or miss events.",
-        stacklevel=1,
+def cannot_resume(saved: Mapping[str, Any], terms: Mapping[str, Any]) -> DataError:
+    named = "; ".join(f"{key} ({saved[key]} -> {terms[key]})" for key in breaking_changes(saved, terms))
+    return DataError(
+        f"the checkpoint is from the middle of an epoch, and these have changed since: {named}. The rest of "
+        'that epoch would repeat or miss events. Undo the change, or pass if_changed="new_epoch" to '
+        "EventDataModule (in jaggraph-train, data.if_changed=new_epoch) to skip to the next epoch."
     )

@@ -12,6 +12,9 @@ from typing import NamedTuple
 from jaggraph._order.hashing import REMAINDER, generator
 from jaggraph._order.lanes import apportion
 
+Range = tuple[int, int]  # a start and a stop
+_GOLDEN = (5**0.5 - 1) / 2  # Its multiples fill the interval from 0 to 1 more evenly than any other's.
+
 
 class Span(NamedTuple):
     """Units `start:stop` of a lane, as it is shuffled for pass number `turn` over its group."""
@@ -31,12 +34,14 @@ class Window:
         batches: The number of units in each batch.
         key: Seeds the shuffle.
         shared: There are fewer units than ranks, so every rank reads this window and takes one batch of it.
+        legacy: It is shuffled by the rules of order version 1.
     """
 
     spans: tuple[Span, ...]
     batches: tuple[int, ...]
     key: tuple[int, int, int]
     shared: bool = False
+    legacy: bool = False
 
     @property
     def spare(self) -> int:
@@ -59,8 +64,12 @@ class Portion(NamedTuple):
 class Pace:
     """The units in a batch, the most units in a window, and the rank that the plan is for.
 
-    If they `rotate`, the ranks swap their parts of the lanes in every pass. Otherwise a rank would get the
-    same events each time from a lane of one row group.
+    Attributes:
+        rotate: The ranks swap their parts of the lanes in every pass. Otherwise a rank would get the same
+            events each time from a lane of one row group.
+        shift: A rank starts each pass at another place in its part. Otherwise an epoch that is cut short,
+            as by `limit_train_batches`, would only ever reach the first rows of row groups.
+        legacy: Windows are shuffled by the rules of order version 1.
     """
 
     batch: int
@@ -68,6 +77,8 @@ class Pace:
     rank: int
     world: int
     rotate: bool = False
+    shift: bool = False
+    legacy: bool = False
 
 
 class Plan(ABC):
@@ -92,14 +103,24 @@ class Plan(ABC):
             start -= len(bounds) - 1
 
 
-def _portion(window: Window, start: int, stop: int) -> Portion:
-    return Portion(window, [0, *accumulate(window.batches)][max(start, 0) : stop + 1])
+def spans_of(group: int, lanes: Sequence[int], first: int, turn: int, ranges: Sequence[Range]) -> list[Span]:
+    """Ranges of a group's units, taken from its `lanes` in proportion. `first` numbers the first lane."""
+    return [
+        Span(group, first + lane, turn, low, high)
+        for start, stop in ranges
+        for lane, (low, high) in enumerate(zip(apportion(start, lanes), apportion(stop, lanes), strict=True))
+        if high > low
+    ]
 
 
-def _spans(group: int, lanes: Sequence[int], first: int, turn: int, start: int, stop: int) -> list[Span]:
-    """Units `start:stop` of a group, taken from its `lanes` in proportion. `first` numbers the first lane."""
-    ends = zip(apportion(start, lanes), apportion(stop, lanes), strict=True)
-    return [Span(group, first + lane, turn, a, b) for lane, (a, b) in enumerate(ends) if b > a]
+def shifted(part: Range, size: int, turn: int) -> list[Range]:
+    """That part of `size` units, if pass `turn` begins somewhere among them and wraps round.
+
+    Pass 0 begins at the first unit, so that the first batch waits for no rows to be passed over.
+    """
+    start, stop = (each + int(turn * _GOLDEN % 1 * size) for each in part)
+    halves = (start, min(stop, size)), (max(start, size) - size, stop - size)
+    return [(low, high) for low, high in halves if high > low]
 
 
 class Steps:
@@ -168,8 +189,9 @@ class PassPlan(Plan):
         if start >= self.steps:
             return
         if total < world:
-            spans = tuple(_spans(0, self._lanes, 0, epoch, 0, total))
-            yield Portion(Window(spans, (1,) * self._busy, (epoch, 0, 0), shared=True), [rank, rank + 1])
+            spans = tuple(spans_of(0, self._lanes, 0, epoch, [(0, total)]))
+            window = Window(spans, (1,) * self._busy, (epoch, 0, 0), shared=True, legacy=self.pace.legacy)
+            yield Portion(window, [rank, rank + 1])
             return
         origin = (steps.start - total * (epoch % world) // world) % total if self.pace.rotate else steps.start
         # A random window drops the remainder. If the last did, files of one row group would lose the same
@@ -177,62 +199,16 @@ class PassPlan(Plan):
         dropping = generator(self._seed, REMAINDER, epoch, rank).integers(self._windows)
         for number in range(((start + 1) * self._windows - 1) // steps.count, self._windows):
             first, last = (steps.count * n // self._windows for n in (number, number + 1))
-            bounds = [origin + steps.before(step) for step in range(first, last + 1)]
+            bounds = [steps.before(step) for step in range(first, last + 1)]
             low, high = bounds[0], bounds[-1]
             if number > dropping:
                 low += steps.own - steps.used
             if number >= dropping:
                 high += steps.own - steps.used
-            spans = tuple(_spans(0, self._lanes, 0, epoch, low, high))
+            own = shifted((low, high), steps.own, epoch if self.pace.shift and self._windows > 1 else 0)
+            spans = tuple(spans_of(0, self._lanes, 0, epoch, [(origin + a, origin + b) for a, b in own]))
             batches = tuple(b - a for a, b in pairwise(bounds))
-            if self._divided is not None and low <= self._divided < high:
+            if self._divided is not None and low <= self._divided - origin < high:
                 batches += (1,)
-            yield _portion(Window(spans, batches, (epoch, rank, number)), start - first, len(batches))
-
-
-class StreamPlan(Plan):
-    """An endless stream of full batches from several groups. A group that runs out starts a new pass.
-
-    `groups` has the sizes of each group's lanes, and `shares` each group's part of the units, as integers.
-    """
-
-    def __init__(
-        self, groups: Sequence[Sequence[int]], shares: Sequence[int], pace: Pace, steps: int
-    ) -> None:
-        self._groups, self._shares, self.pace, self.steps = groups, shares, pace, steps
-        own = sum(map(sum, groups)) // pace.world
-        self._per_window = max(min(pace.window, own) // pace.batch, 1)
-
-    def portions(self, epoch: int, start: int = 0) -> Iterator[Portion]:
-        if start >= self.steps:
-            return
-        first, last, size = epoch * self.steps + start, (epoch + 1) * self.steps, self._per_window
-        for number in range(first // size, -(-last // size)):
-            low, high = (apportion(n * size * self.pace.batch, self._shares) for n in (number, number + 1))
-            spans = [span for group in range(len(low)) for span in self._own(group, low[group], high[group])]
-            window = Window(tuple(spans), (self.pace.batch,) * size, (0, self.pace.rank, number))
-            yield _portion(window, first - number * size, last - number * size)
-
-    def _own(self, group: int, start: int, stop: int) -> Iterator[Span]:
-        """This rank's units `start:stop` of one group, counted through all its passes.
-
-        Ranks get as many units of each pass as dealing them out like cards would give, so that they end their
-        passes together. But a rank's units are consecutive, so that it decodes only those.
-        """
-        lanes, rank, world = self._groups[group], self.pace.rank, self.pace.world
-        total, first = sum(lanes), sum(map(len, self._groups[:group]))
-        while start < stop:
-            turn = (start * world + rank) // total
-            begin, end = (-(-(n * total - rank) // world) for n in (turn, turn + 1))
-            offset = _dealt_below(rank, turn, total, world)
-            if self.pace.rotate:
-                offset = (offset - _dealt_below(turn % world, turn, total, world)) % total
-            offset -= begin
-            yield from _spans(group, lanes, first, turn, offset + start, offset + min(stop, end))
-            start = end
-
-
-def _dealt_below(rank: int, turn: int, total: int, world: int) -> int:
-    """How many of the `total` units of pass `turn` are dealt to the ranks below `rank`."""
-    before, after = (n * total // world * rank + min(n * total % world, rank) for n in (turn, turn + 1))
-    return after - before
+            window = Window(spans, batches, (epoch, rank, number), legacy=self.pace.legacy)
+            yield Portion(window, [0, *accumulate(batches)][max(start - first, 0) :])

@@ -57,7 +57,7 @@ class Dataset:
         """
         self.argument, self.names = argument, list(groups)
         self.readers: list[Reader] = []
-        file_groups = []
+        self.file_group: list[int] = []  # the named group of each file
         for number, (name, items) in enumerate(groups.items()):
             label = argument if name is None else f"{argument}.{name}"
             readers = _open(
@@ -65,7 +65,7 @@ class Dataset:
             )
             _refuse_repeats(label, readers)
             self.readers += readers
-            file_groups += [number] * len(readers)
+            self.file_group += [number] * len(readers)
         if not overlap:
             _refuse_repeats(argument, self.readers)
         rows = np.concatenate([reader.rows for reader in self.readers])
@@ -74,7 +74,7 @@ class Dataset:
         counts = [len(reader.rows) for reader in self.readers]
         self.file = np.repeat(np.arange(len(counts)), counts)[self._held]
         self._within = np.concatenate([np.arange(count) for count in counts])[self._held]
-        self.group = np.array(file_groups)[self.file]
+        self.group = np.array(self.file_group)[self.file]
         self.first = offsets_of(self.rows)
         self.file_start = offsets_of(np.array([reader.rows.sum() for reader in self.readers]))
         # The types of a file with no rows are ignored.

@@ -1,11 +1,12 @@
 """What the rest of the package needs from a file, whatever its format."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from threading import Event
 from typing import Any, Protocol
 
 from jaggraph._read.column import Array
 from jaggraph._read.schema import Leaf, Schema
+from jaggraph._spec.fingerprint import digest
 
 
 class Reader(Protocol):
@@ -45,3 +46,15 @@ def decoded_bytes(reader: Reader, leaves: Iterable[Leaf]) -> Array:
     each = (reader.values.get(leaf.index, reader.rows) * leaf.width for leaf in leaves)
     total: Array = sum(each, 8 * reader.rows)
     return total
+
+
+def describe_files(readers: Sequence[Reader], groups: Sequence[int]) -> str:
+    """Tells some files from others, wherever they lie. Checkpoints store it, so it must never change.
+
+    `groups` has the number of each file's named group.
+    """
+    rows = [each.rows[each.rows > 0].tolist() for each in readers]
+    sizes = [size for own in rows for size in own]
+    numbers = [group for group, own in zip(groups, rows, strict=True) for _ in own]
+    checksum = digest([[each.digest for each in readers], sizes, numbers])[:8]
+    return f"{sum(sizes)} rows in {len(readers)} file(s), checksum {checksum}"

@@ -2,15 +2,16 @@
 
 import json
 import os
+import uuid
 import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
 
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._order.index import Index
-from jaggraph._order.shares import Share
 from jaggraph._prepare.fitted import Fitted
 from jaggraph._program.program import declare
 from jaggraph._read.chunks import ChunkReader, Transform
@@ -18,13 +19,15 @@ from jaggraph._read.column import Array
 from jaggraph._read.dataset import Dataset
 from jaggraph._scan import cache, statistics
 from jaggraph._scan.counting import count_events
+from jaggraph._scan.held_out import HeldOut
+from jaggraph._scan.overlap import refuse_overlap
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import Team
 from jaggraph._scan.unlabelled import without_absent_targets
 from jaggraph._scan.weights import total_weights
 from jaggraph._spec.expression import columns_of
 from jaggraph._spec.fingerprint import digest, fingerprint
-from jaggraph._spec.options import SPLITS, Options, Sources
+from jaggraph._spec.options import SPLITS, Options, Sources, saved
 from jaggraph._spec.recipe import Recipe
 
 
@@ -36,6 +39,7 @@ class Catalog:
 
     Attributes:
         statistics: What has been fitted or restored.
+        held_out: Shares out the rows of `train`, if `val` or `test` is a fraction.
     """
 
     def __init__(
@@ -51,11 +55,21 @@ class Catalog:
         self._storage_options, self._array_name = storage_options, array_name
         self.statistics: statistics.Statistics = {}
         self._fitted: Fitted | None = None
+        self._restored = self._weights_unchecked = False
+        self._saved_groups: list[str] = []
+        self._train = (
+            saved(sources["train"]) if "train" in sources else None
+        )  # as the hyperparameters have it
+        val, test = (each if isinstance(each := sources.get(name), float) else 0 for name in ("val", "test"))
+        self.held_out = HeldOut(val, test, self._train)
         self._forget()
 
     def _forget(self) -> None:
         self._process = os.getpid()
         self._opened: dict[str, Dataset] = {}
+        self._forget_splits()
+
+    def _forget_splits(self) -> None:
         self._splits: dict[str, Split] = {}
         self._indexes: dict[tuple[str, int | None], Index] = {}
         self._totals: dict[str, Array] = {}
@@ -100,7 +114,10 @@ class Catalog:
         return next((self._splits[name] for name in SPLITS if name in self._splits), None)
 
     def group_order(self) -> list[str]:
-        """The named groups that `group()` numbers."""
+        """The named groups that `group()` numbers. A checkpoint's keep their numbers, and new ones follow."""
+        trained = self.names("train") if "train" in self.sources else []
+        if self._saved_groups and (not trained or set(trained) & set(self._saved_groups)):
+            return list(dict.fromkeys([*self._saved_groups, *trained]))
         return next(filter(None, map(self.names, self.sources)), [])
 
     def wanted(self) -> list[str]:
@@ -114,26 +131,29 @@ class Catalog:
             groups = self.sources[origin]
             assert isinstance(groups, dict)
             overlap = self.options.separate_groups and origin != "train"
-            self._opened[origin] = Dataset(
+            dataset = Dataset(
                 origin, groups, wanted, self._storage_options, overlap=overlap, array_name=self._array_name
             )
+            # A split that is open has been compared with all the others.
+            unchecked = {key: each for key, each in self.sources.items() if key not in self._opened}
+            refuse_overlap(dataset, unchecked, recipe, self._storage_options)
+            self._opened[origin] = dataset
         reader, recipe = ChunkReader(self._opened[origin], self.transform, wanted), recipe.for_split(name)
-        if name == "predict" and "train" in self.sources:
-            recipe, absent = without_absent_targets(recipe, reader)
+        if name != "predict" or not ("train" in self.sources or self._restored):
+            declare(reader, [*recipe.defined.values(), *recipe.formulas()])
+        if name == "predict":
+            has_group = set(reader.dataset.names) <= set(self.group_order())
+            recipe, absent = without_absent_targets(recipe, reader, has_group)
             if absent:
                 warnings.warn(
                     f"predict: its files lack the columns of {', '.join(absent)}, so batches do too.",
                     stacklevel=1,
                 )
-        else:
-            declare(reader, recipe.defined.values())
-        fractions = {key: value for key, value in self.sources.items() if isinstance(value, float)}
-        share = Share(name, **fractions) if fractions and origin == "train" else None
         return Split(
             name,
             reader,
             recipe,
-            share,
+            self.held_out.share(name, reader.dataset) if origin == "train" else None,
             self.group_order(),
             check_first_rows=not (self.options.cache or self._array_name),
         )
@@ -149,8 +169,15 @@ class Catalog:
             self._indexes[key] = count_events(self.split(name), self.options.node_budget, team, workers)
         return self._indexes[key]
 
-    def fitted(self, workers: int) -> Fitted:
-        """The statistics. Every rank fits the same sample in the same order, so they agree."""
+    def fitted(self, workers: int, predicting: bool = False) -> Fitted:
+        """The statistics. Every rank fits the same sample in the same order, so they agree.
+
+        For `predicting`, a checkpoint's weights serve as they are, so that the training files are not read.
+        """
+        if self._weights_unchecked and not predicting:
+            self._drop_stale_weights()
+        for split in self._splits.values() if self._restored else ():
+            statistics.check_width(self.statistics, split)
         if self._fitted is None:
             for key in sorted(statistics.wanted(self.recipe).keys() - self.statistics.keys()):
                 if "train" not in self.sources:
@@ -159,6 +186,8 @@ class Catalog:
                         "EventDataModule.load_from_checkpoint."
                     )
                 self.statistics[key] = self._fit(key, workers)
+                if key == "reweight":
+                    self.statistics[key] |= {"on": self._weighed_data(), "train": self._train}
             self._fitted = statistics.as_fitted(self.statistics)
         return self._fitted
 
@@ -167,13 +196,15 @@ class Catalog:
         train, options = self.split("train"), self.options
         files = train.identities(train.program.paths) if options.cache else None
         groups = train.dataset.names, train.dataset.group, train.numbers
+        drawing = key != "reweight" and train.recipe.weighting and train.recipe.weighting.settings.sample
+        drawn_by, seed = statistics.as_fitted(self.statistics).weights if drawing else None, options.seed or 0
         name = files and fingerprint(
-            [key, files, groups, train.share, train.recipe, options.mix, options.seed]
+            [key, files, groups, train.share, train.recipe, options.mix, drawn_by, seed]
         )
         stored = cache.load(name) if name else None
         if stored is not None:
             return dict(json.loads(stored.tobytes()))
-        found = statistics.fit(key, train, options.mix, options.seed, workers)
+        found = statistics.fit(key, train, options.mix, drawn_by, seed, workers)
         if name:
             cache.save(name, np.frombuffer(json.dumps(found).encode(), np.uint8))
         return found
@@ -183,7 +214,7 @@ class Catalog:
         if name != "train" or not self.recipe.weighting or not self.recipe.weighting.settings.sample:
             return None
         self.fitted(workers)
-        return digest(sorted(self.statistics["reweight"].items()))
+        return digest(self.statistics["reweight"].get(key) for key in ("of", "classes", "weights", "other"))
 
     def total_weights(self, name: str, workers: int, team: Team | None = None) -> Array | None:
         """If the split's events are drawn by weight, each row group's total. A `team` must call together."""
@@ -196,12 +227,59 @@ class Catalog:
             self._totals[key] = total_weights(split, table, key, team, workers)
         return self._totals[key]
 
-    def restore(self, saved: statistics.Statistics) -> None:
-        """Takes over the saved statistics that are still of the recipe's expressions."""
-        for key, of in statistics.wanted(self.recipe).items():
-            if key in saved and saved[key]["of"] == of:
-                self.statistics[key], self._fitted = saved[key], None
-            elif key in saved:
-                warnings.warn(
-                    f"{key}: its settings differ from the checkpoint's, so it is fitted again.", stacklevel=1
-                )
+    def held_out_state(self, trained: bool) -> dict[str, Any]:
+        """What a checkpoint keeps of the held-out rows. `trained` says that `train` has been trained on."""
+        return self.held_out.after_training(self.split("train").dataset) if trained else self.held_out.saved
+
+    def restore_held_out(self, state: Mapping[str, Any]) -> None:
+        self.held_out = HeldOut(self.held_out.val, self.held_out.test, self._train, state)
+        shared = [split for split in self._splits.values() if split.share]
+        if any(split.share != self.held_out.share(split.name, split.dataset) for split in shared):
+            self._forget_splits()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Takes over what belongs to a checkpoint's model, and its weights while they describe the data."""
+        before, self._saved_groups, self._restored = self.group_order(), state["groups"], True
+        if self.group_order() != before:
+            self._forget_splits()
+        self.restore_held_out(state["held_out"])
+        self.statistics = statistics.still_usable(state["statistics"], self.recipe)
+        self._fitted, self._weights_unchecked = None, "reweight" in self.statistics
+
+    def _weighed_data(self) -> dict[str, Any]:
+        """What the weights depend on, besides their own settings."""
+        train = self.split("train")
+        cut, share = train.recipe.cut, train.share
+        return {
+            "files": train.describe(),
+            # Nothing shows whether an array, or what `transform` gives, is as it was.
+            "source": self._train if train.identities(train.program.paths) else uuid.uuid4().hex,
+            "groups": train.numbers,
+            "mix": self.options.mix,
+            "cut": cut and cut.text,
+            "events": [cut and cut.term.digest, *train.recipe.explode],
+            "fractions": share and [share.val, share.test],
+        }
+
+    def _drop_stale_weights(self) -> None:
+        """Has a checkpoint's weights fitted again if they are of other data. Without `train`, they stay."""
+        weights, cut = self.statistics["reweight"], self.recipe.for_split("train").cut
+        same_source = weights["train"] in (self._train, None)
+
+        def holds(now: dict[str, Any]) -> bool:
+            fitted_on = weights["on"] | {"of": weights["of"]}
+            now = now | {"of": statistics.wanted(self.recipe)["reweight"]}
+            return all(fitted_on.get(key, value) == value for key, value in now.items())
+
+        if "train" not in self.sources:
+            return
+        # Evaluating on other files need not open those of train, if no setting shows a change.
+        settings = {"source": self._train, "mix": self.options.mix, "cut": cut and cut.text}
+        if "train" not in self._opened and same_source and holds(settings):
+            return
+        self._weights_unchecked = False
+        # The files that the checkpoint names may be on another machine. Others must be there.
+        with suppress(DataError) if same_source else nullcontext():
+            if not holds(self._weighed_data()):
+                del self.statistics["reweight"]
+                self._fitted = None

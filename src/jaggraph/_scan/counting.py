@@ -24,7 +24,7 @@ _BLOCK_UNITS = 32
 def count_events(split: Split, budget: int | None, team: Team, workers: int) -> Index:
     dataset, recipe = split.dataset, split.recipe
     if (recipe.cut is None and budget is None and not recipe.explode) or not len(dataset):
-        return Index.of_events(split.rows())
+        return Index.of_events(split.rows)
     weighed = recipe.nodes if budget else {}
     paths = split.program.paths_of((nodes.cut for nodes in weighed.values()), weighed)
     key = cache_key(split, paths, budget)

@@ -3,19 +3,21 @@
 from collections.abc import Collection, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import cached_property
+from itertools import pairwise
 from threading import Event
 from typing import Any
 
 import numpy as np
 
-from jaggraph._order.shares import Share
 from jaggraph._prepare.fitted import Fitted
 from jaggraph._prepare.steps import cut, explode, measure, tensors
 from jaggraph._program.program import Program
 from jaggraph._read.chunks import ChunkReader
 from jaggraph._read.column import Array, Chunk
+from jaggraph._read.reader import describe_files
+from jaggraph._scan.held_out import Share
 from jaggraph._spec.expression import Path
-from jaggraph._spec.fingerprint import digest
 from jaggraph._spec.recipe import Recipe
 
 _MEASURED_ROWS = 32
@@ -68,9 +70,12 @@ class Split:
         files = [reader.identity for reader in self.dataset.readers]
         return None if None in files or any(map(self.reader.is_made, paths)) else files
 
+    @cached_property
     def rows(self) -> Array:
         """The split's rows in each row group, before any cut."""
-        return self.dataset.rows if self.share is None else np.diff(self.share.before(self.dataset.first))
+        if self.share is None:
+            return self.dataset.rows
+        return np.array([self.share.count(*ends) for ends in pairwise(self.dataset.first.tolist())], np.int64)
 
     def sizes(self, paths: Collection[Path]) -> Array:
         """The decoded bytes that those columns take in each row group."""
@@ -105,10 +110,4 @@ class Split:
 
     def describe(self) -> str:
         """Tells this split's files from others, wherever they lie."""
-        readers = self.dataset.readers
-        layout = [
-            [reader.digest for reader in readers],
-            self.dataset.rows.tolist(),
-            self.dataset.group.tolist(),
-        ]
-        return f"{self.dataset.first[-1]} rows in {len(readers)} file(s), checksum {digest(layout)[:8]}"
+        return describe_files(self.dataset.readers, self.dataset.file_group)

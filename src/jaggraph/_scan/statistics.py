@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,12 +39,49 @@ def wanted(recipe: Recipe) -> dict[str, str]:
     return keys
 
 
-def fit(key: str, train: Split, mix: Mapping[str, float] | None, seed: int, workers: int) -> dict[str, Any]:
+def fit(
+    key: str,
+    train: Split,
+    mix: Mapping[str, float] | None,
+    drawn_by: WeightTable | None,
+    seed: int,
+    workers: int,
+) -> dict[str, Any]:
+    """`drawn_by` has the weights, if training draws its events by them."""
     if key == "reweight":
-        values = _weights(train, mix, seed, workers)
+        assert train.recipe.weighting is not None
+        settings = train.recipe.weighting.settings.model_dump(exclude={"sample"})
+        values = _weights(train, mix, seed, workers) | {"settings": settings}
     else:
-        values = _scale(train, key.removeprefix(_STANDARDIZE), seed, workers)
+        values = _scale(train, key.removeprefix(_STANDARDIZE), mix, drawn_by, seed, workers)
     return {"of": wanted(train.recipe)[key], **values}
+
+
+def still_usable(saved: Statistics, recipe: Recipe) -> Statistics:
+    """Those of a checkpoint's statistics that the recipe takes over.
+
+    The scaling belongs to the model, so it stays whatever the expressions of `x` have become. The weights
+    stay if `reweight` is written as it was, even if `define` gives its names other meanings.
+    """
+    needed = wanted(recipe)
+    usable = {key: each for key, each in saved.items() if key in needed}
+    if (weights := usable.get("reweight")) and recipe.weighting:
+        settings = recipe.weighting.settings.model_dump(exclude={"sample"})
+        if weights["of"] != needed["reweight"] and weights.get("settings") != settings:
+            del usable["reweight"]
+    return usable
+
+
+def check_width(statistics: Statistics, split: Split) -> None:
+    """Raises if a checkpoint's scaling is for another number of features than the split has."""
+    for name, nodes in split.blank.nodes.items():
+        scale = statistics.get(_STANDARDIZE + name)
+        if scale and (saved := np.shape(scale["mean"])) != (now := nodes.arrays["x"].shape[1:]) and all(now):
+            raise DataError(
+                f"standardize: the checkpoint's model was trained on x of shape {list(saved)} for each node, "
+                f"but {split.name} now gives {list(now)}. For a model with other inputs, make a new "
+                "EventDataModule, with no checkpoint."
+            )
 
 
 def as_fitted(statistics: Statistics) -> Fitted:
@@ -62,33 +99,76 @@ def as_fitted(statistics: Statistics) -> Fitted:
     )
 
 
-def _scale(train: Split, name: str, seed: int, workers: int) -> dict[str, Any]:
-    """Missing values are passed over. A constant column gets the deviation 1, and so becomes 0."""
-    program, nodes = train.program, train.recipe.nodes[name]
+class _Moments(NamedTuple):
+    """For each column: its number of values, their mean, and the sum of their squared distances from it."""
+
+    count: Array
+    mean: Array
+    squares: Array
+
+    def plus(self, other: "_Moments", factor: float) -> "_Moments":
+        """With the values of `other` too, each of which counts `factor` times."""
+        count = self.count + factor * other.count
+        share, step = factor * other.count / np.where(count > 0, count, 1), other.mean - self.mean
+        squares = self.squares + factor * other.squares + np.square(step) * self.count * share
+        return _Moments(count, self.mean + step * share, squares)
+
+
+def _moments(x: Array, weights: Array | None) -> _Moments:
+    """`x` has a line for each column, as NumPy sums along the last axis several times faster."""
+    known = np.abs(x) <= np.finfo(np.float32).max
+    counted = known if weights is None else known * weights
+    count = counted.sum(axis=-1)
+    divisor = np.where(count > 0, count, 1)
+    rough = (np.where(known, x, 0) * counted).sum(axis=-1) / divisor
+    # A second pass takes out the rounding of the first, so that a constant column becomes exactly 0.
+    offsets = np.where(known, x - rough[:, None], 0)
+    shift = (offsets * counted).sum(axis=-1) / divisor
+    squares = (np.square(offsets) * counted).sum(axis=-1) - count * shift**2
+    return _Moments(count, rough + shift, np.maximum(squares, 0))
+
+
+def _scale(
+    train: Split,
+    name: str,
+    mix: Mapping[str, float] | None,
+    drawn_by: WeightTable | None,
+    seed: int,
+    workers: int,
+) -> dict[str, Any]:
+    """Nodes count as often as training gives them. Missing values are passed over.
+
+    A constant column gets the deviation 1, and so becomes 0.
+    """
+    program, nodes, weighting = train.program, train.recipe.nodes[name], train.recipe.weighting
     formulas, shape = nodes.outputs["x"].formulas, train.blank.nodes[name].arrays["x"].shape[1:]
 
-    def moments(chunk: Chunk) -> tuple[Array, Array, Array]:
-        evaluator = program.evaluator(chunk)
-        columns, rows = node_values(evaluator, formulas, kept_nodes(program, evaluator, name))
-        # A line for each column, as NumPy sums along the last axis several times faster.
-        x = np.concatenate([_lines(column, rows) for column in columns])
-        known = np.abs(x) <= np.finfo(np.float32).max
-        count = known.sum(axis=-1)
-        rough = np.where(known, x, 0).sum(axis=-1) / np.maximum(count, 1)
-        # A second pass takes out the rounding of the first, so that a constant column becomes exactly 0.
-        offsets = np.where(known, x - rough[:, None], 0)
-        shift = offsets.sum(axis=-1) / np.maximum(count, 1)
-        return count, rough + shift, np.maximum(np.square(offsets).sum(axis=-1) - count * shift**2, 0)
+    def moments(chunk: Chunk) -> tuple[_Moments, int]:
+        evaluator, weights = program.evaluator(chunk), None
+        kept = kept_nodes(program, evaluator, name)
+        columns, rows = node_values(evaluator, formulas, kept)
+        if drawn_by and weighting:
+            weights = (
+                np.abs(drawn_by.of_events(evaluator, weighting)).astype(float).repeat(np.diff(kept.offsets))
+            )
+        return _moments(np.concatenate([_lines(column, rows) for column in columns]), weights), len(
+            chunk.entry
+        )
 
-    paths = program.paths_of([*formulas, nodes.cut, nodes.sort_by], [name])
-    total = mean = squares = np.zeros(math.prod(shape))
-    for (count, centre, spread), scale, _ in sampled(train, paths, moments, seed, workers, "Standardizing"):
-        share = scale * count / np.maximum(total + scale * count, 1)
-        squares = squares + scale * spread + np.square(centre - mean) * total * share
-        total, mean = total + scale * count, mean + (centre - mean) * share
-    std = np.sqrt(squares / np.maximum(total, 1))
-    std = np.where(std > 1e-14 * np.abs(mean) + 1e-30, std, 1.0)
-    return {"mean": mean.reshape(shape).tolist(), "std": std.reshape(shape).tolist()}
+    of_weights = weighting.all_formulas() if drawn_by and weighting else []
+    paths = program.paths_of([*formulas, nodes.cut, nodes.sort_by, *of_weights], [name])
+    whole = nothing = _Moments(*np.zeros((3, math.prod(shape))))
+    groups: dict[int, _Moments] = {}
+    events: dict[int, float] = {}
+    for (own, count), scale, group in sampled(train, paths, moments, seed, workers, "Standardizing"):
+        groups[group] = groups.get(group, nothing).plus(own, scale)
+        events[group] = events.get(group, 0) + scale * count
+    for group, own in groups.items():
+        # Under `mix`, a group counts for its share of the events, however many it has.
+        whole = whole.plus(own, mix[str(train.dataset.names[group])] / events[group] if mix else 1)
+    std = np.sqrt(whole.squares / np.where(whole.count > 0, whole.count, 1))
+    std = np.where(std > 1e-14 * np.abs(whole.mean) + 1e-30, std, 1.0)
+    return {"mean": whole.mean.reshape(shape).tolist(), "std": std.reshape(shape).tolist()}
 
 
 def _lines(column: Values, rows: Array | None) -> Array:

@@ -19,13 +19,13 @@ from jaggraph._scan.split import Split
 from jaggraph._spec.settings import plain
 
 
-def batch_of_entries(catalog: Catalog, name: str, entries: Any) -> Any:
-    """The events of the rows numbered `entries`, in that order."""
+def batch_of_entries(catalog: Catalog, name: str, entries: Any, seed: int) -> Any:
+    """The events of the rows numbered `entries`, in that order. `seed` is that of the split's loader."""
     split = catalog.split(name)
     wanted = _checked(split, entries)
     chunks = [_events(split, rows) for rows in _rows(split, np.unique(wanted))]
-    fitted = catalog.fitted(catalog.options.num_workers or 0)
-    salt = derived(catalog.options.seed, NODES, 0) if name == "train" else 0  # as in the first pass
+    fitted = catalog.fitted(catalog.options.num_workers or 0, predicting=name == "predict")
+    salt = derived(seed, NODES, 0) if name == "train" else 0  # as in the first pass
     flats = [tensors(split.program, chunk, fitted, salt) for chunk in chunks]
     found = np.concatenate([chunk.entry for chunk in chunks])
     starts, stops = found.searchsorted(wanted), found.searchsorted(wanted, "right")
@@ -43,16 +43,15 @@ def _checked(split: Split, entries: Any) -> Array:
             f"entries: there is no entry {outside[0]}. The files of {split.name} have {total} rows, numbered "
             "from 0."
         )
-    wanted = np.array(numbers, np.int64)
-    if split.share is not None:
-        for other in {"train", "val", "test"} - {split.name}:
-            share = replace(split.share, split=other)
-            if len(held := wanted[share.before(wanted + 1) > share.before(wanted)]):
-                raise ValueError(
-                    f"entries: entry {held[0]} belongs to {other}, not to {split.name}. Use "
-                    f'preview("{other}", entries=...).'
-                )
-    return wanted
+    for other in sorted({"train", "val", "test"} - {split.name}) if split.share else ():
+        assert split.share is not None
+        share = replace(split.share, split=other)
+        if held := [number for number in numbers if share.count(number, number + 1)]:
+            raise ValueError(
+                f"entries: entry {held[0]} belongs to {other}, not to {split.name}. Use "
+                f'preview("{other}", entries=...).'
+            )
+    return np.array(numbers, np.int64)
 
 
 def _rows(split: Split, wanted: Array) -> Iterator[Chunk]:

@@ -85,7 +85,7 @@ class Server:
                 f"events must be an ak.Array, not a {type(events).__name__}. For one event of an array, "
                 "pass events[i : i + 1]."
             )
-        fitted = self._catalog.fitted(self._catalog.options.num_workers or 0)
+        fitted = self._catalog.fitted(self._catalog.options.num_workers or 0, predicting=True)
         read = self._read_transformed if self._catalog.transform else self._read
         program, columns = read(events, self.known_types())
         # Sizes that these events show must not hold for the next call, or for another thread's.

@@ -95,11 +95,18 @@ def _by_name(kind: type[S], given: Any, argument: str) -> dict[str | None, S]:
         used = {name: value for name, value in values.items() if value is not None}
         if used and all(isinstance(value, Mapping) for value in used.values()):
             fields = used.keys() & kind.model_fields.keys()
-            if not fields or kind is Edges:
+            if not fields or (kind is Edges and not _is_extra(used)):
                 return {name: checked(kind, value, f"{argument}.{name}") for name, value in used.items()}
             if kind is Nodes and fields != {"extra"}:
                 raise ValueError(f'nodes: a collection cannot be named "{min(fields)}", a field of Nodes')
     return {None: checked(kind, values, argument)}
+
+
+def _is_extra(given: Mapping[str, Any]) -> bool:
+    """Whether this is the field `extra` alone. It holds expressions, where a relation's `k` is a number."""
+    return given.keys() == {"extra"} and all(
+        isinstance(value, str | list | None) and name != "index" for name, value in given["extra"].items()
+    )
 
 
 def _outputs(parser: Parser, argument: str, given: Mapping[str, Any]) -> dict[str, Output]:

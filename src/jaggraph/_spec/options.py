@@ -1,9 +1,11 @@
 """The arguments that say which events are read, and in what batches."""
 
+import os
+import re
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from os import PathLike
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import awkward as ak
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
@@ -20,6 +22,10 @@ Groups = dict[str | None, list[Any]]  # paths or awkward arrays by group name, w
 Sources = dict[str, Groups | float]
 
 
+class NoSource(ValueError):
+    """No split is set."""
+
+
 class Options(Settings):
     """The data module's arguments of the same names."""
 
@@ -29,7 +35,8 @@ class Options(Settings):
     shuffle_buffer: NonNegativeInt | None = None
     mix: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]] | None = None
     epoch_size: PositiveInt | None = None
-    seed: int = 0
+    seed: int | None = None
+    if_changed: Literal["raise", "new_epoch"] = "raise"
     num_workers: NonNegativeInt | None = None
     cache: str | None = None
 
@@ -48,7 +55,7 @@ def make_sources(given: Mapping[str, Any], mix: Mapping[str, float] | None) -> S
     """Each split that is set, as its groups or its fraction of `train`."""
     sources = {split: _source(split, value) for split, value in given.items() if value is not None}
     if not sources:
-        raise ValueError("give at least one of train, val, test and predict")
+        raise NoSource("give at least one of train, val, test and predict")
     fractions = [value for value in sources.values() if isinstance(value, float)]
     if fractions and "train" not in sources:
         raise ValueError("a fraction for val or test is taken out of train, which is not set")
@@ -64,8 +71,17 @@ def make_sources(given: Mapping[str, Any], mix: Mapping[str, float] | None) -> S
     return sources
 
 
+def is_fraction(source: Any) -> bool:
+    """Whether a source is a number. Configs and command lines may give one as text."""
+    if isinstance(source, str):
+        return bool(re.fullmatch(r"\s*(0?\.\d+|\d(\.\d*)?[eE]-\d+)\s*", source)) and not os.path.exists(
+            source
+        )
+    return isinstance(source, Real)
+
+
 def _source(split: str, value: Any) -> Groups | float:
-    if isinstance(value, Real):
+    if is_fraction(value):
         if split not in ("val", "test") or not SMALLEST_FRACTION <= float(value) < 1:
             raise ValueError(
                 f"{split}={value}: only val and test can be a fraction, from 0.000001 to below 1"

@@ -45,6 +45,12 @@ def restored(
 ) -> tuple[LightningModule, EventDataModule]:
     saved_model, saved_data = checkpoints.saved_settings(path)
     given = settings.from_checkpoint(config, saved_data)
+    if settings.is_typed("data"):
+        composed: Any = OmegaConf.to_container(config.data, resolve=True)
+        edited, used = (
+            _data_factory(each, storage_options).keywords for each in (composed | {"train": None}, given)
+        )
+        settings.refuse_edits(edited, used, saved_model)
     split = _SPLIT_OF[config.stage]
     if given.get(split) is None:
         raise ValueError(f"stage={config.stage} needs data.{split}. Add data.{split}=FILES.")

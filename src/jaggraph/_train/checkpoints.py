@@ -11,6 +11,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from jaggraph._errors import NO_DATA_SETTINGS
+
 
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Replaces a checkpoint in one step, so that a killed job leaves the old one or the new one.
@@ -72,11 +74,13 @@ def read(path: str) -> dict[str, Any]:
         raise ValueError(f"ckpt_path: there is no file {path}") from None
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError, OSError):
         checkpoint = None
-    if not isinstance(checkpoint, dict) or "datamodule_hyper_parameters" not in checkpoint:
+    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise ValueError(
             f"ckpt_path: {path} is not a readable checkpoint of a model and its data module. "
             "It may hold only tensors and plain values."
         )
+    if "datamodule_hyper_parameters" not in checkpoint:
+        raise ValueError(f"ckpt_path={path}: {NO_DATA_SETTINGS}")
     return checkpoint
 
 

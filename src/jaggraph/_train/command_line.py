@@ -45,12 +45,15 @@ def prepare(arguments: list[str]) -> CommandLine:
 
 
 def _quoted(argument: str) -> str:
-    """Puts quotes around values with letters such as é, which Hydra's grammar takes only inside them."""
+    """Puts quotes around values with = or letters such as é, which Hydra's grammar takes only inside them."""
     key, equals, text = argument.partition("=")
     if argument.startswith("-") or re.search(r"""['"{}()\\]""", text):
         return argument
-    values = re.sub(r"[^\[\],]+", lambda item: item[0] if item[0].isascii() else f"'{item[0].strip()}'", text)
-    return key + equals + values
+
+    def quoted(item: re.Match[str]) -> str:
+        return item[0] if item[0].isascii() and "=" not in item[0] else f"'{item[0].strip()}'"
+
+    return key + equals + re.sub(r"[^\[\],]+", quoted, text)
 
 
 def _parse(key: str, text: str) -> Any:

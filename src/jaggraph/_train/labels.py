@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from jaggraph import DataError, EventDataModule
-from jaggraph._train.settings import Settings, collections, has_edge_labels, is_fraction
+from jaggraph._spec.options import is_fraction
+from jaggraph._train.settings import Settings, collections, has_edge_labels
 
 _UNLABELLED = -1
 # Many sparse labels are a sample of a vocabulary, such as a shop's items. A few are codes, such as PDG ids.

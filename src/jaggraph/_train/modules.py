@@ -67,7 +67,7 @@ def restored(config: DictConfig, data: EventDataModule, path: str, saved: Settin
         model = make.func.load_from_checkpoint(path, **loading, **given)  # type: ignore[attr-defined]
     elif {"network", "num_features"} <= saved.keys():
         typed = settings.overrides(config, "model")
-        if any(override.startswith("model=") for override in HydraConfig.get().overrides.task):
+        if settings.is_typed("model"):
             typed["network"] = config.model.get("network")
         _refuse_changes({key: value for key, value in typed.items() if key != "_target_"}, saved)
         model = EventModel.load_from_checkpoint(path, **loading)  # type: ignore[arg-type]

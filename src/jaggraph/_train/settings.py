@@ -8,10 +8,23 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
+from jaggraph._spec.options import SPLITS, is_fraction
+from jaggraph._spec.settings import plain
+
 Settings = dict[str, Any]
 
-SPLITS = ("train", "val", "test", "predict")
-_NEVER_SAVED = ("_target_", "storage_options", "transform", "augment")
+_NEVER_SAVED = ("_target_", "storage_options", "transform", "augment", "if_changed")
+# These say how events are batched and fetched, and not what a model gets or which events it has seen.
+_HOW = (
+    "batch_size",
+    "node_budget",
+    "shuffle_buffer",
+    "epoch_size",
+    "mix",
+    "separate_groups",
+    "num_workers",
+    "cache",
+)
 
 
 def overrides(config: DictConfig, group: str) -> Settings:
@@ -25,6 +38,11 @@ def overrides(config: DictConfig, group: str) -> Settings:
     return found
 
 
+def is_typed(key: str) -> bool:
+    """Whether the command line sets that key or group."""
+    return any(each.lstrip("+").startswith(f"{key}=") for each in HydraConfig.get().overrides.task)
+
+
 def from_config(config: DictConfig) -> Settings:
     """The arguments for a new model."""
     if OmegaConf.is_missing(config.data, "train"):
@@ -34,11 +52,18 @@ def from_config(config: DictConfig) -> Settings:
 
 
 def from_checkpoint(config: DictConfig, saved: Settings) -> Settings:
-    """The `saved` arguments, then the config's files and what is never saved, then the command line."""
+    """The `saved` arguments, then the config's files and what is never saved, then the command line.
+
+    A data config that the command line names also says how events are batched.
+    """
     composed: Any = OmegaConf.to_container(config.data, resolve=True)
-    files = {key: composed.get(key) for key in SPLITS if not is_fraction(composed.get(key))}
-    unsaved = {key: composed.get(key) for key in _NEVER_SAVED}
-    given = {key: value for key, value in (files | unsaved).items() if value not in (None, "???")}
+    keys = [*(key for key in SPLITS if not is_fraction(composed.get(key))), *_NEVER_SAVED]
+    given = {key: composed[key] for key in keys if composed.get(key) not in (None, "???")}
+    if is_typed("data"):
+        given |= {key: composed[key] for key in _HOW if composed.get(key) is not None}
+        given = _with_one_size(given, given)
+    if is_typed("seed") or not OmegaConf.is_interpolation(config.data, "seed"):
+        given["seed"] = composed["seed"]
     settings, typed = OmegaConf.create(saved | given), overrides(config, "data")
     for key, value in typed.items():
         OmegaConf.update(settings, key, value, merge=key not in SPLITS)
@@ -46,8 +71,48 @@ def from_checkpoint(config: DictConfig, saved: Settings) -> Settings:
     return _with_one_size(result, typed)
 
 
-def is_fraction(source: Any) -> bool:
-    return isinstance(source, float | int)
+def refuse_edits(edited: Settings, used: Settings, saved_model: Settings) -> None:
+    """Raises if a data config asks for other tensors or events than the checkpoint's `used` settings give."""
+    for key in (
+        "nodes",
+        "event",
+        "define",
+        "explode",
+        "cut",
+        "edges",
+        "pad",
+        "missing",
+        "reweight",
+        "columns",
+    ):
+        new, old = (_set_only(plain(each.get(key))) for each in (edited, used))
+        if key == "missing":
+            new, old = ("raise" if each is None else each for each in (new, old))
+        elif key == "edges" and old is None and saved_model.get("network") not in (None, "edgeconv"):
+            continue  # the model had no use for them
+        elif key == "pad" and old is not None and not is_typed("model"):
+            new = old | (new or {})  # the model's config, which is not named now, may have added to it
+        if new != old and repr(new) != repr(old):  # NaN differs from itself
+            raise _edited(key, new, old)
+    for key in ("val", "test"):
+        new, old = (each.get(key) for each in (edited, used))
+        # The default of val gives way to the checkpoint's files.
+        if is_fraction(new) and (float(new) != float(old) if is_fraction(old) else key == "test"):
+            raise _edited(key, new, old)
+
+
+def _set_only(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _set_only(each) for key, each in value.items() if each is not None}
+
+
+def _edited(key: str, new: Any, old: Any) -> ValueError:
+    return ValueError(
+        f"data.{key} is {new} in the data config, but the checkpoint was trained with {old}. To keep the "
+        f"checkpoint's, leave out data=, or undo the edit. To use another on purpose, also give it on the "
+        f"command line, as data.{key}=... or a key below it."
+    )
 
 
 def collections(settings: Settings) -> Iterator[tuple[str | None, Settings]]:

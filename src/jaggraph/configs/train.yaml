@@ -35,6 +35,7 @@ data:
   mix: null
   epoch_size: null
   seed: ${seed}
+  if_changed: null
   num_workers: null
   cache: null
   storage_options: null

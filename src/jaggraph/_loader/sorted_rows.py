@@ -1,0 +1,131 @@
+"""Refuses training files whose rows are sorted by class inside row groups that a window cannot span.
+
+A row group can only be read from front to back, so its batches would have one class after another.
+"""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from jaggraph._errors import DataError
+from jaggraph._loader.schedule import Schedule
+from jaggraph._prepare.tensors import event_values
+from jaggraph._read.column import Array, Chunk
+from jaggraph._scan import cache
+from jaggraph._scan.counting import cache_key
+from jaggraph._scan.split import Split
+from jaggraph._scan.team import with_progress
+from jaggraph._spec.expression import Formula
+from jaggraph._spec.fingerprint import digest
+
+_SMALL_ROWS = 10_000  # `jaggraph convert` writes row groups of this size, so it is no remedy for them
+_MOST_CLASSES = 1000
+_MOST_PARTS = 256
+_TOLERATED = 0.25  # the share of a window's events that would have to change class to make it a fair one
+
+Labels = list[tuple[Formula, ...]]  # the formulas of each tensor that may be the label
+
+
+def refuse_sorted(schedule: Schedule, workers: int) -> None:
+    """Reads the labels of each lane's longest row group, and compares its start, middle and end."""
+    split, labels = schedule.split, _labels(schedule.split)
+    if not schedule.mixer.shuffle or not labels:
+        return
+    shares, parts = _long_row_groups(schedule)
+    if sum(shares.values()) <= _TOLERATED:
+        return
+    key = cache_key(split, split.program.paths_of(formula for each in labels for formula in each), None)
+    key = key and digest([key, "sorted", shares, parts, [[f.term.digest for f in each] for each in labels]])
+    distances = cache.load(key) if key else None
+    if distances is None:
+        count = partial(_count_classes, split, labels, parts)
+        counts = list(with_progress(count, list(shares), workers, None))
+        distances = np.array([_distance([each[n] for each in counts], shares) for n in range(len(labels))])
+        if key:
+            cache.save(key, distances)
+    if distances.max() > _TOLERATED:
+        number = max(shares, key=lambda each: int(split.dataset.rows[each]))
+        raise DataError(
+            f"train: {labels[int(distances.argmax())][0]} is sorted inside large row groups, such as one of "
+            f"{split.dataset.rows[number]} rows in {split.dataset.reader(number).name}. A row group is read "
+            "from front to back, so batches would not mix the classes. Write smaller row groups "
+            "with jaggraph convert; or on one rank, raise shuffle_buffer to the number of events. "
+            "shuffle_buffer=0 trains in file order."
+        )
+
+
+def _labels(split: Split) -> Labels:
+    """`y` if there is one, and else every event tensor; and the class of `reweight`."""
+    event, weighting = split.recipe.event, split.recipe.weighting
+    names = ["y"] if "y" in event else [name for name in event if name != "weight"]
+    labels = [event[name].formulas for name in names] + ([weighting.formulas[:1]] if weighting else [])
+    return [each for each in labels if not any(formula.term.uses("reindex") for formula in each)]
+
+
+def _long_row_groups(schedule: Schedule) -> tuple[dict[int, float], int]:
+    """Each lane's longest row group that outlasts a window, and about how many windows they last.
+
+    Each comes with the share of a window that its lane's long row groups give.
+    """
+    window, events = next(schedule.plan_of(0).portions(0)).window, schedule.index.events
+    taken = np.bincount(
+        [span.lane for span in window.spans], [span.stop - span.start for span in window.spans]
+    )
+    shares, lasting = {}, []
+    for lane, units in zip(schedule.lanes, taken, strict=False):
+        own = events[lane.row_groups]
+        windows = own / own.sum() * lane.units / max(units, 1)
+        long = (windows > 1) & (schedule.split.dataset.rows[lane.row_groups] > _SMALL_ROWS)
+        if units and long.any():
+            longest = int(np.argmax(own * long))
+            shares[int(lane.row_groups[longest])] = float(units / taken.sum() * own[long].sum() / own.sum())
+            lasting.append(windows[longest])
+    return shares, min(math.ceil(np.median(lasting or [1])), _MOST_PARTS)
+
+
+def _count_classes(split: Split, labels: Labels, parts: int, number: int) -> list[dict[float, Array] | None]:
+    """For each label, each class's events in each part of a row group; None if it has too many values."""
+    paths = split.program.paths_of(formula for each in labels for formula in each)
+    first, rows = split.dataset.first[number], split.dataset.rows[number]
+    counts: list[dict[float, Array] | None] = [{} for _ in labels]
+    for chunk in split.chunks(number, paths, int(split.chunk_rows(paths)[number])):
+        part = (chunk.entry - first) * parts // rows
+        for place, own in enumerate(counts):
+            if own is None or not len(part):
+                continue
+            classes, owners = np.unique(_classes(split, chunk, labels[place]), return_inverse=True)
+            if len(own.keys() | set(classes.tolist())) > _MOST_CLASSES:
+                counts[place] = None
+                continue
+            table = np.bincount(owners * parts + part, minlength=len(classes) * parts).reshape(-1, parts)
+            for label, line in zip(classes.tolist(), table, strict=True):
+                own[label] = own.get(label, 0) + line
+        if all(own is None for own in counts):
+            break
+    return counts
+
+
+def _classes(split: Split, chunk: Chunk, formulas: tuple[Formula, ...]) -> Array:
+    """One number for each event that tells its values of the formulas apart, as for a one-hot label."""
+    columns = event_values(split.program.evaluator(chunk), formulas)
+    values = np.hstack([column.values.astype(float).reshape(len(chunk.entry), -1) for column in columns])
+    classes: Array = (
+        np.nan_to_num(values, posinf=0, neginf=0) * np.sqrt(np.arange(values.shape[1]) + np.pi)
+    ).sum(1)
+    return classes
+
+
+def _distance(counts: list[dict[float, Array] | None], shares: dict[int, float]) -> float:
+    """How far a window's classes are from those of all windows, beyond chance. The lanes advance together."""
+    mixed: dict[float, Array] = {}
+    events = 0
+    for own, share in zip(counts, shares.values(), strict=True):
+        if own is None:
+            return 0.0
+        total = sum(int(line.sum()) for line in own.values())
+        mixed |= {label: mixed.get(label, 0) + line * (share / total) for label, line in own.items()}
+        events += total
+    table = np.array(list(mixed.values()))  # [classes, parts]
+    fair = np.outer(table.sum(1), table.sum(0)) / table.sum()
+    return float(np.abs(table - fair).sum() / 2 - math.sqrt(table.size / events) / 2)

@@ -1,0 +1,124 @@
+"""Opens the states that earlier releases saved. No other module knows how they were laid out.
+
+State 1 is of release 0.1, and state 2 of 0.2. They differ from today's in these ways:
+
+- They follow order version 1 or 2. That counts as a change of layout, like another number of ranks: the old
+  plan says which events remain, and what follows them comes in today's order.
+- A fraction took one row out of every run of rows, numbered through all files. Such a run keeps those rows.
+- The order of the named groups is only among the hyperparameters.
+- They do not say whether there was an `augment`, or what the weights were fitted on.
+"""
+
+import copy
+import re
+from collections.abc import Mapping
+from fractions import Fraction
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from jaggraph._errors import DataError
+from jaggraph._order.hashing import Integers, scrambled
+from jaggraph._read.dataset import Dataset
+from jaggraph._read.reader import describe_files
+from jaggraph._spec.options import SPLITS
+
+STATE_VERSION = 3
+
+
+def loader_state(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of a loader's state, in today's version."""
+    state, version = copy.deepcopy(dict(saved)), saved.get("version")
+    if version not in range(1, STATE_VERSION + 1):
+        raise DataError(
+            f"the saved state has format version {version}, but this jaggraph reads versions up to "
+            f"{STATE_VERSION}. Upgrade jaggraph."
+        )
+    if version == STATE_VERSION:
+        return state
+    order, earlier = state.get("order", {}), state.pop("earlier", {"layouts": []})
+    order["the order version"] = state.pop("order_version", 1)
+    shared = {"shuffle_buffer": order.get("shuffle_buffer"), "order_version": order["the order version"]}
+    layouts = [
+        {"world": world, "batch_size": batch_size, "epoch": earlier["epoch"], "stop": stop} | shared
+        for world, batch_size, stop in earlier["layouts"]
+    ]
+    # What a state does not tell is taken to be as it is now.
+    numbered: dict[str, Any] = {
+        "files": order.get("the files"),
+        "train": None,
+        "groups": [],
+        "fractions": None,
+    }
+    if "the val and test fractions" in order:
+        numbered["fractions"] = order["the val and test fractions"] or [0, 0]
+    return state | {
+        "version": STATE_VERSION,
+        "layouts": layouts,
+        "held_out": {"files": [], "numbered": numbered},
+    }
+
+
+def module_state(saved: Mapping[str, Any], hparams: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of a data module's state, in today's version. `hparams` are the checkpoint's, if known."""
+    state = loader_state(saved)
+    if saved["version"] == STATE_VERSION:
+        return state
+    order, numbered = state.get("order", {}), state["held_out"]["numbered"]
+    groups = next((list(hparams[split]) for split in SPLITS if isinstance(hparams.get(split), Mapping)), [])
+    numbered |= {"train": hparams.get("train"), "groups": groups}
+    if numbered["fractions"] is None and hparams:
+        given = [hparams.get(split) for split in ("val", "test")]
+        numbered["fractions"] = [each if isinstance(each, float) else 0 for each in given]
+    if "reweight" in state["statistics"]:
+        names = {"the files": "files", "mix": "mix", "cut": "cut", "the val and test fractions": "fractions"}
+        on = {new: order[old] for old, new in names.items() if old in order}
+        if hparams and not on:
+            on["source"] = hparams.get("train")
+        state["statistics"]["reweight"] |= {"on": on, "train": hparams.get("train")}
+    return state | {"groups": groups, "augment": False, "stepped": False, "opening": False}
+
+
+def numbered_files(numbered: Mapping[str, Any], dataset: Dataset) -> dict[int, int]:
+    """The files of `dataset` that an old run had, each with the number that its first row had then.
+
+    The state has only a checksum of them all. So this finds them if they still follow one another, whatever
+    was added before and after, and whatever the order of the named groups. Otherwise it finds none.
+    """
+    saved, names = numbered["groups"], dataset.names
+    groups = [saved.index(names[n]) if names[n] in saved else n + len(saved) for n in dataset.file_group]
+    files = sorted(range(len(groups)), key=groups.__getitem__)
+    count = int(re.findall(r"in (\d+) file", numbered["files"])[0]) if numbered["files"] else len(files)
+    for first in range(len(files) - count + 1):
+        own = files[first : first + count]
+        readers = [dataset.readers[file] for file in own]
+        numbers = [
+            groups[file] if groups[file] < len(saved) else groups[file] - groups[own[0]] for file in own
+        ]
+        if numbered["files"] in (None, describe_files(readers, numbers)):
+            return dict(
+                zip(own, accumulate((int(each.rows.sum()) for each in readers), initial=0), strict=False)
+            )
+    return {}
+
+
+def numbered_split(entries: Integers, val: float, test: float) -> Integers:
+    """Where states 1 and 2 put the rows of those numbers: 0 for val, 1 for train and 2 for test.
+
+    `val` took one row out of every run of `1 / val` rows, and `test` did the same among those that were left.
+    """
+    before, after = _taken(entries, val, 0), _taken(entries + 1, val, 0)
+    among = test / (1 - val)
+    tested = _taken(entries + 1 - after, among, 1 << 62) > _taken(entries - before, among, 1 << 62)
+    return np.where(after > before, 0, 1 + tested)
+
+
+def _taken(rows: Integers, fraction: float, salt: int) -> Integers:
+    """How many rows the fraction took below each of `rows`."""
+    if not fraction:
+        return np.zeros_like(rows)
+    taken, among = Fraction(fraction).limit_denominator(1_000_000).as_integer_ratio()
+    run = rows * taken // among
+    start, stop = -(-run * among // taken), -(-(run + 1) * among // taken)
+    return run + (start + scrambled(run + salt) % (stop - start) < rows)

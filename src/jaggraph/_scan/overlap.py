@@ -1,0 +1,52 @@
+"""Refuses splits that share some of their files, as when `val` lies in the folder that `train` names."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from jaggraph._errors import DataError
+from jaggraph._read.dataset import Dataset
+from jaggraph._read.file import File
+from jaggraph._read.file_reader import FileReader
+from jaggraph._read.files import find_files
+from jaggraph._spec.options import Groups, Sources
+from jaggraph._spec.recipe import Recipe
+
+
+def refuse_overlap(
+    dataset: Dataset, sources: Sources, recipe: Recipe, storage_options: Mapping[str, Any] | None
+) -> None:
+    """Compares one split's files with those of the other `sources`.
+
+    Two splits may have all the same files, which nobody does by accident, or a cut of their own to part them.
+    """
+    name, readers = dataset.argument, [each for each in dataset.readers if isinstance(each, FileReader)]
+    for other, groups in sources.items():
+        pair = {name, other}
+        if (
+            len(pair) == 1
+            or "predict" in pair
+            or pair & recipe.split_cuts.keys()
+            or not isinstance(groups, dict)
+        ):
+            continue
+        files = list(_listed(other, groups, storage_options)) if readers else []
+        trees: dict[Any, set[str | None]] = {}
+        for file in files:
+            trees.setdefault(file.place, set()).add(file.tree)
+        # A source that names no tree reads the file's only one.
+        shared = [each for each in readers if trees.get(each.file.place, set()) & {None, each.tree}]
+        if shared and {each.file.place for each in readers} != trees.keys():
+            raise DataError(
+                f"{name} and {other} share {len(shared)} of their files, such as {shared[0].name}, so the "
+                "same events would be in both. A folder also means the folders inside it. Name the files "
+                "apart, or part their events with a cut for each split, as in "
+                f'cut={{"{name}": ..., "{other}": ...}}.'
+            )
+
+
+def _listed(name: str, groups: Groups, storage_options: Mapping[str, Any] | None) -> Iterator[File]:
+    """A split that is not in use may be on another machine. One that is in use reports that itself."""
+    for source in (item for items in groups.values() for item in items if isinstance(item, str)):
+        with suppress(DataError):
+            yield from find_files([source], name, storage_options)

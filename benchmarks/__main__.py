@@ -24,6 +24,7 @@ SUITES = [
     "overlap",
     "scale",
     "memory",
+    "drawing",
 ]
 
 

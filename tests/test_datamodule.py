@@ -1,5 +1,4 @@
 import threading
-import warnings
 
 import awkward as ak
 import numpy as np
@@ -134,7 +133,7 @@ def test_a_module_from_hydra_saves_a_checkpoint_of_plain_values(path, tmp_path):
     trainer = quiet_trainer(max_epochs=1)
     trainer.fit(Recorder(), data)
     trainer.save_checkpoint(tmp_path / "last.ckpt")
-    assert torch.load(tmp_path / "last.ckpt", weights_only=True)["EventDataModule"]["version"] == 2
+    assert torch.load(tmp_path / "last.ckpt", weights_only=True)["EventDataModule"]["version"] == 3
     assert_same(
         EventDataModule.load_from_checkpoint(tmp_path / "last.ckpt").preview("val"), data.preview("val")
     )
@@ -210,25 +209,3 @@ def test_a_checkpoint_without_data_settings_says_so(path, tmp_path):
         EventDataModule.load_from_checkpoint(tmp_path / "last.ckpt", predict=path)
     data = EventDataModule.load_from_checkpoint(tmp_path / "last.ckpt", predict=path, nodes=NODES)
     assert data.num_features == 1
-
-
-def test_a_fraction_that_holds_out_other_rows_than_in_training_warns(tmp_path):
-    write_sized(tmp_path / "a.parquet", [2] * 40)
-    settings, trainer = {"train": tmp_path / "*.parquet", "val": 0.2, "test": 0.1}, quiet_trainer(max_steps=1)
-    trainer.fit(Recorder(), sized_module(**settings))
-    trainer.save_checkpoint(checkpoint := tmp_path / "last.ckpt")
-
-    def warned(**changes):
-        data = EventDataModule.load_from_checkpoint(checkpoint, **changes)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            data.val_dataloader(), data.test_dataloader()
-        return [str(each.message).split()[0] for each in caught]
-
-    assert warned() == warned(batch_size=3, seed=1) == warned(test=tmp_path / "a.parquet") == []
-    assert warned(test=0.2) == ["test"]
-    assert warned(val=0.1) == ["val", "test"]
-    write_sized(tmp_path / "0.parquet", [2] * 3)
-    assert warned() == ["val", "test"]
-    with pytest.warns(UserWarning, match=r"changed since the checkpoint: the files \(40 rows .* -> 43 rows"):
-        quiet_trainer().validate(Recorder(), sized_module(**settings), checkpoint, verbose=False)

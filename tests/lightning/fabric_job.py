@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from lightning import Fabric
+from lightning import Fabric, seed_everything
 
 from tests.reference import sized_module
 
@@ -12,6 +12,7 @@ from tests.reference import sized_module
 def main(folder):
     fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
     fabric.launch()
+    seed_everything(7 + fabric.global_rank)  # The ranks must still agree on the order.
 
     def loader():
         return sized_module(train=folder / "data.parquet", batch_size=5, shuffle_buffer=20).train_dataloader()

@@ -25,7 +25,7 @@ def job(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAGGRAPH_CACHE", str(folder / "cache"))
         codes, printed = launch(["-m", "tests.lightning.layouts_job", folder])
-    assert codes == [0] and "Changed since" not in printed, printed
+    assert codes == [0], printed
 
     def reports(label, world):
         paths = [folder / f"{label}-{rank}.json" for rank in range(world)]

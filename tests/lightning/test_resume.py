@@ -1,11 +1,13 @@
 """Every checkpoint of a run is resumed, and must give the rest of that run."""
 
+import shutil
 from itertools import chain
 
 import pytest
 from lightning import Callback
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
+from jaggraph import DataError
 from tests.lightning.recorder import Recorder, noise, quiet_trainer
 from tests.reference import sized_module, write_sized
 
@@ -97,24 +99,31 @@ def test_a_batch_that_failed_is_given_again(run, tmp_path, step):
 
 
 @pytest.mark.parametrize(
-    ("change", "reason", "length"),
+    ("change", "reason"),
     [
-        ({"batch_size": 3, "shuffle_buffer": 6}, r"batch_size \(6 -> 3\); shuffle_buffer \(12 -> 6", 8),
-        ({"batch_size": 12, "seed": 1}, r"batch_size \(6 -> 12\)", 2),
-        ({"seed": 1}, r"seed \(0 -> 1\)", 4),
-        ("files", r"the files \(24 rows in 1 file.* -> 30 rows", 5),
+        ({"batch_size": 12, "seed": 1}, r"seed \(0 -> 1\)"),
+        ({"shuffle_buffer": 0}, r"shuffle_buffer \(12 -> 0\)"),
+        ("files", r"the files \(24 rows in 1 file.* -> 30 rows"),
     ],
 )
-def test_a_resume_with_changes_names_them_and_has_no_empty_epoch(run, tmp_path, change, reason, length):
+def test_a_change_in_the_middle_of_an_epoch_is_refused_or_starts_a_new_one(run, tmp_path, change, reason):
     change = {"train": write_sized(tmp_path / "b.parquet", [2] * 30)} if change == "files" else change
-    fresh, _ = run({"max_epochs": 2}, data=change)
-    for checkpoint, done in run({"max_epochs": 1})[1][1:]:
-        with pytest.warns(UserWarning, match=reason):
-            rest, _ = run({"max_epochs": 2}, checkpoint, data=change)
-        assert rest == fresh[length if done == 4 else min(done, length) :]
+    second = [step for step in run({"max_epochs": 2}, data=change)[0] if step[0] == 1]
+    for checkpoint, done in run({"max_epochs": 1})[1][2:]:
+        more = {} if done == 4 else {"if_changed": "new_epoch"}
+        assert run({"max_epochs": 2}, checkpoint, data=change | more)[0] == second
+        if more:
+            with pytest.raises(DataError, match=reason):
+                run({"max_epochs": 2}, checkpoint, data=change)
 
 
-@pytest.mark.filterwarnings("error:Changed since")
+def test_files_that_moved_and_another_buffer_finish_the_epoch(run, tmp_path):
+    whole, checkpoints = run({"max_epochs": 1})
+    moved = shutil.copy(tmp_path / "a.parquet", tmp_path / "moved.parquet")
+    checkpoint, done = checkpoints[2]
+    assert run({"max_epochs": 1}, checkpoint, {"train": moved, "shuffle_buffer": 6})[0] == whole[done:]
+
+
 @pytest.mark.parametrize(
     ("limits", "second", "third"),
     [({}, 2, 12), ({"val_check_interval": 2, "accumulate_grad_batches": 2}, 12, 4)],

@@ -1,5 +1,6 @@
 """`Reweight.sample`, with every rank run in turn."""
 
+import tracemalloc
 from collections import Counter
 from itertools import chain, islice
 
@@ -165,3 +166,22 @@ def test_weights_that_change_after_they_were_added_up_are_an_error(events, tmp_p
 def test_a_node_budget_is_refused():
     with pytest.raises(ValueError, match=r"reweight\.sample cannot go with node_budget"):
         module("a.parquet", batch_size=None, node_budget=100)
+
+
+def test_an_event_is_held_once_however_often_it_is_drawn(tmp_path):
+    sizes = np.where(np.arange(4000) == 7, 20_000, 1)
+    events = ak.Array({"e": ak.unflatten(np.zeros(sizes.sum(), np.float32), sizes), "label": sizes > 1})
+    data = EventDataModule(
+        train=write(tmp_path / "a.parquet", events),
+        nodes={"x": "e"},
+        reweight={"by": "label", "sample": True},
+        batch_size=8,
+        num_workers=0,
+    )
+    data.preview()  # so that nothing is compiled or imported below
+    tracemalloc.start()
+    nodes = sum(batch.num_nodes for batch in data.train_dataloader())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert nodes == 2000 * 20_001
+    assert peak < 4 * nodes / 20

@@ -144,7 +144,7 @@ def test_augment_is_seeded_by_the_batch_and_comes_before_the_edges(files):
     def module(workers):
         nodes = {"pos": ["0 * e"]}
         return small_windows(
-            files, val=files[0], nodes=nodes, edges={"k": 1}, augment=jitter, num_workers=workers
+            files, val=files, nodes=nodes, edges={"k": 1}, augment=jitter, num_workers=workers
         )
 
     data = module(0)
@@ -170,13 +170,24 @@ def test_set_epoch_chooses_the_epoch_and_keeps_a_restored_position(files):
         loader.load_state_dict(state | {"version": 99})
 
 
-@pytest.mark.parametrize(("batch_size", "expected"), [(5, 130), (30, 30)])
-def test_a_state_from_other_settings_says_what_changed_and_carries_on(files, batch_size, expected):
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"seed": 1}, r"seed \(0 -> 1\)"),
+        ({"cut": "id > 3"}, r"cut \(None -> id > 3\)"),
+        ({"batch_size": None, "node_budget": 50}, r"node_budget \(None -> 50\)"),
+    ],
+)
+def test_a_state_from_other_settings_is_refused_or_starts_a_new_epoch(files, change, reason):
     state = small_windows(files).train_dataloader().state_dict() | {"batch": 50}
-    loader = small_windows(files, batch_size=batch_size, seed=1).train_dataloader()
-    with pytest.warns(UserWarning, match=rf"seed \(0 -> 1\); batch_size \(10 -> {batch_size}\)"):
-        loader.load_state_dict(state)
-    assert len(list(loader)) == expected
+    with pytest.raises(DataError, match=f'{reason}.*if_changed="new_epoch"'):
+        small_windows(files, **change).train_dataloader().load_state_dict(state)
+    loader, fresh = (
+        small_windows(files, **change, if_changed="new_epoch").train_dataloader() for _ in range(2)
+    )
+    loader.load_state_dict(state)
+    fresh.set_epoch(1)
+    assert entries(loader) == entries(fresh)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -134,7 +134,7 @@ def test_groups_are_numbered_by_train_and_evaluated_apart_on_request(groups):
         "few": {1},
         "many": {0},
     }
-    assert [sum(map(len, loader)) for loader in data.test_dataloader().values()] == [90, 6]
+    assert [sum(map(len, loader)) for loader in data.test_dataloader().values()] == [83, 6]
     with pytest.raises(DataError, match="named group that train has too"):
         sized_module(train=groups, val={"other": groups["few"]}, event={"y": "group()"}).setup("validate")
 

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import awkward as ak
 import numpy as np
 import pytest
 from omegaconf import OmegaConf
@@ -60,3 +61,12 @@ def test_models_dicts_and_hydra_configs_mean_the_same():
 def test_settings_are_frozen():
     with pytest.raises(ValueError, match="frozen"):
         Edges().k = 3
+
+
+def test_extra_alone_is_the_field_of_edges_and_not_a_relation():
+    events, nodes = ak.Array({"z": [[1.0, 3.0]]}), {"x": ["z"], "pos": ["z"]}
+    edges = {"extra": {"rise": "target(z) - source(z)", "both": ["source(z)", "target(z)"]}}
+    batch = EventDataModule(val=events, nodes=nodes, edges=edges).preview("val")
+    assert (batch.rise.tolist(), batch.both.tolist()) == ([-2, 2], [[3, 1], [1, 3]])
+    named = EventDataModule(val=events, nodes={"hit": nodes}, edges={"extra": {"k": 1}}).preview("val")
+    assert named.edge_types == [("hit", "extra", "hit")]

@@ -246,3 +246,35 @@ def test_edge_labels_are_counted_and_predicted_for_each_edge(train, toy, model, 
     written = ak.from_parquet("run/predictions.parquet")
     assert ak.to_numpy(written.scores).shape == (300, 6, 3)
     assert written.edge_target.tolist() == [[0, 0, 1, 1, 2, 2]] * 300
+
+
+def test_lightning_s_own_name_for_a_checkpoint_needs_no_quotes(train, toy):
+    shutil.copytree(toy, "year=2020")
+    train("data.train=year=2020", "model=deepsets", *ONE_STEP)
+    shutil.copy(LAST, "epoch=0-step=1.ckpt")
+    assert metrics(train("stage=validate", "ckpt_path=epoch=0-step=1.ckpt", folder="lr=0.1"))
+
+
+@pytest.mark.parametrize("model", ["deepsets", "transformer"])
+def test_an_edit_of_the_data_config_is_taken_or_refused_on_a_resume(train, toy, model):
+    def resume(text, *more, steps=2, **status):
+        Path("my.yaml").write_text(text)
+        return train(
+            "data=my.yaml", "ckpt_path=last", *ONE_STEP, f"trainer.max_steps={steps}", *more, **status
+        )
+
+    text = OWN.format(train=toy) + 'val: "0.2"\nedges: null\n'
+    resume(text + "batch_size: 8", f"model={model}", "seed=3", steps=1)
+    for edited, key in (
+        (text.replace("part_deta", "part_dphi"), "nodes"),
+        (text.replace("0.2", "0.1"), "val"),
+    ):
+        assert f"data.{key} is " in resume(edited, status=1)
+    assert "data.cut is label < 5" in resume(text + "cut: label < 5", status=1)
+    assert "if_changed=new_epoch" in resume(text + "node_budget: 900", status=1)
+    assert "seed (3 -> 4)" in resume(text, "seed=4", status=1)
+    resume(text + "batch_size: 16")
+    assert (saved_data()["batch_size"], saved_data()["seed"], saved_data()["val"]) == (16, 3, 0.2)
+    resume(text + "cut: label < 5", "data.cut='label < 5'", "data.if_changed=new_epoch", steps=3)
+    train("ckpt_path=last", *ONE_STEP, "trainer.max_steps=4")
+    assert (saved_data()["batch_size"], saved_data()["cut"], checkpoint()["epoch"]) == (16, "label < 5", 2)

@@ -174,8 +174,9 @@ class Loader:
                 plan = plan.handed_to(later, layout.epoch, layout.stop)
             batches = range(plan.handover.step, 2**62)
         else:
-            # Under a budget, order version 1 does not tell how many units it leaves out.
-            spare = not (versions[0] == 1 and now.mixer.budget)
+            # The same ranks keep their batches. Under a budget, version 1 does not tell what it leaves out.
+            same = len({(plan.pace.world, plan.pace.batch) for plan in plans[:2]}) == 1
+            spare = not same and not (versions[0] == 1 and now.mixer.budget)
             stopped = [(plan, layout.stop) for plan, layout in zip(plans, earlier, strict=False)]
             plan = RestPlan(schedules[0].plan_of, stopped, now.plan, spare)
             batches = range(earlier[0].epoch * plan.steps + plan.first, (earlier[0].epoch + 1) * plan.steps)

@@ -16,7 +16,7 @@ from jaggraph._scan import cache
 from jaggraph._scan.counting import cache_key
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import with_progress
-from jaggraph._spec.expression import Formula
+from jaggraph._spec.expression import Formula, columns_of
 from jaggraph._spec.fingerprint import digest
 
 _SMALL_ROWS = 10_000  # `jaggraph convert` writes row groups of this size, so it is no remedy for them
@@ -33,6 +33,7 @@ def refuse_sorted(schedule: Schedule, workers: int) -> None:
     if not schedule.mixer.shuffle or not labels:
         return
     shares, parts = _long_row_groups(schedule)
+    shares = {number: share for number, share in shares.items() if not _has_one_class(split, labels, number)}
     if sum(shares.values()) <= _TOLERATED:
         return
     key = cache_key(split, split.program.paths_of(formula for each in labels for formula in each), None)
@@ -82,6 +83,15 @@ def _long_row_groups(schedule: Schedule) -> tuple[dict[int, float], int]:
             shares[int(lane.row_groups[longest])] = float(units / taken.sum() * own[long].sum() / own.sum())
             lasting.append(windows[longest])
     return shares, min(math.ceil(np.median(lasting or [1])), _MOST_PARTS)
+
+
+def _has_one_class(split: Split, labels: Labels, number: int) -> bool:
+    """Whether that is known without decoding the row group, as it is for most files of one class."""
+    formulas = [formula for each in labels for formula in each]
+    return not any(formula.term.uses("entry", "subentry") for formula in formulas) and all(
+        not split.reader.is_made(path) and split.dataset.is_constant(number, path)
+        for path in columns_of(formulas)
+    )
 
 
 def _count_classes(split: Split, labels: Labels, parts: int, number: int) -> list[dict[float, Array] | None]:

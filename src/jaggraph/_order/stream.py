@@ -1,14 +1,14 @@
 """The plan under `mix` or `epoch_size`: an endless stream, in which a pass over a group can span epochs.
 
-When the ranks or the batch size change, the stream is handed over. The new ranks first finish the windows
-that were open, then the passes that were begun, and then go on with whole passes.
+When the ranks or the batch size change, the stream is handed over. The new ranks first finish the epoch, then
+the windows that it leaves open, then the passes that those began, and then go on with whole passes.
 """
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, count, pairwise
+from itertools import accumulate, chain, count, pairwise
 from typing import NamedTuple
 
 from jaggraph._order.lanes import apportion
@@ -20,12 +20,18 @@ _MOST_PASSES = 8
 
 
 class Piece(NamedTuple):
-    """Units `start:stop` of a window in its shuffled order. `age` counts the passes that ended before it."""
+    """Units `start:stop` of a window in its shuffled order.
 
-    age: int
+    Attributes:
+        age: The passes that ended before it.
+        late: It comes after the end of the epoch that was interrupted.
+    """
+
     window: Window
     start: int
     stop: int
+    age: int = 0
+    late: bool = False
 
 
 class Begun(NamedTuple):
@@ -40,16 +46,18 @@ class Handover:
     """What earlier ranks left of the stream.
 
     Attributes:
-        pieces: What they had not trained on in their open windows.
+        pieces: For each of them, what it had not trained on in the windows of its last epoch.
         begun: For each group, the passes that they had begun.
         turns: For each group, the first pass that they had not begun.
+        epoch: The epoch that they stopped in.
         step: The number of the first batch after the handover, counted through all epochs.
         count: How many handovers there have been.
     """
 
-    pieces: Sequence[Piece]
+    pieces: Sequence[Sequence[Piece]]
     begun: Sequence[Sequence[Begun]]
     turns: Sequence[int]
+    epoch: int = -1
     step: int = 0
     count: int = 0
 
@@ -78,7 +86,7 @@ class StreamPlan(Plan):
         position, end = self._position(epoch, start), self._position(epoch + 1, 0)
         pieces = self._pieces_from(position)
         while position < end:
-            _, window, low, high = next(pieces)
+            window, low, high, *_ = next(pieces)
             high = min(high, low + end - position)
             inside = range(low + batch - position % batch, high, batch)
             position += high - low
@@ -86,21 +94,19 @@ class StreamPlan(Plan):
 
     def handed_to(self, later: "StreamPlan", epoch: int, stop: int) -> "StreamPlan":
         """`later` as it carries on from this plan, whose ranks stopped before batch `stop` of `epoch`."""
-        position, pieces, reached = self._position(epoch, stop), [], []
         ranks = [self._of_rank(rank) for rank in range(self.pace.world)]
-        for plan in ranks:
-            left, number = plan._open_at(position)
-            pieces += left
-            reached.append(apportion(plan._before(number), self._shares))
+        pieces, numbers = zip(*(plan._left_of(epoch, stop) for plan in ranks), strict=True)
+        reached = [apportion(plan._before(n), self._shares) for plan, n in zip(ranks, numbers, strict=True)]
         begun, turns = [], []
         for group in range(len(self._groups)):
             rest, turn = self._begun(group, ranks, [each[group] for each in reached])
             begun.append(rest)
             turns.append(turn)
         # The epoch keeps its number of events, so its rest gets the last batch numbers.
-        units = (self.steps - stop) * self.pace.batch * self.pace.world
+        units = _units([piece for own in pieces for piece in own if not piece.late])
         steps = min(units // (later.pace.batch * later.pace.world), later.steps) if stop else later.steps
-        handover = Handover(pieces, begun, turns, (epoch + 1) * later.steps - steps, self.handover.count + 1)
+        step = (epoch + 1) * later.steps - steps
+        handover = Handover(pieces, begun, turns, epoch, step, self.handover.count + 1)
         return StreamPlan(self._groups, self._shares, later.pace, later.steps, handover)
 
     def _of_rank(self, rank: int) -> "StreamPlan":
@@ -114,13 +120,15 @@ class StreamPlan(Plan):
 
     @cached_property
     def _inherited(self) -> list[Piece]:
-        """This rank's part of the windows that were open. The pieces of each age are dealt out in turn."""
-        by_age: dict[int, list[Piece]] = {}
-        for piece in self.handover.pieces:
-            by_age.setdefault(piece.age, []).append(piece)
+        """This rank's part of the earlier ranks' pieces. Those of each age are dealt out in turn."""
+        if len(self.handover.pieces) == self.pace.world:
+            return list(self.handover.pieces[self.pace.rank])
+        by_age: dict[tuple[bool, int], list[Piece]] = {}
+        for piece in chain.from_iterable(self.handover.pieces):
+            by_age.setdefault((piece.late, piece.age), []).append(piece)
         own, before = [], 0
         for _, pieces in sorted(by_age.items()):
-            after = before + sum(piece.stop - piece.start for piece in pieces)
+            after = before + _units(pieces)
             low, high = (_dealt_below(self.pace.rank + n, before, after, self.pace.world) for n in (0, 1))
             own += _between(pieces, low, high)
             before = after
@@ -128,7 +136,7 @@ class StreamPlan(Plan):
 
     @cached_property
     def _inherited_units(self) -> int:
-        return sum(piece.stop - piece.start for piece in self._inherited)
+        return _units(self._inherited)
 
     def _before(self, number: int) -> int:
         """This rank's units before that window. The first window also fills the last inherited batch."""
@@ -145,7 +153,7 @@ class StreamPlan(Plan):
         first, place = self._window_at(position)
         for number in count(first):
             window = self._window(number)
-            yield Piece(0, window, place if number == first else 0, sum(window.batches))
+            yield Piece(window, place if number == first else 0, sum(window.batches))
 
     def _window(self, number: int) -> Window:
         start, stop = self._before(number), self._before(number + 1)
@@ -195,14 +203,21 @@ class StreamPlan(Plan):
         """About how many of a window's units are that group's."""
         return self._size * self._shares[group] / sum(self._shares)
 
-    def _open_at(self, position: int) -> tuple[list[Piece], int]:
-        """What this rank has left of its open windows, and the number of the window after them."""
+    def _left_of(self, epoch: int, stop: int) -> tuple[list[Piece], int]:
+        """What this rank has left of an epoch's windows before batch `stop`, and the next window's number."""
+        position = self._position(epoch, stop)
+        end = self._position(epoch + 1, 0) if stop else position  # an epoch that has not begun is not owed
+        (first, place), (last, beyond) = self._window_at(position), self._window_at(end)
+        opened = [piece for n in range(first, last + bool(beyond)) for piece in self._by_age(self._window(n))]
         pieces = _between(self._inherited, position, self._inherited_units)
-        number, place = self._window_at(position)
-        if place:
-            window = self._window(number)
-            pieces += _between(self._by_age(window), place, sum(window.batches))
-        return pieces, number + bool(place)
+        pieces += _between(opened, place, _units(opened))
+        due = end - position
+        if stop and epoch == self.handover.epoch:  # It is also owed what did not fill a batch on all ranks.
+            owed = _units([piece for piece in self._inherited if not piece.late])
+            due = max(due, owed - position)
+        early, late = _between(pieces, 0, due), _between(pieces, due, _units(pieces))
+        pieces = [each._replace(late=False) for each in early] + [each._replace(late=True) for each in late]
+        return pieces, last + bool(beyond)
 
     def _by_age(self, window: Window) -> list[Piece]:
         """The window, cut where a pass ends. The shuffle spreads each group evenly, pass after pass."""
@@ -216,7 +231,7 @@ class StreamPlan(Plan):
                 *earlier, total = accumulate(units.values())
                 age, ends = age + min(units), ends + [size * each // total for each in earlier]
         cuts = pairwise([0, *sorted(ends), size])
-        return [Piece(age + number, window, start, stop) for number, (start, stop) in enumerate(cuts)]
+        return [Piece(window, start, stop, age + number) for number, (start, stop) in enumerate(cuts)]
 
     def _begun(self, group: int, ranks: list["StreamPlan"], reached: list[int]) -> tuple[list[Begun], int]:
         """What is left of the passes that some rank has begun, and the number of the next pass.
@@ -250,6 +265,10 @@ def _overlaps(ranges: Sequence[Range], start: int, stop: int) -> Iterator[tuple[
         if part[0] < part[1]:
             yield number, part
         start, stop = start - (high - low), stop - (high - low)
+
+
+def _units(pieces: Sequence[Piece]) -> int:
+    return sum(piece.stop - piece.start for piece in pieces)
 
 
 def _within(ranges: Sequence[Range], start: int, stop: int) -> list[Range]:

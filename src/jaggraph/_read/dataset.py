@@ -204,6 +204,14 @@ class Dataset:
                 batch = batch.append_column(leaf.name, pa.repeat(value, batch.num_rows))
             yield batch
 
+    def is_constant(self, number: int, path: Path) -> bool:
+        """Whether a column is known to have one value throughout row group `number`. This decodes nothing."""
+        reader = self.reader(number)
+        leaf = self.locate(reader, path)
+        return isinstance(reader, FileReader) and bool(
+            leaf and reader.is_constant(int(self._within[number]), leaf)
+        )
+
     def strata(self) -> list[Array]:
         """Ways to number runs of row groups that probably share a class, finest first.
 

@@ -54,6 +54,10 @@ class FileReader(ABC):
         """Like `read`, but gives whole top-level columns, in the types of `stored_schema`."""
         return self._checked(group, self._read_stored(group, names, rows), None)
 
+    def is_constant(self, group: int, leaf: Leaf) -> bool:
+        """Whether the file's own statistics show that `leaf` has one value throughout a row group."""
+        return leaf.index < 0  # a `key=value` folder
+
     def check_unchanged(self, stop: Event | None = None) -> None:
         """Raises if the file is no longer the one that was opened."""
         with naming(self.file):

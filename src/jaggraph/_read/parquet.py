@@ -52,6 +52,13 @@ class ParquetReader(FileReader):
                 rows, [group], sorted({leaf.index for leaf in leaves}), use_threads=False
             )
 
+    def is_constant(self, group: int, leaf: Leaf) -> bool:
+        if leaf.index < 0 or leaf.shape:
+            return super().is_constant(group, leaf)
+        with naming(self.file):
+            found = _footer(self.file).metadata.row_group(group).column(leaf.index).statistics
+        return bool(found and found.has_min_max and found.min_raw == found.max_raw and not found.null_count)
+
     def stored_schema(self) -> Any:
         with naming(self.file):
             parquet = pq.ParquetFile(pa.BufferReader(b""), metadata=_stored_metadata(self.file))

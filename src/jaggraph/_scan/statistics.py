@@ -102,15 +102,15 @@ def as_fitted(statistics: Statistics) -> Fitted:
 class _Moments(NamedTuple):
     """For each column: its number of values, their mean, and the sum of their squared distances from it."""
 
-    count: Array
+    number: Array
     mean: Array
     squares: Array
 
     def plus(self, other: "_Moments", factor: float) -> "_Moments":
         """With the values of `other` too, each of which counts `factor` times."""
-        count = self.count + factor * other.count
-        share, step = factor * other.count / np.where(count > 0, count, 1), other.mean - self.mean
-        squares = self.squares + factor * other.squares + np.square(step) * self.count * share
+        count = self.number + factor * other.number
+        share, step = factor * other.number / np.where(count > 0, count, 1), other.mean - self.mean
+        squares = self.squares + factor * other.squares + np.square(step) * self.number * share
         return _Moments(count, self.mean + step * share, squares)
 
 
@@ -166,7 +166,7 @@ def _scale(
     for group, own in groups.items():
         # Under `mix`, a group counts for its share of the events, however many it has.
         whole = whole.plus(own, mix[str(train.dataset.names[group])] / events[group] if mix else 1)
-    std = np.sqrt(whole.squares / np.where(whole.count > 0, whole.count, 1))
+    std = np.sqrt(whole.squares / np.where(whole.number > 0, whole.number, 1))
     std = np.where(std > 1e-14 * np.abs(whole.mean) + 1e-30, std, 1.0)
     return {"mean": whole.mean.reshape(shape).tolist(), "std": std.reshape(shape).tolist()}
 

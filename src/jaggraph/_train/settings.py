@@ -14,6 +14,7 @@ from jaggraph._spec.settings import plain
 Settings = dict[str, Any]
 
 _NEVER_SAVED = ("_target_", "storage_options", "transform", "augment", "if_changed")
+_WHAT = ("nodes", "event", "define", "explode", "cut", "edges", "pad", "missing", "reweight", "columns")
 # These say how events are batched and fetched, and not what a model gets or which events it has seen.
 _HOW = (
     "batch_size",
@@ -73,18 +74,9 @@ def from_checkpoint(config: DictConfig, saved: Settings) -> Settings:
 
 def refuse_edits(edited: Settings, used: Settings, saved_model: Settings) -> None:
     """Raises if a data config asks for other tensors or events than the checkpoint's `used` settings give."""
-    for key in (
-        "nodes",
-        "event",
-        "define",
-        "explode",
-        "cut",
-        "edges",
-        "pad",
-        "missing",
-        "reweight",
-        "columns",
-    ):
+    new: Any
+    old: Any
+    for key in _WHAT:
         new, old = (_set_only(plain(each.get(key))) for each in (edited, used))
         if key == "missing":
             new, old = ("raise" if each is None else each for each in (new, old))

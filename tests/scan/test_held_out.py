@@ -1,0 +1,144 @@
+"""Which rows a fraction holds out, and which files two splits may share."""
+
+import os
+
+import awkward as ak
+import numpy as np
+import pytest
+
+from jaggraph import DataError, EventDataModule
+from tests.lightning.recorder import Recorder, quiet_trainer
+from tests.reference import sized_module, write_sized
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(path, first, count=400, row_group_size=None):
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    return write_sized(path, [2] * count, row_group_size, first)
+
+
+def ids(data, split):
+    return {number for batch in getattr(data, f"{split}_dataloader")() for number in batch["id"].tolist()}
+
+
+def trained(**settings):
+    trainer = quiet_trainer(max_steps=1, limit_val_batches=0)
+    trainer.fit(Recorder(), data := sized_module(**settings))
+    trainer.save_checkpoint("last.ckpt")
+    return data
+
+
+def test_the_rows_of_a_fraction_never_change():
+    data = sized_module(train=write("data/a.parquet", 0, 70), val=0.1, test=0.1)
+    assert sorted(ids(data, "val")) == [3, 5, 11, 16, 18, 19, 22, 34]
+    assert sorted(ids(data, "test")) == [4, 7, 13, 14, 26, 27, 29, 30, 33, 48]
+
+
+@pytest.mark.parametrize("train", ["data", "data/*/*.parquet", "data/**", {"a": "data"}])
+def test_held_out_rows_stay_when_files_are_added_or_the_other_fraction_changes(train):
+    write("data/m/part.parquet", 0), write("data/z/part.parquet", 400, row_group_size=70)
+    before = {
+        name: ids(sized_module(train=train, val=0.1, test=0.2), name) for name in ("train", "val", "test")
+    }
+    assert sorted(number for each in before.values() for number in each) == list(range(800))
+    write("data/a/part.parquet", 1000, 333)
+    for val in (None, 0.1, 0.3):
+        assert {n for n in ids(sized_module(train=train, val=val, test=0.2), "test") if n < 800} == before[
+            "test"
+        ]
+    assert {n for n in ids(sized_module(train=train, val=0.1), "val") if n < 800} == before["val"]
+
+
+def test_rows_stay_when_a_folder_moves_another_has_the_same_names_or_a_file_grows():
+    before = ids(sized_module(train=write("one/a.parquet", 0), val=0.2), "val")
+    write("two/a.parquet", 0, 500, 30), write("other/a.parquet", 1000)
+    assert {n for n in ids(sized_module(train=["other", "two"], val=0.2), "val") if n < 400} == before
+
+
+@pytest.mark.parametrize("named", ["folder", "list", "folders"])
+def test_many_files_of_one_row_and_one_name_are_split(named):
+    files = [write(f"data/{number}/event.parquet", number, 1) for number in range(100)]
+    train = {"folder": "data", "list": files, "folders": [os.path.dirname(each) for each in files]}[named]
+    assert 15 <= len(ids(sized_module(train=train, val=0.3), "val")) <= 45
+
+
+@pytest.mark.parametrize("period", [2, 5, 10, 144])
+@pytest.mark.parametrize("fraction", [0.4, 0.25, 0.1])
+def test_labels_that_cycle_each_get_their_share(period, fraction):
+    events = ak.Array({"id": np.arange(1200 * period)})
+    data = EventDataModule(train=events, val=fraction, test=fraction, event={"id": "id"}, batch_size=10**6)
+    for split in ("val", "test"):
+        counts = np.bincount(data.preview(split)["id"] % period)
+        assert np.abs(counts - 1200 * fraction).max() < 4.5 * (1200 * fraction * (1 - fraction)) ** 0.5
+
+
+def test_a_checkpoint_keeps_its_rows_when_files_are_renamed_or_added():
+    write("data/b.parquet", 0), write("data/c.parquet", 400)
+    before = ids(trained(train="data", val=0.1, test=0.2), "test")
+    os.rename("data/c.parquet", "data/0.parquet")
+    write("data/a.parquet", 1000)
+    assert {n for n in ids(EventDataModule.load_from_checkpoint("last.ckpt"), "test") if n < 800} == before
+
+
+def test_a_fraction_with_rows_that_the_model_was_trained_on_is_refused():
+    write("data/a.parquet", 0)
+    before = ids(trained(train="data", val=0.2), "val")
+    assert ids(EventDataModule.load_from_checkpoint("last.ckpt", val=0.1), "val") < before
+    assert ids(
+        EventDataModule.load_from_checkpoint("last.ckpt", train=write("new/b.parquet", 900), val=0.5), "val"
+    )
+    with pytest.raises(DataError, match=r"val=0.3 has rows of \S*a.parquet .* Use val=0.2 or less"):
+        quiet_trainer().validate(Recorder(), sized_module(train="data", val=0.3), "last.ckpt")
+    with pytest.raises(DataError, match="give test files of its own"):
+        EventDataModule.load_from_checkpoint("last.ckpt", test=0.1).test_dataloader()
+
+
+def test_a_fraction_that_holds_out_nothing_says_so():
+    with pytest.raises(DataError, match=r"val=0.001 holds out 0 of the 100 rows .* Raise the fraction"):
+        sized_module(train=write("data/a.parquet", 0, 100), val=0.001).setup("fit")
+
+
+@pytest.mark.parametrize("text", ["0.2", ".2", " 0.20", "2e-1"])
+def test_a_fraction_may_be_text(text):
+    path = write("data/a.parquet", 0)
+    assert ids(sized_module(train=path, val=text), "val") == ids(sized_module(train=path, val=0.2), "val")
+
+
+def test_a_folder_that_is_named_like_a_fraction_is_a_folder():
+    write("0.2/a.parquet", 0, 5)
+    assert len(ids(sized_module(val="0.2"), "val")) == 5
+
+
+@pytest.mark.parametrize(
+    ("sources", "stage"),
+    [
+        ({"train": "data", "val": "data/val/*.parquet"}, "fit"),
+        ({"train": "data", "val": 0.1, "test": "data/val"}, "fit"),
+        ({"train": "data", "test": "linked"}, "test"),
+        ({"train": {"a": "data/a.parquet"}, "val": {"b": "data"}, "cut": "id > 3"}, "validate"),
+        ({"val": "data", "test": ["data/a.parquet", "absent"]}, "validate"),
+    ],
+)
+def test_splits_that_share_some_files_are_refused(sources, stage):
+    write("data/a.parquet", 0), write("data/val/b.parquet", 400)
+    os.symlink("data/val", "linked")
+    with pytest.raises(DataError, match=r"share 1 of their files, such as \S*[ab].parquet"):
+        sized_module(**sources).setup(stage)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"val": "data/**/*.parquet"},
+        {"val": "data/val", "cut": {"train": "id < 400"}},
+        {"predict": "data/val"},
+        {"test": "on/another/machine"},
+    ],
+)
+def test_the_same_files_a_cut_of_its_own_and_predict_may_overlap(more):
+    write("data/a.parquet", 0), write("data/val/b.parquet", 400)
+    assert ids(sized_module(train="data", **more), "train") >= {*range(400)}

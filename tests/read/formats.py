@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import uproot
 
+BY_ROOT = Path(__file__).parent / "by_root"
 SUFFIXES = {"parquet": "parquet", "ttree": "root", "rntuple": "root", "feather": "feather"}
 SUFFIXES |= {"stream": "arrow", "hdf5": "h5"}
 

@@ -10,7 +10,7 @@ import uproot
 from jaggraph import DataError, EventDataModule
 from jaggraph._read import formats, row_groups, ttree
 from jaggraph._read.files import find_files
-from tests.read.formats import sized, write_as
+from tests.read.formats import BY_ROOT, sized, write_as
 from tests.read.reference import events, nodes
 
 
@@ -124,3 +124,30 @@ def test_physlite_gives_nested_lists_and_names_what_uproot_cannot_read(real):
     assert "EventInfoAux." in reader.schema.unreadable
     with pytest.raises(DataError, match=r'"AnalysisJets" of .* uproot cannot read its type \(DataVector'):
         EventDataModule(test=path, nodes={"x": "AnalysisJets"}).setup("test")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("Twice", "several branches have this name"),
+        ("Particle", "several branches have this name"),
+        ("arrays", r"uproot cannot read its type \(a\[3\]/F:b\[3\]/F\)"),
+        ("Particle.fBits", "it holds ROOT's own flags"),
+    ],
+)
+def test_an_odd_branch_is_an_error_only_when_it_is_asked_for(name, cause):
+    path = BY_ROOT / "odd_branches.root"
+    assert nodes(path, "Particle.fPdgCode + x") == [[], [12], [13, 14]]
+    with pytest.raises(DataError, match=f'"{name}" of .*odd_branches.root cannot be read: {cause}'):
+        nodes(path, f"Particle.fPdgCode + {name}")
+
+
+def test_files_whose_classes_share_a_name_and_version_are_each_read_by_their_own_members():
+    with uproot.open(BY_ROOT / "hit_ba.root") as file:
+        file["Events/hit"].array()
+    assert events([BY_ROOT / "hit_ab.root", BY_ROOT / "hit_ba.root"], "hit.a") == [0, 1, 2] * 2
+
+
+def test_a_tree_that_does_not_count_the_entries_of_its_branches_is_not_taken_for_empty():
+    with pytest.raises(DataError, match=r"entries_unset.root says that it has no entries.*SetEntries"):
+        events([BY_ROOT / "odd_branches.root", BY_ROOT / "entries_unset.root"], "x")

@@ -18,6 +18,7 @@ from jaggraph._read.file import File
 
 UNKNOWN = "uproot cannot read its type ({})"
 _TREES = ("TTree", "TNtuple", "TNtupleD", "ROOT::RNTuple")
+_BUILT = "uproot.dynamic"
 _STOP: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 _KNOWN: dict[str, Any] = {}
 
@@ -28,14 +29,18 @@ class Opened(NamedTuple):
     tree: Any
     name: str
     names: list[str]
-    columns: dict[str, Any]  # the branches, or the top-level fields
+    columns: dict[str, Any]  # the branches, or the top-level fields; `None` where several have the name
     lock: threading.Lock
 
 
 @lru_cache(maxsize=40)
 def open_tree(file: File) -> Opened:
     """The tree that `file` names; otherwise its only one, or the one called `Events`."""
-    root = uproot.ReadOnlyFile(file.name, object_cache=None, array_cache=None, handler=_Bytes, file=file)
+    # By default uproot keeps the classes that it builds from one file, and decodes later files with them.
+    classes = {name: each for name, each in uproot.classes.copy().items() if each.__module__ != _BUILT}
+    root = uproot.ReadOnlyFile(
+        file.name, object_cache=None, array_cache=None, custom_classes=classes, handler=_Bytes, file=file
+    )
     if file.size < root.fEND:
         raise DataError(
             f"{file.name} is cut short: it has {file.size:,} bytes of {root.fEND:,}. Copy or write it again."
@@ -77,13 +82,22 @@ def _fields(ntuple: Any) -> dict[str, Any]:
 def _branches(tree: Any) -> dict[str, Any]:
     """The branches by column name: their own, or their path if several have the same."""
     # The parent of a split object holds nothing that its sub-branches do not.
-    found = [(p, b) for p, b in tree.iteritems() if not isinstance(b.interpretation, uproot.AsGrouped)]
+    found = [(path, branch) for path, branch in tree.iteritems() if not _is_parent(branch)]
     uses = Counter(branch.name for _, branch in found)
-    branches = {b.name if uses[b.name] == 1 else path.replace("/", "."): b for path, b in found}
-    if len(branches) < len(found):
-        name = uses.most_common(1)[0][0]
-        raise DataError(f'{tree.file.file_path} has several branches named "{name}". Rename them.')
+    branches: dict[str, Any] = {}
+    for path, branch in found:
+        name = branch.name if uses[branch.name] == 1 else path.replace("/", ".")
+        branches[name] = None if name in branches else branch
     return branches
+
+
+def _is_parent(branch: Any) -> bool:
+    try:
+        return isinstance(branch.interpretation, uproot.AsGrouped)
+    except OSError:
+        raise
+    except Exception:  # The reader lists such a branch as unreadable.
+        return False
 
 
 if hasattr(os, "register_at_fork"):

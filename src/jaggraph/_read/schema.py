@@ -79,6 +79,8 @@ class Schema:
 
     def refuse_unreadable(self, name: str, file: str) -> None:
         """Raises if `name` is an unreadable column, a struct above one or a field of one."""
+        if name in self.unreadable:
+            raise unreadable_error(name, file, self.unreadable[name])
         for column, reason in self.unreadable.items():
             if is_named(column, [name]) and name not in self._by_name:
                 raise unreadable_error(column, file, reason)

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import uproot
 
+from jaggraph._errors import DataError
 from jaggraph._read import row_groups
 from jaggraph._read.column import Array
 from jaggraph._read.file_reader import Batches, FileReader
@@ -29,7 +30,13 @@ class TreeReader(FileReader):
         unreadable = {name: reason for name, reason in found.items() if isinstance(reason, str)}
         fields = [field for name, field in found.items() if name not in unreadable]
         self.schema = shared_schema(pa.schema(fields), None, unreadable)
-        filled = [b for b in branches.values() if b.num_entries == tree.num_entries and b.num_baskets]
+        if not tree.num_entries and any(branch.num_entries for branch in tree.itervalues()):
+            raise DataError(
+                f'the tree "{self.tree}" of {self.name} says that it has no entries, but its branches have '
+                "some. Call SetEntries() on the tree before it is written."
+            )
+        named = [branch for branch in branches.values() if branch is not None]
+        filled = [branch for branch in named if branch.num_entries == tree.num_entries and branch.num_baskets]
         self._edges = _tree_edges(filled, tree.num_entries)
         self.rows = np.diff(self._edges)
         self.values = {}
@@ -75,6 +82,11 @@ def _bytes(branch: Any) -> int:
 
 def _try_branch(name: str, branch: Any, decode: bool) -> Any:
     """The Arrow field of a branch, or the reason why it cannot be a column."""
+    if branch is None:
+        return "several branches have this name"
+    # uproot takes the two more bytes that follow the flags of a referenced object for part of a number.
+    if branch.member("fStreamerType", none_if_missing=True) == uproot.const.kBits:
+        return "it holds ROOT's own flags, whose size varies where a TRef points to the object"
     total = branch.tree.num_entries
     if branch.num_entries != total:
         return f"it has {branch.num_entries:,} entries of the tree's {total:,}"
@@ -83,9 +95,9 @@ def _try_branch(name: str, branch: Any, decode: bool) -> Any:
     except OSError:
         raise
     except Exception:  # uproot has many types of error for a class that it does not know.
-        return UNKNOWN.format(branch.typename)
+        return UNKNOWN.format(_typename(branch))
     if field is None:
-        return UNFIT.format(branch.typename)
+        return UNFIT.format(_typename(branch))
     if decode and total and not _is_numbers(branch):
         # Whether uproot can decode C++ objects shows only in their bytes.
         first = _decode(name, branch, 0, 1)
@@ -107,7 +119,14 @@ def _decode(name: str, branch: Any, start: int, stop: int) -> Any:
                 branch.basket(number)
             except Exception:
                 raise error from None
-        return UNKNOWN.format(branch.typename)
+        return UNKNOWN.format(_typename(branch))
+
+
+def _typename(branch: Any) -> str:
+    try:
+        return str(branch.typename)
+    except Exception:  # uproot cannot even name some types, such as a leaf list of arrays.
+        return str(branch.title)
 
 
 def _tree_edges(branches: list[Any], total: int) -> Array:

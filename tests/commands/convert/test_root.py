@@ -10,6 +10,7 @@ import uproot
 from jaggraph._commands.convert import stored
 from jaggraph._commands.main import main
 from jaggraph._read import formats
+from tests.read.formats import BY_ROOT
 
 both_formats = pytest.mark.parametrize("kind", ["mktree", "mkrntuple"])
 
@@ -165,3 +166,10 @@ def test_physlite_is_converted_without_the_branch_that_uproot_cannot_read(real, 
         expected = file["CollectionTree"][name].array().to_list()
     assert len(expected) == 100
     assert pq.ParquetFile("out/physlite.parquet").read()[name].to_pylist() == expected
+
+
+def test_odd_branches_are_left_out_and_named(convert):
+    events = convert(BY_ROOT / "odd_branches.root")["odd_branches.parquet"]
+    assert [event["Particle.fPdgCode"] for event in events] == [[], [11], [11, 12]]
+    for name in ("Twice", "arrays", "Particle.fBits"):
+        assert f'left out the column "{name}"' in convert.notes

@@ -102,3 +102,22 @@ def test_a_hugging_face_folder_gives_its_shards_but_not_its_caches(tmp_path):
     next(tmp_path.glob("data-00001*")).unlink()
     with pytest.raises(DataError, match=r"state.json lists .*data-00001-of-00003.arrow, which is missing"):
         nodes(tmp_path, "pose")
+
+
+def write_legacy(new, path):
+    table = pa.table({"x": [3, 4, 5], "tag": pa.array(list("aba")).dictionary_encode()})
+    with new(path, table.schema, options=pa.ipc.IpcWriteOptions(use_legacy_format=True)) as writer:
+        writer.write_table(table, 2)
+
+
+def test_a_file_in_the_legacy_format_is_read(tmp_path):
+    write_table("feather", tmp_path / "a.arrow", pa.table({"x": [1, 2], "tag": ["b", "b"]}))
+    write_legacy(pa.ipc.new_file, tmp_path / "b.arrow")
+    assert events(tmp_path, 'x * (tag == "b")') == [1, 2, 0, 4, 0]
+
+
+def test_a_stream_in_the_legacy_format_is_not_passed_over(tmp_path):
+    write_table("stream", tmp_path / "a.arrow", pa.table({"x": [1, 2]}))
+    write_legacy(pa.ipc.new_stream, tmp_path / "b.arrow")
+    with pytest.raises(DataError, match=r"b\.arrow"):
+        events(tmp_path, "x")

@@ -111,8 +111,11 @@ def _is_leaf(kind: Any) -> bool:
 
 def _is_supported(kind: Any) -> bool:
     if pa.types.is_dictionary(kind):
-        return _is_leaf(_storage(kind.value_type))
-    return not pa.types.is_union(kind) and not pa.types.is_run_end_encoded(kind)
+        return _is_leaf(values := _storage(kind.value_type)) and _is_supported(values)
+    # pyarrow has a test for only one of the three interval types.
+    return not (
+        pa.types.is_union(kind) or pa.types.is_run_end_encoded(kind) or str(kind).endswith("_interval")
+    )
 
 
 def _plain(kind: Any) -> Any:

@@ -40,7 +40,7 @@ def file_layout(stream: RangeFile) -> tuple[bytes, list[Batch]]:
         raise CutShort
     footer = stream.between(stream.size - 10 - length, stream.size - 10)
     dictionaries, blocks = (tuple(_Table(footer).structs(field, _BLOCK)) for field in (2, 3))
-    headers = (_Table(stream.between(start + 8, start + size)).table(2) for start, size, _ in blocks)
+    headers = (_batch_header(stream.between(start, start + size)) for start, size, _ in blocks)
     return footer, [_batch(*each, dictionaries) for each in zip(blocks, headers, strict=True)]
 
 
@@ -107,6 +107,14 @@ def _messages(stream: RangeFile) -> Iterator[tuple[Block, "_Table"]]:
             raise CutShort
         yield (start, size, body), message
         start, guess = start + size + body, size
+
+
+def _batch_header(data: bytes) -> "_Table":
+    # In the legacy format no marker comes before a message's length.
+    message = _Table(data[8:] if data.startswith(_MARKER) else data[4:])
+    if message.number(1, "B") != _BATCH:
+        raise ValueError("its footer points to something that is not a record batch")
+    return message.table(2)
 
 
 def _batch(block: Block, header: "_Table", dictionaries: tuple[Block, ...]) -> Batch:

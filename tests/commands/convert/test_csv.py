@@ -113,3 +113,28 @@ def test_trackml_equals_a_pandas_merge(real, convert):
     tables = [pd.read_csv(path, engine="pyarrow") for path in sorted(real.glob("trackml/*"))]
     merged = tables[0].merge(tables[1], "left", on="hit_id")
     assert event == {"file": "event000000001-hits", **merged.to_dict("list")}
+
+
+@pytest.mark.parametrize("block", [100, 1 << 20])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("bad", "later"), [('"bad', "ok"), ('"bad', '"ok"'), ('"bad""', "ok"), ('"big" dog', "ok")]
+)
+def test_an_unclosed_quote_is_refused_with_its_line(bad, later, newline, block, refused, monkeypatch):
+    monkeypatch.setattr(csv_table, "BLOCK_BYTES", block)
+    rows = [f"{n},0.5,{bad if n == 50 else later}" for n in range(200)]
+    save("a.csv.gz", newline.join(["id,t,note", *rows]))
+    assert "line 52 of" in refused("a.csv.gz", "--group-by", "id")
+
+
+def test_a_quote_that_is_not_closed_is_refused_in_the_last_line_of_a_joined_table(write, refused):
+    write("a.parquet", {"id": [1]})
+    save("t.tsv", 'id\ty\n1\t"a')
+    assert "line 2 of" in refused("a.parquet", "--join", "t.tsv:id")
+
+
+@pytest.mark.parametrize("block", range(60, 70))
+def test_sound_quotes_are_read_wherever_a_block_ends(block, convert, monkeypatch):
+    monkeypatch.setattr(csv_table, "BLOCK_BYTES", block)
+    save("a.csv", '\ufeff"a","b"' + '\n"x,\n""y""" ,5"\n"",""""' * 20)
+    assert convert("a.csv")["a.parquet"] == [{"a": 'x,\n"y"', "b": '5"'}, {"a": None, "b": '"'}] * 20

@@ -142,3 +142,23 @@ def test_the_progress_bar_counts_every_row(write, convert):
     write("a.parquet", {"id": range(123)})
     convert("a.parquet")
     assert "Converting: 100%" in convert.notes and "123/123" in convert.notes
+
+
+@pytest.mark.parametrize("moved", ["in/a2.parquet", "in/deeper/a.parquet", "elsewhere.parquet"])
+@pytest.mark.parametrize("first", ["a.parquet", "sub/a.parquet"])
+def test_overwriting_never_leaves_files_of_an_earlier_run(first, moved, write, convert, refused):
+    write(f"in/{first}", {"n": [1]})
+    write("in/b.parquet", {"n": [2]})
+    convert("in")
+    Path("in", first).unlink()
+    write(moved, {"n": [1]})
+    assert f"out/{first} is from an earlier run" in refused("in", "--overwrite")
+    Path("out", first).unlink()
+    assert len(convert("in", "--overwrite")) == len(list(Path("in").rglob("*.parquet")))
+
+
+def test_files_can_be_added_to_a_folder_one_at_a_time(write, convert):
+    for name in "ab":
+        write(f"{name}.parquet", {"n": [1]})
+        written = convert(f"{name}.parquet")
+    assert list(written) == ["a.parquet", "b.parquet"]

@@ -1,6 +1,7 @@
 """Reads a CSV table a block at a time, without changing its keys or ids."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -26,7 +27,7 @@ _FORMATTED = r"^[-+(\x{2212}]?\d+((,\d\d)*[.,'\x{a0}\x{202f} ]\d{3})*([.,]\d+)?(
 
 
 class CsvInput(Input):
-    """Reads the file once to find each column's type, and again for its values.
+    """Reads the file to check its quotes, then to find each column's type, and again for its values.
 
     The column `text_key` stays text, because only the events that it is joined to tell whether "007" is 7.
     """
@@ -58,6 +59,7 @@ class CsvInput(Input):
 
     @cached_property
     def _types(self) -> dict[str, pa.DataType]:
+        _check_quotes(self.file, self._delimiter)
         columns = {
             name: _Evidence() for name in self.stored if name in self.columns or name == self.stored[0]
         }
@@ -162,6 +164,30 @@ def parse_keys(text: pa.ChunkedArray, to: pa.DataType, name: str, file: str) -> 
         raise DataError(
             f'the key "{name}" is {to} in the events, but not in {file}: {error}. Correct it.'
         ) from None
+
+
+def _check_quotes(file: File, delimiter: str) -> None:
+    """Refuses a quoted cell that is not closed. Arrow would take the next lines for its text."""
+    ends = rf"{delimiter}\r\n"
+    # Text without quotes; a quote that does not begin its cell, as in 5"; or a whole quoted cell.
+    sound = re.compile(rf'(?:[^"]+|(?<=[^{ends}])"|"[^"]*(?:""[^"]*)*"[ \t]*(?=[{ends}]))*'.encode())
+    with _opened(file) as stream:
+        # `text` begins with the last byte that was checked.
+        text, line = b"\n" + stream.read(BLOCK_BYTES).removeprefix(BOM_UTF8), 1
+        newline = b"\n" if b"\n" in text[1:] else b"\r"
+        while True:
+            block = stream.read(BLOCK_BYTES)
+            text += block or b"\n"
+            end = next(sound.finditer(text, 1)).end()
+            text, line = text[end - 1 :], line + text.count(newline, 1, end)
+            # Arrow cannot read a cell that is longer than two blocks.
+            if not block or len(text) > 2 * BLOCK_BYTES:
+                break
+    if text[1:]:
+        raise DataError(
+            f"line {line} of {file.name} opens a quote that does not close at the end of a cell. Close it; "
+            'or if it is part of the text, put the cell in quotes and double it, as in """5 inch".'
+        )
 
 
 def _parsed(cells: pa.Array, kind: pa.DataType) -> pa.Array:

@@ -8,7 +8,11 @@ from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path, PurePosixPath
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from jaggraph._commands.convert.csv_table import CSV_SUFFIXES
+from jaggraph._commands.convert.row_groups import FORMAT
 from jaggraph._errors import DataError
 from jaggraph._read import formats
 from jaggraph._read.file import File
@@ -50,6 +54,8 @@ def output_paths(found: Sequence[Sequence[File]], folder: str, tables: Sequence[
 def scratch_folder(folder: Path, outputs: Sequence[Path], overwrite: bool) -> Iterator[Path]:
     """A hidden folder on the outputs' file system, which is removed whatever happens."""
     _check_free(outputs, overwrite)
+    if overwrite:
+        _refuse_leftovers(folder, outputs)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".jaggraph-", dir=folder, ignore_cleanup_errors=True) as name:
         yield Path(name)
@@ -96,6 +102,25 @@ def _check_free(outputs: Sequence[Path], overwrite: bool) -> None:
             raise DataError(f"cannot write {path}: {blocker} is a file, not a folder. Choose another -o.")
         if os.path.lexists(path) and not overwrite:
             raise DataError(f"{path} exists. Pass --overwrite to replace it, or choose another -o.")
+
+
+def _refuse_leftovers(folder: Path, outputs: Sequence[Path]) -> None:
+    """Refuses to replace only part of an earlier run, whose other files may hold the same events."""
+    replaced = {_inode(path) for path in outputs if path.exists()}
+    for path in sorted(folder.rglob("*.parquet")):
+        hidden = any(part.startswith(("_", ".")) for part in path.relative_to(folder).parent.parts)
+        if not hidden and path.is_file() and _inode(path) not in replaced and _is_converted(path):
+            raise DataError(
+                f"{path} is from an earlier run, and --overwrite would leave it beside the new files. Delete "
+                "it, or choose another -o. To keep it, leave out --overwrite and delete the files to replace."
+            )
+
+
+def _is_converted(path: Path) -> bool:
+    try:
+        return FORMAT.keys() <= (pq.read_metadata(path).metadata or {}).keys()
+    except (OSError, pa.ArrowException):  # Every reader refuses such a file, so it repeats no event.
+        return False
 
 
 def _names(files: Sequence[File]) -> list[str]:

@@ -1,9 +1,15 @@
+import subprocess
+import sys
+
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 
 from jaggraph import DataError, EventDataModule
 from jaggraph._read import row_groups
+from jaggraph._read.files import find_files
+from jaggraph._read.formats import open_file
 from tests.read.reference import events, nodes
 
 
@@ -67,7 +73,7 @@ def test_the_named_columns_say_how_many_rows_there_are(file):
     ("name", "cause"),
     [
         ("single", "it is a single value"),
-        ("virtual", "its values lie in other files"),
+        ("virtual", "it is virtual, and its source absent.h5 is missing"),
         ("external", "its values lie in other files"),
         ("dangling", "it links to /absent"),
         ("packed", "it is compressed with filter 399"),
@@ -96,3 +102,126 @@ def test_spanets_padded_arrays_equal_h5pys(real):
     assert batch.x.tolist() == pt[mask].tolist()
     assert batch.ptr.diff().tolist() == mask.sum(1).tolist()
     assert batch.b.tolist() == b.tolist()
+
+
+def write(path, **datasets):
+    with h5py.File(path, "w") as file:
+        file.update(datasets)
+    return path
+
+
+@pytest.mark.parametrize("beside", [{}, {"log": np.zeros(0)}])
+@pytest.mark.parametrize("kind", ["filter", "link", "virtual", "complex"])
+def test_a_file_whose_rows_cannot_be_counted_is_not_taken_for_empty(tmp_path, kind, beside):
+    write(tmp_path / "a.h5", x=[1, 2])
+    with h5py.File(write(tmp_path / "b.h5", **beside), "a") as file:
+        if kind == "filter":
+            file.create_dataset("x", (2,), int, compression=399, allow_unknown_filter=True)
+        elif kind == "virtual":
+            file.create_virtual_dataset("x", h5py.VirtualLayout((2,), int))
+        else:
+            file["x"] = h5py.ExternalLink("absent.h5", "x") if kind == "link" else [1j]
+    with pytest.raises(DataError, match=r'"x" of .*b.h5 cannot be read'):
+        events(tmp_path, "x")
+
+
+def test_a_file_is_empty_only_if_all_the_named_columns_are(tmp_path):
+    write(tmp_path / "a.h5", x=[1, 2], y=[0, 0], z=[0, 0])
+    write(tmp_path / "b.h5", x=np.zeros(0), y=np.zeros(0), z=[5], version=3)
+    write(tmp_path / "c.h5")
+    assert events(tmp_path, "x + y") == [1, 2]
+    with pytest.raises(DataError, match=r'"z" of .*b.h5 cannot be read: it has 1 rows'):
+        events(tmp_path, "x + y + z")
+
+
+def test_a_link_through_another_file_does_not_give_this_files_values(tmp_path):
+    links = {"other": h5py.ExternalLink("b.h5", "/"), "y": h5py.SoftLink("/other/x")}
+    write(tmp_path / "b.h5", x=[3, 4])
+    with pytest.raises(DataError, match="its values lie in other files"):
+        events(write(tmp_path / "a.h5", x=[1, 2], **links), "y")
+
+
+@pytest.mark.parametrize("kind", [">f4", ">i2", ">f8"])
+def test_big_endian_lists_are_refused(file, kind):
+    file.create_dataset("hits", (1,), h5py.vlen_dtype(np.dtype(kind)))[0] = np.array([1, 2], kind)
+    table = file.create_dataset("table", (1,), [("n", kind), ("hits", h5py.vlen_dtype(np.dtype(kind)))])
+    table[0] = (2, np.array([1, 2], kind))
+    path = closed(file)
+    assert events(path, "table.n") == [2]
+    for name in ("hits", "table.hits"):
+        with pytest.raises(DataError, match=f'"{name}" of .* big-endian'):
+            nodes(path, name)
+
+
+def test_a_refused_dataset_still_counts_towards_the_size_of_row_groups(file, monkeypatch):
+    monkeypatch.setattr(row_groups, "GROUP_BYTES", 100)
+    file["x"], file["wide"] = np.zeros(20, "i1"), np.zeros((20, 9), "i1")
+    file["wide"].attrs["scale_factor"] = "two"
+    reader = open_file(find_files([closed(file)], "source")[0], ["x"])
+    assert (reader.rows.tolist(), list(reader.schema.unreadable)) == ([10, 10], ["wide"])
+
+
+@pytest.mark.parametrize(
+    ("libver", "userblock", "swmr"), [("earliest", 0, False), ("v108", 512, False), ("latest", 0, True)]
+)
+def test_a_file_is_refused_until_its_writer_has_closed_it(tmp_path, libver, userblock, swmr):
+    with h5py.File(tmp_path / "a.h5", "w", libver=(libver, "latest"), userblock_size=userblock) as file:
+        file.create_dataset("x", (2,), int)[0] = 1
+        if swmr:
+            file.swmr_mode = True
+        file.flush()
+        with pytest.raises(DataError, match=r"a\.h5 is still open for writing"):
+            events(tmp_path, "x")
+        file["x"][1] = 2
+    assert events(tmp_path, "x") == [1, 2]
+
+
+def test_the_flags_that_old_libraries_left_in_every_file_are_no_writer(tmp_path):
+    path = write(tmp_path / "a.h5", x=[1, 2])
+    data = path.read_bytes()
+    path.write_bytes(data[:20] + b"\3" + data[21:])
+    assert events(path, "x") == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "attributes", "expected"),
+    [
+        ("i2", {"scale_factor": 0.5, "add_offset": 10}, [10.5, 11, 9.5]),
+        (">i2", {"scale_factor": np.float32([0.5]), "_FillValue": np.int16([-1])}, [0.5, 1, None]),
+        ("i1", {"add_offset": 200, "missing_value": [1, 2]}, [None, None, 199]),
+        ("i1", {"scale_factor": 2, "_Unsigned": np.bytes_("true")}, [2, 4, 510]),
+        ("f4", {"_FillValue": -1}, [1, 2, None]),
+        ("f4", {"_FillValue": np.nan, "scale_factor": 1}, [1, 2, -1]),
+    ],
+)
+def test_packed_numbers_are_unpacked(file, kind, attributes, expected):
+    file.create_dataset("x", data=np.array([[1, 2, -1]], kind)).attrs.update(attributes)
+    assert nodes(closed(file), "x", missing="keep") == [expected]
+
+
+@pytest.mark.parametrize(("data", "scale"), [([1], [2, 3]), ([1], "2"), (np.ones(1, [("a", int)]), 2)])
+def test_packing_that_is_not_clear_is_refused(file, data, scale):
+    file.create_dataset("x", data=data).attrs["scale_factor"] = scale
+    with pytest.raises(DataError, match="scale_factor"):
+        events(closed(file), "x")
+
+
+def test_the_blocks_of_a_pandas_frame_are_refused_but_its_data_columns_are_read(tmp_path):
+    pytest.importorskip("tables")
+    frame, path = pd.DataFrame({"a": [1.0, 2.0], "b": [3.0, 4.0]}), tmp_path / "a.h5"
+    frame.to_hdf(path, key="fixed")
+    frame.to_hdf(path, key="df", format="table", data_columns=["a"])
+    assert events(path, "df.table.a") == [1, 2]
+    for name in ("fixed.block0_values", "df.table.values_block_0"):
+        with pytest.raises(DataError, match=r"pandas\.read_hdf"):
+            nodes(path, name)
+
+
+def test_plugin_filters_are_read_without_an_import_by_the_user(tmp_path):
+    plugin = pytest.importorskip("hdf5plugin")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=np.arange(999), **plugin.Blosc())
+    # Only a new process has not imported hdf5plugin.
+    code = "from jaggraph._commands.main import main; main()"
+    run = subprocess.run([sys.executable, "-c", code, "inspect", tmp_path], capture_output=True, text=True)
+    assert "0 to 998" in run.stdout, run.stderr

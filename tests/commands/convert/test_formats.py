@@ -88,3 +88,10 @@ def test_padded_hdf5_equals_what_h5py_reads(real, convert):
     with h5py.File(real / "physics/spanet_ttbar.h5") as file:
         for path in ("INPUTS/Source/pt", "TARGETS/t1/b"):
             assert [row[path.replace("/", ".")] for row in rows] == file[path][:].tolist()
+
+
+def test_a_group_for_each_event_is_converted_only_if_it_is_named(convert, refused):
+    with h5py.File("a.h5", "w") as file:
+        file.update({"run0/x": [[1, 2]], "run1/x": [[3, 4]]})
+    assert "one event each" in refused("a.h5")
+    assert convert("a.h5", "--columns", "run1.x") == {"a.parquet": [{"run1.x": [3, 4]}]}

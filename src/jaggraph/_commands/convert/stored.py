@@ -45,7 +45,7 @@ class StoredInput(Input):
                 self.columns = [name for name in self.columns if name != UNNAMED_INDEX] + [alias]
         super().choose(patterns, keys)
         # Now that the reader knows the columns, it measures them and tries those that may be unreadable.
-        self._reader = open_file(self.file, self.columns)
+        self._reader = open_file(self.file, None if patterns is None else self.columns)
         self.rows, unreadable = int(self._reader.rows.sum()), self._reader.schema.unreadable
         left_out = [name for name in self.columns if name in unreadable]
         self.columns = [name for name in self.columns if name not in unreadable]

@@ -1,6 +1,7 @@
 """Warnings of what will hurt in training, each with its remedy."""
 
 import shlex
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from jaggraph._spec.secrets import without_secrets
 
 USUAL_LIMIT = 128
 LARGE_GROUP = 10_000
+MOST_REASONS = 4
 _RUNS = frozenset(["run", "subrun", "lumi", "luminosity", "seed"])
 
 
@@ -55,10 +57,12 @@ def _mismatches(findings: Findings) -> Iterator[Hazard]:
 def _unreadable(findings: Findings) -> Iterator[Hazard]:
     readers = findings.sample.dataset.readers
     if reasons := {name: why for reader in readers for name, why in reader.schema.unreadable.items()}:
-        name, reason = next(iter(reasons.items()))
-        count = counted(len(reasons), "column")
+        examples = {reason: name for name, reason in reversed(reasons.items())}
+        common = [reason for reason, _ in Counter(reasons.values()).most_common(MOST_REASONS)]
         yield Hazard(
-            "unreadable", f'The report leaves out {count} that cannot be read, such as "{name}": {reason}.'
+            "unreadable",
+            f"The report leaves out {counted(len(reasons), 'column')} that cannot be read, such as "
+            + " Or ".join(f'"{examples[reason]}": {reason}.' for reason in common),
         )
 
 

@@ -50,7 +50,7 @@ def open_dataset(sources: Sequence[str]) -> Dataset:
         files, errors = find_files(sources, "FILES"), []
         for file in files:
             try:
-                open_file(file, ())
+                open_file(file)
             except DataError as error:
                 errors.append(printable(str(error)))
         if len(errors) < 2:

@@ -118,7 +118,9 @@ def test_a_file_whose_rows_cannot_be_counted_is_not_taken_for_empty(tmp_path, ki
         if kind == "filter":
             file.create_dataset("x", (2,), int, compression=399, allow_unknown_filter=True)
         elif kind == "virtual":
-            file.create_virtual_dataset("x", h5py.VirtualLayout((2,), int))
+            layout = h5py.VirtualLayout((2,), int)
+            layout[:] = h5py.VirtualSource("absent.h5", "x", (2,))
+            file.create_virtual_dataset("x", layout)
         else:
             file["x"] = h5py.ExternalLink("absent.h5", "x") if kind == "link" else [1j]
     with pytest.raises(DataError, match=r'"x" of .*b.h5 cannot be read'):
@@ -137,7 +139,8 @@ def test_a_file_is_empty_only_if_all_the_named_columns_are(tmp_path):
 def test_a_link_through_another_file_does_not_give_this_files_values(tmp_path):
     links = {"other": h5py.ExternalLink("b.h5", "/"), "y": h5py.SoftLink("/other/x")}
     write(tmp_path / "b.h5", x=[3, 4])
-    with pytest.raises(DataError, match="its values lie in other files"):
+    # Older HDF5 libraries fail to follow the link.
+    with pytest.raises(DataError, match=r"its values lie in other files|it links to /other/x"):
         events(write(tmp_path / "a.h5", x=[1, 2], **links), "y")
 
 

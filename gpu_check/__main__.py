@@ -124,6 +124,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"JAGGRAPH_CACHE": f"{folder}/cache", "PYTHONUNBUFFERED": "1"}
         os.environ |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+        os.environ["JAGGRAPH_GPU_SEARCH"] = "triton"  # so that a kernel that fails is not replaced
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         sys.exit(0 if Check(options.rehearse, options.only, logs).run(Path(folder)) else 1)
 

@@ -113,6 +113,13 @@ def test_a_trainer_that_is_later_given_only_a_loader_gets_edges(path):
     assert_same(model.trained[1], module(path, on_device=False).preview())
 
 
+@pytest.mark.parametrize("pad", [None, {}])
+def test_float64_is_refused_by_name_on_apples_gpus(path, pad):
+    data = EventDataModule(train=path, nodes={"x": "float64(e)"}, pad=pad)
+    with pytest.raises(ValueError, match=r'MPS has no float64.*accelerator="cpu"'):
+        data.transfer_batch_to_device(data.preview(), torch.device("mps"), 0)
+
+
 @pytest.fixture
 def page_locked(monkeypatch):
     """Stands in for CUDA, and lists the tensors that were asked for as pinned."""

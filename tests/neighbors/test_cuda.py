@@ -3,14 +3,18 @@ import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from packaging.version import Version
 
+from gpu_check.__main__ import Check, main
 from jaggraph import knn_graph
 from jaggraph._neighbors import backends, connect, portable
+from jaggraph._neighbors.limit import too_many
 from jaggraph._neighbors.search import plan
 from tests.neighbors.reference import check, random_problem
 
@@ -67,12 +71,63 @@ def test_a_missing_triton_means_the_plain_backend(monkeypatch):
     assert not backends._has_triton.__wrapped__(torch.device("cuda"))
 
 
-def test_a_triton_that_cannot_start_warns_and_means_the_plain_backend(monkeypatch):
-    monkeypatch.setattr(backends, "find_spec", lambda name: object())
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.warns(UserWarning, match="Triton cannot start"):
-        assert not backends._has_triton.__wrapped__(torch.device("cuda"))
+@pytest.fixture
+def kernel(monkeypatch):
+    """Passes CPU tensors off as CUDA's, and stands in for the kernel."""
+    find = Mock(side_effect=RuntimeError("ptxas failed"))
+    monkeypatch.setattr("jaggraph._neighbors.cuda", SimpleNamespace(find=find), raising=False)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(backends, "_has_triton", lambda device: True)
+    monkeypatch.setattr(backends, "_kernel_failed", False)
+    monkeypatch.delenv("JAGGRAPH_GPU_SEARCH", raising=False)
+    return find
+
+
+def nearest():
+    return knn_graph(torch.tensor([0.0, 1.0, 3.0]), 1)[0].tolist()
+
+
+@pytest.mark.parametrize("error", [RuntimeError("no C compiler"), ValueError("bad type"), ImportError("old")])
+def test_a_kernel_that_fails_gives_way_to_the_portable_search_with_one_warning(kernel, error):
+    kernel.side_effect = error
+    with pytest.warns(UserWarning, match="Triton kernel failed.*JAGGRAPH_GPU_SEARCH") as warned:
+        assert nearest() == nearest() == [1, 0, 1]
+    assert len(warned) == kernel.call_count == 1
+
+
+@pytest.mark.parametrize("error", [too_many(2**40), torch.OutOfMemoryError()])
+def test_a_search_that_is_too_large_is_not_blamed_on_the_kernel(kernel, error):
+    kernel.side_effect = error
+    for _ in range(2):
+        with pytest.raises(type(error)):
+            nearest()
+
+
+def test_the_environment_chooses_the_search(kernel, monkeypatch):
+    monkeypatch.setenv("JAGGRAPH_GPU_SEARCH", "portable")
+    assert nearest() == [1, 0, 1] and not kernel.called
+    for choice, message in [("triton", "ptxas failed"), ("fast", 'must be "triton", "portable" or unset')]:
+        monkeypatch.setenv("JAGGRAPH_GPU_SEARCH", choice)
+        with pytest.raises((RuntimeError, ValueError), match=message):
+            nearest()
+
+
+def test_the_gpu_check_fails_if_the_kernel_does(kernel, monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", os.environ | {"JAGGRAPH_GPU_SEARCH": "portable"})
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--logs", str(tmp_path)])
+    monkeypatch.setattr(Check, "run", lambda self, folder: nearest())
+    with pytest.raises(RuntimeError, match="ptxas failed"):
+        main()
+
+
+def test_no_device_is_asked_for_a_remainder_by_infinity(kernel, monkeypatch):
+    fmod = Mock(wraps=torch.fmod)
+    monkeypatch.setattr(torch, "fmod", fmod)
+    monkeypatch.setenv("JAGGRAPH_GPU_SEARCH", "portable")
+    pos = torch.tensor([[100.0, 3.0], [100.5, -3.0], [101.0, 3.0]])
+    assert knn_graph(pos, 1, period=[None, 6.0])[0].tolist() == [1, 0, 1]
+    assert fmod.called and all(call.args[1].isfinite().all() for call in fmod.call_args_list)
 
 
 def test_plain_knn_reads_nothing_back_from_the_device():

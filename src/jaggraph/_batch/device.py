@@ -54,6 +54,14 @@ def move(value: Any, recipe: Recipe, device: torch.device) -> Any:
 def _moved(item: Any, device: torch.device) -> Any:
     if not isinstance(item, Tensor | BaseData):
         return move_data_to_device(item, device)
+    return each_tensor(item, lambda tensor: _copied(tensor, device))
+
+
+def _copied(tensor: Tensor, device: torch.device) -> Tensor:
+    if device.type == "mps" and tensor.dtype == torch.float64:
+        raise ValueError(
+            f"the batch has a float64 tensor, of shape {list(tensor.shape)}, and Apple's MPS has no float64. "
+            'Subtract an origin in place of float64(...), as in "t - 59000", or use accelerator="cpu".'
+        )
     # A copy to the CPU or MPS that does not block may be read before it has arrived.
-    non_blocking = device.type not in ("cpu", "mps")
-    return each_tensor(item, lambda tensor: tensor.to(device, non_blocking=non_blocking))
+    return tensor.to(device, non_blocking=device.type not in ("cpu", "mps"))

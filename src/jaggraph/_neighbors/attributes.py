@@ -20,7 +20,7 @@ def edge_attributes(
 
     `index[0]` numbers the rows of `source_pos` `[M, D]` (`None` means `pos`), and `index[1]` those of
     `pos` `[N, D]`. Delta is neighbour minus centre, wrapped to within half a period. If either
-    collection is float64, the values are computed in float64 and rounded last.
+    collection is float64 or integer, the values are computed in float64 and rounded last.
     """
     if not attr or not set(attr) <= {"distance", "delta"}:
         raise ValueError(f'attr is a list of "distance" and "delta", got {attr!r}')
@@ -48,9 +48,14 @@ def as_matrix(pos: Tensor) -> Tensor:
     return pos if pos.ndim == 2 else pos[:, None]
 
 
+def needs_float64(pos: Tensor) -> bool:
+    # Squares of integers outgrow float32's 24 bits early. Apple's GPUs have nothing wider.
+    return pos.dtype == torch.float64 or not (pos.is_floating_point() or pos.is_mps)
+
+
 def in_one_precision(pos: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
-    """Both as `[N, D]`: float64 if either is, and otherwise float32."""
-    dtype = torch.float64 if torch.float64 in (pos.dtype, source.dtype) else torch.float32
+    """Both as `[N, D]`: float64 if either needs it, and otherwise float32."""
+    dtype = torch.float64 if needs_float64(pos) or needs_float64(source) else torch.float32
     # Even a torch call that does nothing hands over the GIL.
     pos, source = (as_matrix(x if x.dtype == dtype else x.to(dtype)) for x in (pos, source))
     return pos, source

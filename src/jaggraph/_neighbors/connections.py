@@ -39,7 +39,7 @@ def connect(
 
     `ptr` `[B + 1]` holds the events' offsets. With `source`, the positions and offsets of another
     collection, the neighbours are its nodes and `loop` means nothing. Neighbours come nearest first,
-    followed by those that `undirected` adds. Float64 positions are compared in float64.
+    followed by those that `undirected` adds. Float64 and integer positions are compared in float64.
 
     `keep` cuts edges, on the CPU only. It is called with successive blocks of the edges, in the order of
     their centres (NumPy int64 `[2, e]`, never empty, not to be changed), and returns bool `[e]`.

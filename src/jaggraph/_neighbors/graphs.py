@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jaggraph._neighbors.attributes import as_matrix
+from jaggraph._neighbors.attributes import as_matrix, needs_float64
 from jaggraph._neighbors.backends import find
 from jaggraph._neighbors.exportable import standard_graph
 from jaggraph._neighbors.metric import Integers, Period, period_list
@@ -135,9 +135,7 @@ def _count(name: str, value: Any) -> int:
 def _positions(x: Any) -> Tensor:
     if not isinstance(x, Tensor) or x.is_complex():
         raise ValueError(f"x must be a tensor of real numbers, got {getattr(x, 'dtype', '')} {type(x)}")
-    # Squares of integers outgrow float32's 24 bits early. Apple's GPUs have nothing wider.
-    wide = x.dtype == torch.float64 or not (x.is_floating_point() or x.is_mps)
-    return as_matrix(x.detach()).to(torch.float64 if wide else torch.float32)
+    return as_matrix(x.detach()).to(torch.float64 if needs_float64(x) else torch.float32)
 
 
 def _offsets(nodes: int, batch: Tensor | None, ptr: Offsets) -> Integers:

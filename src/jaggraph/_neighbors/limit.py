@@ -8,11 +8,15 @@ from jaggraph._neighbors.metric import Integers
 MOST_EDGES = 1 << 30
 
 
-def too_many(count: int, share: float = 1.0) -> ValueError:
+class TooManyEdges(ValueError):
+    """The search is at fault, so no other backend would do better."""
+
+
+def too_many(count: int, share: float = 1.0) -> TooManyEdges:
     """The error for `count` edges, which were found for that `share` of the centres."""
     total = round(count / share)
     room = f"the limit of {MOST_EDGES:,}" if count > MOST_EDGES else "there is memory for"
-    return ValueError(
+    return TooManyEdges(
         f"the graph would have {'about ' if share < 1 else ''}{total:,} edges ({total / 2**26:,.1f} GiB), "
         f"more than {room}. Use a smaller radius, fewer neighbours per node (k or max_num_neighbors), "
         "an edge cut that keeps fewer, or a smaller batch."

@@ -87,7 +87,9 @@ def folded_array(pos: Tensor, period: Floats) -> Floats:
 
 def folded(pos: Tensor, period: Tensor) -> Tensor:
     """Positions `[N, D]` after step 1, on any device."""
-    return wrapped(torch.fmod(pos, period), period)
+    # Not every device defines the remainder by infinity.
+    periodic = period < math.inf
+    return wrapped(torch.fmod(pos, period.where(periodic, 1)).where(periodic, pos), period)
 
 
 def wrapped(delta: Tensor, period: Tensor) -> Tensor:

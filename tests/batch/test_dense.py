@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from jaggraph import to_padded
+from jaggraph import DataError, to_padded
 from tests.reference import as_awkward, assert_same, matrix, neighbours, padded, random_events
 
 
@@ -82,3 +82,32 @@ def test_a_batch_of_empty_events_has_no_real_node():
 def test_an_integer_tensor_refuses_padding_that_it_cannot_hold():
     with pytest.raises(ValueError, match='"x" cannot hold nan'):
         to_padded(ak.Array({"n": [[1]]}), {"x": "n"}, pad={"value": float("nan")})
+
+
+def one_long_event(longest):
+    sizes = [3] * 100 + [longest] + [3] * 923
+    return ak.Array({"e": ak.unflatten(np.zeros(sum(sizes), np.float32), sizes)})
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"nodes": {"x": ["e"] * 8}},
+        {"nodes": {"small": {"x": "e", "limit": 2}, "hit": {"x": ["e"] * 8}}},
+        {"nodes": {"pos": "e"}, "edges": {"k": 16}},
+    ],
+)
+def test_padding_a_batch_to_one_huge_event_is_refused(arguments):
+    with pytest.raises(DataError, match=r"200,000 nodes, is entry 100\. .* length .* limit"):
+        to_padded(one_long_event(200_000), **arguments)
+
+
+def test_a_large_batch_is_padded_if_it_is_mostly_nodes_or_has_a_length(monkeypatch):
+    monkeypatch.setattr("jaggraph._batch.padded_size.MOST_BYTES", 100)
+    assert to_padded(one_long_event(20), {"x": "e"})["x"].shape == (1024, 20)
+    assert to_padded(one_long_event(99), {"x": "e"}, pad={"length": 99})["x"].shape == (1024, 99)
+
+
+def test_a_length_that_no_memory_holds_is_named():
+    with pytest.raises(DataError, match=r"not enough memory.* length .* limit"):
+        to_padded(one_long_event(3), {"x": "e"}, pad={"length": 2**50})

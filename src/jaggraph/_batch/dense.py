@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from jaggraph._batch.padded_size import check_size, too_large
 from jaggraph._jit import brief, kernel
 from jaggraph._prepare.copying import address, as_bytes, pad_rows, row_bytes
 from jaggraph._prepare.flat import Flat, Ragged
@@ -15,6 +16,14 @@ from jaggraph._spec.settings import Pad
 
 
 def to_dense(flat: Flat, program: Program) -> dict[str, Any]:
+    check_size(flat, program.recipe)
+    try:
+        return _to_dense(flat, program)
+    except MemoryError:
+        raise too_large(flat, program.recipe, "There is not enough memory for that") from None
+
+
+def _to_dense(flat: Flat, program: Program) -> dict[str, Any]:
     recipe, batch = program.recipe, dict[str, Any]()
     masks = {
         name: _mask(flat.nodes[name].offsets, pad.length or 0, pad.multiple, pad.side == "left")

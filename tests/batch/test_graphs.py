@@ -1,6 +1,7 @@
 import copy
 import math
 import pickle
+from collections import Counter
 
 import awkward as ak
 import numpy as np
@@ -162,11 +163,35 @@ def test_stored_edges_follow_their_nodes_through_cut_sort_and_limit(seed, undire
         ]
         got = [tuple(pair) for pair in graph.pos[graph.edge_index].T.tolist()]
         assert graph.edge_attr.flatten().tolist() == [a - b for a, b in got]
-        assert (
-            sorted(got) == sorted({*expected, *(p[::-1] for p in expected)})
-            if undirected
-            else got == expected
-        )
+        both_ways = Counter(expected) | Counter(pair[::-1] for pair in expected)
+        assert Counter(got) == both_ways if undirected else got == expected
+
+
+@pytest.mark.parametrize(
+    ("stored", "added"),
+    [
+        ([(0, 1, 1), (0, 1, 2)], [(1, 0, 1), (1, 0, 2)]),
+        ([(0, 1, 1), (0, 1, 1)], [(1, 0, 1), (1, 0, 1)]),
+        ([(0, 1, 1), (1, 0, 2)], []),
+        ([(0, 1, 1), (0, 1, 2), (1, 0, 2), (1, 0, 1)], []),
+        ([(0, 1, 1), (0, 1, 2), (1, 0, 2)], [(1, 0, 1)]),
+        ([(0, 1, 1), (0, 1, 2), (1, 0, 3)], [(1, 0, 2)]),
+        ([(1, 1, 1), (1, 1, 2), (2, 0, 3)], [(0, 2, 3)]),
+    ],
+)
+def test_undirected_keeps_every_stored_edge_and_gives_each_one_reverse(stored, added):
+    event = {"z": [0, 1, 2]} | dict(zip("stw", map(list, zip(*stored, strict=True)), strict=True))
+    edges = {"index": ["s", "t"], "attr": ["w"], "undirected": True}
+    events = ak.Array([event, {"z": [0], "s": [], "t": [], "w": []}, event])
+    for graph in to_graphs(events, {"x": "z"}, edges=edges)[::2]:
+        found = list(zip(*graph.edge_index.tolist(), graph.edge_attr[:, 0].tolist(), strict=True))
+        assert found == sorted(stored + added, key=lambda edge: edge[1])
+
+
+def test_large_integer_positions_keep_their_digits_in_the_search():
+    events = ak.Array({"t": [[10**9, 10**9 + 10, 10**9 + 11]]})
+    batch = to_graphs(events, {"pos": "t"}, edges={"k": 1, "attr": ["distance"]})
+    assert (batch.edge_index[0].tolist(), batch.edge_attr[:, 0].tolist()) == ([1, 2, 1], [10, 1, 1])
 
 
 def test_stored_edges_may_join_two_collections_and_never_point_outside():

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from jaggraph._batch.augmenting import augmented
 from jaggraph._batch.containers import batches_in
 from jaggraph._batch.dense import to_dense
 from jaggraph._batch.edge_values import EdgeValues
@@ -24,8 +25,8 @@ def assemble(
         batch = to_graph(flat, recipe.named)
         for relation in (relation for relation in recipe.relations if relation.index):
             add_stored_edges(batch, recipe, relation, flat, values[relation.key])
-    if augment is not None and (batch := augment(batch)) is None:
-        raise ValueError("augment must return the batch")
+    if augment is not None:
+        batch = augmented(batch, augment, recipe, flat)
     relations = [relation for relation in recipe.relations if not (defer and relation.settings.on_device)]
     if relations:
         views = list(batches_in(batch, recipe))

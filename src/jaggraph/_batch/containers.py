@@ -21,6 +21,11 @@ def each_tensor(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     return apply_to_collection(value, (Tensor, BaseData), changed)
 
 
+def store_of(batch: Any, recipe: Recipe, name: Any) -> Any:
+    """What holds the tensors of a collection or of a relation."""
+    return batch[name] if recipe.named else batch
+
+
 def batches_in(value: Any, recipe: Recipe) -> Iterator[Any]:
     """The batches in `value` that have the recipe's layout and collections. `value` may be one itself."""
     if _is_batch(value, recipe):
@@ -31,6 +36,8 @@ def batches_in(value: Any, recipe: Recipe) -> Iterator[Any]:
 
 
 def _is_batch(value: Any, recipe: Recipe) -> bool:
+    if not recipe.nodes:
+        return isinstance(value, Mapping) and "entry" in value
     if not isinstance(value, Mapping if recipe.pads else BaseData):
         return False
     # Indexing a `HeteroData` with a name that it lacks would add a node type.

@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jaggraph._batch.containers import store_of
 from jaggraph._batch.edge_values import EdgeValues
 from jaggraph._batch.found_edges import search, unpacked
 from jaggraph._batch.graphs import edge_offsets, set_edges
-from jaggraph._neighbors import Connections, edge_attributes, symmetrize
+from jaggraph._batch.parallel_edges import with_reverses
+from jaggraph._neighbors import Connections, edge_attributes
 from jaggraph._neighbors.transfer import upload
 from jaggraph._prepare.flat import Flat
 from jaggraph._read.column import Array, offsets_of
@@ -25,15 +27,11 @@ class Layout(NamedTuple):
     slots: Array | None
 
 
-def _store(batch: Any, recipe: Recipe, name: Any) -> Any:
-    return batch[name] if recipe.named else batch
-
-
 def layouts(batch: Any, recipe: Recipe, relations: Iterable[Relation]) -> dict[str, Layout]:
     """What building edges must know on the host, from a batch that is still there."""
     found = {}
     for name in {end for relation in relations for end in (relation.source, relation.target)}:
-        store = _store(batch, recipe, name)
+        store = store_of(batch, recipe, name)
         if recipe.pads:
             mask = store["mask"].numpy(force=True)
             found[name] = Layout(offsets_of(mask.sum(axis=1)), np.flatnonzero(mask))
@@ -44,7 +42,7 @@ def layouts(batch: Any, recipe: Recipe, relations: Iterable[Relation]) -> dict[s
 
 def has_edges(batch: Any, recipe: Recipe, relation: Relation) -> bool:
     if recipe.pads:
-        return dense_name("neighbors", relation) in _store(batch, recipe, relation.target)
+        return dense_name("neighbors", relation) in store_of(batch, recipe, relation.target)
     return relation.key in batch.edge_types if recipe.named else "edge_index" in batch
 
 
@@ -55,8 +53,8 @@ def add_stored_edges(batch: Any, recipe: Recipe, relation: Relation, flat: Flat,
     index, offsets = shifts + stored.arrays["index"].T, stored.offsets
     origins = np.arange(offsets[-1])  # which stored edge each edge is, or is the reverse of
     if relation.settings.undirected:
-        both, offsets, sources = symmetrize(torch.from_numpy(index), offsets, origins=True)
-        index, origins = both.numpy(), sources.numpy()
+        own = (array for name, array in stored.arrays.items() if name != "index")
+        index, offsets, origins = with_reverses(index, offsets, own)
     if relation.cut:
         kept = np.flatnonzero(values.passing(index, origins))
         index, origins, offsets = index[:, kept], origins[kept], kept.searchsorted(offsets)
@@ -85,7 +83,7 @@ def add_edges(
     known = values and unpacked(values.flat, relation)
     values = values if relation.cut or relation.outputs else None
     if relation.index:
-        known = _store(batch, recipe, key)["edge_index"], edge_offsets(batch, key)
+        known = store_of(batch, recipe, key)["edge_index"], edge_offsets(batch, key)
     elif values:
         values.check_nodes(ends)
     positions = {name: _positions(batch, recipe, name, layout) for name in {relation.source, relation.target}}
@@ -100,7 +98,7 @@ def add_edges(
     if values and not relation.index:
         tensors = values.tensors(found.index.numpy(), found.ptr)
     elif "edge_attr" in relation.outputs:
-        tensors = {"edge_attr": _store(batch, recipe, key)["edge_attr"]}
+        tensors = {"edge_attr": store_of(batch, recipe, key)["edge_attr"]}
     if found.attr is not None:
         computed = tensors.get("edge_attr")
         tensors["edge_attr"] = (
@@ -123,7 +121,7 @@ def _geometry(relation: Relation, index: Tensor, pos: list[Tensor]) -> Tensor | 
 
 
 def _positions(batch: Any, recipe: Recipe, name: str, layout: dict[str, Layout]) -> Tensor:
-    pos: Tensor = _store(batch, recipe, name)["pos"]
+    pos: Tensor = store_of(batch, recipe, name)["pos"]
     if (slots := layout[name].slots) is None:
         return pos
     if recipe.pads[name].channels_first and recipe.nodes[name].outputs["pos"].matrix:
@@ -144,7 +142,7 @@ def _set_neighbors(
     tensors: dict[str, Tensor],
 ) -> None:
     """`[B, L, k]` places in the source's padded axis. Where there is none, -1, and 0 in `tensors`."""
-    store, device, k = _store(batch, recipe, relation.target), index.device, relation.settings.k
+    store, device, k = store_of(batch, recipe, relation.target), index.device, relation.settings.k
     sources, targets = layout[relation.source].slots, layout[relation.target].slots
     assert k is not None and sources is not None and targets is not None
     shape, (neighbors, centres) = (*store["mask"].shape, k), index
@@ -152,7 +150,7 @@ def _set_neighbors(
     # Edges come grouped by centre, so an edge's place is its centre's, plus how far it is into the group.
     places = (upload(targets * k, device) - first).index_select(0, centres)
     places += torch.arange(len(centres), device=device)
-    length = max(_store(batch, recipe, relation.source)["mask"].shape[1], 1)
+    length = max(store_of(batch, recipe, relation.source)["mask"].shape[1], 1)
     table = torch.full(shape, -1, device=device)
     table.view(-1).index_copy_(0, places, upload(sources % length, device).index_select(0, neighbors))
     store[dense_name("neighbors", relation)] = table

@@ -1,15 +1,18 @@
 """A flat as the PyG batch that `Batch.from_data_list` would give.
 
-This is the only module that touches PyG's private parts: a store's `_mapping` and `_num_nodes`, and a
-batch's `_store`, `_global_store`, `_num_graphs`, `_slice_dict` and `_inc_dict`.
+This is the only module that touches PyG's private parts: a store's `_mapping`, `_num_nodes` and
+`_cached_attr`, and a batch's `_store`, `_global_store`, `_num_graphs`, `_slice_dict` and `_inc_dict`.
 """
 
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.data.storage import AttrType
 
 from jaggraph._jit import brief
 from jaggraph._prepare.flat import Flat, Key
@@ -42,14 +45,74 @@ def to_graph(flat: Flat, named: bool) -> Any:
     return batch
 
 
+def tell_kinds(batch: Any, of_events: Iterable[str], of_edges: Iterable[str]) -> None:
+    """Tells PyG which tensors have a row for each event or edge. The others have one for each node.
+
+    `subgraph` would guess by their lengths, and so cut the labels of a batch with as many nodes as events.
+    """
+    if isinstance(batch, HeteroData):
+        for store in batch.node_stores:
+            store._cached_attr = defaultdict(set, {AttrType.OTHER: {"ptr"}})
+    else:
+        other, edges = {"ptr", "num_nodes", *of_events}, {"edge_index", *of_edges}
+        kinds = {
+            AttrType.OTHER: other,
+            AttrType.EDGE: edges,
+            AttrType.NODE: set(batch.keys()) - other - edges,
+        }
+        batch._store._cached_attr = defaultdict(set, kinds)
+
+
+def copy_tables(batch: Any) -> None:
+    """Gives the batch tables of its own. After `subgraph`, it shares them with the batch it came from."""
+    for name in ("_slice_dict", "_inc_dict"):
+        table = getattr(batch, name, {})
+        setattr(batch, name, {key: dict(own) if isinstance(own, dict) else own for key, own in table.items()})
+
+
+def set_events(batch: Any, size: int, names: Iterable[str]) -> None:
+    """Makes the batch one of `size` events, each with a row of the tensors `names`."""
+    zeros, each = map(torch.from_numpy, _event_tables(size))
+    batch._num_graphs = size
+    for name in names:
+        batch._slice_dict[name], batch._inc_dict[name] = each, zeros
+
+
+def set_nodes(batch: Any, collection: str | None, names: Iterable[str], offsets: Array) -> None:
+    """Gives a collection the offsets, in `ptr` and for its tensors `names` and any that PyG slices alike."""
+    store, slices, increments = _tables(batch, collection)
+    names, zeros = set(names), torch.from_numpy(_event_tables(len(offsets) - 1)[0])
+    for name in list(slices):
+        if name not in store:
+            del slices[name]
+        elif name not in names and np.array_equal(slices[name], store.ptr) and store.is_node_attr(name):
+            names.add(name)
+    for name in filter(store.__contains__, names):
+        slices[name], increments[name] = torch.from_numpy(offsets), zeros
+    store.ptr = torch.from_numpy(offsets.copy())
+    if "num_nodes" in store:
+        store._num_nodes, store.num_nodes = np.diff(offsets).tolist(), int(offsets[-1])
+
+
+def drop_node_tensor(batch: Any, collection: str | None, name: str) -> None:
+    for table in _tables(batch, collection):
+        table.pop(name, None)
+
+
+def _tables(batch: Any, key: str | Key | None) -> tuple[Any, dict[Any, Any], dict[Any, Any]]:
+    """The store of a collection or a relation, and where `batch[i]` looks up its slices and increments."""
+    if key is None:
+        return batch._store, batch._slice_dict, batch._inc_dict
+    return batch[key], batch._slice_dict.setdefault(key, {}), batch._inc_dict.setdefault(key, {})
+
+
 def set_edges(
     batch: Any, key: Key | None, tensors: dict[str, Tensor], offsets: Array, ends: list[Array]
 ) -> None:
     """Puts in `edge_index` and its like, given the offsets of the edges and of their two ends."""
-    store, slices, increments = batch, batch._slice_dict, batch._inc_dict
+    store, slices, increments = _tables(batch, key)
     shift, zeros = _edge_tables(ends[0])
     if key is not None:
-        store, slices, increments = batch[key], slices.setdefault(key, {}), increments.setdefault(key, {})
         shift = np.stack([end[:-1] for end in ends], axis=1)[:, :, None]
     for name, tensor in tensors.items():
         store[name], slices[name] = tensor, torch.from_numpy(offsets)

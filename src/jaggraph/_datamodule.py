@@ -12,12 +12,12 @@ import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import AttributeDict
 
-from jaggraph._batch.containers import each_tensor
 from jaggraph._batch.device import move
 from jaggraph._cache.folder import Cache
 from jaggraph._lightning.counters import mend
 from jaggraph._lightning.host import TrainerHost, team_of
 from jaggraph._lightning.internals import NoLoaders, ValidationHook, log_hyperparameters, restored_fit_loop
+from jaggraph._lightning.precision import cast
 from jaggraph._loader.epoch import Augment
 from jaggraph._loader.loader import Loader
 from jaggraph._loader.state import STATE_VERSION, check_version
@@ -281,11 +281,9 @@ class EventDataModule(LightningDataModule):
         }
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        """Copies without blocking, builds `on_device` edges, and casts graphs as Lightning casts dicts."""
+        """Copies without blocking, builds `on_device` edges, and then casts all floats but float64."""
         batch = move(batch, self._catalog.recipe, torch.device(device))
-        if self.trainer is not None and self.trainer.precision != "32-true":
-            batch = each_tensor(batch, self.trainer.precision_plugin.convert_input)
-        return batch
+        return batch if self.trainer is None else cast(batch, self.trainer.precision_plugin)
 
     def teardown(self, stage: str) -> None:
         for loader in self._loaders.values():

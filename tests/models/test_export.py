@@ -58,6 +58,7 @@ def in_onnxruntime(model, arguments, shapes, names):
         ("edgeconv", Data, {"dynamic": True, "depth": 2}),
         ("edgeconv", dict, {"per_node": True}),
         ("transformer", dict, {}),
+        ("gru", Data, {"per_node": True, "depth": 2}),
     ],
 )
 def test_onnxruntime_gives_the_model_s_scores(network, kind, settings):

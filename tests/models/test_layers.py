@@ -8,9 +8,9 @@ from torchmetrics.functional.classification import binary_auroc
 
 from jaggraph import knn_graph
 from jaggraph.models import GRU, DynamicEdgeConv
-from jaggraph.models._auc import HistogramAUC
 from jaggraph.models._graph import _EdgeLayer
 from jaggraph.models._layers import InputScaler
+from jaggraph.models._metrics import HistogramAUC
 
 
 @pytest.fixture(autouse=True)

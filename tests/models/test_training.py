@@ -57,6 +57,17 @@ def test_other_precisions_train(network, pad, precision):
     assert all(run.callback_metrics[name].isfinite() for name in ("train_loss", "val_loss", "val_auc"))
 
 
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
+def test_float64_inputs_are_learned_from_in_any_precision(precision):
+    event = {"y": "label", "features": "float64(1.7e9 + static / 20)", "weight": "float64(1.0 + label)"}
+    data = module(SIZES, nodes={"pos": "float64(b)"}, event=event, pad={})
+    model, run = fitted(data, "edgeconv", max_epochs=3, precision=precision)
+    assert run.callback_metrics["val_accuracy"] > 0.95
+    loaded = EventModel(**model.hparams)
+    loaded.load_state_dict(model.state_dict())
+    assert run.validate(loaded, data, verbose=False)[0]["val_accuracy"] > 0.95
+
+
 @pytest.mark.parametrize("y", ["label", "direction"])
 def test_a_model_that_was_validated_can_be_fitted(y):
     data, run = module(SIZES[:8], event={"y": y}), trainer(max_epochs=1)

@@ -82,7 +82,7 @@ class GraphNodes:
         mask = torch.arange(lengths.max().item()) < lengths[:, None]
         where = tuple(mask.nonzero().T.to(x.device))
         padded = x.new_zeros(*mask.shape, x.shape[1]).index_put(where, x)
-        nodes = DenseNodes({"lengths": lengths}, mask.to(x.device))
+        nodes = DenseNodes({}, mask.to(x.device))
         states, summary = nodes.run(network, padded)
         return states[where], summary
 
@@ -123,9 +123,10 @@ class DenseNodes:
             result = network(x, self.mask)
         elif isinstance(network, GRU):
             # The GRU wants the real nodes first, and the padding may be in front.
-            order = (~self.mask).byte().argsort(dim=1, stable=True)[..., None]
-            states, summary = network(x.take_along_dim(order, 1), self.tensors["lengths"])
-            result = states.take_along_dim(order.argsort(dim=1), 1), summary
+            real, lengths = self.mask.long(), self.mask.sum(1)
+            places = real.cumsum(1).where(self.mask, lengths[:, None] + (1 - real).cumsum(1))[..., None] - 1
+            states, summary = network(torch.zeros_like(x).scatter(1, places.expand_as(x), x), lengths)
+            result = states.gather(1, places.expand_as(states)), summary
         else:
             result = self._run_flat(network, x, edge_attr, both_ways)
         return result

@@ -1,5 +1,8 @@
 """The layers that the networks share. None needs a minimum number of nodes or events."""
 
+from collections.abc import Callable
+from typing import Any, Self
+
 import torch
 from torch import Tensor, nn
 
@@ -22,18 +25,38 @@ class InputScaler(nn.Module):
     """Standardises each column by the mean and deviation of all the values seen in training so far.
 
     Unlike batch normalisation it works on one row or none, and ignores padding. A value that is masked
-    or not finite becomes 0, the mean.
+    or not finite becomes 0, the mean. Only the result has the model's precision. The statistics are float32,
+    or float64 for float64 input, since 16 bits cannot hold a running mean.
     """
 
     count: Tensor
     mean: Tensor
     deviation: Tensor
+    like_result: Tensor
 
     def __init__(self, features: int) -> None:
         super().__init__()
         self.register_buffer("count", torch.zeros(features, dtype=torch.int64))
-        self.register_buffer("mean", torch.zeros(features))
-        self.register_buffer("deviation", torch.zeros(features))
+        self.register_buffer("mean", torch.zeros(features, dtype=torch.float32))
+        self.register_buffer("deviation", torch.zeros(features, dtype=torch.float32))
+        self.register_buffer("like_result", torch.zeros(1), persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        statistics, dtype = (self.mean, self.deviation), self.mean.dtype
+        self.mean, self.deviation = (each.float() for each in statistics)  # MPS has no float64.
+        super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
+        if dtype == torch.float64 or self.mean.itemsize < 4:
+            dtype = torch.float32 if self.mean.is_mps else dtype
+            self.mean, self.deviation = (each.to(dtype).to(self.mean.device) for each in statistics)
+        return self
+
+    def _load_from_state_dict(self, saved: dict[str, Any], prefix: str, *args: Any) -> None:
+        self._widen(saved.get(f"{prefix}mean", self.mean))
+        super()._load_from_state_dict(saved, prefix, *args)
+
+    def _widen(self, like: Tensor) -> None:
+        if like.dtype == torch.float64 != self.mean.dtype:
+            self.mean, self.deviation = self.mean.double(), self.deviation.double()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """`x` is `[..., features]` of any type, and `mask` is `[...]`."""
@@ -42,16 +65,18 @@ class InputScaler(nn.Module):
                 f"the model takes {len(self.mean)} features, but the batch has {x.shape[-1]}. "
                 "Use the data settings that the model was made for."
             )
-        x = x.to(at_least_float32(self.mean).dtype)
+        x = x.to(torch.promote_types(x.dtype, self.mean.dtype))
         valid = x.isfinite() if mask is None else x.isfinite() & mask[..., None]
         if self.training:
             self._update(x.detach().flatten(0, -2), valid.flatten(0, -2))
+        mean, deviation = self.mean.to(x.dtype), self.deviation.to(x.dtype)
         # A constant column has a deviation of rounding errors, which must not be magnified.
-        scale = self.deviation.where(self.deviation > 1e-6 * self.mean.abs(), 1)
-        scaled = ((x - self.mean) / scale).clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
-        return scaled.where(valid, 0).to(self.mean.dtype)
+        scale = deviation.where(deviation > 1e-6 * mean.abs(), 1)
+        scaled = ((x - mean) / scale).clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        return scaled.where(valid, 0).to(self.like_result.dtype)
 
     def _update(self, x: Tensor, valid: Tensor) -> None:
+        self._widen(x)
         count = valid.sum(0)
         mean = x.where(valid, 0).sum(0) / count.clamp(min=1)
         variance = (x - mean).where(valid, 0).square().sum(0) / count.clamp(min=1)

@@ -227,7 +227,10 @@ class EventModel(LightningModule):
             y = as_columns(_needed(batch, "y"), 1)
         outputs, y = outputs.flatten(0, -2), y.flatten(0, -2)
         real = y.new_ones(len(y), dtype=torch.bool) if mask is None else mask.flatten()
-        losses, counted = self.task.losses(outputs, y, real, record=record)
+        sizes = None
+        if record:  # With signed weights, an accuracy or an AUC could lie outside 0 to 1.
+            sizes = real.float() if weight is None else weight.flatten().abs()
+        losses, counted = self.task.losses(outputs, y, real, sizes)
         if weight is not None:
             # Without a ceiling, the model could gain without end by getting a negative event ever more wrong.
             weight = weight.flatten().to(losses.dtype)

@@ -77,11 +77,31 @@ class GRU(nn.Module):
         mask = (torch.arange(length, device=x.device) < lengths.to(x.device)[:, None])[..., None]
         # Packing refuses an empty sequence, so it gets one step of zeros, whose result is discarded.
         steps = pad(x.where(mask, 0), (0, 0, 0, 1))
-        packed = pack_padded_sequence(
-            steps, lengths.cpu().clamp(min=1), batch_first=True, enforce_sorted=False
-        )
-        output, hidden = self.rnn(packed)
-        states, _ = pad_packed_sequence(output, batch_first=True, total_length=length + 1)
-        states = states[:, :length].where(mask, 0)
-        last = hidden[-1].where(mask.any(1), 0)
-        return states, summarize(last, at_least_float32(states).sum(1), mask.sum((1, 2)))
+        if torch.onnx.is_in_onnx_export():
+            # Packing cannot be exported. It only saves work, as no real node comes after padding.
+            states = _in_onnx(self.rnn, steps)
+        else:
+            packed = pack_padded_sequence(
+                steps, lengths.cpu().clamp(min=1), batch_first=True, enforce_sorted=False
+            )
+            states, _ = pad_packed_sequence(self.rnn(packed)[0], batch_first=True, total_length=length + 1)
+        counts = mask.sum((1, 2))
+        last = states[torch.arange(x.shape[0], device=x.device), (counts - 1).clamp(min=0)]
+        states, last = states[:, :length].where(mask, 0), last.where(counts[:, None] > 0, 0)
+        return states, summarize(last, at_least_float32(states).sum(1), counts)
+
+
+def _in_onnx(rnn: nn.GRU, x: Tensor) -> Tensor:
+    """The states of `rnn`, from ONNX's own operator. Torch cannot export a length that depends on data."""
+    x, width = x.transpose(0, 1), rnn.hidden_size
+    gates = torch.arange(3 * width).view(3, width)[[1, 0, 2]].flatten()  # ONNX has the update gate first.
+    for layer in rnn.all_weights:
+        of_input, of_state, *biases = (each[gates][None] for each in layer)
+        x = torch.onnx.ops.symbolic(
+            "GRU",
+            (x, of_input, of_state, torch.cat(biases, dim=1)),
+            {"hidden_size": width, "linear_before_reset": 1},
+            dtype=x.dtype,
+            shape=(x.shape[0], 1, x.shape[1], width),  # [L, directions, B, W]
+        )[:, 0]
+    return x.transpose(0, 1)

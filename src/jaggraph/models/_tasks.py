@@ -1,6 +1,7 @@
 """What is learned: losses, metrics and predictions for classes and for real values.
 
 Outputs are `[M, outputs]`, for `M` events, node slots or edge slots. `real`, `[M]`, is false for padding.
+`weights`, `[M]`, is what each row counts for in the metrics; with `None`, they are left as they are.
 """
 
 import math
@@ -8,11 +9,10 @@ import math
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from torchmetrics import MeanSquaredError, MetricCollection
-from torchmetrics.classification import MulticlassAccuracy
+from torchmetrics import MetricCollection
 
 from jaggraph import DataError
-from jaggraph.models._auc import HistogramAUC
+from jaggraph.models._metrics import HistogramAUC, RootOfMean, WeightedMean
 
 UNLABELLED = -1
 _MOST_AUC_CLASSES = 4096  # whose histograms take 256 MiB
@@ -38,13 +38,14 @@ class Classification(_Task):
         if classes < 2:
             raise ValueError(f"outputs is the number of classes, so it must be 2 or more, not {classes}")
         self.classes = classes
-        accuracy = MulticlassAccuracy(classes, average="micro", ignore_index=UNLABELLED, validate_args=False)
-        self.metrics = MetricCollection({"accuracy": accuracy}, compute_groups=False)
+        self.metrics = MetricCollection({"accuracy": WeightedMean()}, compute_groups=False)
         if classes <= _MOST_AUC_CLASSES:
             self.metrics.add_metrics({"auc": HistogramAUC(classes)})
 
-    def losses(self, outputs: Tensor, y: Tensor, real: Tensor, *, record: bool) -> tuple[Tensor, Tensor]:
-        """Each row's loss, and whether it counts. `record` adds the rows to the metrics."""
+    def losses(
+        self, outputs: Tensor, y: Tensor, real: Tensor, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's loss, and whether it counts."""
         if y.is_floating_point() or y.shape[1] != 1:
             raise ValueError("a class label y is one integer or boolean; for floats, set regression=True")
         labels = y[:, 0].long().where(real, UNLABELLED)
@@ -54,10 +55,10 @@ class Classification(_Task):
                 f"y has the label {int(wrong[0])}, but the model's classes are 0 to {self.classes - 1}, and "
                 f'{UNLABELLED} for no label. Raise outputs, or renumber the labels with "code(y, [a, b, c])".'
             )
-        if record:
-            self.metrics["accuracy"].update(outputs.argmax(1), labels)
-        if record and "auc" in self.metrics:
-            self.metrics["auc"].update(outputs, labels)
+        if weights is not None:
+            self.metrics["accuracy"].update(outputs.argmax(1) == labels, weights.where(labels >= 0, 0))
+            if "auc" in self.metrics:
+                self.metrics["auc"].update(outputs, labels, weights)
         return cross_entropy(outputs, labels, ignore_index=UNLABELLED, reduction="none"), labels >= 0
 
     def ceiling(self, y: Tensor, counted: Tensor) -> Tensor | float:
@@ -73,15 +74,18 @@ class Regression(_Task):
 
     def __init__(self) -> None:
         super().__init__()
-        self.metrics = MetricCollection({"rmse": MeanSquaredError(squared=False)}, compute_groups=False)
+        self.metrics = MetricCollection({"rmse": RootOfMean()}, compute_groups=False)
 
-    def losses(self, outputs: Tensor, y: Tensor, real: Tensor, *, record: bool) -> tuple[Tensor, Tensor]:
+    def losses(
+        self, outputs: Tensor, y: Tensor, real: Tensor, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         if y.shape != outputs.shape:
             raise ValueError(f"y has {y.shape[1]} values, but the model has {outputs.shape[1]} outputs")
         counted = real & y.isfinite().all(1)
-        if record:
-            self.metrics["rmse"].update(outputs[counted].flatten(), y[counted].flatten().to(outputs.dtype))
-        return (outputs - y.to(outputs.dtype)).where(counted[:, None], 0).square().mean(1), counted
+        losses = (outputs - y.to(outputs.dtype)).where(counted[:, None], 0).square().mean(1)
+        if weights is not None:
+            self.metrics["rmse"].update(losses, weights.where(counted, 0))
+        return losses, counted
 
     def ceiling(self, y: Tensor, counted: Tensor) -> Tensor | float:
         """The most loss that a negative weight multiplies: that of an error of twice the targets' range."""

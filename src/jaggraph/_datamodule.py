@@ -11,7 +11,6 @@ import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import AttributeDict
 
-from jaggraph._batch.containers import each_tensor
 from jaggraph._batch.device import move
 from jaggraph._cache.folder import Cache
 from jaggraph._errors import NO_DATA_SETTINGS
@@ -25,6 +24,7 @@ from jaggraph._lightning.internals import (
     restored_fit_loop,
     restored_hparams,
 )
+from jaggraph._lightning.precision import cast
 from jaggraph._loader.epoch import Augment
 from jaggraph._loader.loader import Loader
 from jaggraph._migrations import STATE_VERSION, module_state
@@ -295,11 +295,9 @@ class EventDataModule(LightningDataModule):
         }
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        """Copies without blocking, builds `on_device` edges, and casts graphs as Lightning casts dicts."""
+        """Copies without blocking, builds `on_device` edges, and then casts all floats but float64."""
         batch = move(batch, self._catalog.recipe, torch.device(device))
-        if self.trainer is not None and self.trainer.precision != "32-true":
-            batch = each_tensor(batch, self.trainer.precision_plugin.convert_input)
-        return batch
+        return batch if self.trainer is None else cast(batch, self.trainer.precision_plugin)
 
     def teardown(self, stage: str) -> None:
         for loader in self._loaders.values():

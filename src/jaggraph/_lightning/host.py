@@ -11,6 +11,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
+from jaggraph._lightning.precision import skipping_cast
 from jaggraph._errors import DataError
 from jaggraph._lightning.internals import batches_begun, epochs_begun, fit_position, transferred_iterators
 from jaggraph._lightning.seed import of_rank_zero, own_seed
@@ -146,3 +147,6 @@ class TrainerHost:
 
     def transfers(self, iterator: object) -> bool:
         return self.trainer is not None and iterator in transferred_iterators(self.trainer, self._module)
+
+    def skipping_cast(self, batch: Any) -> Any:
+        return skipping_cast(batch, self.trainer.precision_plugin) if self.trainer else batch

@@ -57,6 +57,9 @@ class Host(Protocol):
     def transfers(self, iterator: object) -> bool:
         """Whether a Trainer gives that iterator's batches to the data module's hook, which adds edges."""
 
+    def skipping_cast(self, batch: Any) -> Any:
+        """The batch, such that the Trainer leaves it to that hook to cast it."""
+
 
 class Loader:
     """Batches of one split. Nothing is read, and no thread starts, before the first batch is asked for."""
@@ -234,7 +237,7 @@ class Loader:
         with closing(self._batches(epoch, start, self._host.device(), defer)) as batches:
             for step, batch in enumerate(batches, start + 1):
                 self._now = (epoch, step) if step < steps else (epoch + 1, 0)
-                yield batch
+                yield self._host.skipping_cast(batch) if defer else batch
                 if os.getpid() != process:
                     raise RuntimeError(
                         "this iterator was started before the process forked, and its threads and files "

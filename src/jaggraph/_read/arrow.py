@@ -47,6 +47,8 @@ def descend(array: Any, leaf: Leaf) -> tuple[list[ArrowLevel], Any]:
 def to_column(array: Any, leaf: Leaf, common: Leaf) -> Column:
     """`leaf` of the top-level column `array`, with the kind and depth that it has in all files, `common`."""
     levels, flat = descend(array, leaf)
+    if (leaf.kind, common.kind) == ("int", "float"):
+        _refuse_rounding(_values(flat, leaf), levels)
     items = flat_column(flat, leaf, common.kind)
     if leaf.tensor is not None:
         items, levels[-1:] = _tensors(items, levels, leaf.tensor)
@@ -63,6 +65,17 @@ def flat_column(flat: Any, leaf: Leaf, kind: str) -> Column:
         return Column(np.zeros(len(flat), DTYPES.get(kind, np.float32)), np.ones(len(flat), bool))
     values = _values(flat, leaf)
     return Column(values if leaf.kind == kind else values.astype(DTYPES.get(kind, np.float64)), _nulls(flat))
+
+
+def _refuse_rounding(integers: Array, levels: list[ArrowLevel]) -> None:
+    large = np.flatnonzero((integers > 2**53) | (integers < -(2**53)))
+    for position, value in zip(large.tolist(), integers[large].tolist(), strict=True):
+        if float(value) != value:
+            raise Unusable(
+                f"another file stores this column as floats, and float64 cannot hold the integer {value}. "
+                "Write it as integers in every file",
+                event_of([Level(offsets) for offsets, _ in levels], position),
+            )
 
 
 def _nulls(array: Any) -> Array | None:

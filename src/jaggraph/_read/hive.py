@@ -11,7 +11,8 @@ from jaggraph._read.schema import Leaf
 # An exponent needs a point or a sign, because a name such as `1e5` is more often a hash than a number.
 _FORMS = (
     (r"-?\d{1,18}", "int", pa.int64()),
-    (r"-?\d{1,18}(\.\d+([eE][-+]?\d+)?|[eE][-+]\d+)?", "float", pa.float64()),
+    # float64 would round a longer integer.
+    (r"-?\d{1,15}|-?\d{1,18}(\.\d+([eE][-+]?\d+)?|[eE][-+]\d+)", "float", pa.float64()),
     ("true|false", "bool", pa.bool_()),
     ("(?s).*", "text", pa.string()),
 )

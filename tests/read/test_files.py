@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import sys
 
@@ -10,6 +11,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import uproot
 
 from jaggraph import DataError, EventDataModule
 from jaggraph._read.dataset import Dataset
@@ -49,8 +51,8 @@ def test_folders_and_globs_are_sorted_by_path_and_lists_are_not(tmp_path, number
 @pytest.mark.parametrize("source", ["d", "d/*", "d/**/*.parquet"])
 @pytest.mark.parametrize("remote", [False, True])
 def test_what_spark_leaves_beside_the_data_is_ignored(tmp_path, numbered, source, remote):
-    numbered("d/part-0.snappy.parquet", "d/_temporary/0/part-0.parquet", "d/.part-0.parquet", "d/_metadata")
-    for name in ("_SUCCESS", "._SUCCESS.crc", "part-0.snappy.parquet.crc", "README.md"):
+    numbered("d/part-0.snappy.parquet", "d/_temporary/0/part-0.parquet", "d/_common_metadata", "d/_metadata")
+    for name in ("_SUCCESS", "._SUCCESS.crc", "part-0.snappy.parquet.crc", "README.md", "_committed_7"):
         (tmp_path / "d" / name).write_bytes(b"crc\0" * ("crc" in name))
     if remote:
         fsspec.filesystem("memory").put(str(tmp_path / "d"), f"{tmp_path}/d", recursive=True)
@@ -58,9 +60,103 @@ def test_what_spark_leaves_beside_the_data_is_ignored(tmp_path, numbered, source
 
 
 def test_hidden_names_are_read_when_spelled_out(tmp_path, numbered):
-    numbered(".cache/_a.parquet", ".cache/b.parquet")
-    assert events(tmp_path / ".cache", "n") == [1]
+    numbered(".cache/_a.parquet", ".cache/b.parquet", ".cache/_temporary/_a.parquet")
+    assert events(tmp_path / ".cache", "n") == [0, 1]
     assert events(tmp_path / ".c*/_*.parquet", "n") == [0]
+    assert events(f"{in_memory(tmp_path)}/.c*/_*.parquet", "n") == [0]
+
+
+def in_memory(folder):
+    fsspec.filesystem("memory").put(str(folder), str(folder), recursive=True)
+    return f"memory://{folder}"
+
+
+@pytest.fixture(params=[str, in_memory], ids=["local", "remote"])
+def located(request):
+    """Gives the source for a folder that has been written."""
+    return request.param
+
+
+def suggested(error):
+    return re.findall(r'"([^"]+)"', str(error.value))[1:]
+
+
+@pytest.mark.parametrize("source", ["", "/*", "/**", "/**/*.parquet"])
+def test_data_whose_name_starts_with_an_underscore_is_read(tmp_path, numbered, located, source):
+    numbered("_b.parquet", "a.parquet", "x/_c.parquet", "_temporary/a.parquet", ".git/a.parquet")
+    (tmp_path / "._a.parquet").write_bytes(b"\0\5\x16\7 Mac OS X")
+    for name in (".DS_Store", "LICENSE", "plot.png", "meta.json", "SHA256SUMS"):
+        (tmp_path / name).write_text("notes")
+    assert events(located(tmp_path) + source, "n") == [0, 1, 2]
+
+
+@pytest.mark.parametrize("name", [".b.parquet", ".b.parquet.Xy12Ab", "a.parquet.bak", "a.parquet~"])
+@pytest.mark.parametrize("source", ["", "/*"])
+def test_what_may_be_a_draft_or_a_backup_is_an_error(tmp_path, numbered, located, name, source):
+    numbered("a.parquet", name)
+    folder = located(tmp_path)
+    with pytest.raises(DataError, match=f"{name} .* copy"):
+        events(folder + source, "n")
+    assert events(f"{folder}/[!.]*.parquet", "n") == [0]
+    assert events([f"{folder}/a.parquet", f"{folder}/{name}"], "n") == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["b.csv", "_b.csv", "b.npz", "b.jsonl", "b.parquet.gz", "x/part-1"])
+def test_a_file_that_may_hold_events_is_never_skipped(tmp_path, numbered, located, name):
+    numbered("x/a.parquet")
+    (tmp_path / name).write_text("n\n1\n")
+    with pytest.raises(DataError, match=f"{name} may hold events") as error:
+        events(located(tmp_path), "n")
+    assert events(suggested(error), "n") == [0]
+
+
+@pytest.mark.parametrize("kind", ["feather", "stream", "ttree", "hdf5"])
+def test_data_with_no_suffix_is_read(tmp_path, kind):
+    write_as(kind, tmp_path / "a", {"n": np.array([0])})
+    write_as(kind, tmp_path / "b", {"n": np.array([1])}).rename(tmp_path / "b")
+    assert events(tmp_path, "n") == [0, 1]
+
+
+def test_the_cache_may_lie_in_the_folder(tmp_path, numbered, monkeypatch):
+    numbered("a.parquet")
+    monkeypatch.setenv("JAGGRAPH_CACHE", str(tmp_path / "index"))
+    for _ in range(2):
+        assert events(tmp_path, "n", cut="n < 1", cache=str(tmp_path / "cache")) == [0]
+
+
+@pytest.mark.parametrize("source", ["", "/", "/*", "/**", "/d*", "/d/*", "/d/a.*"])
+def test_two_formats_are_an_error_with_a_glob_for_each(tmp_path, located, source):
+    for number, kind in enumerate(["parquet", "ttree"]):
+        write_as(kind, tmp_path / "d/a", {"n": np.array([number])})
+    with pytest.raises(DataError, match=r"Parquet files .* and ROOT files") as error:
+        events(located(tmp_path) + source, "n")
+    assert [events(glob, "n") for glob in suggested(error)] == [[0], [1]]
+
+
+def test_a_dataset_dict_is_an_error_that_lists_its_splits(tmp_path, located):
+    datasets = pytest.importorskip("datasets")
+    splits = {name: datasets.Dataset.from_dict({"n": [n]}) for n, name in enumerate(["train", "test"])}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
+    shutil.copy(next(tmp_path.glob("saved/test/*.arrow")), tmp_path / "saved/train/cache-7f.arrow")
+    folder = located(tmp_path)
+    for source in ("", "/saved", "/s*", "/saved/*", "/saved/t*", "/**/*.arrow", "/saved/*/data-*"):
+        with pytest.raises(DataError, match="DatasetDict with the splits train, test"):
+            events(folder + source, "n")
+    for source in ("/saved/train", "/*/train", "/saved/train/*", "/saved/train/*.arrow"):
+        assert events(folder + source, "n") == [0]
+    assert events([f"{folder}/saved/train", f"{folder}/saved/test"], "n") == [0, 1]
+
+
+def test_a_tree_may_follow_any_source(tmp_path, located):
+    (tmp_path / "t=1:30").mkdir()
+    for number, name in enumerate(["a.root", "b.root.1"]):
+        with uproot.recreate(tmp_path / "t=1:30" / name) as file:
+            file.mktree("Events", {"n": np.array([9])})
+            file.mktree("x/Other", {"n": np.array([number])})
+    folder = located(tmp_path)
+    for source in ("", "/", "/t=1:30", "/*", "/*/*.root*", "/**/[ab]*"):
+        assert events(f"{folder}{source}:x/Other", "n") == [0, 1], source
+    assert events(f"{folder}/t=1:30", "n") == [9, 9]
 
 
 @pytest.mark.parametrize("source", ["d", "d/*/*.parquet", "d/**/*.parquet"])
@@ -166,7 +262,7 @@ def test_the_caller_names_an_array_in_errors():
         dataset.common(("b",))
 
 
-def test_a_folder_gives_parquet_or_else_its_one_other_format(tmp_path):
+def test_a_folder_gives_its_one_format(tmp_path):
     for number, kind in enumerate(["ttree", "rntuple"]):
         write_as(kind, tmp_path / str(number), {"n": np.array([number])})
     (tmp_path / "1.root").rename(tmp_path / "1.root.1")
@@ -176,8 +272,6 @@ def test_a_folder_gives_parquet_or_else_its_one_other_format(tmp_path):
     with pytest.raises(DataError, match=r"ROOT files \(.*0.root\) and HDF5 files \(.*2.h5\)"):
         events(tmp_path, "n")
     assert events([tmp_path / "*.h5", tmp_path / "*.root"], "n") == [2, 0]
-    write_as("parquet", tmp_path / "3", {"n": np.array([3])})
-    assert events(tmp_path, "n") == [3]
 
 
 @pytest.mark.parametrize(("kind", "module", "extra"), [("ttree", "uproot", "root"), ("hdf5", "h5py", "hdf5")])
@@ -223,6 +317,26 @@ def test_a_column_missing_from_one_file_names_that_file(tmp_path):
         assert events(tmp_path, "a") == [0, 1, 2]
         with pytest.raises(DataError, match=rf'"b" is missing from .*{odd}\.parquet'):
             events(tmp_path, "b")
+
+
+@pytest.mark.parametrize("large", [2**60 + 1, -(2**53) - 1, 2**64 - 1])
+def test_an_integer_is_not_rounded_to_fit_another_files_floats(tmp_path, large):
+    kind = pa.uint64() if large > 0 else pa.int64()
+    write(tmp_path / "b.parquet", {"id": [0.5], "ids": [[0.5]]})
+    for value in (2**60, large):
+        ids = pa.array([[1, 2], [3, value]], pa.list_(kind))
+        write(tmp_path / "a.parquet", {"id": pa.array([1, value], kind), "ids": ids})
+        for expression in ("float64(id)", "float64(max(ids))"):
+            if value == large:
+                with pytest.raises(DataError, match=rf"row 1 of .*a.parquet: .* the integer {large}"):
+                    events(tmp_path, expression)
+            else:
+                assert events(tmp_path, expression)[1:] == [value, 0.5]
+
+
+def test_a_folders_integer_is_not_rounded_to_fit_another_folders_float(tmp_path, numbered):
+    numbered("id=0.5/a.parquet", f"id={10**17 + 1}/a.parquet")
+    assert events(tmp_path, f'id == "{10**17 + 1}"') == [False, True]
 
 
 def test_files_and_row_groups_with_no_rows_add_no_events(tmp_path):

@@ -13,6 +13,7 @@ from jaggraph._read.column import Array
 from jaggraph._read.file import File
 from jaggraph._read.remote import NoRanges
 from jaggraph._read.schema import Leaf, Schema
+from jaggraph._spec.secrets import raise_alone
 
 Batches = Generator[Any, None, None]
 
@@ -39,11 +40,15 @@ class FileReader(ABC):
         self.partitions: Mapping[str, str | None] = file.partitions()
         with naming(self.file):
             # A server may describe a file differently in a listing and when it is asked about that file.
-            self._stamp = (file if file.local else file.refreshed()).stamp
+            now = file if file.local else file.refreshed()
+            self._stamp = now.stamp
             self._fingerprint = self._digest(file)
             self._describe(None if wanted is None else frozenset(wanted))
         self.digest: str | None = self._fingerprint + (f":{self.tree}" if self.tree else "")
-        self.identity: str | None = f"{file.name}:{file.size}:{file.version}:{self.digest}"
+        self.identity: str | None = None
+        if now.version:
+            # The name counts too, because its `key=value` folders are columns.
+            self.identity = f"{file.name}:{file.place}:{file.size}:{now.version}:{self.digest}"
 
     def read(
         self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None = None, hold: bool = True
@@ -90,8 +95,8 @@ class FileReader(ABC):
             try:
                 for batch in batches:
                     seen += batch.num_rows
-                    # Asking a server takes a request, so a remote file is checked once per row group.
-                    if self.file.local or seen == total:
+                    # Asking a server takes a request, so a remote file is checked at each end of a row group.
+                    if self.file.local or seen in (batch.num_rows, total):
                         self._compare(stop)
                     yield batch
             except Exception as error:
@@ -104,7 +109,8 @@ class FileReader(ABC):
 
     def _compare(self, stop: Event | None) -> None:
         now = self.file.refreshed(stop)
-        if now.stamp == self._stamp:
+        # Where there is no version, only the bytes can show a change.
+        if now.stamp == self._stamp and now.version:
             return
         # A new link, owner or mode moves only the change time. So does a copy that keeps the old time.
         if now.stamp[:2] != self._stamp[:2] or self._digest(now) != self._fingerprint:
@@ -117,8 +123,8 @@ def naming(file: File) -> Iterator[None]:
     """Turns any failure to read `file` into a `DataError` that names it and holds no credentials."""
     try:
         yield
-    except (DataError, MemoryError):
-        raise
+    except (DataError, MemoryError) as error:
+        raise_alone(error)
     except Exception as error:  # Decoders raise nearly any type on a damaged file.
         text = " ".join([str(error) or repr(error), *getattr(error, "__notes__", [])])
         reason = " ".join(file.scrub(text).split()).rstrip(".")
@@ -126,4 +132,4 @@ def naming(file: File) -> Iterator[None]:
         advice = (
             "" if isinstance(error, PermissionError | NoRanges) else " Check that it is whole and reachable."
         )
-        raise DataError(f"{file.name} cannot be read: {reason}.{advice}") from None
+        raise_alone(DataError(f"{file.name} cannot be read: {reason}.{advice}"))

@@ -1,28 +1,30 @@
 """Finds the files that a source names."""
 
-import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from fnmatch import fnmatchcase
+from functools import partial
 from glob import has_magic
 from typing import Any
 
 import fsspec
-from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.cached import CachingFileSystem
 
 from jaggraph._errors import DataError
+from jaggraph._read.data_files import NEVER_DATA, data_files
 from jaggraph._read.file import File as File
 from jaggraph._read.file import describe
-from jaggraph._read.formats import SUFFIXES, format_by_name, format_by_start
-from jaggraph._read.remote import patiently
-from jaggraph._spec.secrets import without_secrets
+from jaggraph._read.formats import SUFFIXES
+from jaggraph._read.hugging_face import saved_files
+from jaggraph._read.listing import Listing, fixed_part, glob, walk
+from jaggraph._read.remote import ask, attempt
+from jaggraph._spec.secrets import raise_alone, without_secrets
 
 PARQUET_SUFFIXES = SUFFIXES["Parquet"]
-_TABLE_LOGS = {"_delta_log": "a Delta Lake", ".hoodie": "a Hudi"}
-_ICEBERG_LOG = re.compile(r"/metadata/[^/]*\.metadata\.json(\.gz)?$")
-_TREE = re.compile(r"(.+\.root(?:\.\d+)?(?:\?[^:]*)?):([^:]+)", re.IGNORECASE)
+# A single colon, and what follows it to the end of the source or of one link of a chain.
+_TREE = re.compile(r"(?<!:):(?!//)([^:]+)(?=::|$)")
+_ARCHIVES = re.compile(r"\b(zip|tar|libarchive)(://.*?)?::.*\*")
 
 
 def find_files(
@@ -33,17 +35,16 @@ def find_files(
 ) -> list[File]:
     """The files of each file, folder, glob or URL in turn; a folder or glob is sorted by path.
 
-    A folder or glob gives the files that end in one of `suffixes` or begin as Parquet does. If it has none,
-    it gives those of the one other format that it has. Names that start with `_` or `.` are passed over.
-    `argument` names the source in errors.
+    A folder or glob gives all of its data, which must be of one format: one that has a reader, or one of
+    `suffixes`. `argument` names the source in errors.
     """
     files: list[File] = []
     for source in sources:
         try:
             found = _with_trees(source, dict(storage_options or {}), suffixes)
-        except (ImportError, OSError, ValueError) as error:
-            message = without_secrets(f'{argument}: cannot list "{source}": {error}', storage_options)
-            raise DataError(message) from None
+        except Exception as error:  # Each file system has its own types.
+            reason = without_secrets(str(error) or repr(error), storage_options, source)
+            raise_alone(DataError(f'{argument}: cannot list "{without_secrets(source)}": {reason}'))
         if not found:
             known = {suffix for each in SUFFIXES.values() for suffix in each}
             others = {suffix.split(".")[1].upper() for suffix in suffixes if suffix not in known}
@@ -53,7 +54,7 @@ def find_files(
                 f"{', '.join(kinds)} or {last} file. "
                 f"Check the path; a relative one starts from {os.getcwd()}."
             )
-        files += [replace(file, storage_options=storage_options) for file in found]
+        files += [replace(file, source=source, storage_options=storage_options) for file in found]
     refuse_repeats(argument, ((file, file.tree) for file in files))
     return files
 
@@ -70,119 +71,72 @@ def refuse_repeats(argument: str, files: Iterable[tuple[File, str | None]]) -> N
 
 
 def _with_trees(source: str, options: dict[str, Any], suffixes: tuple[str, ...]) -> list[File]:
-    """Reads `a.root:Events` as a tree of `a.root`, unless there is no such file."""
-    if match := _TREE.fullmatch(source):
-        path, tree = match.groups()
-        if not os.path.exists(source) and (found := _expand(path, options, suffixes)):
-            return [replace(file, name=f"{file.name}:{tree}", tree=tree) for file in found]
-    return _expand(source, options, suffixes)
+    """Reads `a.root:Events` or `folder:Events` as a tree of those files, unless the colon is in a name."""
+    readings: list[tuple[str, str | None]] = [(source, None)]
+    for colon in _TREE.finditer(source):
+        before, after = source[: colon.start()], source[colon.end() :]
+        is_port = re.search("://[^/]*$", before) and not colon[1][0].isalpha()
+        if is_port or colon[0] not in without_secrets(source):
+            continue
+        # A server may refuse a name that it does not have, so the likelier reading comes first.
+        likely = re.search(r"(?i)\.root[.\d*]*(\?.*)?$", before) and not os.path.exists(source)
+        readings.insert(0 if likely else len(readings), (before + after, colon[1]))
+    for path, tree in readings:
+        if found := _expand(path, options, suffixes):
+            return [replace(file, name=f"{file.name}:{tree}", tree=tree) for file in found] if tree else found
+    return []
 
 
 def _expand(source: str, options: dict[str, Any], suffixes: tuple[str, ...]) -> list[File]:
-    fs, path = fsspec.core.url_to_fs(source, **options)
+    if _ARCHIVES.search(without_secrets(source)):
+        # Older versions of fsspec would open just the first.
+        raise ValueError("a glob cannot match several archives. List each archive.")
+    try:
+        fs, path = attempt(lambda: fsspec.core.url_to_fs(source, **options))
+    except FileNotFoundError:  # of an archive
+        return []
+    copies = None
+    while isinstance(fs, CachingFileSystem):
+        fs, copies = fs.fs, fs.storage[-1]
     fs.invalidate_cache()
     try:
-        matches = {path: patiently(fs.info, path)}
+        matches = {path: ask(fs, "info", path)}
     except FileNotFoundError:
-        matches = _glob(fs, path) if has_magic(path) else {}
+        matches = glob(fs, path) if has_magic(path) else {}
     else:
         if matches[path]["type"] != "directory":
-            return [_below(path.rpartition("/")[0], describe(fs, path, matches[path]))]
-    listed: dict[str, File] = {}
+            file = describe(fs, path, matches[path])
+            return [replace(file, relative=file.name.rpartition("/")[2], copies=copies)]
+    listed: Listing = {}
     for name, info in matches.items():
-        listed |= _walk(fs, name, info)
-    root = path if path in matches else _fixed_part(path)
-    return _one_format([_below(root, listed[name]) for name in sorted(listed)], suffixes)
+        listed |= walk(fs, name, info)
+    root = path if path in matches else fixed_part(path)
+    files = [
+        replace(describe(fs, name, info), relative=_below(root, name), copies=copies)
+        for name, info in sorted(saved_files(fs, listed).items())
+        if not NEVER_DATA.search(name)
+    ]
+    dots = path not in matches and path.rpartition("/")[2].startswith(".")
+    return data_files(files, suffixes, partial(_globs_for, source, matches), dots)
 
 
-def _below(root: str, file: File) -> File:
-    return replace(file, relative=without_secrets(file.path).removeprefix(without_secrets(root)).lstrip("/"))
+def _below(root: str, path: str) -> str:
+    return without_secrets(path).removeprefix(without_secrets(root)).lstrip("/")
 
 
-def _fixed_part(pattern: str) -> str:
-    """The folder above a glob's first wildcard."""
-    return re.split(r"[*?\[]", pattern, maxsplit=1)[0].rpartition("/")[0]
-
-
-def _one_format(files: list[File], suffixes: tuple[str, ...]) -> list[File]:
-    formats: dict[str | None, list[File]] = {}
+def _globs_for(source: str, matches: Listing, files: list[File]) -> str:
+    """Advice on how to name just `files`: a narrower source for each of their suffixes."""
+    links = without_secrets(source).split("::")
+    at = next((at for at, link in enumerate(links[:-1]) if "://" in link), len(links) - 1)
+    depth = "**/" if any("/" in file.relative for file in files) else ""
+    globs = set()
     for file in files:
-        preferred = file.name.lower().endswith(suffixes)
-        # What a file holds counts before its name, which matters only if it is damaged.
-        kind = "Parquet" if preferred else format_by_start(file)
-        named = format_by_name(file)
-        # Four bytes of 0xff, with which an Arrow stream begins, are too little to go by.
-        formats.setdefault(named if kind in (None, "Arrow") else kind, []).append(file)
-    formats.pop(None, None)
-    if len(formats) > 1 and "Parquet" not in formats:
-        examples = " and ".join(f"{kind} files ({found[0].name})" for kind, found in formats.items())
-        raise ValueError(f"it has {examples}. Choose one format with a glob.")
-    return formats.get("Parquet") or next(iter(formats.values()), [])
-
-
-def _glob(fs: Any, pattern: str) -> dict[str, dict[str, Any]]:
-    root = _fixed_part(pattern)
-    if isinstance(fs, LocalFileSystem):
-        return {name: fs.info(name) for name in _local_glob(root, pattern[len(root) + 1 :].split("/"))}
-    matches = patiently(fs.glob, pattern, detail=True)
-    # A pattern that spells out a leading `_` or `.` asks for such names.
-    return {name: info for name, info in matches.items() if _hidden(pattern, root) or not _hidden(name, root)}
-
-
-def _local_glob(path: str, parts: list[str]) -> Iterator[str]:
-    """fsspec's glob would silently pass over linked folders and those that it may not list."""
-    if not parts:
-        yield path
-        return
-    try:
-        names = os.listdir(f"{path}/")
-    except (FileNotFoundError, NotADirectoryError):
-        if os.path.islink(path):
-            os.stat(path)  # raises if the link is broken
-        return
-    if parts[0] == "**":
-        yield from _local_glob(path, parts[1:])
-    for name in names:
-        if fnmatchcase(name, parts[0]) and (_hidden(parts[0], "") or not _hidden(name, "")):
-            yield from _local_glob(f"{path}/{name}", parts if parts[0] == "**" else parts[1:])
-
-
-def _walk(fs: Any, path: str, info: dict[str, Any]) -> dict[str, File]:
-    if info.get("islink"):
-        info = fs.info(path)
-        if f"{os.path.realpath(os.path.dirname(path))}/".startswith(f"{os.path.realpath(path)}/"):
-            raise ValueError(f"{path} links to a folder that holds it. Remove the link, or use a glob.")
-    if info["type"] != "directory":
-        return {path: describe(fs, path, info)}
-    children = {child["name"].rstrip("/"): child for child in patiently(fs.ls, path, detail=True)}
-    names = {name.rpartition("/")[2] for name in children}
-    files: dict[str, File] = {}
-    for name, child in children.items():
-        if name != path.rstrip("/") and not _hidden(name, path):
-            files |= _walk(fs, child["name"], child)
-    tables = [_TABLE_LOGS[name] for name in names if name in _TABLE_LOGS]
-    if "metadata" in names and any(_ICEBERG_LOG.match(name, len(path.rstrip("/"))) for name in files):
-        tables.append("an Iceberg")
-    if tables:
-        raise ValueError(
-            f"{path} is {tables[0]} table, whose files may hold rows that were since deleted or replaced. "
-            "Export it as plain Parquet, or if it was only ever appended to, name its files with a glob."
-        )
-    return _saved_by_datasets(path, files) if {"state.json", "dataset_info.json"} <= names else files
-
-
-def _saved_by_datasets(folder: str, files: dict[str, File]) -> dict[str, File]:
-    """The files that Hugging Face's `save_to_disk` lists. Later calls leave caches in the same folder."""
-    folder = folder.rstrip("/")
-    with files[f"{folder}/state.json"].ranges() as stream:
-        listed = json.loads(stream.read()).get("_data_files")
-    if listed is None:
-        return files
-    paths = [f"{folder}/{each['filename']}" for each in listed]
-    if missing := [path for path in paths if path not in files]:
-        raise ValueError(f"state.json lists {missing[0]}, which is missing. Copy or save the folder again.")
-    return {path: files[path] for path in paths}
-
-
-def _hidden(path: str, root: str) -> bool:
-    return any(part.startswith(("_", ".")) and "=" not in part for part in path[len(root) :].split("/"))
+        suffix = os.path.splitext(file.name)[1]
+        if suffix and (file.path not in matches or links[at].endswith("**")):
+            pattern = f"{links[at].removesuffix('**').removesuffix('/')}/{depth}*{suffix}"
+        elif suffix and links[at].endswith("*"):
+            pattern = links[at].removesuffix(".*") + suffix
+        else:
+            return f"a list of files such as {file.name}"
+        globs.add("::".join([*links[:at], pattern, *links[at + 1 :]]))
+    return " with ".join(f'"{each}"' for each in sorted(globs))

@@ -24,7 +24,8 @@ class ParquetReader(FileReader):
     """Keeps what planning needs of the footer. The footer itself, which can be large, is not kept."""
 
     def _digest(self, file: File) -> str:
-        return _footer(file).digest
+        # Without a version, the cached footer may be out of date.
+        return _footer(file).digest if file.version else _checksum(_footer_bytes(file))
 
     def _describe(self, wanted: frozenset[str] | None) -> None:
         metadata, stored, _, signed = _footer(self.file)
@@ -96,7 +97,11 @@ def _footer(file: File) -> _Footer:
     footer = _footer_bytes(file)
     metadata, stored = plain_metadata(footer)
     signed = len(footer) - 8 == metadata.serialized_size + _SIGNATURE
-    return _Footer(metadata, stored, hashlib.blake2b(footer, digest_size=8).hexdigest(), signed)
+    return _Footer(metadata, stored, _checksum(footer), signed)
+
+
+def _checksum(footer: bytes) -> str:
+    return hashlib.blake2b(footer, digest_size=8).hexdigest()
 
 
 @lru_cache(maxsize=2)

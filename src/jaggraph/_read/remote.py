@@ -9,6 +9,8 @@ import tenacity
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
+from jaggraph._read.sharing import borrowed
+
 ATTEMPTS = 8
 _FINAL = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, ValueError, TypeError)
 _ABSENT, _BUSY = (404, 410), (408, 425, 429)
@@ -31,14 +33,24 @@ def patiently(call: Callable[..., Any], *args: Any, stop: Event | None = None, *
         wait=tenacity.wait_exponential(multiplier=0.5),
     )
     try:
-        return retrying(_attempt, lambda: call(*args, **kwargs))
+        return retrying(attempt, lambda: call(*args, **kwargs))
     except tenacity.RetryError as error:
         raise ConnectionError(
             f"gave up after {ATTEMPTS} attempts: {error.last_attempt.exception()}"
         ) from None
 
 
-def _attempt(call: Callable[[], Any]) -> Any:
+def ask(fs: Any, method: str, *args: Any, stop: Event | None = None, **kwargs: Any) -> Any:
+    """Calls a method of a file system `patiently`, from any thread or process."""
+
+    def call() -> Any:
+        with borrowed(fs) as own:
+            return getattr(own, method)(*args, **kwargs)
+
+    return patiently(call, stop=stop)
+
+
+def attempt(call: Callable[[], Any]) -> Any:
     """Calls `call`, and raises its error as a type that tells whether another attempt may succeed."""
     try:
         return call()
@@ -57,6 +69,8 @@ def _attempt(call: Callable[[], Any]) -> Any:
         # By name, because each cloud's client has its own types and none need be installed.
         if "Credential" in type(cause).__name__:
             raise PermissionError(f"{cause}. Give credentials in storage_options") from None
+        if type(cause).__name__ in ("ParamValidationError", "BadZipFile"):
+            raise ValueError(str(cause)) from None
         if type(cause).__module__.startswith("aiohttp") or isinstance(cause, TimeoutError):
             raise cause from None
         raise
@@ -104,24 +118,29 @@ class RangeFile(io.RawIOBase):
         return data
 
     def _fetch(self, start: int, stop: int) -> bytes:
-        fs, path = self._fs, self._path
-        if isinstance(fs, LocalFileSystem):
-            with open(path, "rb") as stream:
+        if isinstance(self._fs, LocalFileSystem):
+            with open(self._path, "rb") as stream:
                 stream.seek(start)
                 data = stream.read(stop - start)
-        elif "http" in fs.protocol:
-            # Unlike `cat_file`, this notices a server that ignores the range before downloading everything.
-            with fs.open(path, block_size=stop - start, cache_type="none", size=self.size) as stream:
-                stream.seek(start)
-                try:
-                    data = stream.read(stop - start)
-                except ValueError:
-                    raise NoRanges("the server does not serve byte ranges. Download the file first") from None
-        elif getattr(fs.cat_file, "__func__", None) is AbstractFileSystem.cat_file:
-            # The inherited method opens the file, which by default reads megabytes ahead.
-            data = fs.cat_file(path, start=start, end=stop, cache_type="none")
         else:
-            data = fs.cat_file(path, start=start, end=stop)
+            with borrowed(self._fs) as fs:
+                data = self._fetch_remote(fs, start, stop)
         if len(data) != stop - start:
             raise OSError(f"asked for {stop - start} bytes and got {len(data)}")
         return data
+
+    def _fetch_remote(self, fs: Any, start: int, stop: int) -> Any:
+        if "http" in fs.protocol:
+            # Unlike `cat_file`, this notices a server that ignores the range before downloading everything.
+            with fs.open(self._path, block_size=stop - start, cache_type="none", size=self.size) as stream:
+                stream.seek(start)
+                try:
+                    return stream.read(stop - start)
+                except ValueError:
+                    raise NoRanges(
+                        'the server does not serve byte ranges. Put "filecache::" before the URL'
+                    ) from None
+        if getattr(fs.cat_file, "__func__", None) is AbstractFileSystem.cat_file:
+            # The inherited method opens the file, which by default reads megabytes ahead.
+            return fs.cat_file(self._path, start=start, end=stop, cache_type="none")
+        return fs.cat_file(self._path, start=start, end=stop)

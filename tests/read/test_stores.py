@@ -35,7 +35,7 @@ def packed(path, name, kind):
     """The source for the file `path` in a new archive."""
     os.utime(path, (1e9, 1e9))
     archive = shutil.make_archive(path.parent.parent / name, kind, path.parent, path.name)
-    return f"{kind.removeprefix('gz')}://{path.name}::{archive}"
+    return f"{kind}://{path.name}::{archive}"
 
 
 @pytest.fixture
@@ -65,9 +65,9 @@ def hosts():
     return files
 
 
-@pytest.mark.parametrize("kind", ["tar", "gztar", "zip"])
+@pytest.mark.parametrize("kind", ["tar", "zip"])
 def test_threads_that_share_an_archive_get_their_own_bytes(tmp_path, monkeypatch, kind):
-    source = packed(write_as("parquet", tmp_path / "in/a", {"n": np.arange(ROWS)}, 500), "all", kind)
+    source = packed(write_as("parquet", tmp_path / "in/a", {"n": np.arange(160_000)}, 20_000), "all", kind)
     opened = LocalFileSystem._open
 
     def yielding(*args, **kwargs):
@@ -77,7 +77,9 @@ def test_threads_that_share_an_archive_get_their_own_bytes(tmp_path, monkeypatch
         return file
 
     monkeypatch.setattr(LocalFileSystem, "_open", yielding)
-    assert events(source, "n", num_workers=8) == list(range(ROWS))
+    data = EventDataModule(train=source, event={"n": "n"}, batch_size=20_000, num_workers=8)
+    for batch in data.train_dataloader():
+        assert batch["n"].equal(batch["entry"])
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -12,13 +12,16 @@ from lightning.pytorch.utilities import CombinedLoader
 
 from jaggraph._lightning.host import team_of
 from jaggraph._loader.loader import Loader
+from jaggraph._read.file import File
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import Team
+from jaggraph._spec.options import Sources
 from jaggraph._spec.settings import checked, plain
 from jaggraph._writer.alignment import Copied, write_aligned
 from jaggraph._writer.destination import Destination
-from jaggraph._writer.no_events import rows_of_no_events
+from jaggraph._writer.extra_step import rows_of_no_events
 from jaggraph._writer.outputs import Names, listed, to_rows
+from jaggraph._writer.padding import padding_check
 
 _MEETING_SECONDS = 0.2
 
@@ -32,10 +35,12 @@ class PredictionWriter(Callback):
     `Trainer.predict`, or Lightning keeps every output in memory too.
 
     Args:
-        path: A file or an fsspec URL, in a folder that all ranks see.
+        path: A file or an fsspec URL, in a folder that all ranks see. No source of the data module may
+            match it.
         per_node: The outputs that are `[N, ...]` for graphs or `[B, L, ...]` for dense batches; with several
             collections, `{output: collection}`. They become lists in the file's own node order, null for
-            nodes that were dropped.
+            nodes that were dropped. `[]` says that there are none. If it is unset, a dense output with an
+            axis of `L` is an error.
         columns: Input columns to copy along: names, structs or glob patterns.
         overwrite: Replace a file that exists.
         per_edge: The outputs that are `[E, ...]` for graphs or `[B, L, k, ...]` for dense batches; with
@@ -47,7 +52,7 @@ class PredictionWriter(Callback):
     def __init__(
         self,
         path: str | os.PathLike[str],
-        per_node: Sequence[str] | Mapping[str, str] = (),
+        per_node: Sequence[str] | Mapping[str, str] | None = None,
         columns: Sequence[str] = (),
         overwrite: bool = False,
         *,
@@ -59,7 +64,7 @@ class PredictionWriter(Callback):
         nodes, edges, copies = (
             [each] if isinstance(each, str) else each or [] for each in (per_node, per_edge, columns)
         )
-        self._per_node: Names = checked(Names, nodes, "per_node")
+        self._per_node: Names | None = None if per_node is None else checked(Names, nodes, "per_node")
         self._per_edge: Names = checked(Names, edges, "per_edge")
         self._columns: list[str] = checked(list[str], copies, "columns")
         self._under_way = False
@@ -83,13 +88,15 @@ class PredictionWriter(Callback):
     def _prepare(self, trainer: Trainer) -> None:
         loaders = CombinedLoader(trainer.predict_dataloaders).flattened
         self._split = _split_of(loaders, trainer.num_predict_batches)
-        self._lists = listed(self._per_node, self._per_edge, self._split.recipe)
+        self._lists = listed(self._per_node or [], self._per_edge, self._split.recipe)
         self._copied = Copied(self._split, self._columns)
-        self._check_free()
+        self._catalog = loaders[0]._catalog
+        self._padding = padding_check(trainer.lightning_module, self._split, self._lists, self._per_node)
+        self._destination.check_not_read(_paths(self._catalog.sources), self._inputs())
+        self._destination.check_free(self._overwrite, self._inputs())
 
-    def _check_free(self) -> None:
-        files = (getattr(reader, "file", None) for reader in self._split.dataset.readers)
-        self._destination.check_free(self._overwrite, filter(None, files))
+    def _inputs(self) -> list[File]:
+        return [file for reader in self._split.dataset.readers if (file := getattr(reader, "file", None))]
 
     def on_predict_batch_end(
         self,
@@ -101,9 +108,10 @@ class PredictionWriter(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         if self._replica is not None:
-            self._write(
-                to_rows(outputs, batch, self._split.recipe, self._lists), dataloader_idx, self._replica
-            )
+            rows = to_rows(outputs, batch, self._split.recipe, self._lists)
+            if self._padding:
+                self._padding.note(outputs, batch)
+            self._write(rows, dataloader_idx, self._replica)
 
     def _write(self, rows: Any, dataloader_idx: int, replica: int) -> None:
         if dataloader_idx not in self._writers:
@@ -133,6 +141,9 @@ class PredictionWriter(Callback):
                 rows = rows_of_no_events(trainer, self._split, self._lists)
                 if rows is not None and self._replica is not None:
                     self._write(rows, 0, self._replica)
+            elif padding := self._padding:
+                padding.merge(team.gather(padding.seen))
+                team.each(lambda: padding.finish(trainer, self._catalog.fitted(0)))
             team.each(self._files.close)
             written = team.gather([(loader, self._replica) for loader in self._writers])
             drafts = [_draft(*each) for each in sorted(each for own in written for each in own)]
@@ -143,7 +154,7 @@ class PredictionWriter(Callback):
     def _publish(self, drafts: list[str]) -> None:
         with self._destination.open("whole", "wb") as file:
             write_aligned(self._split, self._batches(drafts), self._lists, self._copied, file)
-        self._check_free()
+        self._destination.check_free(self._overwrite, self._inputs())
         self._destination.publish("whole")
 
     def _batches(self, drafts: list[str]) -> Iterator[Any]:
@@ -164,6 +175,13 @@ class PredictionWriter(Callback):
 
 def _draft(loader: int, replica: int) -> str:
     return f"{loader}-{replica}.arrows"
+
+
+def _paths(sources: Sources) -> Iterator[tuple[str, str]]:
+    """Each file, folder, glob and URL of a data module, with the name of its split."""
+    for split, groups in sources.items():
+        for items in groups.values() if isinstance(groups, dict) else ():
+            yield from ((split, item) for item in items if isinstance(item, str))
 
 
 def _on_rank_zero(team: Team, work: Callable[[], None]) -> None:

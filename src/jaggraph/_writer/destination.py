@@ -3,17 +3,18 @@
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 from uuid import uuid4
 
 import fsspec
-from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.local import LocalFileSystem, make_path_posix
 
 from jaggraph._errors import DataError
 from jaggraph._read.files import File
 from jaggraph._spec.secrets import without_secrets
+from jaggraph._writer.sources import would_read
 
 _OTHER_FORMAT = re.compile(
     r"\.(root|h5|hdf5?|he5|arrows?|feather|ipc|csv|tsv|txt|jsonl?|np[yz]|pth?|pkl|pickle|orc|avro)"
@@ -31,7 +32,13 @@ class Destination:
             raise ValueError(
                 f'PredictionWriter writes Parquet, but {self.name} ends in "{other[0]}". Use ".parquet".'
             )
-        self._url = path if "://" in path else os.path.abspath(os.path.expanduser(path))
+        if os.path.basename(self.name) in ("", ".", ".."):
+            raise DataError(
+                f'PredictionWriter writes one file, but "{self.name}" is a folder. Give the name of a file, '
+                f'such as "{os.path.join(self.name, "predictions.parquet")}".'
+            )
+        # fsspec's paths have "/" between their parts, on Windows too.
+        self._url = path if "://" in path else make_path_posix(os.path.abspath(os.path.expanduser(path)))
         self._folder: str | None = None
 
     def _locate(self) -> tuple[Any, str]:
@@ -64,6 +71,17 @@ class Destination:
             if not overwrite:
                 raise DataError(f"PredictionWriter: {self.name} exists. Set overwrite, or choose another.")
 
+    def check_not_read(self, sources: Iterable[tuple[str, str]], inputs: Sequence[File]) -> None:
+        """Refuses a file that a later run would take for input. `sources` has each with its split."""
+        folders = {os.path.dirname(file.path) for file in inputs if file.local}
+        for split, source in sources:
+            if would_read(source, self._url, folders):
+                raise DataError(
+                    f"PredictionWriter: {self.name} would be one of the input files next time, because "
+                    f'{split} reads "{without_secrets(source)}". Write it somewhere else, or name the inputs '
+                    "with a glob that does not match it."
+                )
+
     def make_folder(self) -> str:
         """Makes the hidden folder. Writing and renaming are tried now, not after all the work."""
         with self._file_system() as (fs, path):
@@ -88,7 +106,9 @@ class Destination:
     def publish(self, draft: str) -> None:
         """Gives a draft the file's name, in one step on local disks and in object stores."""
         with self._file_system() as (fs, path):
-            fs.mv(f"{self._folder}/{draft}", path)
+            # On Windows, fsspec would copy over a file that exists, which takes more than one step.
+            move = os.replace if isinstance(fs, LocalFileSystem) else fs.mv
+            move(f"{self._folder}/{draft}", path)
 
     def remove_folder(self) -> None:
         if self._folder is not None:

@@ -13,6 +13,10 @@ from jaggraph._read.column import Array, offsets_of
 from jaggraph._spec.recipe import Recipe, Relation
 
 UNNAMED = "prediction"
+_SQUEEZE = (
+    " If predict_step calls squeeze(), that drops every axis of length 1, as in a batch of one event. Name "
+    "the axis to drop, as in squeeze(-1)."
+)
 Names = list[str] | dict[str, str]
 
 
@@ -64,9 +68,13 @@ def _owners(given: Names, known: Collection[str], argument: str, needs: str, kin
     return given
 
 
+def by_name(outputs: Any) -> dict[str, Any]:
+    return dict(outputs) if isinstance(outputs, Mapping) else {UNNAMED: outputs}
+
+
 def to_rows(outputs: Any, batch: Any, recipe: Recipe, lists: Lists) -> Any:
     """A row for each event. Nodes and edges are still in the batch's order and numbers."""
-    named = dict(outputs) if isinstance(outputs, Mapping) else {UNNAMED: outputs}
+    named = by_name(outputs)
     for argument, names in (("per_node", lists.per_node), ("per_edge", lists.per_edge)):
         if absent := names.keys() - named.keys():
             name = min(absent)
@@ -88,14 +96,27 @@ def to_rows(outputs: Any, batch: Any, recipe: Recipe, lists: Lists) -> Any:
         elif values.shape[:1] == numbers["entry"].shape:
             columns[name] = _nested(values)
         else:
-            raise ValueError(
-                f'the output "{name}" has the shape {list(values.shape)} for {len(numbers["entry"])} events. '
-                f'If it has a value for each node, pass per_node=["{name}"]; for each edge, per_edge.'
-            )
+            raise _not_per_event(name, list(values.shape), batch)
     for name, (relation, end) in lists.ends.items():
         places, ends = edges[relation.key]
         columns[name] = pa.LargeListArray.from_arrays(places.offsets, ends[end])
     return pa.record_batch(columns)
+
+
+def _not_per_event(name: str, shape: list[int], batch: Any) -> ValueError:
+    """The error for an output whose first axis is not the events, with the causes that its shape allows."""
+    events, counts = len(batch["entry"]), []
+    if not isinstance(batch, Mapping):
+        counts = [each.num_nodes for each in batch.node_stores]
+        counts += [each.num_edges for each in batch.edge_stores]
+    message = (
+        f'the output "{name}" has the shape {shape} for {events} event(s), which must be its first axis.'
+    )
+    if events == 1:
+        message += _SQUEEZE
+    if shape and (events != 1 or shape[0] in counts):
+        message += f' If it has a value for each node, pass per_node=["{name}"]; for each edge, per_edge.'
+    return ValueError(message)
 
 
 class _Places(NamedTuple):
@@ -148,7 +169,7 @@ def _lists(name: str, values: Array, places: _Places, what: str) -> Any:
     if values.shape[: len(leading)] != leading:
         raise ValueError(
             f'per_{what}: the output "{name}" has the shape {list(values.shape)}, but one with a value for '
-            f"each {what} of this batch begins with {list(leading)}."
+            f"each {what} of this batch begins with {list(leading)}.{_SQUEEZE if 1 in leading else ''}"
         )
     return pa.LargeListArray.from_arrays(
         places.offsets, _nested(values if places.mask is None else values[places.mask])

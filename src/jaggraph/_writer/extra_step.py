@@ -1,4 +1,4 @@
-"""Finds the outputs' names and types when there was no event to predict on."""
+"""Calls `predict_step` outside Lightning's loop, to learn what the loader's own batches did not show."""
 
 import inspect
 import warnings
@@ -12,16 +12,25 @@ from jaggraph._scan.split import Split
 from jaggraph._writer.outputs import Lists, to_rows
 
 
-def rows_of_no_events(trainer: Trainer, split: Split, lists: Lists) -> Any | None:
-    """What the model predicts for a batch of no events, as Arrow rows; `None` if it cannot take one."""
+def extra_step(trainer: Trainer, batch: Any) -> tuple[Any, Any]:
+    """The model's outputs, and the batch as the model got it."""
     model, precision = trainer.lightning_module, trainer.precision_plugin
     modes = {module: module.training for module in model.modules()}
     indexes = [0] * (len(inspect.signature(model.predict_step).parameters) > 1)
     try:
-        batch = precision.convert_input(assemble(split.blank, split.program))
-        batch = trainer.strategy.batch_to_device(batch, model.device)
+        batch = trainer.strategy.batch_to_device(precision.convert_input(batch), model.device)
         with torch.no_grad(), precision.predict_step_context():
-            return to_rows(model.eval().predict_step(batch, *indexes), batch, split.recipe, lists)
+            return model.eval().predict_step(batch, *indexes), batch
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def rows_of_no_events(trainer: Trainer, split: Split, lists: Lists) -> Any | None:
+    """What the model predicts for a batch of no events, as Arrow rows; `None` if it cannot take one."""
+    try:
+        outputs, batch = extra_step(trainer, assemble(split.blank, split.program))
+        return to_rows(outputs, batch, split.recipe, lists)
     except Exception as error:  # whatever a model raises must not stop a production job
         warnings.warn(
             f"PredictionWriter: {split.name} has no events, and predict_step fails on an empty batch "
@@ -29,6 +38,3 @@ def rows_of_no_events(trainer: Trainer, split: Split, lists: Lists) -> Any | Non
             stacklevel=1,
         )
         return None
-    finally:
-        for module, training in modes.items():
-            module.training = training

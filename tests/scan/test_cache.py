@@ -6,7 +6,7 @@ import awkward as ak
 import pytest
 from tqdm import tqdm
 
-from jaggraph._scan import counting, team
+from jaggraph._scan import cache, counting, team
 from tests.reference import sized_module, write_sized
 
 
@@ -83,3 +83,17 @@ def test_an_index_that_depends_on_transform_is_not_cached(path):
         arguments = {"transform": lambda e, top=top: ak.with_field(e, e.id < top, "ok"), "columns": ["id"]}
         assert events(path, cut="ok", **arguments) == top
     assert not os.listdir(os.environ["JAGGRAPH_CACHE"])
+
+
+def test_old_indexes_and_drafts_go_but_not_the_user_s_files(path, scans, monkeypatch):
+    folder = Path(os.environ["JAGGRAPH_CACHE"])
+    for cut in ("id < 1", "id < 2"):
+        events(path, cut=cut)
+    monkeypatch.setattr(cache, "_MOST_BYTES", 1.5 * next(folder.iterdir()).stat().st_size)
+    draft, own = folder / f".{'a' * 32}.npz", folder / "index-1-mine.npz"
+    for file in (draft, own, *folder.iterdir()):
+        file.touch()
+        os.utime(file, (0, 0))
+    for cut in ("id < 1", "id < 3", "id < 1"):
+        events(path, cut=cut)
+    assert (len(scans), len(os.listdir(folder)), own.exists(), draft.exists()) == (3, 3, True, False)

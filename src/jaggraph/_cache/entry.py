@@ -8,23 +8,29 @@ everything after itself, so a file that is damaged, or stands under another's na
 
 import json
 import math
-import uuid
+import os
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import xxhash
 
+from jaggraph._cache import owners
 from jaggraph._read.column import Array
 
 _ALIGNMENT = 64
 _CHECKSUM, _HEADER = 16, 24  # where each ends and starts
 _SMALL = 1 << 16  # A process can map only so many files, so small ones are read.
+# On these file systems, a mapped file can be replaced or deleted and stays readable. On NFS and its like the
+# reader would die of SIGBUS, and Windows would not let the file go.
+_MAPPABLE = {"apfs", "btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 
 
-def write(path: Path, label: str, arrays: Sequence[Array]) -> None:
-    """The file appears whole or not at all, so ranks and jobs can write it at the same time."""
+def write(path: Path, label: str, arrays: Sequence[Array]) -> int:
+    """Gives the file's size. It appears whole or not at all, so ranks and jobs can write it at once."""
     header = json.dumps([(array.dtype.str, array.shape) for array in arrays]).encode()
     parts, size = [len(header).to_bytes(8, "little"), header], _HEADER + len(header)
     for array in arrays:
@@ -33,21 +39,26 @@ def write(path: Path, label: str, arrays: Sequence[Array]) -> None:
     checksum = xxhash.xxh3_128(label.encode())
     for part in parts:
         checksum.update(part)
-    draft = path.with_name(f".{uuid.uuid4().hex}")
+    draft = path.with_name(f".{owners.new_name()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:
             file.writelines([checksum.digest(), *parts])
         draft.replace(path)
+    except PermissionError:
+        if not path.exists():  # Windows does not replace a file that another job is reading.
+            raise
     finally:
         draft.unlink(missing_ok=True)
+    return size
 
 
 def read(path: Path, label: str) -> list[Array] | None:
-    """The arrays, as views of the mapped file; `None` if it is gone or damaged."""
+    """The arrays, as views of the file's content; `None` if it is gone or damaged."""
     try:
+        mapped = path.stat().st_size >= _SMALL and _mappable(path.parents[1])
         # Unlike Python's own, Arrow's map needs no open file once it is made.
-        with pa.OSFile(str(path)) if path.stat().st_size < _SMALL else pa.memory_map(str(path)) as file:
+        with pa.memory_map(str(path)) if mapped else pa.OSFile(str(path)) as file:
             content = memoryview(file.read_buffer()).cast("B")
     except OSError:
         return None
@@ -61,3 +72,13 @@ def read(path: Path, label: str) -> list[Array] | None:
         arrays.append(np.frombuffer(content, dtype, math.prod(shape), start).reshape(shape))
         start += arrays[-1].nbytes
     return arrays
+
+
+@cache
+def _mappable(folder: Path) -> bool:
+    real = Path(os.path.realpath(folder))
+    try:
+        kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    except OSError:  # as in a sandbox with no /proc
+        return False
+    return next((kinds[each] in _MAPPABLE for each in (real, *real.parents) if each in kinds), False)

@@ -1,29 +1,35 @@
 """Finds, loads and stores the prepared chunks of row groups.
 
     FOLDER/v1/SETTINGS/ROW_GROUP/START-STOP-UNIT
+    FOLDER/v1/SETTINGS/in-use-OWNER
 
 A file holds the events `START:STOP` of its row group, of which the first is in unit `UNIT`. Files may
-overlap or leave gaps, because each rank stores just the chunks that it reads.
+overlap or leave gaps, because each rank stores just the chunks that it reads. `in-use-OWNER` is a
+claim: an empty folder by which a running job keeps those settings from being deleted.
 """
 
+import gc
+import math
 import os
-import re
 import shutil
+import time
 import uuid
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from threading import Lock
 from typing import Any
 
-from jaggraph._cache import entry
+from jaggraph._cache import entry, trimming
 from jaggraph._cache.keys import VERSION
 from jaggraph._prepare.flat import Flat, Ragged
 from jaggraph._read.column import Array
 
-_NAME = re.compile(r"(\d+)-(\d+)-(-?\d+)")
+_RENEW_SECONDS = 60
+_GROWTH = 0.05  # by which the folder may grow before it is trimmed again
 _LOCK = Lock()
 
 
@@ -34,17 +40,54 @@ class Cache:
         self._folder = Path(folder).expanduser().absolute()
         self._temporary: Path | None = None
         self.writable = True
+        self._limit = trimming.size_limit()
+        self._claims: dict[Path, Path] = {}  # by the folder of their settings
+        self._renewed = 0.0
+        self._until_trim = 0.0  # the bytes that may be written before the folder is trimmed
+        self._collected = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_temporary": None}
+        return self.__dict__ | {"_temporary": None, "_claims": {}}
 
     def folder(self, lasting: bool) -> Path:
         """Where entries go. Those that are not `lasting` are deleted with this object."""
         with _LOCK:
             if not lasting and self._temporary is None:
                 self._temporary = self._folder / f"temporary-{uuid.uuid4().hex}"
-                weakref.finalize(self, _remove, self._temporary, os.getpid())
+                self._at_end(partial(shutil.rmtree, self._temporary, ignore_errors=True))
         return self._folder / f"v{VERSION}" if lasting or not self._temporary else self._temporary
+
+    def claim(self, settings: Path) -> None:
+        """Keeps those settings' entries while this object lives, and renews its other claims."""
+        if settings not in self._claims:
+            claim = self._claims.setdefault(settings, trimming.new_claim(settings))
+            self._at_end(partial(trimming.remove_if_empty, claim))
+        if os.path.exists(self._claims[settings]) and time.monotonic() - self._renewed < _RENEW_SECONDS:
+            return
+        self._renewed = time.monotonic()
+        for claim in list(self._claims.values()):
+            with suppress(OSError):  # The folder may be another user's, which can still be read.
+                claim.mkdir(parents=True, exist_ok=True)
+                os.utime(claim)
+
+    def _at_end(self, action: Callable[[], None]) -> None:
+        weakref.finalize(self, _in_process, os.getpid(), action)
+
+    def grew(self, size: int) -> None:
+        """Trims the folder after the first entry is written, and now and then after that."""
+        with _LOCK:
+            self._until_trim -= size
+            if self._until_trim > 0:
+                return
+            self._until_trim = math.inf  # so that no other thread trims too
+        held = trimming.trim(self._folder, self._limit)
+        if held > self._limit and not self._collected:
+            # A data module that was dropped, as in a notebook, keeps its claims until it is collected.
+            self._collected = True
+            gc.collect()
+            held = trimming.trim(self._folder, self._limit)
+        with _LOCK:
+            self._until_trim = _GROWTH * max(held, self._limit)
 
     def give_up(self, error: OSError) -> None:
         """Stops writing, with one warning."""
@@ -58,9 +101,9 @@ class Cache:
             )
 
 
-def _remove(folder: Path, process: int) -> None:
-    if process == os.getpid():  # and not a forked child, whose parent still needs it
-        shutil.rmtree(folder, ignore_errors=True)
+def _in_process(process: int, action: Callable[[], None]) -> None:
+    if process == os.getpid():  # and not a forked child, whose parent still needs the files
+        action()
 
 
 class Entries:
@@ -68,9 +111,10 @@ class Entries:
 
     def __init__(self, cache: Cache, folder: Path, blank: Flat) -> None:
         self._cache, self._folder, self._blank = cache, folder, blank
+        cache.claim(folder.parent)
         self._known: list[tuple[int, ...]] = []
         with suppress(OSError):
-            names = filter(None, map(_NAME.fullmatch, os.listdir(folder)))
+            names = filter(None, map(trimming.ENTRY.fullmatch, os.listdir(folder)))
             self._known = [tuple(map(int, name.groups())) for name in names]
 
     def before(self, unit: int) -> int:
@@ -87,8 +131,11 @@ class Entries:
 
     def store(self, start: int, flat: Flat, units: Array) -> None:
         if self._cache.writable:
+            path, label = self._place((start, start + len(flat), int(units[0])))
             try:
-                entry.write(*self._place((start, start + len(flat), int(units[0]))), [units, *flat.arrays()])
+                self._cache.grew(entry.write(path, label, [units, *flat.arrays()]))
+            except FileNotFoundError:
+                pass  # Someone deleted the folder just now. The next entry makes it again.
             except OSError as error:
                 self._cache.give_up(error)
 

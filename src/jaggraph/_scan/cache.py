@@ -1,6 +1,8 @@
 """Indexes kept on disk. Each can be rebuilt, so one that cannot be read or written costs only time."""
 
 import os
+import re
+import time
 import uuid
 import warnings
 from contextlib import suppress
@@ -12,6 +14,10 @@ import platformdirs
 from jaggraph._read.column import Array
 
 VERSION = 1
+_MOST_BYTES = 10**9
+_DAY = 24 * 3600
+_INDEX = re.compile(r"index-\d+-[0-9a-f]{32}\.npz")
+_DRAFT = re.compile(r"\.[0-9a-f]{32}\.npz")
 
 
 def _path(key: str) -> Path:
@@ -23,6 +29,8 @@ def load(key: str) -> Array | None:
     """The table saved under `key`, if it is there and its checksum is right."""
     with suppress(Exception), _path(key).open("rb") as file, np.load(file) as stored:
         table: Array = stored[key]
+        with suppress(OSError):
+            os.utime(_path(key))  # so that `_trim` sees when it was last used
         return table
     return None
 
@@ -41,3 +49,20 @@ def save(key: str, table: Array) -> None:
         )
         with suppress(OSError):
             temporary.unlink()
+    else:
+        with suppress(OSError):  # Another job is trimming too.
+            _trim(path.parent)
+
+
+def _trim(folder: Path) -> None:
+    """Deletes the drafts of killed jobs, and the least recently used indexes beyond `_MOST_BYTES`."""
+    ours = (path for path in folder.iterdir() if _INDEX.fullmatch(path.name) or _DRAFT.fullmatch(path.name))
+    files, newer = {path: path.stat() for path in ours}, 0
+    for path, status in sorted(files.items(), key=lambda each: -each[1].st_mtime):
+        if _DRAFT.fullmatch(path.name):
+            if time.time() - status.st_mtime > _DAY:
+                path.unlink()
+        elif newer > _MOST_BYTES:
+            path.unlink()
+        else:
+            newer += status.st_size

@@ -1,5 +1,6 @@
 """Background work. Workers run an ordered map and decide nothing, so no result depends on their number."""
 
+import math
 import os
 import sys
 import threading
@@ -16,10 +17,23 @@ MOST_BY_DEFAULT = 8
 
 
 def default_workers(local_ranks: int) -> int:
-    """This rank's share of the cores that the process may use."""
+    """This rank's share of the machine's cores that the job may use."""
     total = os.cpu_count() or 1
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
-    return max(1, min(usable // max(local_ranks, 1), MOST_BY_DEFAULT))
+    # SLURM may have bound this rank to its share already. So it is the job's cores that the ranks divide.
+    share = max(usable, _slurm_cores()) // max(local_ranks, 1)
+    return max(1, min(share, usable, MOST_BY_DEFAULT))
+
+
+def _slurm_cores() -> int:
+    """The cores that SLURM has given to all of the job's tasks on this machine, or 0."""
+    tasks = _slurm("NTASKS_PER_NODE") or math.ceil(_slurm("NTASKS") / (_slurm("NNODES") or 1))
+    return tasks * _slurm("CPUS_PER_TASK") or _slurm("CPUS_ON_NODE")
+
+
+def _slurm(name: str) -> int:
+    value = os.environ.get(f"SLURM_{name}", "")
+    return int(value) if value.isdecimal() else 0
 
 
 def _give_way() -> None:

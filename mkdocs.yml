@@ -2,7 +2,7 @@ site_name: jaggraph
 strict: true
 use_directory_urls: false
 hooks: [manual/hooks.py]
-watch: [README.md, notebooks]
+watch: [README.md, CHANGELOG.md, notebooks]
 validation:
   omitted_files: warn
   absolute_links: warn
@@ -31,7 +31,7 @@ nav:
       - how-to.md
       - errors.md
       - migration.md
-      - upgrading.md
+      - changelog.md
   - Reference:
       - formats.md
       - expressions.md

@@ -1,4 +1,4 @@
-"""MkDocs hooks that add what lies outside docs/ to the site: the README, notebooks and configs."""
+"""MkDocs hooks that add what lies outside docs/ to the site: the README, changelog, notebooks and configs."""
 
 import json
 import re
@@ -12,6 +12,7 @@ CONFIGS = ROOT / "src/jaggraph/configs/data"
 # How a link that works in the repository is written in the site.
 LINKS = {
     r"\]\(docs/": "](",
+    r"\]\((?:\.\./)?CHANGELOG\.md": "](changelog.md",
     r"\]\(\.\./README\.md": "](index.md",
     r"\]\((?:\.\./)?notebooks/(\w+)\.ipynb": r"](notebook_\1.md",
     r"\]\(\.\./src/jaggraph/configs/data/(\w+)\.yaml": r"](configs.md#\1",
@@ -22,6 +23,7 @@ LINKS = {
 
 def on_files(files, config):
     pages = {"index.md": (ROOT / "README.md").read_text(), "configs.md": _configs()}
+    pages["changelog.md"] = (ROOT / "CHANGELOG.md").read_text()
     pages |= {f"notebook_{path.stem}.md": _notebook(path) for path in ROOT.glob("notebooks/*.ipynb")}
     for name, text in pages.items():
         files.append(File.generated(config, name, content=text))

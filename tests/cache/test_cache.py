@@ -302,3 +302,10 @@ def test_a_run_that_is_killed_while_it_fills_leaves_a_sound_cache(tmp_path, read
     reads.clear()
     assert_all_same(epochs(sized_module(train=path, cache=folder, shuffle_buffer=50)), expected)
     assert len(reads) == 10 - 3
+
+
+def test_arrays_of_one_length_in_two_splits_do_not_share_entries(tmp_path):
+    val, test = ak.Array({"id": [1, 2]}), ak.Array({"id": [3, 4]})
+    data = EventDataModule(val=val, test=test, event={"id": "id"}, cache=tmp_path)
+    loaders = data.val_dataloader(), data.test_dataloader()
+    assert [batch["id"].tolist() for loader in loaders for batch in loader] == [[1, 2], [3, 4]]

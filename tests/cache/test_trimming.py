@@ -197,3 +197,11 @@ def test_an_entry_that_another_job_holds_or_deletes_does_not_stop_the_cache(
     monkeypatch.setattr(Path, "replace", failing_once)
     assert_all_same(epochs(module(0)), epochs(module(0, cache=None)))
     assert stored(folder) and not errors
+
+
+def test_rewritten_files_do_not_grow_it_either(module, folder, room_for, tmp_path):
+    limit = room_for(2.5)
+    for first in range(4):
+        write_sized(tmp_path / "a.parquet", np.full(80, 500), 20, first)
+        epochs(module(0), 1)
+    assert size(folder) <= limit

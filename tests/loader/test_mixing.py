@@ -136,7 +136,9 @@ def test_groups_are_numbered_by_train_and_evaluated_apart_on_request(groups):
     }
     assert [sum(map(len, loader)) for loader in data.test_dataloader().values()] == [83, 6]
     with pytest.raises(DataError, match="named group that train has too"):
-        sized_module(train=groups, val={"other": groups["few"]}, event={"y": "group()"}).setup("validate")
+        sized_module(train=groups, val={"other": list(groups.values())}, event={"y": "group()"}).setup(
+            "validate"
+        )
 
 
 @pytest.mark.parametrize("size", [{"batch_size": 128}, {"node_budget": 2600}])

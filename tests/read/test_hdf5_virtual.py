@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from jaggraph import DataError, EventDataModule
+from jaggraph._commands.main import main
 from jaggraph._read import row_groups
 from tests.read.formats import serving
 from tests.read.reference import events, nodes
@@ -135,3 +136,10 @@ def test_a_source_that_changes_after_it_was_opened_is_an_error(joined):
     write(joined.parent / "parts/b.h5", [5, 6])
     with pytest.raises(DataError, match=r"b\.h5, a source of .*all\.h5, has changed"):
         list(data.predict_dataloader())
+
+
+def test_a_virtual_file_is_not_read_beside_its_sources(joined, tmp_path_factory, capsys):
+    with pytest.raises(DataError, match=r"all\.h5 takes its values from .*a\.h5"):
+        events(joined.parent, "x")
+    assert main(["convert", str(joined.parent), "-o", str(tmp_path_factory.mktemp("out"))]) == 1
+    assert "takes its values from" in capsys.readouterr().err

@@ -142,3 +142,18 @@ def test_splits_that_share_some_files_are_refused(sources, stage):
 def test_the_same_files_a_cut_of_its_own_and_predict_may_overlap(more):
     write("data/a.parquet", 0), write("data/val/b.parquet", 400)
     assert ids(sized_module(train="data", **more), "train") >= {*range(400)}
+
+
+def test_a_virtual_file_that_draws_on_another_split_is_refused():
+    h5py = pytest.importorskip("h5py")
+    layout = h5py.VirtualLayout((8,), "i8")
+    for number, name in enumerate(["a.h5", "b.h5"]):
+        with h5py.File(name, "w") as file:
+            file["id"] = np.arange(4)
+        layout[4 * number : 4 * number + 4] = h5py.VirtualSource(name, "id", (4,))
+    with h5py.File("all.h5", "w") as file:
+        file.create_virtual_dataset("id", layout)
+    for train, val in (("all.h5", "b.h5"), ("b.h5", "all.h5")):
+        with pytest.raises(DataError, match="share 1 of their files"):
+            EventDataModule(train=train, val=val, event={"id": "id"}).setup("fit")
+    EventDataModule(train="all.h5", val="all.h5", event={"id": "id"}).setup("fit")

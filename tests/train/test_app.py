@@ -277,4 +277,9 @@ def test_an_edit_of_the_data_config_is_taken_or_refused_on_a_resume(train, toy, 
     assert (saved_data()["batch_size"], saved_data()["seed"], saved_data()["val"]) == (16, 3, 0.2)
     resume(text + "cut: label < 5", "data.cut='label < 5'", "data.if_changed=new_epoch", steps=3)
     train("ckpt_path=last", *ONE_STEP, "trainer.max_steps=4")
-    assert (saved_data()["batch_size"], saved_data()["cut"], checkpoint()["epoch"]) == (16, "label < 5", 2)
+    assert (saved_data()["batch_size"], saved_data()["cut"], checkpoint()["epoch"]) == (16, "label < 5", 1)
+
+
+def test_a_sweep_refuses_a_url_with_a_secret_as_hydra_would_save_it(train):
+    refusal = train("data.train='nostore://SECRET@host/a.parquet'", "seed=1,2", "--multirun", status=1)
+    assert "oc.env" in refusal and "SECRET" not in refusal

@@ -16,7 +16,9 @@ def settings_key(split: Split, fitted: Fitted, budget: int | None, with_edges: b
     types = [split.reader.types[path].describe() for path in split.program.paths]
     widths = [array.shape for array in split.blank.arrays()]
     packing = budget and (budget, split.name == "train")
-    return fingerprint([recipe, types, widths, split.share, fitted, packing, with_edges, all_nodes])
+    # Other files get a folder of their own, so that the old one can be deleted when the cache is full.
+    files = split.identities(split.program.paths)
+    return fingerprint([files, recipe, types, widths, split.share, fitted, packing, with_edges, all_nodes])
 
 
 def row_group_key(split: Split, number: int, carry: int) -> str:
@@ -24,4 +26,4 @@ def row_group_key(split: Split, number: int, carry: int) -> str:
     dataset = split.dataset
     place = dataset.first[number], dataset.file_start[dataset.file[number]], dataset.rows[number]
     group = split.numbers[dataset.group[number]]
-    return digest([dataset.reader(number).identity or number, *map(int, place), group, carry])
+    return digest([dataset.reader(number).identity or (split.name, number), *map(int, place), group, carry])

@@ -11,9 +11,9 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
-from jaggraph._lightning.precision import skipping_cast
 from jaggraph._errors import DataError
 from jaggraph._lightning.internals import batches_begun, epochs_begun, fit_position, transferred_iterators
+from jaggraph._lightning.precision import skipping_cast
 from jaggraph._lightning.seed import of_rank_zero, own_seed
 from jaggraph._scan.team import Team
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._read.column import Array, offsets_of
-from jaggraph._read.file_reader import FileReader
+from jaggraph._read.file_reader import FileReader, refuse_sources
 from jaggraph._read.files import find_files, refuse_repeats
 from jaggraph._read.formats import open_file
 from jaggraph._read.hive import folder_leaves, folder_value
@@ -227,7 +227,9 @@ class Dataset:
 
 
 def _refuse_repeats(argument: str, readers: list[Reader]) -> None:
-    refuse_repeats(argument, ((each.file, each.tree) for each in readers if isinstance(each, FileReader)))
+    of_files = [each for each in readers if isinstance(each, FileReader)]
+    refuse_repeats(argument, ((each.file, each.tree) for each in of_files))
+    refuse_sources(argument, of_files)
 
 
 def _open(

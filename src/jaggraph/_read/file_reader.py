@@ -27,6 +27,7 @@ class FileReader(ABC):
     Attributes:
         tree: The tree that is read from a ROOT file.
         trees: All the trees of a ROOT file.
+        sources: The other files from which the wanted columns take values, as virtual HDF5 datasets do.
     """
 
     schema: Schema
@@ -34,6 +35,7 @@ class FileReader(ABC):
     values: dict[int, Array]
     tree: str | None = None
     trees: Sequence[str] = ()
+    sources: Sequence[File] = ()
 
     def __init__(self, file: File, wanted: Collection[str] | None) -> None:
         self.file, self.name = file, file.name
@@ -120,6 +122,18 @@ class FileReader(ABC):
         if now.stamp[:2] != self._stamp[:2] or self._digest(now) != self._fingerprint:
             raise DataError(f"{self.name} has changed since it was opened. Create the data module again.")
         self._stamp = now.stamp
+
+
+def refuse_sources(argument: str, readers: Sequence[FileReader]) -> None:
+    """Raises if a file is read both for itself and as a source of another."""
+    files = {reader.file.place: reader for reader in readers}
+    for reader in readers:
+        for source in reader.sources:
+            if files.get(source.place, reader) is not reader:
+                raise DataError(
+                    f"{argument}: {reader.name} takes its values from {source.name}, so reading both would "
+                    "repeat their events. Name only the first, or only its sources."
+                )
 
 
 @contextmanager

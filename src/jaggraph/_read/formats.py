@@ -41,7 +41,8 @@ def open_file(file: File, wanted: Collection[str] | None = None) -> FileReader:
     # An HDF5 file may begin with a block of the user's own, as MATLAB's do.
     if kind is None and named != "HDF5":
         expected = "an Arrow IPC" if named == "Arrow" else f"a {named or 'Parquet, ROOT, Arrow or HDF5'}"
-        raise DataError(f"{file.name} is not {expected} file. Leave it out of the source.")
+        old = " If it is a legacy stream or Feather 1, write it again with pyarrow." * (named == "Arrow")
+        raise DataError(f"{file.name} is not {expected} file. Leave it out of the source.{old}")
     if file.tree is not None and kind != "ROOT":
         raise DataError(f"{file.name} is not a ROOT file, so it has no trees. Name the file alone.")
     if kind == "Parquet":

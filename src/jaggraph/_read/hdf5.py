@@ -30,9 +30,6 @@ class Hdf5Reader(FileReader):
     """A column is a dataset's path with dots, or a field of a compound dataset.
 
     The file has as many rows as most of the wanted columns; a dataset of another length is unreadable.
-
-    Attributes:
-        sources: The other files from which the wanted columns take values, if some are virtual.
     """
 
     def __init__(self, file: File, wanted: Collection[str] | None) -> None:

@@ -85,10 +85,10 @@ class _Ended(RangeFile):
 
     def __init__(self, file: File, end: bytes, stop: Event | None) -> None:
         super().__init__(file.fs, file.path, file.size + len(end), stop)
-        self._end, self._own = end, file.size
+        self._end, self._own, self._file = end, file.size, file.ranges(stop)
 
     def between(self, start: int, stop: int) -> bytes:
-        own = super().between(start, min(stop, self._own))
+        own = self._file.between(start, stop)
         return own if stop <= self._own else own + self._end[max(start - self._own, 0) : stop - self._own]
 
 

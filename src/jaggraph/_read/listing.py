@@ -31,7 +31,7 @@ def glob(fs: Any, pattern: str) -> Listing:
     for path, info in ask(fs, "glob", pattern, detail=True).items():
         names = path[len(root) :].split("/")
         folders = names if info["type"] == "directory" else names[:-1]
-        if all(any(_enters(part, name) for part in parts) for name in folders if _hidden(name)):
+        if all(any(_enters(part, name) for part in parts) for name in folders if is_hidden(name)):
             matches[path] = info
     return matches
 
@@ -50,7 +50,7 @@ def walk(fs: Any, path: str, info: dict[str, Any]) -> Listing:
     files: Listing = {}
     for name, child in children.items():
         is_folder = os.path.isdir(name) if child.get("islink") else child["type"] == "directory"
-        if not (is_folder and _hidden(name.rpartition("/")[2])):
+        if not (is_folder and is_hidden(name.rpartition("/")[2])):
             files |= walk(fs, child["name"], child)
     tables = [_TABLE_LOGS[name] for name in names if name in _TABLE_LOGS]
     if "metadata" in names and any(_ICEBERG_LOG.match(name, len(path.rstrip("/"))) for name in files):
@@ -71,7 +71,7 @@ def _local_glob(path: str, parts: list[str]) -> Iterator[str]:
     try:
         names = os.listdir(f"{path}/")
     except (FileNotFoundError, NotADirectoryError):
-        if os.path.islink(path) and not _hidden(os.path.basename(path)):
+        if os.path.islink(path) and not is_hidden(os.path.basename(path)):
             os.stat(path)  # raises if the link is broken
         return
     if parts[0] == "**":
@@ -91,8 +91,9 @@ def _local_info(fs: Any, path: str) -> dict[str, Any]:
 
 
 def _enters(part: str, folder: str) -> bool:
-    return fnmatchcase(folder, part) and (_hidden(part) or not _hidden(folder))
+    return fnmatchcase(folder, part) and (is_hidden(part) or not is_hidden(folder))
 
 
-def _hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
+    """Sources pass over a folder with such a name, unless they spell it out."""
     return name.startswith(("_", ".")) and "=" not in name

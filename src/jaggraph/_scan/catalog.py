@@ -134,9 +134,7 @@ class Catalog:
             dataset = Dataset(
                 origin, groups, wanted, self._storage_options, overlap=overlap, array_name=self._array_name
             )
-            # A split that is open has been compared with all the others.
-            unchecked = {key: each for key, each in self.sources.items() if key not in self._opened}
-            refuse_overlap(dataset, unchecked, recipe, self._storage_options)
+            refuse_overlap(dataset, self.sources, self._opened, recipe, self._storage_options)
             self._opened[origin] = dataset
         reader, recipe = ChunkReader(self._opened[origin], self.transform, wanted), recipe.for_split(name)
         if name != "predict" or not ("train" in self.sources or self._restored):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from jaggraph._errors import DataError
@@ -14,35 +15,46 @@ from jaggraph._spec.recipe import Recipe
 
 
 def refuse_overlap(
-    dataset: Dataset, sources: Sources, recipe: Recipe, storage_options: Mapping[str, Any] | None
+    dataset: Dataset,
+    sources: Sources,
+    opened: Mapping[str, Dataset],
+    recipe: Recipe,
+    storage_options: Mapping[str, Any] | None,
 ) -> None:
-    """Compares one split's files with those of the other `sources`.
+    """Compares one split's files with those of the other `sources`, some of which are `opened`.
 
     Two splits may have all the same files, which nobody does by accident, or a cut of their own to part them.
     """
-    name, readers = dataset.argument, [each for each in dataset.readers if isinstance(each, FileReader)]
-    for other, groups in sources.items():
+    name, own = dataset.argument, list(_files(dataset))
+    for other, groups in sources.items() if own else ():
         pair = {name, other}
         if (
             len(pair) == 1
             or "predict" in pair
             or pair & recipe.split_cuts.keys()
-            or not isinstance(groups, dict)
+            or isinstance(groups, float)
         ):
             continue
-        files = list(_listed(other, groups, storage_options)) if readers else []
         trees: dict[Any, set[str | None]] = {}
-        for file in files:
+        for file in _files(opened[other]) if other in opened else _listed(other, groups, storage_options):
             trees.setdefault(file.place, set()).add(file.tree)
-        # A source that names no tree reads the file's only one.
-        shared = [each for each in readers if trees.get(each.file.place, set()) & {None, each.tree}]
-        if shared and {each.file.place for each in readers} != trees.keys():
+        # A source that names no tree may read any.
+        shared = [file for file in own if trees.get(file.place, set()) & {None, file.tree}]
+        named = {each.file.place for each in dataset.readers if isinstance(each, FileReader)}
+        if shared and trees.keys() not in (named, {file.place for file in own}):
             raise DataError(
                 f"{name} and {other} share {len(shared)} of their files, such as {shared[0].name}, so the "
                 "same events would be in both. A folder also means the folders inside it. Name the files "
                 "apart, or part their events with a cut for each split, as in "
                 f'cut={{"{name}": ..., "{other}": ...}}.'
             )
+
+
+def _files(dataset: Dataset) -> Iterator[File]:
+    """Each file with the tree that is read, and the files that a virtual one takes its values from."""
+    for reader in dataset.readers:
+        if isinstance(reader, FileReader):
+            yield from (replace(reader.file, tree=reader.tree), *reader.sources)
 
 
 def _listed(name: str, groups: Groups, storage_options: Mapping[str, Any] | None) -> Iterator[File]:

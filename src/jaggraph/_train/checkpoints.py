@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from jaggraph._errors import NO_DATA_SETTINGS
+from jaggraph._spec.secrets import without_secrets
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -67,20 +68,21 @@ def find(given: str | None, folder: Path) -> str | None:
 
 def read(path: str) -> dict[str, Any]:
     """A checkpoint that has the settings of a data module. Only plain values and tensors are loaded."""
+    name = without_secrets(path)
     try:
         with fsspec.open(path, "rb") as file:
             checkpoint = torch.load(file, map_location="cpu", weights_only=True)
     except (FileNotFoundError, IsADirectoryError):
-        raise ValueError(f"ckpt_path: there is no file {path}") from None
+        raise ValueError(f"ckpt_path: there is no file {name}") from None
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError, OSError):
         checkpoint = None
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise ValueError(
-            f"ckpt_path: {path} is not a readable checkpoint of a model and its data module. "
+            f"ckpt_path: {name} is not a readable checkpoint of a model and its data module. "
             "It may hold only tensors and plain values."
         )
     if "datamodule_hyper_parameters" not in checkpoint:
-        raise ValueError(f"ckpt_path={path}: {NO_DATA_SETTINGS}")
+        raise ValueError(f"ckpt_path={name}: {NO_DATA_SETTINGS}")
     return checkpoint
 
 

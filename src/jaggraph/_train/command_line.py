@@ -11,6 +11,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
+from jaggraph._spec.secrets import without_secrets
+
 _OVERRIDE = re.compile(r"\+{0,2}(data|model|(?:data|model|trainer)\.[^=]+)=(.*)", re.DOTALL)
 _YAML = (".yaml", ".yml")
 
@@ -41,6 +43,15 @@ def prepare(arguments: list[str]) -> CommandLine:
         else:
             command.arguments.append(argument)
     command.storage_options.merge_with(typed.data.storage_options or {})
+    if {"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments):
+        stored = (ConfigStore.instance().repo.get(group, {}) for group in ("data", "model"))
+        files = [node.node for group in stored for name, node in group.items() if name[:-5] in command.files]
+        text = "\n".join(["", *command.arguments, *map(OmegaConf.to_yaml, files)])
+        if without_secrets(text) != text:
+            raise ValueError(
+                "a URL may hold credentials, and in a sweep Hydra logs and saves its input. "
+                "Put the URL in an environment variable, and write '${oc.env:NAME}' in its place."
+            )
     return command
 
 

@@ -1,13 +1,16 @@
 """The entry point of `jaggraph-train`."""
 
+import argparse
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
+from unittest.mock import patch
 
 from jaggraph._errors import needs_extra
+from jaggraph._spec.secrets import without_secrets
 from jaggraph._train.quiet import quiet
 
 
@@ -46,7 +49,9 @@ def _launch(arguments: list[str]) -> None:
         ):
             run(config, command.storage_options)
 
-    with _arguments(command.arguments):
+    # Python 3.14 checks that each help text is a string, and one of Hydra 1.3's is not.
+    unchecked = patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True)
+    with _arguments(command.arguments), unchecked:
         hydra.main("pkg://jaggraph.configs", "train", version_base="1.3")(task)()
 
 
@@ -67,5 +72,5 @@ def _reported(*kinds: type[Exception]) -> Iterator[None]:
     except kinds as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
-        print(f"jaggraph-train: {error}", file=sys.stderr)
+        print(f"jaggraph-train: {without_secrets(str(error))}", file=sys.stderr)
         raise SystemExit(1) from None

@@ -143,7 +143,7 @@ class PredictionWriter(Callback):
                     self._write(rows, 0, self._replica)
             elif padding := self._padding:
                 padding.merge(team.gather(padding.seen))
-                team.each(lambda: padding.finish(trainer, self._catalog.fitted(0)))
+                team.each(lambda: padding.finish(trainer, self._catalog.fitted(0, predicting=True)))
             team.each(self._files.close)
             written = team.gather([(loader, self._replica) for loader in self._writers])
             drafts = [_draft(*each) for each in sorted(each for own in written for each in own)]

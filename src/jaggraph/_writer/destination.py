@@ -13,7 +13,7 @@ from fsspec.implementations.local import LocalFileSystem, make_path_posix
 
 from jaggraph._errors import DataError
 from jaggraph._read.files import File
-from jaggraph._spec.secrets import without_secrets
+from jaggraph._spec.secrets import raise_alone, without_secrets
 from jaggraph._writer.sources import would_read
 
 _OTHER_FORMAT = re.compile(
@@ -57,8 +57,8 @@ class Destination:
         except DataError:
             raise
         except Exception as error:
-            reason = without_secrets(str(error) or type(error).__name__, self._options)
-            raise DataError(f"PredictionWriter: cannot write {self.name}: {reason}") from None
+            reason = without_secrets(str(error) or type(error).__name__, self._options, self._url)
+            raise_alone(DataError(f"PredictionWriter: cannot write {self.name}: {reason}"))
 
     def check_free(self, overwrite: bool, inputs: Iterable[File] = ()) -> None:
         with self._file_system() as (fs, path):

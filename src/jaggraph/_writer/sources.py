@@ -9,6 +9,8 @@ from pathlib import Path
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from jaggraph._read.listing import is_hidden
+
 
 def would_read(source: str, url: str, input_folders: Iterable[str]) -> bool:
     """Whether the file, folder or glob `source` takes in `url`. Neither need exist, and no store is asked.
@@ -47,16 +49,11 @@ def _other_names(path: str, folders: Iterable[str]) -> set[str]:
 def _matches(pattern: Sequence[str], name: Sequence[str]) -> bool:
     """Whether the parts of `pattern` match the file `name`, or a folder above it."""
     if not pattern:
-        return not any(map(_hidden, name[:-1]))
+        return not any(map(is_hidden, name[:-1]))
     if not name:
         return False
-    passed_over = len(name) > 1 and _hidden(name[0]) and not _hidden(pattern[0])
+    passed_over = len(name) > 1 and is_hidden(name[0]) and not is_hidden(pattern[0])
     if pattern[0] == "**":
         return _matches(pattern[1:], name) or (not passed_over and _matches(pattern, name[1:]))
     alike = name[0] == pattern[0] or (fnmatchcase(name[0], pattern[0]) and not passed_over)
     return alike and _matches(pattern[1:], name[1:])
-
-
-def _hidden(folder: str) -> bool:
-    """Sources pass over a folder with such a name, unless they spell it out."""
-    return folder.startswith(("_", ".")) and "=" not in folder

@@ -57,10 +57,11 @@ def test_a_table_may_be_remote(convert, tmp_path):
     assert convert(f"memory://{tmp_path.name}") == {"a.parquet": [{"t": 1}]}
 
 
-def test_a_csv_beside_parquet_files_is_no_source(write, convert):
+def test_a_csv_beside_parquet_files_is_not_passed_over(write, convert, refused):
     write("in/a.parquet", {"t": [1]})
     save("in/notes.csv", "a\n1\n")
-    assert convert("in") == {"a.parquet": [{"t": 1}]}
+    assert "Name one format" in refused("in")
+    assert convert("in/*.parquet") == {"a.parquet": [{"t": 1}]}
 
 
 def test_each_file_is_an_event_and_is_joined_to_its_own_truth(convert):

@@ -22,7 +22,7 @@ def test_events_keep_their_values(kind, convert, monkeypatch):
     columns = {"id": 2**60 + np.arange(30), "e": ak.unflatten(rng.random(counts.sum()), counts)}
     columns["box"] = rng.random((30, 2, 3))
     write_as(kind, "in/a", columns, block=7)
-    Path("in/notes.csv").write_text("a\n1\n")
+    Path("in/notes.txt").write_text("a\n1\n")
     result = convert("in", "--columns", *columns, "--row-group-size", 11)
     assert result == {"a.parquet": ak.Array(columns).to_list()}
 

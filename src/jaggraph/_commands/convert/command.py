@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from jaggraph._commands.convert.row_groups import write_events
 from jaggraph._commands.convert.stored import StoredInput
 from jaggraph._errors import DataError
 from jaggraph._read.file import File
+from jaggraph._read.file_reader import refuse_sources
 from jaggraph._read.files import PARQUET_SUFFIXES, find_files
 from jaggraph._read.formats import format_by_start
 
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
     if not all(text.strip(",") for text in args.group_by):
         raise ValueError("--group-by needs the name of a column.")
     joins = [Join(text) for text in args.join]
-    found = [_find(source) for source in args.sources]
+    found = [find_files([text], "SOURCE", suffixes=PARQUET_SUFFIXES + CSV_SUFFIXES) for text in args.sources]
     outputs = output_paths(found, args.output, [file for join in joins for file in join.files])
     with scratch_folder(Path(args.output), outputs, args.overwrite) as scratch:
         inputs = _open([file for files in found for file in files], args.tree)
@@ -87,8 +87,9 @@ def run(args: argparse.Namespace) -> None:
             for join in joins:
                 join.pair(named)
             for input_ in inputs:
-                input_.add_constant("file", pa.scalar(stem(input_.file.path)))
+                input_.add_constant("file", pa.scalar(stem(input_.file.relative)))
         _choose_columns(inputs, args.columns, keys, joins)
+        refuse_sources("SOURCE", [each.reader for each in inputs if isinstance(each, StoredInput)])
         if args.event_per_file:
             _check_alike(inputs)
         _tell(note for input_ in inputs for note in input_.notes)
@@ -97,16 +98,6 @@ def run(args: argparse.Namespace) -> None:
         events = _convert(inputs, staged, keys, args.event_per_file, joins, args.row_group_size, scratch)
         publish(staged, outputs, args.overwrite)
     print(f"Wrote {counted(events, 'event')} in {counted(len(outputs), 'file')} to {args.output}")
-
-
-def _find(source: str) -> list[File]:
-    """The files of a source. CSV files beside files of another format are taken to be notes on them."""
-    files = find_files([source], "SOURCE", suffixes=(*PARQUET_SUFFIXES, ".root", *CSV_SUFFIXES))
-    if all(map(_is_csv, files)):
-        with suppress(DataError):
-            return find_files([source], "SOURCE")
-        return files
-    return [file for file in files if not _is_csv(file)]
 
 
 def _is_csv(file: File) -> bool:

@@ -28,7 +28,8 @@ class Join:
 
     def __init__(self, text: str) -> None:
         table, _, self.key = text.rpartition(":")
-        if not table or not self.key or self.key.startswith("//"):
+        # Before the path of a URL, a colon starts a port or a password.
+        if not table or not self.key or self.key.startswith("//") or re.search("://[^/]*$", table):
             raise ValueError(
                 f'--join takes TABLE:KEY, such as truth.parquet:event_no, not "{without_secrets(text)}".'
             )

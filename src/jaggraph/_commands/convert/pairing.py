@@ -19,7 +19,7 @@ def event_name(file: File, pattern: str) -> str:
     """
     literals = _WILDCARDS.split(fsspec.core.strip_protocol(pattern.rpartition("::")[2]))
     match = re.fullmatch("(.*?)".join(map(re.escape, literals)), file.path, re.DOTALL)
-    return "/".join(match.groups()) if match and match.groups() else stem(file.path)
+    return "/".join(match.groups()) if match and match.groups() else stem(file.relative)
 
 
 def partners(events: Sequence[tuple[File, str]], tables: Sequence[File], pattern: str) -> dict[File, File]:
@@ -29,7 +29,7 @@ def partners(events: Sequence[tuple[File, str]], tables: Sequence[File], pattern
     owners: dict[str, File] = {}
     for file, given in events:
         # A glob that the shell has expanded gives whole stems, such as `event7-hits` for `event7`.
-        own = stem(file.path)
+        own = stem(file.relative)
         starts = [own[: gap.start()] for gap in re.finditer(r"[\W_]", own)]
         name = next((each for each in (given, *reversed(starts)) if each in named), given)
         if name not in named:

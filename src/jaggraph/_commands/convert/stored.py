@@ -24,7 +24,7 @@ class StoredInput(Input):
     """An unnamed pandas index is the column `UNNAMED_INDEX`, or `index` when a key asks for that."""
 
     def __init__(self, file: File, partitions: dict[str, pa.Scalar]) -> None:
-        self._reader = reader = open_file(file, ())
+        self.reader = reader = open_file(file, ())
         schema, rows = reader.stored_schema(), int(reader.rows.sum())
         ranges = _range_indexes(schema, rows)
         self._unnamed: range | str | None = ranges.pop(None, None)
@@ -45,8 +45,8 @@ class StoredInput(Input):
                 self.columns = [name for name in self.columns if name != UNNAMED_INDEX] + [alias]
         super().choose(patterns, keys)
         # Now that the reader knows the columns, it measures them and tries those that may be unreadable.
-        self._reader = open_file(self.file, None if patterns is None else self.columns)
-        self.rows, unreadable = int(self._reader.rows.sum()), self._reader.schema.unreadable
+        self.reader = open_file(self.file, None if patterns is None else self.columns)
+        self.rows, unreadable = int(self.reader.rows.sum()), self.reader.schema.unreadable
         left_out = [name for name in self.columns if name in unreadable]
         self.columns = [name for name in self.columns if name not in unreadable]
         self.stored = [name for name in self.stored if name not in unreadable]
@@ -55,9 +55,9 @@ class StoredInput(Input):
             if name in named or not self.columns:
                 raise unreadable_error(name, self.file.name, unreadable[name])
             self.notes.append(f'left out the column "{name}": {unreadable[name]}.')
-        if not self.columns and self._reader.tree:
+        if not self.columns and self.reader.tree:
             raise DataError(
-                f'the tree "{self._reader.tree}" of {self.file.name} has no branches. Leave it out.'
+                f'the tree "{self.reader.tree}" of {self.file.name} has no branches. Leave it out.'
             )
 
     def _absent(self, name: str) -> str:
@@ -66,7 +66,7 @@ class StoredInput(Input):
         return f'{super()._absent(name)} Its unnamed pandas index can be a key, by the name "index".'
 
     def _read(self, columns: list[str]) -> Iterator[pa.Table]:
-        reader, schema = self._reader, self._reader.stored_schema()
+        reader, schema = self.reader, self.reader.stored_schema()
         origins = [self._derived.get(name, name) for name in columns]
         names = {origin for origin in origins if isinstance(origin, str)} or set(schema.names[:1])
         sizes = decoded_bytes(reader, [leaf for leaf in reader.schema.leaves if leaf.path[0] in names])
@@ -78,7 +78,7 @@ class StoredInput(Input):
                 start += len(batch)
 
     def _empty(self, columns: list[str]) -> pa.Table:
-        return self._table(self._reader.stored_schema().empty_table(), columns, 0)
+        return self._table(self.reader.stored_schema().empty_table(), columns, 0)
 
     def _table(self, batch: pa.RecordBatch | pa.Table, columns: list[str], start: int) -> pa.Table:
         """Those columns of the `batch` that begins at row `start`."""

@@ -254,7 +254,10 @@ class EventDataModule(LightningDataModule):
                 self._catalog.index(split, workers, team)
                 self._catalog.total_weights(split, workers, team)
                 for loader in loaders:
-                    self._host.check_steps(split, len(loader))
+                    self._host.check_steps(split, loader)
+                    # A Trainer restores its checkpoint after this, and that may hold out other rows.
+                    if self._catalog.origin(split) == split or not self._host.trainer:
+                        len(loader)  # raises if there are too few events
 
     def train_dataloader(self) -> Any:
         if self._augment_is_lost:

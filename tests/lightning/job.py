@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from lightning import Callback
+from lightning import Callback, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from jaggraph import DataError, PredictionWriter
@@ -22,6 +22,7 @@ class Killer(Callback):
 
 
 def main(folder, task, nodes):
+    seed_everything(int(os.environ.get("LOCAL_RANK", 0)) + int(os.environ.get("RANK", 0)))  # ranks differ
     common = {"train": folder / "data", "val": folder / "data", "cut": "not 57 <= id", "shuffle_buffer": 20}
     sizes = {"events": {"batch_size": 6}, "budget": {"node_budget": 30}}
     seen = {}
@@ -50,11 +51,18 @@ def main(folder, task, nodes):
     for name, size in sizes.items():
         rank = fit(name, module(size)).global_rank
     fit("resumed", module(sizes["events"]), folder / "saved.ckpt" if task == "resumed" else None)
-    fit("tiny", module({"batch_size": 64}, val=folder / "data/0.parquet"))
+    fit("tiny", module({"batch_size": 64}, cut={"all": common["cut"], "val": "id < 7"}))
     for name, more in {"few": {"cut": "id == 0"}, "broken": {"cut": "sum(e + e[e < 55]) > 0"}}.items():
         try:
             trainer().validate(
-                Recorder(), module({}, val={str(n): folder / f"data/{n}.parquet" for n in (0, 2)}, **more)
+                Recorder(),
+                module(
+                    {},
+                    train=None,
+                    nodes={"x": ["e"]},
+                    val={str(n): folder / f"data/{n}.parquet" for n in (0, 2)},
+                    **more,
+                ),
             )
         except DataError as error:
             seen[name] = str(error)

@@ -30,7 +30,9 @@ SETTINGS = {
 def module(folder, name, batch_size):
     train = {group: folder / f"{group}.parquet" for group in "ab"}
     settings = SETTINGS[name] | ({} if name == "budget" else {"batch_size": batch_size})
-    return sized_module(train=train, val=train["a"], shuffle_buffer=50, num_workers=1, **settings)
+    return sized_module(
+        train=train, val=train, cut={"val": "id < 85"}, shuffle_buffer=50, num_workers=1, **settings
+    )
 
 
 def fit(folder, name, number, report):

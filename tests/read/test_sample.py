@@ -68,7 +68,7 @@ def test_standardize_sees_both_halves_of_sorted_row_groups(tmp_path, files):
     values = np.repeat([0.0, 10.0], 5000) + np.random.default_rng(0).normal(size=10_000)
     for number in range(files):
         write(tmp_path / f"{number}.parquet", e=pa.FixedSizeListArray.from_arrays(values, 10))
-    probe = write(tmp_path / "_probe.parquet", e=[[5.0, 10.1]])
+    probe = write(tmp_path.with_suffix(".parquet"), e=[[5.0, 10.1]])
     data = EventDataModule(train=str(tmp_path), val=probe, nodes={"x": ["e"], "standardize": True})
     assert data.preview("val").x.flatten().tolist() == pytest.approx([0, 1], abs=0.05)
 
@@ -77,6 +77,6 @@ def test_standardize_sees_both_halves_of_sorted_row_groups(tmp_path, files):
 def test_reweight_sees_the_class_at_the_end_of_every_file(tmp_path):
     for number in range(100):
         write(tmp_path / f"{number}.parquet", label=np.repeat([0, 1], [900, 100]))
-    probe = write(tmp_path / "_probe.parquet", label=[0, 1])
+    probe = write(tmp_path.with_suffix(".parquet"), label=[0, 1])
     data = EventDataModule(train=str(tmp_path), val=probe, reweight={"by": "label"})
     assert data.preview("val")["weight"].tolist() == pytest.approx([0.556, 5], rel=0.05)

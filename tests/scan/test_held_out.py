@@ -36,6 +36,7 @@ def test_the_rows_of_a_fraction_never_change():
     data = sized_module(train=write("data/a.parquet", 0, 70), val=0.1, test=0.1)
     assert sorted(ids(data, "val")) == [3, 5, 11, 16, 18, 19, 22, 34]
     assert sorted(ids(data, "test")) == [4, 7, 13, 14, 26, 27, 29, 30, 33, 48]
+    assert ids(sized_module(train=ak.from_parquet("data/a.parquet")[:10], val=0.3), "val") == {0, 1, 9}
 
 
 @pytest.mark.parametrize("train", ["data", "data/*/*.parquet", "data/**", {"a": "data"}])
@@ -100,6 +101,9 @@ def test_a_fraction_with_rows_that_the_model_was_trained_on_is_refused():
 def test_a_fraction_that_holds_out_nothing_says_so():
     with pytest.raises(DataError, match=r"val=0.001 holds out 0 of the 100 rows .* Raise the fraction"):
         sized_module(train=write("data/a.parquet", 0, 100), val=0.001).setup("fit")
+    with pytest.raises(DataError, match="holds out 0"):
+        quiet_trainer(max_steps=1).fit(model := Recorder(), sized_module(train="data", val=0.001))
+    assert not model.trained
 
 
 @pytest.mark.parametrize("text", ["0.2", ".2", " 0.20", "2e-1"])
@@ -157,3 +161,9 @@ def test_a_virtual_file_that_draws_on_another_split_is_refused():
         with pytest.raises(DataError, match="share 1 of their files"):
             EventDataModule(train=train, val=val, event={"id": "id"}).setup("fit")
     EventDataModule(train="all.h5", val="all.h5", event={"id": "id"}).setup("fit")
+
+
+def test_a_small_file_gives_a_fraction_its_share():
+    for rows in range(5, 64, 3):
+        data = sized_module(train=write(f"data/{rows}.parquet", 0, rows), val=0.2, test=0.3)
+        assert abs(len(ids(data, "val")) - 0.2 * rows) < 1 and abs(len(ids(data, "test")) - 0.3 * rows) < 1

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Sized
 from contextlib import suppress
 from typing import Any
 
@@ -128,13 +129,13 @@ class TrainerHost:
         limit = self.trainer.limit_train_batches if self.trainer else 1.0
         return min(steps, limit) if isinstance(limit, int) else int(steps * limit)
 
-    def check_steps(self, split: str, steps: int) -> None:
+    def check_steps(self, split: str, loader: Sized) -> None:
         """Refuses ranks with different numbers of batches if the model is sharded, as they would hang."""
         strategy = self.trainer.strategy if self.trainer else None
         sharded = isinstance(strategy, FSDPStrategy | ModelParallelStrategy) or (
             isinstance(strategy, DeepSpeedStrategy) and strategy.zero_stage_3
         )
-        counts = team_of(self.trainer).gather(steps) if sharded else [steps]
+        counts = team_of(self.trainer).gather(len(loader)) if sharded else [0]
         if min(counts) != max(counts):
             raise DataError(
                 f"{split}: some ranks get {min(counts)} batch(es) and others {max(counts)}, because there "

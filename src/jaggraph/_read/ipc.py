@@ -12,7 +12,7 @@ from jaggraph._errors import DataError
 from jaggraph._read.column import offsets_of
 from jaggraph._read.file import File
 from jaggraph._read.file_reader import Batches, FileReader
-from jaggraph._read.ipc_layout import MAGIC, CutShort, ending, file_layout, stream_layout
+from jaggraph._read.ipc_layout import MAGIC, CutShort, ending, file_layout, is_legacy, stream_layout
 from jaggraph._read.remote import RangeFile
 from jaggraph._read.row_groups import group_rows, merged, rechunked
 from jaggraph._read.schema import UNFIT, Leaf, is_list, shared_schema
@@ -40,6 +40,7 @@ class IpcReader(FileReader):
 
         batches = [batch for batch in batches if batch.rows]
         self._batches = [(batch.dictionaries, batch.block) for batch in batches]
+        self._legacy = bool(batches) and is_legacy(self.file.ranges(), batches[0])
         starts = offsets_of(np.array([batch.rows for batch in batches], np.int64))
         edges = merged(starts, group_rows(self.file.size / max(starts[-1], 1)))
         self._first, self.rows = starts.searchsorted(edges), np.diff(edges)
@@ -65,13 +66,15 @@ class IpcReader(FileReader):
 
     def _record_batches(self, group: int, names: Collection[str], stop: Event | None) -> Iterator[Any]:
         columns = [number for number, name in enumerate(self._stored.names) if name in names]
-        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=columns)
+        # pyarrow 24 can read a file in the legacy format only with all of its columns.
+        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=None if self._legacy else columns)
         batches = self._batches[self._first[group] : self._first[group + 1]]
         for dictionaries, alike in groupby(batches, lambda batch: batch[0]):
             stream = _Ended(self.file, ending(self._footer, dictionaries, [b for _, b in alike]), stop)
             reader = pa.ipc.open_file(stream, options=options)
             for number in range(reader.num_record_batches):
-                yield _validated(reader.get_batch(number))
+                batch = reader.get_batch(number)
+                yield _validated(batch.select(columns) if self._legacy else batch)
 
 
 def _validated(batch: Any) -> Any:

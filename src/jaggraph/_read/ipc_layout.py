@@ -44,6 +44,11 @@ def file_layout(stream: RangeFile) -> tuple[bytes, list[Batch]]:
     return footer, [_batch(*each, dictionaries) for each in zip(blocks, headers, strict=True)]
 
 
+def is_legacy(stream: RangeFile, batch: Batch) -> bool:
+    """Whether the batch is in the format of Arrow 0.14, whose messages begin with no marker."""
+    return stream.between(batch.block[0], batch.block[0] + len(_MARKER)) != _MARKER
+
+
 def stream_layout(stream: RangeFile) -> tuple[bytes, list[Batch]]:
     """A footer with the schema of an IPC stream, and the stream's record batches."""
     footer, batches = b"", []

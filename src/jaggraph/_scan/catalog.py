@@ -57,9 +57,8 @@ class Catalog:
         self._fitted: Fitted | None = None
         self._restored = self._weights_unchecked = False
         self._saved_groups: list[str] = []
-        self._train = (
-            saved(sources["train"]) if "train" in sources else None
-        )  # as the hyperparameters have it
+        # The source of train, as the hyperparameters have it.
+        self._train = saved(sources["train"]) if "train" in sources else None
         val, test = (each if isinstance(each := sources.get(name), float) else 0 for name in ("val", "test"))
         self.held_out = HeldOut(val, test, self._train)
         self._forget()

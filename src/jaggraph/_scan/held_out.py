@@ -33,7 +33,7 @@ Key = str | list[Any]
 
 @dataclass(frozen=True)
 class Share:
-    """One split's rows. `starts` has the `entry` of each file's first row, and `keys` each file's key."""
+    """One split's rows. `starts` has the `entry` of each file's first row, and at the end the total."""
 
     split: str
     val: float
@@ -44,7 +44,8 @@ class Share:
     def chosen(self, start: int, stop: int) -> Array:
         """Which of the rows from `start` to `stop`, all of one file, are the split's."""
         file = bisect_right(self.starts, start) - 1
-        lots = _lots(self.keys[file], np.arange(start, stop) - self.starts[file])
+        first, end = self.starts[file : file + 2]
+        lots = _lots(self.keys[file], np.arange(start, stop) - first, end - first)
         number = ("val", "train", "test").index(self.split)
         low, high = _edges(self.val, self.test)[number : number + 2]
         chosen: Array = (low <= lots) & (lots < high)
@@ -60,14 +61,19 @@ def _edges(val: float, test: float) -> Array:
     return np.array([0, int(val * _LOTS), _LOTS - int(test * _LOTS), _LOTS])
 
 
-def _lots(key: Key, rows: Array) -> Array:
-    """Users' held-out rows depend on this, so it must never change."""
-    if isinstance(key, str):
-        return scrambled(rows + int(digest([key])[:15], 16)) & (_LOTS - 1)
-    first, val, test = key
-    split, edges = numbered_split(rows + first, val, test), _edges(val, test)
-    lots: Array = edges[split] + scrambled(rows + first) % np.diff(edges)[split]
-    return lots
+def _lots(key: Key, rows: Array, total: int) -> Array:
+    """The lots of some of a file's `total` rows. Held-out rows depend on this, so it must never change."""
+    if not isinstance(key, str):
+        first, val, test = key
+        split, edges = numbered_split(rows + first, val, test), _edges(val, test)
+        lots: Array = edges[split] + scrambled(rows + first) % np.diff(edges)[split]
+        return lots
+    salt = int(digest([key])[:15], 16)
+    if total >= _FEW_ROWS:
+        return scrambled(rows + salt) & (_LOTS - 1)
+    # By chance, a fraction of a few rows would often be none. So their lots are evenly spaced.
+    places, step = scrambled(np.arange(total) + salt).argsort(), _LOTS // total
+    return places[rows] * step + salt % step
 
 
 class HeldOut:
@@ -87,7 +93,7 @@ class HeldOut:
         if not self.val and not self.test:
             return None
         keys = tuple(key for key, _ in self._matched(dataset))
-        return Share(split, self.val, self.test, tuple(dataset.file_start[:-1].tolist()), keys)
+        return Share(split, self.val, self.test, tuple(dataset.file_start.tolist()), keys)
 
     def check(self, split: str, dataset: Dataset) -> None:
         """Raises if the fraction of `split` has rows that the checkpoint's model was trained on."""

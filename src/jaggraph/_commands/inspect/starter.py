@@ -28,7 +28,8 @@ _DEFAULTS = {
     **dict.fromkeys(("node_budget", "shuffle_buffer", "mix", "epoch_size", "num_workers", "storage_options")),
     "cache": None,
     "separate_groups": False,
-    "seed": 0,
+    "seed": None,
+    "if_changed": "raise",
 }
 
 Entry = tuple[str, Any, Sequence[str]]  # a key, its value, and the comments above it

@@ -50,19 +50,31 @@ class Workers:
         self._name, self._process = f"jaggraph-{name}-{id(self):x}", os.getpid()
         self._pool = ThreadPoolExecutor(count, self._name, _give_way if give_way else None) if count else None
 
-    def map(self, function: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
-        """`map`, with up to `ahead` more results in the making. An error comes in its result's turn."""
+    def map(
+        self,
+        function: Callable[[T], R],
+        items: Iterable[T],
+        ahead: int,
+        size: Callable[[T], int] = lambda _: 1,
+    ) -> Iterator[R]:
+        """`map`, with up to `ahead` more results in the making. An error comes in its result's turn.
+
+        An item counts for its `size`, so one that is larger than `ahead` is made only when it is needed.
+        """
         if self._pool is None:
             # The built-in `map` would take a StopIteration from `function` for the end of the items.
             yield from (function(item) for item in items)
             return
-        pending: deque[Future[R]] = deque()
+        pending: deque[tuple[Future[R], int]] = deque()
+        making = 0
         for item in items:
-            pending.append(self._pool.submit(function, item))
-            if len(pending) > ahead:
-                yield pending.popleft().result()
+            pending.append((self._pool.submit(function, item), size(item)))
+            making += pending[-1][1]
+            while making > ahead:
+                making -= pending[0][1]
+                yield pending.popleft()[0].result()
         while pending:
-            yield pending.popleft().result()
+            yield pending.popleft()[0].result()
 
     def close(self) -> None:
         """Drops the work that has not begun, and waits for the rest."""

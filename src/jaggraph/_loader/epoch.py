@@ -21,7 +21,6 @@ from jaggraph._read.column import Array, offsets_of
 from jaggraph._workers import Workers
 
 Augment = Callable[[Any, torch.Generator], Any]
-_JOB_NODES = 1 << 18  # Several jobs are built ahead, so large events must make for fewer batches in each.
 
 
 class Shuffled(NamedTuple):
@@ -31,7 +30,7 @@ class Shuffled(NamedTuple):
     pool: Pool
     order: Array
     offsets: Array
-    job_batches: int  # how many batches a worker builds in one go
+    swelling: int  # how many times as large as plain ones the batches are, if large events are drawn often
 
 
 class Job(NamedTuple):
@@ -40,6 +39,7 @@ class Job(NamedTuple):
     pool: Pool
     batches: list[Array]
     step: int
+    size: int = 1  # how many plain jobs' memory it takes
 
 
 class Progress:
@@ -92,10 +92,10 @@ def run_epoch(
         return batches
 
     # The next window is loaded, and a few jobs are built, while the caller works on a batch.
-    jobs = _jobs(mixer.map(load, portions, 1), start)
+    jobs = _jobs(mixer.map(load, portions, 1), start, schedule.job_batches)
     left, last = schedule.plan.steps - start, []
     try:
-        for batch in chain.from_iterable(builders.map(build, jobs, workers + 1)):
+        for batch in chain.from_iterable(builders.map(build, jobs, workers + 1, lambda job: job.size)):
             left -= 1
             if not left:
                 # Lightning stops at the length and never asks for more, so tidy up before the last batch.
@@ -114,22 +114,21 @@ def run_epoch(
 
 
 def _shuffled(schedule: Schedule, window: Window, taken: list[Taken]) -> Shuffled:
-    parts = [part for span in taken for part in span]
-    pool, counts = (
-        Pool([part.events for part in parts]),
-        [sum(len(part.units) for part in span) for span in taken],
-    )
-    events, copies = (np.arange(len(pool)), None) if schedule.weights is None else _draws(pool, parts)
-    nodes = pool.sizes(list(schedule.split.recipe.nodes))[events]
+    parts, collections = [part for span in taken for part in span], list(schedule.split.recipe.nodes)
+    pool = Pool([part.events for part in parts])
+    counts = [sum(len(part.units) for part in span) for span in taken]
+    events, copies, swelling = np.arange(len(pool)), None, 1
+    if schedule.weights is not None:
+        (events, copies), nodes = _draws(pool, parts), pool.sizes(collections) + 1
+        swelling = max(round(nodes[events].mean() / nodes.mean()), 1)
     lengths, packing = pool.sizes(schedule.bucketed)[events] if schedule.bucketed else None, None
     if schedule.mixer.budget:
         firsts = np.cumsum([0, *(span.stop - span.start for span in window.spans[:-1])])
-        packing = np.maximum(nodes, 1), np.concatenate([part.units for part in parts]) + firsts.repeat(counts)
+        units = np.concatenate([part.units for part in parts]) + firsts.repeat(counts)
+        packing = np.maximum(pool.sizes(collections), 1), units
     batches = schedule.mixer.batches(window, counts, lengths, packing, copies)
     offsets = offsets_of(np.array(list(map(len, batches)))) if packing else np.arange(len(events) + 1)
-    fitting = _JOB_NODES * len(batches) // max(int(nodes.sum()), 1)
-    job_batches = max(min(schedule.job_batches, fitting), 1)
-    return Shuffled(window, pool, events[np.concatenate(batches)], offsets, job_batches)
+    return Shuffled(window, pool, events[np.concatenate(batches)], offsets, swelling)
 
 
 def _draws(pool: Pool, parts: list[Part]) -> tuple[Array, Array]:
@@ -143,7 +142,7 @@ def _draws(pool: Pool, parts: list[Part]) -> tuple[Array, Array]:
     return events, copies[events]
 
 
-def _jobs(loaded: Iterator[tuple[Shuffled, Portion]], step: int) -> Iterator[Job]:
+def _jobs(loaded: Iterator[tuple[Shuffled, Portion]], step: int, most: int) -> Iterator[Job]:
     begun: list[Events] = []  # a batch that spans windows, which only the rest of a resumed epoch has
     for shuffled, portion in loaded:
         batches = [shuffled.order[a:b] for a, b in pairwise(shuffled.offsets[portion.bounds].tolist())]
@@ -154,9 +153,11 @@ def _jobs(loaded: Iterator[tuple[Shuffled, Portion]], step: int) -> Iterator[Job
             begun, step = [], step + 1
         for events in unfinished:
             begun += _copied(shuffled.pool, events)
-        size = shuffled.job_batches
+        size = max(most // shuffled.swelling, 1)
         for first in range(0, len(batches), size):
-            yield Job(shuffled.pool, batches[first : first + size], step + first)
+            yield Job(
+                shuffled.pool, batches[first : first + size], step + first, -(-shuffled.swelling // most)
+            )
         step += len(batches)
         del shuffled  # or the window would stay in memory while the next one is awaited
 

@@ -39,7 +39,11 @@ def loader_state(saved: Mapping[str, Any]) -> dict[str, Any]:
         return state
     order, earlier = state.get("order", {}), state.pop("earlier", {"layouts": []})
     order["the order version"] = state.pop("order_version", 1)
-    shared = {"shuffle_buffer": order.get("shuffle_buffer"), "order_version": order["the order version"]}
+    shared = {
+        "shuffle_buffer": order.get("shuffle_buffer"),
+        "order_version": order["the order version"],
+        "cut_short": False,
+    }
     layouts = [
         {"world": world, "batch_size": batch_size, "epoch": earlier["epoch"], "stop": stop} | shared
         for world, batch_size, stop in earlier["layouts"]

@@ -60,8 +60,9 @@ def run(tmp_path):
         ({"max_steps": 9, "val_check_interval": 3, "check_val_every_n_epoch": None}, {}),
         ({"max_epochs": 2}, {"data": {"batch_size": None, "node_budget": 16, "cut": "id != 4"}}),
         ({"max_epochs": 3}, {"data": {"epoch_size": 18, "num_workers": 2}}),
+        ({"max_epochs": 4, "limit_train_batches": 2}, {"data": {"epoch_size": 18}}),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_resume_from_any_checkpoint_gives_the_unbroken_run_even_twice(run, limits, more):
     whole, checkpoints = run(limits, **more)

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import pickle
@@ -117,6 +118,7 @@ def test_a_slow_consumer_holds_a_few_windows_at_most(tmp_path, monkeypatch):
 @pytest.mark.parametrize("named", [False, True])
 def test_five_hundred_files_work_under_a_limit_of_open_files(tmp_path, named):
     paths = [write_sized(tmp_path / f"{n:03}.parquet", [1] * 4, 2, 4 * n) for n in range(500)]
+    gc.collect()  # Earlier tests' streams keep their files open until they are collected.
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
     try:

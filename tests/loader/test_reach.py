@@ -142,3 +142,31 @@ def test_a_resumed_run_keeps_its_seed(tmp_path):
     second = sized_module(train=path, batch_size=8).train_dataloader()
     second.load_state_dict(first.state_dict())
     assert entries(second) == entries(batches)
+
+
+def test_whole_epochs_decode_each_row_once(tmp_path, decoded):
+    loader = sized_module(
+        train=write_sized(tmp_path / "a.parquet", [1] * 5000), shuffle_buffer=500
+    ).train_dataloader()
+    list(loader)
+    decoded.clear()
+    assert sorted(chain(*entries(chain(loader, loader)))) == sorted(2 * [*range(5000)])
+    assert sum(decoded) == 10_000
+
+
+@pytest.mark.parametrize("world", [1, 3])
+@pytest.mark.parametrize("settings", [{}, {"node_budget": 20, "batch_size": None}, {"epoch_size": 600}])
+def test_after_an_epoch_is_cut_short_the_later_ones_are_whole_and_resume_exactly(tmp_path, world, settings):
+    def loader(rank):
+        given = {"train": path, "shuffle_buffer": 50, "batch_size": 10} | settings
+        return as_rank(sized_module(**given), rank, world).train_dataloader()
+
+    path, seen = write_sized(tmp_path / "a.parquet", [2] * 600, 70), []
+    for rank in range(world):
+        first, second = loader(rank), loader(rank)
+        list(islice(first, 2))
+        seen += entries(islice(batches := iter(first), 3))
+        second.load_state_dict(first.state_dict())
+        seen += (rest := entries(batches))
+        assert entries(second) == rest and entries(second) == entries(first)
+    assert len(set(chain(*seen))) == len(list(chain(*seen))) > 600 - world * 10

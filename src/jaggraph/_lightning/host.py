@@ -129,6 +129,9 @@ class TrainerHost:
         limit = self.trainer.limit_train_batches if self.trainer else 1.0
         return min(steps, limit) if isinstance(limit, int) else int(steps * limit)
 
+    def cuts_short(self, steps: int) -> bool:
+        return self.trainer is not None and self.fitting and self.trainer.num_training_batches < steps
+
     def check_steps(self, split: str, loader: Sized) -> None:
         """Refuses ranks with different numbers of batches if the model is sharded, as they would hang."""
         strategy = self.trainer.strategy if self.trainer else None

@@ -16,7 +16,7 @@ from jaggraph._cache.folder import Cache
 from jaggraph._loader.epoch import Augment, Progress, run_epoch
 from jaggraph._loader.preparing import Preparer
 from jaggraph._loader.reading import even_out
-from jaggraph._loader.schedule import ORDER_VERSION, Schedule, make_schedule
+from jaggraph._loader.schedule import ORDER_VERSION, Rules, Schedule, make_schedule
 from jaggraph._loader.sorted_rows import refuse_sorted
 from jaggraph._loader.state import Layout, breaking_changes, cannot_resume
 from jaggraph._migrations import STATE_VERSION, loader_state
@@ -51,6 +51,9 @@ class Host(Protocol):
     def position(self) -> tuple[int, int] | None:
         """The epoch and batch at which a Trainer is fitting, if one is."""
 
+    def cuts_short(self, steps: int) -> bool:
+        """Whether a fitting Trainer takes fewer than that many batches in an epoch."""
+
     def device(self) -> torch.device | None:
         """Where a running Trainer will move the batches, if there is one."""
 
@@ -80,6 +83,7 @@ class Loader:
         self._augment, self._cache = augment if split == "train" else None, cache
         self._now = self._next = (0, 0)  # the batch after the last one given, and where `iter` starts
         self._earlier: list[Layout] = []  # those that began the epoch or stream that this loader carries on
+        self._cut_short = False  # whether an epoch was left unfinished, as by `limit_train_batches`
         self._forget()
 
     def _forget(self) -> None:
@@ -140,12 +144,15 @@ class Loader:
         terms = (self._made[1] if self._made else self._schedule()).terms
         return {"order": copy.deepcopy(terms), "layouts": [layout._asdict() for layout in self._earlier]}
 
-    def _carry_on(self, state: Mapping[str, Any], epoch: int, done: int) -> int | None:
+    def _carry_on(
+        self, state: Mapping[str, Any], epoch: int, done: int, cut_short: bool = False
+    ) -> int | None:
         """The batch to start from, if the saved run stopped before batch `done`. None ends the epoch."""
         if self._split != "train":
             return 0
         if "seed" in state["order"]:
             self._host.use_seed(state["order"]["seed"])
+        self._cut_short = cut_short or state["order"].get("cut short", False)
         schedule = self._schedule()
         terms, earlier = schedule.terms, [Layout(**each) for each in state["layouts"]]
         saved, self._earlier = terms | state["order"], []
@@ -199,7 +206,7 @@ class Loader:
     def _schedule(self) -> Schedule:
         split, (rank, world, _) = self._catalog.split(self._split), self._host.ranks()
         drawn_by = self._catalog.drawn_by(self._split, self._workers())
-        key = split, self._catalog.options, self._seed(), rank, world, drawn_by
+        key = split, self._catalog.options, self._seed(), rank, world, drawn_by, self._cut_short
         if self._made is None or self._made[0] != key:
             assemble(split.blank, split.program)  # shows bad padding or edge settings early
             schedule = self._make_schedule(rank, world)
@@ -212,12 +219,24 @@ class Loader:
 
     def _make_schedule(self, rank: int, world: int, earlier: Layout | None = None) -> Schedule:
         split, index = self._catalog.split(self._split), self._catalog.index(self._split, self._workers())
-        options, version = self._catalog.options, ORDER_VERSION
+        options, rules = self._catalog.options, Rules(self._seed(), ORDER_VERSION, self._cut_short)
         if earlier:
             changes = {"batch_size": earlier.batch_size, "shuffle_buffer": earlier.shuffle_buffer}
-            options, version = options.model_copy(update=changes), earlier.order_version
+            options = options.model_copy(update=changes)
+            rules = Rules(rules.seed, earlier.order_version, earlier.cut_short)
         weights = self._catalog.total_weights(self._split, self._workers())
-        return make_schedule(split, index, options, self._group, rank, world, self._seed(), weights, version)
+        return make_schedule(split, index, options, self._group, rank, world, rules, weights)
+
+    def _notice_cut(self, epoch: int) -> None:
+        """Once an epoch has been cut short, the later ones start at other places in the row groups.
+
+        That decodes some rows twice, so a run whose epochs are whole does without.
+        """
+        left_unfinished = self._now[0] == epoch - 1 and self._now[1] > 0
+        if not epoch:
+            self._cut_short = False
+        elif not self._cut_short and (left_unfinished or self._host.cuts_short(len(self))):
+            self._carry_on(self._order_state(), epoch, 0, cut_short=True)
 
     def _schedule_from(self, epoch: int, start: int) -> Schedule:
         if self._earlier:
@@ -232,6 +251,8 @@ class Loader:
         steps, process, self._next = len(self), os.getpid(), (epoch + 1, 0)
         if start >= steps:
             return
+        if self._split == "train" and not start:
+            self._notice_cut(epoch)
         # Of this loader's iterators, the one that is executing is this one.
         defer = any(self._host.transfers(each) for each in list(self._running) if each.gi_running)  # type: ignore[attr-defined]
         with closing(self._batches(epoch, start, self._host.device(), defer)) as batches:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,14 @@ BUFFER_EVENTS = 100_000
 BUFFER_BYTES = 256 << 20
 _FEWEST_ROWS = 1024  # below this, the fixed cost of a chunk shows
 _JOB_EVENTS, _JOB_BATCHES = 2048, 32
+
+
+class Rules(NamedTuple):
+    """What the order depends on, besides the settings. `cut_short` says that epochs are left unfinished."""
+
+    seed: int
+    version: int
+    cut_short: bool
 
 
 @dataclass(frozen=True)
@@ -63,9 +71,8 @@ def make_schedule(
     group: str | None,
     rank: int,
     world: int,
-    seed: int,
+    rules: Rules,
     weights: Array | None,
-    order_version: int = ORDER_VERSION,
 ) -> Schedule:
     """The schedule of a split, or of one named `group` of it."""
     dataset, training, paths = split.dataset, split.name == "train", split.program.paths
@@ -77,15 +84,15 @@ def make_schedule(
     events, units = int(index.events[own].sum()), int(index.units[own].sum())
     if split.name != "predict":  # where a job must not stop because one file has no event that passes
         _check_enough(split, split.name if group is None else f"{split.name}.{group}", events, world)
-    divisor, legacy = max(events, 1), order_version == 1
+    divisor, legacy = max(events, 1), rules.version == 1
     fitting = int(BUFFER_BYTES * dataset.first[-1] // split.sizes(paths).sum()) if events else 1
     roomy = max(min(BUFFER_EVENTS, fitting), 1)
     buffer = roomy if options.shuffle_buffer is None else options.shuffle_buffer
     shuffle = training and buffer > 0
     window = buffer if shuffle else min(roomy // 8 + 1, buffer or roomy)
     batch = 1 if options.node_budget else options.batch_size or DEFAULT_BATCH
-    rules = {"rotate": shuffle and not legacy, "shift": shuffle and order_version > 2, "legacy": legacy}
-    pace = Pace(batch, window * units // divisor, rank, world, **rules)
+    rotate, shift = shuffle and not legacy, shuffle and rules.cut_short
+    pace = Pace(batch, window * units // divisor, rank, world, rotate, shift, legacy)
     mix = options.mix if training else None
     measure = index if weights is None else by_weight(weights)
     if shuffle:
@@ -100,7 +107,7 @@ def make_schedule(
         members, sizes = [own], [lane.units for lane in lanes]
 
         def plan_of(rank: int) -> Plan:
-            return PassPlan(sizes, replace(pace, rank=rank), seed, training, events)
+            return PassPlan(sizes, replace(pace, rank=rank), rules.seed, training, events)
 
     bucketed = [name for name, pad in split.recipe.pads.items() if pad.bucket and training]
     rows = max(window * int(dataset.rows[own].sum()) // divisor // max(len(lanes), 1), _FEWEST_ROWS)
@@ -112,7 +119,7 @@ def make_schedule(
         lanes=lanes,
         plan=plan_of(rank),
         plan_of=plan_of,
-        mixer=Mixer(seed, shuffle, options.node_budget),
+        mixer=Mixer(rules.seed, shuffle, options.node_budget),
         bucketed=bucketed,
         chunk_rows=np.minimum(split.chunk_rows(paths), rows),
         retained=_retained(split, index, members, buffer),
@@ -120,8 +127,9 @@ def make_schedule(
         terms={
             "the files": split.describe(),
             "the world size": world,
-            "the order version": order_version,
-            "seed": seed,
+            "the order version": rules.version,
+            "cut short": rules.cut_short,
+            "seed": rules.seed,
             **options.model_dump(include={"node_budget", "mix", "epoch_size"}),
             "batch_size": None if options.node_budget else batch,
             "shuffle_buffer": buffer,

@@ -11,6 +11,7 @@ _LAYOUT = {
     "batch_size": "batch_size",
     "shuffle_buffer": "shuffle_buffer",
     "order_version": "the order version",
+    "cut_short": "cut short",
 }
 
 
@@ -21,6 +22,7 @@ class Layout(NamedTuple):
     batch_size: int | None
     shuffle_buffer: int | None
     order_version: int
+    cut_short: bool
     epoch: int
     stop: int
 

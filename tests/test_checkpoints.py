@@ -156,3 +156,13 @@ def test_the_scaling_is_of_the_mixture_that_is_trained_on(settings):
     data = sized_module(train=train, nodes=SCALED | {"x": ["e"]}, epoch_size=2400, batch_size=60, **settings)
     x = torch.cat([batch.x for batch in data.train_dataloader()])
     assert (x.mean().item(), x.std().item()) == pytest.approx((0, 1), abs=0.02)
+
+
+def test_a_checkpoint_that_was_only_evaluated_does_not_reach_another_model_s_training():
+    settings = {"nodes": SCALED | {"x": ["e"]}, "val": "a.parquet"}
+    trained(sized_module(train="a.parquet", augment=noise, **settings))
+    data, baseline = sized_module(train="b.parquet", **settings), Recorder()
+    quiet_trainer().validate(baseline, data, "last.ckpt", verbose=False)
+    assert data.preview().x.mean() > 5
+    quiet_trainer(max_epochs=1).fit(model := Recorder(), data)
+    assert model.trained[0][3] == pytest.approx(0, abs=1e-4)

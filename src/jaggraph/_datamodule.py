@@ -153,6 +153,7 @@ class EventDataModule(LightningDataModule):
         self._cache = Cache(options.cache) if options.cache else None
         self._loaders: dict[tuple[str, str | None], Loader] = {}
         self._loaded_version: int | None = None
+        self._before_evaluating: tuple[int, dict[str, Any]] | None = None  # a model's id, and our own state
         # Not `save_hyperparameters`, which would take in functions and credentials.
         self.hparams.update({name: saved(source) for name, source in sources.items()}, **content, **order)
         self.hparams["columns"] = names
@@ -218,7 +219,7 @@ class EventDataModule(LightningDataModule):
 
         With `entries`, a list of row numbers, the batch has those rows' events in that order, unaugmented.
         """
-        loader = Loader(self._catalog, split, None, self._host.alone(), self._augment)
+        loader = Loader(self._catalog, split, None, self._host, self._augment)
         if entries is not None:
             return batch_of_entries(self._catalog, split, entries, loader._seed())
         with closing(loader._batches(0, 0, None)) as batches:
@@ -246,6 +247,7 @@ class EventDataModule(LightningDataModule):
         """Checks and indexes the files, with the work shared over the ranks. Loaders need no call of it."""
         stage = getattr(stage, "value", stage)
         if stage == "fit" and self._host.trainer:
+            self._forget_evaluated(self._host.trainer.lightning_module)
             self._host.start_fit()
         for split in _STAGES[stage] if stage else self._catalog.sources:
             if (stage, split) != ("fit", "val") or "val" in self._catalog.sources:
@@ -258,6 +260,12 @@ class EventDataModule(LightningDataModule):
                     # A Trainer restores its checkpoint after this, and that may hold out other rows.
                     if self._catalog.origin(split) == split or not self._host.trainer:
                         len(loader)  # raises if there are too few events
+
+    def _forget_evaluated(self, model: Any) -> None:
+        """A checkpoint that a Trainer only evaluated has no part in another model's training."""
+        before, self._before_evaluating = self._before_evaluating, None
+        if before and before[0] != id(model):
+            self._restore(before[1])
 
     def train_dataloader(self) -> Any:
         if self._augment_is_lost:
@@ -281,8 +289,7 @@ class EventDataModule(LightningDataModule):
 
     def _evaluation(self, split: str) -> Any:
         loaders = self._groups(split)
-        if self._catalog.origin(split) != split:
-            self._catalog.held_out.check(split, self._catalog.split(split).dataset)
+        self._catalog.check_held_out(split)
         return loaders.get(None, loaders)
 
     def _groups(self, split: str) -> dict[str | None, Loader]:
@@ -331,6 +338,9 @@ class EventDataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state = module_state(state_dict, restored_hparams(self._host.trainer))
+        if (trainer := self._host.trainer) and not self._host.fitting:
+            own = self._before_evaluating[1] if self._before_evaluating else self.state_dict()
+            self._before_evaluating = id(trainer.lightning_module), own
         self._restore(state)
         self._loaded_version = state_dict["version"]
         if (

@@ -17,6 +17,8 @@ def main(folder):
     def loader():
         return sized_module(train=folder / "data.parquet", batch_size=5, shuffle_buffer=20).train_dataloader()
 
+    if fabric.global_rank == 0:
+        len(loader())  # which must not put the ranks out of step
     first, second, unbroken = loader(), loader(), []
     for _ in range(2):
         for batch in first:

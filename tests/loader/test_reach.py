@@ -170,3 +170,22 @@ def test_after_an_epoch_is_cut_short_the_later_ones_are_whole_and_resume_exactly
         seen += (rest := entries(batches))
         assert entries(second) == rest and entries(second) == entries(first)
     assert len(set(chain(*seen))) == len(list(chain(*seen))) > 600 - world * 10
+
+
+@pytest.mark.parametrize("share", [0.01, 0.12])
+def test_a_rare_class_at_the_end_of_a_row_group_is_refused_and_one_that_is_spread_is_not(tmp_path, share):
+    def module(label):
+        return EventDataModule(
+            train=labelled(tmp_path / "a.parquet", label), event={"y": "label"}, shuffle_buffer=10_000
+        )
+
+    label = np.arange(40_000) >= 40_000 * (1 - share)
+    with pytest.raises(DataError, match="is sorted inside"):
+        module(label).setup("fit")
+    module(np.random.default_rng(0).permutation(label)).setup("fit")
+
+
+@pytest.mark.parametrize("classes", [2, 10])
+def test_a_sorted_file_of_many_large_row_groups_is_trained_on(tmp_path, classes):
+    path = labelled(tmp_path / "a.parquet", halves(400_000, classes), 13_000)
+    assert EventDataModule(train=path, event={"y": "label"}).preview()["y"].unique().numel() == classes

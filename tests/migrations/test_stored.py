@@ -1,6 +1,7 @@
 """States and checkpoints as earlier releases stored them."""
 
 import json
+import os
 import shutil
 from collections import Counter
 
@@ -103,3 +104,16 @@ def test_the_weights_follow_other_files_and_the_scaling_does_not(release):
 def test_a_later_version_is_refused():
     with pytest.raises(DataError, match="format version 4"):
         module().load_state_dict({"version": 4})
+
+
+@each_release
+def test_rows_that_cannot_be_found_are_refused_however_the_files_are_named_and_after_more_training(release):
+    for train in ("events/c.parquet", [os.path.abspath(f"events/{name}.parquet") for name in "ca"]):
+        data = EventDataModule.load_from_checkpoint(f"{release}.ckpt", train={"common": train}, val=None)
+        (fitting := trainer(max_steps=1)).fit(Model(), data)
+        fitting.save_checkpoint("later.ckpt")
+        for each in (data, EventDataModule.load_from_checkpoint("later.ckpt")):
+            with pytest.raises(DataError, match="cannot be found"):
+                each.test_dataloader()
+    other = {"common": write_sized("other.parquet", [1] * 100, first=1000)}
+    assert ids(EventDataModule.load_from_checkpoint(f"{release}.ckpt", train=other).test_dataloader())

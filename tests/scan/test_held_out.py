@@ -123,6 +123,7 @@ def test_a_folder_that_is_named_like_a_fraction_is_a_folder():
         ({"train": "data", "val": "data/val/*.parquet"}, "fit"),
         ({"train": "data", "val": 0.1, "test": "data/val"}, "fit"),
         ({"train": "data", "test": "linked"}, "test"),
+        ({"train": "data", "val": "data/val", "cut": {"train": "id > 3", "val": "id>3"}}, "fit"),
         ({"train": {"a": "data/a.parquet"}, "val": {"b": "data"}, "cut": "id > 3"}, "validate"),
         ({"val": "data", "test": ["data/a.parquet", "absent"]}, "validate"),
     ],
@@ -167,3 +168,30 @@ def test_a_small_file_gives_a_fraction_its_share():
     for rows in range(5, 64, 3):
         data = sized_module(train=write(f"data/{rows}.parquet", 0, rows), val=0.2, test=0.3)
         assert abs(len(ids(data, "val")) - 0.2 * rows) < 1 and abs(len(ids(data, "test")) - 0.3 * rows) < 1
+
+
+@pytest.mark.parametrize("rows", [50, 400])
+@pytest.mark.parametrize("change", ["rewritten", "renamed too", "grown"])
+def test_a_checkpoint_keeps_the_rows_of_files_that_were_written_again(rows, change):
+    write("data/a.parquet", 0, rows), write("data/b.parquet", 1000, rows + 1)
+    before = ids(trained(train="data", test=0.2), "test")
+    os.remove("data/a.parquet")
+    write(
+        "data/z.parquet" if change == "renamed too" else "data/a.parquet",
+        0,
+        rows + 30 * (change == "grown"),
+        7,
+    )
+    assert ids(EventDataModule.load_from_checkpoint("last.ckpt"), "test") - {*range(rows, 1000)} == before
+
+
+def test_a_larger_fraction_is_refused_for_the_same_events_and_not_for_others():
+    array = ak.from_parquet(write("data/a.parquet", 0))
+    for train, again, other in (
+        ("data", lambda: write("data/a.parquet", 0, 400, 7), write("new/b.parquet", 900)),
+        (array, lambda: array, ak.from_parquet("new/b.parquet")),
+    ):
+        trained(train=train, test=0.1)
+        assert ids(EventDataModule.load_from_checkpoint("last.ckpt", train=other, test=0.3), "test")
+        with pytest.raises(DataError, match=r"Use test=0\.1 or less"):
+            EventDataModule.load_from_checkpoint("last.ckpt", train=again(), test=0.3).test_dataloader()

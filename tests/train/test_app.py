@@ -272,10 +272,13 @@ def test_an_edit_of_the_data_config_is_taken_or_refused_on_a_resume(train, toy, 
         assert f"data.{key} is " in resume(edited, status=1)
     assert "data.cut is label < 5" in resume(text + "cut: label < 5", status=1)
     assert "if_changed=new_epoch" in resume(text + "node_budget: 900", status=1)
-    assert "seed (3 -> 4)" in resume(text, "seed=4", status=1)
+    assert "data.batch_size is unset" in resume(text, status=1)
+    assert "seed (3 -> 4)" in resume(text + "batch_size: 8", "seed=4", status=1)
     resume(text + "batch_size: 16")
     assert (saved_data()["batch_size"], saved_data()["seed"], saved_data()["val"]) == (16, 3, 0.2)
-    resume(text + "cut: label < 5", "data.cut='label < 5'", "data.if_changed=new_epoch", steps=3)
+    resume(
+        text + "batch_size: 16\ncut: label < 5", "data.cut='label < 5'", "data.if_changed=new_epoch", steps=3
+    )
     train("ckpt_path=last", *ONE_STEP, "trainer.max_steps=4")
     assert (saved_data()["batch_size"], saved_data()["cut"], checkpoint()["epoch"]) == (16, "label < 5", 1)
 

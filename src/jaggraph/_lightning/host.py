@@ -1,6 +1,5 @@
 """What loaders need to know of the Trainer, or of plain `torch.distributed` where there is none."""
 
-import copy
 import os
 from collections.abc import Sized
 from contextlib import suppress
@@ -39,7 +38,7 @@ def team_of(trainer: Trainer | None) -> Team:
 class TrainerHost:
     def __init__(self, module: LightningDataModule) -> None:
         self._module = module
-        self._seed, self._seed_known, self._seed_agreed = 0, False, False
+        self._seed, self._seed_fixed, self._seed_agreed = 0, False, False
         self._counted_epoch: int | None = None  # the epoch that Lightning's batch counters are of
         self._stepped_batch: int | None = None  # the batch of the latest optimizer step, among all batches
         self._hooks: list[Any] = []
@@ -68,20 +67,15 @@ class TrainerHost:
         return distributed.get_rank(), world, int(os.environ.get("LOCAL_WORLD_SIZE", world))
 
     def seed(self) -> int:
-        if not self._seed_known:
-            self._seed, self._seed_known = own_seed(self._seed), True
+        return self._seed if self._seed_fixed else own_seed(self._seed)
+
+    def fix_seed(self, files: str) -> None:
+        self._seed, self._seed_fixed = self.seed(), True
         if _grouped() and not self._seed_agreed:
-            self._seed, self._seed_agreed = of_rank_zero(self._seed), True
-        return self._seed
+            self.use_seed(of_rank_zero(self._seed, files))
 
     def use_seed(self, seed: int) -> None:
-        self._seed, self._seed_known, self._seed_agreed = seed, True, True
-
-    def alone(self) -> "TrainerHost":
-        """A host for one rank's look at the data. It neither waits for the others nor fixes the seed."""
-        host = copy.copy(self)
-        host._seed_agreed = True
-        return host
+        self._seed, self._seed_fixed, self._seed_agreed = seed, True, True
 
     def start_fit(self) -> None:
         """Looks at `seed_everything` again. All ranks must call this."""

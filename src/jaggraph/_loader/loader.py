@@ -45,6 +45,9 @@ class Host(Protocol):
     def seed(self) -> int:
         """The seed of a data module that was given none."""
 
+    def fix_seed(self, files: str) -> None:
+        """Training begins on those `files`: from here on, `seed` stays, and is the same on all ranks."""
+
     def use_seed(self, seed: int) -> None:
         """Makes that the seed of a data module that was given none."""
 
@@ -247,6 +250,8 @@ class Loader:
         return self._schedule()
 
     def _epoch(self) -> Generator[Any, None, None]:
+        if self._split == "train" and self._catalog.options.seed is None:
+            self._host.fix_seed(self._catalog.split("train").describe())
         epoch, start = (self._host.position() or self._next) if self._split == "train" else (0, 0)
         steps, process, self._next = len(self), os.getpid(), (epoch + 1, 0)
         if start >= steps:

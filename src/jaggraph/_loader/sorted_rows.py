@@ -23,6 +23,8 @@ _SMALL_ROWS = 10_000  # `jaggraph convert` writes row groups of this size, so it
 _MOST_CLASSES = 1000
 _MOST_PARTS = 256
 _TOLERATED = 0.25  # the share of a window's events that would have to change class to make it a fair one
+# The share of a class that would have to move to spread it evenly; and the rarest class that counts.
+_TOLERATED_IN_CLASS, _RAREST = 0.4, 0.005
 
 Labels = list[tuple[Formula, ...]]  # the formulas of each tensor that may be the label
 
@@ -33,22 +35,26 @@ def refuse_sorted(schedule: Schedule, workers: int) -> None:
     if not schedule.mixer.shuffle or not labels:
         return
     shares, parts = _long_row_groups(schedule)
-    shares = {number: share for number, share in shares.items() if not _has_one_class(split, labels, number)}
-    if sum(shares.values()) <= _TOLERATED:
+    varied = sum(share for number, share in shares.items() if not _has_one_class(split, labels, number))
+    # A single class can be judged only if these row groups hold most of it.
+    by_class = bool(2 * schedule.index.events[list(shares)].sum() > schedule.index.events.sum())
+    if varied <= (0 if by_class else _TOLERATED):
         return
     key = cache_key(split, split.program.paths_of(formula for each in labels for formula in each), None)
     key = key and digest([key, "sorted", shares, parts, [[f.term.digest for f in each] for each in labels]])
-    distances = cache.load(key) if key else None
-    if distances is None:
+    unfair = cache.load(key) if key else None
+    if unfair is None:
         count = partial(_count_classes, split, labels, parts)
         counts = list(with_progress(count, list(shares), workers, None))
-        distances = np.array([_distance([each[n] for each in counts], shares) for n in range(len(labels))])
+        unfair = np.array(
+            [_unfairness([each[n] for each in counts], shares, by_class) for n in range(len(labels))]
+        )
         if key:
-            cache.save(key, distances)
-    if distances.max() > _TOLERATED:
+            cache.save(key, unfair)
+    if unfair.max() > 1:
         number = max(shares, key=lambda each: int(split.dataset.rows[each]))
         raise DataError(
-            f"train: {labels[int(distances.argmax())][0]} is sorted inside large row groups, such as one of "
+            f"train: {labels[int(unfair.argmax())][0]} is sorted inside large row groups, such as one of "
             f"{split.dataset.rows[number]} rows in {split.dataset.reader(number).name}. A row group is read "
             "from front to back, so batches would not mix the classes. Write smaller row groups "
             "with jaggraph convert; or on one rank, raise shuffle_buffer to the number of events. "
@@ -126,8 +132,8 @@ def _classes(split: Split, chunk: Chunk, formulas: tuple[Formula, ...]) -> Array
     return classes
 
 
-def _distance(counts: list[dict[float, Array] | None], shares: dict[int, float]) -> float:
-    """How far a window's classes are from those of all windows, beyond chance. The lanes advance together."""
+def _unfairness(counts: list[dict[float, Array] | None], shares: dict[int, float], by_class: bool) -> float:
+    """How far windows are from a fair mixture, beyond chance: above 1 is too far. Lanes advance together."""
     mixed: dict[float, Array] = {}
     events = 0
     for own, share in zip(counts, shares.values(), strict=True):
@@ -138,4 +144,7 @@ def _distance(counts: list[dict[float, Array] | None], shares: dict[int, float])
         events += total
     table = np.array(list(mixed.values()))  # [classes, parts]
     fair = np.outer(table.sum(1), table.sum(0)) / table.sum()
-    return float(np.abs(table - fair).sum() / 2 - math.sqrt(table.size / events) / 2)
+    moved, sizes = np.abs(table - fair).sum(1) / 2, table.sum(1)
+    chance = np.sqrt(sizes * table.shape[1] / events) / 2
+    of_classes = ((moved - chance) / sizes)[sizes >= _RAREST].max(initial=0) if by_class else 0
+    return float(max((moved - chance).sum() / _TOLERATED, of_classes / _TOLERATED_IN_CLASS))

@@ -12,6 +12,7 @@ from jaggraph._errors import DataError
 from jaggraph._read.column import Array
 from jaggraph._read.schema import Leaf, Schema, is_named
 from jaggraph._spec.expression import Path
+from jaggraph._spec.fingerprint import digest
 
 
 def to_arrow(events: Any, paths: Iterable[Path]) -> Any:
@@ -88,6 +89,10 @@ class MemoryReader:
                 sample = events[leaf.path][:: max(1, len(events) // 256)]
                 count = ak.count(sample, axis=None) if leaf.shape and leaf.kind != "text" else len(sample)
                 self.values[leaf.index] = self.rows * max(int(count), len(sample)) // len(sample)
+
+    def glimpse(self) -> str:
+        """A checksum of the length and of the first and last few values, which tells most arrays apart."""
+        return digest([len(self.events), *(str(self.events[name]) for name in self.events.fields[:16])])
 
     def read(
         self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None = None, hold: bool = True

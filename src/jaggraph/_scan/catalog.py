@@ -6,6 +6,7 @@ import uuid
 import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from jaggraph._read.dataset import Dataset
 from jaggraph._scan import cache, statistics
 from jaggraph._scan.counting import count_events
 from jaggraph._scan.held_out import HeldOut
-from jaggraph._scan.overlap import refuse_overlap
+from jaggraph._scan.overlap import has_files_of, refuse_overlap
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import Team
 from jaggraph._scan.unlabelled import without_absent_targets
@@ -60,7 +61,7 @@ class Catalog:
         # The source of train, as the hyperparameters have it.
         self._train = saved(sources["train"]) if "train" in sources else None
         val, test = (each if isinstance(each := sources.get(name), float) else 0 for name in ("val", "test"))
-        self.held_out = HeldOut(val, test, self._train)
+        self.held_out = HeldOut(val, test)
         self._forget()
 
     def _forget(self) -> None:
@@ -224,12 +225,18 @@ class Catalog:
             self._totals[key] = total_weights(split, table, key, team, workers)
         return self._totals[key]
 
+    def check_held_out(self, name: str) -> None:
+        """Raises if a split is a fraction that has rows which a checkpoint's model was trained on."""
+        if self.origin(name) != name:
+            dataset = self.split(name).dataset
+            self.held_out.check(name, dataset, partial(has_files_of, dataset, self._storage_options))
+
     def held_out_state(self, trained: bool) -> dict[str, Any]:
         """What a checkpoint keeps of the held-out rows. `trained` says that `train` has been trained on."""
         return self.held_out.after_training(self.split("train").dataset) if trained else self.held_out.saved
 
     def restore_held_out(self, state: Mapping[str, Any]) -> None:
-        self.held_out = HeldOut(self.held_out.val, self.held_out.test, self._train, state)
+        self.held_out = HeldOut(self.held_out.val, self.held_out.test, state)
         shared = [split for split in self._splits.values() if split.share]
         if any(split.share != self.held_out.share(split.name, split.dataset) for split in shared):
             self._forget_splits()

@@ -2,15 +2,15 @@
 
 Each row has a lot: a number from 0 to 1 that comes from its place in its file and from the file's name.
 `val` takes the lowest lots and `test` the highest. So no row moves when a file is added, or when the other
-fraction changes. A checkpoint also records its files' names, so that renaming one moves no row either.
+fraction changes. A checkpoint also records its files, so that renaming or rewriting one moves no row either.
 """
 
 import copy
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,14 +26,14 @@ from jaggraph._spec.fingerprint import digest
 _LOTS = 1 << 53  # Lots are whole numbers below this, so that no rounding can move one.
 _FEW_ROWS = 64
 
-# What a file's lots come from: its name; or for a run that began before there were lots, the number of its
-# first row among all files, and the two fractions.
-Key = str | list[Any]
+# What a file's lots come from: its name, and how many of its rows have evenly spaced lots. For a run that
+# began before there were lots: the number of its first row among all files, and the two fractions.
+Key = list[Any]
 
 
 @dataclass(frozen=True)
 class Share:
-    """One split's rows. `starts` has the `entry` of each file's first row, and at the end the total."""
+    """One split's rows. `starts` has the `entry` of each file's first row, and `keys` each file's key."""
 
     split: str
     val: float
@@ -44,8 +44,7 @@ class Share:
     def chosen(self, start: int, stop: int) -> Array:
         """Which of the rows from `start` to `stop`, all of one file, are the split's."""
         file = bisect_right(self.starts, start) - 1
-        first, end = self.starts[file : file + 2]
-        lots = _lots(self.keys[file], np.arange(start, stop) - first, end - first)
+        lots = _lots(self.keys[file], np.arange(start, stop) - self.starts[file])
         number = ("val", "train", "test").index(self.split)
         low, high = _edges(self.val, self.test)[number : number + 2]
         chosen: Array = (low <= lots) & (lots < high)
@@ -61,52 +60,87 @@ def _edges(val: float, test: float) -> Array:
     return np.array([0, int(val * _LOTS), _LOTS - int(test * _LOTS), _LOTS])
 
 
-def _lots(key: Key, rows: Array, total: int) -> Array:
-    """The lots of some of a file's `total` rows. Held-out rows depend on this, so it must never change."""
-    if not isinstance(key, str):
+def _lots(key: Key, rows: Array) -> Array:
+    """The lots of some rows of a file. Users' held-out rows depend on this, so it must never change."""
+    if not isinstance(key[0], str):
         first, val, test = key
         split, edges = numbered_split(rows + first, val, test), _edges(val, test)
         lots: Array = edges[split] + scrambled(rows + first) % np.diff(edges)[split]
         return lots
-    salt = int(digest([key])[:15], 16)
-    if total >= _FEW_ROWS:
-        return scrambled(rows + salt) & (_LOTS - 1)
-    # By chance, a fraction of a few rows would often be none. So their lots are evenly spaced.
-    places, step = scrambled(np.arange(total) + salt).argsort(), _LOTS // total
-    return places[rows] * step + salt % step
+    salt, spaced = int(digest(key[:1])[:15], 16), key[1]
+    lots = scrambled(rows + salt) & (_LOTS - 1)
+    if spaced:
+        places, step = scrambled(np.arange(spaced) + salt).argsort(), _LOTS // spaced
+        lots[rows < spaced] = places[rows[rows < spaced]] * step + salt % step
+    return lots
+
+
+class Record(NamedTuple):
+    """A file, with the key of its lots, and the fractions of it that were never trained on."""
+
+    contents: str
+    name: str
+    rows: int
+    key: Key
+    val: float = 1
+    test: float = 1
+
+    @classmethod
+    def of(cls, reader: Reader) -> "Record":
+        rows = int(reader.rows.sum())
+        if isinstance(reader, FileReader):
+            contents, name = str(reader.digest), reader.file.relative
+        else:
+            contents, name = reader.glimpse(), ""  # type: ignore[attr-defined]
+        if rows >= _FEW_ROWS:
+            return cls(contents, name, rows, [name, 0])
+        # By chance, a fraction of a few rows would often be none, so their lots are evenly spaced. And many
+        # such files may share a name, and would all fall alike, so their contents count too.
+        return cls(contents, name, rows, [name and f"{name} {contents}", rows])
+
+
+# How a file is recognised in a checkpoint, from the surest sign to the weakest: as it was, renamed,
+# rewritten, grown, and both renamed and rewritten. Each says whether it is sure enough to refuse a fraction.
+_SIGNS: list[tuple[Callable[[Record], Any], bool]] = [
+    (lambda each: (each.contents, each.name), True),
+    (lambda each: each.contents, True),
+    (lambda each: each.name and (each.name, each.rows), True),
+    (lambda each: each.name, False),
+    (lambda each: each.rows, False),
+]
 
 
 class HeldOut:
     """Shares out the rows of `train`, given what a checkpoint says of the files that were trained on.
 
-    `saved["files"]` has a line for each of those: its contents' digest, its key, and the two fractions that
-    were never trained on. An old state has `saved["numbered"]` in their place. `train` is the source as the
-    hyperparameters have it.
+    `saved["files"]` has a `Record` of each of those. An old state has `saved["numbered"]` in their place.
     """
 
-    def __init__(self, val: float, test: float, train: Any, saved: Mapping[str, Any] | None = None) -> None:
-        self.val, self.test, self._train = val, test, train
+    def __init__(self, val: float, test: float, saved: Mapping[str, Any] | None = None) -> None:
+        self.val, self.test = val, test
         self.saved: dict[str, Any] = copy.deepcopy(dict(saved or {"files": []}))
 
     def share(self, split: str, dataset: Dataset) -> Share | None:
         """`None` if there are no fractions."""
         if not self.val and not self.test:
             return None
-        keys = tuple(key for key, _ in self._matched(dataset))
-        return Share(split, self.val, self.test, tuple(dataset.file_start.tolist()), keys)
+        keys = tuple(record.key for record in self._matched(dataset)[0])
+        return Share(split, self.val, self.test, tuple(dataset.file_start[:-1].tolist()), keys)
 
-    def check(self, split: str, dataset: Dataset) -> None:
-        """Raises if the fraction of `split` has rows that the checkpoint's model was trained on."""
+    def check(self, split: str, dataset: Dataset, has_files_of: Callable[[Any], bool]) -> None:
+        """Raises if the fraction of `split` has rows that the checkpoint's model was trained on.
+
+        `has_files_of` tells whether `dataset` has any of the files that a saved source names.
+        """
         fraction, remedy = getattr(self, split), f"give {split} files of its own"
-        numbered = self.saved.get("numbered")
-        if numbered and numbered["train"] == self._train and not self._lines(dataset):
+        if (lost := self._lost(dataset)) and has_files_of(lost["train"]):
             raise DataError(
-                f"{split} is a fraction of train, whose files have changed since the checkpoint. It is of a "
-                f"release that chose rows by their number in all files ({numbered['files']}), so the rows "
-                f"that it held out cannot be found. Put those files back, or {remedy}."
+                f"{split} is a fraction of train, whose files are not those of the checkpoint's run. That "
+                f"began with a release that chose rows by their number in all files ({lost['files']}), so "
+                f"the rows that it held out cannot be found. Use those very files, or {remedy}."
             )
-        for reader, (_, line) in zip(dataset.readers, self._matched(dataset), strict=True):
-            if line and (kept := line[2 + (split == "test")]) < fraction:
+        for reader, record in zip(dataset.readers, self._matched(dataset)[0], strict=True):
+            if (kept := getattr(record, split)) < fraction:
                 smaller = f"Use {split}={kept:g} or less, or" if kept else "To measure on unseen events,"
                 raise DataError(
                     f"{split}={fraction:g} has rows of {reader.name} that the checkpoint's model was trained "
@@ -115,50 +149,43 @@ class HeldOut:
 
     def after_training(self, dataset: Dataset) -> dict[str, Any]:
         """What to save once `dataset` has been trained on too."""
-        matched, lines = list(self._matched(dataset)), []
-        for reader, (key, line) in zip(dataset.readers, matched, strict=True):
-            val, test = line[2:] if line else (1, 1)
-            lines.append([_contents(reader), key, min(val, self.val), min(test, self.test)])
-        used = {id(line) for _, line in matched}
-        return {
-            "files": copy.deepcopy(lines + [line for line in self.saved["files"] if id(line) not in used])
-        }
+        records, absent = self._matched(dataset)
+        records = [
+            each._replace(val=min(each.val, self.val), test=min(each.test, self.test)) for each in records
+        ]
+        state = {"files": [list(each) for each in records + absent], "lost": self._lost(dataset)}
+        return copy.deepcopy(state)
 
-    def _matched(self, dataset: Dataset) -> Iterator[tuple[Key, list[Any] | None]]:
-        """Each file's key, and its saved line if it has one. Of equal files, names decide which is which."""
-        names, free = [_name(reader) for reader in dataset.readers], dict[str, list[list[Any]]]()
-        for line in self._lines(dataset):
-            free.setdefault(line[0], []).append(line)
-        found: dict[int, list[Any]] = {}
-        for by_name in (True, False):
-            for number, reader in enumerate(dataset.readers):
-                lines = [] if number in found else free.get(_contents(reader), [])
-                place = next(
-                    (n for n, line in enumerate(lines) if not by_name or line[1] == names[number]), None
-                )
-                if place is not None:
-                    found[number] = lines.pop(place)
-        return ((found[n][1], found[n]) if n in found else (name, None) for n, name in enumerate(names))
+    def _matched(self, dataset: Dataset) -> tuple[list[Record], list[Record]]:
+        """Each file's record, with the key and fractions that were saved for it; and the other saved ones."""
+        records = [Record.of(reader) for reader in dataset.readers]
+        saved = [Record(*each) for each in self.saved["files"]] + self._numbered(dataset)
+        unknown, absent = list(range(len(records))), dict(enumerate(saved))
+        for sign, sure in _SIGNS:
+            alike: dict[Any, list[int]] = {}
+            for number, record in reversed(absent.items()):
+                alike.setdefault(sign(record) or None, []).append(number)
+            waiting, unknown = unknown, []
+            for file in waiting:
+                if not (value := sign(records[file])) or not alike.get(value):
+                    unknown.append(file)
+                    continue
+                found = absent.pop(alike[value].pop())
+                limits = {"val": found.val, "test": found.test} if sure else {}
+                records[file] = records[file]._replace(key=found.key, **limits)  # type: ignore[arg-type]
+        return records, list(absent.values())
 
-    def _lines(self, dataset: Dataset) -> list[list[Any]]:
-        """The saved lines; or for an old state, those of its files that `dataset` has."""
+    def _numbered(self, dataset: Dataset) -> list[Record]:
+        """The records of an old state's files, if `dataset` has them."""
         if not (numbered := self.saved.get("numbered")):
-            return list(self.saved["files"])
-        fractions, lines = numbered["fractions"] or [self.val, self.test], []
+            return []
+        (val, test), records = numbered["fractions"] or (self.val, self.test), []
         for file, first in numbered_files(numbered, dataset).items():
-            reader = dataset.readers[file]
-            lines.append(
-                [_contents(reader), [first, *fractions] if any(fractions) else _name(reader), *fractions]
-            )
-        return lines
+            record = Record.of(dataset.readers[file])._replace(val=val, test=test)
+            records.append(record._replace(key=[first, val, test]) if val or test else record)
+        return records
 
-
-def _contents(reader: Reader) -> str:
-    return reader.digest or f"an array of {reader.rows.sum()} rows"
-
-
-def _name(reader: Reader) -> str:
-    """Many files of a few rows may share a name, and would all fall alike. So their contents count too."""
-    if not isinstance(reader, FileReader):
-        return ""
-    return reader.file.relative + (f" {reader.digest}" if reader.rows.sum() < _FEW_ROWS else "")
+    def _lost(self, dataset: Dataset) -> dict[str, Any] | None:
+        """What an old state says of files that were not found. Later checkpoints pass it on."""
+        lost: dict[str, Any] | None = self.saved.get("lost")
+        return lost or (None if self._numbered(dataset) else self.saved.get("numbered"))

@@ -23,17 +23,12 @@ def refuse_overlap(
 ) -> None:
     """Compares one split's files with those of the other `sources`, some of which are `opened`.
 
-    Two splits may have all the same files, which nobody does by accident, or a cut of their own to part them.
+    Two splits may have all the same files, which nobody does by accident, or different cuts to part them.
     """
     name, own = dataset.argument, list(_files(dataset))
     for other, groups in sources.items() if own else ():
-        pair = {name, other}
-        if (
-            len(pair) == 1
-            or "predict" in pair
-            or pair & recipe.split_cuts.keys()
-            or isinstance(groups, float)
-        ):
+        cuts = {cut and cut.term.digest for cut in (recipe.for_split(each).cut for each in (name, other))}
+        if other == name or "predict" in (name, other) or len(cuts) > 1 or isinstance(groups, float):
             continue
         trees: dict[Any, set[str | None]] = {}
         for file in _files(opened[other]) if other in opened else _listed(other, groups, storage_options):
@@ -48,6 +43,16 @@ def refuse_overlap(
                 "apart, or part their events with a cut for each split, as in "
                 f'cut={{"{name}": ..., "{other}": ...}}.'
             )
+
+
+def has_files_of(dataset: Dataset, storage_options: Mapping[str, Any] | None, source: Any) -> bool:
+    """Whether `dataset` has a file that `source` names, as hyperparameters have it. `None` may name any."""
+    if source is None:
+        return True
+    named = source.values() if isinstance(source, Mapping) else [source]
+    items = [item for each in named for item in ([each] if isinstance(each, str) else each)]
+    places = {file.place for file in _listed("train", {None: items}, storage_options)}
+    return any(file.place in places for file in _files(dataset))
 
 
 def _files(dataset: Dataset) -> Iterator[File]:

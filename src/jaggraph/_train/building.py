@@ -51,6 +51,8 @@ def restored(
             _data_factory(each, storage_options).keywords for each in (composed | {"train": None}, given)
         )
         settings.refuse_edits(edited, used, saved_model)
+        if config.stage == "fit":
+            settings.refuse_deletions(edited, used)
     split = _SPLIT_OF[config.stage]
     if given.get(split) is None:
         raise ValueError(f"stage={config.stage} needs data.{split}. Add data.{split}=FILES.")

@@ -93,6 +93,24 @@ def refuse_edits(edited: Settings, used: Settings, saved_model: Settings) -> Non
             raise _edited(key, new, old)
 
 
+def refuse_deletions(edited: Settings, used: Settings) -> None:
+    """Raises if training would go on with a setting that the data config does not have, or no longer has."""
+    sized = edited.get("batch_size") or edited.get("node_budget")
+    for key in (
+        "test",
+        "shuffle_buffer",
+        "epoch_size",
+        "mix",
+        *(() if sized else ("batch_size", "node_budget")),
+    ):
+        if (
+            edited.get(key) is None
+            and used.get(key) is not None
+            and (key != "test" or is_fraction(used[key]))
+        ):
+            raise _edited(key, "unset", used[key])
+
+
 def _set_only(value: Any) -> Any:
     if not isinstance(value, dict):
         return value

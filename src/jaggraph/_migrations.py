@@ -90,6 +90,8 @@ def numbered_files(numbered: Mapping[str, Any], dataset: Dataset) -> dict[int, i
     The state has only a checksum of them all. So this finds them if they still follow one another, whatever
     was added before and after, and whatever the order of the named groups. Otherwise it finds none.
     """
+    if numbered["train"] == [] and [reader.digest for reader in dataset.readers] == [None]:
+        return {0: 0}  # Nothing tells whether an array is the old one with more rows.
     saved, names = numbered["groups"], dataset.names
     groups = [saved.index(names[n]) if names[n] in saved else n + len(saved) for n in dataset.file_group]
     files = sorted(range(len(groups)), key=groups.__getitem__)

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections import Counter
 
+import awkward as ak
 import pytest
 import torch
 
@@ -117,3 +118,14 @@ def test_rows_that_cannot_be_found_are_refused_however_the_files_are_named_and_a
                 each.test_dataloader()
     other = {"common": write_sized("other.parquet", [1] * 100, first=1000)}
     assert ids(EventDataModule.load_from_checkpoint(f"{release}.ckpt", train=other).test_dataloader())
+
+
+def test_an_array_that_has_grown_keeps_its_held_out_rows():
+    checkpoint = torch.load("0.2.ckpt")
+    checkpoint["datamodule_hyper_parameters"] |= {"train": [], "reweight": None, "event": {"id": "id"}}
+    torch.save(checkpoint, "array.ckpt")
+    # The recorded run had these rows in this order, and its fractions went by their numbers alone.
+    events = ak.from_parquet([f"events/{name}.parquet" for name in "bacb"])
+    found = ids(EventDataModule.load_from_checkpoint("array.ckpt", train=events).test_dataloader())
+    expected = RELEASES["0.2"]["checkpoint"]["test"]["id"]
+    assert found[: len(expected)] == expected

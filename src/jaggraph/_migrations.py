@@ -23,6 +23,7 @@ from jaggraph._order.hashing import Integers, scrambled
 from jaggraph._read.dataset import Dataset
 from jaggraph._read.reader import describe_files
 from jaggraph._spec.options import SPLITS
+from jaggraph._spec.secrets import without_secrets
 
 STATE_VERSION = 3
 
@@ -71,7 +72,8 @@ def module_state(saved: Mapping[str, Any], hparams: Mapping[str, Any]) -> dict[s
         return state
     order, numbered = state.get("order", {}), state["held_out"]["numbered"]
     groups = next((list(hparams[split]) for split in SPLITS if isinstance(hparams.get(split), Mapping)), [])
-    numbered |= {"train": hparams.get("train"), "groups": groups}
+    train = _scrubbed(hparams.get("train"))
+    numbered |= {"train": train, "groups": groups}
     if numbered["fractions"] is None and hparams:
         given = [hparams.get(split) for split in ("val", "test")]
         numbered["fractions"] = [each if isinstance(each, float) else 0 for each in given]
@@ -79,9 +81,18 @@ def module_state(saved: Mapping[str, Any], hparams: Mapping[str, Any]) -> dict[s
         names = {"the files": "files", "mix": "mix", "cut": "cut", "the val and test fractions": "fractions"}
         on = {new: order[old] for old, new in names.items() if old in order}
         if hparams and not on:
-            on["source"] = hparams.get("train")
-        state["statistics"]["reweight"] |= {"on": on, "train": hparams.get("train")}
+            on["source"] = train
+        state["statistics"]["reweight"] |= {"on": on, "train": train}
     return state | {"groups": groups, "augment": False, "stepped": False, "opening": False}
+
+
+def _scrubbed(source: Any) -> Any:
+    """A saved source, less the credentials that those releases left in some URLs."""
+    if isinstance(source, Mapping):
+        return {name: _scrubbed(each) for name, each in source.items()}
+    if isinstance(source, list):
+        return [_scrubbed(each) for each in source]
+    return source and without_secrets(source)
 
 
 def numbered_files(numbered: Mapping[str, Any], dataset: Dataset) -> dict[int, int]:

@@ -129,3 +129,12 @@ def test_an_array_that_has_grown_keeps_its_held_out_rows():
     found = ids(EventDataModule.load_from_checkpoint("array.ckpt", train=events).test_dataloader())
     expected = RELEASES["0.2"]["checkpoint"]["test"]["id"]
     assert found[: len(expected)] == expected
+
+
+def test_a_secret_in_an_old_checkpoint_is_not_passed_on():
+    checkpoint = torch.load("0.2.ckpt")
+    checkpoint["datamodule_hyper_parameters"]["train"] = {"rare": ["nostore://SECRET@host/a.parquet"]}
+    torch.save(checkpoint, "secret.ckpt")
+    data = EventDataModule.load_from_checkpoint("secret.ckpt")
+    saved = repr([data.state_dict(), data.hparams])
+    assert "nostore://host" in saved and "SECRET" not in saved

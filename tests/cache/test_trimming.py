@@ -122,7 +122,7 @@ def test_a_job_on_another_machine_keeps_them_until_it_has_been_silent_for_a_day(
         patch.setattr(psutil, "pid_exists", lambda _: True)
         elsewhere = module(0)
         epochs(elsewhere, 1)
-    theirs, (claim,) = stored(folder), folder.glob("*/*/in-use-*")
+    theirs, (claim,) = stored(folder), folder.glob("*/*/.in-use-*")
     epochs(module(1), 1)
     assert all(path.exists() for path in theirs)
     age(claim, 2)

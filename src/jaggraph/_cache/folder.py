@@ -1,11 +1,12 @@
 """Finds, loads and stores the prepared chunks of row groups.
 
     FOLDER/v1/SETTINGS/ROW_GROUP/START-STOP-UNIT
-    FOLDER/v1/SETTINGS/in-use-OWNER
+    FOLDER/v1/SETTINGS/.in-use-OWNER
 
 A file holds the events `START:STOP` of its row group, of which the first is in unit `UNIT`. Files may
-overlap or leave gaps, because each rank stores just the chunks that it reads. `in-use-OWNER` is a
-claim: an empty folder by which a running job keeps those settings from being deleted.
+overlap or leave gaps, because each rank stores just the chunks that it reads. `.in-use-OWNER` is a
+claim: an empty folder by which a running job keeps those settings from being deleted. It is hidden, so that a
+source whose folder holds the cache does not look into it just as it goes.
 """
 
 import gc

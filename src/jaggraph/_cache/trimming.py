@@ -17,7 +17,7 @@ ENTRY = re.compile(r"(\d+)-(\d+)-(-?\d+)")
 _TOP = re.compile(r"v\d+|temporary-[0-9a-f]{32}")
 _KEY = re.compile(r"[0-9a-f]{32}")
 _DRAFT = re.compile(rf"\.{owners.NAME}")
-_CLAIM = re.compile(rf"in-use-{owners.NAME}")
+_CLAIM = re.compile(rf"\.in-use-{owners.NAME}")
 _DEFAULT_GB = "50"
 
 
@@ -34,7 +34,7 @@ def new_claim(settings: Path) -> Path:
     """The name for an empty folder which, while it exists, keeps the entries of those settings."""
     for claim in filter(owners.abandoned, _folders(settings, _CLAIM)):
         remove_if_empty(claim)
-    return settings / f"in-use-{owners.new_name()}"
+    return settings / f".in-use-{owners.new_name()}"
 
 
 def trim(root: Path, limit: float) -> int:

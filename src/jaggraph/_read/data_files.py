@@ -8,7 +8,10 @@ from jaggraph._read.file import File
 from jaggraph._read.formats import SUFFIXES, format_by_name, format_by_start
 
 # These are never opened. Some begin as Parquet does: its summaries, and what NFS keeps of a deleted file.
-NEVER_DATA = re.compile(r"(^|/)(_metadata|_common_metadata|\.nfs[0-9a-f]+|\.#[^/]*|[^/]*\.crc)$")
+# The last is a draft of our own cache, which may be gone at any moment.
+NEVER_DATA = re.compile(
+    r"(^|/)(_metadata|_common_metadata|\.nfs[0-9a-f]+|\.#[^/]*|[^/]*\.crc|\.[0-9a-f]{8}-\d+-[0-9a-f]{32})$"
+)
 # These are not data unless they begin as data does.
 _NOTE_SUFFIXES = (
     "md rst txt pdf html tex bib cff png jpg jpeg gif svg eps json yaml yml toml xml ini cfg conf "

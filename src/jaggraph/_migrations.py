@@ -1,4 +1,4 @@
-"""Opens the states that earlier releases saved. No other module knows how they were laid out.
+"""Opens the states that earlier releases saved.
 
 State 1 is of release 0.1, and state 2 of 0.2. They differ from today's in these ways:
 

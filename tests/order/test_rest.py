@@ -1,7 +1,7 @@
 """Finishing an epoch on other layouts, on integers alone."""
 
 from dataclasses import replace
-from itertools import pairwise, product
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,21 +9,17 @@ import pytest
 from jaggraph._order.plans import Pace, PassPlan
 from jaggraph._order.rest import RestPlan
 from jaggraph._order.stream import StreamPlan
+from tests.order.portions import batches_of
 
 EPOCH = 2
 
 
+def units_of(window):
+    return [(s.turn, s.lane, unit) for s in window.spans for unit in range(s.start, s.stop)]
+
+
 def batches(plan, start):
-    """Each batch as a list of units. A window's order here is that of its spans."""
-    found, begun = [], []
-    for window, bounds, unfinished in plan.portions(EPOCH, start):
-        units = [(s.turn, s.lane, unit) for s in window.spans for unit in range(s.start, s.stop)]
-        own = [units[a:b] for a, b in pairwise(bounds)]
-        own[0] = begun + own[0]
-        begun = own.pop() if unfinished else []
-        found += own
-    assert not begun
-    return found
+    return batches_of(plan.portions(EPOCH, start), units_of)
 
 
 def plan_of(lanes, pace, epoch_size):

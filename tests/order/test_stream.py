@@ -1,27 +1,23 @@
 """Handing a stream over to other ranks, on integers alone."""
 
 from collections import Counter
-from itertools import pairwise
 
 import numpy as np
 import pytest
 
 from jaggraph._order.plans import Pace
 from jaggraph._order.stream import StreamPlan
+from tests.order.portions import batches_of
+
+
+def units_of(window):
+    units = [(s.group, s.turn, s.lane, unit) for s in window.spans for unit in range(s.start, s.stop)]
+    assert len(units) == sum(window.batches)
+    return units
 
 
 def batches(plan, epoch, start):
-    """Each batch as a list of units. A window's order here is that of its spans."""
-    found, begun = [], []
-    for window, bounds, unfinished in plan.portions(epoch, start):
-        units = [(s.group, s.turn, s.lane, unit) for s in window.spans for unit in range(s.start, s.stop)]
-        assert len(units) == sum(window.batches)
-        own = [units[a:b] for a, b in pairwise(bounds)]
-        own[0] = begun + own[0]
-        begun = own.pop() if unfinished else []
-        found += own
-    assert not begun
-    return found
+    return batches_of(plan.portions(epoch, start), units_of)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -244,7 +244,7 @@ class Loader:
     def _schedule_from(self, epoch: int, start: int) -> Schedule:
         if self._earlier:
             schedule, batches = self._rest()
-            if epoch * len(self) + min(start, len(self) - 1) in batches:
+            if epoch * len(self) + start in batches:
                 return schedule
         self._earlier = []
         return self._schedule()

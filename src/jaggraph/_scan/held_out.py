@@ -164,7 +164,7 @@ class HeldOut:
         for sign, sure in _SIGNS:
             alike: dict[Any, list[int]] = {}
             for number, record in reversed(absent.items()):
-                alike.setdefault(sign(record) or None, []).append(number)
+                alike.setdefault(sign(record), []).append(number)
             waiting, unknown = unknown, []
             for file in waiting:
                 if not (value := sign(records[file])) or not alike.get(value):

@@ -43,14 +43,14 @@ def _checked(split: Split, entries: Any) -> Array:
             f"entries: there is no entry {outside[0]}. The files of {split.name} have {total} rows, numbered "
             "from 0."
         )
-    for other in sorted({"train", "val", "test"} - {split.name}) if split.share else ():
-        assert split.share is not None
-        share = replace(split.share, split=other)
-        if held := [number for number in numbers if share.count(number, number + 1)]:
-            raise ValueError(
-                f"entries: entry {held[0]} belongs to {other}, not to {split.name}. Use "
-                f'preview("{other}", entries=...).'
-            )
+    if split.share:
+        for other in sorted({"train", "val", "test"} - {split.name}):
+            share = replace(split.share, split=other)
+            if held := [number for number in numbers if share.count(number, number + 1)]:
+                raise ValueError(
+                    f"entries: entry {held[0]} belongs to {other}, not to {split.name}. Use "
+                    f'preview("{other}", entries=...).'
+                )
     return np.array(numbers, np.int64)
 
 

@@ -13,11 +13,11 @@ import torch
 
 from benchmarks import jets
 from benchmarks.timing import ratio, scaled, table, turns
+from jaggraph._expressions import broadcasting, elementwise, lists
 from jaggraph._loader.pool import Pool
 from jaggraph._prepare import fusing, nodes
 from jaggraph._prepare.flat import Flat, Ragged
-from jaggraph._program import broadcasting, elementwise, lists
-from jaggraph._read.column import Column, Level, offsets_of
+from jaggraph._sources.column import Column, Level, offsets_of
 
 
 def _masked(self: lists.Filter, column: Column) -> Column:

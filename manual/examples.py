@@ -12,7 +12,7 @@ import tempfile
 from contextlib import chdir, redirect_stdout
 from pathlib import Path
 
-from jaggraph._commands.main import main as jaggraph
+from jaggraph._cli.main import main as jaggraph
 from jaggraph._train.main import main as jaggraph_train
 from jaggraph._train.toy import toy_jets
 from manual import PAGES

@@ -15,7 +15,7 @@ from hydra.utils import instantiate
 from PIL import Image
 
 from jaggraph import plot, to_graphs, to_padded
-from jaggraph._commands.main import main as jaggraph
+from jaggraph._cli.main import main as jaggraph
 from manual import ROOT, examples
 
 FOLDER = ROOT / "docs/pictures"

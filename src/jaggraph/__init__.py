@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from jaggraph._datamodule import EventDataModule
     from jaggraph._errors import DataError
     from jaggraph._neighbors import knn_graph, radius_graph
-    from jaggraph._spec.settings import Edges, Nodes, Pad, Reweight
-    from jaggraph._writer.callback import PredictionWriter
+    from jaggraph._predictions.callback import PredictionWriter
+    from jaggraph._recipe.settings import Edges, Nodes, Pad, Reweight
 
 __all__ = [
     "DataError",
@@ -28,12 +28,12 @@ __all__ = [
 # Names load on first use, so that `jaggraph inspect` does not wait for torch and Lightning.
 _HOMES = {
     "DataError": "_errors",
-    "Edges": "_spec.settings",
+    "Edges": "_recipe.settings",
     "EventDataModule": "_datamodule",
-    "Nodes": "_spec.settings",
-    "Pad": "_spec.settings",
+    "Nodes": "_recipe.settings",
+    "Pad": "_recipe.settings",
     "PredictionWriter": "_writer.callback",
-    "Reweight": "_spec.settings",
+    "Reweight": "_recipe.settings",
     "knn_graph": "_neighbors",
     "radius_graph": "_neighbors",
     "to_graphs": "_arrays",

@@ -6,15 +6,15 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from jaggraph._batch.assembly import assemble
+from jaggraph._collate.assembly import assemble
 from jaggraph._loader.pool import Pool
 from jaggraph._prepare.fitted import Fitted
 from jaggraph._prepare.steps import tensors
+from jaggraph._recipe.making import make_recipe
+from jaggraph._recipe.options import Options
+from jaggraph._recipe.recipe import Recipe
+from jaggraph._recipe.settings import Edges, Nodes, Pad
 from jaggraph._scan.catalog import Catalog
-from jaggraph._spec.making import make_recipe
-from jaggraph._spec.options import Options
-from jaggraph._spec.recipe import Recipe
-from jaggraph._spec.settings import Edges, Nodes, Pad
 
 
 def to_graphs(

@@ -11,8 +11,8 @@ import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import AttributeDict
 
-from jaggraph._batch.device import move
 from jaggraph._cache.folder import Cache
+from jaggraph._collate.device import move
 from jaggraph._errors import NO_DATA_SETTINGS
 from jaggraph._lightning.counters import mend
 from jaggraph._lightning.host import TrainerHost, team_of
@@ -28,16 +28,16 @@ from jaggraph._lightning.precision import cast
 from jaggraph._loader.epoch import Augment
 from jaggraph._loader.loader import Loader
 from jaggraph._migrations import STATE_VERSION, module_state
-from jaggraph._read.chunks import Transform
+from jaggraph._recipe.making import make_recipe
+from jaggraph._recipe.options import DEFAULT_BATCH, SPLITS, NoSource, Options, make_sources, saved
+from jaggraph._recipe.settings import Edges, Nodes, Pad, Reweight, checked, plain
+from jaggraph._recipe.summary import summary
 from jaggraph._scan.catalog import Catalog
 from jaggraph._scan.events import awkward_chunks
 from jaggraph._serve.description import describe
 from jaggraph._serve.entries import batch_of_entries
 from jaggraph._serve.server import Server
-from jaggraph._spec.making import make_recipe
-from jaggraph._spec.options import DEFAULT_BATCH, SPLITS, NoSource, Options, make_sources, saved
-from jaggraph._spec.settings import Edges, Nodes, Pad, Reweight, checked, plain
-from jaggraph._spec.summary import summary
+from jaggraph._sources.chunks import Transform
 
 _STAGES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 

@@ -19,11 +19,11 @@ from typing import Any
 import numpy as np
 
 from jaggraph._errors import DataError
-from jaggraph._order.hashing import Integers, scrambled
-from jaggraph._read.dataset import Dataset
-from jaggraph._read.reader import describe_files
-from jaggraph._spec.options import SPLITS
-from jaggraph._spec.secrets import without_secrets
+from jaggraph._hashing import Integers, scrambled
+from jaggraph._recipe.options import SPLITS
+from jaggraph._recipe.secrets import without_secrets
+from jaggraph._sources.dataset import Dataset
+from jaggraph._sources.reader import describe_files
 
 STATE_VERSION = 3
 

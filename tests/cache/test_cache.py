@@ -17,12 +17,12 @@ import pytest
 import torch
 
 from jaggraph import EventDataModule
-from jaggraph._batch import found_edges
 from jaggraph._cache import entry
+from jaggraph._collate import found_edges
 from jaggraph._loader import schedule
-from jaggraph._read.dataset import Dataset
-from tests.read.formats import SUFFIXES, sized, write_as
+from jaggraph._sources.dataset import Dataset
 from tests.reference import as_rank, assert_same, random_events, sized_module, write_events, write_sized
+from tests.sources.formats import SUFFIXES, sized, write_as
 
 NODES = {"x": ["e", "mass"], "pos": ["u", "v"], "extra": {"kind": "kind"}}
 VALUES = {

@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch import LightningModule
 
 from jaggraph import EventDataModule
-from jaggraph._batch.containers import each_tensor
+from jaggraph._collate.containers import each_tensor
 from tests.lightning.recorder import quiet_trainer
 from tests.reference import assert_same
 

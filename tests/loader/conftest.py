@@ -1,6 +1,6 @@
 import pytest
 
-from jaggraph._read.parquet import ParquetReader
+from jaggraph._sources.parquet import ParquetReader
 
 
 @pytest.fixture

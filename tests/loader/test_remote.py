@@ -17,7 +17,7 @@ import s3fs
 import torch
 
 from jaggraph import DataError
-from jaggraph._read import remote
+from jaggraph._sources import remote
 from tests.lightning.recorder import Recorder, quiet_trainer
 from tests.reference import entries, sized_module, write_sized
 

@@ -9,7 +9,7 @@ from jaggraph import EventDataModule, to_graphs
 from jaggraph._prepare import fusing
 from jaggraph._prepare.arithmetic import Arithmetic
 from jaggraph._prepare.ufunc_loops import float32_loop
-from jaggraph._spec.expression import FLOAT_FUNCTIONS, ROUNDINGS
+from jaggraph._recipe.expression import FLOAT_FUNCTIONS, ROUNDINGS
 from tests.reference import assert_same
 
 FORMS = [

@@ -13,8 +13,8 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from jaggraph import DataError, EventDataModule, PredictionWriter, to_graphs, to_padded
-from jaggraph._program import evaluator
-from tests.program import reference
+from jaggraph._expressions import evaluator
+from tests.expressions import reference
 from tests.reference import as_rank
 
 LINKED = {"x": ["cand_pt[link_cand] / Jet_pt"], "cut": "link_jet == subentry()"}

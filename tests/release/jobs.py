@@ -17,7 +17,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import jaggraph
 from jaggraph import EventDataModule, PredictionWriter
-from jaggraph._commands.main import main as command
+from jaggraph._cli.main import main as command
 from jaggraph._train.main import main as jaggraph_train
 from jaggraph.models import EventModel
 

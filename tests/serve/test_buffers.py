@@ -6,9 +6,9 @@ import pytest
 from awkward import contents, index
 
 from jaggraph import EventDataModule, to_graphs
-from jaggraph._read.arrow import to_column
-from jaggraph._read.memory import schema_of, to_arrow
 from jaggraph._serve.buffers import plain_column
+from jaggraph._sources.arrow import to_column
+from jaggraph._sources.memory import schema_of, to_arrow
 from tests.reference import assert_same
 
 DTYPES = ["bool", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]

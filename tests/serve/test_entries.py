@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from jaggraph import EventDataModule
-from jaggraph._read import dataset
+from jaggraph._sources import dataset
 from tests.reference import assert_same, entries, graph_batch, sized_module, write_sized
 from tests.serve.events import SETTINGS, random_rows, write
 

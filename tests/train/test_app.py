@@ -10,7 +10,7 @@ import pytest
 import torch
 from fsspec.implementations.local import LocalFileSystem
 
-from jaggraph._commands.main import main as jaggraph
+from jaggraph._cli.main import main as jaggraph
 from jaggraph._train import main as entry
 from tests.train.runs import LAST, ONE_STEP, checkpoint, metrics
 

@@ -12,7 +12,7 @@ from lightning.pytorch import Trainer
 from omegaconf import OmegaConf
 
 from jaggraph import Edges, EventDataModule, Nodes, Pad
-from jaggraph._commands.main import main as jaggraph
+from jaggraph._cli.main import main as jaggraph
 from jaggraph.models import EventModel
 from tests.models.events import trainer
 from tests.train.runs import ONE_STEP, checkpoint, composed, metrics

@@ -14,7 +14,7 @@ import torch
 import uproot
 from hydra.utils import instantiate
 
-from jaggraph._commands.main import main as jaggraph
+from jaggraph._cli.main import main as jaggraph
 from tests.train.runs import LAST, ONE_STEP, checkpoint, composed, metrics
 
 QUARKS = [f"{top}_{quark}" for top in ("t1", "t2") for quark in ("b", "q1", "q2")]

@@ -27,7 +27,7 @@ from typing import Any
 from jaggraph._cache import entry, trimming
 from jaggraph._cache.keys import VERSION
 from jaggraph._prepare.flat import Flat, Ragged
-from jaggraph._read.column import Array
+from jaggraph._sources.column import Array
 
 _RENEW_SECONDS = 60
 _GROWTH = 0.05  # by which the folder may grow before it is trimmed again

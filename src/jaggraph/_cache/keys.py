@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from jaggraph._prepare.fitted import Fitted
+from jaggraph._recipe.fingerprint import digest, fingerprint
 from jaggraph._scan.split import Split
-from jaggraph._spec.fingerprint import digest, fingerprint
 
 VERSION = 1
 

@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import Precision
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from jaggraph._batch.containers import each_tensor
+from jaggraph._collate.containers import each_tensor
 
 
 class _SkipsOneCast(Tensor):

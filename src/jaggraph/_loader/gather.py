@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from jaggraph._jit import brief, kernel
 from jaggraph._prepare import copying
-from jaggraph._read.column import Array
+from jaggraph._sources.column import Array
 
 _AHEAD, _PREFETCHED = 2, 2048  # how many events ahead to prefetch, and how many bytes of each
 

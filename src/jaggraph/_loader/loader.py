@@ -11,8 +11,8 @@ from weakref import WeakSet
 
 import torch
 
-from jaggraph._batch.assembly import assemble
 from jaggraph._cache.folder import Cache
+from jaggraph._collate.assembly import assemble
 from jaggraph._loader.epoch import Augment, Progress, run_epoch
 from jaggraph._loader.preparing import Preparer
 from jaggraph._loader.reading import even_out

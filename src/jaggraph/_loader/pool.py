@@ -8,7 +8,7 @@ import numpy as np
 from jaggraph._loader.gather import gather, offsets_at
 from jaggraph._prepare.copying import address, row_bytes
 from jaggraph._prepare.flat import Flat, Ragged
-from jaggraph._read.column import Array
+from jaggraph._sources.column import Array
 
 Events = tuple[Flat, int, int]  # a prepared chunk, and the start and stop of the events to use
 

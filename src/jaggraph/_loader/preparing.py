@@ -10,20 +10,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaggraph._batch.found_edges import searched, with_edges
 from jaggraph._cache.folder import Cache, Entries
 from jaggraph._cache.keys import row_group_key, settings_key
+from jaggraph._collate.found_edges import searched, with_edges
 from jaggraph._errors import DataError
+from jaggraph._hashing import NODES, derived
 from jaggraph._loader.schedule import Schedule
-from jaggraph._order.hashing import NODES, derived
 from jaggraph._order.lanes import MOST_LANES
 from jaggraph._order.packing import capacity, next_fit
 from jaggraph._prepare.fitted import Fitted
 from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.steps import node_counts, tensors
 from jaggraph._prepare.thinning import can_thin, random_collections, thinned
-from jaggraph._read.column import Array, Chunk
-from jaggraph._read.file_reader import FileReader
+from jaggraph._sources.column import Array, Chunk
+from jaggraph._sources.file_reader import FileReader
 
 
 class Prepared(NamedTuple):

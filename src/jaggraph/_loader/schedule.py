@@ -14,11 +14,11 @@ from jaggraph._order.mixing import Mixer
 from jaggraph._order.plans import Pace, PassPlan, Plan
 from jaggraph._order.stream import StreamPlan
 from jaggraph._prepare.thinning import random_collections
-from jaggraph._read.column import Array
+from jaggraph._recipe.fingerprint import digest
+from jaggraph._recipe.options import DEFAULT_BATCH, Options
 from jaggraph._scan.counting import weighing
 from jaggraph._scan.split import Split
-from jaggraph._spec.fingerprint import digest
-from jaggraph._spec.options import DEFAULT_BATCH, Options
+from jaggraph._sources.column import Array
 
 # The rules of the order. Earlier ones serve only to finish what a checkpoint began: see `_migrations.py`.
 ORDER_VERSION = 3

@@ -11,13 +11,13 @@ import numpy as np
 from jaggraph._errors import DataError
 from jaggraph._loader.schedule import Schedule
 from jaggraph._prepare.tensors import event_values
-from jaggraph._read.column import Array, Chunk
+from jaggraph._recipe.expression import Expression, columns_of
+from jaggraph._recipe.fingerprint import digest
 from jaggraph._scan import cache
 from jaggraph._scan.counting import cache_key
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import with_progress
-from jaggraph._spec.expression import Formula, columns_of
-from jaggraph._spec.fingerprint import digest
+from jaggraph._sources.column import Array, Chunk
 
 _SMALL_ROWS = 10_000  # `jaggraph convert` writes row groups of this size, so it is no remedy for them
 _MOST_CLASSES = 1000
@@ -26,7 +26,7 @@ _TOLERATED = 0.25  # the share of a window's events that would have to change cl
 # The share of a class that would have to move to spread it evenly; and the rarest class that counts.
 _TOLERATED_IN_CLASS, _RAREST = 0.4, 0.005
 
-Labels = list[tuple[Formula, ...]]  # the formulas of each tensor that may be the label
+Labels = list[tuple[Expression, ...]]  # the expressions of each tensor that may be the label
 
 
 def refuse_sorted(schedule: Schedule, workers: int) -> None:
@@ -40,7 +40,7 @@ def refuse_sorted(schedule: Schedule, workers: int) -> None:
     by_class = bool(2 * schedule.index.events[list(shares)].sum() > schedule.index.events.sum())
     if varied <= (0 if by_class else _TOLERATED):
         return
-    key = cache_key(split, split.program.paths_of(formula for each in labels for formula in each), None)
+    key = cache_key(split, split.program.paths_of(expression for each in labels for expression in each), None)
     key = key and digest([key, "sorted", shares, parts, [[f.term.digest for f in each] for each in labels]])
     unfair = cache.load(key) if key else None
     if unfair is None:
@@ -66,8 +66,8 @@ def _labels(split: Split) -> Labels:
     """`y` if there is one, and else every event tensor; and the class of `reweight`."""
     event, weighting = split.recipe.event, split.recipe.weighting
     names = ["y"] if "y" in event else [name for name in event if name != "weight"]
-    labels = [event[name].formulas for name in names] + ([weighting.formulas[:1]] if weighting else [])
-    return [each for each in labels if not any(formula.term.uses("reindex") for formula in each)]
+    labels = [event[name].expressions for name in names] + ([weighting.expressions[:1]] if weighting else [])
+    return [each for each in labels if not any(expression.term.uses("reindex") for expression in each)]
 
 
 def _long_row_groups(schedule: Schedule) -> tuple[dict[int, float], int]:
@@ -93,16 +93,16 @@ def _long_row_groups(schedule: Schedule) -> tuple[dict[int, float], int]:
 
 def _has_one_class(split: Split, labels: Labels, number: int) -> bool:
     """Whether that is known without decoding the row group, as it is for most files of one class."""
-    formulas = [formula for each in labels for formula in each]
-    return not any(formula.term.uses("entry", "subentry") for formula in formulas) and all(
+    expressions = [expression for each in labels for expression in each]
+    return not any(expression.term.uses("entry", "subentry") for expression in expressions) and all(
         not split.reader.is_made(path) and split.dataset.is_constant(number, path)
-        for path in columns_of(formulas)
+        for path in columns_of(expressions)
     )
 
 
 def _count_classes(split: Split, labels: Labels, parts: int, number: int) -> list[dict[float, Array] | None]:
     """For each label, each class's events in each part of a row group; None if it has too many values."""
-    paths = split.program.paths_of(formula for each in labels for formula in each)
+    paths = split.program.paths_of(expression for each in labels for expression in each)
     first, rows = split.dataset.first[number], split.dataset.rows[number]
     counts: list[dict[float, Array] | None] = [{} for _ in labels]
     for chunk in split.chunks(number, paths, int(split.chunk_rows(paths)[number])):
@@ -122,9 +122,9 @@ def _count_classes(split: Split, labels: Labels, parts: int, number: int) -> lis
     return counts
 
 
-def _classes(split: Split, chunk: Chunk, formulas: tuple[Formula, ...]) -> Array:
-    """One number for each event that tells its values of the formulas apart, as for a one-hot label."""
-    columns = event_values(split.program.evaluator(chunk), formulas)
+def _classes(split: Split, chunk: Chunk, expressions: tuple[Expression, ...]) -> Array:
+    """One number for each event that tells its values of the expressions apart, as for a one-hot label."""
+    columns = event_values(split.program.evaluator(chunk), expressions)
     values = np.hstack([column.values.astype(float).reshape(len(chunk.entry), -1) for column in columns])
     classes: Array = (
         np.nan_to_num(values, posinf=0, neginf=0) * np.sqrt(np.arange(values.shape[1]) + np.pi)

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from jaggraph._order.hashing import Integers
+from jaggraph._hashing import Integers
 from jaggraph._order.index import Index
 from jaggraph._order.lanes import Lane
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaggraph._order.hashing import Integers
+from jaggraph._hashing import Integers
 
 CLOSED = 2**62  # a `carry` that says that no unit is open
 

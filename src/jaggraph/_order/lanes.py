@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from jaggraph._order.hashing import Integers
+from jaggraph._hashing import Integers
 from jaggraph._order.index import CLOSED, Index
 
 MOST_LANES = 32

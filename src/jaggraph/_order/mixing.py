@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaggraph._hashing import WINDOW, Integers, generator
 from jaggraph._order.draws import spread
-from jaggraph._order.hashing import WINDOW, Integers, generator
 from jaggraph._order.packing import end_well, pack, set_aside
 from jaggraph._order.plans import Window
 

@@ -4,8 +4,8 @@ import heapq
 
 import numpy as np
 
+from jaggraph._hashing import Integers
 from jaggraph._jit import kernel
-from jaggraph._order.hashing import Integers
 from jaggraph._order.index import CLOSED
 
 

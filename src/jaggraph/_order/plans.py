@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from jaggraph._order.hashing import REMAINDER, generator
+from jaggraph._hashing import REMAINDER, generator
 from jaggraph._order.lanes import apportion
 
 Range = tuple[int, int]  # a start and a stop

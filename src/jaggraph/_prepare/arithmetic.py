@@ -19,7 +19,7 @@ from numba.extending import intrinsic
 from jaggraph._jit import inline, kernel
 from jaggraph._prepare import copying
 from jaggraph._prepare.ufunc_loops import float32_loop
-from jaggraph._read.column import Array
+from jaggraph._sources.column import Array
 
 _BLOCK_VALUES = 1 << 15  # in all the slots together
 _LANES, _GAP = 8, 16

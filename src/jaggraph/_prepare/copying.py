@@ -11,7 +11,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from jaggraph._jit import kernel
-from jaggraph._read.column import Array
+from jaggraph._sources.column import Array
 
 
 def address(array: Array) -> int:

@@ -2,17 +2,17 @@
 
 import numpy as np
 
+from jaggraph._expressions.broadcasting import check_lengths
+from jaggraph._expressions.evaluator import Evaluator
+from jaggraph._expressions.program import Program
+from jaggraph._expressions.reshaping import place_in
+from jaggraph._expressions.types import Step
 from jaggraph._prepare.flat import Ragged
 from jaggraph._prepare.nodes import Kept, at_nodes
 from jaggraph._prepare.tensors import values_of
-from jaggraph._program.broadcasting import check_lengths
-from jaggraph._program.evaluator import Evaluator
-from jaggraph._program.program import Program
-from jaggraph._program.reshaping import place_in
-from jaggraph._program.types import Step
-from jaggraph._read.column import Array, Column, Unusable, event_of
-from jaggraph._spec.expression import Formula
-from jaggraph._spec.recipe import Relation
+from jaggraph._recipe.expression import Expression
+from jaggraph._recipe.recipe import Relation
+from jaggraph._sources.column import Array, Column, Unusable, event_of
 
 # Beside each input goes an int8 flag, since a flat has neither nulls nor integers beyond int64.
 NULL, UNSIGNED = 1, 2
@@ -30,8 +30,8 @@ def carried_to_edges(
             places["edge"], index = _stored_edges(evaluator, relation, places)
             carried[*relation.key, "edge"] = Ragged(places["edge"].offsets, {"index": index})
         for number, step in enumerate(program.edge_inputs[relation.key]):
-            formula = next(each for each in relation.edge_formulas() if each.term.contains(step.term))
-            values, flags = _packed(evaluator, formula, step.args[0], places[step.value])
+            expression = next(each for each in relation.edge_expressions() if each.term.contains(step.term))
+            values, flags = _packed(evaluator, expression, step.args[0], places[step.value])
             own = carried.setdefault((*relation.key, step.value), Ragged(places[step.value].offsets, {}))
             own.arrays.update({f"values {number}": values, f"flags {number}": flags})
     return carried
@@ -39,10 +39,10 @@ def carried_to_edges(
 
 def _stored_edges(evaluator: Evaluator, relation: Relation, nodes: dict[str, Kept]) -> tuple[Kept, Array]:
     """The stored edges that keep both their ends, and those ends `[E, 2]` as numbers of kept nodes."""
-    columns, ends = [evaluator.per_event(formula) for formula in relation.index], []
+    columns, ends = [evaluator.per_event(expression) for expression in relation.index], []
     stored = columns[0].levels[0].offsets
-    for formula, column, kept in zip(relation.index, columns, nodes.values(), strict=True):
-        with evaluator.blaming(formula):
+    for expression, column, kept in zip(relation.index, columns, nodes.values(), strict=True):
+        with evaluator.blaming(expression):
             check_lengths(stored, column.levels[0].offsets)
             ends.append(_renumbered(column, kept))
     alive = np.flatnonzero((ends[0] >= 0) & (ends[1] >= 0))
@@ -64,13 +64,15 @@ def _renumbered(column: Column, kept: Kept) -> Array:
     return place_in(kept.numbers(), column).values
 
 
-def _packed(evaluator: Evaluator, formula: Formula, step: Step, kept: Kept) -> tuple[Array, Array]:
+def _packed(evaluator: Evaluator, expression: Expression, step: Step, kept: Kept) -> tuple[Array, Array]:
     """A step at the kept nodes or edges, as values of one fixed type and their flags."""
-    _, values, null, levels = values_of(evaluator, formula, at_nodes(evaluator, formula, kept, step), 1, step)
+    _, values, null, levels = values_of(
+        evaluator, expression, at_nodes(evaluator, expression, kept, step), 1, step
+    )
     flags = np.zeros(values.shape, np.int8)
     if values.dtype == object:
         values = values if null is None else np.where(null, 0, values)
-        with evaluator.blaming(formula):
+        with evaluator.blaming(expression):
             if len(wrong := np.argwhere((values < -(2**63)) | (values >= 2**64))):
                 reason = "an integer of over 64 bits cannot travel to the edges. Use hash(a) to compare it"
                 raise Unusable(reason, event_of(levels, wrong[0, 0]))

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from jaggraph._expressions.evaluator import Evaluator
+from jaggraph._expressions.numbers import reals
 from jaggraph._prepare.tensors import Scale, event_values, whole_numbers
-from jaggraph._program.evaluator import Evaluator
-from jaggraph._program.numbers import reals
-from jaggraph._read.column import Array, Unusable
-from jaggraph._spec.expression import Formula
-from jaggraph._spec.recipe import Weighting
+from jaggraph._recipe.expression import Expression
+from jaggraph._recipe.recipe import Weighting
+from jaggraph._sources.column import Array, Unusable
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,11 @@ class Fitted:
 
 def classes_and_bins(evaluator: Evaluator, weighting: Weighting) -> tuple[Array, Array, Array]:
     """Each event's class, its bin, numbered through the flattened expressions, and its own weight."""
-    by, *flattened = weighting.formulas
+    by, *flattened = weighting.expressions
     classes = whole_numbers(evaluator, event_values(evaluator, [by])[0]).astype(np.int64)
     bins = np.zeros(len(classes), np.int64)
-    for formula, edges in zip(flattened, weighting.settings.flatten.values(), strict=True):
-        values = _known(evaluator, formula, np.isnan, "it is null or NaN, so it has no bin")
+    for expression, edges in zip(flattened, weighting.settings.flatten.values(), strict=True):
+        values = _known(evaluator, expression, np.isnan, "it is null or NaN, so it has no bin")
         bins = bins * (len(edges) - 1) + np.searchsorted(edges[1:-1], values, "right")
     if weighting.base is None:
         return classes, bins, np.ones(len(classes))
@@ -53,10 +53,12 @@ def classes_and_bins(evaluator: Evaluator, weighting: Weighting) -> tuple[Array,
     )
 
 
-def _known(evaluator: Evaluator, formula: Formula, is_wrong: Callable[[Array], Array], reason: str) -> Array:
-    column = evaluator.per_event(formula)
+def _known(
+    evaluator: Evaluator, expression: Expression, is_wrong: Callable[[Array], Array], reason: str
+) -> Array:
+    column = evaluator.per_event(expression)
     (values,) = reals(column.values)
-    with evaluator.blaming(formula):
+    with evaluator.blaming(expression):
         if len(wrong := np.flatnonzero(is_wrong(values) | (column.null is not None and column.null))):
             raise Unusable(f"{reason}. Use fill, where or a cut", int(wrong[0]))
     return values

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from jaggraph._read.column import Array
+from jaggraph._sources.column import Array
 
 Key = tuple[str, str, str]  # source, relation name, target
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from functools import lru_cache
 
+from jaggraph._expressions.types import Domain, Step
 from jaggraph._prepare.arithmetic import Arithmetic
 from jaggraph._prepare.ufunc_loops import float32_loop
-from jaggraph._program.types import Domain, Step
-from jaggraph._spec.expression import FLOAT_FUNCTIONS, FLOAT_PAIR_FUNCTIONS, ROUNDINGS
+from jaggraph._recipe.expression import FLOAT_FUNCTIONS, FLOAT_PAIR_FUNCTIONS, ROUNDINGS
 
 _ARITHMETIC = ("add", "subtract", "multiply", "minimum", "maximum", "abs", "negative", "square", "sign")
 _UFUNCS = {*_ARITHMETIC, *FLOAT_FUNCTIONS, *FLOAT_PAIR_FUNCTIONS, *ROUNDINGS}

@@ -7,16 +7,16 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from jaggraph._order.hashing import scrambled
-from jaggraph._program.broadcasting import check_lengths
-from jaggraph._program.evaluator import Evaluator
-from jaggraph._program.indexing import passing
-from jaggraph._program.lists import as_awkward, check_size, from_awkward, full, ranges, repeated, take
-from jaggraph._program.program import Program
-from jaggraph._program.types import Domain, Step
-from jaggraph._read.column import Array, Column, Level, offsets_of
-from jaggraph._spec.expression import Formula
-from jaggraph._spec.recipe import NodeRecipe
+from jaggraph._expressions.broadcasting import check_lengths
+from jaggraph._expressions.evaluator import Evaluator
+from jaggraph._expressions.indexing import passing
+from jaggraph._expressions.lists import as_awkward, check_size, from_awkward, full, ranges, repeated, take
+from jaggraph._expressions.program import Program
+from jaggraph._expressions.types import Domain, Step
+from jaggraph._hashing import scrambled
+from jaggraph._recipe.expression import Expression
+from jaggraph._recipe.recipe import NodeRecipe
+from jaggraph._sources.column import Array, Column, Level, offsets_of
 
 _LAST = np.iinfo(np.int64).max
 
@@ -72,7 +72,7 @@ def kept_nodes(
             return kept
         return limited(_sorted(part, nodes.sort_by, kept), nodes, part.chunk.entry, part.chunk.subentry, salt)
 
-    with evaluator.blaming(nodes.cut or next(nodes.formulas())):
+    with evaluator.blaming(nodes.cut or next(nodes.expressions())):
         if evaluator.owners(lists) is None:
             return select(evaluator)
         # Every event of a row starts with all of the row's list, so only a few events choose at a time.
@@ -87,7 +87,7 @@ def _stored(evaluator: Evaluator, lists: Step) -> Array:
     return level.offsets if owners is None else offsets_of(level.counts[owners])
 
 
-def _after_cut(evaluator: Evaluator, cut: Formula | None, stored: Array) -> Kept:
+def _after_cut(evaluator: Evaluator, cut: Expression | None, stored: Array) -> Kept:
     conditions = evaluator.steps[cut].conditions() if cut else []
     linked = (_linked(evaluator, each, stored) for each in conditions)
     if (kept := next(filter(None, linked), None)) and len(conditions) == 1:
@@ -130,7 +130,7 @@ def _linked(evaluator: Evaluator, cut: Step, stored: Array) -> Kept | None:
     return Kept(stored, offsets, rows)
 
 
-def _sorted(evaluator: Evaluator, sort_by: Formula | None, kept: Kept) -> Kept:
+def _sorted(evaluator: Evaluator, sort_by: Expression | None, kept: Kept) -> Kept:
     if sort_by is None:
         return kept
     return kept.then(_argsort(_sort_keys(at_nodes(evaluator, sort_by, kept)), kept.level), kept.offsets)
@@ -170,10 +170,10 @@ def limited(kept: Kept, nodes: NodeRecipe, entry: Array, subentry: Array | None,
     return kept.then(chosen, offsets)
 
 
-def at_nodes(evaluator: Evaluator, formula: Formula, kept: Kept, step: Step | None = None) -> Column:
-    """The formula, or one `step` of it, as a list for each event with an item for each kept node."""
-    with evaluator.blaming(formula):
-        column = _at_nodes(evaluator, step or evaluator.steps[formula], kept)
+def at_nodes(evaluator: Evaluator, expression: Expression, kept: Kept, step: Step | None = None) -> Column:
+    """The expression, or one `step` of it, as a list for each event with an item for each kept node."""
+    with evaluator.blaming(expression):
+        column = _at_nodes(evaluator, step or evaluator.steps[expression], kept)
     return column if column.levels else full(column, kept.offsets[-1]).under(kept.level)
 
 

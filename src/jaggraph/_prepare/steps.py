@@ -5,17 +5,17 @@ from dataclasses import replace
 import numpy as np
 
 from jaggraph._errors import DataError
+from jaggraph._expressions.evaluator import Evaluator, kept_path, only
+from jaggraph._expressions.indexing import passing
+from jaggraph._expressions.lists import emptied, ranges
+from jaggraph._expressions.program import Program
 from jaggraph._prepare.edges import carried_to_edges
 from jaggraph._prepare.fitted import Fitted
 from jaggraph._prepare.flat import Flat, Ragged
 from jaggraph._prepare.nodes import Kept, kept_nodes
 from jaggraph._prepare.tensors import event_values, node_array, node_values, to_array
-from jaggraph._program.evaluator import Evaluator, kept_path, only
-from jaggraph._program.indexing import passing
-from jaggraph._program.lists import emptied, ranges
-from jaggraph._program.program import Program
-from jaggraph._read.column import Array, Chunk, Unusable
-from jaggraph._spec.recipe import formulas_of
+from jaggraph._recipe.recipe import expressions_of
+from jaggraph._sources.column import Array, Chunk, Unusable
 
 
 def explode(program: Program, chunk: Chunk) -> Chunk:
@@ -67,7 +67,7 @@ def tensors(program: Program, chunk: Chunk, fitted: Fitted, salt: int | None = 0
             arrays[tensor] = node_array(program, evaluator, output, own, scale)
         nodes[name] = Ragged(own.offsets, arrays)
     event = {
-        name: to_array(program, evaluator, output, event_values(evaluator, output.formulas))
+        name: to_array(program, evaluator, output, event_values(evaluator, output.expressions))
         for name, output in recipe.event.items()
     }
     if recipe.weighting and fitted.weights:
@@ -94,8 +94,8 @@ def measure(program: Program, chunk: Chunk) -> None:
     """
     evaluator, kept = _with_nodes_chosen(program, chunk, 0)
     for name, own in kept.items():
-        node_values(evaluator, list(formulas_of(program.recipe.nodes[name].outputs)), own)
-    event_values(evaluator, formulas_of(program.recipe.event))
+        node_values(evaluator, list(expressions_of(program.recipe.nodes[name].outputs)), own)
+    event_values(evaluator, expressions_of(program.recipe.event))
     carried_to_edges(program, evaluator, kept)
 
 

@@ -8,56 +8,60 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from jaggraph._expressions.evaluator import Evaluator
+from jaggraph._expressions.numbers import is_float
+from jaggraph._expressions.program import Program
+from jaggraph._expressions.types import Step
 from jaggraph._prepare.arithmetic import Arithmetic
 from jaggraph._prepare.fusing import Fuser, is_plain
 from jaggraph._prepare.nodes import Kept, at_nodes
-from jaggraph._program.evaluator import Evaluator
-from jaggraph._program.numbers import is_float
-from jaggraph._program.program import Program
-from jaggraph._program.types import Step
-from jaggraph._read.column import Array, Column, Level, Unusable, event_of
-from jaggraph._spec.expression import Formula
-from jaggraph._spec.recipe import Output
+from jaggraph._recipe.expression import Expression
+from jaggraph._recipe.recipe import Output
+from jaggraph._sources.column import Array, Column, Level, Unusable, event_of
 
 Scale = tuple[Array, Array]  # the means and deviations of a tensor's columns, float64
 _CHECKED = 512  # values of each chunk that are checked for digits lost to float32
 
 
 class Values(NamedTuple):
-    """A formula's values as `[n, ...]`. `levels` has the events' lists of nodes or edges, if any."""
+    """An expression's values as `[n, ...]`. `levels` has the events' lists of nodes or edges, if any."""
 
-    formula: Formula
+    expression: Expression
     values: Array
     null: Array | None
     levels: tuple[Level, ...]
 
 
 def values_of(
-    evaluator: Evaluator, formula: Formula, column: Column, depth: int, step: Step | None = None
+    evaluator: Evaluator, expression: Expression, column: Column, depth: int, step: Step | None = None
 ) -> Values:
-    """The items `depth` levels down in the column of a formula, or of one `step` of it."""
-    with evaluator.blaming(formula):
-        values, null = evaluator.tensor(step or evaluator.steps[formula], column, depth)
-    return Values(formula, values, null, column.levels[:depth])
+    """The items `depth` levels down in the column of an expression, or of one `step` of it."""
+    with evaluator.blaming(expression):
+        values, null = evaluator.tensor(step or evaluator.steps[expression], column, depth)
+    return Values(expression, values, null, column.levels[:depth])
 
 
-def event_values(evaluator: Evaluator, formulas: Iterable[Formula]) -> list[Values]:
-    return [values_of(evaluator, formula, evaluator.per_event(formula), 0) for formula in formulas]
+def event_values(evaluator: Evaluator, expressions: Iterable[Expression]) -> list[Values]:
+    return [
+        values_of(evaluator, expression, evaluator.per_event(expression), 0) for expression in expressions
+    ]
 
 
 def node_values(
-    evaluator: Evaluator, formulas: Sequence[Formula], kept: Kept
+    evaluator: Evaluator, expressions: Sequence[Expression], kept: Kept
 ) -> tuple[list[Values], Array | None]:
-    """The formulas at the kept nodes; or at all stored nodes, with the `rows` that are still to be taken.
+    """The expressions at the kept nodes; or at all stored nodes, with the `rows` that are still to be taken.
 
     The second spares a copy of each column, as the rows are taken while the tensor is written.
     """
-    kept, rows = _computed_at(evaluator, formulas, kept)
-    return [_node_values(evaluator, formula, kept) for formula in formulas], rows
+    kept, rows = _computed_at(evaluator, expressions, kept)
+    return [_node_values(evaluator, expression, kept) for expression in expressions], rows
 
 
-def _computed_at(evaluator: Evaluator, formulas: Sequence[Formula], kept: Kept) -> tuple[Kept, Array | None]:
-    types = [evaluator.steps[formula].type for formula in formulas]
+def _computed_at(
+    evaluator: Evaluator, expressions: Sequence[Expression], kept: Kept
+) -> tuple[Kept, Array | None]:
+    types = [evaluator.steps[expression].type for expression in expressions]
     if (
         kept.rows is not None
         and evaluator.chunk.row is None
@@ -67,8 +71,8 @@ def _computed_at(evaluator: Evaluator, formulas: Sequence[Formula], kept: Kept) 
     return kept, None
 
 
-def _node_values(evaluator: Evaluator, formula: Formula, kept: Kept) -> Values:
-    return values_of(evaluator, formula, at_nodes(evaluator, formula, kept), 1)
+def _node_values(evaluator: Evaluator, expression: Expression, kept: Kept) -> Values:
+    return values_of(evaluator, expression, at_nodes(evaluator, expression, kept), 1)
 
 
 def node_array(
@@ -76,30 +80,30 @@ def node_array(
 ) -> Array:
     """One tensor of the kept nodes."""
     if output.matrix:
-        out, finite = _node_matrix(program, evaluator, output.formulas, kept, scale)
+        out, finite = _node_matrix(program, evaluator, output.expressions, kept, scale)
         if finite or program.recipe.missing != "raise":
             return out if finite else _mended(out, program.recipe.missing)
     # For a matrix, this way only finds the value that is missing, and names it.
-    return to_array(program, evaluator, output, *node_values(evaluator, output.formulas, kept), scale)
+    return to_array(program, evaluator, output, *node_values(evaluator, output.expressions, kept), scale)
 
 
 def _node_matrix(
-    program: Program, evaluator: Evaluator, formulas: Sequence[Formula], kept: Kept, scale: Scale | None
+    program: Program, evaluator: Evaluator, expressions: Sequence[Expression], kept: Kept, scale: Scale | None
 ) -> tuple[Array, bool]:
     """The matrix that `to_array` gives, but with float32 arithmetic done while it is written."""
-    kept, rows = _computed_at(evaluator, formulas, kept)
+    kept, rows = _computed_at(evaluator, expressions, kept)
     arithmetic, slots = Arithmetic(), list[int]()
 
     def leaf(step: Step) -> int | None:
-        column = at_nodes(evaluator, formula, kept, step)
+        column = at_nodes(evaluator, expression, kept, step)
         plain = column.null is None and column.values.dtype == np.float32
         return arithmetic.columns(np.ascontiguousarray(column.values))[0] if plain else None
 
     fuser = Fuser(arithmetic, leaf)
-    for formula in formulas:
-        step = evaluator.steps[formula]
+    for expression in expressions:
+        step = evaluator.steps[expression]
         if not is_plain(step) or (slot := fuser.slot(step)) is None:
-            column = _standardized(_node_values(evaluator, formula, kept), scale, len(slots))
+            column = _standardized(_node_values(evaluator, expression, kept), scale, len(slots))
             slots += arithmetic.columns(_floats(program, column, np.float32))
         elif scale is None:
             slots.append(slot)
@@ -121,7 +125,7 @@ def to_array(
     first, missing = columns[0], program.recipe.missing
     if not output.matrix and not is_float(first.values) and scale is None:
         return whole_numbers(evaluator, first, rows)
-    dtype = np.float64 if not output.matrix and first.formula.term.op == "float64" else np.float32
+    dtype = np.float64 if not output.matrix and first.expression.term.op == "float64" else np.float32
     starts = accumulate((math.prod(column.values.shape[1:]) for column in columns), initial=0)
     columns = [_standardized(column, scale, start) for column, start in zip(columns, starts, strict=False)]
     floats = [_floats(program, column, dtype) for column in columns]
@@ -168,7 +172,7 @@ def _floats(program: Program, column: Values, dtype: type[np.floating]) -> Array
 
 def _warn_if_flattened(program: Program, column: Values) -> None:
     """Warns, once, if float32 makes over a quarter of the neighbouring values equal that were not."""
-    if column.formula in program.flattened:
+    if column.expression in program.flattened:
         return
     values = column.values.reshape(-1)[:_CHECKED]
     values = np.sort(values if column.null is None else values[~column.null.reshape(-1)[:_CHECKED]])
@@ -176,10 +180,10 @@ def _warn_if_flattened(program: Program, column: Values) -> None:
     # Floats that differ by a few roundings were meant to be equal.
     differ = gaps > 1e-14 * np.abs(values[1:]) if is_float(values) else gaps != 0
     if 4 * np.count_nonzero(lost := differ & (np.diff(narrow) == 0)) > np.count_nonzero(differ):
-        program.flattened.add(column.formula)
-        at, text = int(lost.argmax()), column.formula.text
+        program.flattened.add(column.expression)
+        at, text = int(lost.argmax()), column.expression.text
         warnings.warn(
-            f"{column.formula}: float32 cannot tell {values[at]} from {values[at + 1]}, so the batch has "
+            f"{column.expression}: float32 cannot tell {values[at]} from {values[at + 1]}, so the batch has "
             f'them as equal. Subtract an origin, as in "({text}) - {int(values[at])}", or give it a tensor '
             f'of its own: "{f"float64({text})" if is_float(values) else text}", not in a list.',
             stacklevel=1,
@@ -189,7 +193,7 @@ def _warn_if_flattened(program: Program, column: Values) -> None:
 def whole_numbers(evaluator: Evaluator, column: Values, rows: Array | None = None) -> Array:
     """An int64 or boolean tensor."""
     values = column.values
-    with evaluator.blaming(column.formula):
+    with evaluator.blaming(column.expression):
         if column.null is not None and (place := _first(column.null, rows)) is not None:
             raise Unusable(
                 "it is null, which an integer or boolean tensor cannot hold. Use fill(a, value), or a cut",
@@ -219,7 +223,7 @@ def _refuse_float(evaluator: Evaluator, column: Values, place: tuple[int, ...]) 
     )
     if column.null is not None and column.null[place]:
         what = "null"
-    with evaluator.blaming(column.formula):
+    with evaluator.blaming(column.expression):
         raise Unusable(
             f'it is {what}. Set missing to a number or "keep", or mend it with fill, where or a cut',
             event_of(column.levels, place[0]),

@@ -6,8 +6,8 @@ import numpy as np
 
 from jaggraph._prepare.flat import Flat, Ragged
 from jaggraph._prepare.nodes import Kept, limited
-from jaggraph._read.column import Array
-from jaggraph._spec.recipe import Recipe
+from jaggraph._recipe.recipe import Recipe
+from jaggraph._sources.column import Array
 
 
 def random_collections(recipe: Recipe) -> list[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 
-from jaggraph._read.column import Array
+from jaggraph._sources.column import Array
 
 VERSION = 1
 _MOST_BYTES = 10**9

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from jaggraph._errors import DataError, did_you_mean
+from jaggraph._expressions.program import declare
 from jaggraph._order.index import Index
 from jaggraph._prepare.fitted import Fitted
-from jaggraph._program.program import declare
-from jaggraph._read.chunks import ChunkReader, Transform
-from jaggraph._read.column import Array
-from jaggraph._read.dataset import Dataset
+from jaggraph._recipe.expression import columns_of
+from jaggraph._recipe.fingerprint import digest, fingerprint
+from jaggraph._recipe.options import SPLITS, Options, Sources, saved
+from jaggraph._recipe.recipe import Recipe
 from jaggraph._scan import cache, statistics
 from jaggraph._scan.counting import count_events
 from jaggraph._scan.held_out import HeldOut
@@ -26,10 +27,9 @@ from jaggraph._scan.split import Split
 from jaggraph._scan.team import Team
 from jaggraph._scan.unlabelled import without_absent_targets
 from jaggraph._scan.weights import total_weights
-from jaggraph._spec.expression import columns_of
-from jaggraph._spec.fingerprint import digest, fingerprint
-from jaggraph._spec.options import SPLITS, Options, Sources, saved
-from jaggraph._spec.recipe import Recipe
+from jaggraph._sources.chunks import ChunkReader, Transform
+from jaggraph._sources.column import Array
+from jaggraph._sources.dataset import Dataset
 
 
 class Catalog:
@@ -122,7 +122,7 @@ class Catalog:
 
     def wanted(self) -> list[str]:
         """Every column that an expression or `transform` names."""
-        paths = columns_of([*self.recipe.formulas(), *self.recipe.defined.values()])
+        paths = columns_of([*self.recipe.expressions(), *self.recipe.defined.values()])
         return [*(".".join(path) for path in paths), *(self.transform.columns if self.transform else ())]
 
     def _open(self, name: str) -> Split:
@@ -138,7 +138,7 @@ class Catalog:
             self._opened[origin] = dataset
         reader, recipe = ChunkReader(self._opened[origin], self.transform, wanted), recipe.for_split(name)
         if name != "predict" or not ("train" in self.sources or self._restored):
-            declare(reader, [*recipe.defined.values(), *recipe.formulas()])
+            declare(reader, [*recipe.defined.values(), *recipe.expressions()])
         if name == "predict":
             has_group = set(reader.dataset.names) <= set(self.group_order())
             recipe, absent = without_absent_targets(recipe, reader, has_group)

@@ -9,12 +9,12 @@ import numpy as np
 from jaggraph._order.index import CLOSED, Index
 from jaggraph._order.packing import capacity, next_fit
 from jaggraph._prepare.steps import node_counts
-from jaggraph._read.column import Array
+from jaggraph._recipe.expression import Expression, Path
+from jaggraph._recipe.fingerprint import digest
 from jaggraph._scan import cache
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import Team
-from jaggraph._spec.expression import Formula, Path
-from jaggraph._spec.fingerprint import digest
+from jaggraph._sources.column import Array
 
 _TASK_ROWS = 1 << 17
 # The last unit of a block is half empty on average, so small row groups are joined into longer blocks.
@@ -65,8 +65,8 @@ def weighing(split: Split) -> list[Any]:
     ]
 
 
-def _digest(formula: Formula | None) -> str | None:
-    return formula.term.digest if formula else None
+def _digest(expression: Expression | None) -> str | None:
+    return expression.term.digest if expression else None
 
 
 def cache_key(split: Split, paths: list[Path], budget: int | None) -> str | None:

@@ -7,27 +7,27 @@ import awkward as ak
 import numpy as np
 import pyarrow as pa
 
+from jaggraph._expressions.evaluator import only, settled
+from jaggraph._expressions.lists import emptied
+from jaggraph._expressions.program import declare
 from jaggraph._prepare.steps import explode, passes_cut
-from jaggraph._program.evaluator import only, settled
-from jaggraph._program.lists import emptied
-from jaggraph._program.program import declare
-from jaggraph._read.chunks import to_awkward
-from jaggraph._read.column import Array, Column
-from jaggraph._read.dataset import NoColumn
+from jaggraph._recipe.expression import ENDS, Path
 from jaggraph._scan.split import Split
-from jaggraph._spec.expression import ENDS, Path
+from jaggraph._sources.chunks import to_awkward
+from jaggraph._sources.column import Array, Column
+from jaggraph._sources.dataset import NoColumn
 
 
 def awkward_chunks(split: Split) -> Iterator[Any]:
     """The events that pass the cut, in file order: `entry`, the columns that are named, and `define`."""
     program, defined = split.program, {}
-    for name, formula in split.recipe.defined.items():
+    for name, expression in split.recipe.defined.items():
         try:
-            declare(split.reader, [formula])
+            declare(split.reader, [expression])
         except NoColumn:  # as in files to predict on, which need no labels
             continue
-        if not formula.term.uses("reindex", *ENDS):  # which have values only in a batch
-            defined[name] = formula, program.bind(formula).type
+        if not expression.term.uses("reindex", *ENDS):  # which have values only in a batch
+            defined[name] = expression, program.bind(expression).type
     paths = list(dict.fromkeys([*program.paths, *program.paths_of(each for each, _ in defined.values())]))
     exploded = [split.reader.types[path].path for path in paths if program.explodes(path)]
     for number, rows in enumerate(split.chunk_rows(paths).tolist()):
@@ -46,8 +46,8 @@ def awkward_chunks(split: Split) -> Iterator[Any]:
                     stored[name], (name,), exploded, events.entry - chunk.entry[0], keep
                 )
             evaluator = program.evaluator(events)
-            for name, (formula, type) in defined.items():
-                fields[name] = to_awkward({name: _to_arrow(settled(evaluator.per_event(formula), type))})[
+            for name, (expression, type) in defined.items():
+                fields[name] = to_awkward({name: _to_arrow(settled(evaluator.per_event(expression), type))})[
                     name
                 ]
             yield ak.Array(fields)

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaggraph._errors import DataError
+from jaggraph._hashing import scrambled
 from jaggraph._migrations import numbered_files, numbered_split
-from jaggraph._order.hashing import scrambled
-from jaggraph._read.column import Array
-from jaggraph._read.dataset import Dataset
-from jaggraph._read.file_reader import FileReader
-from jaggraph._read.reader import Reader
-from jaggraph._spec.fingerprint import digest
+from jaggraph._recipe.fingerprint import digest
+from jaggraph._sources.column import Array
+from jaggraph._sources.dataset import Dataset
+from jaggraph._sources.file_reader import FileReader
+from jaggraph._sources.reader import Reader
 
 _LOTS = 1 << 53  # Lots are whole numbers below this, so that no rounding can move one.
 _FEW_ROWS = 64

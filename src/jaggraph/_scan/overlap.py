@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from jaggraph._errors import DataError
-from jaggraph._read.dataset import Dataset
-from jaggraph._read.file import File
-from jaggraph._read.file_reader import FileReader
-from jaggraph._read.files import find_files
-from jaggraph._spec.options import Groups, Sources
-from jaggraph._spec.recipe import Recipe
+from jaggraph._recipe.options import Groups, Sources
+from jaggraph._recipe.recipe import Recipe
+from jaggraph._sources.dataset import Dataset
+from jaggraph._sources.file import File
+from jaggraph._sources.file_reader import FileReader
+from jaggraph._sources.files import find_files
 
 
 def refuse_overlap(

@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from typing import TypeVar
 
-from jaggraph._program.evaluator import only
-from jaggraph._read.column import Chunk
-from jaggraph._read.sample import Draw, draw_sample
+from jaggraph._expressions.evaluator import only
+from jaggraph._recipe.expression import Path
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import with_progress
-from jaggraph._spec.expression import Path
+from jaggraph._sources.column import Chunk
+from jaggraph._sources.sample import Draw, draw_sample
 
 R = TypeVar("R")
 SAMPLE_BYTES = 1 << 30

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from jaggraph._expressions.program import Program
 from jaggraph._prepare.fitted import Fitted
 from jaggraph._prepare.steps import cut, explode, measure, tensors
-from jaggraph._program.program import Program
-from jaggraph._read.chunks import ChunkReader
-from jaggraph._read.column import Array, Chunk
-from jaggraph._read.reader import describe_files
+from jaggraph._recipe.expression import Path
+from jaggraph._recipe.recipe import Recipe
 from jaggraph._scan.held_out import Share
-from jaggraph._spec.expression import Path
-from jaggraph._spec.recipe import Recipe
+from jaggraph._sources.chunks import ChunkReader
+from jaggraph._sources.column import Array, Chunk
+from jaggraph._sources.reader import describe_files
 
 _MEASURED_ROWS = 32
 

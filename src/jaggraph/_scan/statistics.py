@@ -10,12 +10,12 @@ from jaggraph._errors import DataError
 from jaggraph._prepare.fitted import Fitted, WeightTable, classes_and_bins
 from jaggraph._prepare.nodes import kept_nodes
 from jaggraph._prepare.tensors import Values, node_values
-from jaggraph._read.column import Array, Chunk
+from jaggraph._recipe.expression import Expression
+from jaggraph._recipe.fingerprint import digest
+from jaggraph._recipe.recipe import Recipe, Weighting
 from jaggraph._scan.sample import sampled
 from jaggraph._scan.split import Split
-from jaggraph._spec.expression import Formula
-from jaggraph._spec.fingerprint import digest
-from jaggraph._spec.recipe import Recipe, Weighting
+from jaggraph._sources.column import Array, Chunk
 
 Statistics = dict[str, dict[str, Any]]  # by "reweight" or "standardize.COLLECTION"
 _STANDARDIZE = "standardize."
@@ -24,17 +24,17 @@ _STANDARDIZE = "standardize."
 def wanted(recipe: Recipe) -> dict[str, str]:
     """The statistics that a recipe needs, each with a digest of the expressions that it is of."""
 
-    def of(formulas: Iterable[Formula], *more: Any) -> str:
-        return digest([*(formula.term.digest for formula in formulas), *more])
+    def of(expressions: Iterable[Expression], *more: Any) -> str:
+        return digest([*(expression.term.digest for expression in expressions), *more])
 
     keys = {
-        _STANDARDIZE + name: of(nodes.outputs["x"].formulas, nodes.outputs["x"].matrix)
+        _STANDARDIZE + name: of(nodes.outputs["x"].expressions, nodes.outputs["x"].matrix)
         for name, nodes in recipe.nodes.items()
         if nodes.standardize
     }
     if weighting := recipe.weighting:
         keys["reweight"] = of(
-            weighting.all_formulas(), [*weighting.settings.flatten.values()], weighting.settings.cap
+            weighting.all_expressions(), [*weighting.settings.flatten.values()], weighting.settings.cap
         )
     return keys
 
@@ -141,12 +141,12 @@ def _scale(
     A constant column gets the deviation 1, and so becomes 0.
     """
     program, nodes, weighting = train.program, train.recipe.nodes[name], train.recipe.weighting
-    formulas, shape = nodes.outputs["x"].formulas, train.blank.nodes[name].arrays["x"].shape[1:]
+    expressions, shape = nodes.outputs["x"].expressions, train.blank.nodes[name].arrays["x"].shape[1:]
 
     def moments(chunk: Chunk) -> tuple[_Moments, int]:
         evaluator, weights = program.evaluator(chunk), None
         kept = kept_nodes(program, evaluator, name)
-        columns, rows = node_values(evaluator, formulas, kept)
+        columns, rows = node_values(evaluator, expressions, kept)
         if drawn_by and weighting:
             weights = (
                 np.abs(drawn_by.of_events(evaluator, weighting)).astype(float).repeat(np.diff(kept.offsets))
@@ -155,8 +155,8 @@ def _scale(
             chunk.entry
         )
 
-    of_weights = weighting.all_formulas() if drawn_by and weighting else []
-    paths = program.paths_of([*formulas, nodes.cut, nodes.sort_by, *of_weights], [name])
+    of_weights = weighting.all_expressions() if drawn_by and weighting else []
+    paths = program.paths_of([*expressions, nodes.cut, nodes.sort_by, *of_weights], [name])
     whole = nothing = _Moments(*np.zeros((3, math.prod(shape))))
     groups: dict[int, _Moments] = {}
     events: dict[int, float] = {}
@@ -172,7 +172,7 @@ def _scale(
 
 
 def _lines(column: Values, rows: Array | None) -> Array:
-    """Those rows of a tensor's formula as float64 `[width, n]`, with NaN for null."""
+    """Those rows of a tensor's expression as float64 `[width, n]`, with NaN for null."""
     values = column.values.astype(np.float64)
     values = values if column.null is None else np.where(column.null, np.nan, values)
     values = values if rows is None else values[rows]
@@ -211,7 +211,7 @@ def _totals(
         cells, owners = np.unique(rows * width + bins, return_inverse=True)
         return labels[cells // width], cells % width, np.bincount(owners, base), len(classes)
 
-    paths, names = train.program.paths_of(weighting.all_formulas()), train.dataset.names
+    paths, names = train.program.paths_of(weighting.all_expressions()), train.dataset.names
     groups: dict[int, dict[int, Array]] = {}
     events: dict[int, float] = {}
     for (labels, bins, sums, count), scale, group in sampled(

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from jaggraph._program.program import declare, is_named_by
-from jaggraph._read.chunks import ChunkReader
-from jaggraph._read.dataset import NoColumn
-from jaggraph._spec.expression import Formula
-from jaggraph._spec.recipe import Output, Recipe
+from jaggraph._expressions.program import declare, is_named_by
+from jaggraph._recipe.expression import Expression
+from jaggraph._recipe.recipe import Output, Recipe
+from jaggraph._sources.chunks import ChunkReader
+from jaggraph._sources.dataset import NoColumn
 
 
 def without_absent_targets(
@@ -19,10 +19,10 @@ def without_absent_targets(
     """
     absent = []
 
-    def present(name: str, formulas: Iterable[Formula]) -> bool:
+    def present(name: str, expressions: Iterable[Expression]) -> bool:
         try:
-            declare(reader, formulas)
-            found = has_group or not any(formula.term.uses("group") for formula in formulas)
+            declare(reader, expressions)
+            found = has_group or not any(expression.term.uses("group") for expression in expressions)
         except NoColumn:
             found = False
         if not found:
@@ -31,7 +31,7 @@ def without_absent_targets(
 
     def kept(outputs: dict[str, Output], needed: Iterable[str] = ()) -> dict[str, Output]:
         return {
-            name: each for name, each in outputs.items() if name in needed or present(name, each.formulas)
+            name: each for name, each in outputs.items() if name in needed or present(name, each.expressions)
         }
 
     nodes = {
@@ -39,7 +39,9 @@ def without_absent_targets(
         for name, each in recipe.nodes.items()
     }
     weighting = (
-        recipe.weighting if recipe.weighting and present("weight", recipe.weighting.all_formulas()) else None
+        recipe.weighting
+        if recipe.weighting and present("weight", recipe.weighting.all_expressions())
+        else None
     )
     event = kept(recipe.event)
     relations = tuple(replace(relation, extra=kept(relation.extra)) for relation in recipe.relations)

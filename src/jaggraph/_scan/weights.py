@@ -6,19 +6,19 @@ import numpy as np
 
 from jaggraph._errors import DataError
 from jaggraph._prepare.fitted import WeightTable
-from jaggraph._read.column import Array
+from jaggraph._recipe.expression import Path
+from jaggraph._recipe.fingerprint import digest
 from jaggraph._scan import cache
 from jaggraph._scan.counting import cache_key, tasks_of
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import Team
-from jaggraph._spec.expression import Path
-from jaggraph._spec.fingerprint import digest
+from jaggraph._sources.column import Array
 
 
 def total_weights(split: Split, table: WeightTable, name: str, team: Team, workers: int) -> Array:
     """One scan of the columns that the weights need, cached as the index is. `name` identifies `table`."""
     assert split.recipe.weighting is not None
-    paths = split.program.paths_of(split.recipe.weighting.all_formulas())
+    paths = split.program.paths_of(split.recipe.weighting.all_expressions())
     key = cache_key(split, paths, None)
     key = key and digest([key, "weights", name])
     totals = cache.load(key) if key else None

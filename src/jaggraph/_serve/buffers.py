@@ -5,9 +5,9 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from jaggraph._program.lists import ranges
-from jaggraph._read.column import Array, Column, Level, even_level, offsets_of
-from jaggraph._read.schema import Leaf
+from jaggraph._expressions.lists import ranges
+from jaggraph._sources.column import Array, Column, Level, even_level, offsets_of
+from jaggraph._sources.schema import Leaf
 
 Places = slice | Array  # the items of a layout that the events reach
 

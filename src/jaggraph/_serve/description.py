@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from jaggraph._errors import DataError
+from jaggraph._recipe.expression import Expression, columns_of
+from jaggraph._recipe.options import SPLITS
+from jaggraph._recipe.recipe import NodeRecipe, Output, Recipe, Relation, Weighting
+from jaggraph._recipe.settings import Pad, periods
 from jaggraph._scan.catalog import Catalog
-from jaggraph._serve.known_types import KnownTypes, formula_key
+from jaggraph._serve.known_types import KnownTypes, expression_key
 from jaggraph._serve.server import Server
 from jaggraph._serve.writing import check_length, written
-from jaggraph._spec.expression import Formula, columns_of
-from jaggraph._spec.options import SPLITS
-from jaggraph._spec.recipe import NodeRecipe, Output, Recipe, Relation, Weighting
-from jaggraph._spec.settings import Pad, periods
 
 VERSION = 1
 _UNKNOWN_INPUT = dict.fromkeys(("dtype", "shape", "exploded", "from_transform"))
@@ -23,10 +23,10 @@ _UNKNOWN_INPUT = dict.fromkeys(("dtype", "shape", "exploded", "from_transform"))
 
 def describe(catalog: Catalog, server: Server) -> dict[str, Any]:
     recipe = catalog.recipe
-    check_length(recipe.formulas())
+    check_length(recipe.expressions())
     catalog.fitted(catalog.options.num_workers or 0)
     known = server.known_types()
-    if any(formula_key(each) not in known["formulas"] for each in _all_but_event_cuts(recipe)):
+    if any(expression_key(each) not in known["formulas"] for each in _all_but_event_cuts(recipe)):
         # With neither the files nor a checkpoint that has the types, those are given as null.
         for split in catalog.sources:
             with suppress(DataError):
@@ -56,13 +56,13 @@ def describe(catalog: Catalog, server: Server) -> dict[str, Any]:
     return strict
 
 
-def _all_but_event_cuts(recipe: Recipe) -> Iterable[Formula]:
+def _all_but_event_cuts(recipe: Recipe) -> Iterable[Expression]:
     cuts = {recipe.cut, *recipe.split_cuts.values()}
-    return (formula for formula in recipe.formulas() if formula not in cuts)
+    return (expression for expression in recipe.expressions() if expression not in cuts)
 
 
 def _inputs(recipe: Recipe, known: KnownTypes) -> dict[str, Any]:
-    names = [".".join(path) for path in columns_of(recipe.formulas())]
+    names = [".".join(path) for path in columns_of(recipe.expressions())]
     inputs = {name: known["inputs"].get(name, _UNKNOWN_INPUT) for name in names}
     if not any(each["exploded"] for each in inputs.values()):
         # No expression reads the exploded lists, but one of them still says how many events a row has.
@@ -100,7 +100,7 @@ def _edges(relation: Relation, recipe: Recipe, known: KnownTypes) -> dict[str, A
     tensors = {}
     if relation.attr:
         pos = recipe.nodes[relation.target].outputs.get("pos")
-        widths = {"distance": 1, "delta": pos and _width([_column(each, known) for each in pos.formulas])}
+        widths = {"distance": 1, "delta": pos and _width([_column(each, known) for each in pos.expressions])}
         columns = [
             {"expression": f"{each}()", "dtype": "float32", "width": widths[each]}
             if isinstance(each, str)
@@ -114,7 +114,7 @@ def _edges(relation: Relation, recipe: Recipe, known: KnownTypes) -> dict[str, A
         "target": relation.target,
         **relation.settings.model_dump(include={"k", "radius", "loop", "undirected"}),
         "period": periods(relation.settings),
-        "index": [written(formula) for formula in relation.index] or None,
+        "index": [written(expression) for expression in relation.index] or None,
         "cut": written(relation.cut),
         "tensors": tensors | _tensors(relation.extra, known),
     }
@@ -123,16 +123,16 @@ def _edges(relation: Relation, recipe: Recipe, known: KnownTypes) -> dict[str, A
 def _tensors(outputs: Mapping[str, Output], known: KnownTypes) -> dict[str, dict[str, Any]]:
     tensors = {}
     for name, output in outputs.items():
-        tensor = tensors[name] = _matrix([_column(formula, known) for formula in output.formulas])
+        tensor = tensors[name] = _matrix([_column(expression, known) for expression in output.expressions])
         if not output.matrix:
-            own = known["formulas"].get(formula_key(output.formulas[0]), {})
+            own = known["formulas"].get(expression_key(output.expressions[0]), {})
             dtype = _float_dtype(output) if own.get("dtype") in ("float32", "float64") else own.get("dtype")
             tensor |= {"matrix": False, "dtype": dtype, "shape": own.get("shape")}
     return tensors
 
 
 def _float_dtype(output: Output) -> str:
-    return "float64" if not output.matrix and output.formulas[0].term.op == "float64" else "float32"
+    return "float64" if not output.matrix and output.expressions[0].term.op == "float64" else "float32"
 
 
 def _matrix(columns: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -141,10 +141,10 @@ def _matrix(columns: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {"matrix": True, "dtype": "float32", "shape": shape, "columns": columns, "mean": None, "std": None}
 
 
-def _column(formula: Formula, known: KnownTypes) -> dict[str, Any]:
-    own = known["formulas"].get(formula_key(formula))
+def _column(expression: Expression, known: KnownTypes) -> dict[str, Any]:
+    own = known["formulas"].get(expression_key(expression))
     return {
-        "expression": written(formula),
+        "expression": written(expression),
         "dtype": own and own["dtype"],
         "width": own and math.prod(own["shape"]),
     }
@@ -156,13 +156,13 @@ def _width(columns: Sequence[Mapping[str, Any]]) -> int | None:
 
 
 def _weight(weighting: Weighting, table: Mapping[str, Any]) -> dict[str, Any]:
-    (by, *flattened), settings = weighting.formulas, weighting.settings
+    (by, *flattened), settings = weighting.expressions, weighting.settings
     return {
         "by": written(by),
         "base": written(weighting.base),
         "flatten": [
-            {"expression": written(formula), "edges": edges}
-            for formula, edges in zip(flattened, settings.flatten.values(), strict=True)
+            {"expression": written(expression), "edges": edges}
+            for expression, edges in zip(flattened, settings.flatten.values(), strict=True)
         ],
         "classes": table["classes"],
         "factors": table["weights"],

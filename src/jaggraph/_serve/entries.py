@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from jaggraph._batch.assembly import assemble
+from jaggraph._collate.assembly import assemble
+from jaggraph._expressions.evaluator import only
+from jaggraph._expressions.lists import ranges
+from jaggraph._hashing import NODES, derived
 from jaggraph._loader.pool import Pool
-from jaggraph._order.hashing import NODES, derived
 from jaggraph._prepare.steps import cut, explode, tensors
-from jaggraph._program.evaluator import only
-from jaggraph._program.lists import ranges
-from jaggraph._read.column import Array, Chunk, offsets_of
+from jaggraph._recipe.settings import plain
 from jaggraph._scan.catalog import Catalog
 from jaggraph._scan.split import Split
-from jaggraph._spec.settings import plain
+from jaggraph._sources.column import Array, Chunk, offsets_of
 
 
 def batch_of_entries(catalog: Catalog, name: str, entries: Any, seed: int) -> Any:

@@ -7,16 +7,16 @@ from typing import Any, TypedDict
 import numpy as np
 import pyarrow as pa
 
-from jaggraph._batch.edge_values import EdgeValues
+from jaggraph._collate.edge_values import EdgeValues
 from jaggraph._errors import DataError
-from jaggraph._program import kinds
-from jaggraph._program.evaluator import Shapes
-from jaggraph._program.program import Program
-from jaggraph._program.types import Step
-from jaggraph._read.schema import Leaf
+from jaggraph._expressions import kinds
+from jaggraph._expressions.evaluator import Shapes
+from jaggraph._expressions.program import Program
+from jaggraph._expressions.types import Step
+from jaggraph._recipe.expression import Expression, columns_of
+from jaggraph._recipe.recipe import Recipe
 from jaggraph._scan.split import Split
-from jaggraph._spec.expression import Formula, columns_of
-from jaggraph._spec.recipe import Recipe
+from jaggraph._sources.schema import Leaf
 
 _LEAVES = {
     "bool": ("bool", pa.bool_()),
@@ -34,7 +34,7 @@ class KnownTypes(TypedDict):
     Attributes:
         explode: The patterns under which the rest holds.
         inputs: Each column that is read, by name, as `describe` shows it.
-        formulas: The `dtype` of each formula, and its `shape` for one node, edge or event.
+        formulas: The `dtype` of each expression, and its `shape` for one node, edge or event.
         sizes: The program's `shapes`, with `None` where the files had only empty lists.
     """
 
@@ -48,8 +48,8 @@ def nothing_known() -> KnownTypes:
     return {"explode": [], "inputs": {}, "formulas": {}, "sizes": {}}
 
 
-def formula_key(formula: Formula) -> str:
-    return f"{formula.argument} {formula.term.digest}"
+def expression_key(expression: Expression) -> str:
+    return f"{expression.argument} {expression.term.digest}"
 
 
 def types_of(split: Split, recipe: Recipe) -> KnownTypes:
@@ -60,7 +60,7 @@ def types_of(split: Split, recipe: Recipe) -> KnownTypes:
         EdgeValues(program, relation, split.blank).tensors(np.zeros((2, 0), np.int64), np.zeros(1, np.int64))
     leaves = {leaf.name: leaf for leaf in reversed(reader.leaves())}
     inputs = {}
-    for path in dict.fromkeys([*program.paths, *columns_of(recipe.formulas())]):
+    for path in dict.fromkeys([*program.paths, *columns_of(recipe.expressions())]):
         if leaf := reader.types.get(path) or leaves.get(".".join(path)):
             inputs[".".join(path)] = {
                 "dtype": "time" if leaf.kind == "time" else _dtype(kinds.of_column(leaf)),
@@ -68,13 +68,16 @@ def types_of(split: Split, recipe: Recipe) -> KnownTypes:
                 "exploded": program.is_exploded(leaf),
                 "from_transform": reader.is_made(path),
             }
-    shapes, formulas = dict(program.shapes), {}
-    for formula in program.recipe.formulas():
-        step = program.steps[formula]
+    shapes, expressions = dict(program.shapes), {}
+    for expression in program.recipe.expressions():
+        step = program.steps[expression]
         shape = shapes.get((step, len(step.type.axes) - step.type.has_nodes), ())
-        formulas[formula_key(formula)] = {"dtype": _dtype(step.type.kind), "shape": [n or 0 for n in shape]}
+        expressions[expression_key(expression)] = {
+            "dtype": _dtype(step.type.kind),
+            "shape": [n or 0 for n in shape],
+        }
     sizes = {f"{step.term.digest} {axes}": [n or None for n in each] for (step, axes), each in shapes.items()}
-    return {"explode": list(recipe.explode), "inputs": inputs, "formulas": formulas, "sizes": sizes}
+    return {"explode": list(recipe.explode), "inputs": inputs, "formulas": expressions, "sizes": sizes}
 
 
 def _dtype(kind: str) -> str:
@@ -107,11 +110,14 @@ def known_shapes(program: Program, known: KnownTypes) -> Shapes:
             if before := known["sizes"].get(f"{step.term.digest} {axes}"):
                 own = step.type.sizes[-axes:]
                 shapes[step, axes] = [new or old for new, old in zip(own, before, strict=True)]
-    for formula, step in program.steps.items():
+    for expression, step in program.steps.items():
         axes = len(step.type.axes) - step.type.has_nodes
-        was, now = known["formulas"].get(formula_key(formula), {}).get("shape"), shapes.get((step, axes))
+        was, now = (
+            known["formulas"].get(expression_key(expression), {}).get("shape"),
+            shapes.get((step, axes)),
+        )
         if was and now and all(was) and was != now:
-            raise DataError(f"{formula} in events: its shape is {now}, but it was {was} in the files.")
+            raise DataError(f"{expression} in events: its shape is {now}, but it was {was} in the files.")
     return shapes
 
 

@@ -8,23 +8,23 @@ from typing import Any, NamedTuple
 import awkward as ak
 import numpy as np
 
-from jaggraph._batch.assembly import assemble
+from jaggraph._collate.assembly import assemble
 from jaggraph._errors import DataError
+from jaggraph._expressions.lists import end_to_end
+from jaggraph._expressions.program import Program
 from jaggraph._prepare.flat import Flat, Ragged
 from jaggraph._prepare.steps import cut, explode, tensors
-from jaggraph._program.lists import end_to_end
-from jaggraph._program.program import Program
-from jaggraph._read.arrow import to_column
-from jaggraph._read.chunks import ChunkReader, Transform
-from jaggraph._read.column import Chunk, Column, Level, Unusable
-from jaggraph._read.dataset import Dataset
-from jaggraph._read.memory import to_arrow
-from jaggraph._read.schema import Leaf
+from jaggraph._recipe.expression import Path
 from jaggraph._scan.catalog import Catalog
 from jaggraph._scan.unlabelled import without_absent_targets
 from jaggraph._serve.buffers import plain_column
 from jaggraph._serve.known_types import KnownTypes, known_shapes, merged, nothing_known, typed, types_of
-from jaggraph._spec.expression import Path
+from jaggraph._sources.arrow import to_column
+from jaggraph._sources.chunks import ChunkReader, Transform
+from jaggraph._sources.column import Chunk, Column, Level, Unusable
+from jaggraph._sources.dataset import Dataset
+from jaggraph._sources.memory import to_arrow
+from jaggraph._sources.schema import Leaf
 
 NAME = "events"  # what errors call the array
 _MOST_FORMS = 64

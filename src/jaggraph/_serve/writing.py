@@ -7,22 +7,22 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from jaggraph._spec.expression import REDUCERS, Formula, Path, Term
-from jaggraph._spec.parser import OPERATORS
+from jaggraph._recipe.expression import REDUCERS, Expression, Path, Term
+from jaggraph._recipe.parser import OPERATORS
 
 MOST_CHARACTERS = 2_000_000
 _SYNTAX = {name: kind() for kind, name in OPERATORS.items()}
 _TAKEN = ("pi", "inf", "nan", "np")
 
 
-def check_length(formulas: Iterable[Formula]) -> None:
+def check_length(expressions: Iterable[Expression]) -> None:
     """Definitions that each use the one before twice double in length, so this counts before any writing."""
 
     @cache
     def length(term: Term) -> int:
         return 4 + len(term.op if term.value is None else repr(term.value)) + sum(map(length, term.args))
 
-    lengths = {formula: length(formula.term) for formula in formulas}
+    lengths = {expression: length(expression.term) for expression in expressions}
     if (total := sum(lengths.values())) > MOST_CHARACTERS:
         raise ValueError(
             f"describe: with define written out, the expressions would have about {total:,} characters, and "
@@ -31,8 +31,8 @@ def check_length(formulas: Iterable[Formula]) -> None:
         )
 
 
-def written(formula: Formula | None) -> str | None:
-    return None if formula is None else ast.unparse(_tree(formula.term))
+def written(expression: Expression | None) -> str | None:
+    return None if expression is None else ast.unparse(_tree(expression.term))
 
 
 def _tree(term: Term) -> ast.expr:

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from jaggraph._errors import NO_DATA_SETTINGS
-from jaggraph._spec.secrets import without_secrets
+from jaggraph._recipe.secrets import without_secrets
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
-from jaggraph._spec.secrets import without_secrets
+from jaggraph._recipe.secrets import without_secrets
 
 _OVERRIDE = re.compile(r"\+{0,2}(data|model|(?:data|model|trainer)\.[^=]+)=(.*)", re.DOTALL)
 _YAML = (".yaml", ".yml")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from jaggraph import DataError, EventDataModule
-from jaggraph._spec.options import is_fraction
+from jaggraph._recipe.options import is_fraction
 from jaggraph._train.settings import Settings, collections, has_edge_labels
 
 _UNLABELLED = -1

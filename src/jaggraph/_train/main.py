@@ -10,7 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 from jaggraph._errors import needs_extra
-from jaggraph._spec.secrets import without_secrets
+from jaggraph._recipe.secrets import without_secrets
 from jaggraph._train.quiet import quiet
 
 

@@ -8,8 +8,8 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
-from jaggraph._spec.options import SPLITS, is_fraction
-from jaggraph._spec.settings import plain
+from jaggraph._recipe.options import SPLITS, is_fraction
+from jaggraph._recipe.settings import plain
 
 Settings = dict[str, Any]
 

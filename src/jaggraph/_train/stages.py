@@ -12,10 +12,10 @@ from lightning.pytorch.loggers import CSVLogger
 from omegaconf import DictConfig, OmegaConf
 
 from jaggraph import EventDataModule, PredictionWriter
-from jaggraph._spec.secrets import without_secrets
+from jaggraph._predictions.outputs import named_relations
+from jaggraph._recipe.secrets import without_secrets
 from jaggraph._train import building, checkpoints, modules
 from jaggraph._train.targets import check_keys, factory
-from jaggraph._writer.outputs import named_relations
 from jaggraph.models import EventModel
 
 _STAGES = ("fit", "validate", "test", "predict")

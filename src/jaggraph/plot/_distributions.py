@@ -14,10 +14,10 @@ from jaggraph._errors import DataError, did_you_mean
 from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.nodes import kept_nodes
 from jaggraph._prepare.steps import tensors
-from jaggraph._read.column import Array, Chunk
+from jaggraph._recipe.expression import Path
 from jaggraph._scan.sample import sampled
 from jaggraph._scan.split import Split
-from jaggraph._spec.expression import Path
+from jaggraph._sources.column import Array, Chunk
 
 R = TypeVar("R")
 _SAMPLE_BYTES = 32 << 20
@@ -155,8 +155,8 @@ def _titles(part: Split, name: str | None, tensor: str) -> list[str]:
     if tensor not in outputs:
         return [tensor]
     titles = []
-    for formula in outputs[tensor].formulas:
-        text, width = formula.text[:48], part.program.width(formula)
+    for expression in outputs[tensor].expressions:
+        text, width = expression.text[:48], part.program.width(expression)
         titles += [text] if width == 1 else [f"{text} [{number}]" for number in range(width)]
     return titles
 

@@ -1,0 +1,73 @@
+"""Show what files hold and what will hurt in training, or print a config to start from."""
+
+import argparse
+import json
+import sys
+
+from jaggraph._cli.inspect.findings import examine
+from jaggraph._cli.inspect.hazards import USUAL_LIMIT, find_hazards
+from jaggraph._cli.inspect.names import printable
+from jaggraph._cli.inspect.report import as_text, document
+from jaggraph._cli.inspect.sample import BadFiles
+from jaggraph._cli.inspect.starter import starter_config
+from jaggraph._errors import DataError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "files",
+        nargs="+",
+        metavar="FILES",
+        help="Parquet, ROOT, Arrow or HDF5 files, or folders, globs or URLs",
+    )
+    add(
+        "--columns",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="only these columns, in full, as names or glob patterns (default: all)",
+    )
+    add("--label", metavar="COLUMN", help="the label, or a pattern for one-hot columns (default: by name)")
+    add(
+        "--limit",
+        type=int,
+        metavar="NODES",
+        help=f"the node limit to warn about (default: {USUAL_LIMIT}), and to put in the config",
+    )
+    add(
+        "--sample",
+        type=int,
+        default=100_000,
+        metavar="EVENTS",
+        help="about how many events to read (default: %(default)s); large events get fewer",
+    )
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print the report as JSON")
+    output.add_argument("--config", action="store_true", help="print a data config for jaggraph-train")
+
+
+def run(args: argparse.Namespace) -> None:
+    for flag, value in (("--limit", args.limit), ("--sample", args.sample)):
+        if value is not None and value < 1:
+            raise ValueError(f"{flag} must be at least 1, not {value}.")
+    try:
+        text = _output(args)
+    except BadFiles:
+        raise
+    except DataError as error:
+        raise DataError(printable(str(error))) from None
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _output(args: argparse.Namespace) -> str:
+    findings = examine(args.files, args.columns, args.label, args.sample)
+    hazards = find_hazards(findings, args.limit)
+    if args.config:
+        text, notes = starter_config(findings, hazards, args.limit)
+        for note in notes:
+            print(f"Warning: {printable(note)}", file=sys.stderr)
+        return text
+    report = document(findings, hazards)
+    return json.dumps(report, indent=2) if args.json else as_text(report, args.columns is not None)

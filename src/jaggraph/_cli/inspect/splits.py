@@ -1,0 +1,79 @@
+"""Reads splits and classes out of the files' names."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from string import digits
+
+from jaggraph._cli.inspect.names import shared_start, words
+from jaggraph._errors import DataError
+from jaggraph._recipe.secrets import without_secrets
+from jaggraph._sources.files import find_files
+
+MOST_GROUPS = 32
+_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+
+
+def find_splits(files: Sequence[str]) -> dict[str, list[str]]:
+    """The files of `train`, and of `val` and `test` where their names say so."""
+    splits: dict[str, list[str]] = {}
+    for file, name in _relative(files).items():
+        said = [_SPLITS[word] for word in words(name) if word in _SPLITS]
+        splits.setdefault(said[-1] if said else "train", []).append(file)
+    return splits if "train" in splits else {"train": list(files)}
+
+
+def find_groups(splits: dict[str, list[str]]) -> dict[str, dict[str, list[str]]] | None:
+    """Each split's files by class, where they are named like `train_qcd_3.parquet` or `top/1.parquet`."""
+    relative = _relative([file for files in splits.values() for file in files])
+    if any(re.search(r"[0-9a-f]{8}-|[0-9a-f]{16}", name) for name in relative.values()):
+        return None
+    tokens = {
+        file: [
+            t
+            for t in re.findall(r"[A-Za-z]\w*?(?=\d*(?:[\W_]|$))", name, re.ASCII)
+            if t.lower() not in _SPLITS
+        ]
+        for file, name in relative.items()
+    }
+    shared = set.intersection(*map(set, tokens.values()))
+    grouped: dict[str, dict[str, list[str]]] = {split: {} for split in splits}
+    for split, files in splits.items():
+        for file in files:
+            name = "_".join(token for token in tokens[file] if token not in shared)
+            grouped[split].setdefault(name, []).append(file)
+    known = grouped["train"].keys()
+    plausible = 1 < len(known) <= MOST_GROUPS and all(len(name) > 1 for name in known)
+    return grouped if plausible and all(groups.keys() <= known for groups in grouped.values()) else None
+
+
+def shortest_source(files: Sequence[str], given: Sequence[str]) -> str | list[str]:
+    """A folder or glob that names exactly those files, or else their list."""
+    if len(files) == 1:
+        return _quoted(files[0])
+    start = shared_start(files)
+    end = shared_start([file[len(start) :][::-1] for file in files])[::-1]
+    pattern = _quoted(start.rstrip(digits), True) + "*" + _quoted(end.lstrip(digits), True)
+    whole = [without_secrets(text) if "://" in text else os.path.abspath(text) for text in given]
+    folder = start.rpartition("/")[0]
+    # A folder above those given may be vast, so it is never listed.
+    inside = [[_quoted(folder)]] if any(f"{folder}/".startswith(f"{text}/") for text in whole) else []
+    beside = [[pattern]] if all("/" not in file[len(start) :] for file in files) else []
+    for sources in (*inside, *beside, [text.replace("${", "$[{]") for text in whole]):
+        with suppress(DataError):
+            if [file.name for file in find_files(sources, "FILES")] == list(files):
+                return sources[0] if len(sources) == 1 else sources
+    return list(map(_quoted, files))
+
+
+def _quoted(path: str, in_glob: bool = False) -> str:
+    """`path`, as a glob if it has `${`. OmegaConf resolves that, and Hydra undoes the escape against it."""
+    return glob.escape(path).replace("${", "$[{]") if in_glob or "${" in path else path
+
+
+def _relative(files: Sequence[str]) -> dict[str, str]:
+    folder = shared_start(files).rpartition("/")[0]
+    return {file: file[len(folder) :] for file in files}

@@ -1,0 +1,135 @@
+"""A flat as a dict of padded tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from jaggraph._collate.padded_size import check_size, too_large
+from jaggraph._expressions.program import Program
+from jaggraph._jit import brief, kernel
+from jaggraph._prepare.copying import address, as_bytes, pad_rows, row_bytes
+from jaggraph._prepare.flat import Flat, Ragged
+from jaggraph._recipe.recipe import NodeRecipe, Output
+from jaggraph._recipe.settings import Pad
+from jaggraph._sources.column import Array
+
+
+def to_dense(flat: Flat, program: Program) -> dict[str, Any]:
+    check_size(flat, program.recipe)
+    try:
+        return _to_dense(flat, program)
+    except MemoryError:
+        raise too_large(flat, program.recipe, "There is not enough memory for that") from None
+
+
+def _to_dense(flat: Flat, program: Program) -> dict[str, Any]:
+    recipe, batch = program.recipe, dict[str, Any]()
+    masks = {
+        name: _mask(flat.nodes[name].offsets, pad.length or 0, pad.multiple, pad.side == "left")
+        for name, pad in recipe.pads.items()
+    }
+    if recipe.reindexed:
+        gaps = {
+            name: mask.shape[1] - lengths
+            for name, (mask, lengths) in masks.items()
+            if recipe.pads[name].side == "left"
+        }
+        _shift_places(program, recipe.event, flat.event, gaps, np.arange(len(flat)))
+        for name, nodes in flat.nodes.items():
+            events = np.arange(len(flat)).repeat(masks[name][1])
+            _shift_places(program, recipe.nodes[name].outputs, nodes.arrays, gaps, events)
+    for name, nodes in flat.nodes.items():
+        padded = _padded(nodes, recipe.nodes[name], recipe.pads[name], *masks[name])
+        batch |= {name: padded} if recipe.named else padded
+    return batch | {name: torch.from_numpy(array) for name, array in flat.event.items()}
+
+
+def _shift_places(
+    program: Program,
+    outputs: dict[str, Output],
+    arrays: dict[str, Array],
+    gaps: dict[str, Array],
+    events: Array,
+) -> None:
+    """Moves the results of `reindex` past the padding in front. `gaps` has its length for each event."""
+    for name, output in outputs.items():
+        start = 0
+        for expression in output.expressions:
+            stop, term = start + program.width(expression), expression.term
+            if term.op == "reindex" and (gap := gaps.get(program.recipe.collection(term.value))) is not None:
+                places = arrays[name].reshape(len(events), row_bytes(arrays[name]) // arrays[name].itemsize)[
+                    :, start:stop
+                ]
+                places += (places >= 0) * gap[events, None]
+            start = stop
+
+
+def _padded(nodes: Ragged, recipe: NodeRecipe, pad: Pad, mask: Array, lengths: Array) -> dict[str, Any]:
+    length, wrap, left, arrays = mask.shape[1], pad.mode == "wrap", pad.side == "left", {}
+    for name, array in nodes.arrays.items():
+        if not array.flags.c_contiguous or len(array) < nodes.offsets[-1]:
+            raise RuntimeError(f'"{name}" does not fit its offsets. Please report this.')
+        value = _filling(pad, name, array.dtype)
+        if pad.channels_first and recipe.outputs[name].matrix:
+            arrays[name] = np.empty((len(lengths), array.shape[1], length), np.float32)
+            _pad_channels(array, nodes.offsets, value, wrap, left, arrays[name])
+        else:
+            arrays[name] = np.empty((len(lengths), length, *array.shape[1:]), array.dtype)
+            filler = as_bytes(np.full(arrays[name].shape[1:], value))
+            pad_rows(
+                address(array), nodes.offsets, row_bytes(array), filler, wrap, left, as_bytes(arrays[name])
+            )
+    arrays |= {"mask": mask, "lengths": lengths}
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def _filling(pad: Pad, name: str, dtype: Any) -> Any:
+    value = pad.value.get(name, 0) if isinstance(pad.value, dict) else pad.value
+    if dtype.kind == "b":
+        return np.bool_(value == 1)
+    if dtype.kind == "i" and not float(value).is_integer():
+        raise ValueError(
+            f'pad.value: the integer tensor "{name}" cannot hold {value}. Give a value by tensor name.'
+        )
+    return dtype.type(value)
+
+
+@brief
+def _mask(offsets: Array, length: int, multiple: int, left: bool) -> tuple[Array, Array]:
+    """`mask` and `lengths`. A `length` of 0 stands for the longest event's."""
+    lengths, longest = np.empty(len(offsets) - 1, np.int64), 0
+    for event in range(len(lengths)):
+        lengths[event] = offsets[event + 1] - offsets[event]
+        longest = max(longest, lengths[event])
+    length = -(-(length or longest) // multiple) * multiple
+    mask = np.zeros((len(lengths), length), np.bool_)
+    for event in range(len(lengths)):
+        start = length - lengths[event] if left else 0
+        mask[event, start : start + lengths[event]] = True
+    return mask, lengths
+
+
+@kernel
+def _pad_channels(nodes: Array, offsets: Array, value: float, wrap: bool, left: bool, out: Array) -> None:
+    length = np.uint64(out.shape[2])
+    for event in range(len(out)):
+        own = nodes[offsets[event] : offsets[event + 1]]
+        count = min(np.uint64(len(own)), length)
+        for channel in range(out.shape[1]):
+            line = out[event, channel]
+            if left:
+                gap = len(line) - len(own)
+                for slot in range(len(own)):
+                    line[gap + slot] = own[slot, channel]
+                for slot in range(gap - 1, -1, -1):
+                    line[slot] = line[slot + len(own)] if wrap and count else value
+                continue
+            for slot in range(count):
+                line[slot] = own[slot, channel]
+            if wrap and count:
+                for slot in range(count, length):
+                    line[slot] = line[slot - count]
+            else:
+                for slot in range(count, length):
+                    line[slot] = value

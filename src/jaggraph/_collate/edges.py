@@ -1,0 +1,160 @@
+"""Adds edges to a batch of either kind, on whatever device it is."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jaggraph._collate.containers import store_of
+from jaggraph._collate.edge_values import EdgeValues
+from jaggraph._collate.found_edges import search, unpacked
+from jaggraph._collate.graphs import edge_offsets, set_edges
+from jaggraph._collate.parallel_edges import with_reverses
+from jaggraph._neighbors import Connections, edge_attributes
+from jaggraph._neighbors.transfer import upload
+from jaggraph._prepare.flat import Flat
+from jaggraph._recipe.recipe import Recipe, Relation
+from jaggraph._recipe.settings import periods
+from jaggraph._sources.column import Array, offsets_of
+
+
+class Layout(NamedTuple):
+    """A collection's offsets, and in a dense batch its real nodes' places in `[B * L]`. Both on the host."""
+
+    offsets: Array
+    slots: Array | None
+
+
+def layouts(batch: Any, recipe: Recipe, relations: Iterable[Relation]) -> dict[str, Layout]:
+    """What building edges must know on the host, from a batch that is still there."""
+    found = {}
+    for name in {end for relation in relations for end in (relation.source, relation.target)}:
+        store = store_of(batch, recipe, name)
+        if recipe.pads:
+            mask = store["mask"].numpy(force=True)
+            found[name] = Layout(offsets_of(mask.sum(axis=1)), np.flatnonzero(mask))
+        else:
+            found[name] = Layout(store["ptr"].numpy(force=True), None)
+    return found
+
+
+def has_edges(batch: Any, recipe: Recipe, relation: Relation) -> bool:
+    if recipe.pads:
+        return dense_name("neighbors", relation) in store_of(batch, recipe, relation.target)
+    return relation.key in batch.edge_types if recipe.named else "edge_index" in batch
+
+
+def add_stored_edges(batch: Any, recipe: Recipe, relation: Relation, flat: Flat, values: EdgeValues) -> None:
+    """The edges that are stored in the file, with every tensor of theirs that does not depend on `pos`."""
+    stored, ends = flat.links[*relation.key, "edge"], [flat.nodes[end].offsets for end in relation.key[::2]]
+    shifts = np.stack([end[:-1] for end in ends]).repeat(np.diff(stored.offsets), axis=1)
+    index, offsets = shifts + stored.arrays["index"].T, stored.offsets
+    origins = np.arange(offsets[-1])  # which stored edge each edge is, or is the reverse of
+    if relation.settings.undirected:
+        own = (array for name, array in stored.arrays.items() if name != "index")
+        index, offsets, origins = with_reverses(index, offsets, own)
+    if relation.cut:
+        kept = np.flatnonzero(values.passing(index, origins))
+        index, origins, offsets = index[:, kept], origins[kept], kept.searchsorted(offsets)
+    tensors = {
+        "edge_index": torch.from_numpy(np.ascontiguousarray(index)),
+        **values.tensors(index, offsets, origins),
+    }
+    set_edges(batch, relation.key if recipe.named else None, tensors, offsets, ends)
+
+
+def add_edges(
+    batch: Any,
+    recipe: Recipe,
+    relation: Relation,
+    layout: dict[str, Layout],
+    values: EdgeValues | None = None,
+) -> None:
+    """What depends on `pos`: the edges, unless they are stored, and their distances and deltas.
+
+    A relation that has expressions needs `values`.
+    """
+    key = relation.key if recipe.named else None
+    if relation.index and not relation.geometry:
+        return
+    ends = [layout[relation.source].offsets, layout[relation.target].offsets]
+    known = values and unpacked(values.flat, relation)
+    values = values if relation.cut or relation.outputs else None
+    if relation.index:
+        known = store_of(batch, recipe, key)["edge_index"], edge_offsets(batch, key)
+    elif values:
+        values.check_nodes(ends)
+    positions = {name: _positions(batch, recipe, name, layout) for name in {relation.source, relation.target}}
+    pos = [positions[relation.source], positions[relation.target]]
+    if known:
+        found = Connections(*known, _geometry(relation, known[0], pos))
+    else:
+        found = search(
+            relation, pos, ends, values.passing if values and relation.cut else None, relation.geometry
+        )
+    tensors = {}
+    if values and not relation.index:
+        tensors = values.tensors(found.index.numpy(), found.ptr)
+    elif "edge_attr" in relation.outputs:
+        tensors = {"edge_attr": store_of(batch, recipe, key)["edge_attr"]}
+    if found.attr is not None:
+        computed = tensors.get("edge_attr")
+        tensors["edge_attr"] = (
+            values.joined(computed, found.attr) if values and computed is not None else found.attr
+        )
+    if recipe.pads:
+        _set_neighbors(batch, recipe, relation, layout, found.index, tensors)
+    else:
+        set_edges(batch, key, {"edge_index": found.index, **tensors}, found.ptr, ends)
+
+
+def _geometry(relation: Relation, index: Tensor, pos: list[Tensor]) -> Tensor | None:
+    if not relation.geometry:
+        return None
+    source = None if relation.source == relation.target else pos[0]
+    try:
+        return edge_attributes(index, pos[1], source, relation.geometry, periods(relation.settings))
+    except ValueError as error:
+        raise ValueError(f"{relation.argument}: {error}") from None
+
+
+def _positions(batch: Any, recipe: Recipe, name: str, layout: dict[str, Layout]) -> Tensor:
+    pos: Tensor = store_of(batch, recipe, name)["pos"]
+    if (slots := layout[name].slots) is None:
+        return pos
+    if recipe.pads[name].channels_first and recipe.nodes[name].outputs["pos"].matrix:
+        pos = pos.transpose(1, 2)
+    return pos.flatten(0, 1).index_select(0, upload(slots, pos.device))
+
+
+def dense_name(name: str, relation: Relation) -> str:
+    return name if relation.source == relation.target else f"{name}_{relation.source}"
+
+
+def _set_neighbors(
+    batch: Any,
+    recipe: Recipe,
+    relation: Relation,
+    layout: dict[str, Layout],
+    index: Tensor,
+    tensors: dict[str, Tensor],
+) -> None:
+    """`[B, L, k]` places in the source's padded axis. Where there is none, -1, and 0 in `tensors`."""
+    store, device, k = store_of(batch, recipe, relation.target), index.device, relation.settings.k
+    sources, targets = layout[relation.source].slots, layout[relation.target].slots
+    assert k is not None and sources is not None and targets is not None
+    shape, (neighbors, centres) = (*store["mask"].shape, k), index
+    first = torch.searchsorted(centres, torch.arange(len(targets), device=device))
+    # Edges come grouped by centre, so an edge's place is its centre's, plus how far it is into the group.
+    places = (upload(targets * k, device) - first).index_select(0, centres)
+    places += torch.arange(len(centres), device=device)
+    length = max(store_of(batch, recipe, relation.source)["mask"].shape[1], 1)
+    table = torch.full(shape, -1, device=device)
+    table.view(-1).index_copy_(0, places, upload(sources % length, device).index_select(0, neighbors))
+    store[dense_name("neighbors", relation)] = table
+    for name, tensor in tensors.items():
+        padded = tensor.new_zeros(*shape, *tensor.shape[1:])
+        padded.flatten(0, 2).index_copy_(0, places, tensor)
+        store[dense_name(name, relation)] = padded

@@ -1,0 +1,162 @@
+"""Edges that are searched for before the shuffle, and travel with their events in a few bytes each.
+
+An event's bytes are the number of edges of each centre, and then each edge's neighbour. Each number takes
+one, two or four bytes, as the event's nodes need.
+"""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jaggraph._collate.edge_values import EdgeValues
+from jaggraph._errors import DataError
+from jaggraph._expressions.program import Program
+from jaggraph._jit import brief, inline, kernel
+from jaggraph._neighbors import Connections, connect
+from jaggraph._neighbors.cuts import Keep
+from jaggraph._prepare.flat import Flat, Ragged
+from jaggraph._recipe.recipe import Recipe, Relation
+from jaggraph._recipe.settings import periods
+from jaggraph._sources.column import Array, offsets_of
+
+_SEARCHED_NODES = 1 << 13  # at a time, so that a chunk's edges never exist at full size
+
+
+def searched(recipe: Recipe) -> list[Relation]:
+    """The relations whose edges the CPU searches for."""
+    return [
+        relation for relation in recipe.relations if not relation.index and not relation.settings.on_device
+    ]
+
+
+def search(
+    relation: Relation, pos: list[Tensor], ends: list[Array], keep: Keep | None, attr: list[str]
+) -> Connections:
+    """`pos` and `ends` have the positions and offsets of the source, and those of the target."""
+    settings = relation.settings
+    try:
+        return connect(
+            pos[1],
+            ends[1],
+            k=settings.k,
+            radius=settings.radius,
+            loop=settings.loop,
+            undirected=settings.undirected,
+            period=periods(settings),
+            attr=attr,
+            source=None if relation.source == relation.target else (pos[0], ends[0]),
+            keep=keep,
+        )
+    except DataError:
+        raise
+    except ValueError as error:
+        raise ValueError(f"{relation.argument}: {error}") from None
+
+
+def with_edges(flat: Flat, program: Program) -> Flat:
+    """`flat` with the edges of its `searched` relations."""
+    found = {
+        (*relation.key, "found"): _packed(flat, program, relation) for relation in searched(program.recipe)
+    }
+    return replace(flat, links=flat.links | found)
+
+
+def _packed(flat: Flat, program: Program, relation: Relation) -> Ragged:
+    nodes, values = [flat.nodes[name] for name in relation.key[::2]], EdgeValues(program, relation, flat)
+    cuts = np.flatnonzero(np.diff(nodes[1].offsets[:-1] // _SEARCHED_NODES)) + 1
+    sizes, parts = [], []
+    for start, stop in pairwise([0, *cuts.tolist(), len(flat)]):
+        firsts = np.array([[own.offsets[start]] for own in nodes])
+        ends = [own.offsets[start : stop + 1] - own.offsets[start] for own in nodes]
+        pos = [torch.tensor(own.arrays["pos"][own.offsets[start] : own.offsets[stop]]) for own in nodes]
+
+        def keep(index: Array, firsts: Array = firsts) -> Array:
+            return values.passing(index + firsts)
+
+        index, offsets, _ = search(relation, pos, ends, keep if relation.cut else None, [])
+        size, packed = _pack(index.numpy(), offsets, ends[0], ends[1])
+        sizes.append(size)
+        parts.append(packed)
+    return Ragged(offsets_of(np.concatenate(sizes)), {"bytes": np.concatenate(parts)})
+
+
+def unpacked(flat: Flat, relation: Relation) -> tuple[Tensor, Array] | None:
+    """A batch's `edge_index` and the offsets of its edges, if they came with its events."""
+    if (found := flat.links.get((*relation.key, "found"))) is None:
+        return None
+    sources, targets = (flat.nodes[name].offsets for name in relation.key[::2])
+    offsets = _edge_offsets(found.offsets, sources, targets)
+    index = np.empty((2, offsets[-1]), np.int64)
+    _unpack(found.arrays["bytes"], found.offsets, offsets, sources, targets, index)
+    return torch.from_numpy(index), offsets
+
+
+@inline
+def _width(nodes: int) -> int:
+    return 1 if nodes < 1 << 8 else 2 if nodes < 1 << 16 else 4
+
+
+@kernel
+def _pack(index: Array, offsets: Array, sources: Array, targets: Array) -> tuple[Array, Array]:
+    """Each event's number of bytes, and the bytes. The edges are grouped by centre."""
+    sizes = np.empty(len(offsets) - 1, np.int64)
+    for event in range(len(sizes)):
+        numbers = targets[event + 1] - targets[event] + offsets[event + 1] - offsets[event]
+        sizes[event] = numbers * _width(sources[event + 1] - sources[event])
+    out, at = np.empty(sizes.sum(), np.uint8), 0
+    for event in range(len(sizes)):
+        centres, width = targets[event + 1] - targets[event], _width(sources[event + 1] - sources[event])
+        own = np.zeros(sizes[event] // width, np.uint32)
+        for edge in range(offsets[event], offsets[event + 1]):
+            own[index[1, edge] - targets[event]] += 1
+            own[centres + edge - offsets[event]] = index[0, edge] - sources[event]
+        # All the lowest bytes come first, then all the next, so that unpacking is plain loops.
+        for byte in range(width):
+            for place in range(len(own)):
+                out[at + place] = (own[place] >> (8 * byte)) & 255
+            at += len(own)
+    return sizes, out
+
+
+@brief
+def _edge_offsets(starts: Array, sources: Array, targets: Array) -> Array:
+    offsets = np.zeros(len(starts), np.int64)
+    for event in range(len(starts) - 1):
+        numbers = (starts[event + 1] - starts[event]) // _width(sources[event + 1] - sources[event])
+        offsets[event + 1] = offsets[event] + numbers - (targets[event + 1] - targets[event])
+    return offsets
+
+
+@kernel
+def _unpack(
+    packed: Array, starts: Array, offsets: Array, sources: Array, targets: Array, index: Array
+) -> None:
+    for event in range(len(starts) - 1):
+        own, first, centres = (
+            packed[starts[event] : starts[event + 1]],
+            sources[event],
+            targets[event + 1] - targets[event],
+        )
+        neighbors, owners = (
+            index[0][offsets[event] : offsets[event + 1]],
+            index[1][offsets[event] : offsets[event + 1]],
+        )
+        count, width = centres + len(neighbors), _width(sources[event + 1] - first)
+        lowest = own[centres:count]
+        for edge in range(len(neighbors)):
+            neighbors[edge] = first + lowest[edge]
+        for byte in range(1, width):
+            higher = own[byte * count + centres : (byte + 1) * count]
+            for edge in range(len(neighbors)):
+                neighbors[edge] += np.int64(higher[edge]) << (8 * byte)
+        at = np.uint64(0)
+        for centre in range(centres):
+            degree, number = np.uint64(0), targets[event] + centre
+            for byte in range(width):
+                degree += np.uint64(own[byte * count + centre]) << np.uint64(8 * byte)
+            for slot in range(degree):
+                owners[at + np.uint64(slot)] = number
+            at += degree

@@ -1,0 +1,126 @@
+"""Where predictions go: a file on any fsspec file system, and a hidden folder beside it for the drafts."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+from uuid import uuid4
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem, make_path_posix
+
+from jaggraph._errors import DataError
+from jaggraph._predictions.sources import would_read
+from jaggraph._recipe.secrets import raise_alone, without_secrets
+from jaggraph._sources.files import File
+
+_OTHER_FORMAT = re.compile(
+    r"\.(root|h5|hdf5?|he5|arrows?|feather|ipc|csv|tsv|txt|jsonl?|np[yz]|pth?|pkl|pickle|orc|avro)"
+    r"(\.(gz|bz2|xz|zst))?$",
+    re.IGNORECASE,
+)
+
+
+class Destination:
+    """Making one touches no file. `name` is safe to print."""
+
+    def __init__(self, path: str, storage_options: Mapping[str, Any] | None) -> None:
+        self.name, self._options = without_secrets(path), dict(storage_options or {})
+        if other := _OTHER_FORMAT.search(self.name):
+            raise ValueError(
+                f'PredictionWriter writes Parquet, but {self.name} ends in "{other[0]}". Use ".parquet".'
+            )
+        if os.path.basename(self.name) in ("", ".", ".."):
+            raise DataError(
+                f'PredictionWriter writes one file, but "{self.name}" is a folder. Give the name of a file, '
+                f'such as "{os.path.join(self.name, "predictions.parquet")}".'
+            )
+        # fsspec's paths have "/" between their parts, on Windows too.
+        self._url = path if "://" in path else make_path_posix(os.path.abspath(os.path.expanduser(path)))
+        self._folder: str | None = None
+
+    def _locate(self) -> tuple[Any, str]:
+        """Looked up for each use, because a remote file system does not survive a fork."""
+        if "://" not in self._url:
+            return LocalFileSystem(), self._url
+        fs, path = fsspec.core.url_to_fs(self._url, **self._options)
+        fs.invalidate_cache()
+        return fs, path
+
+    @contextmanager
+    def _file_system(self) -> Iterator[tuple[Any, str]]:
+        """The file system and the file's path in it. Its errors come out named, and free of credentials."""
+        try:
+            yield self._locate()
+        except DataError:
+            raise
+        except Exception as error:
+            reason = without_secrets(str(error) or type(error).__name__, self._options, self._url)
+            raise_alone(DataError(f"PredictionWriter: cannot write {self.name}: {reason}"))
+
+    def check_free(self, overwrite: bool, inputs: Iterable[File] = ()) -> None:
+        with self._file_system() as (fs, path):
+            if not fs.lexists(path):
+                return
+            if fs.isdir(path):
+                raise DataError(f"PredictionWriter: {self.name} is a folder. Give the name of a file.")
+            if any(_same(file, fs, path) for file in inputs):
+                raise DataError(f"PredictionWriter: {self.name} is one of the input files. Choose another.")
+            if not overwrite:
+                raise DataError(f"PredictionWriter: {self.name} exists. Set overwrite, or choose another.")
+
+    def check_not_read(self, sources: Iterable[tuple[str, str]], inputs: Sequence[File]) -> None:
+        """Refuses a file that a later run would take for input. `sources` has each with its split."""
+        folders = {os.path.dirname(file.path) for file in inputs if file.local}
+        for split, source in sources:
+            if would_read(source, self._url, folders):
+                raise DataError(
+                    f"PredictionWriter: {self.name} would be one of the input files next time, because "
+                    f'{split} reads "{without_secrets(source)}". Write it somewhere else, or name the inputs '
+                    "with a glob that does not match it."
+                )
+
+    def make_folder(self) -> str:
+        """Makes the hidden folder. Writing and renaming are tried now, not after all the work."""
+        with self._file_system() as (fs, path):
+            self._folder = folder = f"{path.rpartition('/')[0]}/.jaggraph-{uuid4().hex}"
+            fs.makedirs(folder, exist_ok=True)
+            fs.pipe_file(f"{folder}/trial", b"-")
+            fs.mv(f"{folder}/trial", f"{folder}/started")
+        return folder
+
+    def join_folder(self, folder: str) -> None:
+        """Uses the folder that rank 0 made."""
+        self._folder = folder
+        with self._file_system() as (fs, _):
+            if not fs.exists(f"{folder}/started"):
+                raise DataError(f"PredictionWriter: {self.name} must be in a folder that all machines share.")
+
+    def open(self, draft: str, mode: str) -> Any:
+        """A file of the hidden folder."""
+        with self._file_system() as (fs, _):
+            return fs.open(f"{self._folder}/{draft}", mode)
+
+    def publish(self, draft: str) -> None:
+        """Gives a draft the file's name, in one step on local disks and in object stores."""
+        with self._file_system() as (fs, path):
+            # On Windows, fsspec would copy over a file that exists, which takes more than one step.
+            move = os.replace if isinstance(fs, LocalFileSystem) else fs.mv
+            move(f"{self._folder}/{draft}", path)
+
+    def remove_folder(self) -> None:
+        if self._folder is not None:
+            with suppress(DataError), self._file_system() as (fs, _):
+                if isinstance(fs, LocalFileSystem):  # other ranks may be deleting the same files
+                    shutil.rmtree(self._folder, ignore_errors=True)
+                else:
+                    fs.rm(self._folder, recursive=True)
+        self._folder = None
+
+
+def _same(file: File, fs: Any, path: str) -> bool:
+    if file.local and isinstance(fs, LocalFileSystem):
+        return os.path.exists(path) and os.path.samefile(path, file.path)
+    return bool(file.fs.protocol == fs.protocol and file.path == path)

@@ -1,0 +1,185 @@
+"""One batch's predictions as Arrow rows."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from jaggraph._collate.edges import dense_name
+from jaggraph._errors import did_you_mean
+from jaggraph._recipe.recipe import Recipe, Relation
+from jaggraph._sources.column import Array, offsets_of
+
+UNNAMED = "prediction"
+_SQUEEZE = (
+    " If predict_step calls squeeze(), that drops every axis of length 1, as in a batch of one event. Name "
+    "the axis to drop, as in squeeze(-1)."
+)
+Names = list[str] | dict[str, str]
+
+
+class Lists(NamedTuple):
+    """The outputs that become lists.
+
+    Attributes:
+        per_node: The collection of each output with a value for each node.
+        per_edge: The relation of each output with a value for each edge.
+        ends: The columns of node numbers that go beside those, with their relation and end, 0 or 1.
+    """
+
+    per_node: dict[str, str]
+    per_edge: dict[str, Relation]
+    ends: dict[str, tuple[Relation, int]]
+
+
+def named_relations(recipe: Recipe) -> dict[str, Relation]:
+    """The relations by the names that `per_edge` takes."""
+    names = [relation.name for relation in recipe.relations]
+    # One unnamed `Edges` gives every collection a relation "to". Those go by their collection.
+    return {each.name if names.count(each.name) == 1 else each.target: each for each in recipe.relations}
+
+
+def listed(per_node: Names, per_edge: Names, recipe: Recipe) -> Lists:
+    """Checks the writer's arguments against the recipe."""
+    relations = named_relations(recipe)
+    collections = _owners(per_node, recipe.nodes, "per_node", "nodes", "collection")
+    edges = _owners(per_edge, relations, "per_edge", "edges", "relation")
+    ends = {
+        f"{name if len(relations) > 1 else 'edge'}_{end}": (relations[name], number)
+        for name in edges.values()
+        for number, end in enumerate(("source", "target"))
+    }
+    if both := collections.keys() & edges.keys():
+        raise ValueError(f'"{min(both)}" is in both per_node and per_edge. Leave it in one.')
+    return Lists(collections, {output: relations[name] for output, name in edges.items()}, ends)
+
+
+def _owners(given: Names, known: Collection[str], argument: str, needs: str, kind: str) -> dict[str, str]:
+    if not isinstance(given, dict):
+        if given and len(known) != 1:
+            raise ValueError(f"{argument} needs {needs}; with several {kind}s, give {{output: {kind}}}.")
+        return dict.fromkeys(given, next(iter(known), ""))
+    if unknown := set(given.values()).difference(known):
+        raise ValueError(
+            f'{argument}: there is no {kind} "{min(unknown)}". {did_you_mean(min(unknown), known)}'
+        )
+    return given
+
+
+def by_name(outputs: Any) -> dict[str, Any]:
+    return dict(outputs) if isinstance(outputs, Mapping) else {UNNAMED: outputs}
+
+
+def to_rows(outputs: Any, batch: Any, recipe: Recipe, lists: Lists) -> Any:
+    """A row for each event. Nodes and edges are still in the batch's order and numbers."""
+    named = by_name(outputs)
+    for argument, names in (("per_node", lists.per_node), ("per_edge", lists.per_edge)):
+        if absent := names.keys() - named.keys():
+            name = min(absent)
+            raise ValueError(f'{argument}: predict_step gave no output "{name}". {did_you_mean(name, named)}')
+    numbers = {
+        name: batch[name].numpy(force=True) for name in ("entry", "subentry")[: 1 + bool(recipe.explode)]
+    }
+    edges = {relation.key: _edges(batch, recipe, relation) for relation in lists.per_edge.values()}
+    columns = {name: pa.array(values) for name, values in numbers.items()}
+    for name, output in named.items():
+        values = _numpy(name, output)
+        if name in numbers or name in lists.ends:
+            if not np.array_equal(values, numbers.get(name)):  # type: ignore[arg-type]
+                raise ValueError(f'the output name "{name}" is reserved. Choose another.')
+        elif name in lists.per_node:
+            columns[name] = _lists(name, values, _nodes(batch, recipe, lists.per_node[name]), "node")
+        elif name in lists.per_edge:
+            columns[name] = _lists(name, values, edges[lists.per_edge[name].key][0], "edge")
+        elif values.shape[:1] == numbers["entry"].shape:
+            columns[name] = _nested(values)
+        else:
+            raise _not_per_event(name, list(values.shape), batch)
+    for name, (relation, end) in lists.ends.items():
+        places, ends = edges[relation.key]
+        columns[name] = pa.LargeListArray.from_arrays(places.offsets, ends[end])
+    return pa.record_batch(columns)
+
+
+def _not_per_event(name: str, shape: list[int], batch: Any) -> ValueError:
+    """The error for an output whose first axis is not the events, with the causes that its shape allows."""
+    events, counts = len(batch["entry"]), []
+    if not isinstance(batch, Mapping):
+        counts = [each.num_nodes for each in batch.node_stores]
+        counts += [each.num_edges for each in batch.edge_stores]
+    message = (
+        f'the output "{name}" has the shape {shape} for {events} event(s), which must be its first axis.'
+    )
+    if events == 1:
+        message += _SQUEEZE
+    if shape and (events != 1 or shape[0] in counts):
+        message += f' If it has a value for each node, pass per_node=["{name}"]; for each edge, per_edge.'
+    return ValueError(message)
+
+
+class _Places(NamedTuple):
+    """The events' offsets among a batch's nodes or edges; in a dense batch, also which places are real."""
+
+    offsets: Array
+    mask: Array | None
+
+
+def _nodes(batch: Any, recipe: Recipe, collection: str) -> _Places:
+    nodes = batch[collection] if recipe.named else batch
+    if not recipe.pads:
+        return _Places(nodes["ptr"].numpy(force=True), None)
+    mask = nodes["mask"].numpy(force=True)
+    return _Places(offsets_of(mask.sum(axis=1)), mask)
+
+
+def _edges(batch: Any, recipe: Recipe, relation: Relation) -> tuple[_Places, list[Array]]:
+    """A relation's places, and each edge's source and target as numbers within its event."""
+    sources, targets = (_nodes(batch, recipe, name) for name in relation.key[::2])
+    if sources.mask is not None and targets.mask is not None:
+        table = (batch[relation.target] if recipe.named else batch)[dense_name("neighbors", relation)]
+        real = (table := table.numpy(force=True)) >= 0
+        events, centres, _ = real.nonzero()
+        ends = [sources.mask.cumsum(1)[events, table[real]] - 1, targets.mask.cumsum(1)[events, centres] - 1]
+        return _Places(offsets_of(real.sum(axis=(1, 2))), real), ends
+    index = (batch[relation.key] if recipe.named else batch)["edge_index"].numpy(force=True)
+    events = targets.offsets.searchsorted(index[1], "right") - 1
+    if (np.diff(events) < 0).any():
+        raise ValueError(
+            "per_edge: the batch's edges are no longer grouped by event, so they cannot be listed."
+        )
+    offsets = events.searchsorted(np.arange(len(targets.offsets)))
+    return _Places(offsets, None), [index[0] - sources.offsets[events], index[1] - targets.offsets[events]]
+
+
+def _numpy(name: str, output: Any) -> Array:
+    if isinstance(output, np.ndarray):
+        return output
+    if not isinstance(output, torch.Tensor):
+        raise ValueError(
+            f'predict_step must give a tensor or a dict of them, but "{name}" is {type(output)}.'
+        )
+    narrow = output.is_floating_point() and output.element_size() < 4
+    return (output.float() if narrow else output).numpy(force=True)
+
+
+def _lists(name: str, values: Array, places: _Places, what: str) -> Any:
+    leading = (int(places.offsets[-1]),) if places.mask is None else places.mask.shape
+    if values.shape[: len(leading)] != leading:
+        raise ValueError(
+            f'per_{what}: the output "{name}" has the shape {list(values.shape)}, but one with a value for '
+            f"each {what} of this batch begins with {list(leading)}.{_SQUEEZE if 1 in leading else ''}"
+        )
+    return pa.LargeListArray.from_arrays(
+        places.offsets, _nested(values if places.mask is None else values[places.mask])
+    )
+
+
+def _nested(values: Array) -> Any:
+    """Inner axes as plain lists: older readers fail on a fixed-size list that is null."""
+    array = pa.array(values.reshape(-1))
+    for axis in range(values.ndim - 1, 0, -1):
+        offsets = np.arange(np.prod(values.shape[:axis]) + 1) * values.shape[axis]
+        array = pa.LargeListArray.from_arrays(offsets, array)
+    return array

@@ -1,0 +1,116 @@
+"""Finds dense outputs with a value for each node that would be written as if they had one for each event.
+
+Both kinds begin with the number of events. They differ in whether another axis grows with the padded length.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from jaggraph._collate.assembly import assemble
+from jaggraph._predictions.extra_step import extra_step
+from jaggraph._predictions.outputs import Lists, Names, by_name
+from jaggraph._prepare.fitted import Fitted
+from jaggraph._prepare.steps import tensors
+from jaggraph._scan.split import Split
+
+_TRIAL_ROWS = 8
+Axis = tuple[str, int, str]  # an output, one of its axes, and the collection that it is compared with
+Seen = dict[Axis, set[tuple[int, int]]]  # the pairs of the axis's width and `L` that batches have had
+
+
+class PaddingCheck:
+    """Compares the outputs that are not in `lists` with the padded length `L`, batch by batch.
+
+    An axis that follows `L` as it changes is an error. If `L` cannot change, an axis as long as `L` may be
+    either kind, and is an error only with `ask`.
+    """
+
+    def __init__(self, split: Split, lists: Lists, ask: bool) -> None:
+        self._split, self._lists, self._ask = split, lists, ask
+        self.seen: Seen = defaultdict(set)
+
+    def note(self, outputs: Any, batch: Any) -> None:
+        recipe = self._split.recipe
+        for name, output in by_name(outputs).items():
+            if name in self._lists.per_node or name in self._lists.per_edge:
+                continue
+            for collection in recipe.pads:
+                length = (batch[collection] if recipe.named else batch)["mask"].shape[1]
+                for axis in range(1, output.ndim):
+                    self.seen[name, axis, collection].add((output.shape[axis], length))
+        self._judge()
+
+    def merge(self, ranks: Iterable[Seen]) -> None:
+        for seen in ranks:
+            for key, pairs in seen.items():
+                self.seen[key] |= pairs
+        self._judge()
+
+    def finish(self, trainer: Trainer, fitted: Fitted) -> None:
+        """Where all batches had one `L` and an axis was as long, tries the model on a longer one."""
+        doubtful = self._doubtful()
+        pads = self._split.recipe.pads
+        longer = {key[2]: length + 1 for key, length in doubtful.items() if not pads[key[2]].length}
+        if not longer:
+            return
+        try:
+            outputs, batch = extra_step(trainer, _padded_to(self._split, fitted, longer))
+        except Exception:  # The model takes no other length, so `L` is as good as fixed.
+            if self._ask:
+                key = min(doubtful)
+                raise self._error(key, f"is as long as the padded length, {doubtful[key]}") from None
+        else:
+            self.note(outputs, batch)
+
+    def _doubtful(self) -> dict[Axis, int]:
+        """The axes that have had one width, which was `L`."""
+        once = {key: min(pairs) for key, pairs in self.seen.items() if len(pairs) == 1}
+        return {key: length for key, (width, length) in once.items() if width == length}
+
+    def _judge(self) -> None:
+        for key, pairs in self.seen.items():
+            # A class token makes the axis longer than `L`, but always by as much.
+            if len(pairs) > 1 and len({width - length for width, length in pairs}) == 1:
+                raise self._error(key, "follows the padded length from batch to batch")
+        for key, length in self._doubtful().items():
+            if self._ask and self._split.recipe.pads[key[2]].length:
+                raise self._error(key, f"is as long as the padded length, {length}")
+
+    def _error(self, key: Axis, finding: str) -> ValueError:
+        name, axis, collection = key
+        argument = f'{{"{name}": "{collection}"}}' if len(self._split.recipe.nodes) > 1 else f'["{name}"]'
+        return ValueError(
+            f'PredictionWriter: axis {axis} of the output "{name}" {finding}. If it has a value for each '
+            f"node, return it as [B, L, ...] and pass per_node={argument}, which drops the padding and "
+            "restores the file's order; for each edge, per_edge. If no output has, pass per_node=[]."
+        )
+
+
+def _padded_to(split: Split, fitted: Fitted, lengths: Mapping[str, int]) -> Any:
+    """A batch of the split's first events, with those collections padded to at least those lengths."""
+    with closing(split.all_chunks(_TRIAL_ROWS)) as chunks:
+        flat = tensors(split.program, next(chunk for chunk in chunks if len(chunk.entry)), fitted)
+    pads, program = dict(split.recipe.pads), copy.copy(split.program)
+    for name, length in lengths.items():
+        pads[name] = pads[name].model_copy(update={"length": length})
+    program.recipe = replace(split.recipe, pads=pads)
+    return assemble(flat, program)
+
+
+def padding_check(
+    model: LightningModule, split: Split, lists: Lists, given: Names | None
+) -> PaddingCheck | None:
+    """The check for a writer whose `per_node` is `given`; `None` if its outputs are known to need none."""
+    if not split.recipe.pads or (given is not None and not given):
+        return None
+    # `EventModel.predict_step` gives only outputs of its target's kind, whatever their width.
+    if getattr(model.predict_step, "__module__", "").startswith("jaggraph.models."):
+        listed = model.hparams["per_node"] or model.hparams["per_edge"]
+        return PaddingCheck(split, lists, ask=True) if listed else None
+    return PaddingCheck(split, lists, ask=given is None)

@@ -1,0 +1,48 @@
+"""Short names for settings, by which stored results are found again."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import fields, is_dataclass
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from jaggraph._recipe.expression import Expression
+
+
+def digest(items: Iterable[Any]) -> str:
+    """A short name for a list of plain values."""
+    return hashlib.blake2b(repr(list(items)).encode(), digest_size=16).hexdigest()
+
+
+def fingerprint(items: list[Any]) -> str:
+    """`digest` of recipes, settings and arrays too. It holds only within one release."""
+    return digest(_plain([_release(), *items]))
+
+
+def _release() -> str | None:
+    """A later release may correct a wrong result, which must not live on in the cache."""
+    try:
+        return version("jaggraph")
+    except PackageNotFoundError:
+        return None
+
+
+def _plain(value: Any) -> Any:
+    """`value` in types whose `repr` is whole, and the same in every process."""
+    match value:
+        case Expression():
+            return value.term.digest
+        case BaseModel():
+            return _plain(value.model_dump())
+        case np.ndarray():
+            return value.tolist()
+        case dict():
+            return [(key, _plain(item)) for key, item in value.items()]
+        case frozenset():
+            return sorted(value)
+        case list() | tuple():
+            return [_plain(item) for item in value]
+    return [_plain(getattr(value, each.name)) for each in fields(value)] if is_dataclass(value) else value

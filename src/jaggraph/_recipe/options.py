@@ -1,0 +1,116 @@
+"""The arguments that say which events are read, and in what batches."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from os import PathLike
+from typing import Annotated, Any, Literal, Self
+
+import awkward as ak
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from jaggraph._errors import did_you_mean
+from jaggraph._recipe.secrets import without_secrets
+from jaggraph._recipe.settings import Settings
+
+SPLITS = ("train", "val", "test", "predict")
+DEFAULT_BATCH = 128
+SMALLEST_FRACTION = 1e-6
+
+Groups = dict[str | None, list[Any]]  # paths or awkward arrays by group name, which is None for no groups
+Sources = dict[str, Groups | float]
+
+
+class NoSource(ValueError):
+    """No split is set."""
+
+
+class Options(Settings):
+    """The data module's arguments of the same names."""
+
+    separate_groups: bool = False
+    batch_size: PositiveInt | None = None
+    node_budget: Annotated[int, Field(gt=0, lt=2**60)] | None = None
+    shuffle_buffer: NonNegativeInt | None = None
+    mix: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]] | None = None
+    epoch_size: PositiveInt | None = None
+    seed: int | None = None
+    if_changed: Literal["raise", "new_epoch"] = "raise"
+    num_workers: NonNegativeInt | None = None
+    cache: str | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.batch_size and self.node_budget:
+            raise ValueError("give batch_size or node_budget, not both. Set the other to None")
+        if self.cache and "://" in self.cache:
+            raise ValueError("cache must be a local folder, because its files are mapped into memory")
+        if self.mix and not any(self.mix.values()):
+            raise ValueError("mix needs a share above zero")
+        return self
+
+
+def make_sources(given: Mapping[str, Any], mix: Mapping[str, float] | None) -> Sources:
+    """Each split that is set, as its groups or its fraction of `train`."""
+    sources = {split: _source(split, value) for split, value in given.items() if value is not None}
+    if not sources:
+        raise NoSource("give at least one of train, val, test and predict")
+    fractions = [value for value in sources.values() if isinstance(value, float)]
+    if fractions and "train" not in sources:
+        raise ValueError("a fraction for val or test is taken out of train, which is not set")
+    if sum(fractions) >= 1:
+        raise ValueError("the fractions for val and test leave nothing of train")
+    train = sources.get("train")
+    if mix and isinstance(train, dict):
+        names = list(filter(None, train))
+        for name in mix.keys() - names:
+            raise ValueError(f'mix: train has no named group "{name}". {did_you_mean(name, names)}')
+        for group in train.keys() - mix.keys():
+            raise ValueError(f'mix: give the group "{group}" a share too; 0 leaves it out')
+    return sources
+
+
+def is_fraction(source: Any) -> bool:
+    """Whether a source is a number. Configs and command lines may give one as text."""
+    if isinstance(source, str):
+        return bool(re.fullmatch(r"\s*(0?\.\d+|\d(\.\d*)?[eE]-\d+)\s*", source)) and not os.path.exists(
+            source
+        )
+    return isinstance(source, Real)
+
+
+def _source(split: str, value: Any) -> Groups | float:
+    if is_fraction(value):
+        if split not in ("val", "test") or not SMALLEST_FRACTION <= float(value) < 1:
+            raise ValueError(
+                f"{split}={value}: only val and test can be a fraction, from 0.000001 to below 1"
+            )
+        return float(value)
+    if not isinstance(value, Mapping):
+        return {None: _items(split, value)}
+    groups: Groups = {str(k): _items(f"{split}.{k}", v) for k, v in value.items() if v is not None}
+    if not groups:
+        raise ValueError(f"{split} has no groups. Leave it out, or name one")
+    return groups
+
+
+def _items(argument: str, value: Any) -> list[Any]:
+    items = list(value) if isinstance(value, Sequence) and not isinstance(value, str | ak.Array) else [value]
+    if all(isinstance(item, str | PathLike) and str(item) for item in items):
+        return [str(item) for item in items]
+    if all(isinstance(item, ak.Array) for item in items):
+        return items
+    raise ValueError(
+        f"{argument} must be a file, folder, glob or URL, a list of those, or an ak.Array, "
+        f"not this {type(value).__name__}"
+    )
+
+
+def saved(source: Groups | float) -> Any:
+    """A source as it may be shown or saved: without credentials, and with no paths for an array."""
+    if not isinstance(source, dict):
+        return source
+    paths = {k: [without_secrets(item) for item in v if isinstance(item, str)] for k, v in source.items()}
+    short = {name: items[0] if len(items) == 1 else items for name, items in paths.items()}
+    return short.get(None, short)

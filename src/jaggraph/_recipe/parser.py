@@ -1,0 +1,289 @@
+"""Parses expressions into terms. Nothing here, or downstream, runs a user's text as code."""
+
+import ast
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from types import EllipsisType
+from typing import Any
+
+from jaggraph._errors import did_you_mean
+from jaggraph._recipe.expression import (
+    FLOAT_FUNCTIONS,
+    FLOAT_PAIR_FUNCTIONS,
+    REDUCERS,
+    ROUNDINGS,
+    Expression,
+    Path,
+    Term,
+)
+
+MAX_LENGTH = 4000
+MAX_DEPTH = 100
+
+_ARITY = {
+    **dict.fromkeys((*FLOAT_FUNCTIONS, *ROUNDINGS, *REDUCERS), 1),
+    **dict.fromkeys(("abs", "sign", "square", "negative", "isnull", "logical_not", "int", "float"), 1),
+    **dict.fromkeys((*FLOAT_PAIR_FUNCTIONS, "hypot", "delta_phi", "minimum", "maximum", "fill"), 2),
+    **dict.fromkeys(("add", "subtract", "multiply", "power", "mod", "floor_divide"), 2),
+    **dict.fromkeys(("logical_and", "logical_or"), 2),
+    **dict.fromkeys(("clip", "where"), 3),
+    **dict.fromkeys(("float64", "hash", "flatten", "local_index", "source", "target"), 1),
+    **dict.fromkeys(("group", "entry", "subentry"), 0),
+    "full_like": 2,
+}
+_ALIASES = {"absolute": "abs", "round": "rint", "radians": "deg2rad", "degrees": "rad2deg", "pow": "power"}
+_ALIASES |= {f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
+_FORMS = {
+    "col": 'col("name")',
+    "code": 'code(a, ["u", "g"])',
+    "concat": "concat(a, b, ...)",
+    "reshape": "reshape(a, [-1, 3]), with positive sizes and at most one -1",
+    "reindex": 'reindex(i), or reindex(i, "collection")',
+}
+_CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
+OPERATORS: dict[type, str] = {
+    ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide", ast.Pow: "power",
+    ast.FloorDiv: "floor_divide", ast.Mod: "mod", ast.LShift: "left_shift", ast.RShift: "right_shift",
+    ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor", ast.Invert: "invert",
+    ast.And: "logical_and", ast.Or: "logical_or", ast.Not: "logical_not", ast.USub: "negative",
+    ast.Eq: "equal", ast.NotEq: "not_equal", ast.Lt: "less", ast.LtE: "less_equal",
+    ast.Gt: "greater", ast.GtE: "greater_equal",
+}  # fmt: skip
+
+
+class _Refused(Exception):
+    pass
+
+
+class Parser:
+    """Parses the expressions of one set of arguments, with `define` written in."""
+
+    def __init__(self, define: Mapping[str, str]) -> None:
+        self._define = define
+        self._terms: dict[Any, Term] = {}
+        self._open: list[str] = []
+        self.constants: set[str] = set()
+        self.defined: dict[str, Expression] = {}
+        for name in define:
+            self._definition(name, 0)
+
+    def parse(self, argument: str, text: str, depth: int = 0) -> Expression:
+        try:
+            if len(text) > MAX_LENGTH:
+                raise _Refused(f"it is longer than {MAX_LENGTH} characters. Split it with define.")
+            # A YAML block may hold line breaks.
+            tree = ast.parse(" ".join(text.splitlines()).strip(), mode="eval")
+            return Expression(argument, text, self._visit(tree.body, depth))
+        except (SyntaxError, RecursionError, MemoryError, UnicodeError) as error:
+            reason = (
+                f"it is not an expression ({getattr(error, 'msg', 'too deep')}). Write an unusual column "
+                'name as col("name"); in a YAML list, quote an expression that has a comma.'
+            )
+        except _Refused as error:
+            reason = str(error)
+        raise ValueError(f'{argument} "{text[:200]}": {reason}')
+
+    def both(self, first: Expression, second: Expression) -> Expression:
+        """The condition that two conditions hold."""
+        term = self._term("logical_and", first.term, second.term)
+        return Expression(
+            f"{first.argument} and {second.argument}", f"({first.text}) and ({second.text})", term
+        )
+
+    def _term(self, op: str, *args: Term, value: Any = None) -> Term:
+        key = (op, args, repr(value))
+        if key not in self._terms:
+            self._terms[key] = Term(op, args, value, 1 + max((arg.depth for arg in args), default=0))
+        _check_depth(self._terms[key].depth)
+        return self._terms[key]
+
+    def _definition(self, name: str, depth: int) -> Term:
+        if name in self._open:
+            circle = " -> ".join([*self._open[self._open.index(name) :], name])
+            raise _Refused(f"the definitions are circular: {circle}. Rename one of them.")
+        if name not in self.defined:
+            self._open.append(name)
+            self.defined[name] = self.parse(f"define.{name}", self._define[name], depth + 1)
+            self._open.pop()
+        return self.defined[name].term
+
+    def _name(self, path: Path, depth: int) -> Term:
+        name = ".".join(path)
+        if name in self._define and self._open[-1:] != [name]:
+            return self._definition(name, depth)
+        return self._term("column", value=path)
+
+    def _visit(self, node: ast.expr, depth: int) -> Term:
+        _check_depth(depth := depth + 1)
+        match node:
+            case ast.Constant(value=bool() | int() | float() | str()):
+                return self._term("constant", value=_literal(node))
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float())):
+                return self._term("constant", value=_literal(node))
+            case ast.Name(id=name) if name in _CONSTANTS and name not in self._define:
+                self.constants.add(name)
+                return self._term("constant", value=_CONSTANTS[name])
+            case ast.Attribute(value=ast.Name(id="np"), attr=name) if name in _CONSTANTS:
+                return self._term("constant", value=_CONSTANTS[name])
+            case ast.Name() | ast.Attribute():
+                return self._name(_path(node), depth)
+            case ast.UnaryOp(op=ast.UAdd(), operand=operand):
+                return self._visit(operand, depth)
+            case ast.UnaryOp(op=unary, operand=operand):
+                return self._term(OPERATORS[type(unary)], self._visit(operand, depth))
+            case ast.BinOp(left=left, op=op, right=right) if type(op) in OPERATORS:
+                return self._term(OPERATORS[type(op)], self._visit(left, depth), self._visit(right, depth))
+            case ast.BoolOp(op=logical, values=values):
+                return self._chain(OPERATORS[type(logical)], [self._visit(v, depth) for v in values])
+            case ast.Compare():
+                return self._compare(node, depth)
+            case ast.Subscript(value=value, slice=index):
+                return self._subscript(self._visit(value, depth), index, depth)
+            case ast.Call(func=function, args=args, keywords=keywords):
+                name = ".".join(_path(function)).removeprefix("np.")
+                term = self._call(name, args, depth)
+                return self._along_last_axis(name, term, keywords) if keywords else term
+        raise _Refused(f"{type(node).__name__} syntax of this form is not part of the expression language.")
+
+    def _subscript(self, value: Term, index: ast.expr, depth: int) -> Term:
+        """A "subscript" takes an expression for the first axis. "inner" and "index" take literals."""
+        match index.elts if isinstance(index, ast.Tuple) else [index]:
+            case [ast.Slice(None, None, None), *inner]:
+                return self._term("inner", value, value=tuple(map(_literal_index, inner)))
+            case [ast.Slice() | ast.Constant(value=None | EllipsisType()), *_] as parts:
+                return self._term("index", value, value=tuple(map(_literal_index, parts)))
+            case [first, *inner]:
+                if inner:
+                    value = self._term("inner", value, value=tuple(map(_literal_index, inner)))
+                return self._term("subscript", value, self._visit(first, depth))
+        raise _Refused("there is nothing between the brackets.")
+
+    def _along_last_axis(self, name: str, term: Term, keywords: list[ast.keyword]) -> Term:
+        if term.op not in REDUCERS or term.is_one_hot or [each.arg for each in keywords] != ["axis"]:
+            raise _Refused(f"{name} takes no such named argument. Only reducers such as sum take axis=-1.")
+        if ast.unparse(keywords[0].value) != "-1":
+            raise _Refused(
+                "the only axis is -1, the innermost list. With no axis, a reducer reduces the nodes."
+            )
+        return self._term(term.op, *term.args, value=-1)
+
+    def _chain(self, op: str, terms: list[Term]) -> Term:
+        if len(terms) == 1:
+            return terms[0]
+        half = len(terms) // 2
+        return self._term(op, self._chain(op, terms[:half]), self._chain(op, terms[half:]))
+
+    def _compare(self, node: ast.Compare, depth: int) -> Term:
+        for middle in node.comparators[:-1]:
+            if isinstance(middle, ast.BinOp) and isinstance(middle.op, ast.BitAnd | ast.BitOr):
+                raise _Refused('"&" and "|" bind tighter than comparisons. Add brackets, or use "and", "or".')
+        tests = []
+        for left, op, right in zip([node.left, *node.comparators], node.ops, node.comparators, strict=False):
+            first = self._visit(left, depth)
+            if isinstance(op, ast.In | ast.NotIn):
+                test = self._term("isin", first, value=_literals(right))
+                tests.append(test if isinstance(op, ast.In) else self._term("logical_not", test))
+            elif type(op) in OPERATORS:
+                tests.append(self._term(OPERATORS[type(op)], first, self._visit(right, depth)))
+            else:
+                raise _Refused('"is" is not part of the expression language. Use == or isnull(a).')
+        return self._chain("logical_and", tests)
+
+    def _call(self, name: str, args: list[ast.expr], depth: int) -> Term:
+        name = _ALIASES.get(name, name)
+        match name, args:
+            case "col", [ast.Constant(value=str() as column)]:
+                return self._name((column,), depth)
+            case "code", [value, categories]:
+                return self._term("code", self._visit(value, depth), value=_literals(categories))
+            case "argmax", [ast.List(elts=items) | ast.Tuple(elts=items)] if items:
+                return self._term("argmax", *(self._visit(item, depth) for item in items))
+            case "argmax", [value]:
+                return self._term("argmax", self._visit(value, depth), value=0)
+            case "concat", [_, *_]:
+                return self._term("concat", *(self._visit(arg, depth) for arg in args))
+            case "reshape", [value, ast.List() | ast.Tuple() as sizes] if _is_shape(_literals(sizes)):
+                return self._term("reshape", self._visit(value, depth), value=_literals(sizes))
+            case "reindex", [value]:
+                return self._term("reindex", self._visit(value, depth))
+            case "reindex", [value, ast.Constant(value=str() as collection)]:
+                return self._term("reindex", self._visit(value, depth), value=collection)
+            case "clip", [value, ast.Constant(value=None), high]:
+                return self._call("minimum", [value, high], depth)
+            case "clip", [value, low, ast.Constant(value=None)]:
+                return self._call("maximum", [value, low], depth)
+        if name in _FORMS:
+            raise _Refused(f"{name} is written {_FORMS[name]}.")
+        if name not in _ARITY:
+            raise _Refused(f'there is no function "{name}". {did_you_mean(name, [*_ARITY, *_FORMS])}')
+        if len(args) != _ARITY[name]:
+            hint = f" For the elementwise form, use {name}imum(a, b)." if name in ("min", "max") else ""
+            raise _Refused(f"{name} takes {_ARITY[name]} argument(s), not {len(args)}.{hint}")
+        return self._term(name, *(self._visit(arg, depth) for arg in args))
+
+
+def _check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise _Refused(f"it is nested more than {MAX_DEPTH} deep, definitions included. Use transform.")
+
+
+def _path(node: ast.expr) -> Path:
+    names: list[str] = []
+    while isinstance(node, ast.Attribute):
+        names.append(node.attr)
+        node = node.value
+    if not isinstance(node, ast.Name):
+        raise _Refused('a dot may only follow a column name, as in "jets.pt[0]".')
+    path = (node.id, *reversed(names))
+    if any(name.startswith("__") for name in path):
+        raise _Refused('names that start with "__" are not allowed. For a column, write col("name").')
+    return path
+
+
+def _literal(node: ast.expr) -> Any:
+    match node:
+        case ast.Constant(value=int() as value) if value >= 2**64:
+            raise _Refused("integers must be below 2**64.")
+        case ast.Constant(value=int() | float() | str() as constant):
+            return constant
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float()) as operand):
+            return -_literal(operand)
+    raise _Refused("only plain numbers and strings can stand here.")
+
+
+def _literals(node: ast.expr) -> tuple[Any, ...]:
+    if not isinstance(node, ast.List | ast.Tuple | ast.Set) or not node.elts:
+        raise _Refused('"in" and code need a list of values, such as ["u", "g"].')
+    values = tuple(map(_literal, node.elts))
+    if len({isinstance(value, str) for value in values}) > 1:
+        raise _Refused("a list of values cannot mix numbers and strings.")
+    return values
+
+
+def _is_shape(sizes: tuple[Any, ...]) -> bool:
+    return all(type(size) is int and (0 < size < 2**31 or size == -1) for size in sizes) and (
+        sizes.count(-1) <= 1
+    )
+
+
+def _literal_index(node: ast.expr) -> int | slice | EllipsisType | None:
+    match node:
+        case ast.Constant(value=None | EllipsisType() as value):
+            return value
+        case ast.Slice(lower=start, upper=stop, step=step):
+            bounds = [None if part is None else _integer(part) for part in (start, stop, step)]
+            if bounds[2] == 0:
+                raise _Refused("the step of a slice cannot be 0.")
+            return slice(*bounds)
+    return _integer(node)
+
+
+def _integer(node: ast.expr) -> int:
+    with suppress(_Refused):
+        if type(value := _literal(node)) is int and abs(value) < 2**62:
+            return value
+    raise _Refused(
+        "slices and inner axes take plain integers, as in pose[:, 0, :2]. For a bound that varies, use a "
+        "mask, as in a[local_index(a) < n]."
+    )

@@ -1,0 +1,136 @@
+"""The recipe: what a batch holds, with every expression parsed."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from jaggraph._recipe.expression import Expression
+from jaggraph._recipe.settings import (
+    Edges,
+    Pad,
+    Reweight,
+)
+
+SOLE = "nodes"  # the name of the collection when there is just one, unnamed
+
+
+@dataclass(frozen=True)
+class Output:
+    """One tensor: a matrix with a column per expression, or a single expression as it is."""
+
+    expressions: tuple[Expression, ...]
+    matrix: bool
+
+
+def expressions_of(outputs: Mapping[str, Output]) -> Iterator[Expression]:
+    return (expression for output in outputs.values() for expression in output.expressions)
+
+
+@dataclass(frozen=True)
+class NodeRecipe:
+    outputs: dict[str, Output]
+    cut: Expression | None
+    sort_by: Expression | None
+    limit: int | None
+    keep: str
+    standardize: bool
+
+    def expressions(self) -> Iterator[Expression]:
+        yield from expressions_of(self.outputs)
+        yield from filter(None, (self.cut, self.sort_by))
+
+
+@dataclass(frozen=True)
+class Relation:
+    """One kind of edge.
+
+    Attributes:
+        index: The two expressions of edges stored in the file, or nothing.
+        attr: The columns of `edge_attr`: expressions, and the names in `GEOMETRY`.
+        extra: The other tensors with a value for each edge.
+    """
+
+    argument: str
+    source: str
+    name: str
+    target: str
+    settings: Edges
+    index: tuple[Expression, ...]
+    cut: Expression | None
+    attr: tuple[Expression | str, ...]
+    extra: dict[str, Output]
+
+    @cached_property
+    def geometry(self) -> list[str]:
+        return [each for each in self.attr if isinstance(each, str)]
+
+    @cached_property
+    def outputs(self) -> dict[str, Output]:
+        """The tensors that expressions give. Its `edge_attr` lacks the columns of `geometry`."""
+        attr = tuple(each for each in self.attr if isinstance(each, Expression))
+        return ({"edge_attr": Output(attr, matrix=True)} if attr else {}) | self.extra
+
+    def edge_expressions(self) -> Iterator[Expression]:
+        """The expressions with a value for each edge."""
+        yield from filter(None, [self.cut])
+        yield from expressions_of(self.outputs)
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.source, self.name, self.target
+
+
+@dataclass(frozen=True)
+class Weighting:
+    expressions: tuple[Expression, ...]  # the class, then the flattened expressions
+    base: Expression | None
+    settings: Reweight
+
+    def all_expressions(self) -> list[Expression]:
+        return [*self.expressions, *filter(None, [self.base])]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a batch holds, as far as it is known without the files.
+
+    Attributes:
+        named: Whether the collections of nodes have names.
+        cut: The cut of all splits; or after `for_split`, all that applies to that split.
+        split_cuts: The whole cut of each split that has one of its own.
+        pads: Empty for graphs.
+    """
+
+    nodes: dict[str, NodeRecipe]
+    named: bool
+    event: dict[str, Output]
+    defined: dict[str, Expression]
+    constants: frozenset[str]
+    explode: tuple[str, ...]
+    cut: Expression | None
+    split_cuts: dict[str, Expression]
+    relations: tuple[Relation, ...]
+    pads: dict[str, Pad]
+    missing: Literal["raise", "keep"] | float
+    weighting: Weighting | None
+
+    def expressions(self) -> Iterator[Expression]:
+        for nodes in self.nodes.values():
+            yield from nodes.expressions()
+        yield from expressions_of(self.event)
+        for relation in self.relations:
+            yield from (*relation.index, *relation.edge_expressions())
+        yield from self.weighting.all_expressions() if self.weighting else ()
+        yield from filter(None, [self.cut, *self.split_cuts.values()])
+
+    def for_split(self, split: str) -> "Recipe":
+        return replace(self, cut=self.split_cuts.get(split, self.cut), split_cuts={})
+
+    @cached_property
+    def reindexed(self) -> set[str | None]:
+        """The collections that `reindex` names; `None` stands for the only one."""
+        return {term.value for expression in self.expressions() for term in expression.term.uses("reindex")}
+
+    def collection(self, name: str | None) -> str:
+        return name or next(iter(self.nodes))

@@ -1,0 +1,234 @@
+"""The public settings: `Nodes`, `Edges`, `Pad` and `Reweight`."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import numpy as np
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from jaggraph._errors import did_you_mean
+
+T = TypeVar("T")
+Texts = str | Annotated[list[str], Field(min_length=1)]
+_TYPE_NAME = re.compile(r".*\[.*|constrained-.*|str|int|float")
+_SHOULD_BE = "Input should be "
+GEOMETRY = ("distance", "delta")  # the edge attributes that come from `pos`
+
+
+def plain(value: Any) -> Any:
+    """`value` in built-in types, which a checkpoint needs: no `DictConfig`, `Path` or NumPy scalar."""
+    if isinstance(value, BaseModel):
+        return plain(value.model_dump(exclude_unset=True))
+    if isinstance(value, Mapping):
+        return {str(key): plain(value[key]) for key in value}
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return str(value)
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [plain(item) for item in value]
+    return value
+
+
+class Settings(BaseModel):
+    """Frozen settings in which `None` means unset and an unknown key is an error."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, hide_input_in_errors=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unset(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        values = plain(given)
+        if unknown := values.keys() - cls.model_fields.keys():
+            raise ValueError(f'unknown key "{min(unknown)}". {did_you_mean(min(unknown), cls.model_fields)}')
+        return {key: value for key, value in values.items() if value is not None}
+
+
+class Nodes(Settings):
+    """One collection of nodes, which are cut, then sorted, then limited.
+
+    A list of expressions gives a float32 matrix; a single expression keeps its shape and kind.
+
+    Attributes:
+        x: Features.
+        pos: Coordinates, which edges are built from.
+        extra: More tensors by name, such as per-node labels.
+        cut: The nodes to keep.
+        sort_by: An ascending, stable sort key; `"-pt"` is hardest first. Null and NaN go last.
+        limit: The most nodes per event.
+        keep: Which nodes `limit` keeps. They stay in their order.
+        standardize: Give `x` mean 0 and deviation 1 on the training split.
+    """
+
+    x: Texts | None = None
+    pos: Texts | None = None
+    extra: dict[str, Texts | None] = {}
+    cut: str | None = None
+    sort_by: str | None = None
+    limit: PositiveInt | None = None
+    keep: Literal["first", "last", "random"] = "first"
+    standardize: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.x is None and self.pos is None and not any(self.extra.values()):
+            raise ValueError("give at least one of x, pos and extra; for a flat table, leave nodes out")
+        if self.standardize and self.x is None:
+            raise ValueError("standardize needs x")
+        return self
+
+
+class Edges(Settings):
+    """Edges from neighbours (`edge_index[0]`) to centres (`edge_index[1]`), by distance in `pos`.
+
+    Attributes:
+        k: The nearest `k`, nearest first, ties to the lower index.
+        radius: Those within this distance; with `k`, the nearest `k` of them. With neither, all pairs.
+        loop: Count a node as its own first neighbour.
+        undirected: Add the reverse of every edge.
+        period: For each `pos` column, `None`, a number or `"2*pi"`.
+        cut: The edges to keep. Here, in `attr` and in `extra`, nodes' values are
+            `source(a)` and `target(a)`.
+        attr: The columns of `edge_attr`: expressions, `"distance"` and `"delta"` (neighbour minus centre).
+        extra: More tensors by name, with a value for each edge, such as labels.
+        on_device: Build the edges after the batch has moved to the accelerator.
+        source: The collection of the neighbours; by default, `target`.
+        target: The collection of the centres.
+        index: Two expressions, the sources and targets of edges stored in the file. A negative or null end
+            drops the edge. In the other expressions, a list as long as these has a value for each edge.
+    """
+
+    k: PositiveInt | None = None
+    radius: Annotated[float, Field(ge=0)] | None = None
+    loop: bool = False
+    undirected: bool = False
+    period: list[Annotated[float, Field(gt=0, allow_inf_nan=False)] | Literal["2*pi"] | None] | None = None
+    cut: str | None = None
+    attr: list[str] = []
+    extra: dict[str, Texts | None] = {}
+    on_device: bool = False
+    source: str | None = None
+    target: str | None = None
+    index: Annotated[list[str], Field(min_length=2, max_length=2)] | None = None
+
+    @field_validator("period", mode="wrap")
+    @classmethod
+    def _explain_period(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(given)
+        except ValidationError:
+            raise ValueError(
+                f'give a list with None, a positive number or "2*pi" for each column of pos, not {given!r}. '
+                "For a period that a column holds, divide pos by that column and give 1"
+            ) from None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.index and (self.k or self.radius is not None or self.loop or self.on_device):
+            raise ValueError("index reads edges from the file, so unset k, radius, loop and on_device")
+        if self.on_device and (self.cut or any(self.extra.values()) or set(self.attr) - {*GEOMETRY}):
+            raise ValueError(
+                "cut, extra and expressions in attr are computed on the CPU, so they cannot go with "
+                "on_device. Unset on_device"
+            )
+        return self
+
+
+class Pad(Settings):
+    """Dense output, `[B, L, ...]`, with `mask` and `lengths`.
+
+    Attributes:
+        length: `L`, which also limits the nodes. By default, the batch's longest event.
+        multiple: Round `L` up to a multiple of this.
+        side: Where the padding goes: `"right"`, after the nodes, or `"left"`, before them.
+        value: What pads, for all tensors or by tensor name.
+        mode: `"wrap"` repeats an event's nodes in place of `value`.
+        channels_first: Make the matrices built from lists `[B, F, L]`.
+        bucket: In training, batch events of like length together.
+    """
+
+    length: PositiveInt | None = None
+    multiple: PositiveInt = 1
+    side: Literal["left", "right"] = "right"
+    value: int | float | dict[str, int | float] = 0
+    mode: Literal["constant", "wrap"] = "constant"
+    channels_first: bool = False
+    bucket: bool = False
+
+
+class Reweight(Settings):
+    """An event tensor `weight`, with mean 1 in training, that gives every class the same total.
+
+    Attributes:
+        by: The class, an integer or boolean expression.
+        flatten: One or two expressions with their bin edges, in which each class is also made flat.
+            Values beyond the edges count in the outer bins.
+        base: The event's own weight, which may be negative. It is multiplied in, and the totals of the
+            classes and bins are sums of it.
+        cap: The largest size of a weight.
+        sample: In training, draw events in proportion to the size of their weight, and leave `weight` with
+            the sign.
+    """
+
+    by: str
+    base: str | None = None
+    flatten: Annotated[dict[str, list[float]], Field(max_length=2)] = {}
+    cap: Annotated[float, Field(gt=0)] | None = None
+    sample: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name, edges in self.flatten.items():
+            if len(edges) < 2 or not all(a < b for a, b in pairwise(edges)):
+                raise ValueError(f'flatten["{name}"] needs two or more rising bin edges')
+        return self
+
+
+def checked(kind: type[T] | Any, value: Any, argument: str) -> T:
+    """`value` validated as `kind`, or a `ValueError` that names the argument and says what it may be."""
+    try:
+        result: T = TypeAdapter(kind).validate_python(plain(value))
+    except ValidationError as error:
+        reasons: dict[str, list[str]] = {}
+        for item in error.errors():
+            # Where an argument may be one of several types, pydantic adds each type's name to its place.
+            place = [str(part) for part in item["loc"] if not _TYPE_NAME.fullmatch(str(part))]
+            reasons.setdefault(".".join([argument, *place]), []).append(item["msg"])
+        raise ValueError(
+            "; ".join(f"{place}: {_one_reason(each)}" for place, each in reasons.items())
+        ) from None
+    return result
+
+
+def _one_reason(messages: list[str]) -> str:
+    """Joins what pydantic says of each type that an argument may have."""
+    if not all(message.startswith(_SHOULD_BE) for message in messages):
+        return next(each for each in messages if not each.startswith(_SHOULD_BE)).removeprefix(
+            "Value error, "
+        )
+    wanted = (message.removeprefix(_SHOULD_BE).partition(", unable")[0] for message in messages)
+    return "it must be " + " or ".join(dict.fromkeys(wanted))
+
+
+def periods(edges: Edges) -> list[float | None] | None:
+    """`edges.period` as numbers."""
+    if edges.period is None:
+        return None
+    return [math.tau if isinstance(period, str) else period for period in edges.period]

@@ -1,0 +1,257 @@
+"""The files of one split laid end to end, as numbered row groups with one type per column."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import cached_property, partial
+from threading import Event
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from jaggraph._errors import DataError, did_you_mean
+from jaggraph._recipe.expression import Path
+from jaggraph._sources.column import Array, offsets_of
+from jaggraph._sources.file_reader import FileReader, refuse_sources
+from jaggraph._sources.files import find_files, refuse_repeats
+from jaggraph._sources.formats import open_file
+from jaggraph._sources.hive import folder_leaves, folder_value
+from jaggraph._sources.reader import Reader, decoded_bytes
+from jaggraph._sources.schema import Leaf, Schema, agree
+from jaggraph._workers import Workers
+
+CHUNK_BYTES = 8 << 20
+CHUNK_ROWS = 8192
+
+
+class NoColumn(DataError):
+    """No file has the column."""
+
+
+class Dataset:
+    """The files of one split. Their row groups, less the empty ones, are numbered from the first file on.
+
+    Each attribute below is an array with a value for each row group.
+
+    Attributes:
+        file: The file, as an index into `readers`.
+        group: The named group, as an index into `names`; 0 where there are none.
+        rows: The number of rows.
+        first: The `entry` of the first row, and at the end the total.
+    """
+
+    def __init__(
+        self,
+        argument: str,
+        groups: Mapping[str | None, Sequence[Any]],
+        wanted: Collection[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        *,
+        overlap: bool = False,
+        array_name: str | None = None,
+    ) -> None:
+        """`argument` names the dataset in errors, and `array_name` an array in it.
+
+        With `overlap`, named groups may share files, as those that are evaluated apart can.
+        """
+        self.argument, self.names = argument, list(groups)
+        self.readers: list[Reader] = []
+        self.file_group: list[int] = []  # the named group of each file
+        for number, (name, items) in enumerate(groups.items()):
+            label = argument if name is None else f"{argument}.{name}"
+            readers = _open(
+                label, items, wanted, storage_options, array_name or f"the array given as {label}"
+            )
+            _refuse_repeats(label, readers)
+            self.readers += readers
+            self.file_group += [number] * len(readers)
+        if not overlap:
+            _refuse_repeats(argument, self.readers)
+        rows = np.concatenate([reader.rows for reader in self.readers])
+        self._held = rows > 0
+        self.rows = rows[self._held]
+        counts = [len(reader.rows) for reader in self.readers]
+        self.file = np.repeat(np.arange(len(counts)), counts)[self._held]
+        self._within = np.concatenate([np.arange(count) for count in counts])[self._held]
+        self.group = np.array(self.file_group)[self.file]
+        self.first = offsets_of(self.rows)
+        self.file_start = offsets_of(np.array([reader.rows.sum() for reader in self.readers]))
+        # The types of a file with no rows are ignored.
+        self._typed = [reader for reader in self.readers if reader.rows.any()] or self.readers[:1]
+        self._folders = folder_leaves(reader.partitions for reader in self._typed)
+        self._common: dict[Path, Leaf] = {}
+        self._sizes: dict[frozenset[Path], Array] = {}
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def reader(self, number: int) -> Reader:
+        """The reader of the file that holds row group `number`."""
+        return self.readers[int(self.file[number])]
+
+    def leaves(self) -> list[Leaf]:
+        """The first file's leaves, then those that later files add, then the `key=value` folders."""
+        return self._leaves
+
+    @cached_property
+    def _leaves(self) -> list[Leaf]:
+        found: dict[str, Leaf] = {}
+        for schema in dict.fromkeys(reader.schema for reader in self._typed):
+            found |= {leaf.name: leaf for leaf in schema.leaves if leaf.name not in found}
+        leaves = [*found.values(), *(leaf for name, leaf in self._folders.items() if name not in found)]
+        # One file's null-typed column may be a struct in another.
+        structs = {leaf.path[:depth] for leaf in leaves for depth in range(1, len(leaf.path))}
+        return [leaf for leaf in leaves if leaf.kind != "null" or leaf.path not in structs]
+
+    def unreadable(self) -> dict[str, str]:
+        """The columns that some file has but that cannot be read, each with the reason."""
+        schemas = dict.fromkeys(reader.schema for reader in self._typed)
+        return {name: reason for schema in schemas for name, reason in schema.unreadable.items()}
+
+    def under(self, name: str) -> list[Path]:
+        """The leaf `name`, or all the leaves of the struct `name`."""
+        paths = [leaf.path for leaf in self.leaves() if leaf.within(name)] or [(name,)]
+        for path in paths:
+            self.common(path)
+        for reader in self._typed:
+            reader.schema.refuse_unreadable(name, reader.name)
+        return paths
+
+    def locate(self, reader: Reader, path: Path) -> Leaf | None:
+        """The leaf of `reader` that `path` names."""
+        matches = reader.schema.find(path)
+        if len(matches) > 1:
+            raise DataError(f'{reader.name} has several columns named "{matches[0].name}". Rename them.')
+        name = ".".join(path)
+        return matches[0] if matches else self._folders[name] if name in reader.partitions else None
+
+    def common(self, path: Path) -> Leaf:
+        """The type that a column has in all files."""
+        if path not in self._common:
+            self._common[path] = self._unify(path)
+        return self._common[path]
+
+    def _unify(self, path: Path) -> Leaf:
+        name = ".".join(path)
+        alike: dict[tuple[Schema, bool], Reader] = {}
+        for reader in self._typed:
+            alike.setdefault((reader.schema, name in reader.partitions), reader)
+        found = [(reader, self.locate(reader, path)) for reader in alike.values()]
+        lacking = [reader for reader, leaf in found if not leaf]
+        for reader in lacking:
+            reader.schema.refuse_unreadable(name, reader.name)
+        having = [(reader, leaf) for reader, leaf in found if leaf]
+        if not having:
+            raise NoColumn(f'no column "{name}" in {self._typed[0].name}. {self._suggest(name)}')
+        if lacking:
+            raise DataError(
+                f'the column "{name}" is missing from {lacking[0].name}, though {having[0][0].name} has it. '
+                "Add it, or leave that file out."
+            )
+        first, common = having[0]
+        for reader, leaf in having[1:]:
+            merged = agree(common, leaf)
+            if merged is None:
+                raise DataError(
+                    f'the column "{name}" is {common.describe()} in {first.name} but {leaf.describe()} in '
+                    f"{reader.name}. Write both with one type."
+                )
+            first, common = reader if merged.type != common.type else first, merged
+        return common
+
+    def _suggest(self, name: str) -> str:
+        names = [leaf.name for leaf in self.leaves()]
+        if inside := [leaf.name for leaf in self.leaves() if leaf.within(name)]:
+            return f"It is a struct; name one of its fields: {', '.join(inside[:8])}."
+        if odd := [other for other in names if re.match(rf"{re.escape(name)}[^\w.]", other)]:
+            return f'Did you mean col("{odd[0]}")?'
+        return did_you_mean(name, names)
+
+    def sizes(self, paths: Collection[Path]) -> Array:
+        """The decoded bytes of those columns in each row group, from the files' own counts of values."""
+        if (key := frozenset(paths)) not in self._sizes:
+            self._sizes[key] = self._add_up(key)
+        return self._sizes[key]
+
+    def _add_up(self, paths: Collection[Path]) -> Array:
+        sizes = []
+        for reader in self.readers:
+            leaves = {leaf for path in paths if reader.rows.any() and (leaf := self.locate(reader, path))}
+            sizes.append(decoded_bytes(reader, leaves))
+        total: Array = np.concatenate(sizes)[self._held]
+        return total
+
+    def chunk_rows(self, paths: Collection[Path]) -> Array:
+        """How many rows of each row group to decode at a time."""
+        rows: Array = np.clip(CHUNK_BYTES * self.rows // self.sizes(paths), 1, CHUNK_ROWS)
+        return rows
+
+    def read(
+        self, number: int, paths: Collection[Path], rows: int, stop: Event | None = None, hold: bool = True
+    ) -> Iterator[Any]:
+        """Row group `number` as Arrow batches that hold just those leaves."""
+        reader, total = self.reader(number), int(self.rows[number])
+        leaves = {leaf for path in paths if (leaf := self.locate(reader, path))}
+        if stored := [leaf for leaf in leaves if leaf.index >= 0]:
+            batches = reader.read(int(self._within[number]), stored, rows, stop, hold)
+        else:
+            lengths = (min(rows, total - start) for start in range(0, total, rows))
+            batches = (pa.record_batch({"": pa.nulls(n)}).select([]) for n in lengths)
+        for batch in batches:
+            for leaf in leaves.difference(stored):
+                value = folder_value(leaf, reader.partitions)
+                batch = batch.append_column(leaf.name, pa.repeat(value, batch.num_rows))
+            yield batch
+
+    def is_constant(self, number: int, path: Path) -> bool:
+        """Whether a column is known to have one value throughout row group `number`. This decodes nothing."""
+        reader = self.reader(number)
+        leaf = self.locate(reader, path)
+        return isinstance(reader, FileReader) and bool(
+            leaf and reader.is_constant(int(self._within[number]), leaf)
+        )
+
+    def strata(self) -> list[Array]:
+        """Ways to number runs of row groups that probably share a class, finest first.
+
+        By file; by name less its last number (`HToBB_007`); by folder; by named group.
+        """
+        names = [reader.name for reader in self.readers]
+        stems = [re.sub(r"\d+(?=[^\d/]*$)", "", re.sub(r"\.(h|hdf)5$", "", name)) for name in names]
+        levels = [self.file]
+        for labels in (stems, [name.rpartition("/")[0] for name in names]):
+            each = np.array(labels)[self.file]
+            levels.append(offsets_of((each[1:] != each[:-1]) | (np.diff(self.group) != 0)))
+        return [*levels, self.group]
+
+
+def _refuse_repeats(argument: str, readers: list[Reader]) -> None:
+    of_files = [each for each in readers if isinstance(each, FileReader)]
+    refuse_repeats(argument, ((each.file, each.tree) for each in of_files))
+    refuse_sources(argument, of_files)
+
+
+def _open(
+    argument: str,
+    items: Sequence[Any],
+    wanted: Collection[str] | None,
+    options: Mapping[str, Any] | None,
+    array_name: str,
+) -> list[Reader]:
+    if not items:
+        raise DataError(
+            f"{argument} names no files. An ak.Array is not saved in a checkpoint: pass it again."
+        )
+    if not isinstance(items[0], str):
+        # Imported here, so that the commands do not wait for awkward.
+        from jaggraph._sources.memory import MemoryReader
+
+        return [MemoryReader(events, array_name, wanted) for events in items]
+    files = find_files(items, argument, options)
+    threads = 0 if all(file.local for file in files) else 16
+    try:
+        with closing(Workers(threads, "footers", give_way=False)) as pool:
+            return list(pool.map(partial(open_file, wanted=wanted), files, len(files)))
+    except DataError as error:
+        raise DataError(f"{argument}: {error}") from None

@@ -1,0 +1,125 @@
+"""One local or remote file: its name, its version and its bytes."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from tempfile import TemporaryDirectory
+from threading import Event
+from typing import Any
+from urllib.parse import unquote
+from uuid import uuid4
+
+import pyarrow as pa
+from fsspec.implementations.local import LocalFileSystem
+
+from jaggraph._recipe.secrets import without_secrets
+from jaggraph._sources import stores
+from jaggraph._sources.remote import RangeFile, ask
+
+_DIGESTED = 1 << 13
+
+
+@dataclass(frozen=True)
+class File:
+    """One file, as it was when it was listed.
+
+    Attributes:
+        name: Safe to print.
+        modified: The modification time, or a server's tag for the contents; empty if there is neither.
+            A file in an archive has the archive's, and its `changed` too.
+        changed: The change time of a local file. It moves even when a copy keeps the modification time.
+        tree: The tree that the source names in a ROOT file.
+        relative: The path below the folder or glob that named the file; or else its base name.
+        listing: Without `modified`, a random text, so that nothing cached about an earlier file is used.
+        source: What the user wrote, with any credentials.
+        copies: The folder for a local copy, if the source asks for one with `filecache::`.
+    """
+
+    name: str
+    size: int
+    modified: str
+    changed: str
+    path: str = field(repr=False)
+    fs: Any = field(repr=False)
+    tree: str | None = None
+    relative: str = field(default="", compare=False)
+    listing: str = field(default="", repr=False)
+    source: str = field(default="", repr=False, compare=False)
+    copies: str | None = field(default=None, repr=False, compare=False)
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    @property
+    def version(self) -> str:
+        """Changes with the contents. It is empty where nothing does."""
+        return self.modified and f"{self.modified}/{self.changed}"
+
+    @property
+    def stamp(self) -> tuple[int, str, str]:
+        return self.size, self.modified, self.changed
+
+    @property
+    def place(self) -> tuple[str, Any]:
+        """Equal only for two names of one file. It holds no credentials."""
+        return stores.place(self.fs, self.path)
+
+    def open(self) -> Any:
+        """A seekable binary file that pyarrow can read. The caller closes it."""
+        return pa.OSFile(self.path) if self.local else self.ranges()
+
+    def ranges(self, stop: Event | None = None) -> RangeFile:
+        """A seekable binary file that holds nothing open between reads."""
+        if self.copies and not self.local:
+            return RangeFile(LocalFileSystem(), self._local_copy(self.copies, stop), self.size)
+        return RangeFile(self.fs, self.path, self.size, stop)
+
+    def head(self, size: int = 4) -> bytes:
+        """The first bytes, which tell the formats apart."""
+        return self.ranges().between(0, size)
+
+    def digest(self) -> str:
+        """A checksum of the size and of both ends, where formats keep their identifiers and indexes."""
+        ends = self.head(_DIGESTED) + self.ranges().between(max(self.size - _DIGESTED, 0), self.size)
+        return hashlib.blake2b(b"%d:%b" % (self.size, ends), digest_size=8).hexdigest()
+
+    def refreshed(self, stop: Event | None = None) -> "File":
+        """The same file as it is now."""
+        return replace(self, **stores.stamp(self.fs, self.path, stop=stop))
+
+    def partitions(self) -> dict[str, str | None]:
+        """The values of the `key=value` folders that the file lies in. A URL's query is not a folder."""
+        folders = self.name.removesuffix(f":{self.tree}").split("://", 1)[-1].split("/")[:-1]
+        pairs = (folder.split("=", 1) for folder in folders if "=" in folder[1:])
+        return {unquote(k): None if v == "__HIVE_DEFAULT_PARTITION__" else unquote(v) for k, v in pairs}
+
+    def scrub(self, text: str) -> str:
+        """`text` without the credentials that this file is read with."""
+        return without_secrets(text, self.storage_options, self.source)
+
+    def _local_copy(self, folder: str, stop: Event | None) -> str:
+        """Downloads each version once. fsspec's own copy may be of an old version, or be half written."""
+        path = os.path.join(folder, stores.checksum(self.place, self.stamp, self.listing))
+        if not os.path.exists(path):
+            os.makedirs(folder, exist_ok=True)
+            with TemporaryDirectory(prefix=".", dir=folder) as drafts:
+                draft, before = os.path.join(drafts, "draft"), self.refreshed(stop)
+                ask(self.fs, "get_file", self.path, draft, stop=stop)
+                if os.path.getsize(draft) != self.size or self.refreshed(stop) != before:
+                    raise OSError("it changed while it was downloaded")
+                os.replace(draft, path)
+        return path
+
+
+def describe(fs: Any, path: str, info: dict[str, Any]) -> File:
+    """The file at `path`, of which a listing said `info`."""
+    now = stores.stamp(fs, path, info)
+    if isinstance(fs, LocalFileSystem):
+        return File(path, path=path, fs=fs, **now)
+    name = without_secrets(fs.unstrip_protocol(path))
+    if now["size"] is None:
+        raise ValueError(f"the server does not tell the size of {name}. Download the file first.")
+    return File(name, path=path, fs=fs, listing="" if now["modified"] else uuid4().hex, **now)

@@ -1,0 +1,142 @@
+"""Finds the files that a source names."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from glob import has_magic
+from typing import Any
+
+import fsspec
+from fsspec.implementations.cached import CachingFileSystem
+
+from jaggraph._errors import DataError
+from jaggraph._recipe.secrets import raise_alone, without_secrets
+from jaggraph._sources.data_files import NEVER_DATA, data_files
+from jaggraph._sources.file import File as File
+from jaggraph._sources.file import describe
+from jaggraph._sources.formats import SUFFIXES
+from jaggraph._sources.hugging_face import saved_files
+from jaggraph._sources.listing import Listing, fixed_part, glob, walk
+from jaggraph._sources.remote import ask, attempt
+
+PARQUET_SUFFIXES = SUFFIXES["Parquet"]
+# A single colon, and what follows it to the end of the source or of one link of a chain.
+_TREE = re.compile(r"(?<!:):(?!//)([^:]+)(?=::|$)")
+_ARCHIVES = re.compile(r"\b(zip|tar|libarchive)(://.*?)?::.*\*")
+
+
+def find_files(
+    sources: Iterable[str],
+    argument: str,
+    storage_options: Mapping[str, Any] | None = None,
+    suffixes: tuple[str, ...] = PARQUET_SUFFIXES,
+) -> list[File]:
+    """The files of each file, folder, glob or URL in turn; a folder or glob is sorted by path.
+
+    A folder or glob gives all of its data, which must be of one format: one that has a reader, or one of
+    `suffixes`. `argument` names the source in errors.
+    """
+    files: list[File] = []
+    for source in sources:
+        try:
+            found = _with_trees(source, dict(storage_options or {}), suffixes)
+        except Exception as error:  # Each file system has its own types.
+            reason = without_secrets(str(error) or repr(error), storage_options, source)
+            raise_alone(DataError(f'{argument}: cannot list "{without_secrets(source)}": {reason}'))
+        if not found:
+            known = {suffix for each in SUFFIXES.values() for suffix in each}
+            others = {suffix.split(".")[1].upper() for suffix in suffixes if suffix not in known}
+            _, *kinds, last = *SUFFIXES, *sorted(others)
+            raise DataError(
+                f'{argument}: no Parquet file matches "{without_secrets(source)}", nor any '
+                f"{', '.join(kinds)} or {last} file. "
+                f"Check the path; a relative one starts from {os.getcwd()}."
+            )
+        files += [replace(file, source=source, storage_options=storage_options) for file in found]
+    refuse_repeats(argument, ((file, file.tree) for file in files))
+    return files
+
+
+def refuse_repeats(argument: str, files: Iterable[tuple[File, str | None]]) -> None:
+    """Raises if a file comes twice with the same tree, under any name."""
+    seen = set()
+    for file, tree in files:
+        if (key := (file.place, tree)) in seen:
+            raise DataError(
+                f"{argument}: {file.name} is named twice, which would repeat its events. Name it once."
+            )
+        seen.add(key)
+
+
+def _with_trees(source: str, options: dict[str, Any], suffixes: tuple[str, ...]) -> list[File]:
+    """Reads `a.root:Events` or `folder:Events` as a tree of those files, unless the colon is in a name."""
+    readings: list[tuple[str, str | None]] = [(source, None)]
+    for colon in _TREE.finditer(source):
+        before, after = source[: colon.start()], source[colon.end() :]
+        is_port = re.search("://[^/]*$", before) and not colon[1][0].isalpha()
+        if is_port or colon[0] not in without_secrets(source):
+            continue
+        # A server may refuse a name that it does not have, so the likelier reading comes first.
+        likely = re.search(r"(?i)\.root[.\d*]*(\?.*)?$", before) and not os.path.exists(source)
+        readings.insert(0 if likely else len(readings), (before + after, colon[1]))
+    for path, tree in readings:
+        if found := _expand(path, options, suffixes):
+            return [replace(file, name=f"{file.name}:{tree}", tree=tree) for file in found] if tree else found
+    return []
+
+
+def _expand(source: str, options: dict[str, Any], suffixes: tuple[str, ...]) -> list[File]:
+    if _ARCHIVES.search(without_secrets(source)):
+        # Older versions of fsspec would open just the first.
+        raise ValueError("a glob cannot match several archives. List each archive.")
+    try:
+        fs, path = attempt(lambda: fsspec.core.url_to_fs(source, **options))
+    except FileNotFoundError:  # of an archive
+        return []
+    copies = None
+    while isinstance(fs, CachingFileSystem):
+        fs, copies = fs.fs, fs.storage[-1]
+    fs.invalidate_cache()
+    try:
+        matches = {path: ask(fs, "info", path)}
+    except FileNotFoundError:
+        matches = glob(fs, path) if has_magic(path) else {}
+    else:
+        if matches[path]["type"] != "directory":
+            file = describe(fs, path, matches[path])
+            return [replace(file, relative=file.name.rpartition("/")[2], copies=copies)]
+    listed: Listing = {}
+    for name, info in matches.items():
+        listed |= walk(fs, name, info)
+    root = path if path in matches else fixed_part(path)
+    files = [
+        replace(describe(fs, name, info), relative=_below(root, name), copies=copies)
+        for name, info in sorted(saved_files(fs, listed).items())
+        if not NEVER_DATA.search(name)
+    ]
+    dots = path not in matches and path.rpartition("/")[2].startswith(".")
+    return data_files(files, suffixes, partial(_globs_for, source, matches), dots)
+
+
+def _below(root: str, path: str) -> str:
+    return without_secrets(path).removeprefix(without_secrets(root)).lstrip("/")
+
+
+def _globs_for(source: str, matches: Listing, files: list[File]) -> str:
+    """Advice on how to name just `files`: a narrower source for each of their suffixes."""
+    links = without_secrets(source).split("::")
+    at = next((at for at, link in enumerate(links[:-1]) if "://" in link), len(links) - 1)
+    depth = "**/" if any("/" in file.relative for file in files) else ""
+    globs = set()
+    for file in files:
+        suffix = os.path.splitext(file.name)[1]
+        if suffix and (file.path not in matches or links[at].endswith("**")):
+            pattern = f"{links[at].removesuffix('**').removesuffix('/')}/{depth}*{suffix}"
+        elif suffix and links[at].endswith("*"):
+            pattern = links[at].removesuffix(".*") + suffix
+        else:
+            return f"a list of files such as {file.name}"
+        globs.add("::".join([*links[:at], pattern, *links[at + 1 :]]))
+    return " with ".join(f'"{each}"' for each in sorted(globs))

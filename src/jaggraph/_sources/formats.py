@@ -1,0 +1,68 @@
+"""Tells the file formats apart, and opens a file with the reader of its format."""
+
+from collections.abc import Collection
+from importlib.util import find_spec
+
+from jaggraph._errors import DataError, needs_extra
+from jaggraph._sources.file import File
+from jaggraph._sources.file_reader import FileReader, naming
+from jaggraph._sources.parquet import ParquetReader
+
+SUFFIXES = {
+    "Parquet": (".parquet", ".parq", ".pq", ".pqt"),
+    "ROOT": (".root",),
+    "Arrow": (".arrow", ".arrows", ".feather", ".ipc"),
+    "HDF5": (".h5", ".hdf5", ".hdf", ".he5"),
+}
+_STARTS = {
+    "Parquet": (b"PAR1", b"PARE"),
+    "ROOT": (b"root\0",),
+    "Arrow": (b"ARROW1", b"\xff\xff\xff\xff"),
+    "HDF5": (b"\x89HDF\r\n\x1a\n",),
+}
+
+
+def format_by_name(file: File) -> str | None:
+    name = file.name.removesuffix(f":{file.tree}").lower()
+    return next((kind for kind, suffixes in SUFFIXES.items() if name.endswith(suffixes)), None)
+
+
+def format_by_start(file: File) -> str | None:
+    head = file.head(8)
+    return next((kind for kind, starts in _STARTS.items() if head.startswith(starts)), None)
+
+
+def open_file(file: File, wanted: Collection[str] | None = None) -> FileReader:
+    """Reads the schema and row groups of `file`. `wanted` names the columns to be read; `None` means all."""
+    with naming(file):
+        kind, named = format_by_start(file), format_by_name(file)
+    if not file.size:
+        raise DataError(f"{file.name} is cut short: it has no bytes. Copy or write it again.")
+    # An HDF5 file may begin with a block of the user's own, as MATLAB's do.
+    if kind is None and named != "HDF5":
+        expected = "an Arrow IPC" if named == "Arrow" else f"a {named or 'Parquet, ROOT, Arrow or HDF5'}"
+        old = " If it is a legacy stream or Feather 1, write it again with pyarrow." * (named == "Arrow")
+        raise DataError(f"{file.name} is not {expected} file. Leave it out of the source.{old}")
+    if file.tree is not None and kind != "ROOT":
+        raise DataError(f"{file.name} is not a ROOT file, so it has no trees. Name the file alone.")
+    if kind == "Parquet":
+        return ParquetReader(file, wanted)
+    # The other readers are imported here, because their libraries are optional or slow to import.
+    if kind == "Arrow":
+        from jaggraph._sources.ipc import IpcReader
+
+        return IpcReader(file, wanted)
+    module, extra = ("uproot", "root") if kind == "ROOT" else ("h5py", "hdf5")
+    if find_spec(module) is None:
+        raise DataError(needs_extra(f"Reading {file.name}", extra))
+    if kind == "HDF5" or kind is None:
+        from jaggraph._sources.hdf5 import Hdf5Reader
+
+        return Hdf5Reader(file, wanted)
+    from jaggraph._sources.rntuple import NTupleReader
+    from jaggraph._sources.root_file import is_ttree, open_tree
+    from jaggraph._sources.ttree import TreeReader
+
+    with naming(file):
+        tree = open_tree(file).tree
+    return (TreeReader if is_ttree(tree) else NTupleReader)(file, wanted)

@@ -1,0 +1,102 @@
+"""Awkward arrays in and out of Arrow, and the reader of an `ak.Array`."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from threading import Event
+from typing import Any
+
+import awkward as ak
+import numpy as np
+import pyarrow as pa
+
+from jaggraph._errors import DataError
+from jaggraph._recipe.expression import Path
+from jaggraph._recipe.fingerprint import digest
+from jaggraph._sources.column import Array
+from jaggraph._sources.schema import Leaf, Schema, is_named
+
+
+def to_arrow(events: Any, paths: Iterable[Path]) -> Any:
+    """Those leaves of `events` as an Arrow batch."""
+    # Where every list is empty, a struct above a leaf may have no fields at all.
+    wanted = {path[:depth] for path in paths for depth in range(1, len(path) + 1)}
+    names = [name for name in events.fields if (name,) in wanted]
+    return _batch(events, names, lambda path, layout: layout if path in wanted else None)
+
+
+def schema_of(events: Any, wanted: Collection[str] | None = None) -> Schema:
+    """The leaves of `events`. Those that Arrow cannot hold are left out, or an error if `wanted`."""
+
+    def plain(path: Path, layout: Any) -> Any:
+        if not layout.is_union and not (layout.is_numpy and layout.dtype.kind == "c"):
+            return layout
+        name = ".".join(path)
+        if is_named(name, wanted or ()):
+            raise DataError(f'the field "{name}" is of type {layout.form.type}. Give it one real type.')
+        return None
+
+    return Schema(_batch(ak.Array(events.layout.form.length_zero_array()), events.fields, plain).schema)
+
+
+def _batch(events: Any, names: Iterable[str], keep: Callable[[Path, Any], Any]) -> Any:
+    layouts = {name: _pruned(events[name].layout, (name,), keep) for name in names}
+    kept = {name: ak.to_packed(layout) for name, layout in layouts.items() if layout is not None}
+    return pa.RecordBatch.from_pydict(
+        {name: ak.to_arrow(_convertible(a.layout), extensionarray=False) for name, a in kept.items()}
+    )
+
+
+def _convertible(layout: Any) -> Any:
+    """Awkward cannot convert lists or structs that are all null, unless a mask marks the nulls."""
+    if layout.is_record:
+        return layout.copy(contents=[_convertible(content) for content in layout.contents])
+    if not (layout.is_list or layout.is_option or layout.is_indexed):
+        return layout
+    if layout.is_option and layout.length and not layout.content.length and not layout.content.is_unknown:
+        layout = layout.to_ByteMaskedArray(True)
+    return layout.copy(content=_convertible(layout.content))
+
+
+def _pruned(layout: Any, path: Path, keep: Callable[[Path, Any], Any]) -> Any:
+    """`layout` less the leaves for which `keep` gives `None`; `None` if none is left."""
+    if layout.is_record:
+        fields = {name: _pruned(layout.content(name), (*path, name), keep) for name in layout.fields}
+        kept = {name: content for name, content in fields.items() if content is not None}
+        return ak.contents.RecordArray([*kept.values()], [*kept], layout.length) if kept else None
+    if layout.is_union or not (layout.is_list or layout.is_option or layout.is_indexed):
+        return keep(path, layout)
+    content = _pruned(layout.content, path, keep)
+    if content is not None and layout.is_indexed:
+        # This drops the mark of a categorical, with which awkward cannot convert an empty array.
+        return layout.copy(content=content, parameters=None)
+    return None if content is None else layout.copy(content=content)
+
+
+class MemoryReader:
+    """The `Reader` of an `ak.Array`, cut into row groups so that lanes can mix it."""
+
+    def __init__(self, events: Any, name: str, wanted: Collection[str] | None) -> None:
+        if not events.fields and len(events):
+            raise DataError(f"{name} has no fields. Use ak.Array({{'name': values}}).")
+        self.events, self.name, self.schema = events, name, schema_of(events, wanted)
+        self.partitions: Mapping[str, str | None] = {}
+        self.identity: str | None = None
+        self.digest: str | None = None
+        self._step = max(1024, len(events) // 64)
+        self.rows = np.diff([*range(0, len(events), self._step), len(events)]).astype(np.int64)
+        self.values: dict[int, Array] = {}
+        for leaf in self.schema.leaves:
+            if len(events) and (wanted is None or any(map(leaf.within, wanted))):
+                sample = events[leaf.path][:: max(1, len(events) // 256)]
+                count = ak.count(sample, axis=None) if leaf.shape and leaf.kind != "text" else len(sample)
+                self.values[leaf.index] = self.rows * max(int(count), len(sample)) // len(sample)
+
+    def glimpse(self) -> str:
+        """A checksum of the length and of the first and last few values, which tells most arrays apart."""
+        return digest([len(self.events), *(str(self.events[name]) for name in self.events.fields[:16])])
+
+    def read(
+        self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None = None, hold: bool = True
+    ) -> Iterator[Any]:
+        events = self.events[group * self._step : (group + 1) * self._step]
+        for start in range(0, len(events), rows):
+            yield to_arrow(events[start : start + rows], (leaf.path for leaf in leaves))

@@ -1,0 +1,134 @@
+"""One Parquet file: its footer, and its row groups as a stream of Arrow batches."""
+
+import base64
+import hashlib
+from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
+from threading import Event
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from jaggraph._errors import DataError
+from jaggraph._sources.file import File
+from jaggraph._sources.file_reader import Batches, FileReader, naming
+from jaggraph._sources.pyarrow_private import leaf_reader, plain_metadata
+from jaggraph._sources.schema import Leaf, Schema, shared_schema
+
+_SIGNATURE = 28  # the bytes that follow a readable footer if some columns are encrypted
+
+
+class ParquetReader(FileReader):
+    """Keeps what planning needs of the footer. The footer itself, which can be large, is not kept."""
+
+    def _digest(self, file: File) -> str:
+        # Without a version, the cached footer may be out of date.
+        return _footer(file).digest if file.version else _checksum(_footer_bytes(file))
+
+    def _describe(self, wanted: frozenset[str] | None) -> None:
+        metadata, stored, _, signed = _footer(self.file)
+        actual = leaf_reader(pa.BufferReader(b""), metadata).schema_arrow.remove_metadata()
+        self.schema: Schema = shared_schema(actual, stored and base64.b64decode(stored))
+        groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
+        self.rows = np.array([group.num_rows for group in groups], np.int64)
+        self._encrypted = self._find_encrypted() if signed and groups else set()
+        leaves = self.schema.under(wanted)
+        # Asked about an encrypted column, pyarrow's metadata would abort the process.
+        self._refuse_encrypted(leaves)
+        self.values = {
+            leaf.index: np.array([_count(group.column(leaf.index), leaf) for group in groups], np.int64)
+            for leaf in leaves
+        }
+
+    def _read(
+        self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None, hold: bool
+    ) -> Batches:
+        self._refuse_encrypted(leaves)
+        held = hold and self.file.local
+        with self.file.open() if held else self.file.ranges(stop) as stream:
+            reader = leaf_reader(stream, _footer(self.file).metadata, 1 << 16 if held else 1 << 20)
+            yield from reader.iter_batches(
+                rows, [group], sorted({leaf.index for leaf in leaves}), use_threads=False
+            )
+
+    def is_constant(self, group: int, leaf: Leaf) -> bool:
+        if leaf.index < 0 or leaf.shape:
+            return super().is_constant(group, leaf)
+        with naming(self.file):
+            found = _footer(self.file).metadata.row_group(group).column(leaf.index).statistics
+        return bool(found and found.has_min_max and found.min_raw == found.max_raw and not found.null_count)
+
+    def stored_schema(self) -> Any:
+        with naming(self.file):
+            parquet = pq.ParquetFile(pa.BufferReader(b""), metadata=_stored_metadata(self.file))
+            schema = parquet.schema_arrow
+            metadata = (parquet.metadata.metadata or {}) | (schema.metadata or {})
+        return schema.with_metadata({k: v for k, v in metadata.items() if k != b"ARROW:schema"})
+
+    def _read_stored(self, group: int, names: Sequence[str], rows: int) -> Batches:
+        leaves = [leaf for leaf in self.schema.leaves if leaf.path[0] in names]
+        self._refuse_encrypted(leaves)
+        with self.file.open() as stream:
+            reader = leaf_reader(stream, _stored_metadata(self.file), 1 << 18, extensions=True)
+            yield from reader.iter_batches(rows, [group], [leaf.index for leaf in leaves])
+
+    def _find_encrypted(self) -> set[Leaf]:
+        encrypted = set()
+        with self.file.open() as stream:
+            reader = leaf_reader(stream, _footer(self.file).metadata, 1 << 16)
+            for leaf in self.schema.leaves:
+                try:
+                    next(reader.iter_batches(1, [0], [leaf.index], use_threads=False), None)
+                except (OSError, pa.ArrowException):
+                    encrypted.add(leaf)
+        return encrypted
+
+    def _refuse_encrypted(self, leaves: Iterable[Leaf]) -> None:
+        if names := [leaf.name for leaf in leaves if leaf in self._encrypted]:
+            raise DataError(
+                f'{self.name} is encrypted in its column "{names[0]}". Write it again without encryption.'
+            )
+
+
+class _Footer(NamedTuple):
+    metadata: Any
+    stored: bytes | None  # the writer's Arrow schema, in base64
+    digest: str
+    signed: bool
+
+
+@lru_cache(maxsize=40)
+def _footer(file: File) -> _Footer:
+    footer = _footer_bytes(file)
+    metadata, stored = plain_metadata(footer)
+    signed = len(footer) - 8 == metadata.serialized_size + _SIGNATURE
+    return _Footer(metadata, stored, _checksum(footer), signed)
+
+
+def _checksum(footer: bytes) -> str:
+    return hashlib.blake2b(footer, digest_size=8).hexdigest()
+
+
+@lru_cache(maxsize=2)
+def _stored_metadata(file: File) -> Any:
+    return pq.read_metadata(pa.BufferReader(b"PAR1" + _footer_bytes(file)))
+
+
+def _footer_bytes(file: File) -> bytes:
+    stream = file.ranges()
+    tail = stream.between(max(0, file.size - 8), file.size)
+    length = int.from_bytes(tail[:4], "little") + 8
+    if tail[4:] == b"PAR1" and length + 4 <= file.size:
+        return stream.between(file.size - length, file.size)
+    if file.head() == b"PARE":
+        raise DataError(f"{file.name} is encrypted. Write it again without encryption.")
+    raise DataError(f"{file.name} is cut short: it has no Parquet footer. Copy or write it again.")
+
+
+def _count(chunk: Any, leaf: Leaf) -> int:
+    """The values in a column chunk. Long text counts as several, so that it is read in smaller chunks."""
+    if leaf.kind == "text":
+        return int(max(chunk.num_values, chunk.total_uncompressed_size // leaf.width))
+    return int(chunk.num_values)

@@ -1,0 +1,23 @@
+"""The private parts of PyG that `_collate/graphs.py` uses. A failure here means that PyG has changed."""
+
+import pytest
+import torch
+from torch_geometric.data import Batch, Data, HeteroData
+
+GRAPH = {"x": torch.zeros(2), "edge_index": torch.tensor([[0], [1]])}
+
+
+@pytest.mark.parametrize("name", ["_slice_dict", "_inc_dict"])
+def test_pyg_keeps_a_table_by_tensor_name_on_the_host(name):
+    table = getattr(Batch.from_data_list([Data(**GRAPH)] * 2).to("meta"), name)
+    assert table["edge_index"].tolist() == {"_slice_dict": [0, 1, 2], "_inc_dict": [0, 2]}[name]
+
+
+def test_pyg_keeps_num_graphs_and_num_nodes_under_private_names():
+    batch = Batch.from_data_list([Data(num_nodes=2), Data(num_nodes=3)])
+    assert (batch._num_graphs, batch._store._num_nodes) == (2, [2, 3])
+
+
+def test_pyg_keeps_tensors_in_the_mapping_of_a_store():
+    assert Data(**GRAPH)._store._mapping.keys() == GRAPH.keys()
+    assert HeteroData(y=1)._global_store._mapping == {"y": 1}

@@ -10,14 +10,14 @@ from unittest.mock import patch
 import awkward as ak
 import numpy as np
 import torch
+from jaggraph._sources.column import Column, Level, offsets_of
 
 from benchmarks import jets
 from benchmarks.timing import ratio, scaled, table, turns
+from jaggraph._collate.pool import Pool
 from jaggraph._expressions import broadcasting, elementwise, lists
-from jaggraph._loader.pool import Pool
 from jaggraph._prepare import fusing, nodes
 from jaggraph._prepare.flat import Flat, Ragged
-from jaggraph._sources.column import Column, Level, offsets_of
 
 
 def _masked(self: lists.Filter, column: Column) -> Column:

@@ -32,7 +32,7 @@ _HOMES = {
     "EventDataModule": "_datamodule",
     "Nodes": "_recipe.settings",
     "Pad": "_recipe.settings",
-    "PredictionWriter": "_writer.callback",
+    "PredictionWriter": "_predictions.callback",
     "Reweight": "_recipe.settings",
     "knn_graph": "_neighbors",
     "radius_graph": "_neighbors",

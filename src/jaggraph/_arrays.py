@@ -1,15 +1,13 @@
 """One awkward array to one batch, through the same code as the data module."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import awkward as ak
-import numpy as np
 
-from jaggraph._collate.assembly import assemble
-from jaggraph._loader.pool import Pool
-from jaggraph._prepare.fitted import Fitted
-from jaggraph._prepare.steps import tensors
+from jaggraph._collate.assembly import one_batch
+from jaggraph._prepare.weights import Fitted
 from jaggraph._recipe.making import make_recipe
 from jaggraph._recipe.options import Options
 from jaggraph._recipe.recipe import Recipe
@@ -72,6 +70,7 @@ def _one_batch(events: Any, recipe: Recipe) -> Any:
         raise ValueError("standardize is fitted on a training split, so it needs EventDataModule.")
     catalog = Catalog({"test": {None: [events]}}, recipe, Options(), array_name="events")
     split = catalog.split("test")
-    flats = [split.blank, *(tensors(split.program, chunk, Fitted()) for chunk in split.all_chunks())]
-    pool = Pool([(flat, 0, len(flat)) for flat in flats])
-    return assemble(pool.take([np.arange(sum(map(len, flats)))])[0], split.program)
+    chunks = (
+        chunk for number in range(len(split.dataset)) for chunk in split.chunks(number, split.program.paths)
+    )
+    return one_batch(chain([split.program.no_rows()], chunks), split.program, Fitted())

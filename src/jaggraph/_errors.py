@@ -1,7 +1,8 @@
-"""The error for bad data, and the phrases that error messages share."""
+"""The errors for bad data, and the phrases that error messages share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 NO_DATA_SETTINGS = (
     "the checkpoint has no data settings. Lightning saves them only in a process that ran "
@@ -14,6 +15,45 @@ class DataError(ValueError):
     """A file or a value cannot be used. The message says what, where and what to do."""
 
     __module__ = "jaggraph"
+
+
+class Unusable(Exception):
+    """Some values cannot be used. `located` turns this into a `DataError` that also says where they are."""
+
+    subject: object = None  # the expression or column, once `blaming` has named it
+
+
+@contextmanager
+def blaming(subject: object) -> Iterator[None]:
+    """Names the expression or column that is being worked on, in case its values are `Unusable`."""
+    try:
+        yield
+    except Unusable as error:
+        error.subject = error.subject or subject
+        raise
+
+
+def located(
+    error: Unusable, retry: Callable[[slice], object], count: int, place: Callable[[int | None], str]
+) -> DataError:
+    """The error to show for one that came from work on `count` rows, which `retry` repeats on some of them.
+
+    Halving the rows finds the first one at fault, so no other code has to keep track of rows. `place` words
+    where that row is. It gets `None` if only many rows together are at fault.
+    """
+    start, stop = 0, count
+    while stop - start > 1:
+        middle = (start + stop) // 2
+        for half in (slice(start, middle), slice(middle, stop)):
+            try:
+                retry(half)
+            except Unusable as again:
+                if type(again) is type(error):
+                    error, start, stop = again, half.start, half.stop
+                    break
+        else:
+            break
+    return DataError(f"{error.subject} in {place(start if stop - start == 1 else None)}: {error}.")
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

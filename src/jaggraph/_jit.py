@@ -1,6 +1,7 @@
 """How the CPU kernels are compiled and cached. Only this module uses the private parts of Numba's cache."""
 
 import hashlib
+import math
 import pickle
 import uuid
 from collections.abc import Callable
@@ -10,8 +11,12 @@ from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import cgutils, types
 from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
+from numba.extending import intrinsic
+
+from jaggraph._offsets import Array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,20 +27,7 @@ def kernel(function: Function) -> Function:
     It is compiled again when its own file changes, or a file of ours that it imports as a module. So a kernel
     calls into another file as `module.name`, and never through `from module import name`.
     """
-    return _compiled(function, nogil=True)
-
-
-def brief(function: Function) -> Function:
-    """A kernel of a few microseconds, which keeps the GIL.
-
-    Each time a worker takes the GIL back, a busy training loop stalls for tens of microseconds. NumPy gives
-    it up in any operation on over 500 values, so the small steps of a batch are written as such kernels.
-    """
-    return _compiled(function, nogil=False)
-
-
-def _compiled(function: Function, nogil: bool) -> Function:
-    compiled: Any = numba.njit(function, nogil=nogil)
+    compiled: Any = numba.njit(function, nogil=True)
     with suppress(RuntimeError):  # No folder is writable, as in a read-only container.
         cache: Any = _Cache(function)
         version = numba.__version__, cache._impl.locator.get_source_stamp(), _imported(function)
@@ -57,6 +49,35 @@ def _imported(function: Callable[..., Any]) -> list[object]:
 def inline(function: Function) -> Function:
     """A step of an inner loop, pasted into the kernels that call it to spare the counting of references."""
     return cast(Function, numba.njit(function, inline="always"))
+
+
+# Kernels take arrays by address, so that one compilation serves every type and width. Their callers keep the
+# arrays alive, and see that the ranges lie inside them.
+
+
+def address(array: Array) -> int:
+    return int(array.ctypes.data)
+
+
+def row_bytes(array: Array) -> int:
+    return math.prod(array.shape[1:]) * int(array.itemsize)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def move(_: Any, target: Any, source: Any, size: Any) -> Any:
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
+        to, origin = (builder.inttoptr(arg, cgutils.voidptr_t) for arg in args[:2])
+        cgutils.raw_memcpy(builder, to, origin, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def pointer(_: Any, location: Any) -> Any:
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.int64), generate
 
 
 class _Cache(FunctionCache):  # type: ignore[misc]

@@ -1,7 +1,6 @@
 """The expression language in plain Python, one event at a time, and random programs in it.
 
-A value is a number, None, or nested lists. Below the outermost level, a list may be `Stretch(item)`: a null
-list or an axis of size 1, which takes the length of any list that it meets.
+A value is a number or nested lists, and at any depth may be None.
 """
 
 from collections.abc import Callable
@@ -10,70 +9,39 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 
-@dataclass
-class Stretch:
-    item: object
-
-
-def null(depth):
-    return Stretch(null(depth - 1)) if depth else None
-
-
-def stored(value, depth):
-    """A column's value in one event, with its null lists marked."""
-    if not depth:
-        return value
-    return null(depth) if value is None else [stored(item, depth - 1) for item in value]
-
-
 def items(value):
-    return [] if isinstance(value, Stretch) else value
+    return value or []
 
 
-def plain(value):
-    """As `events()` shows it: a null list is empty."""
-    return [plain(item) for item in items(value)] if isinstance(value, list | Stretch) else value
-
-
-def each(function, *values):
-    """Broadcasts as awkward does, outer axes first."""
-    lists = [value for value in values if isinstance(value, list)]
-    if lists:
-        (length,) = {len(value) for value in lists}
-        return [each(function, *(item_of(value, i) for value in values)) for i in range(length)]
-    if any(isinstance(value, Stretch) for value in values):
-        return Stretch(each(function, *(item_of(value, 0) for value in values)))
-    return function(*values)
-
-
-def item_of(value, i):
-    return value[i] if isinstance(value, list) else value.item if isinstance(value, Stretch) else value
+def each(function, values, depths):
+    """Broadcasts values of those depths as awkward does: outer axes first, and a null list stays null."""
+    if not any(depths):
+        return function(*values)
+    lists = [value for value, depth in zip(values, depths, strict=True) if depth]
+    if None in lists:
+        return None
+    (length,) = {len(value) for value in lists}
+    below = [max(depth - 1, 0) for depth in depths]
+    rows = (
+        [value[i] if depth else value for value, depth in zip(values, depths, strict=True)]
+        for i in range(length)
+    )
+    return [each(function, row, below) for row in rows]
 
 
 def at(depth, function, value):
     """`function` of each list that is `depth` levels down."""
-    if not depth:
-        return function(value)
-    if isinstance(value, Stretch):
-        return Stretch(at(depth - 1, function, value.item))
-    return [at(depth - 1, function, item) for item in value]
+    return each(function, [value], [depth])
 
 
-def pick(value, i, depth, from_end=False):
-    """Item `i` of a list whose items have that depth."""
+def pick(value, i, from_end=False):
     if i is None or (i < 0 and not from_end):
-        return null(depth)
-    if isinstance(value, Stretch):
-        return value.item
-    return value[i] if -len(value) <= i < len(value) else null(depth)
+        return None
+    return value[i] if -len(items(value)) <= i < len(items(value)) else None
 
 
-def leaves(value):
-    return (
-        [leaf for item in items(value) for leaf in leaves(item)]
-        if isinstance(value, list | Stretch)
-        else [value]
-    )
+def leaves(value, depth):
+    return [leaf for item in items(value) for leaf in leaves(item, depth - 1)] if depth else [value]
 
 
 def known(values):
@@ -149,8 +117,7 @@ def choose(rng, options):
 
 
 def column(name):
-    depth = len(COLUMNS[name])
-    return Program(name, tuple(COLUMNS[name]), lambda e: items(stored(e[name], depth)) if depth else e[name])
+    return Program(name, tuple(COLUMNS[name]), lambda e: e[name])
 
 
 def random_program(rng, size):
@@ -171,7 +138,10 @@ def _partner(rng, first, pool):
 def _elementwise(rng, first, pool):
     (form, function), parts = choose(rng, PAIRS.items()), [first, _partner(rng, first, pool)]
     a, b = parts[:: choose(rng, (1, -1))]
-    return Program(form.format(a.text, b.text), first.axes, lambda e: each(function, a.run(e), b.run(e)))
+    depths = [len(a.axes), len(b.axes)]
+    return Program(
+        form.format(a.text, b.text), first.axes, lambda e: each(function, [a.run(e), b.run(e)], depths)
+    )
 
 
 def _reduce(rng, first, pool):
@@ -184,10 +154,10 @@ def _item(rng, first, pool):
     depth, i = int(rng.integers(len(first.axes))), int(rng.integers(-2, 3))
     below = len(first.axes) - depth - 1
     if below and not depth:  # an inner axis, which flatten makes a list again
-        return first.then(f"flatten({{}}[{i}])", [object()], lambda v: leaves(pick(v, i, below, True)))
+        return first.then(f"flatten({{}}[{i}])", [object()], lambda v: leaves(pick(v, i, True), below))
     axes = [*first.axes[:depth], *(object() for _ in range(below))]
     form = f"{{}}[{':, ' * depth}{i}]"
-    return first.then(form, axes, lambda v: at(depth, lambda own: pick(own, i, below, True), v))
+    return first.then(form, axes, lambda v: at(depth, lambda own: pick(own, i, True), v))
 
 
 def _slice(rng, first, pool):
@@ -195,7 +165,7 @@ def _slice(rng, first, pool):
     text = choose(rng, ["1:", ":-1", ":2", "::-1", "-2:", "::2", "2:0:-1"])
     part = slice(*(int(bound) if bound else None for bound in text.split(":")))
     axes = [*first.axes[:depth], *((axis, depth, text) for axis in first.axes[depth:])]
-    cut = lambda own: own if isinstance(own, Stretch) else own[part]  # noqa: E731
+    cut = lambda own: own and own[part]  # noqa: E731
     return first.then(f"{{}}[{':, ' * depth}{text}]", axes, lambda v: at(depth, cut, v))
 
 
@@ -204,18 +174,16 @@ def _mask(rng, first, pool):
     if not (depth := len(other.axes)):
         return None
 
-    def masked(value, mask, depth):
-        if isinstance(value, Stretch) and isinstance(mask, Stretch):
-            return Stretch(masked(value.item, mask.item, depth - 1)) if depth > 1 else []
-        length = len(mask if isinstance(mask, list) else value)
-        pairs = [(item_of(value, i), item_of(mask, i)) for i in range(length)]
-        if depth > 1:
-            return [masked(item, flag, depth - 1) for item, flag in pairs]
-        return [item for item, flag in pairs if flag is not None and flag > 0]
+    def shortened(value, mask):
+        if value is None or mask is None:
+            return None
+        return [item for item, flag in zip(value, mask, strict=True) if flag is not None and flag > 0]
 
     axes = (*first.axes[: depth - 1], *(object() for _ in first.axes[depth - 1 :]))
     return Program(
-        f"{first.text}[{other.text} > 0]", axes, lambda e: masked(first.run(e), other.run(e), depth)
+        f"{first.text}[{other.text} > 0]",
+        axes,
+        lambda e: each(shortened, [first.run(e), other.run(e)], [depth - 1] * 2),
     )
 
 
@@ -226,7 +194,7 @@ def _pick(rng, first, pool):
 
     def run(event):
         value = first.run(event)
-        return at(len(index.axes), lambda i: pick(value, i, below), index.run(event))
+        return at(len(index.axes), lambda i: pick(value, i), index.run(event))
 
     return Program(f"{first.text}[{index.text}]", (*index.axes, *(object() for _ in range(below))), run)
 
@@ -235,7 +203,9 @@ def _pairs(rng, first, pool):
     a, b = (choose(rng, (each for each in pool if len(each.axes) == 1)) for _ in range(2))
     minus = strict(lambda x, y: x - y)
     text = f"({b.text}[None, :] - {a.text}[:, None])"
-    return Program(text, (*a.axes, object()), lambda e: [[minus(y, x) for y in b.run(e)] for x in a.run(e)])
+    return Program(
+        text, (*a.axes, object()), lambda e: at(1, lambda x: at(1, lambda y: minus(y, x), b.run(e)), a.run(e))
+    )
 
 
 def _concat(rng, first, pool):
@@ -243,20 +213,22 @@ def _concat(rng, first, pool):
     parts = [first, *(choose(rng, (p for p in pool if depth - 1 <= len(p.axes) <= depth)) for _ in range(2))]
 
     def run(event):
-        return [item for p in parts for item in (p.run(event) if len(p.axes) == depth else [p.run(event)])]
+        return [
+            item for p in parts for item in (items(p.run(event)) if len(p.axes) == depth else [p.run(event)])
+        ]
 
     return Program(f"concat({', '.join(p.text for p in parts)})", tuple(object() for _ in first.axes), run)
 
 
 def _flatten(rng, first, pool):
-    return first.then("flatten({})", [object()], leaves)
+    return first.then("flatten({})", [object()], lambda v: leaves(v, len(first.axes)))
 
 
 def _local_index(rng, first, pool):
     depth = len(first.axes) - 1
     axes = (*first.axes[:-1], object()) if depth else first.axes
     return first.then(
-        "local_index({})", axes, lambda v: at(depth, lambda own: list(range(len(items(own)))), v)
+        "local_index({})", axes, lambda v: at(depth, lambda own: own and list(range(len(own))), v)
     )
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from jaggraph import DataError, EventDataModule, to_graphs
-from jaggraph._expressions import evaluator
+from jaggraph._expressions import lists
 from jaggraph._sources.dataset import Dataset
 from tests.expressions import reference
 
@@ -32,13 +32,12 @@ def test_random_programs_equal_python_on_each_event(seed, tmp_path, monkeypatch)
     table, programs = reference.random_events(rng, 30), reference.random_program(rng, 30)
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=[30, 7, 1][seed % 3] if seed < 4 else 30)
     if seed % 2:  # so that pairs are computed for a few events at a time
-        monkeypatch.setattr(evaluator, "PART_VALUES", 4)
-        monkeypatch.setattr(evaluator, "GROWTH", 0)
+        monkeypatch.setattr(lists, "PART_VALUES", 4)
     define = {f"p{number}": program.text for number, program in enumerate(programs)}
     chunks = list(EventDataModule(test=tmp_path, define=define).events("test"))
     for name, program in zip(define, programs, strict=True):
         found = [value for chunk in chunks for value in chunk[name].to_list()]
-        assert found == [reference.plain(program.run(event)) for event in table.to_pylist()], program.text
+        assert found == [program.run(event) for event in table.to_pylist()], program.text
 
 
 @pytest.mark.parametrize("scale", [1, 2**60, 0.5])
@@ -137,13 +136,18 @@ def test_only_kept_nodes_and_events_need_lists_of_one_size():
 @pytest.mark.parametrize("kind", [pa.list_(pa.float64()), pa.list_(pa.float64(), 2)], ids=str)
 def test_inner_axes_keep_their_size_through_null_and_empty_lists(kind):
     xy = pa.array([[], [[1, 2], None, [3, 5]], None], pa.list_(kind))
-    table = {"xy": xy, "v": pa.array([[1, 1], [1, 2], None], kind), "one": [[], [[2], [3], [4]], []]}
-    nodes = {"fill(xy - xy[0], 9)": [[0, 0], [9, 9], [2, 3]], "fill(xy, 8)[:, 1]": [2, 8, 5]}
-    nodes["fill(xy, 1) * one"] = [[2, 4], [3, 3], [12, 20]]
-    event = {"sum(xy)": [[0, 0], [4, 7], [0, 0]], "sum(xy)[1]": [0, 7, 0]}
+    table = {
+        "xy": xy,
+        "v": pa.array([[1, 1], [1, 2], None], kind),
+        "one": pa.array([[], [[2], [3], [4]], []], pa.list_(pa.list_(pa.int64(), 1))),
+    }
+    nodes = {"fill(xy - xy[0], 9)": [[0, 0], [9, 9], [2, 3]], "fill(xy, 1) * one": [[2, 4], [3, 3], [12, 20]]}
     nodes["fill(xy * one, 0)"] = [[2, 4], [0, 0], [12, 20]]
-    event |= {"sum(fill(xy, 10))": [[0, 0], [14, 17], [0, 0]], "all(sum(xy) > 0)": [False, True, False]}
-    event["fill(v - mean(xy), 9)"] = [[9, 9], [-1, -1.5], [9, 9]]
+    event = {"sum(xy)": [[0, 0], [4, 7], [0, 0]], "fill(v - mean(xy), 9)": [[9, 9], [-1, -1.5], [9, 9]]}
+    if pa.types.is_fixed_size_list(kind):  # Where the type has no size, a null list has none before a tensor.
+        nodes["fill(xy, 8)[:, 1]"] = [2, 8, 5]
+        event |= {"sum(xy)[1]": [0, 7, 0], "all(sum(xy) > 0)": [False, True, False]}
+        event["sum(fill(xy, 10))"] = [[0, 0], [14, 17], [0, 0]]
     batch = EventDataModule(
         test=ak.from_arrow(pa.table(table)),
         nodes={"extra": {f"n{i}": text for i, text in enumerate(nodes)}},
@@ -151,6 +155,76 @@ def test_inner_axes_keep_their_size_through_null_and_empty_lists(kind):
     ).preview("test")
     assert [batch[f"n{i}"].tolist() for i in range(len(nodes))] == list(nodes.values())
     assert [batch[f"e{i}"].tolist() for i in range(len(event))] == list(event.values())
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a + 1", [None, [2]]),
+        ("a + b", [None, [3]]),
+        ("fill(a, 0)", [None, [1]]),
+        ("n * 2", [[None, [2]], []]),
+        ("a[:1]", [None, [1]]),
+        ("b + s", [[None], [9]]),
+        ("concat(count(a), sum(a), max(a))", [[0, 0, None], [1, 1, 1]]),
+        ("concat(a, b, flatten(n))", [[5, 1], [1, 2]]),
+    ],
+)
+def test_a_null_list_stays_null_and_has_no_items(text, expected):
+    events = [{"a": None, "b": [5], "n": [None, [1]], "s": None}, {"a": [1], "b": [2], "n": [], "s": 7}]
+    assert values(text, events) == expected
+
+
+@pytest.mark.parametrize("row_group_size", [1, 2])
+def test_a_list_of_one_item_is_never_repeated_unless_its_type_fixes_that_size(row_group_size, tmp_path):
+    rows = [{"a": [[1], [2]], "b": [[10, 20], [30, 40]]}, {"a": [[1, 2]], "b": [[5, 6]]}]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet", row_group_size=row_group_size)
+    for x in ("sum(a * b, axis=-1)", "a * b"):
+        with pytest.raises(DataError, match=r"row 0 of .*(different lengths, 1 and 2|size varies)"):
+            list(EventDataModule(test=tmp_path, nodes={"x": x}).test_dataloader())
+    with pytest.raises(DataError, match="different lengths, 1 and 3"):
+        values("flatten(mu + jet)", [{"mu": [[1]], "jet": [[10, 20, 30]]}])
+    assert values("flatten(reshape(mu, [-1, 1]) + jet)", [{"mu": [[1]], "jet": [[10, 20, 30]]}]) == [
+        [11, 21, 31]
+    ]
+
+
+def test_a_one_hot_label_with_two_winners_is_null():
+    events = ak.Array({"a": [1, 1, 0], "b": [0, 1, 0], "p": [[0.2, 0.8], [0.5, 0.5], [0.9, 0.1]]})
+    assert values("argmax([a, b])", events) == [0, None, None]
+    assert to_graphs(events, event={"y": "fill(argmax([p]), -1)"})["y"].tolist() == [1, -1, 0]
+    with pytest.raises(DataError, match=r"row 1 of .* it is null"):
+        to_graphs(events, event={"y": "argmax([a, b])"})
+
+
+def test_an_inner_axis_meets_the_inner_axis_of_an_event_tensor_too():
+    xyz = np.arange(9).reshape(1, 3, 3) ** 2
+    assert (
+        to_graphs(ak.Array({"xyz": xyz}), event={"y": "xyz - xyz[0]"})["y"].tolist()
+        == (xyz - xyz[0, 0]).tolist()
+    )
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+@pytest.mark.parametrize("second", ["pt", "eta"])
+@pytest.mark.parametrize("choice", [{"sort_by": "-pt"}, {"cut": "pt > 1"}, {"limit": 2}], ids=str)
+def test_pairs_of_nodes_are_refused_where_only_their_first_axis_would_move(choice, second, fixed):
+    pt = np.array([[1.0, 3.0, 2.0], [6.0, 5.0, 4.0]])
+    events, x = (
+        ak.Array({"pt": pt if fixed else pt.tolist(), "eta": pt.tolist()}),
+        f"pt[:, None] - {second}[None, :]",
+    )
+    with pytest.raises(DataError, match="each pair of nodes, but cut, sort_by and limit move only its first"):
+        to_graphs(events, {"x": x, **choice})
+    assert to_graphs(events, {"x": x, "limit": 3}).x[:3].tolist() == (pt[0, :, None] - pt[0]).tolist()
+
+
+def test_pairs_with_another_list_can_be_sorted():
+    events = ak.Array({"jet": [[1, 2], [3, 5, 4]], "mu": [[10, 20], [30, 40]]})
+    nodes = {"x": "jet[:, None] + mu[None, :]", "sort_by": "-jet"}
+    assert to_graphs(events, nodes).x.tolist() == [[12, 22], [11, 21], [35, 45], [34, 44], [33, 43]]
+    nodes["x"] = "jet[:, None] + reshape(mu, [1, -1])"
+    assert to_graphs(events[:1], nodes).x.tolist() == [[12, 22], [11, 21]]
 
 
 @pytest.mark.parametrize(

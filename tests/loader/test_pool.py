@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from jaggraph._loader.pool import Pool
+from jaggraph._collate.pool import Pool
 from jaggraph._prepare.flat import Flat, Ragged
 
 KEY = ("a", "to", "a")

@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from jaggraph import DataError, EventDataModule, PredictionWriter, to_graphs, to_padded
-from jaggraph._expressions import evaluator
+from jaggraph._expressions import lists
 from tests.expressions import reference
 from tests.reference import as_rank
 
@@ -76,8 +76,7 @@ def test_random_programs_on_exploded_events_equal_python_on_the_rows_of_pandas(s
     ]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     if seed % 2:
-        monkeypatch.setattr(evaluator, "PART_VALUES", 4)
-        monkeypatch.setattr(evaluator, "GROWTH", 0)
+        monkeypatch.setattr(lists, "PART_VALUES", 4)
     flat = {f"p{number}": program for number, program in enumerate(programs) if len(program.axes) == 1}
     data = EventDataModule(
         test=tmp_path,
@@ -90,11 +89,9 @@ def test_random_programs_on_exploded_events_equal_python_on_the_rows_of_pandas(s
     (found,), batch = data.events("test"), data.preview("test")
     assert ids([batch]) == [(event["entry"], event["subentry"]) for event in expected]
     for number, program in enumerate(programs):
-        assert found[f"p{number}"].to_list() == [reference.plain(program.run(e)) for e in expected], (
-            program.text
-        )
+        assert found[f"p{number}"].to_list() == [program.run(e) for e in expected], program.text
     for name, program in flat.items():
-        nodes = [[99 if v is None else v for v in program.run(e) if v != 1][:3] for e in expected]
+        nodes = [[99 if v is None else v for v in program.run(e) or [] if v != 1][:3] for e in expected]
         assert [x.tolist() for x in batch[name].x.split(batch[name].ptr.diff().tolist())] == nodes, (
             program.text
         )
@@ -111,8 +108,7 @@ def test_random_programs_on_exploded_events_equal_python_on_the_rows_of_pandas(s
 )
 def test_linked_tables_give_each_jet_its_candidates(rows, path, cut, small_parts, monkeypatch):
     if small_parts:
-        monkeypatch.setattr(evaluator, "PART_VALUES", 4)
-        monkeypatch.setattr(evaluator, "GROWTH", 0)
+        monkeypatch.setattr(lists, "PART_VALUES", 4)
     nodes = LINKED | {"cut": cut, "sort_by": "-cand_pt[link_cand]", "limit": 2}
     jets = [jet for jet in exploded(rows) if jet["Jet_pt"] > 1]
     arguments = {"explode": ["Jet_*"], "cut": "Jet_pt > 1", "event": {"id": "id", "n": "count(Jet_tracks)"}}

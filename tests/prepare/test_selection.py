@@ -78,3 +78,10 @@ def test_a_node_expression_under_event_or_cut_is_refused_even_if_all_lists_are_a
 
 def test_a_cut_that_is_null_is_false():
     assert to_graphs(ak.Array({"a": [1, None, 0]}), cut="not a > 0")["entry"].tolist() == [2]
+
+
+def test_two_collections_choose_their_random_nodes_independently():
+    events = ak.Array({"a": ak.from_regular(np.tile(np.arange(30), (50, 1)))})
+    batch = to_graphs(events, {name: {"x": "a", "limit": 4, "keep": "random"} for name in ("one", "two")})
+    first, second = (batch[name].x.view(50, 4) for name in ("one", "two"))
+    assert not (first == second).all(1).any()

@@ -62,7 +62,6 @@ def test_a_matrix_has_a_column_for_each_value_of_each_expression(width, cut):
 TIMES = 2459000 + np.array([0, 0.01, 0.05, 0.06, 0.11, 0.12])
 
 
-@pytest.mark.filterwarnings("error:.*float32")
 @pytest.mark.parametrize(
     "t",
     [TIMES, 1_700_000_000 * 10**9 + ((TIMES - 2459000) * 2**36).astype(np.int64)],
@@ -81,11 +80,51 @@ def test_standardize_keeps_the_digits_of_times(x, t):
     [{"nodes": {"pos": "t"}}, {"nodes": {"x": ["id"]}}, {"event": {"y": "t"}}],
     ids=["positions", "integers", "event"],
 )
-def test_a_column_that_float32_flattens_warns_with_a_remedy(arguments):
+def test_a_column_that_float32_flattens_is_an_error_with_the_remedies(arguments):
     events = ak.Array({"t": [TIMES], "id": [2**40 + np.arange(6)]})
-    with pytest.warns(UserWarning, match=r'"(t|id)": float32 cannot tell .* Subtract an origin') as caught:
+    with pytest.raises(
+        DataError, match=r'"(t|id)" in .*float32 cannot tell .* subtract an origin.* float32\(a\)'
+    ):
         to_graphs(events, **arguments)
-    assert len([each for each in caught if "float32" in str(each.message)]) == 1
+
+
+@pytest.mark.parametrize("kind", ["late", "shuffled", "among zeros", "repeated"])
+@pytest.mark.parametrize("size", [100, 3000, 100_000])
+def test_lost_digits_are_found_wherever_they_lie(kind, size):
+    rng, t = np.random.default_rng(size), 1.7e9 + 0.01 * np.arange(size)
+    t = {
+        "late": np.append(np.arange(size // 2), t),
+        "shuffled": rng.permutation(1.7e9 + 40 * np.arange(min(size, 30_000))),
+        "among zeros": t * (np.arange(size) % 47 == 40),
+        "repeated": (1.7e9 + 50 * np.arange(size // 20)).repeat(100),
+    }[kind]
+    events = ak.Array({"t": t[None]})
+    with pytest.raises(DataError, match="float32 cannot tell"):
+        to_graphs(events, {"x": ["t"]})
+    assert to_graphs(events, {"x": ["float32(t)"]}).x[:, 0].tolist() == t.astype(np.float32).tolist()
+
+
+@pytest.mark.parametrize("size", [10, 3000, 300_000])
+def test_ordinary_float64_values_are_rounded(size):
+    rng = np.random.default_rng(size)
+    columns = [
+        rng.normal(100, 1, size),
+        rng.choice([0.1 + 0.2, 0.3, 0.139], size),
+        rng.integers(2**40, size=size),
+    ]
+    events = ak.Array({name: values[None] for name, values in zip("abc", columns, strict=True)})
+    assert np.array_equal(to_graphs(events, {"x": list("abc")}).x, np.stack(columns, 1).astype(np.float32))
+
+
+@pytest.mark.parametrize("size", [0, 1, 32_767, 65_536, 100_003])
+def test_a_matrix_equals_numpy_in_every_block(size):
+    a, b = np.random.default_rng(0).normal(3, 1, (2, size)).astype(np.float32) ** 2
+    events = ak.Array({"a": ak.unflatten(a, [size // 3, size - size // 3]), "s": np.float32([2, 5])})
+    events["b"], s = ak.unflatten(b, ak.num(events.a)), np.float32([2, 5]).repeat(ak.num(events.a))
+    x = ["clip((log(a / b) - 0.3) * 0.7, -1, 1)", "log(s) - b", "fill(1 // int(a < 9), 7)"]
+    expected = [np.clip((np.log(a / b) - 0.3) * 0.7, -1, 1), np.log(s) - b, np.where(a < 9, 1, 7)]
+    assert np.array_equal(to_graphs(events, {"x": x}).x, np.stack(expected, 1))
+    assert np.array_equal(to_graphs(events, {"x": x, "cut": "b > 8"}).x, np.stack(expected, 1)[b > 8])
 
 
 @pytest.mark.filterwarnings("error:.*float32")

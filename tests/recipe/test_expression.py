@@ -1,7 +1,7 @@
 import pytest
 
 from jaggraph import EventDataModule
-from jaggraph._recipe.parser import MAX_DEPTH, MAX_LENGTH
+from jaggraph._expressions.parser import MAX_DEPTH, MAX_LENGTH
 
 
 def module(**arguments):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from jaggraph import EventDataModule
-from jaggraph._recipe.parser import Parser
-from jaggraph._serve.writing import written
+from jaggraph._expressions.parser import Parser
+from jaggraph._expressions.writing import written
 from tests.serve import rebuild
 from tests.serve.events import SETTINGS, random_rows, reloaded, write
 

@@ -8,7 +8,7 @@ import torch
 
 from jaggraph import DataError, EventDataModule
 from jaggraph._collate.containers import each_tensor
-from jaggraph._expressions.program import Program
+from jaggraph._prepare.program import Program
 from jaggraph._serve import server
 from tests.reference import assert_same
 from tests.serve.events import SETTINGS, as_array, random_rows, reloaded, write

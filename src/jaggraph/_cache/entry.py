@@ -19,7 +19,7 @@ import pyarrow as pa
 import xxhash
 
 from jaggraph._cache import owners
-from jaggraph._sources.column import Array
+from jaggraph._offsets import Array
 
 _ALIGNMENT = 64
 _CHECKSUM, _HEADER = 16, 24  # where each ends and starts

@@ -26,8 +26,8 @@ from typing import Any
 
 from jaggraph._cache import entry, trimming
 from jaggraph._cache.keys import VERSION
+from jaggraph._offsets import Array
 from jaggraph._prepare.flat import Flat, Ragged
-from jaggraph._sources.column import Array
 
 _RENEW_SECONDS = 60
 _GROWTH = 0.05  # by which the folder may grow before it is trimmed again
@@ -155,4 +155,4 @@ def _like(blank: Flat, arrays: Iterator[Array]) -> Flat:
             for key, own in like.items()
         }
 
-    return Flat({name: next(arrays) for name in blank.event}, ragged(blank.nodes), ragged(blank.links))
+    return Flat({name: next(arrays) for name in blank.event}, ragged(blank.nodes), ragged(blank.edges))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jaggraph._prepare.fitted import Fitted
+from jaggraph._prepare.weights import Fitted
 from jaggraph._recipe.fingerprint import digest, fingerprint
 from jaggraph._scan.split import Split
 

@@ -1,23 +1,35 @@
 """The steps from a flat to the batch that a model gets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
+
+import awkward as ak
+import numpy as np
 
 from jaggraph._collate.augmenting import augmented
 from jaggraph._collate.containers import batches_in
 from jaggraph._collate.dense import to_dense
-from jaggraph._collate.edge_values import EdgeValues
 from jaggraph._collate.edges import add_edges, add_stored_edges, layouts
 from jaggraph._collate.graphs import to_graph
-from jaggraph._expressions.program import Program
+from jaggraph._collate.pool import Pool
+from jaggraph._prepare.edges import EdgeValues
 from jaggraph._prepare.flat import Flat
+from jaggraph._prepare.pipeline import prepare, with_positions
+from jaggraph._prepare.program import Program
+from jaggraph._prepare.weights import Fitted
+
+
+def one_batch(chunks: Iterable[ak.Array], program: Program, fitted: Fitted) -> Any:
+    """All the events of one or more chunks as a batch, which shares no memory with them."""
+    pool = Pool.of(flat for chunk in chunks for flat in prepare(chunk, program, fitted))
+    return assemble(pool.take([np.arange(len(pool))])[0], program)
 
 
 def assemble(
     flat: Flat, program: Program, augment: Callable[[Any], Any] | None = None, defer: bool = False
 ) -> Any:
     """A batch. With `defer`, edges that are `on_device` are left to `device.move`."""
-    recipe = program.recipe
+    recipe, flat = program.recipe, with_positions(flat, program)
     values = {relation.key: EdgeValues(program, relation, flat) for relation in recipe.relations}
     if recipe.pads or not recipe.nodes:
         batch = to_dense(flat, program)

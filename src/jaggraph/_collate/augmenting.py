@@ -14,9 +14,9 @@ from torch import Tensor
 from jaggraph._collate import graphs
 from jaggraph._collate.containers import batches_in, store_of
 from jaggraph._collate.node_order import NodeOrder
+from jaggraph._offsets import Array, offsets_of
 from jaggraph._prepare.flat import Flat, Key
 from jaggraph._recipe.recipe import Recipe
-from jaggraph._sources.column import Array, offsets_of
 
 
 def augmented(batch: Any, augment: Callable[[Any], Any], recipe: Recipe, flat: Flat) -> Any:

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from jaggraph import _jit
 from jaggraph._collate.padded_size import check_size, too_large
-from jaggraph._expressions.program import Program
-from jaggraph._jit import brief, kernel
-from jaggraph._prepare.copying import address, as_bytes, pad_rows, row_bytes
+from jaggraph._jit import address, kernel, row_bytes
+from jaggraph._offsets import Array
 from jaggraph._prepare.flat import Flat, Ragged
+from jaggraph._prepare.program import Program
 from jaggraph._recipe.recipe import NodeRecipe, Output
 from jaggraph._recipe.settings import Pad
-from jaggraph._sources.column import Array
 
 
 def to_dense(flat: Flat, program: Program) -> dict[str, Any]:
@@ -25,10 +25,7 @@ def to_dense(flat: Flat, program: Program) -> dict[str, Any]:
 
 def _to_dense(flat: Flat, program: Program) -> dict[str, Any]:
     recipe, batch = program.recipe, dict[str, Any]()
-    masks = {
-        name: _mask(flat.nodes[name].offsets, pad.length or 0, pad.multiple, pad.side == "left")
-        for name, pad in recipe.pads.items()
-    }
+    masks = {name: _mask(flat.nodes[name].offsets, pad) for name, pad in recipe.pads.items()}
     if recipe.reindexed:
         gaps = {
             name: mask.shape[1] - lengths
@@ -76,9 +73,9 @@ def _padded(nodes: Ragged, recipe: NodeRecipe, pad: Pad, mask: Array, lengths: A
             _pad_channels(array, nodes.offsets, value, wrap, left, arrays[name])
         else:
             arrays[name] = np.empty((len(lengths), length, *array.shape[1:]), array.dtype)
-            filler = as_bytes(np.full(arrays[name].shape[1:], value))
-            pad_rows(
-                address(array), nodes.offsets, row_bytes(array), filler, wrap, left, as_bytes(arrays[name])
+            filler = np.full(arrays[name].shape[1:], value).reshape(-1).view(np.uint8)
+            _pad_rows(
+                address(array), nodes.offsets, row_bytes(array), filler, wrap, left, address(arrays[name])
             )
     arrays |= {"mask": mask, "lengths": lengths}
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
@@ -95,19 +92,12 @@ def _filling(pad: Pad, name: str, dtype: Any) -> Any:
     return dtype.type(value)
 
 
-@brief
-def _mask(offsets: Array, length: int, multiple: int, left: bool) -> tuple[Array, Array]:
-    """`mask` and `lengths`. A `length` of 0 stands for the longest event's."""
-    lengths, longest = np.empty(len(offsets) - 1, np.int64), 0
-    for event in range(len(lengths)):
-        lengths[event] = offsets[event + 1] - offsets[event]
-        longest = max(longest, lengths[event])
-    length = -(-(length or longest) // multiple) * multiple
-    mask = np.zeros((len(lengths), length), np.bool_)
-    for event in range(len(lengths)):
-        start = length - lengths[event] if left else 0
-        mask[event, start : start + lengths[event]] = True
-    return mask, lengths
+def _mask(offsets: Array, pad: Pad) -> tuple[Array, Array]:
+    """`mask` and `lengths`."""
+    lengths = np.diff(offsets)
+    places = np.arange(-(-(pad.length or lengths.max(initial=0)) // pad.multiple) * pad.multiple)
+    places = np.ascontiguousarray(places[::-1] if pad.side == "left" else places, np.int32)
+    return places < lengths.astype(np.int32)[:, None], lengths
 
 
 @kernel
@@ -133,3 +123,23 @@ def _pad_channels(nodes: Array, offsets: Array, value: float, wrap: bool, left: 
             else:
                 for slot in range(count, length):
                     line[slot] = value
+
+
+@kernel
+def _pad_rows(source: int, offsets: Array, row: int, filler: Array, wrap: bool, left: bool, out: int) -> None:
+    """Gives each event bytes from the address `out` on, as long as `filler`: its rows, and repeats or the filler's.
+
+    With `left`, the event's own rows come last.
+    """
+    size = len(filler)
+    for event in range(len(offsets) - 1):
+        target, origin = out + event * size, source + offsets[event] * row
+        own = min((offsets[event + 1] - offsets[event]) * row, size)
+        if wrap and own:
+            lead = size % own if left else 0
+            _jit.move(target, origin + own - lead, lead)
+            for done in range(lead, size, own):
+                _jit.move(target + done, origin, min(own, size - done))
+        else:
+            _jit.move(target + (size - own if left else 0), origin, own)
+            _jit.move(target + (0 if left else own), np.int64(filler.ctypes.data), size - own)

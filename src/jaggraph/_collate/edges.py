@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from jaggraph._collate.containers import store_of
-from jaggraph._collate.edge_values import EdgeValues
 from jaggraph._collate.found_edges import search, unpacked
 from jaggraph._collate.graphs import edge_offsets, set_edges
 from jaggraph._collate.parallel_edges import with_reverses
 from jaggraph._neighbors import Connections, edge_attributes
 from jaggraph._neighbors.transfer import upload
+from jaggraph._offsets import Array, offsets_of
+from jaggraph._prepare.edges import EdgeValues
 from jaggraph._prepare.flat import Flat
 from jaggraph._recipe.recipe import Recipe, Relation
 from jaggraph._recipe.settings import periods
-from jaggraph._sources.column import Array, offsets_of
 
 
 class Layout(NamedTuple):
@@ -48,7 +48,7 @@ def has_edges(batch: Any, recipe: Recipe, relation: Relation) -> bool:
 
 def add_stored_edges(batch: Any, recipe: Recipe, relation: Relation, flat: Flat, values: EdgeValues) -> None:
     """The edges that are stored in the file, with every tensor of theirs that does not depend on `pos`."""
-    stored, ends = flat.links[*relation.key, "edge"], [flat.nodes[end].offsets for end in relation.key[::2]]
+    stored, ends = flat.edges[*relation.key, "edge"], [flat.nodes[end].offsets for end in relation.key[::2]]
     shifts = np.stack([end[:-1] for end in ends]).repeat(np.diff(stored.offsets), axis=1)
     index, offsets = shifts + stored.arrays["index"].T, stored.offsets
     origins = np.arange(offsets[-1])  # which stored edge each edge is, or is the reverse of
@@ -58,10 +58,7 @@ def add_stored_edges(batch: Any, recipe: Recipe, relation: Relation, flat: Flat,
     if relation.cut:
         kept = np.flatnonzero(values.passing(index, origins))
         index, origins, offsets = index[:, kept], origins[kept], kept.searchsorted(offsets)
-    tensors = {
-        "edge_index": torch.from_numpy(np.ascontiguousarray(index)),
-        **values.tensors(index, offsets, origins),
-    }
+    tensors = _from_numpy({"edge_index": np.ascontiguousarray(index), **values.tensors(index, origins)})
     set_edges(batch, relation.key if recipe.named else None, tensors, offsets, ends)
 
 
@@ -85,7 +82,7 @@ def add_edges(
     if relation.index:
         known = store_of(batch, recipe, key)["edge_index"], edge_offsets(batch, key)
     elif values:
-        values.check_nodes(ends)
+        _check_nodes(values.flat, relation, ends)
     positions = {name: _positions(batch, recipe, name, layout) for name in {relation.source, relation.target}}
     pos = [positions[relation.source], positions[relation.target]]
     if known:
@@ -96,18 +93,41 @@ def add_edges(
         )
     tensors = {}
     if values and not relation.index:
-        tensors = values.tensors(found.index.numpy(), found.ptr)
+        tensors = _from_numpy(values.tensors(found.index.numpy()))
     elif "edge_attr" in relation.outputs:
         tensors = {"edge_attr": store_of(batch, recipe, key)["edge_attr"]}
     if found.attr is not None:
         computed = tensors.get("edge_attr")
         tensors["edge_attr"] = (
-            values.joined(computed, found.attr) if values and computed is not None else found.attr
+            _joined(values, computed, found.attr) if values and computed is not None else found.attr
         )
     if recipe.pads:
         _set_neighbors(batch, recipe, relation, layout, found.index, tensors)
     else:
         set_edges(batch, key, {"edge_index": found.index, **tensors}, found.ptr, ends)
+
+
+def _from_numpy(arrays: dict[str, Array]) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def _check_nodes(flat: Flat, relation: Relation, ends: list[Array]) -> None:
+    """Raises unless the batch, whose ends have those offsets, still has the nodes of the flat."""
+    for name, offsets in zip(relation.key[::2], ends, strict=True):
+        if not np.array_equal(offsets, flat.nodes[name].offsets):
+            raise ValueError(
+                f"{relation.argument}: augment added or dropped nodes, so source and target no longer know "
+                "their values. Drop nodes with Nodes.cut or limit."
+            )
+
+
+def _joined(values: EdgeValues, computed: Tensor, geometry: Tensor) -> Tensor:
+    """`edge_attr`: the columns of the expressions and those of the geometry, in the order of `attr`."""
+    relation, deltas = values.relation, values.relation.geometry.count("delta")
+    widths = {"distance": 1, "delta": (geometry.shape[1] - len(relation.geometry) + deltas) // (deltas or 1)}
+    own = iter(computed.split(list(map(values.program.width, relation.outputs["edge_attr"].expressions)), 1))
+    other = iter(geometry.split([widths[name] for name in relation.geometry], 1))
+    return torch.cat([next(other if isinstance(each, str) else own) for each in relation.attr], 1)
 
 
 def _geometry(relation: Relation, index: Tensor, pos: list[Tensor]) -> Tensor | None:

@@ -11,16 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jaggraph._collate.edge_values import EdgeValues
 from jaggraph._errors import DataError
-from jaggraph._expressions.program import Program
-from jaggraph._jit import brief, inline, kernel
+from jaggraph._jit import inline, kernel
 from jaggraph._neighbors import Connections, connect
 from jaggraph._neighbors.cuts import Keep
+from jaggraph._offsets import Array, offsets_of
+from jaggraph._prepare.edges import EdgeValues
 from jaggraph._prepare.flat import Flat, Ragged
+from jaggraph._prepare.pipeline import with_positions
+from jaggraph._prepare.program import Program
 from jaggraph._recipe.recipe import Recipe, Relation
 from jaggraph._recipe.settings import periods
-from jaggraph._sources.column import Array, offsets_of
 
 _SEARCHED_NODES = 1 << 13  # at a time, so that a chunk's edges never exist at full size
 
@@ -58,10 +59,11 @@ def search(
 
 def with_edges(flat: Flat, program: Program) -> Flat:
     """`flat` with the edges of its `searched` relations."""
+    whole = with_positions(flat, program)
     found = {
-        (*relation.key, "found"): _packed(flat, program, relation) for relation in searched(program.recipe)
+        (*relation.key, "found"): _packed(whole, program, relation) for relation in searched(program.recipe)
     }
-    return replace(flat, links=flat.links | found)
+    return replace(flat, edges=flat.edges | found)
 
 
 def _packed(flat: Flat, program: Program, relation: Relation) -> Ragged:
@@ -85,7 +87,7 @@ def _packed(flat: Flat, program: Program, relation: Relation) -> Ragged:
 
 def unpacked(flat: Flat, relation: Relation) -> tuple[Tensor, Array] | None:
     """A batch's `edge_index` and the offsets of its edges, if they came with its events."""
-    if (found := flat.links.get((*relation.key, "found"))) is None:
+    if (found := flat.edges.get((*relation.key, "found"))) is None:
         return None
     sources, targets = (flat.nodes[name].offsets for name in relation.key[::2])
     offsets = _edge_offsets(found.offsets, sources, targets)
@@ -121,7 +123,7 @@ def _pack(index: Array, offsets: Array, sources: Array, targets: Array) -> tuple
     return sizes, out
 
 
-@brief
+@kernel
 def _edge_offsets(starts: Array, sources: Array, targets: Array) -> Array:
     offsets = np.zeros(len(starts), np.int64)
     for event in range(len(starts) - 1):

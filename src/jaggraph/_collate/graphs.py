@@ -14,9 +14,8 @@ from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.data.storage import AttrType
 
-from jaggraph._jit import brief
+from jaggraph._offsets import Array
 from jaggraph._prepare.flat import Flat, Key
-from jaggraph._sources.column import Array
 
 # Calling `Batch` works out this class anew each time, which costs more than the rest of a small batch.
 _CLASSES = {False: type(Batch(_base_cls=Data)), True: type(Batch(_base_cls=HeteroData))}
@@ -34,7 +33,9 @@ def to_graph(flat: Flat, named: bool) -> Any:
         store._mapping.update((key, torch.from_numpy(array)) for key, array in nodes.arrays.items())
         if "x" not in nodes.arrays and "pos" not in nodes.arrays:
             store._num_nodes, store.num_nodes = np.diff(nodes.offsets).tolist(), int(nodes.offsets[-1])
-        owners, ptr = map(torch.from_numpy, _owners(nodes.offsets))
+        owners, ptr = map(
+            torch.from_numpy, (np.arange(size).repeat(np.diff(nodes.offsets)), nodes.offsets.copy())
+        )
         store._mapping.update(batch=owners, ptr=ptr)
         for table, value in ((slices, torch.from_numpy(nodes.offsets)), (increments, zeros)):
             (table.setdefault(name, {}) if named else table).update(dict.fromkeys(nodes.arrays, value))
@@ -111,7 +112,7 @@ def set_edges(
 ) -> None:
     """Puts in `edge_index` and its like, given the offsets of the edges and of their two ends."""
     store, slices, increments = _tables(batch, key)
-    shift, zeros = _edge_tables(ends[0])
+    shift, zeros = ends[0][:-1].copy(), np.zeros(len(ends[0]) - 1, np.int64)
     if key is not None:
         shift = np.stack([end[:-1] for end in ends], axis=1)[:, :, None]
     for name, tensor in tensors.items():
@@ -133,20 +134,6 @@ def edge_offsets(batch: Any, key: Key | None) -> Array:
     return offsets
 
 
-@brief
 def _event_tables(size: int) -> tuple[Array, Array]:
+    """The increments and the slices of a tensor that has a row for each event."""
     return np.zeros(size, np.int64), np.arange(size + 1)
-
-
-@brief
-def _edge_tables(offsets: Array) -> tuple[Array, Array]:
-    return offsets[:-1].copy(), np.zeros(len(offsets) - 1, np.int64)
-
-
-@brief
-def _owners(offsets: Array) -> tuple[Array, Array]:
-    """`batch`, and a `ptr` of its own."""
-    owners = np.empty(offsets[-1], np.int64)
-    for event in range(len(offsets) - 1):
-        owners[offsets[event] : offsets[event + 1]] = event
-    return owners, offsets.copy()

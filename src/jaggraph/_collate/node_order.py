@@ -10,8 +10,8 @@ import torch
 
 from jaggraph._collate.containers import store_of
 from jaggraph._collate.graphs import drop_node_tensor, set_nodes
+from jaggraph._offsets import Array
 from jaggraph._recipe.recipe import Recipe
-from jaggraph._sources.column import Array
 
 _NUMBER = "jaggraph_node"
 

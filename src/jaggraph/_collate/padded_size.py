@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaggraph._errors import DataError
-from jaggraph._prepare.copying import row_bytes
+from jaggraph._jit import row_bytes
 from jaggraph._prepare.flat import Flat
 from jaggraph._recipe.recipe import Recipe
 

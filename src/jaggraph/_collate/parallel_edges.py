@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from jaggraph._neighbors import symmetrize
-from jaggraph._sources.column import Array
+from jaggraph._offsets import Array
 
 
 def with_reverses(index: Array, offsets: Array, values: Iterable[Array]) -> tuple[Array, Array, Array]:

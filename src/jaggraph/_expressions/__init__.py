@@ -1,1 +1,1 @@
-"""Binds a recipe to a schema, which gives each value a type and a domain, and computes those values."""
+"""The expression language: its parser, its functions, and their values on awkward arrays."""

@@ -1,341 +1,279 @@
-"""Computes the steps of a program on one chunk."""
+"""Computes terms on a chunk: an `ak.Array` of records, with a field for each column that is read.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+The same evaluator, run on a chunk of no events, gives each term's type and the errors that the types show.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
+from functools import cache, cached_property
 from itertools import pairwise
-from math import prod
-from typing import Any
+from typing import NamedTuple
 
+import awkward as ak
 import numpy as np
 
-from jaggraph._errors import DataError
-from jaggraph._expressions import elementwise, indexing, reducing, reshaping
-from jaggraph._expressions.broadcasting import WrongSize, broadcast, sized
-from jaggraph._expressions.lists import (
-    MOST_VALUES,
-    Filter,
-    Filtered,
-    TooLarge,
-    check_size,
-    emptied,
-    end_to_end,
-    full,
-    take,
-    wrapped,
-)
-from jaggraph._expressions.types import Domain, Step, Type
-from jaggraph._recipe.expression import Expression, Path
-from jaggraph._sources.column import Array, Chunk, Column, Level, Unusable
+from jaggraph._errors import Unusable
+from jaggraph._expressions import lists
+from jaggraph._expressions.buffers import Values, array_of, dtype_of, innermost, sizes_of, values_of
+from jaggraph._expressions.functions import FUNCTIONS, REDUCERS
+from jaggraph._expressions.lists import TooLarge, itemwise, rectangular, with_null_items, wrapped
+from jaggraph._expressions.reducers import one_hot
+from jaggraph._expressions.reshaping import Operand, spelt_out
+from jaggraph._expressions.terms import Path, Term
+from jaggraph._offsets import Array
 
-# The sizes of the last axes of each step that must be a tensor, by the step and the number of those axes.
-Shapes = dict[tuple[Step, int], list[int | None]]
-PART_VALUES = 1 << 21  # Steps that make more values than this are computed for a few events at a time.
-GROWTH = 2  # Whatever the limits, a step may make this many times the values of the chunk's largest column.
-PER_NODE = (
-    "it has a value for each node, where one for each event is needed. Reduce it with sum, max, any or [0], "
-    "or put it under nodes"
-)
-_FOR_LISTS = (
-    "A tensor needs lists of one size: join them with flatten(a), reduce each with axis=-1, or make each "
-    "an event with explode"
-)
+# The fields of a chunk that are no columns. `field_of` gives no column such a name.
+ENTRY, SUBENTRY, GROUP = "entry()", "subentry()", "group()"
+_ABSENT = {
+    "subentry": "subentry() is the place of an item in the lists of explode, which is not set",
+    "group": 'group() needs the file to be in a named group that train has too, as in {"signal": ..., '
+    '"background": ...}',
+}
+
+# The inner sizes of the terms that must be rectangular, by `size_key`. `None` is a size yet to be seen.
+Sizes = dict[str, list[int | None]]
 
 
-class NoGroup(DataError):
-    """`group()` has no number for these events."""
+@cache
+def field_of(path: Path) -> str:
+    """The field of a chunk that holds a column."""
+    return ".".join(map(re.escape, path))
 
 
-def kept_path(collection: str | None) -> Path:
-    """Where `reindex` finds a collection's kept nodes among a chunk's columns. No file has such a path."""
-    return "", "kept", collection or ""
+def kept_field(collection: str | None) -> str:
+    """The field in which `reindex` finds the places that a collection's kept nodes had in the file."""
+    return f"kept({collection or ''})"
 
 
-def only(chunk: Chunk, keep: Array) -> Chunk:
-    """The chunk with just the events marked in `keep`, and the rows that those are in."""
-    events, used, row, subentry = Filter(keep), keep, None, None
-    if chunk.row is not None and chunk.subentry is not None:
-        used = np.bincount(chunk.row[keep], minlength=chunk.row[-1] + 1 if len(keep) else 0) > 0
-        row, subentry = (used.cumsum() - 1)[chunk.row[keep]], chunk.subentry[keep]
-    return replace(
-        chunk,
-        entry=chunk.entry[keep],
-        row=row,
-        subentry=subentry,
-        columns=chunk.columns if used.all() else Filtered(chunk.columns, used),
-        event_columns={path: events(column) for path, column in chunk.event_columns.items()},
-    )
+def size_key(term: Term, axes: int) -> str:
+    """Names the last `axes` of a term. Checkpoints store it."""
+    return f"{term.digest} {axes}"
+
+
+class Type(NamedTuple):
+    """What a term has for each event: a value, under a level of lists for each of `sizes`.
+
+    The first level counts the nodes, unless it is `inner`: what is left after the nodes were indexed or
+    reduced. For a list of points `xyz`, the axis of `xyz[0]` meets the second axis of `xyz`.
+    """
+
+    dtype: str
+    sizes: tuple[int | None, ...]
+    inner: bool
+
+    @property
+    def has_nodes(self) -> bool:
+        return bool(self.sizes) and not self.inner
+
+
+def compute(term: Term, known: dict[Term, Values]) -> Values:
+    """An elementwise term, from the `known` values of its inputs.
+
+    Only parts that are needed again are added to `known`. The memory of the others is reused while it is
+    still in the processor's cache.
+    """
+    if term in known:
+        return known[term]
+    call, literal = FUNCTIONS[term.op].call, [] if term.value is None else [term.value]
+    assert call is not None
+    values: Values = call(*[compute(arg, known) for arg in term.args], *literal)
+    if term.users > 1:
+        known[term] = values
+    return values
 
 
 class Evaluator:
-    """Computes the `steps` of expressions on a chunk. A step that is used twice is computed once.
+    """Gives terms as awkward arrays with an item for each of `events`, and computes each of them once.
 
-    `known` has the values of steps that are given rather than computed.
-
-    Attributes:
-        most: The most values that a step may make before it raises `TooLarge`.
+    Args:
+        sizes: Is shared by all chunks, so that an axis has one size in all of them.
+        exploded: With `explode`, the columns that have a value for each event and not for each row.
+        blank: The evaluator of no events, which knows the types. Without it, this one finds them itself.
+        given: The values of terms that are not to be computed.
     """
 
     def __init__(
         self,
-        chunk: Chunk,
-        steps: Mapping[Expression, Step],
-        shapes: Shapes,
-        known: dict[Step, Column] | None = None,
+        events: ak.Array,
+        sizes: Sizes,
+        exploded: Collection[Path] | None = None,
+        blank: "Evaluator | None" = None,
+        given: Mapping[Term, ak.Array] | None = None,
     ) -> None:
-        self.chunk, self.steps, self._shapes, self._known = chunk, steps, shapes, known or {}
-        rows = chunk.columns.whole if isinstance(chunk.columns, Filtered) else chunk.columns
-        columns = [*rows.values(), *chunk.event_columns.values()]
-        self._read = max((len(column.values) for column in columns), default=0)
-        self.most = max(GROWTH * self._read, MOST_VALUES)
-        self._splitting = False
-        self._positions: dict[object, tuple[Array, Level]] = {}
+        self.events, self.sizes, self._exploded, self._blank = events, sizes, exploded, blank
+        self._values = dict(given or {})
+        self._types = {term: Type(dtype_of(a), sizes_of(a), False) for term, a in self._values.items()}
+        self._is_busy = False
 
-    def blaming(self, expression: Expression) -> "_Blame":
-        """A context that turns errors in the data into a `DataError` with the expression, file and row."""
-        return _Blame(expression, self.chunk)
-
-    def per_event(self, expression: Expression) -> Column:
-        """The expression's value, or list, for each event."""
-        with self.blaming(expression):
-            step = self.steps[expression]
-            return full(self.for_events(step, self.value(step)), len(self.chunk.entry))
-
-    def for_events(self, step: Step, column: Column) -> Column:
-        """The `column` of a step, repeated for the events of each row if the step has one value a row."""
-        owners = self.owners(step)
-        return column if owners is None else take(column, owners, self.most)
-
-    def owners(self, step: Step) -> Array | None:
-        """For each event, its item in the step's column; `None` if each has its own."""
-        return self.chunk.row if step.type.domain == Domain.ROW else None
-
-    def value(self, step: Step) -> Column:
-        """The step's column, in its own domain."""
-        if self._splitting or not step.args or step.type.domain == Domain.EDGE:
-            return self._value(step)
-        return self.in_parts(lambda part: part._value(step), self.owners(step))
-
-    def in_parts(self, function: Callable[["Evaluator"], Column], owners: Array | None = None) -> Column:
-        """`function` of this evaluator; or if its steps make many values, of a few events at a time.
-
-        So pairs that are reduced or cut need little memory. Events that share one of `owners` stay together.
-        """
-        entry, limit, part_size = self.chunk.entry, self.most, max(GROWTH * self._read, PART_VALUES)
-        count = len(entry) if owners is None or not len(owners) else int(owners[-1]) + 1
-        self.most, self._splitting = part_size if count > 1 else limit, True
-        try:
-            with _located(entry):
-                return function(self)
-        except TooLarge as error:
-            if count <= 1:
-                error.entry = int(entry[0])
-                raise
-            parts = min(count, 2 * error.size // part_size)
-        finally:
-            self.most, self._splitting = limit, False
-        numbers, results = np.arange(count) if owners is None else owners, list[Column]()
-        for start, stop in pairwise(np.arange(parts + 1) * count // parts):
-            part = Evaluator(
-                only(self.chunk, (numbers >= start) & (numbers < stop)), self.steps, self._shapes
+    def __call__(self, term: Term) -> ak.Array:
+        if term not in self._values:
+            self._values[term] = (
+                self._computed(term) if self._is_busy or not term.args else self._in_parts(term)
             )
-            results.append(part.in_parts(function, None if owners is None else part.chunk.row))
-            check_size(sum(len(result.values) for result in results), limit)
-        return end_to_end(results)
+        return self._values[term]
 
-    def _value(self, step: Step) -> Column:
-        if step in self._known:
-            return self._known[step]
+    def on(self, events: ak.Array, sizes: Sizes | None = None) -> "Evaluator":
+        """An evaluator of other events of the same type."""
+        return Evaluator(events, self.sizes if sizes is None else sizes, self._exploded, self._blank or self)
+
+    def stored(self, term: Term) -> ak.Array:
+        """Like a call, except that a column's outermost list keeps a size that its type fixes."""
+        return ak.Array(self.events.layout[field_of(term.value)]) if term.op == "column" else self(term)
+
+    def _computed(self, term: Term) -> ak.Array:
+        if self._blank and self.is_of_row(term):
+            return self.rows(term)[self.row_of_event]
+        if term.elementwise:
+            return self._arithmetic(term)
+        if term.is_one_hot:
+            return self.one_hot(term, depth=int(self._has_nodes(term.args)))
+        if term.op == "column":
+            column = self.stored(term)
+            # Even where the type fixes the number of nodes, a null list has none.
+            return with_null_items(ak.from_regular(column) if any(sizes_of(column)[:1]) else column)
+        if (call := FUNCTIONS[term.op].call) is None:
+            if f"{term.op}()" not in self.events.fields:
+                raise Unusable(_ABSENT[term.op])
+            return self.events[f"{term.op}()"]
+        if term.op == "reindex":
+            return call(self(term.args[0]), self.events[kept_field(term.value)])
+        return with_null_items(call(*self._operands(term), *[term.value] * (term.value is not None)))
+
+    def _operands(self, term: Term) -> list[Operand]:
+        """Constants stay constants, unless there is no other operand to say how many events there are."""
+        if all(arg.is_constant for arg in term.args):
+            return list(map(self, term.args))
+        return [compute(arg, {}) if arg.is_constant else self(arg) for arg in term.args]
+
+    def _arithmetic(self, term: Term) -> ak.Array:
+        """Lines up the inputs once, for all the arithmetic that has the term's own shape."""
+        if term.is_constant:
+            data, null = compute(term, {})
+            return array_of(Values(data.repeat(len(self.events)), null))
+        inputs = term.inputs(lambda part: part is not term and not self._has_shape_of(part, term))
+
+        def arithmetic(*items: ak.Array) -> ak.Array:
+            return array_of(compute(term, dict(zip(inputs, map(values_of, items), strict=True))))
+
+        arrays = self._beside_each_other(inputs, self._has_nodes(inputs))
+        return itemwise(arithmetic, arrays, max(array.ndim for array in arrays) - 1)
+
+    def _has_shape_of(self, part: Term, term: Term) -> bool:
+        """If not, the part has fewer values, and is computed before it is repeated."""
+        same_events = self.is_of_row(part) == self.is_of_row(term)
+        return self._blank is not None and same_events and self.type(part)[1:] == self.type(term)[1:]
+
+    def one_hot(self, term: Term, depth: int) -> ak.Array:
+        """`argmax([a, b])` for each event, or at a depth of 1 for each node."""
+
+        def largest(*operands: ak.Array) -> ak.Array:
+            tables = []
+            for arg, items in zip(term.args, operands, strict=True):
+                sizes = self.sizes.setdefault(size_key(arg, items.ndim - 1), list(sizes_of(items)))
+                tables.append(rectangular(items, sizes))
+            return array_of(one_hot(tables))
+
+        return itemwise(largest, self._beside_each_other(term.args, bool(depth)), depth)
+
+    def _beside_each_other(self, terms: Collection[Term], has_nodes: bool) -> list[ak.Array]:
+        """The terms' values. Beside nodes, an inner axis moves one level down."""
+        return [wrapped(self(term)) if has_nodes and self.type(term).inner else self(term) for term in terms]
+
+    def _has_nodes(self, terms: Collection[Term]) -> bool:
+        return any(self.type(term).has_nodes for term in terms)
+
+    # Exploded rows
+
+    def is_of_row(self, term: Term) -> bool:
+        """Whether there is an `explode`, and the term is the same for all the events of a row."""
+        if self._exploded is None or term.is_constant or term.uses("subentry", "reindex"):
+            return False
+        return not any(path in self._exploded for path in term.columns)
+
+    @cached_property
+    def _starts_row(self) -> Array:
+        return np.diff(ak.to_numpy(self.events[ENTRY]), prepend=-1) != 0
+
+    @cached_property
+    def row_of_event(self) -> Array:
+        return self._starts_row.cumsum() - 1
+
+    @cached_property
+    def rows(self) -> "Evaluator":
+        """An evaluator of the first event of each row."""
+        return Evaluator(self.events[self._starts_row], self.sizes, None, self._blank)
+
+    # Memory
+
+    def _in_parts(self, term: Term) -> ak.Array:
+        """Computes a term, for a few events at a time if it makes many values on the way, as pairs do."""
+        count = len(self.events)
         try:
-            column = _stretching(self._compute(step), step.type)
-        except Unusable:
-            with _located(self.chunk.row_entry if step.type.domain == Domain.ROW else self.chunk.entry):
+            with self._busy(lists.PART_VALUES if count > 1 and self._blank else lists.MOST_VALUES):
+                return self._computed(term)
+        except TooLarge as error:
+            if count == 1 or not self._blank or error.size > count * lists.MOST_VALUES:
                 raise
-        if step.shared:
-            self._known[step] = column
-        return column
+            number = min(count, 2 * error.size // lists.PART_VALUES)
+        parts, total = [], 0
+        for start, stop in pairwise(np.arange(number + 1) * count // number):
+            parts.append(self.on(self.events[start:stop])(term))
+            if (total := total + innermost(parts[-1]).length) > lists.MOST_VALUES:
+                raise TooLarge(total)
+        return lists.joined(parts, axis=0)
 
-    def _compute(self, step: Step) -> Column:
-        chunk = self.chunk
-        match step.op:
-            case "constant":
-                constant: Column = step.value
-                return constant
-            case "column":
-                column = (chunk.columns if step.type.domain == Domain.ROW else chunk.event_columns)[
-                    step.value
-                ]
-                return emptied(column) if step.type.has_nodes else column
-            case "entry":
-                return Column(chunk.row_entry)
-            case "subentry":
-                assert chunk.subentry is not None
-                return Column(chunk.subentry)
-            case "group":
-                if chunk.group is None:
-                    raise NoGroup(
-                        f"group() needs {chunk.file} to be in a named group that train has too, as in "
-                        '{"signal": ..., "background": ...}.'
-                    )
-                return Column(np.full(len(chunk.row_entry), chunk.group))
-            case "elementwise":
-                return self.elementwise(step, self._operands(step), step.type.has_nodes)
-            case "one_hot":
-                return self._one_hot(step)
-            case "pick":
-                return self._picked(step, *step.args)
-        return self._restructured(step, [settled(self._operand(step, arg), arg.type) for arg in step.args])
-
-    def _picked(self, step: Step, of_lists: Step, of_index: Step) -> Column:
-        """`a[i]`. A row's lists are not repeated for its events, and parallel lists share the work."""
-        columns, index = self.chunk.columns, settled(self._operand(step, of_index), of_index.type)
-        owners = self.owners(of_lists) if step.type.domain == Domain.EVENT else None
-        stored = (
-            of_lists.op == "column" and of_lists.type.domain == Domain.ROW and len(of_lists.type.axes) == 1
-        )
-        if stored and isinstance(columns, Filtered):
-            # A few items are wanted of lists that may be long, so those are not copied for the cut.
-            lists, rows = emptied(columns.whole[of_lists.value]), np.flatnonzero(columns.keep)
-            owners = rows if owners is None else rows[owners]
-        else:
-            lists = settled(self._value(of_lists), of_lists.type)
-        level, key = lists.levels[0], (id(lists.levels[0]), of_lists.type.domain, of_index, stored)
-        if key not in self._positions:
-            self._positions[key] = indexing.looked_up(level, index, owners), level
-        return take(lists.below(), self._positions[key][0], self.most).under(*index.levels)
-
-    def _restructured(self, step: Step, operands: list[Column]) -> Column:
-        """The steps that change a value's lists."""
-        first = operands[0]
-
-        def at(depth: int, function: Callable[[Column], Column]) -> Column:
-            return function(first.below(depth)).under(*first.levels[:depth])
-
-        match step.op, step.value:
-            case "reduce", depth:
-                return at(depth, partial(reducing.reduced, step.term.op, last_axis=step.term.value == -1))
-            case "item", (depth, number):
-                return at(
-                    depth,
-                    lambda lists: take(
-                        lists.below(), indexing.looked_up(lists.levels[0], Column(np.array(number)))
-                    ),
-                )
-            case "slice", (depth, part):
-                return at(depth, lambda lists: indexing.sliced(lists, part))
-            case "new_axis", depth:
-                return at(depth, lambda items: wrapped(full(items, self._length(step))))
-            case "local_index", _:
-                return at(len(first.levels) - 1, reshaping.local_index)
-            case "mask", depth:
-                return indexing.masked(first, operands[1], depth, self.most)
-            case "concat", depth:
-                return reshaping.concatenated(operands, depth, self._length(step))
-            case "flatten", _:
-                return reshaping.flattened(first)
-            case "reshape", shape:
-                return reshaping.reshaped(first, shape)
-            case "as_list", _:
-                return emptied(first)
-            case "reindex", collection:
-                kept = self.chunk.event_columns[kept_path(collection)]
-                return reshaping.place_in(kept, full(first, len(kept)))
-        raise NotImplementedError(step.op)
-
-    def _length(self, step: Step) -> int:
-        return len(self.chunk.row_entry if step.type.domain == Domain.ROW else self.chunk.entry)
-
-    def _operand(self, step: Step, arg: Step) -> Column:
-        """`arg` in the domain of `step`."""
-        column = self._value(arg)
-        return self.for_events(arg, column) if step.type.domain == Domain.EVENT else column
-
-    def _operands(self, step: Step) -> list[Column]:
-        """The operands to broadcast. One with only inner axes gets a first axis that stretches."""
-        columns = [self._operand(step, arg) for arg in step.args]
-        return [
-            wrapped(column, stretch=True)
-            if column.levels and arg.type.inner and step.type.has_nodes
-            else column
-            for arg, column in zip(step.args, columns, strict=True)
-        ]
-
-    def elementwise(self, step: Step, operands: Sequence[Column], has_nodes: bool = True) -> Column:
-        levels, items = broadcast(operands, len(step.type.axes), has_nodes, self.most)
-        return elementwise.apply(step.term.op, step.value, items).under(*levels)
-
-    def _one_hot(self, step: Step) -> Column:
-        levels, items = broadcast(self._operands(step), len(step.type.axes), True, self.most)
-        length, tables = int(levels[0].offsets[-1]) if levels else self._length(step), []
-        for arg, column in zip(step.args, items, strict=True):
-            values, null = self.tensor(arg, full(column, length).under(*levels), len(levels))
-            shape = length, prod(values.shape[1:])
-            tables.append((values.reshape(shape), None if null is None else null.reshape(shape)))
-        return reducing.one_hot(tables).under(*levels)
-
-    def tensor(self, step: Step, column: Column, depth: int) -> tuple[Array, Array | None]:
-        """The items `depth` levels down in a step's column, as one array `[n, ...]`, and its nulls.
-
-        An axis whose type has no size takes that of its first list that is not empty.
-        """
-        items = column.below(depth)
-        if not items.levels:
-            return items.values, items.null
-        sizes = self._shapes.setdefault((step, len(items.levels)), step.type.sizes[-len(items.levels) :])
-        for axis, level in enumerate(items.levels):
-            if sizes[axis] is None:
-                counts = level.counts if level.stretch is None else level.counts[~level.stretch]
-                sizes[axis] = next(map(int, counts[counts > 0]), None)
-        shape = [size or 0 for size in sizes]
+    @contextmanager
+    def _busy(self, most_values: int) -> Iterator[None]:
+        """Also keeps NumPy quiet about NaN and infinity, which `missing` deals with."""
+        self._is_busy, token = True, lists.most_values.set(most_values)
         try:
-            items = sized(column, [None] * depth + [*shape]).below(depth)
-        except WrongSize as error:
-            reason = f"its inner size varies: {error}" if depth else f"{error}, so {PER_NODE}"
-            raise Unusable(f"{reason}. {_FOR_LISTS}", error.event) from None
-        full_shape = len(items), *shape
-        return items.values.reshape(full_shape), None if items.null is None else items.null.reshape(
-            full_shape
-        )
+            with np.errstate(all="ignore"):
+                yield
+        finally:
+            self._is_busy = False
+            lists.most_values.reset(token)
 
+    # Types
 
-class _Blame(np.errstate):
-    """Also keeps NumPy quiet about NaN and infinity, which `missing` deals with."""
+    def type(self, term: Term) -> Type:
+        if self._blank is not None:
+            return self._blank.type(term)
+        if term not in self._types:
+            value = self(term)
+            self._types[term] = Type(
+                dtype_of(value), sizes_of(value), value.ndim > 1 and self._is_inner(term)
+            )
+        return self._types[term]
 
-    def __init__(self, expression: Expression, chunk: Chunk) -> None:
-        super().__init__(all="ignore")
-        self._expression, self._chunk = expression, chunk
+    def _is_inner(self, term: Term) -> bool:
+        args = [self.type(arg) for arg in term.args]
+        if term.op in ("column", "concat", "flatten", "reshape"):
+            return False
+        if term.op in REDUCERS and term.value != -1 and not term.is_one_hot:
+            return True
+        if term.op == "subscript" and args[1].dtype == "int64":
+            return not args[1].has_nodes
+        if term.op == "index" and isinstance(spelt_out(term.value, len(args[0].sizes))[0], int):
+            return True
+        if term.op in ("index", "inner") and None in term.value:
+            return False  # The user says which axis goes where.
+        return not any(arg.has_nodes for arg in args)
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        super().__exit__(kind, error, traceback)
-        if isinstance(error, Unusable):
-            raise DataError(f"{self._expression} in {self._chunk.place(error)}: {error}.") from None
-
-
-@contextmanager
-def _located(entries: Array) -> Iterator[None]:
-    """Gives an error the number of its row, while it is known which events its position counts."""
-    try:
-        yield
-    except Unusable as error:
-        if error.entry is None and error.event is not None:
-            error.entry = int(entries[error.event])
-        raise
-
-
-def _stretching(column: Column, type: Type) -> Column:
-    """`column` with its axes of size 1 marked to stretch."""
-    if 1 not in type.sizes:
-        return column
-    column = sized(column, [1 if size == 1 else None for size in type.sizes])
-    levels = [
-        Level(level.offsets, np.ones(len(level.offsets) - 1, bool)) if size == 1 else level
-        for level, size in zip(column.levels, type.sizes, strict=True)
-    ]
-    return column.below(len(levels)).under(*levels)
-
-
-def settled(column: Column, type: Type) -> Column:
-    """`column` with the lists that stretch at their size, where their axis has one."""
-    sizes = zip(column.levels, type.sizes, strict=True)
-    return sized(column, [None if level.stretch is None else size for level, size in sizes])
+    def lengths_from(self, term: Term) -> Term:
+        """The cheapest part of a term whose first lists are as long as its own."""
+        own = self.type(term)
+        lists = [arg for arg in term.args if self.type(arg).sizes and self.type(arg).inner == own.inner]
+        if term.op == "subscript":  # An index gives its own shape, and a mask shortens its innermost lists.
+            index = self.type(term.args[1])
+            lists = (
+                lists[-1:] * bool(index.sizes) if index.dtype == "int64" else lists[:1] * len(index.sizes[1:])
+            )
+        elif term.op == "index":
+            lists *= spelt_out(term.value, len(self.type(term.args[0]).sizes))[0] == slice(None)
+        elif term.op in ("concat", "flatten", "reshape"):
+            lists = []
+        elif term.op in REDUCERS and not term.is_one_hot:
+            lists *= term.value == -1
+        same = [arg for arg in lists if self.type(arg).sizes[:1] == own.sizes[:1]]
+        return self.lengths_from(same[0]) if same else term

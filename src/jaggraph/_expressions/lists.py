@@ -1,185 +1,220 @@
-"""Moves whole items of a column, nested or not, and shows a column to awkward.
+"""Opens awkward lists to their items and closes them again, and lines up the lists of several arrays."""
 
-Selecting and repeating are plain NumPy on the offsets. The epoch is 1.14 and 1.06 times as fast as with
-awkward's mask and broadcast (`benchmarks/kernels.py`).
-"""
-
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import awkward as ak
 import numpy as np
 
-from jaggraph._recipe.expression import Path
-from jaggraph._sources.column import Array, Column, Level, Unusable, even_level, offsets_of
+from jaggraph._errors import Unusable
+from jaggraph._expressions.buffers import (
+    Values,
+    array_of,
+    as_digits,
+    filled,
+    innermost,
+    sizes_of,
+    take,
+    values_of,
+    with_nulls,
+    without_nulls,
+)
+from jaggraph._offsets import Array, offsets_of
 
 MOST_VALUES = 1 << 27
+PART_VALUES = 1 << 20  # Lists that grow past this are computed for a few events at a time.
+# How far lists may grow. The evaluator lowers it while it can still divide the events.
+most_values = ContextVar("most_values", default=MOST_VALUES)
+
+Nest = Callable[[ak.Array], ak.Array]
 
 
 class TooLarge(Unusable):
-    """A result would hold `size` values, which is more than its caller allows."""
+    """A result would hold `size` values."""
 
     def __init__(self, size: int) -> None:
         super().__init__(
             f"it would make {size:,} values or more at once, and the limit is {MOST_VALUES:,}. Shorten the "
             "lists with a mask or a slice before you pair them, or find near pairs with Edges"
         )
-        self.size = int(size)
+        self.size = size
 
 
-def check_size(size: int, most: int | None) -> None:
-    if most is not None and size > most:
-        raise TooLarge(size)
+class WrongSize(Unusable):
+    """A list does not have the size of its axis."""
 
 
-def as_awkward(column: Column) -> Any:
-    """An awkward view of a column's buffers. A list that stretches shows as its one item."""
-    layout = ak.contents.NumpyArray(column.values)
-    if column.null is not None:
-        mask = ak.index.Index8(np.ascontiguousarray(column.null).view(np.int8))
-        layout = ak.contents.ByteMaskedArray(mask, layout, valid_when=False)
-    for level in reversed(column.levels):
-        layout = ak.contents.ListOffsetArray(ak.index.Index64(level.offsets), layout)
-    return ak.Array(layout)
+def counts_of(lists: ak.Array) -> Array:
+    """The length of each list. A null list has no items."""
+    return values_of(ak.num(lists, axis=1)).data
 
 
-def from_awkward(array: Any) -> Column:
-    """The reverse of `as_awkward`."""
-    layout, levels = array.layout, []
-    while layout.is_list:
-        layout = layout.to_ListOffsetArray64(True)
-        levels.append(Level(layout.offsets.data))
-        layout = layout.content[: layout.offsets[-1]]
-    values = ak.to_numpy(layout)
-    null = np.ma.getmaskarray(values) if np.ma.is_masked(values) else None
-    return Column(np.ma.filled(values, 0), null, tuple(levels))
+def unpacked(lists: ak.Array) -> tuple[Array, Array, Any]:
+    """Where each list starts among the items, its length, and their layout. Unlike `ak.flatten`, it copies none."""
+    present, null = without_nulls(lists)
+    layout = present.layout.project() if present.layout.is_indexed else present.layout
+    layout = layout.to_RegularArray() if layout.is_numpy else layout
+    starts = np.asarray(layout.starts.data[: layout.length], np.int64)
+    counts = np.asarray(layout.stops.data[: layout.length], np.int64) - starts
+    return filled(starts, null), filled(counts, null), layout.content
 
 
-def positions(level: Level, first: int = 0) -> Any:
-    """The lists of `level` as awkward lists of their items' positions, counted from `first`.
+def flattened(lists: ak.Array) -> ak.Array:
+    """`ak.flatten`, unless it would take too much memory.
 
-    Awkward rearranges these, and `take` then fetches the items, which may be text or very large integers.
+    Lists that are repeated, for a pair or for an exploded row, share their items until they are flattened.
     """
-    return as_awkward(Column(np.arange(first, first + level.offsets[-1]), None, (level,)))
+    _check_growth(lists)
+    return ak.flatten(lists)
 
 
-def ranges(starts: Array, offsets: Array) -> Array:
-    """For each list of `offsets`, as many consecutive numbers as it has items, from its start on."""
-    numbers: Array = (starts - offsets[:-1]).repeat(offsets[1:] - offsets[:-1])
-    numbers += np.arange(len(numbers))
-    return numbers
+def _check_growth(lists: ak.Array) -> None:
+    _, counts, items = unpacked(lists)
+    if (total := int(counts.sum())) > max(most_values.get(), items.length):
+        raise TooLarge(total)
 
 
-def take(column: Column, at: Array, most: int | None = None) -> Column:
-    """The items at those positions, with a null for -1. Past `most` values, it raises `TooLarge`."""
-    missing = at < 0 if at.min(initial=0) < 0 else None
-    if not column.levels:
-        if not len(column):
-            return Column(np.zeros(len(at), column.values.dtype), np.ones(len(at), bool))
-        null = None if column.null is None else column.null.take(at)
-        return Column(column.values.take(at), null if missing is None else _either(missing, null))
-    level = column.levels[0]
-    starts, counts = level.offsets[at], level.offsets[at + 1] - level.offsets[at]
-    stretch = None if level.stretch is None or not len(column) else level.stretch[at]
-    if missing is not None:
-        starts[missing], counts[missing], stretch = -1, 1, _either(missing, stretch)
-    offsets = offsets_of(counts)
-    check_size(offsets[-1], most)
-    return take(column.below(), ranges(starts, offsets), most).under(Level(offsets, stretch))
+def grouped(items: ak.Array, counts: Array, size: int | None = None) -> ak.Array:
+    """`ak.unflatten` without its checks, which take longer than most arithmetic. `size` fixes the type's."""
+    if size is None:
+        return ak.Array(ak.contents.ListOffsetArray(ak.index.Index64(offsets_of(counts)), items.layout))
+    return ak.Array(ak.contents.RegularArray(items.layout, size, len(counts)))
 
 
-def _either(mask: Array, other: Array | None) -> Array:
-    return mask if other is None else mask | other
+def regrouped(items: ak.Array, like: ak.Array) -> ak.Array:
+    """The reverse of `ak.flatten(like)`, for other items."""
+    present, null = without_nulls(like)
+    return with_nulls(grouped(items, unpacked(present)[1], sizes_of(like)[0]), null)
 
 
-def repeated(column: Column, counts: Array, most: int | None = None) -> Column:
-    """Each item `counts` times over. A constant stays as it is."""
-    if not column.values.ndim:
-        return column
-    if column.levels:
-        return take(column, np.arange(len(counts)).repeat(counts), most)
-    return Column(column.values.repeat(counts), None if column.null is None else column.null.repeat(counts))
+def wrapped(items: ak.Array) -> ak.Array:
+    """Each item in a list of the fixed size 1, which is repeated to fit any list that it meets."""
+    return ak.Array(ak.contents.RegularArray(items.layout, 1))
 
 
-def full(column: Column, length: int) -> Column:
-    """A constant as `length` values. Any other column stays as it is."""
-    if column.values.ndim:
-        return column
-    return Column(column.values.repeat(length), None if column.null is None else column.null.repeat(length))
+def unnested(array: ak.Array) -> tuple[ak.Array, Nest]:
+    """All the values of an array, and a function that puts as many others into the same lists."""
+    if array.ndim == 1:
+        return array, lambda items: items
+    items, nest = unnested(flattened(array))
+    return items, lambda others: regrouped(nest(others), array)
 
 
-class Filter:
-    """Keeps the same items of many columns. Columns that share their offsets share the work."""
+def itemwise(function: Callable[..., ak.Array], arrays: Sequence[ak.Array], depth: int) -> ak.Array:
+    """Broadcasts the first `depth` levels of lists, and applies `function` to the items below them.
 
-    def __init__(self, keep: Array) -> None:
-        self._keep = keep
-        self._levels: dict[int, tuple[Level, Filter, Level]] = {}
-
-    def __call__(self, column: Column) -> Column:
-        if not column.levels:
-            return Column(column.values[self._keep], None if column.null is None else column.null[self._keep])
-        level = column.levels[0]
-        if id(level) not in self._levels:
-            stretch = None if level.stretch is None else level.stretch[self._keep]
-            kept = Level(offsets_of(level.counts[self._keep]), stretch)
-            self._levels[id(level)] = kept, Filter(self._keep.repeat(level.counts)), level
-        kept, items, _ = self._levels[id(level)]
-        return items(column.below()).under(kept)
+    As in awkward, outer axes are matched first, and a null list makes a null list. An array with fewer levels
+    has its values repeated.
+    """
+    if not depth:
+        return function(*arrays)
+    arrays = [array if array.ndim > 1 else wrapped(array) for array in arrays]
+    _check_fit([array for array in arrays if sizes_of(array)[0] != 1])
+    if len(arrays) > 1:
+        arrays = ak.broadcast_arrays(*arrays, depth_limit=2, right_broadcast=False)
+    return regrouped(itemwise(function, [ak.flatten(array) for array in arrays], depth - 1), arrays[0])
 
 
-class Filtered(Mapping[Path, Column]):
-    """Some rows of the columns `whole`. A column is copied only if it is asked for."""
-
-    def __init__(self, columns: Mapping[Path, Column], keep: Array) -> None:
-        if isinstance(columns, Filtered):
-            both = columns.keep.copy()
-            both[columns.keep] = keep
-            columns, keep = columns.whole, both
-        self.whole: Mapping[Path, Column] = columns
-        self.keep: Array = keep
-        self._filter, self._copied = Filter(keep), dict[Path, Column]()
-
-    def __getitem__(self, path: Path) -> Column:
-        if path not in self._copied:
-            self._copied[path] = self._filter(self.whole[path])
-        return self._copied[path]
-
-    def __iter__(self) -> Iterator[Path]:
-        return iter(self.whole)
-
-    def __len__(self) -> int:
-        return len(self.whole)
+def _check_fit(arrays: Sequence[ak.Array]) -> None:
+    """Raises unless the lists are equally long where none is null, and can be copied out in one go."""
+    check_sizes([sizes_of(array)[0] for array in arrays])
+    known = np.logical_and.reduce([~null for each in arrays if (null := without_nulls(each)[1]) is not None])
+    for array in arrays[1:]:
+        check_lengths(unpacked(arrays[0])[1] * known, unpacked(array)[1] * known)
+    for array in arrays:
+        _check_growth(array)
 
 
-def emptied(column: Column, depth: int = 0) -> Column:
-    """`column` with the null lists at that depth made empty."""
-    level = column.levels[depth]
-    if level.stretch is None:
-        return column
-    items = Filter((~level.stretch).repeat(level.counts))(column.below(depth + 1))
-    return items.under(*column.levels[:depth], Level(offsets_of(level.counts * ~level.stretch)))
+def check_sizes(sizes: Sequence[int | None]) -> int | None:
+    """The size of an axis in which axes of those sizes meet. Only a fixed size of 1 fits others."""
+    fixed = [size for size in dict.fromkeys(sizes) if size not in (None, 1)]
+    if len(fixed) > 1:
+        raise Unusable(
+            f"its operands have different shapes: {fixed[0]} items and {fixed[1]}. Slice one to fit the other"
+        )
+    return fixed[0] if fixed else None if None in sizes else 1
 
 
-def wrapped(column: Column, stretch: bool = False) -> Column:
-    """Each item in a list of its own."""
-    return column.under(
-        Level(even_level(len(column), 1).offsets, np.ones(len(column), bool) if stretch else None)
+def check_lengths(counts: Array, others: Array) -> None:
+    if len(wrong := np.flatnonzero(counts != others)):
+        shorter, longer = sorted((counts[wrong[0]], others[wrong[0]]))
+        raise Unusable(
+            f"it joins lists of different lengths, {shorter} and {longer}. Lists that "
+            "differ are separate collections: give each its own Nodes, reduce one with sum, max or [0], or "
+            "pair them as in a[:, None] - b[None, :]"
+        )
+
+
+def with_sizes(array: ak.Array, sizes: Sequence[int | None]) -> ak.Array:
+    """The same lists, in a type that fixes those sizes and no others."""
+    if sizes_of(array) == tuple(sizes):
+        return array
+    present, null = without_nulls(array)
+    counts = counts_of(present)
+    if sizes[0] is not None and len(wrong := counts[counts != sizes[0]]):
+        raise WrongSize(f"a list has {wrong[0]} values where others have {sizes[0]}")
+    return with_nulls(grouped(with_sizes(ak.flatten(present), sizes[1:]), counts, sizes[0]), null)
+
+
+def padded(lists: ak.Array, size: int) -> ak.Array:
+    """Lists of that fixed size, from lists that are as long, empty or null. Nulls fill the last two."""
+    starts, counts, items = unpacked(lists)
+    places = np.arange(size)
+    positions = np.where(places < counts[:, None], starts[:, None] + places, -1)
+    return grouped(take(ak.Array(items), positions.reshape(-1)), counts, size)
+
+
+def with_null_items(array: ak.Array) -> ak.Array:
+    """`array` with each null list of fixed size made a list of nulls, so that its size never varies."""
+    if not any(sizes := sizes_of(array)) or not _has_null_lists(array.layout):
+        return array
+    lists = padded(array, sizes[0]) if sizes[0] and array.layout.is_option else array
+    return regrouped(with_null_items(ak.flatten(lists)), lists)
+
+
+def _has_null_lists(layout: Any) -> bool:
+    return bool(
+        layout.purelist_depth > 1
+        and not layout.is_numpy
+        and (layout.is_option or _has_null_lists(layout.content))
     )
 
 
-def end_to_end(columns: Sequence[Column]) -> Column:
-    """The items of several columns of the same depth, in turn."""
-    levels = []
-    for same in zip(*(column.levels for column in columns), strict=True):
-        stretch = _masks([level.stretch for level in same], [len(level.counts) for level in same])
-        levels.append(Level(offsets_of(np.concatenate([level.counts for level in same])), stretch))
-    null = _masks([column.null for column in columns], [len(column.values) for column in columns])
-    return Column(np.concatenate([column.values for column in columns]), null, tuple(levels))
+def rectangular(items: ak.Array, sizes: list[int | None], may_be_empty: bool = False) -> Values:
+    """Lists of one size as NumPy values `[n, ...]`, in which a null list is a row of nulls.
+
+    Each of `sizes` that is `None` is set from the first list that is not empty. An axis of the fixed size 1
+    stays so, for NumPy to broadcast.
+    """
+    shape = [len(items)]
+    for axis, fixed in enumerate(sizes_of(items)):
+        counts = counts_of(without_nulls(items)[0])
+        if sizes[axis] is None and fixed != 1 and counts.any():
+            sizes[axis] = int(counts[counts > 0][0])
+        size = 1 if fixed == 1 else sizes[axis] or 0
+        if len(wrong := counts[(counts != size) & ((counts > 0) | (not may_be_empty))]):
+            raise WrongSize(f"a list has {wrong[0]} values where others have {size}")
+        items = ak.flatten(items if counts.sum() == len(items) * size else padded(items, size))
+        shape.append(size)
+    data, null = values_of(items)
+    return Values(data.reshape(shape), None if null is None else null.reshape(shape))
 
 
-def _masks(masks: list[Array | None], lengths: list[int]) -> Array | None:
-    if all(mask is None for mask in masks):
-        return None
-    return np.concatenate(
-        [np.zeros(n, bool) if m is None else m for m, n in zip(masks, lengths, strict=True)]
-    )
+def filtered(lists: ak.Array, keep: Array) -> ak.Array:
+    """`lists[mask]`, where `keep` is the flattened mask. On flat arrays, awkward is five times as fast."""
+    counts = ak.sum(grouped(array_of(Values(keep)), counts_of(lists)), axis=1)
+    return grouped(ak.flatten(lists)[np.flatnonzero(keep)], ak.to_numpy(counts))
+
+
+def joined(arrays: Sequence[ak.Array], axis: int) -> ak.Array:
+    """`ak.concatenate` of arrays with one `dtype_of`. By itself, it would round integers of mixed width."""
+    if len({getattr(innermost(array), "dtype", "string") for array in arrays}) > 1:
+        arrays = [_in_digits(array) for array in arrays]
+    return ak.concatenate(arrays, axis=axis)
+
+
+def _in_digits(integers: ak.Array) -> ak.Array:
+    items, nest = unnested(integers)
+    present, null = without_nulls(items)
+    return nest(with_nulls(ak.Array(as_digits(values_of(present).data)), null))

@@ -5,9 +5,9 @@ from threading import Event
 
 import numpy as np
 
+from jaggraph._collate.pool import Events, Pool
 from jaggraph._errors import DataError
 from jaggraph._hashing import DRAW, generator
-from jaggraph._loader.pool import Events, Pool
 from jaggraph._loader.preparing import Prepared, Preparer
 from jaggraph._order.draws import in_lots
 

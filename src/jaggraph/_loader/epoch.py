@@ -10,14 +10,14 @@ import torch
 
 from jaggraph._collate.assembly import assemble
 from jaggraph._collate.device import pinned
+from jaggraph._collate.pool import Events, Pool
 from jaggraph._hashing import AUGMENT, derived
-from jaggraph._loader.pool import Events, Pool
 from jaggraph._loader.preparing import Preparer
 from jaggraph._loader.reading import OpenLanes, Part, Taken
 from jaggraph._loader.schedule import Schedule
+from jaggraph._offsets import Array, offsets_of
 from jaggraph._order.plans import Portion, Window
 from jaggraph._order.stream import StreamPlan
-from jaggraph._sources.column import Array, offsets_of
 from jaggraph._workers import Workers
 
 Augment = Callable[[Any, torch.Generator], Any]

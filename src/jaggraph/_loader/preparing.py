@@ -2,12 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import CancelledError
 from contextlib import closing
+from itertools import chain
 from threading import Event
 from typing import NamedTuple
 
+import awkward as ak
 import numpy as np
 
 from jaggraph._cache.folder import Cache, Entries
@@ -16,13 +18,13 @@ from jaggraph._collate.found_edges import searched, with_edges
 from jaggraph._errors import DataError
 from jaggraph._hashing import NODES, derived
 from jaggraph._loader.schedule import Schedule
+from jaggraph._offsets import Array
 from jaggraph._order.lanes import MOST_LANES
 from jaggraph._order.packing import capacity, next_fit
-from jaggraph._prepare.fitted import Fitted
 from jaggraph._prepare.flat import Flat
-from jaggraph._prepare.steps import node_counts, tensors
-from jaggraph._prepare.thinning import can_thin, random_collections, thinned
-from jaggraph._sources.column import Array, Chunk
+from jaggraph._prepare.nodes import can_thin, random_collections, thinned
+from jaggraph._prepare.pipeline import prepare
+from jaggraph._prepare.weights import Fitted
 from jaggraph._sources.file_reader import FileReader
 
 
@@ -63,7 +65,7 @@ class Preparer:
         self._thinned_later = bool(cache) and varies
         self._with_edges = bool(cache and searched(split.recipe)) and not augmented and not varies
         if cache:
-            self._blank = self._tensors(split.empty, 0)
+            (self._blank,) = map(self._finished, prepare(split.program.no_rows(), split.program, fitted))
             lasting = split.identities(split.program.paths) is not None
             how = schedule.mixer.budget, self._with_edges, self._thinned_later
             self._folder = cache.folder(lasting) / settings_key(split, fitted, *how)
@@ -105,23 +107,22 @@ class Preparer:
         if entries:
             done = entries.before(skip) if schedule.mixer.budget else max(skip, 0)
         # The file is opened only if the cache lacks something.
-        with closing(self._decoded(number, rows, stop)) as decoded:
+        with closing(self._decoded(number, rows, salt, stop, lambda: (done, skip))) as decoded:
             while done < schedule.index.events[number]:
                 if entries and (stored := entries.load(done)):
                     self._check_unchanged(number, stop)
                     flat, units = stored
-                else:
-                    start, chunk, units = next(each for each in decoded if each[0] + len(each[2]) > done)
-                    if units[-1] < skip:
-                        done = start + len(units)
-                        continue
-                    flat = self._tensors(chunk, salt)
+                elif found := next(decoded, None):
+                    start, flat, units = found
                     if entries:
                         entries.store(start, flat, units)
-                        flat, units = flat.starting_at(done - start), units[done - start :]
+                    flat, units = flat.starting_at(passed := max(done - start, 0)), units[passed:]
+                    done = start + passed
+                else:
+                    return
                 done += len(units)
                 yield Prepared(
-                    thinned(flat, schedule.split.recipe, salt) if self._thinned_later else flat, units
+                    thinned(flat, schedule.split.program, salt) if self._thinned_later else flat, units
                 )
 
     def _entries(self, number: int) -> Entries | None:
@@ -130,35 +131,58 @@ class Preparer:
         key = row_group_key(self.schedule.split, number, int(self.schedule.index.carry[number]))
         return Entries(self._cache, self._folder / key, self._blank)
 
-    def _tensors(self, chunk: Chunk, salt: int) -> Flat:
-        program = self.schedule.split.program
-        flat = tensors(program, chunk, self.fitted, None if self._thinned_later else salt)
-        return with_edges(flat, program) if self._with_edges else flat
+    def _finished(self, flat: Flat) -> Flat:
+        return with_edges(flat, self.schedule.split.program) if self._with_edges else flat
 
     def _decoded(
-        self, number: int, rows: int, stop: Event
-    ) -> Generator[tuple[int, Chunk, Array], None, None]:
-        """Read, explode, cut: each chunk, with the number of its first event and the unit of each event."""
+        self, number: int, rows: int, salt: int, stop: Event, needed: Callable[[], tuple[int, int]]
+    ) -> Generator[tuple[int, Flat, Array], None, None]:
+        """Each flat, with the number of its first event and the unit of each event.
+
+        `needed` gives the first event and the first unit that are still wanted. Earlier chunks are only counted.
+        """
         schedule = self.schedule
         split, index, budget = schedule.split, schedule.index, schedule.mixer.budget
-        hold = len(schedule.lanes) <= MOST_LANES
+        counting = split.program.counting(split.recipe.nodes if budget else ())
         fill, events, units = int(index.carry[number]), 0, 0
+
+        def numbered(flat: Flat, first: int, fill: int) -> tuple[Array, int]:
+            if not budget:
+                return np.arange(first, first + len(flat)), fill
+            weights = np.maximum(flat.node_counts(split.recipe.limits), 1)
+            labels, fill = next_fit(weights, capacity(budget, split.name == "train"), fill)
+            return labels + first, fill
+
+        def counted(chunk: ak.Array) -> tuple[int, int, int]:
+            """What `events`, `units` and `fill` would be after a chunk."""
+            after = events, units, fill
+            for flat in filter(len, prepare(chunk, counting, Fitted())):
+                labels, left = numbered(flat, *after[1:])
+                after = after[0] + len(flat), int(labels[-1]) + 1, left
+            return after
+
+        hold = len(schedule.lanes) <= MOST_LANES
         with closing(split.chunks(number, split.program.paths, rows, stop, hold)) as chunks:
             for chunk in chunks:
                 if stop.is_set():
                     raise CancelledError
-                if not len(chunk.entry):
+                event, unit = needed()
+                early = events < event or units <= unit > 0
+                if early and ((after := counted(chunk))[0] <= event or after[1] <= unit):
+                    events, units, fill = after
                     continue
-                labels = np.arange(len(chunk.entry))
-                if budget:
-                    room = capacity(budget, split.name == "train")
-                    labels, fill = next_fit(node_counts(split.program, chunk), room, fill)
-                labels += units
-                events, units = events + len(labels), int(labels[-1]) + 1
-                if events >= index.events[number] or units > index.units[number]:
-                    # Nobody will ask for more, so this is the time to see that there is no more.
-                    self._check(number, events + sum(len(rest.entry) for rest in chunks), units)
-                yield events - len(labels), chunk, labels
+                flats = filter(
+                    len, prepare(chunk, split.program, self.fitted, None if self._thinned_later else salt)
+                )
+                for flat in flats:
+                    labels, fill = numbered(flat, units, fill)
+                    events, units = events + len(flat), int(labels[-1]) + 1
+                    if events >= index.events[number] or units > index.units[number]:
+                        # Nobody will ask for more, so this is the time to see that there is no more.
+                        rest = chain(flats, *(prepare(each, counting, Fitted()) for each in chunks))
+                        self._check(number, events + sum(map(len, rest)), units)
+                    if events > needed()[0]:
+                        yield events - len(flat), self._finished(flat), labels
         self._check(number, events, units)
 
     def _check(self, number: int, events: int, units: int) -> None:

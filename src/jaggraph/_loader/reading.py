@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaggraph._collate.pool import Events
 from jaggraph._hashing import LANE, generator
 from jaggraph._loader.drawing import drawn
-from jaggraph._loader.pool import Events
 from jaggraph._loader.preparing import Prepared, Preparer
 from jaggraph._loader.schedule import Schedule
+from jaggraph._offsets import Array, offsets_of
 from jaggraph._order.draws import draws_before
 from jaggraph._order.plans import PassPlan, Span, Window
-from jaggraph._prepare.fitted import Fitted
-from jaggraph._sources.column import Array, offsets_of
+from jaggraph._prepare.weights import Fitted
 from jaggraph._workers import Workers
 
 

@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaggraph._errors import DataError
+from jaggraph._jit import row_bytes
+from jaggraph._offsets import Array
 from jaggraph._order.draws import by_weight, with_draws
 from jaggraph._order.index import Index
 from jaggraph._order.lanes import Lane, cut_lanes, whole_lane
 from jaggraph._order.mixing import Mixer
 from jaggraph._order.plans import Pace, PassPlan, Plan
 from jaggraph._order.stream import StreamPlan
-from jaggraph._prepare.thinning import random_collections
+from jaggraph._prepare.nodes import random_collections
 from jaggraph._recipe.fingerprint import digest
 from jaggraph._recipe.options import DEFAULT_BATCH, Options
 from jaggraph._scan.counting import weighing
 from jaggraph._scan.split import Split
-from jaggraph._sources.column import Array
 
 # The rules of the order. Earlier ones serve only to finish what a checkpoint began: see `_migrations.py`.
 ORDER_VERSION = 3
@@ -86,6 +87,8 @@ def make_schedule(
         _check_enough(split, split.name if group is None else f"{split.name}.{group}", events, world)
     divisor, legacy = max(events, 1), rules.version == 1
     fitting = int(BUFFER_BYTES * dataset.first[-1] // split.sizes(paths).sum()) if events else 1
+    if split.recipe.explode and events:
+        fitting = min(fitting, BUFFER_BYTES * events // int(_prepared_bytes(split, index)[own].sum()))
     roomy = max(min(BUFFER_EVENTS, fitting), 1)
     buffer = roomy if options.shuffle_buffer is None else options.shuffle_buffer
     shuffle = training and buffer > 0
@@ -121,7 +124,7 @@ def make_schedule(
         plan_of=plan_of,
         mixer=Mixer(rules.seed, shuffle, options.node_budget),
         bucketed=bucketed,
-        chunk_rows=np.minimum(split.chunk_rows(paths), rows),
+        chunk_rows=_even_chunks(dataset.rows, rows, split.chunk_rows(paths)),
         retained=_retained(split, index, members, buffer),
         job_batches=max(min(min(_JOB_EVENTS, window // 16) * units // (batch * divisor), _JOB_BATCHES), 1),
         terms={
@@ -142,6 +145,21 @@ def make_schedule(
             "the nodes kept": digest(weighing(split))[:8] if options.node_budget or bucketed else None,
         },
     )
+
+
+def _even_chunks(rows: Array, fewest: int, most: Array) -> Array:
+    """For row groups of so many `rows`, the size of equal chunks of at least `fewest` rows, if `most` allows."""
+    chunks: Array = -(-rows // np.maximum(rows // fewest, -(-rows // most)))
+    return chunks
+
+
+def _prepared_bytes(split: Split, index: Index) -> Array:
+    """About the bytes that each row group's events take, for what `explode` copies from a row to each event."""
+    per_event = sum(map(row_bytes, split.blank.event.values()))
+    per_node = max(
+        (sum(map(row_bytes, own.arrays.values())) for own in split.blank.nodes.values()), default=0
+    )
+    return index.events * per_event + index.copies * per_node
 
 
 def _check_enough(split: Split, name: str, events: int, world: int) -> None:

@@ -9,15 +9,17 @@ from functools import partial
 import numpy as np
 
 from jaggraph._errors import DataError
+from jaggraph._expressions.terms import Expression, columns_of
 from jaggraph._loader.schedule import Schedule
-from jaggraph._prepare.tensors import event_values
-from jaggraph._recipe.expression import Expression, columns_of
+from jaggraph._offsets import Array
+from jaggraph._prepare.program import Program
+from jaggraph._prepare.weights import Fitted
 from jaggraph._recipe.fingerprint import digest
+from jaggraph._recipe.recipe import Output
 from jaggraph._scan import cache
 from jaggraph._scan.counting import cache_key
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import with_progress
-from jaggraph._sources.column import Array, Chunk
 
 _SMALL_ROWS = 10_000  # `jaggraph convert` writes row groups of this size, so it is no remedy for them
 _MOST_CLASSES = 1000
@@ -40,11 +42,13 @@ def refuse_sorted(schedule: Schedule, workers: int) -> None:
     by_class = bool(2 * schedule.index.events[list(shares)].sum() > schedule.index.events.sum())
     if varied <= (0 if by_class else _TOLERATED):
         return
-    key = cache_key(split, split.program.paths_of(expression for each in labels for expression in each), None)
+    outputs = {f"label {n}": Output(each, matrix=True).unrounded() for n, each in enumerate(labels)}
+    program = split.program.only(event=outputs)
+    key = cache_key(split, program.paths, None)
     key = key and digest([key, "sorted", shares, parts, [[f.term.digest for f in each] for each in labels]])
     unfair = cache.load(key) if key else None
     if unfair is None:
-        count = partial(_count_classes, split, labels, parts)
+        count = partial(_count_classes, split, program, parts)
         counts = list(with_progress(count, list(shares), workers, None))
         unfair = np.array(
             [_unfairness([each[n] for each in counts], shares, by_class) for n in range(len(labels))]
@@ -100,17 +104,19 @@ def _has_one_class(split: Split, labels: Labels, number: int) -> bool:
     )
 
 
-def _count_classes(split: Split, labels: Labels, parts: int, number: int) -> list[dict[float, Array] | None]:
+def _count_classes(
+    split: Split, program: Program, parts: int, number: int
+) -> list[dict[float, Array] | None]:
     """For each label, each class's events in each part of a row group; None if it has too many values."""
-    paths = split.program.paths_of(expression for each in labels for expression in each)
+    labels = list(program.recipe.event)
     first, rows = split.dataset.first[number], split.dataset.rows[number]
     counts: list[dict[float, Array] | None] = [{} for _ in labels]
-    for chunk in split.chunks(number, paths, int(split.chunk_rows(paths)[number])):
-        part = (chunk.entry - first) * parts // rows
+    for flat in split.flats(number, program, Fitted()):
+        part = (flat.event["entry"] - first) * parts // rows
         for place, own in enumerate(counts):
             if own is None or not len(part):
                 continue
-            classes, owners = np.unique(_classes(split, chunk, labels[place]), return_inverse=True)
+            classes, owners = np.unique(_classes(flat.event[labels[place]]), return_inverse=True)
             if len(own.keys() | set(classes.tolist())) > _MOST_CLASSES:
                 counts[place] = None
                 continue
@@ -122,10 +128,8 @@ def _count_classes(split: Split, labels: Labels, parts: int, number: int) -> lis
     return counts
 
 
-def _classes(split: Split, chunk: Chunk, expressions: tuple[Expression, ...]) -> Array:
-    """One number for each event that tells its values of the expressions apart, as for a one-hot label."""
-    columns = event_values(split.program.evaluator(chunk), expressions)
-    values = np.hstack([column.values.astype(float).reshape(len(chunk.entry), -1) for column in columns])
+def _classes(values: Array) -> Array:
+    """One number for each row of a label's values that tells the rows apart, as for a one-hot label."""
     classes: Array = (
         np.nan_to_num(values, posinf=0, neginf=0) * np.sqrt(np.arange(values.shape[1]) + np.pi)
     ).sum(1)

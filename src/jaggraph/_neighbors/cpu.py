@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from jaggraph._jit import brief, kernel
+from jaggraph._jit import kernel
 from jaggraph._neighbors import small, tree, uncapped
 from jaggraph._neighbors.limit import empty_index
 from jaggraph._neighbors.metric import Integers, folded_array
@@ -47,7 +47,7 @@ def _suits_tree(search: Search) -> NDArray[np.bool_]:
     return _exceeding(search.ptr, search.source_ptr, search.degree, 64, size, most)
 
 
-@brief
+@kernel
 def _exceeding(
     ptr: Integers, source_ptr: Integers, degree: Integers, centres: int, candidates: int, most: int
 ) -> NDArray[np.bool_]:
@@ -60,7 +60,7 @@ def _exceeding(
     return large
 
 
-@brief
+@kernel
 def _share_out(
     ptr: Integers, degree: Integers, large: NDArray[np.bool_]
 ) -> tuple[Integers, Integers, Integers]:
@@ -75,12 +75,12 @@ def _share_out(
     return events[0, : counts[0]], events[1, : counts[1]], each
 
 
-@brief
+@kernel
 def _total(degree: Integers) -> int:
     return int(degree.sum())
 
 
-@brief
+@kernel
 def _edge_offsets(starts: Integers, ptr: Integers, loop: bool) -> Integers:
     offsets = np.empty(len(ptr), np.int64)
     for event in range(len(ptr)):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from jaggraph._jit import brief
+from jaggraph._jit import kernel
 from jaggraph._neighbors.metric import Floats, Integers, Period, periods, squared_limit
 
 # The CPU's keys hold a node's number in 32 bits.
@@ -76,7 +76,7 @@ def _checked(ptr: Integers, pos: Tensor) -> Integers:
     return ptr
 
 
-@brief
+@kernel
 def _copied(ptr: Integers) -> tuple[Integers, bool]:
     rising = True
     for event in range(len(ptr) - 1):
@@ -84,7 +84,7 @@ def _copied(ptr: Integers) -> tuple[Integers, bool]:
     return ptr.copy(), rising
 
 
-@brief
+@kernel
 def _degrees(ptr: Integers, same: bool, most: int) -> Integers:
     degree = np.empty(len(ptr) - 1, np.int64)
     for event in range(len(degree)):
@@ -92,7 +92,7 @@ def _degrees(ptr: Integers, same: bool, most: int) -> Integers:
     return degree
 
 
-@brief
+@kernel
 def offsets(counts: Integers) -> Integers:
     """`[n]` counts as `[n + 1]` offsets."""
     result, total = np.zeros(len(counts) + 1, np.int64), 0

@@ -24,13 +24,15 @@ class Index:
         carry: The nodes that earlier row groups put in the unit that is open at its start. Row groups that
             are joined by open units form a block, and stay together when a lane is shuffled.
         oversize: Its events that are over the budget.
+        copies: With `explode`, the nodes that its events take from the lists of their rows.
     """
 
     events: Integers
     units: Integers
     carry: Integers
     oversize: Integers
+    copies: Integers
 
     @classmethod
     def of_events(cls, events: Integers) -> "Index":
-        return cls(events, events, np.full(len(events), CLOSED), np.zeros_like(events))
+        return cls(events, events, np.full(len(events), CLOSED), np.zeros_like(events), np.zeros_like(events))

@@ -1,24 +1,30 @@
 """Joins the ranks' predictions to the input: a row for each of its rows, a value for each of its nodes."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from glob import has_magic
 from itertools import accumulate
 from typing import Any
 
+import awkward as ak
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from jaggraph._collate.pool import Pool
 from jaggraph._errors import DataError, did_you_mean
-from jaggraph._expressions.evaluator import only
+from jaggraph._expressions.evaluator import ENTRY, field_of
+from jaggraph._expressions.lists import counts_of
+from jaggraph._expressions.terms import Path
+from jaggraph._offsets import Array, offsets_of
 from jaggraph._predictions.outputs import Lists
-from jaggraph._prepare.nodes import Kept, kept_nodes
-from jaggraph._prepare.steps import explode
-from jaggraph._recipe.expression import Path
+from jaggraph._prepare.flat import Flat
+from jaggraph._prepare.pipeline import prepare
+from jaggraph._prepare.weights import Fitted
 from jaggraph._scan.split import Split
-from jaggraph._sources.column import Array, Chunk, offsets_of
 from jaggraph._sources.dataset import Dataset
+from jaggraph._sources.memory import to_arrow
 
 FORMAT = {"jaggraph.predictions": "1"}
 _GROUP_BYTES = 16 << 20
@@ -56,6 +62,7 @@ class Copied:
         # Parquet holds a duration as a plain integer.
         times = {leaf.name: leaf.type for leaf in leaves if leaf.kind == "time" and not leaf.shape}
         for batch in self._dataset.read(number, self.paths, rows):
+            batch = to_arrow(batch, (leaf.path for leaf in leaves)) if isinstance(batch, ak.Array) else batch
             names = dict.fromkeys(leaf.path[0] for leaf in leaves)
             yield pa.table({name: batch[name].cast(times.get(name, batch[name].type)) for name in names})
 
@@ -122,40 +129,44 @@ def write_aligned(split: Split, batches: Iterable[Any], lists: Lists, copied: Co
 
 
 def _tables(split: Split, predictions: _Predictions, lists: Lists, copied: Copied) -> Iterator[Any]:
-    program = split.program
+    recipe = split.recipe
     collections = {*lists.per_node.values(), *(each.key[::2][end] for each, end in lists.ends.values())}
-    nodes = [split.recipe.nodes[name] for name in collections]
-    paths = program.paths_of((f for each in nodes for f in (each.cut, each.sort_by)), collections)
-    paths = paths if collections else list(filter(None, [program.event_lists]))
+    # The cut, sort and limit are worked out again: in evaluation they never vary.
+    program = split.program.only({name: replace(recipe.nodes[name], outputs={}) for name in collections})
+    program.with_places = True
+    paths = program.paths if collections else list(filter(None, [program.event_lists]))
     # Outputs tend to grow with the input, so the chunks are sized by all that was read.
-    for number, rows in enumerate(split.chunk_rows([*program.paths, *copied.paths]).tolist()):
-        for (chunk, _), columns in zip(
-            split.read(number, paths, rows), copied.columns(number, rows), strict=True
-        ):
-            events, found = explode(program, chunk), predictions.below(chunk.entry[-1] + 1)
-            offsets = offsets_of(np.bincount(events.entry - chunk.entry[0], minlength=len(chunk.entry)))
-            order = _order(found, chunk, offsets, bool(split.recipe.explode))
-            outputs = {name: found[name] for name in found.schema.names[1 + bool(split.recipe.explode) :]}
+    for number, rows in enumerate(split.chunk_rows([*split.program.paths, *copied.paths]).tolist()):
+        chunks = split.reader.read(number, paths, rows, split.group_of(number))
+        for (chunk, *_), columns in zip(chunks, copied.columns(number, rows), strict=True):
+            entry = ak.to_numpy(chunk[ENTRY])
+            found, offsets = predictions.below(entry[-1] + 1), np.arange(len(entry) + 1)
+            if program.event_lists:
+                offsets = offsets_of(counts_of(chunk[field_of(program.event_lists)]))
+            order = _order(found, entry[0], offsets, bool(recipe.explode))
+            outputs = {name: found[name] for name in found.schema.names[1 + bool(recipe.explode) :]}
             if outputs and collections:
-                # The cut, sort and limit are worked out again: in evaluation they never vary.
-                evaluator = program.evaluator(only(events, order >= 0))
-                kept = {name: kept_nodes(program, evaluator, name) for name in collections}
+                pool = Pool.of(prepare(split.own_rows(chunk), program, Fitted()))
+                places = offsets[pool.values("entry") - entry[0]] + (
+                    pool.values("subentry") if recipe.explode else 0
+                )
+                (flat,) = pool.take([np.flatnonzero(order[places] >= 0)])
                 for name, collection in lists.per_node.items():
-                    outputs[name] = _in_file_order(outputs[name], kept[collection])
+                    outputs[name] = _in_file_order(outputs[name], flat, collection)
                 for name, (relation, end) in lists.ends.items():
-                    outputs[name] = _in_file_numbers(outputs[name], kept[relation.key[::2][end]])
+                    outputs[name] = _in_file_numbers(outputs[name], flat, relation.key[::2][end])
             aligned = {name: array.take(pa.array(order, mask=order < 0)) for name, array in outputs.items()}
-            if split.recipe.explode:
+            if recipe.explode:
                 aligned = {
                     name: pa.LargeListArray.from_arrays(offsets, each) for name, each in aligned.items()
                 }
-            table = pa.table({"entry": chunk.entry, **aligned, **columns})
+            table = pa.table({"entry": entry, **aligned, **columns})
             yield table.cast(table.schema.set(0, _ENTRY))
 
 
-def _order(found: Any, chunk: Chunk, offsets: Array, exploded: bool) -> Array:
-    """For each event of the chunk's rows, whose `offsets` are known, its row of `found`, or -1."""
-    rows = found["entry"].to_numpy() - chunk.entry[0]
+def _order(found: Any, first: int, offsets: Array, exploded: bool) -> Array:
+    """For each event of the rows from `first` on, whose `offsets` are known, its row of `found`, or -1."""
+    rows = found["entry"].to_numpy() - first
     places = offsets[rows.clip(0)] + (found["subentry"].to_numpy() if exploded and len(rows) else 0)
     if (rows < 0).any() or (np.diff(places, prepend=-1) <= 0).any() or (places >= offsets[rows + 1]).any():
         raise ValueError("PredictionWriter needs the batches in the loader's order, with entry unchanged.")
@@ -164,21 +175,24 @@ def _order(found: Any, chunk: Chunk, offsets: Array, exploded: bool) -> Array:
     return order
 
 
-def _in_file_order(lists: Any, kept: Kept) -> Any:
+def _in_file_order(lists: Any, flat: Flat, collection: str) -> Any:
     """A value for each kept node as one for each stored node."""
-    if not np.array_equal(lists.value_lengths(), kept.level.counts):
+    kept, stored = flat.nodes[collection], offsets_of(flat.event[f"{collection} stored"])
+    if not np.array_equal(lists.value_lengths(), counts := np.diff(kept.offsets)):
         raise ValueError("per_node: a batch's nodes were added to or dropped, so they cannot be put back.")
-    if kept.rows is None:
-        return lists
-    order = np.full(kept.stored[-1], -1)
-    order[kept.rows] = np.arange(len(kept.rows))
-    return pa.LargeListArray.from_arrays(kept.stored, lists.flatten().take(pa.array(order, mask=order < 0)))
+    order = np.full(stored[-1], -1)
+    order[kept.arrays["place"] + stored[:-1].repeat(counts)] = np.arange(kept.offsets[-1])
+    return pa.LargeListArray.from_arrays(stored, lists.flatten().take(pa.array(order, mask=order < 0)))
 
 
-def _in_file_numbers(lists: Any, kept: Kept) -> Any:
+def _in_file_numbers(lists: Any, flat: Flat, collection: str) -> Any:
     """Numbers of kept nodes as numbers of stored nodes."""
-    counts, numbers = lists.value_lengths().to_numpy(), lists.flatten().to_numpy()
-    if ((numbers < 0) | (numbers >= kept.level.counts.repeat(counts))).any():
+    kept, counts, numbers = (
+        flat.nodes[collection],
+        lists.value_lengths().to_numpy(),
+        lists.flatten().to_numpy(),
+    )
+    if len(counts) != len(flat) or ((numbers < 0) | (numbers >= np.diff(kept.offsets).repeat(counts))).any():
         raise ValueError("per_edge: a batch's nodes were added to, so its edges cannot be put back.")
-    stored = kept.numbers().values[numbers + kept.offsets[:-1].repeat(counts)]
+    stored = kept.arrays["place"][numbers + kept.offsets[:-1].repeat(counts)]
     return pa.LargeListArray.from_arrays(offsets_of(counts), stored)

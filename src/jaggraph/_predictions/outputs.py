@@ -9,8 +9,8 @@ import torch
 
 from jaggraph._collate.edges import dense_name
 from jaggraph._errors import did_you_mean
+from jaggraph._offsets import Array, offsets_of
 from jaggraph._recipe.recipe import Recipe, Relation
-from jaggraph._sources.column import Array, offsets_of
 
 UNNAMED = "prediction"
 _SQUEEZE = (

@@ -10,13 +10,14 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 
 from jaggraph._collate.assembly import assemble
+from jaggraph._collate.pool import Pool
 from jaggraph._predictions.extra_step import extra_step
 from jaggraph._predictions.outputs import Lists, Names, by_name
-from jaggraph._prepare.fitted import Fitted
-from jaggraph._prepare.steps import tensors
+from jaggraph._prepare.weights import Fitted
 from jaggraph._scan.split import Split
 
 _TRIAL_ROWS = 8
@@ -94,13 +95,15 @@ class PaddingCheck:
 
 def _padded_to(split: Split, fitted: Fitted, lengths: Mapping[str, int]) -> Any:
     """A batch of the split's first events, with those collections padded to at least those lengths."""
-    with closing(split.all_chunks(_TRIAL_ROWS)) as chunks:
-        flat = tensors(split.program, next(chunk for chunk in chunks if len(chunk.entry)), fitted)
+    numbers = range(len(split.dataset))
+    flats = (flat for number in numbers for flat in split.flats(number, split.program, fitted, _TRIAL_ROWS))
+    with closing(flats):
+        flat = next(filter(len, flats))
     pads, program = dict(split.recipe.pads), copy.copy(split.program)
     for name, length in lengths.items():
         pads[name] = pads[name].model_copy(update={"length": length})
     program.recipe = replace(split.recipe, pads=pads)
-    return assemble(flat, program)
+    return assemble(Pool.of([flat]).take([np.arange(len(flat))])[0], program)
 
 
 def padding_check(

@@ -1,1 +1,1 @@
-"""Turns the rows of a chunk into events with their tensors: explode, cut, tensors."""
+"""Turns a chunk of rows into events with their tensors. `pipeline.py` has the steps in order."""

@@ -1,9 +1,11 @@
 """Prepared events: plain arrays with offsets, which a batch only has to wrap or pad."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from jaggraph._sources.column import Array
+import numpy as np
+
+from jaggraph._offsets import Array
 
 Key = tuple[str, str, str]  # source, relation name, target
 
@@ -23,13 +25,13 @@ class Flat:
     Attributes:
         event: Arrays `[B, ...]`, with `entry` among them.
         nodes: Each collection.
-        links: What the edges will be made from, by a relation's key and a place (see `edges.py`). Edges
+        edges: What the edges will be made from, by a relation's key and a place (see `edges.py`). Edges
             that are stored in the file have an array `index`, `[E, 2]`, of node numbers within the event.
     """
 
     event: dict[str, Array]
     nodes: dict[str, Ragged]
-    links: dict[tuple[str, ...], Ragged]
+    edges: dict[tuple[str, ...], Ragged]
 
     def __len__(self) -> int:
         return len(self.event["entry"])
@@ -37,13 +39,18 @@ class Flat:
     def arrays(self) -> Iterator[Array]:
         """Every array, offsets included, in a fixed order."""
         yield from self.event.values()
-        for ragged in (*self.nodes.values(), *self.links.values()):
+        for ragged in (*self.nodes.values(), *self.edges.values()):
             yield from (ragged.offsets, *ragged.arrays.values())
+
+    def node_counts(self, limits: Mapping[str, int | None]) -> Array:
+        """For each event, its nodes in those collections, with at most so many in each."""
+        counts = (np.diff(self.nodes[name].offsets).clip(0, limit) for name, limit in limits.items())
+        return sum(counts, np.zeros(len(self), np.int64))
 
     def starting_at(self, event: int) -> "Flat":
         """A view without the first events, for a `Pool`. Its offsets need not start at 0."""
         return Flat(
             {name: array[event:] for name, array in self.event.items()},
             {name: Ragged(own.offsets[event:], own.arrays) for name, own in self.nodes.items()},
-            {key: Ragged(own.offsets[event:], own.arrays) for key, own in self.links.items()},
+            {key: Ragged(own.offsets[event:], own.arrays) for key, own in self.edges.items()},
         )

@@ -1,209 +1,267 @@
-"""Which nodes a collection keeps and in what order, and the values of expressions at those nodes."""
+"""Which nodes a collection keeps and in what order: cut, then sort, then limit."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import awkward as ak
 import numpy as np
 
-from jaggraph._expressions.broadcasting import check_lengths
-from jaggraph._expressions.evaluator import Evaluator
-from jaggraph._expressions.indexing import passing
-from jaggraph._expressions.lists import as_awkward, check_size, from_awkward, full, ranges, repeated, take
-from jaggraph._expressions.program import Program
-from jaggraph._expressions.types import Domain, Step
+from jaggraph._errors import blaming
+from jaggraph._expressions import lists
+from jaggraph._expressions.arithmetic import passing
+from jaggraph._expressions.buffers import Values, array_of, values_of
+from jaggraph._expressions.evaluator import ENTRY, SUBENTRY, Evaluator
+from jaggraph._expressions.lists import check_lengths, counts_of, filtered, grouped, unpacked
+from jaggraph._expressions.reshaping import reindex
+from jaggraph._expressions.terms import Term
 from jaggraph._hashing import scrambled
-from jaggraph._recipe.expression import Expression
-from jaggraph._recipe.recipe import NodeRecipe
-from jaggraph._sources.column import Array, Column, Level, offsets_of
+from jaggraph._offsets import Array, offsets_of, ranges
+from jaggraph._prepare.flat import Flat, Ragged
+from jaggraph._prepare.program import Program
+from jaggraph._prepare.tensors import Fetched, Items
+from jaggraph._recipe.recipe import Recipe
 
 _LAST = np.iinfo(np.int64).max
 
 
-@dataclass(frozen=True)
-class Kept:
-    """The nodes that are kept of each event's stored list.
+class TooManyNodes(Exception):
+    """Exploded events would copy so many nodes from their rows that they must be prepared in `parts`."""
+
+    def __init__(self, parts: int) -> None:
+        self.parts = parts
+
+
+class NodeItems(Items):
+    """Some items of each event's list of nodes, or of stored edges.
+
+    Args:
+        term: The term that gives those lists.
+        stored: Their lengths.
+        places: For each event, the places in its list of the items that are kept. By default all, in order.
 
     Attributes:
-        stored: The offsets of the stored lists. With `explode`, a row's list counts once for each event.
-        offsets: The offsets of the kept nodes.
-        rows: The position of each kept node among the stored ones; `None` for all of them, in order.
-        known: What has been worked out for these nodes, so that all tensors share it.
+        counts: How many items each event keeps.
     """
 
-    stored: Array
-    offsets: Array
-    rows: Array | None = None
-    known: dict[object, Any] = field(default_factory=dict, compare=False)
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        program: Program,
+        term: Term,
+        stored: Array,
+        places: ak.Array | None = None,
+    ) -> None:
+        self.evaluator, self._term, self._chosen = evaluator, term, places
+        self.stored, self.counts = stored, stored if places is None else unpacked(places)[1]
+        super().__init__(program, int(self.counts.sum()))
+
+    @classmethod
+    def of(cls, evaluator: Evaluator, program: Program, term: Term) -> "NodeItems":
+        """All the items of a term's lists."""
+        return cls(evaluator, program, term, counts_of(evaluator(term)))
+
+    def keeping(self, places: ak.Array) -> "NodeItems":
+        return NodeItems(self.evaluator, self.program, self._term, self.stored, places)
+
+    def first(self, limit: int) -> "NodeItems":
+        """Just the first `limit` items of each stored list. Unlike `keeping`, it needs no place for each."""
+        kept = NodeItems(self.evaluator, self.program, self._term, self.stored)
+        kept.counts = np.minimum(self.stored, limit)
+        kept.length = int(kept.counts.sum())
+        return kept
 
     @cached_property
-    def level(self) -> Level:
-        return Level(self.offsets)
+    def places(self) -> ak.Array:
+        if self._chosen is not None:
+            return self._chosen
+        return ak.local_index(grouped(array_of(Values(np.empty(self.length, bool))), self.counts))
 
-    def at(self, starts: Array) -> Array:
-        """The kept nodes' positions in a column in which the events' lists begin at `starts`."""
-        if self.rows is None:
-            return ranges(starts, self.offsets)
-        at: Array = self.rows + (starts - self.stored[:-1]).repeat(self.level.counts)
-        return at
+    @cached_property
+    def flat_places(self) -> Array:
+        return np.ascontiguousarray(ak.to_numpy(ak.flatten(self.places)))
 
-    def numbers(self) -> Column:
-        """For each event, the places that its kept nodes have in its stored list."""
-        return Column(self.at(np.zeros(len(self.stored) - 1, np.int64))).under(self.level)
+    @cached_property
+    def event_of_item(self) -> Array:
+        return np.arange(len(self.counts)).repeat(self.counts)
 
-    def then(self, chosen: Array, offsets: Array) -> "Kept":
-        """Keeps, of the nodes kept so far, those at the positions `chosen`."""
-        return Kept(self.stored, offsets, chosen if self.rows is None else self.rows[chosen])
+    def renumbered(self, places: Array, counts: Array) -> Array:
+        """Places in the stored lists, `counts` for each event, as places among the kept items or else -1."""
+        if self._chosen is None:
+            return np.where(places < self.counts.repeat(counts), places, -1)
+        return np.asarray(ak.to_numpy(ak.flatten(reindex(grouped(ak.Array(places), counts), self._chosen))))
+
+    def is_input(self, term: Term) -> bool:
+        """What has one value for each event, or a list for each exploded row, is computed once for that."""
+        sizes = self.evaluator.type(term).sizes
+        return not sizes or (len(sizes) == 1 and self._is_list(term) and self.evaluator.is_of_row(term))
+
+    def _is_list(self, term: Term) -> bool:
+        own = self.evaluator.type(term)
+        return own.has_nodes or (own.inner and self.evaluator.type(self._term).inner)
+
+    def fetch(self, terms: Mapping[Term, object]) -> dict[Term, Fetched]:
+        fetched: dict[Term, Fetched] = {}
+        parallel: dict[bytes, dict[Term, Any]] = {}  # the items of the lists, by where those start
+        for term, subject in terms.items():
+            with blaming(subject):
+                value, is_list = self.evaluator(term), self._is_list(term)
+                if is_list and self.evaluator.type(term).sizes[0] != 1:
+                    starts, counts, items = unpacked(value)
+                    check_lengths(self.stored, counts)
+                    parallel.setdefault(starts.tobytes(), {})[term] = items
+                else:
+                    fetched[term] = self._repeated(ak.flatten(value) if is_list else value)
+        for key, items in parallel.items():
+            fetched |= zip(
+                items, self._flattened(np.frombuffer(key, np.int64), list(items.values())), strict=True
+            )
+        return fetched
+
+    def _repeated(self, of_events: ak.Array) -> Fetched:
+        if of_events.layout.is_numpy:
+            return array_of(Values(np.repeat(of_events.layout.data, self.counts, axis=0))), None
+        return of_events, self.event_of_item
+
+    def _flattened(self, starts: Array, items: list[Any]) -> list[Fetched]:
+        """Flattens lists that lie alike as one list of records, which is quicker than one by one."""
+        if self._chosen is not None:
+            positions = self.flat_places + starts.repeat(self.counts)
+            return [(ak.Array(each), positions) for each in items]
+        ends = map(ak.index.Index64, (starts, starts + self.counts))
+        nodes = ak.flatten(
+            ak.contents.ListArray(*ends, ak.contents.RecordArray(items, None)), highlevel=False
+        )
+        # Where the lists have gaps between them, awkward gives an index in place of a copy.
+        nodes, positions = (nodes.content, nodes.index.data) if nodes.is_indexed else (nodes, None)
+        return [(ak.Array(nodes.content(number)), positions) for number in range(len(items))]
 
 
-def kept_nodes(
-    program: Program, evaluator: Evaluator, name: str, salt: int | None = 0, cut_only: bool = False
-) -> Kept:
-    """Cut, sort, then limit.
-
-    `salt` and each event's `entry` decide what `keep="random"` keeps. With no salt, it keeps all.
-    """
-    nodes, lists = program.recipe.nodes[name], program.node_lists[name]
-
-    def select(part: Evaluator) -> Kept:
-        kept = _after_cut(part, nodes.cut, _stored(part, lists))
-        if cut_only:
-            return kept
-        return limited(_sorted(part, nodes.sort_by, kept), nodes, part.chunk.entry, part.chunk.subentry, salt)
-
-    with evaluator.blaming(nodes.cut or next(nodes.expressions())):
-        if evaluator.owners(lists) is None:
-            return select(evaluator)
-        # Every event of a row starts with all of the row's list, so only a few events choose at a time.
-        numbers, stored = evaluator.in_parts(lambda part: select(part).numbers()), _stored(evaluator, lists)
-    return Kept(
-        stored, numbers.levels[0].offsets, numbers.values + stored[:-1].repeat(numbers.levels[0].counts)
+def select(evaluator: Evaluator, program: Program, name: str, salt: int | None) -> NodeItems:
+    """The nodes that a collection keeps. `salt` is as for `limited`."""
+    recipe = program.recipe.nodes[name]
+    with blaming(next(recipe.expressions(), f"nodes.{name}")):
+        nodes = NodeItems.of(evaluator, program, program.node_lists[name])
+    conditions = (
+        recipe.cut.term.conditions(lambda part: evaluator.type(part).dtype == "bool") if recipe.cut else []
     )
+    with blaming(recipe.cut):
+        linked = next((places for each in conditions if (places := _linked(nodes, each)) is not None), None)
+        if linked is not None:
+            nodes = nodes.keeping(linked)
+        elif program.copies_nodes(name):
+            _check_copies(nodes.counts)
+        if recipe.cut and (linked is None or len(conditions) > 1):
+            nodes = nodes.keeping(filtered(nodes.places, passing(nodes.values(recipe.cut))))
+    if recipe.sort_by:
+        keys = grouped(ak.Array(_sort_keys(nodes.values(recipe.sort_by))), nodes.counts)
+        order = ak.argsort(keys, axis=1, stable=True)
+        nodes = nodes.keeping(nodes.places[order] if recipe.cut else order)
+    if recipe.limit and nodes.counts.max(initial=0) > recipe.limit:
+        if recipe.keep == "first" and not (recipe.cut or recipe.sort_by):
+            return nodes.first(recipe.limit)
+        events = evaluator.events
+        numbers = [ak.to_numpy(events[field]) for field in (ENTRY, SUBENTRY) if field in events.fields]
+        nodes = nodes.keeping(_limited(nodes.places, program, name, numbers, salt))
+    return nodes
 
 
-def _stored(evaluator: Evaluator, lists: Step) -> Array:
-    level, owners = evaluator.value(lists).levels[0], evaluator.owners(lists)
-    return level.offsets if owners is None else offsets_of(level.counts[owners])
+def _check_copies(counts: Array) -> None:
+    if len(counts) > 1 and (total := int(counts.sum())) > lists.PART_VALUES:
+        raise TooManyNodes(2 * total // lists.PART_VALUES)
 
 
-def _after_cut(evaluator: Evaluator, cut: Expression | None, stored: Array) -> Kept:
-    conditions = evaluator.steps[cut].conditions() if cut else []
-    linked = (_linked(evaluator, each, stored) for each in conditions)
-    if (kept := next(filter(None, linked), None)) and len(conditions) == 1:
-        return kept
-    kept = kept or Kept(stored, stored)
-    check_size(kept.offsets[-1], evaluator.most)
-    if cut is None:
-        return kept
-    chosen = np.flatnonzero(passing(at_nodes(evaluator, cut, kept)))
-    return kept.then(chosen, chosen.searchsorted(kept.offsets))
+def _linked(nodes: NodeItems, condition: Term) -> ak.Array | None:
+    """The places that pass a condition such as `jet_of_link == subentry()`; `None` for any other.
 
-
-def _linked(evaluator: Evaluator, cut: Step, stored: Array) -> Kept | None:
-    """The nodes that pass a condition such as `jet_of_link == subentry()`; `None` for any other.
-
-    They are found by sorting the links, which spares comparing every link with every event of its row.
+    They are found by sorting each row's links, which spares comparing every link with every event of the row.
     """
-    row = evaluator.chunk.row
-    if row is None or cut.op != "elementwise":
+    evaluator = nodes.evaluator
+    integers = [arg for arg in condition.args if evaluator.type(arg).dtype == "int64" and not arg.is_constant]
+    sides = {(evaluator.is_of_row(arg), evaluator.type(arg).sizes): arg for arg in integers}
+    if condition.op != "equal" or sides.keys() != {(True, (None,)), (False, ())}:
         return None
-    sides = {(arg.type.domain, arg.type.has_nodes): arg for arg in cut.args if arg.type.kind == "int"}
-    if cut.term.op != "equal" or sides.keys() != {(Domain.ROW, True), (Domain.EVENT, False)}:
-        return None
-    links, own = evaluator.value(sides[Domain.ROW, True]), evaluator.value(sides[Domain.EVENT, False])
-    level, low, high = links.levels[0], int(own.values.min(initial=0)), int(own.values.max(initial=0))
+    of_rows, own = evaluator.rows(sides[True, (None,)]), values_of(evaluator(sides[False, ()]))
+    links, counts, row = values_of(ak.flatten(of_rows)), counts_of(of_rows), evaluator.row_of_event
+    low, high = int(own.data.min(initial=0)), int(own.data.max(initial=0))
     span = high - low + 2  # with one more number, for the links that match no event
-    if level.stretch is not None or max(span * len(links), high, -low) >= 2**62:
+    if max(span * len(of_rows), high, -low) >= 2**62:
         return None
-    check_lengths(stored, offsets_of(level.counts[row]))
-    matches = (links.values >= low) & (links.values <= high) & (True if links.null is None else ~links.null)
-    keys = np.where(matches, links.values - low, span - 1).astype(np.int64, copy=False)
-    keys += (np.arange(len(links)) * span).repeat(level.counts)
-    order = np.argsort(keys, kind="stable")
-    sought = (own.values - low).astype(np.int64) + row * span
+    check_lengths(nodes.stored, counts[row])
+    matches = passing(Values((links.data >= low) & (links.data <= high), links.null))
+    keys = np.where(matches, links.data - low, span - 1).astype(np.int64, copy=False)
+    keys += (np.arange(len(of_rows)) * span).repeat(counts)
+    order, sought = keys.argsort(stable=True), (own.data - low).astype(np.int64) + row * span
     starts, stops = keys[order].searchsorted([sought, sought + 1])
-    stops = stops if own.null is None else np.where(own.null, starts, stops)
-    offsets = offsets_of(stops - starts)
-    check_size(offsets[-1], evaluator.most)
-    rows = order[ranges(starts, offsets)] + (stored[:-1] - level.offsets[row]).repeat(stops - starts)
-    return Kept(stored, offsets, rows)
+    found = stops - starts if own.null is None else np.where(own.null, 0, stops - starts)
+    _check_copies(found)
+    return grouped(ak.Array(order[ranges(starts, found)] - offsets_of(counts)[row].repeat(found)), found)
 
 
-def _sorted(evaluator: Evaluator, sort_by: Expression | None, kept: Kept) -> Kept:
-    if sort_by is None:
-        return kept
-    return kept.then(_argsort(_sort_keys(at_nodes(evaluator, sort_by, kept)), kept.level), kept.offsets)
-
-
-def _argsort(keys: Array, level: Level) -> Array:
-    """The positions that put each event's keys in rising order, with equal keys as they were."""
-    order = from_awkward(ak.argsort(as_awkward(Column(keys).under(level)), axis=1, stable=True))
-    at: Array = order.values + level.offsets[:-1].repeat(level.counts)
-    return at
-
-
-def _sort_keys(column: Column) -> Array:
+def _sort_keys(values: Values) -> Array:
     """int64 keys in the order of the values, with null and NaN last."""
-    values, null = column.values, column.null
-    if values.dtype.kind == "f":
-        bits = (values.astype(np.float64) + 0.0).view(np.int64)  # adding zero turns -0.0 into 0.0
-        keys = np.where(np.isnan(values), _LAST, bits ^ ((bits >> 63) & _LAST))
-    elif values.dtype.kind in "TO" or (null is not None and values.max(initial=0) == _LAST):
-        keys = np.unique(values, return_inverse=True)[1]
+    data, null = values
+    if data.dtype.kind == "f":
+        bits = (data.astype(np.float64) + 0.0).view(np.int64)  # adding zero turns -0.0 into 0.0
+        keys = np.where(np.isnan(data), _LAST, bits ^ ((bits >> 63) & _LAST))
+    elif data.dtype.kind in "TO" or (null is not None and data.max(initial=0) == _LAST):
+        keys = np.unique(data, return_inverse=True)[1]
     else:
-        keys = values.astype(np.int64)
+        keys = data.astype(np.int64)
     return keys if null is None else np.where(null, _LAST, keys)
 
 
-def limited(kept: Kept, nodes: NodeRecipe, entry: Array, subentry: Array | None, salt: int | None) -> Kept:
-    level, postponed = kept.level, salt is None and nodes.keep == "random"
-    if nodes.limit is None or postponed or level.counts.max(initial=0) <= nodes.limit:
-        return kept
-    counts = np.minimum(level.counts, nodes.limit)
-    offsets = offsets_of(counts)
-    chosen = ranges(level.offsets[1:] - counts if nodes.keep == "last" else level.offsets[:-1], offsets)
-    if nodes.keep == "random":
-        seeds = scrambled(scrambled(entry) ^ (salt or 0))
-        seeds = seeds if subentry is None else scrambled(seeds + subentry)
-        chosen = np.sort(_argsort(scrambled(ranges(seeds, level.offsets)), level)[chosen])
-    return kept.then(chosen, offsets)
+def _limited(
+    places: ak.Array, program: Program, name: str, numbers: list[Array], salt: int | None
+) -> ak.Array:
+    """At most `limit` of each event's places, in their order.
+
+    `keep="random"` chooses by `salt`, the collection, and the event's `numbers`: its entry and any subentry.
+    With no salt it keeps all, for `thinned` to choose later.
+    """
+    recipe = program.recipe.nodes[name]
+    assert recipe.limit is not None
+    if recipe.keep != "random":
+        return places[:, : recipe.limit] if recipe.keep == "first" else places[:, -recipe.limit :]
+    if salt is None:
+        return places
+    seeds = scrambled(scrambled(numbers[0]) ^ salt ^ list(program.node_lists).index(name))
+    seeds, counts = seeds if len(numbers) == 1 else scrambled(seeds + numbers[1]), counts_of(places)
+    keys = grouped(ak.Array(scrambled(ranges(seeds, counts))), counts)
+    return places[ak.sort(ak.argsort(keys, axis=1, stable=True)[:, : recipe.limit], axis=1)]
 
 
-def at_nodes(evaluator: Evaluator, expression: Expression, kept: Kept, step: Step | None = None) -> Column:
-    """The expression, or one `step` of it, as a list for each event with an item for each kept node."""
-    with evaluator.blaming(expression):
-        column = _at_nodes(evaluator, step or evaluator.steps[expression], kept)
-    return column if column.levels else full(column, kept.offsets[-1]).under(kept.level)
+def random_collections(recipe: Recipe) -> list[str]:
+    """The collections whose nodes differ from one pass of training to the next."""
+    return [name for name, nodes in recipe.nodes.items() if nodes.keep == "random" and nodes.limit]
 
 
-def _at_nodes(evaluator: Evaluator, step: Step, kept: Kept) -> Column:
-    if step in kept.known:
-        known: Column = kept.known[step]
-        return known
-    if step.op == "elementwise" and step.type.domain == Domain.EVENT and step.type.has_nodes:
-        # This step joins a row's lists with an event's values. Taking the kept nodes of each operand first
-        # spares computing it for every item of the row in every event.
-        column = evaluator.elementwise(step, [_at_nodes(evaluator, arg, kept) for arg in step.args])
-    else:
-        column = evaluator.value(step)
-        column = (
-            _kept_items(evaluator, step, column, kept).under(kept.level) if column.values.ndim else column
-        )
-    if step.shared or step.op != "elementwise":
-        kept.known[step] = column
-    return column
+def can_thin(recipe: Recipe) -> bool:
+    """False if some tensor holds the numbers of such nodes, which thinning would leave stale."""
+    numbered = {recipe.collection(name) for name in recipe.reindexed}
+    numbered |= {end for relation in recipe.relations if relation.index for end in relation.key[::2]}
+    return numbered.isdisjoint(random_collections(recipe))
 
 
-def _kept_items(evaluator: Evaluator, step: Step, column: Column, kept: Kept) -> Column:
-    if not step.type.has_nodes or step.type.sizes[0] == 1:
-        each = evaluator.for_events(step, column.below() if step.type.has_nodes else column)
-        return repeated(each, kept.level.counts, evaluator.most)
-    level, owners = column.levels[0], evaluator.owners(step)
-    if owners is not None:
-        if id(level) not in kept.known:
-            check_lengths(kept.stored, offsets_of(level.counts[owners]))
-            kept.known[id(level)] = kept.at(level.offsets[owners]), level
-        return take(column.below(), kept.known[id(level)][0], evaluator.most)
-    check_lengths(kept.stored, level.offsets)
-    return column.below() if kept.rows is None else take(column.below(), kept.rows)
+def thinned(flat: Flat, program: Program, salt: int) -> Flat:
+    """The flat that `prepare` gives with `salt`, from the one that it gives with none, as the cache holds it."""
+    recipe, nodes, edges = program.recipe, dict(flat.nodes), dict(flat.edges)
+    numbers = [flat.event[name] for name in ("entry", "subentry")[: 1 + bool(recipe.explode)]]
+    for name in random_collections(recipe):
+        offsets = nodes[name].offsets
+        every = grouped(ak.Array(np.arange(offsets[0], offsets[-1])), np.diff(offsets))
+        kept = _limited(every, program, name, numbers, salt)
+        nodes[name] = _taken(nodes[name], kept)
+        for relation in recipe.relations:
+            for end in ("source", "target"):
+                if getattr(relation, end) == name and (key := (*relation.key, end)) in edges:
+                    edges[key] = _taken(edges[key], kept)
+    return replace(flat, nodes=nodes, edges=edges)
+
+
+def _taken(nodes: Ragged, kept: ak.Array) -> Ragged:
+    rows = ak.to_numpy(ak.flatten(kept))
+    return Ragged(
+        offsets_of(counts_of(kept)), {name: a.take(rows, axis=0) for name, a in nodes.arrays.items()}
+    )

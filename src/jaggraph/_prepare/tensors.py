@@ -1,230 +1,277 @@
-"""Casts the values of expressions to the arrays of a batch, and deals with values that are missing."""
+"""Computes a tensor's expressions for the events, nodes or edges that it has a row for.
+
+Awkward gives each input once, with an item for each row. The arithmetic on those is plain NumPy, on a block
+of rows at a time, so that what lies between its steps stays in the processor's cache.
+"""
 
 import math
-import warnings
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
-from typing import NamedTuple, NoReturn
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise, zip_longest
+from typing import NamedTuple
 
+import awkward as ak
 import numpy as np
 
-from jaggraph._expressions.evaluator import Evaluator
-from jaggraph._expressions.numbers import is_float
-from jaggraph._expressions.program import Program
-from jaggraph._expressions.types import Step
-from jaggraph._prepare.arithmetic import Arithmetic
-from jaggraph._prepare.fusing import Fuser, is_plain
-from jaggraph._prepare.nodes import Kept, at_nodes
-from jaggraph._recipe.expression import Expression
+from jaggraph._errors import Unusable, blaming
+from jaggraph._expressions.arithmetic import NOT_A_NUMBER, is_float
+from jaggraph._expressions.buffers import DTYPES, TEXT, Values, sizes_of, values_of
+from jaggraph._expressions.evaluator import Evaluator, Type, compute, size_key
+from jaggraph._expressions.functions import REDUCERS
+from jaggraph._expressions.lists import WrongSize, check_sizes, rectangular, wrapped
+from jaggraph._expressions.reducers import of_nothing
+from jaggraph._expressions.terms import Expression, Term
+from jaggraph._offsets import Array
+from jaggraph._prepare.matrix import write_columns
+from jaggraph._prepare.precision import as_float32
+from jaggraph._prepare.program import PER_NODE, Program
 from jaggraph._recipe.recipe import Output
-from jaggraph._sources.column import Array, Column, Level, Unusable, event_of
 
+BLOCK_VALUES = 1 << 17
 Scale = tuple[Array, Array]  # the means and deviations of a tensor's columns, float64
-_CHECKED = 512  # values of each chunk that are checked for digits lost to float32
 
 
-class Values(NamedTuple):
-    """An expression's values as `[n, ...]`. `levels` has the events' lists of nodes or edges, if any."""
-
-    expression: Expression
-    values: Array
-    null: Array | None
-    levels: tuple[Level, ...]
+# An input's items, and the position of each row's item if they are not just one for each row
+Fetched = tuple[ak.Array, Array | None]
 
 
-def values_of(
-    evaluator: Evaluator, expression: Expression, column: Column, depth: int, step: Step | None = None
-) -> Values:
-    """The items `depth` levels down in the column of an expression, or of one `step` of it."""
-    with evaluator.blaming(expression):
-        values, null = evaluator.tensor(step or evaluator.steps[expression], column, depth)
-    return Values(expression, values, null, column.levels[:depth])
+class Input(NamedTuple):
+    """What arithmetic starts from. Row `i` has the value at `positions[i]`, or with no positions at `i`."""
+
+    values: Values
+    positions: Array | None = None
+
+    def block(self, rows: slice) -> Values:
+        if self.positions is None:
+            return Values(*(None if each is None else each[rows] for each in self.values))  # type: ignore[arg-type]
+        at = self.positions[rows]
+        return Values(*(None if each is None else each.take(at, axis=0) for each in self.values))  # type: ignore[arg-type]
 
 
-def event_values(evaluator: Evaluator, expressions: Iterable[Expression]) -> list[Values]:
-    return [
-        values_of(evaluator, expression, evaluator.per_event(expression), 0) for expression in expressions
-    ]
+class Items(ABC):
+    """The `length` events, nodes or edges that some tensors have a row for."""
 
+    wrong_size = "its inner size varies: {}"
 
-def node_values(
-    evaluator: Evaluator, expressions: Sequence[Expression], kept: Kept
-) -> tuple[list[Values], Array | None]:
-    """The expressions at the kept nodes; or at all stored nodes, with the `rows` that are still to be taken.
+    def __init__(self, program: Program, length: int) -> None:
+        self.program, self.length = program, length
+        self._plain: dict[Term, Input] = {}
+        self._nested: dict[Term, ak.Array] = {}  # those with inner axes
 
-    The second spares a copy of each column, as the rows are taken while the tensor is written.
-    """
-    kept, rows = _computed_at(evaluator, expressions, kept)
-    return [_node_values(evaluator, expression, kept) for expression in expressions], rows
+    @abstractmethod
+    def fetch(self, terms: Mapping[Term, object]) -> dict[Term, Fetched]:
+        """The values of some inputs. `terms` has the expression to blame for each."""
 
+    def is_input(self, term: Term) -> bool:
+        """Whether an elementwise term is fetched whole, and not computed for each row."""
+        return False
 
-def _computed_at(
-    evaluator: Evaluator, expressions: Sequence[Expression], kept: Kept
-) -> tuple[Kept, Array | None]:
-    types = [evaluator.steps[expression].type for expression in expressions]
-    if (
-        kept.rows is not None
-        and evaluator.chunk.row is None
-        and all(len(each.axes) == each.has_nodes for each in types)
-    ):
-        return Kept(kept.stored, kept.stored), kept.rows
-    return kept, None
+    def _lined_up(self, items: dict[Term, ak.Array]) -> dict[Term, ak.Array]:
+        """Items with inner axes, such that their first axes belong together."""
+        return items
 
-
-def _node_values(evaluator: Evaluator, expression: Expression, kept: Kept) -> Values:
-    return values_of(evaluator, expression, at_nodes(evaluator, expression, kept), 1)
-
-
-def node_array(
-    program: Program, evaluator: Evaluator, output: Output, kept: Kept, scale: Scale | None
-) -> Array:
-    """One tensor of the kept nodes."""
-    if output.matrix:
-        out, finite = _node_matrix(program, evaluator, output.expressions, kept, scale)
-        if finite or program.recipe.missing != "raise":
-            return out if finite else _mended(out, program.recipe.missing)
-    # For a matrix, this way only finds the value that is missing, and names it.
-    return to_array(program, evaluator, output, *node_values(evaluator, output.expressions, kept), scale)
-
-
-def _node_matrix(
-    program: Program, evaluator: Evaluator, expressions: Sequence[Expression], kept: Kept, scale: Scale | None
-) -> tuple[Array, bool]:
-    """The matrix that `to_array` gives, but with float32 arithmetic done while it is written."""
-    kept, rows = _computed_at(evaluator, expressions, kept)
-    arithmetic, slots = Arithmetic(), list[int]()
-
-    def leaf(step: Step) -> int | None:
-        column = at_nodes(evaluator, expression, kept, step)
-        plain = column.null is None and column.values.dtype == np.float32
-        return arithmetic.columns(np.ascontiguousarray(column.values))[0] if plain else None
-
-    fuser = Fuser(arithmetic, leaf)
-    for expression in expressions:
-        step = evaluator.steps[expression]
-        if not is_plain(step) or (slot := fuser.slot(step)) is None:
-            column = _standardized(_node_values(evaluator, expression, kept), scale, len(slots))
-            slots += arithmetic.columns(_floats(program, column, np.float32))
-        elif scale is None:
-            slots.append(slot)
-        else:
-            mean, deviation = (arithmetic.constant(each[len(slots)]) for each in scale)
-            slots.append(arithmetic.apply("divide", arithmetic.apply("subtract", slot, mean), deviation))
-    return arithmetic.matrix(slots, int(kept.offsets[-1]), rows)
-
-
-def to_array(
-    program: Program,
-    evaluator: Evaluator,
-    output: Output,
-    columns: Sequence[Values],
-    rows: Array | None = None,
-    scale: Scale | None = None,
-) -> Array:
-    """One tensor, of the `rows` of its columns. Values outside `rows` may be anything."""
-    first, missing = columns[0], program.recipe.missing
-    if not output.matrix and not is_float(first.values) and scale is None:
-        return whole_numbers(evaluator, first, rows)
-    dtype = np.float64 if not output.matrix and first.expression.term.op == "float64" else np.float32
-    starts = accumulate((math.prod(column.values.shape[1:]) for column in columns), initial=0)
-    columns = [_standardized(column, scale, start) for column, start in zip(columns, starts, strict=False)]
-    floats = [_floats(program, column, dtype) for column in columns]
-    if output.matrix:
-        arithmetic = Arithmetic()
-        slots = [slot for values in floats for slot in arithmetic.columns(values)]
-        out, finite = arithmetic.matrix(slots, len(first.values), rows)
-    else:
-        out = floats[0] if rows is None else floats[0].take(rows, axis=0)
-        finite = missing == "keep" or bool(np.isfinite(out).all())
-    if finite or missing != "raise":
-        return out if finite else _mended(out, missing)
-    places = (_first(~np.isfinite(values), rows) for values in floats)
-    return _refuse_float(
-        evaluator, *next((c, place) for c, place in zip(columns, places, strict=True) if place)
-    )
-
-
-def _mended(out: Array, missing: str | float) -> Array:
-    return out if missing == "keep" else np.where(np.isfinite(out), out, out.dtype.type(missing))
-
-
-def _standardized(column: Values, scale: Scale | None, start: int) -> Values:
-    """Scales the tensor's columns from `start` on. It comes before the cast, so times keep their digits."""
-    if scale is None:
-        return column
-    shape, dtype = column.values.shape[1:], np.float32 if column.values.dtype == np.float32 else np.float64
-    mean, deviation = (
-        each.flat[start : start + math.prod(shape)].reshape(shape).astype(dtype) for each in scale
-    )
-    with np.errstate(all="ignore"):
-        values = np.subtract(column.values.astype(dtype, copy=False), mean)
-        values /= deviation
-    return column._replace(values=values)
-
-
-def _floats(program: Program, column: Values, dtype: type[np.floating]) -> Array:
-    with np.errstate(all="ignore"):
-        if dtype == np.float32 and column.values.dtype not in (np.float32, bool):
-            _warn_if_flattened(program, column)
-        values = np.ascontiguousarray(column.values, dtype)
-    return values if column.null is None else np.ascontiguousarray(np.where(column.null, np.nan, values))
-
-
-def _warn_if_flattened(program: Program, column: Values) -> None:
-    """Warns, once, if float32 makes over a quarter of the neighbouring values equal that were not."""
-    if column.expression in program.flattened:
-        return
-    values = column.values.reshape(-1)[:_CHECKED]
-    values = np.sort(values if column.null is None else values[~column.null.reshape(-1)[:_CHECKED]])
-    gaps, narrow = np.diff(values), values.astype(np.float32)
-    # Floats that differ by a few roundings were meant to be equal.
-    differ = gaps > 1e-14 * np.abs(values[1:]) if is_float(values) else gaps != 0
-    if 4 * np.count_nonzero(lost := differ & (np.diff(narrow) == 0)) > np.count_nonzero(differ):
-        program.flattened.add(column.expression)
-        at, text = int(lost.argmax()), column.expression.text
-        warnings.warn(
-            f"{column.expression}: float32 cannot tell {values[at]} from {values[at + 1]}, so the batch has "
-            f'them as equal. Subtract an origin, as in "({text}) - {int(values[at])}", or give it a tensor '
-            f'of its own: "{f"float64({text})" if is_float(values) else text}", not in a list.',
-            stacklevel=1,
-        )
-
-
-def whole_numbers(evaluator: Evaluator, column: Values, rows: Array | None = None) -> Array:
-    """An int64 or boolean tensor."""
-    values = column.values
-    with evaluator.blaming(column.expression):
-        if column.null is not None and (place := _first(column.null, rows)) is not None:
+    def _inputs(self, term: Term, parts: list[Term]) -> tuple[dict[Term, Input], tuple[int, ...]]:
+        """The inputs `parts` of a term, ready for NumPy to broadcast, and the shape that it has in one row."""
+        inputs = {part: self._plain[part] for part in parts if part in self._plain}
+        nested = {part: self._nested[part] for part in parts if part in self._nested}
+        if not nested:
+            return inputs, ()
+        nested = self._lined_up(nested)
+        fixed = [check_sizes(each) for each in zip_longest(*map(sizes_of, nested.values()), fillvalue=1)]
+        sizes = self.program.sizes.setdefault(size_key(term, len(fixed)), fixed)
+        try:
+            inputs |= {part: Input(_rectangular(part, items, sizes)) for part, items in nested.items()}
+        except WrongSize as error:
             raise Unusable(
-                "it is null, which an integer or boolean tensor cannot hold. Use fill(a, value), or a cut",
-                event_of(column.levels, place[0]),
-            )
-        if values.dtype == object and (place := _first((values >= 2**63) | (values < -(2**63)), rows)):
-            raise Unusable(
-                f"{values[place]} does not fit in int64. Shorten it, as in a % 2**63; PredictionWriter can "
-                "copy the column whole",
-                event_of(column.levels, place[0]),
-            )
-    kept = values if rows is None else values.take(rows, axis=0)
-    return np.ascontiguousarray(kept, bool if values.dtype == bool else np.int64)
+                f"{self.wrong_size.format(error)}. A tensor needs lists of one size: join them with "
+                "flatten(a), reduce each with axis=-1, or make each an event with explode"
+            ) from None
+        # As in awkward, outer axes are matched first.
+        widened = {part: _with_axes(each, 1 + len(sizes)) for part, each in inputs.items()}
+        return widened, tuple(size or 0 for size in sizes)
+
+    def blocks(
+        self, terms: Sequence[Term], subjects: Sequence[object]
+    ) -> Iterator[tuple[slice, list[Values]]]:
+        """Some rows, and the terms' values `[rows, ...]` for them. There is one block even with no rows."""
+        parts, inputs, wanted = [term.inputs(self.is_input) for term in terms], [], dict[Term, object]()
+        for own, subject in zip(parts, subjects, strict=True):
+            wanted = dict.fromkeys(own, subject) | wanted
+        new = {part: wanted[part] for part in wanted if part not in self._plain and part not in self._nested}
+        for part, (items, positions) in self.fetch(new).items():
+            if items.ndim == 1:
+                self._plain[part] = Input(values_of(items), positions)
+            else:
+                self._nested[part] = items if positions is None else items[positions]
+        for term, own, subject in zip(terms, parts, subjects, strict=True):
+            with blaming(subject):
+                inputs.append(self._inputs(term, own))
+        widest = max(math.prod(shape) for _, shape in inputs)
+        count = min(max(self.length * widest // BLOCK_VALUES, 1), max(self.length, 1))
+        for start, stop in pairwise(number * self.length // count for number in range(count + 1)):
+            rows, shared, results = slice(start, stop), dict[Term, Values](), []
+            with np.errstate(all="ignore"):  # `missing` deals with NaN and infinity.
+                for term, subject, (own, shape) in zip(terms, subjects, inputs, strict=True):
+                    known = {} if shape else shared
+                    known |= {part: each.block(rows) for part, each in own.items() if part not in known}
+                    with blaming(subject):
+                        results.append(_with_shape(compute(term, known), (stop - start, *shape)))
+            yield rows, results
+
+    def values(self, expression: Expression, part: Term | None = None) -> Values:
+        """An expression, or a `part` of it, for all rows."""
+        blocks = [values for _, (values,) in self.blocks([part or expression.term], [expression])]
+        if len(blocks) == 1:
+            return blocks[0]
+        data = np.concatenate([each.data for each in blocks])
+        if all(each.null is None for each in blocks):
+            return Values(data)
+        nulls = [np.zeros(each.data.shape, bool) if each.null is None else each.null for each in blocks]
+        return Values(data, np.concatenate(nulls))
+
+    def tensors(self, outputs: Mapping[str, Output], scale: Scale | None = None) -> dict[str, Array]:
+        """The outputs as contiguous arrays. `scale` standardises `x`."""
+        return {name: self._tensor(each, scale if name == "x" else None) for name, each in outputs.items()}
+
+    def _tensor(self, output: Output, scale: Scale | None) -> Array:
+        expressions, out = output.expressions, np.empty(0)
+        for rows, columns in self.blocks([each.term for each in expressions], expressions):
+            if not rows.start:
+                out = self._allocated(output, columns, scale)
+            if is_float(out):
+                _write_floats(out[rows], expressions, columns, scale, self.program.recipe.missing)
+            else:
+                with blaming(expressions[0]):
+                    out[rows] = whole_numbers(columns[0])
+        return out
+
+    def _allocated(self, output: Output, columns: list[Values], scale: Scale | None) -> Array:
+        """Room for a tensor whose first block has those columns. It also notes their types."""
+        for expression, (data, _) in zip(output.expressions, columns, strict=True):
+            if data.dtype == TEXT:
+                with blaming(expression):
+                    raise Unusable(NOT_A_NUMBER)
+            self.program.results[expression] = Type(DTYPES[data.dtype.char], data.shape[1:], inner=True)
+        first, floats = columns[0].data, np.float64 if output.float64 else np.float32
+        if output.matrix:
+            return np.empty((self.length, sum(math.prod(each.data.shape[1:]) for each in columns)), floats)
+        dtype = floats if is_float(first) or scale else bool if first.dtype == bool else np.int64
+        return np.empty((self.length, *first.shape[1:]), dtype)
 
 
-def _first(wrong: Array, rows: Array | None) -> tuple[int, ...] | None:
-    """The index of the first true value within `rows`."""
-    flagged = np.asarray(wrong.any(axis=tuple(range(1, wrong.ndim))))
-    found = np.flatnonzero(flagged) if rows is None else rows[flagged[rows]]
-    return (found[0], *np.argwhere(wrong[found[0]])[0]) if len(found) else None
+class EventItems(Items):
+    """The events of a chunk. In their tensors, every list is an inner axis."""
+
+    wrong_size = "{}, so " + PER_NODE
+
+    def __init__(self, evaluator: Evaluator, program: Program) -> None:
+        super().__init__(program, len(evaluator.events))
+        self._evaluator = evaluator
+
+    def fetch(self, terms: Mapping[Term, object]) -> dict[Term, Fetched]:
+        evaluator, fetched = self._evaluator, dict[Term, Fetched]()
+        for term, subject in terms.items():
+            with blaming(subject):
+                fetched[term] = (
+                    evaluator.one_hot(term, 0) if term.is_one_hot else evaluator.stored(term),
+                    None,
+                )
+        return fetched
+
+    def _lined_up(self, items: dict[Term, ak.Array]) -> dict[Term, ak.Array]:
+        """`xyz - xyz[0]` moves every point here too."""
+        inner = {term for term in items if self._evaluator.type(term).inner}
+        deepest = max((each.ndim for term, each in items.items() if term not in inner), default=0)
+        return {term: wrapped(a) if term in inner and a.ndim < deepest else a for term, a in items.items()}
 
 
-def _refuse_float(evaluator: Evaluator, column: Values, place: tuple[int, ...]) -> NoReturn:
-    value = float(column.values[place])
-    what = (
-        "NaN" if np.isnan(value) else "infinite" if np.isinf(value) else f"{value:g}, too large for float32"
+def _rectangular(term: Term, items: ak.Array, sizes: list[int | None]) -> Values:
+    """A null list becomes a row of nulls here, and a reducer of no nodes gets its size."""
+    if term.op in REDUCERS and term.value != -1:
+        return of_nothing(term.op, rectangular(items, sizes, may_be_empty=True))
+    data, null = rectangular(items, sizes)
+    return (
+        Values(np.where(null, -1, data)) if term.op == "reindex" and null is not None else Values(data, null)
     )
-    if column.null is not None and column.null[place]:
-        what = "null"
-    with evaluator.blaming(column.expression):
+
+
+def _with_axes(own: Input, ndim: int) -> Input:
+    data, null = own.values
+    shape = *data.shape, *[1] * (ndim - data.ndim)
+    return Input(Values(data.reshape(shape), None if null is None else null.reshape(shape)), own.positions)
+
+
+def _with_shape(values: Values, shape: tuple[int, ...]) -> Values:
+    data = values.data if values.data.shape == shape else np.broadcast_to(values.data, shape)
+    if values.null is None or not (null := np.broadcast_to(values.null, shape)).any():
+        return Values(data)
+    return Values(data, null)
+
+
+def whole_numbers(values: Values) -> Array:
+    """The values of an int64 or boolean tensor."""
+    data, null = values
+    if null is not None:
         raise Unusable(
-            f'it is {what}. Set missing to a number or "keep", or mend it with fill, where or a cut',
-            event_of(column.levels, place[0]),
+            "it is null, which an integer or boolean tensor cannot hold. Use fill(a, value), or a cut"
         )
+    if data.dtype == object and len(wrong := data[(data >= 2**63) | (data < -(2**63))]):
+        raise Unusable(
+            f"{wrong[0]} does not fit in int64. Shorten it, as in a % 2**63; PredictionWriter can copy the "
+            "column whole"
+        )
+    return data
+
+
+def _write_floats(
+    out: Array,
+    expressions: Sequence[Expression],
+    columns: Sequence[Values],
+    scale: Scale | None,
+    missing: str | float,
+) -> None:
+    """Lays the columns side by side in some rows of a float tensor."""
+    widths = [math.prod(each.data.shape[1:]) for each in columns]
+    table, floats = out.reshape(len(out), sum(widths)), []
+    bounds = pairwise(accumulate(widths, initial=0))
+    with np.errstate(all="ignore"):
+        for expression, (data, null), (start, stop) in zip(expressions, columns, bounds, strict=True):
+            if scale is not None:
+                # This comes before the cast, so that times keep their digits.
+                dtype = np.float32 if data.dtype == np.float32 else np.float64
+                mean, deviation = (
+                    each.flat[start:stop].reshape(data.shape[1:]).astype(dtype) for each in scale
+                )
+                data = (data.astype(dtype, copy=False) - mean) / deviation
+            with blaming(expression):
+                data = (
+                    as_float32(data, null) if out.dtype == np.float32 else data.astype(np.float64, copy=False)
+                )
+            floats.append(
+                (data if null is None else np.where(null, np.nan, data)).reshape(len(out), stop - start)
+            )
+    if write_columns(floats, table) or missing == "keep":
+        return
+    if missing != "raise":
+        table[~np.isfinite(table)] = missing
+        return
+    for expression, values, own in zip(expressions, columns, floats, strict=True):
+        if len(wrong := np.flatnonzero(~np.isfinite(own))):
+            with blaming(expression):
+                raise Unusable(
+                    f'it is {_fault(values, wrong[0])}. Set missing to a number or "keep", or mend it with '
+                    "fill, where or a cut"
+                )
+
+
+def _fault(values: Values, position: int) -> str:
+    if values.null is not None and values.null.flat[position]:
+        return "null"
+    value = float(values.data.flat[position])
+    return (
+        "NaN"
+        if math.isnan(value)
+        else "infinite"
+        if math.isinf(value)
+        else f"{value:g}, too large for float32"
+    )

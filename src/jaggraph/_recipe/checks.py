@@ -1,7 +1,7 @@
 """What can be wrong with a recipe as a whole, whatever the files hold."""
 
 from jaggraph._errors import did_you_mean
-from jaggraph._recipe.expression import ENDS
+from jaggraph._expressions.terms import ENDS
 from jaggraph._recipe.recipe import Recipe, expressions_of
 
 _OURS = {"entry", "ptr", "batch", "mask", "lengths", "neighbors", "edge_index", "edge_attr", "size"}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from jaggraph._recipe.expression import Expression
+from jaggraph._expressions.terms import Expression
 
 
 def digest(items: Iterable[Any]) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
 from jaggraph._errors import did_you_mean
+from jaggraph._expressions.parser import Parser
+from jaggraph._expressions.terms import Expression
 from jaggraph._recipe.checks import check_recipe
-from jaggraph._recipe.expression import Expression
 from jaggraph._recipe.options import SPLITS
-from jaggraph._recipe.parser import Parser
 from jaggraph._recipe.recipe import SOLE, NodeRecipe, Output, Recipe, Relation, Weighting
 from jaggraph._recipe.settings import (
     GEOMETRY,
@@ -114,7 +114,8 @@ def _outputs(parser: Parser, argument: str, given: Mapping[str, Any]) -> dict[st
     for name, texts in given.items():
         where = f"{argument}.{name}"
         if isinstance(texts, str):
-            outputs[name] = Output((parser.parse(where, texts),), matrix=False)
+            expression = parser.parse(where, texts)
+            outputs[name] = Output((expression,), matrix=False, float64=expression.term.op == "float64")
         elif texts is not None:
             expressions = tuple(parser.parse(f"{where}[{i}]", text) for i, text in enumerate(texts))
             outputs[name] = Output(expressions, matrix=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from jaggraph._recipe.expression import Expression
+from jaggraph._expressions.terms import Expression
 from jaggraph._recipe.settings import (
     Edges,
     Pad,
@@ -21,6 +21,11 @@ class Output:
 
     expressions: tuple[Expression, ...]
     matrix: bool
+    float64: bool = False  # whether floats stay float64
+
+    def unrounded(self) -> "Output":
+        """The same values as one float64 matrix, for a scan."""
+        return Output(self.expressions, matrix=True, float64=True)
 
 
 def expressions_of(outputs: Mapping[str, Output]) -> Iterator[Expression]:
@@ -131,6 +136,10 @@ class Recipe:
     def reindexed(self) -> set[str | None]:
         """The collections that `reindex` names; `None` stands for the only one."""
         return {term.value for expression in self.expressions() for term in expression.term.uses("reindex")}
+
+    @property
+    def limits(self) -> dict[str, int | None]:
+        return {name: nodes.limit for name, nodes in self.nodes.items()}
 
     def collection(self, name: str | None) -> str:
         return name or next(iter(self.nodes))

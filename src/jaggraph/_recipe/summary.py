@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from jaggraph._recipe.expression import columns_of
+from jaggraph._expressions.terms import columns_of
 from jaggraph._recipe.options import DEFAULT_BATCH, Groups, Options, Sources, saved
 from jaggraph._recipe.recipe import Output, Recipe
 from jaggraph._recipe.settings import Settings

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 
-from jaggraph._sources.column import Array
+from jaggraph._offsets import Array
 
-VERSION = 1
+VERSION = 2
 _MOST_BYTES = 10**9
 _DAY = 24 * 3600
 _INDEX = re.compile(r"index-\d+-[0-9a-f]{32}\.npz")

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from jaggraph._errors import DataError, did_you_mean
-from jaggraph._expressions.program import declare
+from jaggraph._expressions.terms import columns_of
+from jaggraph._offsets import Array
 from jaggraph._order.index import Index
-from jaggraph._prepare.fitted import Fitted
-from jaggraph._recipe.expression import columns_of
+from jaggraph._prepare.program import declare
+from jaggraph._prepare.weights import Fitted, WeightTable
 from jaggraph._recipe.fingerprint import digest, fingerprint
 from jaggraph._recipe.options import SPLITS, Options, Sources, saved
 from jaggraph._recipe.recipe import Recipe
@@ -28,7 +29,6 @@ from jaggraph._scan.team import Team
 from jaggraph._scan.unlabelled import without_absent_targets
 from jaggraph._scan.weights import total_weights
 from jaggraph._sources.chunks import ChunkReader, Transform
-from jaggraph._sources.column import Array
 from jaggraph._sources.dataset import Dataset
 
 
@@ -195,7 +195,7 @@ class Catalog:
         files = train.identities(train.program.paths) if options.cache else None
         groups = train.dataset.names, train.dataset.group, train.numbers
         drawing = key != "reweight" and train.recipe.weighting and train.recipe.weighting.settings.sample
-        drawn_by, seed = statistics.as_fitted(self.statistics).weights if drawing else None, options.seed or 0
+        drawn_by, seed = statistics.weight_table(self.statistics) if drawing else None, options.seed or 0
         name = files and fingerprint(
             [key, files, groups, train.share, train.recipe, options.mix, drawn_by, seed]
         )
@@ -220,7 +220,7 @@ class Catalog:
         if key is None:
             return None
         split, table = self.split(name), self.fitted(workers).weights
-        assert table is not None
+        assert isinstance(table, WeightTable)
         if not all(team.gather(key in self._totals)):
             self._totals[key] = total_weights(split, table, key, team, workers)
         return self._totals[key]

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from jaggraph._expressions.terms import Expression, Path
+from jaggraph._offsets import Array
 from jaggraph._order.index import CLOSED, Index
 from jaggraph._order.packing import capacity, next_fit
-from jaggraph._prepare.steps import node_counts
-from jaggraph._recipe.expression import Expression, Path
+from jaggraph._prepare.program import Program
+from jaggraph._prepare.weights import Fitted
 from jaggraph._recipe.fingerprint import digest
 from jaggraph._scan import cache
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import Team
-from jaggraph._sources.column import Array
 
 _TASK_ROWS = 1 << 17
 # The last unit of a block is half empty on average, so small row groups are joined into longer blocks.
@@ -25,12 +26,13 @@ def count_events(split: Split, budget: int | None, team: Team, workers: int) -> 
     dataset, recipe = split.dataset, split.recipe
     if (recipe.cut is None and budget is None and not recipe.explode) or not len(dataset):
         return Index.of_events(split.rows)
-    weighed = recipe.nodes if budget else {}
-    paths = split.program.paths_of((nodes.cut for nodes in weighed.values()), weighed)
-    key = cache_key(split, paths, budget)
+    copied = [name for name in recipe.nodes if split.program.copies_nodes(name)]
+    program = split.program.counting(recipe.nodes if budget else copied)
+    key = cache_key(split, program.paths, budget)
+    key = key and (digest([key, copied, weighing(split)]) if copied else key)
     table = None if key is None else cache.load(key)
     if not all(team.gather(table is not None)) or table is None:
-        count = partial(_count, split, paths, split.chunk_rows(paths), budget)
+        count = partial(_count, split, program, copied, budget)
         table = np.concatenate(team.map(count, tasks_of(split), workers, f"Indexing {split.name}"))
         if key is not None and team.rank == 0:
             cache.save(key, table)
@@ -54,7 +56,7 @@ def tasks_of(split: Split) -> list[Array]:
 
 def weighing(split: Split) -> list[Any]:
     """What an event's number of nodes depends on."""
-    terms = {name: step.term for name, step in split.program.node_lists.items()}
+    terms = split.program.node_lists
     return [
         (
             terms[name].value if terms[name].op == "column" else terms[name].digest,
@@ -79,18 +81,23 @@ def cache_key(split: Split, paths: list[Path], budget: int | None) -> str | None
     return digest([files, groups, split.share, _digest(split.recipe.cut), packing, *exploded])
 
 
-def _count(split: Split, paths: list[Path], rows: Array, budget: int | None, numbers: Array) -> Array:
-    """A row of the index for each row group."""
-    table, fill, in_block = np.zeros((len(numbers), 4), np.int64), CLOSED, 0
+def _count(split: Split, program: Program, copied: list[str], budget: int | None, numbers: Array) -> Array:
+    """A row of the index for each row group. `copied` has the collections that `explode` repeats."""
+    table, fill, in_block = np.zeros((len(numbers), 5), np.int64), CLOSED, 0
+    limits = split.recipe.limits
     for line, number in enumerate(numbers):
         if in_block >= _BLOCK_UNITS:
             fill, in_block = CLOSED, 0
-        events, units, carry, oversize = 0, 0, fill, 0
-        for chunk in split.chunks(number, paths, int(rows[number])):
-            events += len(chunk.entry)
-            if budget and len(chunk.entry):
-                weights = node_counts(split.program, chunk)
+        events, units, carry, oversize, copies = 0, 0, fill, 0, 0
+        for flat in split.flats(number, program, Fitted()):
+            events += len(flat)
+            copies += int(flat.node_counts({name: limits[name] for name in copied}).sum())
+            if budget and len(flat):
+                weights = np.maximum(flat.node_counts(limits), 1)
                 bins, fill = next_fit(weights, capacity(budget, split.name == "train"), fill)
                 units, oversize = units + bins[-1] + 1, oversize + int((weights > budget).sum())
-        table[line], in_block = (events, units if budget else events, carry, oversize), in_block + units
+        table[line], in_block = (
+            (events, units if budget else events, carry, oversize, copies),
+            in_block + units,
+        )
     return table

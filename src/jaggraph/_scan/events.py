@@ -1,75 +1,78 @@
 """A split's events as awkward arrays, for looking at."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import awkward as ak
 import numpy as np
-import pyarrow as pa
 
-from jaggraph._expressions.evaluator import only, settled
-from jaggraph._expressions.lists import emptied
-from jaggraph._expressions.program import declare
-from jaggraph._prepare.steps import explode, passes_cut
-from jaggraph._recipe.expression import ENDS, Path
+from jaggraph._errors import blaming
+from jaggraph._expressions.evaluator import ENTRY, SUBENTRY
+from jaggraph._expressions.lists import counts_of
+from jaggraph._expressions.terms import ENDS, Expression, Path, columns_of
+from jaggraph._offsets import Array, offsets_of
+from jaggraph._prepare.pipeline import cut, explode, naming_the_row
+from jaggraph._prepare.program import Program, declare
 from jaggraph._scan.split import Split
-from jaggraph._sources.chunks import to_awkward
-from jaggraph._sources.column import Array, Column
 from jaggraph._sources.dataset import NoColumn
+from jaggraph._sources.memory import to_awkward
 
 
-def awkward_chunks(split: Split) -> Iterator[Any]:
+def awkward_chunks(split: Split) -> Iterator[ak.Array]:
     """The events that pass the cut, in file order: `entry`, the columns that are named, and `define`."""
-    program, defined = split.program, {}
+    reader, defined = split.reader, {}
     for name, expression in split.recipe.defined.items():
         try:
-            declare(split.reader, [expression])
+            declare(reader, [expression])
         except NoColumn:  # as in files to predict on, which need no labels
             continue
         if not expression.term.uses("reindex", *ENDS):  # which have values only in a batch
-            defined[name] = expression, program.bind(expression).type
-    paths = list(dict.fromkeys([*program.paths, *program.paths_of(each for each, _ in defined.values())]))
-    exploded = [split.reader.types[path].path for path in paths if program.explodes(path)]
+            defined[name] = expression
+    program = Program(split.recipe, reader, has_group=None not in split.numbers)
+    program.sizes.update(split.program.sizes)
+    for expression in defined.values():
+        program.type(expression)
+    paths = list(dict.fromkeys([*program.paths, *columns_of(defined.values())]))
+    direct = [split.dataset.common(path).path for path in reader.stored(paths)]
+    of_transform = [reader.types[path].path for path in paths if reader.is_made(path)]
     for number, rows in enumerate(split.chunk_rows(paths).tolist()):
-        for chunk, arrays in split.read(number, paths, rows):
-            events = explode(program, chunk)
-            held = split.holds(events)
-            keep = passes_cut(program, events) & (True if held is None else held)
-            if not keep.any():
-                continue
-            events, stored = only(events, keep), to_awkward(arrays) if arrays else {}
-            fields = {"entry": events.entry} | (
-                {} if events.subentry is None else {"subentry": events.subentry}
-            )
-            for name in arrays:
-                fields[name] = _of_events(
-                    stored[name], (name,), exploded, events.entry - chunk.entry[0], keep
-                )
-            evaluator = program.evaluator(events)
-            for name, (expression, type) in defined.items():
-                fields[name] = to_awkward({name: _to_arrow(settled(evaluator.per_event(expression), type))})[
-                    name
-                ]
-            yield ak.Array(fields)
+        for chunk, stored, made in reader.read(number, paths, rows, split.group_of(number)):
+            parts = [to_awkward(*each) for each in ((stored, direct), (made, of_transform)) if each[1]]
+            columns = {name: part[name] for part in parts for name in part.fields}
+            exploded = [reader.types[path].path for path in paths if path in program.exploded]
+            first = int(chunk[ENTRY][0])
+            yield from _shown(split.own_rows(chunk), program, defined, columns, exploded, first)
 
 
-def _of_events(column: Any, path: Path, exploded: list[Path], rows: Array, keep: Array) -> Any:
-    """A stored column's value for each kept event, whose `rows` are known. `keep` marks them among all."""
-    if not any(other[: len(path)] == path for other in exploded):
-        return column if np.array_equal(rows, np.arange(len(column))) else column[rows]
-    if column.ndim > 1:
-        return ak.flatten(column)[keep]
-    return ak.Array(
-        {name: _of_events(column[name], (*path, name), exploded, rows, keep) for name in column.fields}
+@naming_the_row
+def _shown(
+    rows: ak.Array,
+    program: Program,
+    defined: Mapping[str, Expression],
+    columns: Mapping[str, ak.Array],
+    exploded: list[Path],
+    first: int,
+) -> Iterator[ak.Array]:
+    """`columns` are as they were stored, for the rows from `entry` number `first` on."""
+    if not len(events := cut(explode(rows, program), program)):
+        return
+    fields = {"entry": events[ENTRY]} | ({"subentry": events[SUBENTRY]} if exploded else {})
+    places = [ak.to_numpy(each) for each in (fields["entry"] - first, *list(fields.values())[1:])]
+    fields |= {name: _of_events(column, (name,), exploded, places) for name, column in columns.items()}
+    evaluator = program.evaluator(events)
+    for name, expression in defined.items():
+        with blaming(expression):
+            fields[name] = evaluator(expression.term)
+    yield ak.Array(
+        {name: ak.to_packed(values) if name in defined else values for name, values in fields.items()}
     )
 
 
-def _to_arrow(column: Column) -> Any:
-    for depth in range(len(column.levels)):
-        column = emptied(column, depth)
-    values = column.values.astype(object) if column.values.dtype.kind == "T" else column.values
-    kind = {"O": pa.uint64(), "T": pa.large_string()}.get(column.values.dtype.kind)
-    array = pa.array(values, kind, mask=None if column.null is None else np.ascontiguousarray(column.null))
-    for level in reversed(column.levels):
-        array = pa.LargeListArray.from_arrays(level.offsets, array)
-    return array
+def _of_events(column: ak.Array, path: Path, exploded: list[Path], places: list[Array]) -> ak.Array:
+    """A stored column's value for each event. `places` has their rows, and under `explode` their subentries."""
+    if not any(other[: len(path)] == path for other in exploded):
+        return column if np.array_equal(places[0], np.arange(len(column))) else column[places[0]]
+    if column.ndim > 1:
+        return ak.flatten(column)[offsets_of(counts_of(column))[places[0]] + places[1]]
+    return ak.Array(
+        {name: _of_events(column[name], (*path, name), exploded, places) for name in column.fields}
+    )

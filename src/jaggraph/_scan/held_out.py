@@ -17,8 +17,8 @@ import numpy as np
 from jaggraph._errors import DataError
 from jaggraph._hashing import scrambled
 from jaggraph._migrations import numbered_files, numbered_split
+from jaggraph._offsets import Array
 from jaggraph._recipe.fingerprint import digest
-from jaggraph._sources.column import Array
 from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.file_reader import FileReader
 from jaggraph._sources.reader import Reader

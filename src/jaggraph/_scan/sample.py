@@ -1,14 +1,18 @@
 """Applies a function to a bounded, seeded sample of a split's events."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import TypeVar
 
-from jaggraph._expressions.evaluator import only
-from jaggraph._recipe.expression import Path
+import awkward as ak
+
+from jaggraph._expressions.evaluator import ENTRY
+from jaggraph._prepare.flat import Flat
+from jaggraph._prepare.pipeline import prepare
+from jaggraph._prepare.program import Program
+from jaggraph._prepare.weights import Fitted
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import with_progress
-from jaggraph._sources.column import Chunk
 from jaggraph._sources.sample import Draw, draw_sample
 
 R = TypeVar("R")
@@ -17,30 +21,28 @@ SAMPLE_BYTES = 1 << 30
 
 def sampled(
     split: Split,
-    paths: Collection[Path],
-    function: Callable[[Chunk], R],
+    program: Program,
+    fitted: Fitted,
+    function: Callable[[Flat], R],
     seed: int,
     workers: int,
     label: str,
     budget: int = SAMPLE_BYTES,
 ) -> Iterator[tuple[R, float, int]]:
-    """For each sampled chunk: `function` of it, the weight of each of its events, and its named group.
+    """For each sampled flat: `function` of it, the weight of each of its events, and its named group.
 
     A split of up to `budget` decoded bytes is used whole, with weights of 1.
     """
-    dataset, chunk_rows = split.dataset, split.chunk_rows(paths)
+    dataset = split.dataset
 
     def read(draw: Draw) -> list[tuple[R, float, int]]:
-        number, chosen, results = draw.row_group, draw.chosen(), []
-        with closing(split.chunks(number, paths, int(chunk_rows[number]))) as chunks:
+        number, chosen, results = draw.row_group, draw.chosen(), list[R]()
+        with closing(split.chunks(number, program.paths)) as chunks:
             for chunk in chunks:
-                keep = chosen[chunk.entry - dataset.first[number]]
-                if keep.any():
-                    taken = chunk if keep.all() else only(chunk, keep)
-                    results.append((function(taken), draw.weight, int(dataset.group[number])))
-        return results
+                rows = chunk[chosen[ak.to_numpy(chunk[ENTRY]) - dataset.first[number]]]
+                results += (function(flat) for flat in prepare(rows, program, fitted) if len(flat))
+        return [(result, draw.weight, int(dataset.group[number])) for result in results]
 
-    for results in with_progress(
-        read, draw_sample(dataset, split.sizes(paths), budget, seed), workers, label
-    ):
+    draws = draw_sample(dataset, split.sizes(program.paths), budget, seed)
+    for results in with_progress(read, draws, workers, label):
         yield from results

@@ -6,28 +6,32 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from threading import Event
-from typing import Any
 
+import awkward as ak
 import numpy as np
 
-from jaggraph._expressions.program import Program
-from jaggraph._prepare.fitted import Fitted
-from jaggraph._prepare.steps import cut, explode, measure, tensors
-from jaggraph._recipe.expression import Path
-from jaggraph._recipe.recipe import Recipe
+from jaggraph._errors import DataError
+from jaggraph._expressions.evaluator import ENTRY
+from jaggraph._expressions.terms import Expression, Path
+from jaggraph._offsets import Array
+from jaggraph._prepare.edges import EdgeValues
+from jaggraph._prepare.flat import Flat
+from jaggraph._prepare.pipeline import prepare
+from jaggraph._prepare.program import Program
+from jaggraph._prepare.weights import Fitted
+from jaggraph._recipe.recipe import Recipe, expressions_of
 from jaggraph._scan.held_out import Share
 from jaggraph._sources.chunks import ChunkReader
-from jaggraph._sources.column import Array, Chunk
 from jaggraph._sources.reader import describe_files
 
-_MEASURED_ROWS = 32
+_FIRST_ROWS = 32
+_EVENTS_OF_ONE_LENGTH = 1000  # after so many, an axis that is as long as the nodes is taken to be the nodes
 
 
 class Split:
     """The events of train, val, test or predict. `order` has the group names that `group()` numbers.
 
     Attributes:
-        empty: The chunk of no events.
         blank: The flat of no events, which has every array's type and shape.
     """
 
@@ -42,28 +46,101 @@ class Split:
     ) -> None:
         self.name, self.reader, self.dataset, self.share = name, reader, reader.dataset, share
         self.numbers = [order.index(name) if name in order else None for name in self.dataset.names]
-        self.recipe, self.program = recipe, Program(recipe, reader)
-        self.empty = explode(self.program, replace(reader.empty(), group=None if None in self.numbers else 0))
+        self.recipe, self.program = recipe, Program(recipe, reader, has_group=None not in self.numbers)
         self._measure(check_first_rows)
-        self.blank = tensors(self.program, self.empty, Fitted())
+        (self.blank,) = prepare(self.program.no_rows(), self.program, Fitted())
+        for relation in recipe.relations:
+            EdgeValues(self.program, relation, self.blank).check()
+
+    def chunks(
+        self,
+        number: int,
+        paths: Collection[Path],
+        rows: int | None = None,
+        stop: Event | None = None,
+        hold: bool = True,
+    ) -> Generator[ak.Array, None, None]:
+        """The split's rows in a row group, decoded `rows` at a time."""
+        group, rows = (
+            self.group_of(number),
+            rows or int(self.dataset.chunk_rows(self.reader.stored(paths), number)),
+        )
+        for chunk, *_ in self.reader.read(number, paths, rows, group, stop, hold):
+            yield self.own_rows(chunk)
+
+    def flats(
+        self, number: int, program: Program, fitted: Fitted, rows: int | None = None
+    ) -> Generator[Flat, None, None]:
+        """The events of a row group, prepared by the split's program or by one that it gave for a scan."""
+        for chunk in self.chunks(number, program.paths, rows):
+            yield from prepare(chunk, program, fitted)
+
+    def group_of(self, number: int) -> int | None:
+        """What `group()` gives in a row group."""
+        return self.numbers[int(self.dataset.group[number])]
+
+    def own_rows(self, chunk: ak.Array) -> ak.Array:
+        """Leaves out the rows that a fraction gives to another split."""
+        if self.share is None:
+            return chunk
+        first = int(chunk[ENTRY][0])
+        return chunk[self.share.chosen(first, first + len(chunk))]
 
     def _measure(self, check_first_rows: bool) -> None:
-        """Reads the first rows, and more while the size of some tensor's inner axis is still unknown."""
-        program = self.program
-        measure(program, cut(program, self.empty))
-        with closing(self.all_chunks(_MEASURED_ROWS)) as chunks:
-            while check_first_rows or any(None in sizes for sizes in program.shapes.values()):
-                if (chunk := next(chunks, None)) is None:
-                    break
-                measure(program, chunk)
-                check_first_rows = False
-        for sizes in program.shapes.values():
-            sizes[:] = [size or 0 for size in sizes]
+        """Prepares the first rows, and more while the size of some tensor's inner axis is still unknown.
 
-    def all_chunks(self, most_rows: int | None = None) -> Generator[Chunk, None, None]:
-        """`chunks` of every row group in turn, with all the columns that a batch needs."""
-        for number, rows in enumerate(self.chunk_rows(self.program.paths).tolist()):
-            yield from self.chunks(number, self.program.paths, min(rows, most_rows or rows))
+        That also shows lists that differ in length, before any training.
+        """
+        recipe, sizes = self.recipe, self.program.sizes
+        nodes = {
+            name: replace(own, outputs={key: output.unrounded() for key, output in own.outputs.items()})
+            for name, own in recipe.nodes.items()
+        }
+        trial = self.program.only(
+            nodes, {key: each.unrounded() for key, each in recipe.event.items()}, with_edges=True
+        )
+        trial.with_places = True
+        list(prepare(trial.no_rows(), trial, Fitted()))
+        pairs, seen = self._pairs_of_nodes(), 0
+        rows = np.minimum(self.chunk_rows(trial.paths), _FIRST_ROWS).tolist()
+        flats = (
+            flat for number, each in enumerate(rows) for flat in self.flats(number, trial, Fitted(), each)
+        )
+        with closing(flats):
+            while (
+                check_first_rows
+                or any(None in own for own in sizes.values())
+                or (pairs and seen < _EVENTS_OF_ONE_LENGTH)
+            ):
+                if (flat := next(flats, None)) is None:
+                    break
+                check_first_rows, seen = False, seen + len(flat)
+                pairs = {each: name for each, name in pairs.items() if self._may_be_square(each, name, flat)}
+        for own in sizes.values():
+            own[:] = [size or 0 for size in own]
+        for expression, name in pairs.items() if seen else ():
+            own = recipe.nodes[name]
+            if own.cut or own.sort_by or (own.limit or np.inf) < max(self.program.results[expression].sizes):
+                raise DataError(
+                    f"{expression} in {self.dataset.readers[0].name}: it has a value for each pair of nodes, but "
+                    "cut, sort_by and limit move only its first axis. Unset those, or reduce the pairs with "
+                    "axis=-1. If the second axis is another list, write reshape(b, [1, -1]) for b[None, :]."
+                )
+
+    def _pairs_of_nodes(self) -> dict[Expression, str]:
+        """The nodes' tensors in which a list may have become an inner axis, as in `a[:, None] - b[None, :]`."""
+        return {
+            expression: name
+            for name, nodes in self.recipe.nodes.items()
+            for expression in expressions_of(nodes.outputs)
+            if (nodes.cut or nodes.sort_by or nodes.limit) and self.program.results[expression].sizes
+            if any(term.value[0] is None for term in expression.term.uses("index"))
+        }
+
+    def _may_be_square(self, expression: Expression, collection: str, flat: Flat) -> bool:
+        """Whether an inner axis is as long as the stored nodes, in every event that keeps some."""
+        lengths = flat.event[f"{collection} stored"][np.diff(flat.nodes[collection].offsets) > 0]
+        return any((lengths == size).all() for size in self.program.results[expression].sizes)
 
     def identities(self, paths: Iterable[Path]) -> list[str | None] | None:
         """What changes whenever those columns do; `None` if nothing would, as for an array or `transform`."""
@@ -83,30 +160,6 @@ class Split:
 
     def chunk_rows(self, paths: Collection[Path]) -> Array:
         return self.dataset.chunk_rows(self.reader.stored(paths))
-
-    def read(
-        self, number: int, paths: Collection[Path], rows: int, stop: Event | None = None, hold: bool = True
-    ) -> Generator[tuple[Chunk, dict[str, Any]], None, None]:
-        """A row group's rows, the split's or not, `rows` at a time: chunks and their Arrow columns."""
-        group = self.numbers[self.dataset.group[number]]
-        for chunk, arrays in self.reader.read(number, paths, rows, stop, hold):
-            yield replace(chunk, group=group), arrays
-
-    def holds(self, chunk: Chunk) -> Array | None:
-        """Which events of a chunk are the split's, where a fraction shares the rows out; else `None`."""
-        if self.share is None or not len(chunk.entry):
-            return None
-        first, last = int(chunk.entry[0]), int(chunk.entry[-1])
-        held: Array = self.share.chosen(first, last + 1)[chunk.entry - first]
-        return held
-
-    def chunks(
-        self, number: int, paths: Collection[Path], rows: int, stop: Event | None = None, hold: bool = True
-    ) -> Generator[Chunk, None, None]:
-        """Read, explode, cut: the split's events in a row group, from `rows` rows at a time."""
-        for chunk, _ in self.read(number, paths, rows, stop, hold):
-            events = explode(self.program, chunk)
-            yield cut(self.program, events, self.holds(events))
 
     def describe(self) -> str:
         """Tells this split's files from others, wherever they lie."""

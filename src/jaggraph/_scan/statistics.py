@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaggraph._errors import DataError
-from jaggraph._prepare.fitted import Fitted, WeightTable, classes_and_bins
-from jaggraph._prepare.nodes import kept_nodes
-from jaggraph._prepare.tensors import Values, node_values
-from jaggraph._recipe.expression import Expression
+from jaggraph._expressions.terms import Expression
+from jaggraph._offsets import Array
+from jaggraph._prepare.flat import Flat
+from jaggraph._prepare.weights import Fitted, WeightTable
 from jaggraph._recipe.fingerprint import digest
 from jaggraph._recipe.recipe import Recipe, Weighting
 from jaggraph._scan.sample import sampled
 from jaggraph._scan.split import Split
-from jaggraph._sources.column import Array, Chunk
 
 Statistics = dict[str, dict[str, Any]]  # by "reweight" or "standardize.COLLECTION"
 _STANDARDIZE = "standardize."
@@ -90,13 +90,13 @@ def as_fitted(statistics: Statistics) -> Fitted:
         for key, each in statistics.items()
         if key.startswith(_STANDARDIZE)
     }
-    table = statistics.get("reweight")
-    return Fitted(
-        scales,
-        WeightTable(np.array(table["classes"]), np.array(table["weights"]), table.get("other", 1.0))
-        if table
-        else None,
-    )
+    return Fitted(scales, weight_table(statistics))
+
+
+def weight_table(statistics: Statistics) -> WeightTable | None:
+    if not (table := statistics.get("reweight")):
+        return None
+    return WeightTable(np.array(table["classes"]), np.array(table["weights"]), table.get("other", 1.0))
 
 
 class _Moments(NamedTuple):
@@ -140,27 +140,21 @@ def _scale(
 
     A constant column gets the deviation 1, and so becomes 0.
     """
-    program, nodes, weighting = train.program, train.recipe.nodes[name], train.recipe.weighting
-    expressions, shape = nodes.outputs["x"].expressions, train.blank.nodes[name].arrays["x"].shape[1:]
+    nodes, shape = train.recipe.nodes[name], train.blank.nodes[name].arrays["x"].shape[1:]
+    unrounded = replace(nodes, outputs={"x": nodes.outputs["x"].unrounded()})
+    program = train.program.only({name: unrounded}, weighted=drawn_by is not None)
 
-    def moments(chunk: Chunk) -> tuple[_Moments, int]:
-        evaluator, weights = program.evaluator(chunk), None
-        kept = kept_nodes(program, evaluator, name)
-        columns, rows = node_values(evaluator, expressions, kept)
-        if drawn_by and weighting:
-            weights = (
-                np.abs(drawn_by.of_events(evaluator, weighting)).astype(float).repeat(np.diff(kept.offsets))
-            )
-        return _moments(np.concatenate([_lines(column, rows) for column in columns]), weights), len(
-            chunk.entry
-        )
+    def moments(flat: Flat) -> tuple[_Moments, int]:
+        own, weights = flat.nodes[name], None
+        if drawn_by:
+            weights = np.abs(flat.event["weight"]).astype(float).repeat(np.diff(own.offsets))
+        return _moments(np.ascontiguousarray(own.arrays["x"].T), weights), len(flat)
 
-    of_weights = weighting.all_expressions() if drawn_by and weighting else []
-    paths = program.paths_of([*expressions, nodes.cut, nodes.sort_by, *of_weights], [name])
     whole = nothing = _Moments(*np.zeros((3, math.prod(shape))))
     groups: dict[int, _Moments] = {}
     events: dict[int, float] = {}
-    for (own, count), scale, group in sampled(train, paths, moments, seed, workers, "Standardizing"):
+    sample = sampled(train, program, Fitted(weights=drawn_by), moments, seed, workers, "Standardizing")
+    for (own, count), scale, group in sample:
         groups[group] = groups.get(group, nothing).plus(own, scale)
         events[group] = events.get(group, 0) + scale * count
     for group, own in groups.items():
@@ -169,14 +163,6 @@ def _scale(
     std = np.sqrt(whole.squares / np.where(whole.number > 0, whole.number, 1))
     std = np.where(std > 1e-14 * np.abs(whole.mean) + 1e-30, std, 1.0)
     return {"mean": whole.mean.reshape(shape).tolist(), "std": std.reshape(shape).tolist()}
-
-
-def _lines(column: Values, rows: Array | None) -> Array:
-    """Those rows of a tensor's expression as float64 `[width, n]`, with NaN for null."""
-    values = column.values.astype(np.float64)
-    values = values if column.null is None else np.where(column.null, np.nan, values)
-    values = values if rows is None else values[rows]
-    return np.ascontiguousarray(values.reshape(len(values), math.prod(values.shape[1:])).T)
 
 
 def _weights(train: Split, mix: Mapping[str, float] | None, seed: int, workers: int) -> dict[str, Any]:
@@ -205,17 +191,17 @@ def _totals(
     """The classes, the sum of the events' own weights in each class and bin, and the number of events."""
     width = math.prod(len(edges) - 1 for edges in weighting.settings.flatten.values())
 
-    def histogram(chunk: Chunk) -> tuple[Array, Array, Array, int]:
-        classes, bins, base = classes_and_bins(train.program.evaluator(chunk), weighting)
+    def histogram(flat: Flat) -> tuple[Array, Array, Array, int]:
+        classes, bins, base = (flat.event[name] for name in ("class", "bin", "base"))
         labels, rows = np.unique(classes, return_inverse=True)
         cells, owners = np.unique(rows * width + bins, return_inverse=True)
         return labels[cells // width], cells % width, np.bincount(owners, base), len(classes)
 
-    paths, names = train.program.paths_of(weighting.all_expressions()), train.dataset.names
+    program, names = train.program.only(weighted=True), train.dataset.names
     groups: dict[int, dict[int, Array]] = {}
     events: dict[int, float] = {}
     for (labels, bins, sums, count), scale, group in sampled(
-        train, paths, histogram, seed, workers, "Reweighting"
+        train, program, Fitted(weights="unfitted"), histogram, seed, workers, "Reweighting"
     ):
         if not mix or mix[str(names[group])]:
             events[group] = events.get(group, 0) + scale * count

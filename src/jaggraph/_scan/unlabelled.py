@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from jaggraph._expressions.program import declare, is_named_by
-from jaggraph._recipe.expression import Expression
+from jaggraph._expressions.terms import Expression
+from jaggraph._prepare.program import declare, is_named_by
 from jaggraph._recipe.recipe import Output, Recipe
 from jaggraph._sources.chunks import ChunkReader
 from jaggraph._sources.dataset import NoColumn

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from jaggraph._errors import DataError
-from jaggraph._recipe.expression import Expression, columns_of
+from jaggraph._expressions.terms import Expression, columns_of
+from jaggraph._expressions.writing import check_length, written
 from jaggraph._recipe.options import SPLITS
-from jaggraph._recipe.recipe import NodeRecipe, Output, Recipe, Relation, Weighting
+from jaggraph._recipe.recipe import NodeRecipe, Output, Recipe, Relation, Weighting, expressions_of
 from jaggraph._recipe.settings import Pad, periods
 from jaggraph._scan.catalog import Catalog
 from jaggraph._serve.known_types import KnownTypes, expression_key
 from jaggraph._serve.server import Server
-from jaggraph._serve.writing import check_length, written
 
 VERSION = 1
 _UNKNOWN_INPUT = dict.fromkeys(("dtype", "shape", "exploded", "from_transform"))
@@ -26,7 +26,7 @@ def describe(catalog: Catalog, server: Server) -> dict[str, Any]:
     check_length(recipe.expressions())
     catalog.fitted(catalog.options.num_workers or 0)
     known = server.known_types()
-    if any(expression_key(each) not in known["formulas"] for each in _all_but_event_cuts(recipe)):
+    if any(expression_key(each) not in known["formulas"] for each in _of_tensors(recipe)):
         # With neither the files nor a checkpoint that has the types, those are given as null.
         for split in catalog.sources:
             with suppress(DataError):
@@ -56,9 +56,9 @@ def describe(catalog: Catalog, server: Server) -> dict[str, Any]:
     return strict
 
 
-def _all_but_event_cuts(recipe: Recipe) -> Iterable[Expression]:
-    cuts = {recipe.cut, *recipe.split_cuts.values()}
-    return (expression for expression in recipe.expressions() if expression not in cuts)
+def _of_tensors(recipe: Recipe) -> Iterable[Expression]:
+    outputs = [recipe.event, *(each.outputs for each in (*recipe.nodes.values(), *recipe.relations))]  # type: ignore[attr-defined]
+    return (expression for each in outputs for expression in expressions_of(each))
 
 
 def _inputs(recipe: Recipe, known: KnownTypes) -> dict[str, Any]:
@@ -132,7 +132,7 @@ def _tensors(outputs: Mapping[str, Output], known: KnownTypes) -> dict[str, dict
 
 
 def _float_dtype(output: Output) -> str:
-    return "float64" if not output.matrix and output.expressions[0].term.op == "float64" else "float32"
+    return "float64" if output.float64 else "float32"
 
 
 def _matrix(columns: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -5,32 +5,34 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+import awkward as ak
 import numpy as np
 
 from jaggraph._collate.assembly import assemble
-from jaggraph._expressions.evaluator import only
-from jaggraph._expressions.lists import ranges
+from jaggraph._collate.pool import Pool
+from jaggraph._expressions.evaluator import ENTRY
 from jaggraph._hashing import NODES, derived
-from jaggraph._loader.pool import Pool
-from jaggraph._prepare.steps import cut, explode, tensors
+from jaggraph._offsets import Array, ranges
+from jaggraph._prepare.pipeline import explode, prepare
 from jaggraph._recipe.settings import plain
 from jaggraph._scan.catalog import Catalog
 from jaggraph._scan.split import Split
-from jaggraph._sources.column import Array, Chunk, offsets_of
 
 
 def batch_of_entries(catalog: Catalog, name: str, entries: Any, seed: int) -> Any:
     """The events of the rows numbered `entries`, in that order. `seed` is that of the split's loader."""
     split = catalog.split(name)
     wanted = _checked(split, entries)
-    chunks = [_events(split, rows) for rows in _rows(split, np.unique(wanted))]
+    chunks = list(_rows(split, np.unique(wanted)))
     fitted = catalog.fitted(catalog.options.num_workers or 0, predicting=name == "predict")
     salt = derived(seed, NODES, 0) if name == "train" else 0  # as in the first pass
-    flats = [tensors(split.program, chunk, fitted, salt) for chunk in chunks]
-    found = np.concatenate([chunk.entry for chunk in chunks])
-    starts, stops = found.searchsorted(wanted), found.searchsorted(wanted, "right")
-    pool = Pool([(flat, 0, len(flat)) for flat in flats])
-    return assemble(pool.take([ranges(starts, offsets_of(stops - starts))])[0], split.program)
+    pool = Pool.of(flat for chunk in chunks for flat in prepare(chunk, split.program, fitted, salt))
+    starts, stops = (pool.values("entry").searchsorted(wanted, side) for side in ("left", "right"))
+    for entry in wanted[starts == stops]:
+        if any(entry in ak.to_numpy(explode(chunk, split.program)[ENTRY]) for chunk in chunks):
+            raise ValueError(f"entries: entry {entry} does not pass {split.recipe.cut}, so no batch has it.")
+        raise ValueError(f"entries: entry {entry} has no event, as its lists of explode are empty.")
+    return assemble(pool.take([ranges(starts, stops - starts)])[0], split.program)
 
 
 def _checked(split: Split, entries: Any) -> Array:
@@ -54,26 +56,14 @@ def _checked(split: Split, entries: Any) -> Array:
     return np.array(numbers, np.int64)
 
 
-def _rows(split: Split, wanted: Array) -> Iterator[Chunk]:
+def _rows(split: Split, wanted: Array) -> Iterator[ak.Array]:
     """The rows `wanted`, which rise. A row group is decoded only as far as its last wanted row."""
-    paths = split.program.paths
-    numbers, chunk_rows = split.dataset.first.searchsorted(wanted, "right") - 1, split.chunk_rows(paths)
+    numbers = split.dataset.first.searchsorted(wanted, "right") - 1
     for number in np.unique(numbers).tolist():
         own = wanted[numbers == number]
-        with closing(split.read(number, paths, int(chunk_rows[number]))) as chunks:
-            for chunk, _ in chunks:
-                if (keep := np.isin(chunk.entry, own)).any():
-                    yield only(chunk, keep)
-                if chunk.entry[-1] >= own[-1]:
+        with closing(split.chunks(number, split.program.paths)) as chunks:
+            for chunk in chunks:
+                if (keep := np.isin(entries := ak.to_numpy(chunk[ENTRY]), own)).any():
+                    yield chunk[keep]
+                if own[-1] in entries:
                     break
-
-
-def _events(split: Split, rows: Chunk) -> Chunk:
-    """The events of those rows. Each row must have one."""
-    exploded = explode(split.program, rows)
-    if len(lost := np.setdiff1d(rows.entry, exploded.entry)):
-        raise ValueError(f"entries: entry {lost[0]} has no event, as its lists of explode are empty.")
-    events = cut(split.program, exploded)
-    if len(lost := np.setdiff1d(rows.entry, events.entry)):
-        raise ValueError(f"entries: entry {lost[0]} does not pass {split.recipe.cut}, so no batch has it.")
-    return events

@@ -3,27 +3,21 @@
 import copy
 import warnings
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 import awkward as ak
-import numpy as np
 
-from jaggraph._collate.assembly import assemble
-from jaggraph._errors import DataError
-from jaggraph._expressions.lists import end_to_end
-from jaggraph._expressions.program import Program
-from jaggraph._prepare.flat import Flat, Ragged
-from jaggraph._prepare.steps import cut, explode, tensors
-from jaggraph._recipe.expression import Path
+from jaggraph._collate.assembly import one_batch
+from jaggraph._expressions.terms import Path
+from jaggraph._prepare.pipeline import prepare
+from jaggraph._prepare.program import Program
+from jaggraph._prepare.weights import Fitted
 from jaggraph._scan.catalog import Catalog
 from jaggraph._scan.unlabelled import without_absent_targets
-from jaggraph._serve.buffers import plain_column
-from jaggraph._serve.known_types import KnownTypes, known_shapes, merged, nothing_known, typed, types_of
-from jaggraph._sources.arrow import to_column
-from jaggraph._sources.chunks import ChunkReader, Transform
-from jaggraph._sources.column import Chunk, Column, Level, Unusable
+from jaggraph._serve.known_types import KnownTypes, merged, nothing_known, take_sizes, typed, types_of
+from jaggraph._sources.chunks import ChunkReader, inputs_of
 from jaggraph._sources.dataset import Dataset
-from jaggraph._sources.memory import to_arrow
+from jaggraph._sources.memory import to_awkward
 from jaggraph._sources.schema import Leaf
 
 NAME = "events"  # what errors call the array
@@ -34,21 +28,14 @@ class _ArrayReader(ChunkReader):
     """Reads one array, whose columns that have no type get the one they had in the files."""
 
     def __init__(
-        self, events: Any, transform: Transform | None, wanted: Collection[str], known: KnownTypes
+        self, dataset: Dataset, made: ak.Array | None, wanted: Collection[str], known: KnownTypes
     ) -> None:
-        super().__init__(Dataset(NAME, {None: [events]}, wanted, array_name=NAME), transform, wanted)
+        super().__init__(dataset, None, wanted, made)
         self._known = known
 
     def declare(self, path: Path) -> Leaf:
         self.types[path] = typed(super().declare(path), ".".join(path), self._known)
         return self.types[path]
-
-
-class _Bound(NamedTuple):
-    """The recipe bound to one form of array. `leaves` has each column as stored and as it is read."""
-
-    program: Program
-    leaves: dict[Path, tuple[Leaf, Leaf]]
 
 
 class Server:
@@ -58,7 +45,7 @@ class Server:
         self._catalog = catalog
         self._saved = self._known = nothing_known()
         self._known_from: str | None = None
-        self._bound: dict[str, _Bound] = {}
+        self._bound: dict[str, tuple[Program, ChunkReader]] = {}
         self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -86,48 +73,32 @@ class Server:
                 "pass events[i : i + 1]."
             )
         fitted = self._catalog.fitted(self._catalog.options.num_workers or 0, predicting=True)
-        read = self._read_transformed if self._catalog.transform else self._read
-        program, columns = read(events, self.known_types())
+        known, made = self.known_types(), None
+        if transform := self._catalog.transform:
+            made = transform(to_awkward(events, inputs_of(transform, self._no_rows_of(events))), NAME)
+        key = "".join(each.layout.form.to_json() for each in (events, made) if each is not None)
+        if (bound := self._bound.get(key)) is None:
+            self._bound = self._bound if len(self._bound) < _MOST_FORMS else {}
+            bound = self._bound[key] = self._bind(self._no_rows_of(events), made, known)
         # Sizes that these events show must not hold for the next call, or for another thread's.
-        program = copy.copy(program)
-        program.shapes = {key: list(sizes) for key, sizes in program.shapes.items()}
-        chunk = explode(program, Chunk(np.arange(len(events)), columns, NAME, 0, None))
-        return assemble(_copied(tensors(program, cut(program, chunk), fitted)), program)
+        program, reader = copy.copy(bound[0]), bound[1]
+        program.sizes, program.results = copy.deepcopy(program.sizes), dict(program.results)
+        return one_batch([reader.chunk(events, made, program.paths, 0, 0, None)], program, fitted)
 
-    def _read(self, events: Any, known: KnownTypes) -> tuple[Program, dict[Path, Column]]:
-        layout = events.layout
-        form = layout.form
-        bound = self._bound.get(key := form.to_json())
-        if bound is None:
-            # Bound to an empty array of the same form, the program keeps none of the caller's memory alive.
-            program, reader = self._bind(ak.Array(form.length_zero_array()), known)
-            leaves = {path: (reader.dataset.common(path), reader.types[path]) for path in program.paths}
-            if len(self._bound) >= _MOST_FORMS:
-                self._bound = {}
-            bound = self._bound[key] = _Bound(program, leaves)
-        seen: dict[bytes, Level] = {}
-        columns = {}
-        for path, (stored, leaf) in bound.leaves.items():
-            column = plain_column(layout, stored, seen)
-            columns[path] = _through_arrow(events, stored, leaf) if column is None else column
-        return bound.program, columns
+    def _no_rows_of(self, events: ak.Array) -> Dataset:
+        """A dataset of the same form. A program that is bound to it keeps none of the caller's memory alive."""
+        none = ak.Array(events.layout.form.length_zero_array())
+        return Dataset(NAME, {None: [none]}, self._catalog.wanted(), array_name=NAME)
 
-    def _read_transformed(self, events: Any, known: KnownTypes) -> tuple[Program, dict[Path, Column]]:
-        """Only running `transform` shows what it gives, so nothing is kept between calls."""
-        program, reader = self._bind(events, known)
-        chunks = [
-            chunk
-            for number, rows in enumerate(reader.dataset.chunk_rows(reader.stored(program.paths)).tolist())
-            for chunk, _ in reader.read(number, program.paths, rows)
-        ] or [reader.empty()]
-        return program, {path: end_to_end([each.columns[path] for each in chunks]) for path in program.paths}
-
-    def _bind(self, events: Any, known: KnownTypes) -> tuple[Program, ChunkReader]:
+    def _bind(
+        self, dataset: Dataset, made: ak.Array | None, known: KnownTypes
+    ) -> tuple[Program, ChunkReader]:
         catalog = self._catalog
-        reader = _ArrayReader(events, catalog.transform, catalog.wanted(), known)
+        reader = _ArrayReader(dataset, made, catalog.wanted(), known)
         recipe, absent = without_absent_targets(catalog.recipe.for_split("predict"), reader, has_group=False)
-        program = Program(recipe, reader)
-        program.shapes = known_shapes(program, known)
+        program = Program(recipe, reader, False)
+        list(prepare(program.no_rows(), program, Fitted()))  # to find the sizes that it needs
+        take_sizes(program, known)
         if not self._warned.issuperset(absent):
             self._warned.update(absent)
             warnings.warn(
@@ -136,23 +107,3 @@ class Server:
                 stacklevel=1,
             )
         return program, reader
-
-
-def _through_arrow(events: Any, stored: Leaf, leaf: Leaf) -> Column:
-    try:
-        return to_column(to_arrow(events, [stored.path]).column(0), stored, leaf)
-    except Unusable as error:
-        raise DataError(f'the column "{leaf.name}" in {NAME}: {error}.') from None
-
-
-def _copied(flat: Flat) -> Flat:
-    """A flat whose arrays share no memory with the columns, or with each other."""
-
-    def ragged(each: Ragged) -> Ragged:
-        return Ragged(each.offsets.copy(), {name: array.copy() for name, array in each.arrays.items()})
-
-    return Flat(
-        {name: array.copy() for name, array in flat.event.items()},
-        {name: ragged(each) for name, each in flat.nodes.items()},
-        flat.links,
-    )

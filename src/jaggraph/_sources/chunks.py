@@ -1,19 +1,23 @@
-"""Reads chosen columns of a dataset as chunks, through the user's `transform`."""
+"""Reads chosen columns of a dataset as chunks, through the user's `transform`.
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+A chunk is an `ak.Array` with a record for each row. It has a field for each column, and `ENTRY` and `GROUP`.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from threading import Event
 from typing import Any
 
 import awkward as ak
 import numpy as np
 
-from jaggraph._errors import DataError, did_you_mean
-from jaggraph._recipe.expression import Path
-from jaggraph._sources.arrow import DTYPES, to_column
-from jaggraph._sources.column import Chunk, Column, Unusable, even_level
+from jaggraph._errors import DataError, Unusable, blaming, did_you_mean, located
+from jaggraph._expressions.evaluator import ENTRY, GROUP, field_of
+from jaggraph._expressions.terms import Path
+from jaggraph._sources.columns import column_of, empty_column
 from jaggraph._sources.dataset import Dataset, NoColumn
-from jaggraph._sources.memory import schema_of, to_arrow
+from jaggraph._sources.memory import schema_of, to_awkward
 from jaggraph._sources.schema import Leaf, Schema
 
 
@@ -22,23 +26,46 @@ class Transform:
     function: Callable[[Any], Any]
     columns: Sequence[str]
 
+    def __call__(self, events: ak.Array, file: str) -> ak.Array:
+        made = self.function(events)
+        if not isinstance(made, ak.Array) or not made.fields or len(made) != len(events):
+            raise DataError(
+                f"transform must return an ak.Array of the {len(events)} events it was given from {file}, "
+                "with more fields. To drop events, use cut."
+            )
+        return made
+
+
+def place_in(chunk: ak.Array) -> Callable[[int | None], str]:
+    """Words where one of a chunk's rows is, or with `None` the chunk."""
+    file, start = chunk.attrs["file"], chunk.attrs["file_start"]
+    return lambda row: file if row is None else f"row {chunk[ENTRY][row] - start} of {file}"
+
 
 class ChunkReader:
-    """A dataset whose columns are its own and those that `transform` gives, which come first."""
+    """A dataset whose columns are its own and those that `transform` gives, which come first.
 
-    def __init__(self, dataset: Dataset, transform: Transform | None, wanted: Collection[str]) -> None:
-        self.dataset, self._transform, self._wanted = dataset, transform, wanted
+    `made` is some of what `transform` gives. Without it, that is tried on the first rows.
+
+    Attributes:
+        types: The type of each column that has been declared.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        transform: Transform | None,
+        wanted: Collection[str],
+        made: ak.Array | None = None,
+    ) -> None:
+        self.dataset, self._transform = dataset, transform
         self.types: dict[Path, Leaf] = {}
         self._inputs: list[Path] = []
-        self._made: Schema | None = None
-        if transform is not None and len(dataset):
-            try:
-                self._inputs = [path for name in transform.columns for path in dataset.under(name)]
-            except DataError as error:
-                raise DataError(f"columns: {error}") from None
+        if transform is not None and made is None and len(dataset):
+            self._inputs = inputs_of(transform, dataset)
             rows = min(1024, int(dataset.chunk_rows(self._inputs)[0]))
-            self._sample = self._transformed(next(dataset.read(0, self._inputs, rows)), 0)
-            self._made = schema_of(self._sample, wanted)
+            made = self._transformed(next(dataset.read(0, self._inputs, rows)), 0)
+        self._made = None if made is None else schema_of(made, wanted)
 
     def declare(self, path: Path) -> Leaf:
         """Finds a column's type in the schema. `read` then holds the column to it."""
@@ -50,7 +77,7 @@ class ChunkReader:
             except NoColumn as error:
                 if self._made is None:
                     raise
-                names = did_you_mean(".".join(path), self._sample.fields)
+                names = did_you_mean(".".join(path), self._made.actual.names)
                 raise NoColumn(f"{error} transform does not give it either. {names}") from None
         if leaf.kind == "map":
             raise DataError(f'"{leaf.name}" is part of a map. Store it as a list of structs.')
@@ -70,92 +97,87 @@ class ChunkReader:
         direct = [path for path in paths if not self.is_made(path)]
         return direct if len(direct) == len(paths) else list(dict.fromkeys(direct + self._inputs))
 
-    def empty(self) -> Chunk:
-        """No events, with the types of all declared columns."""
-        columns = {}
-        for path, leaf in self.types.items():
-            values = np.zeros(0, DTYPES.get(leaf.kind, np.float32))
-            columns[path] = Column(values, None, (even_level(0, 0),) * len(leaf.shape))
-        return Chunk(np.zeros(0, np.int64), columns, self.dataset.readers[0].name, 0, None)
+    def empty(self, group: int | None) -> ak.Array:
+        """No rows, with the types of all declared columns."""
+        columns = {field_of(path): empty_column(leaf) for path, leaf in self.types.items()}
+        return _chunk(columns, range(0), group, self.dataset.readers[0].name, 0)
 
     def read(
-        self, number: int, paths: Collection[Path], rows: int, stop: Event | None = None, hold: bool = True
-    ) -> Iterator[tuple[Chunk, dict[str, Any]]]:
-        """Row group `number`, `rows` at a time: each chunk, and the Arrow columns it was made from."""
-        dataset = self.dataset
-        reader, start = dataset.reader(number), int(dataset.first[number])
-        leaves = {path: dataset.locate(reader, path) for path in paths if not self.is_made(path)}
-        for batch in dataset.read(number, self.stored(paths), rows, stop, hold):
-            arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
-            found = {path: (leaf, arrays[leaf.path[0]]) for path, leaf in leaves.items() if leaf}
-            if len(leaves) < len(paths):
-                found |= self._made_columns(batch, number, [path for path in paths if path not in leaves])
-                arrays |= {leaf.path[0]: array for leaf, array in found.values()}
-            entry = np.arange(start, start + batch.num_rows)
-            columns: dict[Path, Column] = {}
-            chunk = Chunk(
-                entry,
-                columns,
-                reader.name,
-                int(dataset.file_start[dataset.file[number]]),
-                int(dataset.group[number]),
-            )
-            for path, (leaf, array) in found.items():
-                try:
-                    columns[path] = _sharing_offsets(to_column(array, leaf, self.types[path]), chunk)
-                except Unusable as error:
-                    raise DataError(f'the column "{leaf.name}" in {chunk.place(error)}: {error}.') from None
-            start += batch.num_rows
-            yield chunk, arrays
+        self,
+        number: int,
+        paths: Collection[Path],
+        rows: int,
+        group: int | None,
+        stop: Event | None = None,
+        hold: bool = True,
+    ) -> Iterator[tuple[ak.Array, Any, ak.Array | None]]:
+        """Row group `number`, `rows` at a time: each chunk, what was stored, and what `transform` made of it."""
+        start, transformed = int(self.dataset.first[number]), any(map(self.is_made, paths))
+        for stored in self.dataset.read(number, self.stored(paths), rows, stop, hold):
+            made = self._transformed(stored, number) if transformed else None
+            yield self.chunk(stored, made, paths, int(self.dataset.file[number]), start, group), stored, made
+            start += len(stored)
 
-    def _transformed(self, batch: Any, number: int) -> Any:
-        assert self._transform is not None
-        names = list(dict.fromkeys(path[0] for path in self._inputs))
-        events = self._transform.function(to_awkward({name: batch.column(name) for name in names}))
-        if not isinstance(events, ak.Array) or not events.fields or len(events) != batch.num_rows:
-            name = self.dataset.reader(number).name
-            raise DataError(
-                f"transform must return an ak.Array of the {batch.num_rows} events it was given from "
-                f"{name}, with more fields. To drop events, use cut."
-            )
-        return events
-
-    def _made_columns(self, batch: Any, number: int, paths: list[Path]) -> dict[Path, tuple[Leaf, Any]]:
-        events = self._transformed(batch, number)
-        arrow = to_arrow(events, (self.types[path].path for path in paths))
-        schema, found = Schema(arrow.schema), {}
+    def chunk(
+        self,
+        stored: Any,
+        made: ak.Array | None,
+        paths: Collection[Path],
+        file: int,
+        start: int,
+        group: int | None,
+    ) -> ak.Array:
+        """The chunk of rows from `entry` number `start` on, which are an Arrow batch or awkward events."""
+        reader, file_start = self.dataset.readers[file], int(self.dataset.file_start[file])
+        schema, columns = None if made is None else schema_of(made), {}
         for path in paths:
-            leaf, first = next(iter(schema.find(path)), None), self.types[path]
-            if leaf is None or (
-                leaf.kind != "null" and (leaf.kind, len(leaf.shape)) != (first.kind, len(first.shape))
-            ):
-                raise DataError(
-                    f'transform gave "{first.name}" as {first.describe()} at first, but as '
-                    f"{leaf.describe() if leaf else 'nothing'} for "
-                    f"{self.dataset.reader(number).name}. Give it one type."
-                )
-            found[path] = leaf, arrow.column(leaf.path[0])
-        return found
+            if schema and self.is_made(path):
+                source, leaf = made, self._as_at_first(schema, path, reader.name)
+            else:
+                source, leaf = stored, self.dataset.locate(reader, path)  # type: ignore[assignment]
+            convert = partial(_column, source, leaf, self.types[path])
+            try:
+                columns[field_of(path)] = convert(None)
+            except Unusable as error:
+                rows = _chunk({}, range(start, start + len(stored)), None, reader.name, file_start)
+                raise located(error, convert, len(stored), place_in(rows)) from None
+        return _chunk(columns, range(start, start + len(stored)), group, reader.name, file_start)
+
+    def _transformed(self, stored: Any, number: int) -> ak.Array:
+        assert self._transform is not None
+        return self._transform(to_awkward(stored, self._inputs), self.dataset.reader(number).name)
+
+    def _as_at_first(self, made: Schema, path: Path, file: str) -> Leaf:
+        leaf, first = next(iter(made.find(path)), None), self.types[path]
+        if leaf is None or (
+            leaf.kind != "null" and (leaf.kind, len(leaf.shape)) != (first.kind, len(first.shape))
+        ):
+            raise DataError(
+                f'transform gave "{first.name}" as {first.describe()} at first, but as '
+                f"{leaf.describe() if leaf else 'nothing'} for {file}. Give it one type."
+            )
+        return leaf
 
 
-def to_awkward(arrays: dict[str, Any]) -> Any:
-    """Arrow columns as awkward events, with option types only where there are nulls."""
-
-    def usual(layout: Any, continuation: Callable[[], Any], **_: Any) -> Any:
-        layout = continuation()
-        if layout.is_option and not layout.mask_as_bool(valid_when=False).any():
-            layout = layout.project()
-        # Several of awkward's functions, such as `sort`, fail on Arrow's 32-bit offsets.
-        return layout.to_ListOffsetArray64(False) if layout.is_list and not layout.is_regular else layout
-
-    return ak.Array({name: ak.transform(usual, ak.from_arrow(array)) for name, array in arrays.items()})
+def inputs_of(transform: Transform, dataset: Dataset) -> list[Path]:
+    """The columns that `transform` reads."""
+    try:
+        return [path for name in transform.columns for path in dataset.under(name)]
+    except DataError as error:
+        raise DataError(f"columns: {error}") from None
 
 
-def _sharing_offsets(column: Column, chunk: Chunk) -> Column:
-    """Parallel lists share one offsets object, so that later stages compare them by identity."""
-    if not column.levels or column.levels[0].stretch is not None:
-        return column
-    for level in (other.levels[0] for other in chunk.columns.values() if other.levels):
-        if level.stretch is None and level.offsets.tobytes() == column.levels[0].offsets.tobytes():
-            return column.below().under(level)
-    return column
+def _column(stored: Any, leaf: Leaf, common: Leaf, rows: slice | None) -> ak.Array:
+    with blaming(f'the column "{leaf.name}"'):
+        return column_of(stored if rows is None else stored[rows], leaf, common)
+
+
+def _chunk(
+    columns: Mapping[str, ak.Array], entries: range, group: int | None, file: str, file_start: int
+) -> ak.Array:
+    numbers = {ENTRY: np.arange(entries.start, entries.stop)}
+    if group is not None:
+        numbers[GROUP] = np.full(len(entries), group)
+    contents = [*(each.layout for each in columns.values()), *map(ak.contents.NumpyArray, numbers.values())]
+    records = ak.contents.RecordArray(contents, [*columns, *numbers], len(entries))
+    return ak.Array(records, attrs={"file": file, "file_start": file_start})

@@ -11,12 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from jaggraph._errors import DataError, did_you_mean
-from jaggraph._recipe.expression import Path
-from jaggraph._sources.column import Array, offsets_of
+from jaggraph._expressions.terms import Path
+from jaggraph._offsets import Array, offsets_of
 from jaggraph._sources.file_reader import FileReader, refuse_sources
 from jaggraph._sources.files import find_files, refuse_repeats
 from jaggraph._sources.formats import open_file
 from jaggraph._sources.hive import folder_leaves, folder_value
+from jaggraph._sources.memory import MemoryReader
 from jaggraph._sources.reader import Reader, decoded_bytes
 from jaggraph._sources.schema import Leaf, Schema, agree
 from jaggraph._workers import Workers
@@ -182,15 +183,15 @@ class Dataset:
         total: Array = np.concatenate(sizes)[self._held]
         return total
 
-    def chunk_rows(self, paths: Collection[Path]) -> Array:
-        """How many rows of each row group to decode at a time."""
-        rows: Array = np.clip(CHUNK_BYTES * self.rows // self.sizes(paths), 1, CHUNK_ROWS)
+    def chunk_rows(self, paths: Collection[Path], number: int | slice = slice(None)) -> Array:
+        """How many rows of each row group, or of one, to decode at a time."""
+        rows: Array = np.clip(CHUNK_BYTES * self.rows[number] // self.sizes(paths)[number], 1, CHUNK_ROWS)
         return rows
 
     def read(
         self, number: int, paths: Collection[Path], rows: int, stop: Event | None = None, hold: bool = True
     ) -> Iterator[Any]:
-        """Row group `number` as Arrow batches that hold just those leaves."""
+        """Row group `number` as Arrow batches that hold just those leaves, or as slices of an array."""
         reader, total = self.reader(number), int(self.rows[number])
         leaves = {leaf for path in paths if (leaf := self.locate(reader, path))}
         if stored := [leaf for leaf in leaves if leaf.index >= 0]:
@@ -244,9 +245,6 @@ def _open(
             f"{argument} names no files. An ak.Array is not saved in a checkpoint: pass it again."
         )
     if not isinstance(items[0], str):
-        # Imported here, so that the commands do not wait for awkward.
-        from jaggraph._sources.memory import MemoryReader
-
         return [MemoryReader(events, array_name, wanted) for events in items]
     files = find_files(items, argument, options)
     threads = 0 if all(file.local for file in files) else 16

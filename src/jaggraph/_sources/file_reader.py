@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from jaggraph._errors import DataError
+from jaggraph._offsets import Array
 from jaggraph._recipe.secrets import raise_alone
-from jaggraph._sources.column import Array
 from jaggraph._sources.file import File
 from jaggraph._sources.remote import NoRanges
 from jaggraph._sources.schema import Leaf, Schema

@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 
 from jaggraph._errors import DataError
+from jaggraph._offsets import Array
 from jaggraph._recipe.fingerprint import digest
 from jaggraph._sources import row_groups
-from jaggraph._sources.column import Array
 from jaggraph._sources.file import File
 from jaggraph._sources.file_reader import Batches, FileReader, naming
 from jaggraph._sources.hdf5_columns import Hdf5Column, Stored, Survey

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from jaggraph._errors import DataError
-from jaggraph._sources.column import Array, offsets_of
+from jaggraph._offsets import Array, offsets_of
 from jaggraph._sources.file import File
 from jaggraph._sources.hdf5_file import Stream, Unreadable, datasets, open_finished
 from jaggraph._sources.hdf5_layouts import PANDAS, is_pandas_block, single_events

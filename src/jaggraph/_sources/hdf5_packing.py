@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaggraph._sources.column import Array
+from jaggraph._offsets import Array
 from jaggraph._sources.hdf5_file import Unreadable
 
 

@@ -15,7 +15,7 @@ import h5py
 import numpy as np
 
 from jaggraph._errors import DataError
-from jaggraph._sources.column import Array
+from jaggraph._offsets import Array
 from jaggraph._sources.file import File
 from jaggraph._sources.file_reader import naming
 from jaggraph._sources.hdf5_file import Unreadable, check_decodable, find, open_finished

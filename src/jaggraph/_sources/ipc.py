@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from jaggraph._errors import DataError
-from jaggraph._recipe.expression import Path
-from jaggraph._sources.column import offsets_of
+from jaggraph._expressions.terms import Path
+from jaggraph._offsets import offsets_of
 from jaggraph._sources.file import File
 from jaggraph._sources.file_reader import Batches, FileReader
 from jaggraph._sources.ipc_layout import MAGIC, CutShort, ending, file_layout, is_legacy, stream_layout

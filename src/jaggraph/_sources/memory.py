@@ -9,18 +9,32 @@ import numpy as np
 import pyarrow as pa
 
 from jaggraph._errors import DataError
-from jaggraph._recipe.expression import Path
+from jaggraph._expressions.terms import Path
+from jaggraph._offsets import Array
 from jaggraph._recipe.fingerprint import digest
-from jaggraph._sources.column import Array
 from jaggraph._sources.schema import Leaf, Schema, is_named
 
 
 def to_arrow(events: Any, paths: Iterable[Path]) -> Any:
     """Those leaves of `events` as an Arrow batch."""
-    # Where every list is empty, a struct above a leaf may have no fields at all.
-    wanted = {path[:depth] for path in paths for depth in range(1, len(path) + 1)}
-    names = [name for name in events.fields if (name,) in wanted]
-    return _batch(events, names, lambda path, layout: layout if path in wanted else None)
+    return _batch(_chosen(events, paths))
+
+
+def to_awkward(stored: Any, paths: Iterable[Path]) -> Any:
+    """Those leaves of an Arrow batch or of awkward events, with option types only where there are nulls."""
+
+    def usual(layout: Any, continuation: Callable[[], Any], **_: Any) -> Any:
+        layout = continuation()
+        if layout.is_option and not layout.mask_as_bool(valid_when=False).any():
+            layout = layout.project()
+        # Several of awkward's functions, such as `sort`, fail on Arrow's 32-bit offsets.
+        return layout.to_ListOffsetArray64(False) if layout.is_list and not layout.is_regular else layout
+
+    if isinstance(stored, ak.Array):
+        columns = _chosen(stored, paths)
+    else:
+        columns = {name: ak.from_arrow(stored[name]) for name in dict.fromkeys(path[0] for path in paths)}
+    return ak.Array({name: ak.transform(usual, column) for name, column in columns.items()})
 
 
 def schema_of(events: Any, wanted: Collection[str] | None = None) -> Schema:
@@ -34,14 +48,26 @@ def schema_of(events: Any, wanted: Collection[str] | None = None) -> Schema:
             raise DataError(f'the field "{name}" is of type {layout.form.type}. Give it one real type.')
         return None
 
-    return Schema(_batch(ak.Array(events.layout.form.length_zero_array()), events.fields, plain).schema)
+    return Schema(
+        _batch(_kept(ak.Array(events.layout.form.length_zero_array()), events.fields, plain)).schema
+    )
 
 
-def _batch(events: Any, names: Iterable[str], keep: Callable[[Path, Any], Any]) -> Any:
+def _chosen(events: Any, paths: Iterable[Path]) -> dict[str, Any]:
+    # Where every list is empty, a struct above a leaf may have no fields at all.
+    wanted = {path[:depth] for path in paths for depth in range(1, len(path) + 1)}
+    names = [name for name in events.fields if (name,) in wanted]
+    return _kept(events, names, lambda path, layout: layout if path in wanted else None)
+
+
+def _kept(events: Any, names: Iterable[str], keep: Callable[[Path, Any], Any]) -> dict[str, Any]:
     layouts = {name: _pruned(events[name].layout, (name,), keep) for name in names}
-    kept = {name: ak.to_packed(layout) for name, layout in layouts.items() if layout is not None}
+    return {name: ak.to_packed(layout) for name, layout in layouts.items() if layout is not None}
+
+
+def _batch(columns: Mapping[str, Any]) -> Any:
     return pa.RecordBatch.from_pydict(
-        {name: ak.to_arrow(_convertible(a.layout), extensionarray=False) for name, a in kept.items()}
+        {name: ak.to_arrow(_convertible(a.layout), extensionarray=False) for name, a in columns.items()}
     )
 
 
@@ -99,4 +125,4 @@ class MemoryReader:
     ) -> Iterator[Any]:
         events = self.events[group * self._step : (group + 1) * self._step]
         for start in range(0, len(events), rows):
-            yield to_arrow(events[start : start + rows], (leaf.path for leaf in leaves))
+            yield events[start : start + rows]

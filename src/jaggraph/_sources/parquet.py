@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from threading import Event
@@ -15,8 +16,11 @@ from jaggraph._errors import DataError
 from jaggraph._sources.file import File
 from jaggraph._sources.file_reader import Batches, FileReader, naming
 from jaggraph._sources.pyarrow_private import leaf_reader, plain_metadata
+from jaggraph._sources.reader import decoded_bytes
 from jaggraph._sources.schema import Leaf, Schema, shared_schema
 
+_PAGE_BUFFERS = 2 << 20  # about the bytes that an open row group holds for each column
+_GLIMPSE = 8  # a chunk of under an eighth of a row group's rows
 _SIGNATURE = 28  # the bytes that follow a readable footer if some columns are encrypted
 
 
@@ -47,11 +51,19 @@ class ParquetReader(FileReader):
     ) -> Batches:
         self._refuse_encrypted(leaves)
         held = hold and self.file.local
+        # A small row group takes less memory decoded than it does open. A glimpse of it is not worth that.
+        small = decoded_bytes(self, leaves)[group] <= _PAGE_BUFFERS * len(leaves)
+        whole = small and _GLIMPSE * rows >= self.rows[group]
         with self.file.open() if held else self.file.ranges(stop) as stream:
             reader = leaf_reader(stream, _footer(self.file).metadata, 1 << 16 if held else 1 << 20)
-            yield from reader.iter_batches(
+            batches = reader.iter_batches(
                 rows, [group], sorted({leaf.index for leaf in leaves}), use_threads=False
             )
+            decoded = deque(batches if whole else ())
+            yield from () if whole else batches
+            del reader, batches
+        while decoded:
+            yield decoded.popleft()
 
     def is_constant(self, group: int, leaf: Leaf) -> bool:
         if leaf.index < 0 or leaf.shape:

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from threading import Event
 from typing import Any, Protocol
 
+from jaggraph._offsets import Array
 from jaggraph._recipe.fingerprint import digest
-from jaggraph._sources.column import Array
 from jaggraph._sources.schema import Leaf, Schema
 
 
@@ -36,7 +36,8 @@ class Reader(Protocol):
     ) -> Iterator[Any]:
         """Those leaves of row group `group`, as Arrow batches of `rows` rows; the last may be shorter.
 
-        The columns are plain lists and structs, without extension types. Setting `stop` ends any wait for
+        The columns are plain lists and structs, without extension types. An array gives slices of itself.
+        Setting `stop` ends any wait for
         a remote file. Without `hold`, no file stays open between batches.
         """
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jaggraph._sources.column import Array
+from jaggraph._offsets import Array
 
 # Saved loader states depend on the row groups, and so on these two numbers.
 GROUP_ROWS = 10_000

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaggraph._hashing import SAMPLE, generator
-from jaggraph._sources.column import Array
+from jaggraph._offsets import Array
 from jaggraph._sources.dataset import Dataset
 
 # Decoding a row costs less than using it, and more row groups make a steadier sample.

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from jaggraph._errors import DataError
-from jaggraph._recipe.expression import Path
+from jaggraph._expressions.terms import Path
 
 UNFIT = "its type ({}) does not fit in a column"
 _NUMBERS = ("bool", "int", "float")
@@ -36,6 +36,13 @@ class Leaf:
     @property
     def name(self) -> str:
         return ".".join(self.path)
+
+    @cached_property
+    def dtype(self) -> str:
+        """What expressions get it as."""
+        if self.kind == "float":
+            return "float32" if self.type in (pa.float16(), pa.float32()) else "float64"
+        return {"bool": "bool", "text": "text", "null": "float32"}.get(self.kind, "int64")
 
     @property
     def width(self) -> int:

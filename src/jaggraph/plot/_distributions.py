@@ -11,13 +11,13 @@ from matplotlib.figure import Figure
 
 from jaggraph._datamodule import EventDataModule
 from jaggraph._errors import DataError, did_you_mean
+from jaggraph._offsets import Array
 from jaggraph._prepare.flat import Flat
-from jaggraph._prepare.nodes import kept_nodes
-from jaggraph._prepare.steps import tensors
-from jaggraph._recipe.expression import Path
+from jaggraph._prepare.pipeline import with_positions
+from jaggraph._prepare.program import Program
+from jaggraph._prepare.weights import Fitted
 from jaggraph._scan.sample import sampled
 from jaggraph._scan.split import Split
-from jaggraph._sources.column import Array, Chunk
 
 R = TypeVar("R")
 _SAMPLE_BYTES = 32 << 20
@@ -43,7 +43,7 @@ def features(
     """
     part = data._catalog.split(split)
     name, fitted = _collection(part, collection), data._catalog.fitted(0)
-    blank = _tensors(part.blank, name, True)
+    blank = _tensors(with_positions(part.blank, part.program), name, True)
     for key in filter(None, (tensor, None if by == "y" else by)):
         if key not in blank:
             raise ValueError(f'there is no tensor "{key}". {did_you_mean(key, blank)}')
@@ -56,8 +56,8 @@ def features(
             raise ValueError(f'by="{by}" must have one integer or boolean for each row of {tensor}')
         by = None
 
-    def columns(chunk: Chunk) -> tuple[Array, Array, Array]:
-        found = _tensors(tensors(part.program, chunk, fitted), name, per_node, (tensor, by, "weight"))
+    def columns(flat: Flat) -> tuple[Array, Array, Array]:
+        found = _tensors(with_positions(flat, part.program), name, per_node, (tensor, by, "weight"))
         table = found[tensor].reshape(len(found[tensor]), math.prod(found[tensor].shape[1:]))
         classes = found[by] if by else np.zeros(len(table), np.int64)
         return (
@@ -66,7 +66,7 @@ def features(
             found["weight"].ravel() if weighted else np.ones(len(table)),
         )
 
-    parts = _sample(part, part.program.paths, columns)
+    parts = _sample(part, part.program, fitted, columns)
     table, classes = (np.concatenate([each[i] for each, _ in parts]) for i in range(2))
     weights = np.concatenate([each[2].astype(np.float64) * scale for each, scale in parts])
     present, counts = np.unique(classes, return_counts=True)
@@ -100,12 +100,10 @@ def sizes(
     name = _collection(part, collection)
     if name is None:
         raise ValueError("the data module has no nodes")
-    nodes, program = part.recipe.nodes[name], part.program
-
-    def count(chunk: Chunk) -> Array:
-        return np.diff(kept_nodes(program, program.evaluator(chunk), name, cut_only=True).offsets)
-
-    parts = _sample(part, program.paths_of([nodes.cut], [name]), count)
+    nodes = part.recipe.nodes[name]
+    parts = _sample(
+        part, part.program.counting([name]), Fitted(), lambda flat: np.diff(flat.nodes[name].offsets)
+    )
     counts = np.concatenate([each for each, _ in parts])
     weights = np.repeat([scale for _, scale in parts], [len(each) for each, _ in parts])
     step = int(counts.max()) // 80 + 1
@@ -131,8 +129,10 @@ def _collection(part: Split, name: str | None) -> str | None:
     return name or next(iter(part.recipe.nodes), None)
 
 
-def _sample(part: Split, paths: Collection[Path], function: Callable[[Chunk], R]) -> list[tuple[R, float]]:
-    parts = [each[:2] for each in sampled(part, paths, function, 0, 0, "Sampling", _SAMPLE_BYTES)]
+def _sample(
+    part: Split, program: Program, fitted: Fitted, function: Callable[[Flat], R]
+) -> list[tuple[R, float]]:
+    parts = [each[:2] for each in sampled(part, program, fitted, function, 0, 0, "Sampling", _SAMPLE_BYTES)]
     if not parts:
         raise DataError(f"{part.name}: no sampled event passes the cut.")
     return parts

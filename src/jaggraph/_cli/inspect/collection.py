@@ -6,7 +6,7 @@ import numpy as np
 
 from jaggraph._cli.inspect.names import family, shared_start
 from jaggraph._cli.inspect.profile import Profile
-from jaggraph._sources.column import Array
+from jaggraph._offsets import Array
 
 # Unrelated lists agree by chance about once in 2**bits, where bits is the information in their lengths.
 CONVINCING_BITS = 16

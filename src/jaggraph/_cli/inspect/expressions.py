@@ -7,7 +7,7 @@ import numpy as np
 
 from jaggraph._cli.inspect.names import last_word, literal, reference, words
 from jaggraph._cli.inspect.profile import Profile
-from jaggraph._sources.column import Array
+from jaggraph._offsets import Array
 
 _COORDINATES = (
     ("deta", "dphi"),

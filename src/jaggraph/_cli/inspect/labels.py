@@ -12,7 +12,7 @@ from jaggraph._cli.inspect.names import has, is_id, last_word, literal, referenc
 from jaggraph._cli.inspect.profile import Profile
 from jaggraph._cli.inspect.sample import Sample, read_row_group
 from jaggraph._errors import DataError
-from jaggraph._sources.column import Array
+from jaggraph._offsets import Array
 from jaggraph._sources.sample import MOST_ROW_GROUPS, choose_row_groups
 
 MOST_CLASSES = 1000

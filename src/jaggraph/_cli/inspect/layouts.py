@@ -9,7 +9,7 @@ import numpy as np
 from jaggraph._cli.inspect.collection import Collection
 from jaggraph._cli.inspect.names import reference
 from jaggraph._cli.inspect.profile import Profile
-from jaggraph._sources.column import Array
+from jaggraph._offsets import Array
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from jaggraph._recipe.expression import REDUCERS, Expression, Path, Term
-from jaggraph._recipe.parser import OPERATORS
+from jaggraph._expressions.functions import REDUCERS
+from jaggraph._expressions.parser import OPERATORS
+from jaggraph._expressions.terms import Expression, Path, Term
 
 MOST_CHARACTERS = 2_000_000
 _SYNTAX = {name: kind() for kind, name in OPERATORS.items()}

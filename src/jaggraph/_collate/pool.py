@@ -1,14 +1,14 @@
 """Numbers the events of several chunks as one, and copies any selection of them out in one pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaggraph._loader.gather import gather, offsets_at
-from jaggraph._prepare.copying import address, row_bytes
+from jaggraph._collate.gather import gather, offsets_at
+from jaggraph._jit import address, row_bytes
+from jaggraph._offsets import Array
 from jaggraph._prepare.flat import Flat, Ragged
-from jaggraph._sources.column import Array
 
 Events = tuple[Flat, int, int]  # a prepared chunk, and the start and stop of the events to use
 
@@ -51,11 +51,16 @@ class Pool:
         self._owners = np.repeat(np.arange(len(chunks)), stops - starts)
         self._shifts = stops - np.cumsum(stops - starts)  # from an event's number here to that in its chunk
         self._event = _table(chunks, [(flat.event, None) for flat, _, _ in chunks])
-        self._nodes, self._links = self._tables("nodes"), self._tables("links")
-        tables = [self._event, *self._nodes.values(), *self._links.values()]
+        self._nodes, self._edges = self._tables("nodes"), self._tables("edges")
+        tables = [self._event, *self._nodes.values(), *self._edges.values()]
         self._places = np.array([table.places for table in tables for _ in table.rows])
         self._values = np.array([each for table in tables for each in table.values])
         self._rows = np.array([row for table in tables for row in table.rows])
+
+    @classmethod
+    def of(cls, flats: Iterable[Flat]) -> "Pool":
+        """All the events of those flats."""
+        return cls([(flat, 0, len(flat)) for flat in flats])
 
     def __len__(self) -> int:
         return len(self._owners)
@@ -95,7 +100,7 @@ class Pool:
 
         selections = [np.ascontiguousarray(events, np.int64) for events in selections]
         flats = [
-            Flat(room(self._event, len(events)), ragged(self._nodes, events), ragged(self._links, events))
+            Flat(room(self._event, len(events)), ragged(self._nodes, events), ragged(self._edges, events))
             for events in selections
         ]
         wanted = np.array([(address(events), len(events)) for events in selections])

@@ -8,39 +8,14 @@ from types import EllipsisType
 from typing import Any
 
 from jaggraph._errors import did_you_mean
-from jaggraph._recipe.expression import (
-    FLOAT_FUNCTIONS,
-    FLOAT_PAIR_FUNCTIONS,
-    REDUCERS,
-    ROUNDINGS,
-    Expression,
-    Path,
-    Term,
-)
+from jaggraph._expressions.functions import FUNCTIONS, REDUCERS
+from jaggraph._expressions.terms import Expression, Path, Term
 
 MAX_LENGTH = 4000
 MAX_DEPTH = 100
 
-_ARITY = {
-    **dict.fromkeys((*FLOAT_FUNCTIONS, *ROUNDINGS, *REDUCERS), 1),
-    **dict.fromkeys(("abs", "sign", "square", "negative", "isnull", "logical_not", "int", "float"), 1),
-    **dict.fromkeys((*FLOAT_PAIR_FUNCTIONS, "hypot", "delta_phi", "minimum", "maximum", "fill"), 2),
-    **dict.fromkeys(("add", "subtract", "multiply", "power", "mod", "floor_divide"), 2),
-    **dict.fromkeys(("logical_and", "logical_or"), 2),
-    **dict.fromkeys(("clip", "where"), 3),
-    **dict.fromkeys(("float64", "hash", "flatten", "local_index", "source", "target"), 1),
-    **dict.fromkeys(("group", "entry", "subentry"), 0),
-    "full_like": 2,
-}
 _ALIASES = {"absolute": "abs", "round": "rint", "radians": "deg2rad", "degrees": "rad2deg", "pow": "power"}
 _ALIASES |= {f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
-_FORMS = {
-    "col": 'col("name")',
-    "code": 'code(a, ["u", "g"])',
-    "concat": "concat(a, b, ...)",
-    "reshape": "reshape(a, [-1, 3]), with positive sizes and at most one -1",
-    "reindex": 'reindex(i), or reindex(i, "collection")',
-}
 _CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
 OPERATORS: dict[type, str] = {
     ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide", ast.Pow: "power",
@@ -94,7 +69,11 @@ class Parser:
     def _term(self, op: str, *args: Term, value: Any = None) -> Term:
         key = (op, args, repr(value))
         if key not in self._terms:
-            self._terms[key] = Term(op, args, value, 1 + max((arg.depth for arg in args), default=0))
+            depth = 1 + max((arg.depth for arg in args), default=0)
+            elementwise = FUNCTIONS[op].elementwise
+            self._terms[key] = Term(op, args, value, depth, elementwise)
+            for arg in args:
+                arg.users += 1
         _check_depth(self._terms[key].depth)
         return self._terms[key]
 
@@ -213,13 +192,16 @@ class Parser:
                 return self._call("minimum", [value, high], depth)
             case "clip", [value, low, ast.Constant(value=None)]:
                 return self._call("maximum", [value, low], depth)
-        if name in _FORMS:
-            raise _Refused(f"{name} is written {_FORMS[name]}.")
-        if name not in _ARITY:
-            raise _Refused(f'there is no function "{name}". {did_you_mean(name, [*_ARITY, *_FORMS])}')
-        if len(args) != _ARITY[name]:
+        if name == "col":
+            raise _Refused('col is written col("name").')
+        named = {name: each for name, each in FUNCTIONS.items() if each.arguments is not None}
+        if name not in named:
+            raise _Refused(f'there is no function "{name}". {did_you_mean(name, [*named, "col"])}')
+        if isinstance(arguments := named[name].arguments, str):
+            raise _Refused(f"{name} is written {arguments}. {named[name].manual}.")
+        if len(args) != arguments:
             hint = f" For the elementwise form, use {name}imum(a, b)." if name in ("min", "max") else ""
-            raise _Refused(f"{name} takes {_ARITY[name]} argument(s), not {len(args)}.{hint}")
+            raise _Refused(f"{name} takes {arguments} argument(s), not {len(args)}.{hint}")
         return self._term(name, *(self._visit(arg, depth) for arg in args))
 
 

@@ -1,4 +1,4 @@
-"""The way from awkward's buffers to columns, held to the way through Arrow."""
+"""Arrays in every layout that awkward has, held to their own `to_list`."""
 
 import awkward as ak
 import numpy as np
@@ -6,9 +6,7 @@ import pytest
 from awkward import contents, index
 
 from jaggraph import EventDataModule, to_graphs
-from jaggraph._serve.buffers import plain_column
-from jaggraph._sources.arrow import to_column
-from jaggraph._sources.memory import schema_of, to_arrow
+from jaggraph._sources.memory import schema_of
 from tests.reference import assert_same
 
 DTYPES = ["bool", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
@@ -74,29 +72,30 @@ def random_array(rng):
     return events.mask[mask] if rng.random() < 0.1 else events[where[rng.integers(len(where))]]
 
 
-def plain(column):
-    levels = [(level.offsets.dtype, level.offsets.tolist(), level.stretch) for level in column.levels]
-    return column.values.dtype, column.values.tolist(), column.null, levels
+def picked(value, path):
+    if isinstance(value, list):
+        return [picked(item, path) for item in value]
+    return picked(value[path[0]], path[1:]) if isinstance(value, dict) else value
 
 
-def test_a_column_from_the_buffers_is_the_one_that_arrow_gives():
-    rng, direct = np.random.default_rng(0), []
-    for _ in range(250):
-        events, seen = random_array(rng), {}
-        for leaf in schema_of(events).leaves:
-            column = plain_column(events.layout, leaf, seen)
-            expected = to_column(to_arrow(events, [leaf.path]).column(0), leaf, leaf)
-            direct.append(column is not None)
-            if column is None:
-                nulls = [expected.null, *(level.stretch for level in expected.levels)]
-                unusual = leaf.kind == "text" or expected.values.dtype == object
-                assert unusual or any(each is not None for each in nulls), events.layout
-            else:
-                assert plain(column) == plain(expected), events.layout
-    assert 0.5 < np.mean(direct) < 0.9
+def flat(value, depth):
+    return [leaf for item in value or [] for leaf in flat(item, depth - 1)] if depth else [value]
 
 
-@pytest.mark.filterwarnings("ignore:.*float32 cannot tell")
+def test_every_layout_gives_the_values_that_it_holds():
+    rng = np.random.default_rng(0)
+    for _ in range(150):
+        events = random_array(rng)
+        for leaf in (leaf for leaf in schema_of(events).leaves if leaf.kind != "text"):
+            values = f"fill({'flatten' if leaf.shape else 'concat'}({leaf.name}), 777)"
+            batch = to_graphs(events, {"x": f"float32({values})"})
+            found = [[v for v in x.tolist() if v != 777] for x in batch.x.split(batch.ptr.diff().tolist())]
+            rows = (flat(picked(row, leaf.path), len(leaf.shape)) for row in events.to_list())
+            assert found == [[float(np.float32(v)) for v in row if v is not None] for row in rows], (
+                events.layout
+            )
+
+
 def test_a_batch_of_any_form_is_the_one_that_to_graphs_gives():
     rng = np.random.default_rng(1)
     for _ in range(40):

@@ -12,9 +12,9 @@ from llvmlite import ir  # type: ignore[import-untyped]
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from jaggraph._jit import brief, kernel
-from jaggraph._prepare import copying
-from jaggraph._sources.column import Array
+from jaggraph import _jit
+from jaggraph._jit import kernel
+from jaggraph._offsets import Array
 
 _AHEAD, _PREFETCHED = 2, 2048  # how many events ahead to prefetch, and how many bytes of each
 
@@ -32,7 +32,7 @@ def _prefetch(_: Any, location: Any) -> Any:
     return types.void(types.int64), generate
 
 
-@brief
+@kernel
 def offsets_at(events: Array, owners: Array, shifts: Array, places: Array) -> Array:
     """The offsets of some events of a pool, whose chunk `c` has its own at the address `places[c]`."""
     out = np.empty(len(events) + 1, np.int64)
@@ -41,7 +41,7 @@ def offsets_at(events: Array, owners: Array, shifts: Array, places: Array) -> Ar
         if not 0 <= event < len(owners):
             raise IndexError("the pool has no such event")
         own = numba.carray(
-            copying.pointer(places[owners[event]] + 8 * (event + shifts[owners[event]])), 2, np.int64
+            _jit.pointer(places[owners[event]] + 8 * (event + shifts[owners[event]])), 2, np.int64
         )
         out[slot + 1] = out[slot] + own[1] - own[0]
     return out
@@ -57,7 +57,7 @@ def gather(
     addresses of the offsets, or 0 if an event has one row, and of the values, in rows of `rows` bytes.
     """
     for number in range(len(wanted)):
-        events = numba.carray(copying.pointer(wanted[number, 0]), wanted[number, 1], np.int64)
+        events = numba.carray(_jit.pointer(wanted[number, 0]), wanted[number, 1], np.int64)
         origins, sizes = np.empty(len(events), np.int64), np.empty(len(events), np.int64)
         for array, row in enumerate(rows):
             for slot, event in enumerate(events):
@@ -66,7 +66,7 @@ def gather(
                 chunk = owners[event]
                 start, count = event + shifts[chunk], 1
                 if places[array, chunk]:
-                    own = numba.carray(copying.pointer(places[array, chunk] + 8 * start), 2, np.int64)
+                    own = numba.carray(_jit.pointer(places[array, chunk] + 8 * start), 2, np.int64)
                     start, count = own[0], own[1] - own[0]
                 origins[slot], sizes[slot] = values[array, chunk] + start * row, count * row
             target = targets[number * len(rows) + array]
@@ -75,5 +75,5 @@ def gather(
                 ahead = min(slot + _AHEAD, len(events) - 1)
                 for line in range(0, min(sizes[ahead], _PREFETCHED), 64):
                     _prefetch(origins[ahead] + line)
-                copying.move(target, origins[slot], sizes[slot])
+                _jit.move(target, origins[slot], sizes[slot])
                 target += sizes[slot]

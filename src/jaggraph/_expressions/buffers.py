@@ -1,0 +1,141 @@
+"""Between awkward arrays and the NumPy buffers that arithmetic works on.
+
+Every value is a boolean, an integer, a float32, a float64 or text. Integers that int64 cannot hold are
+Python's own in NumPy. In awkward they are uint64 if that fits, and otherwise strings of digits.
+"""
+
+import math
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import awkward as ak
+import numpy as np
+import pyarrow as pa
+
+from jaggraph._offsets import Array
+
+TEXT = np.dtypes.StringDType()
+DTYPES = {"?": "bool", "f": "float32", "d": "float64"} | dict.fromkeys("lqLQO", "int64")  # by NumPy's codes
+_DIGITS = "digits"  # the parameter that marks strings as integers
+
+
+class Values(NamedTuple):
+    """Values, and a mask of those that are null if any is. A constant has no dimensions."""
+
+    data: Array
+    null: Array | None = None
+
+
+def values_of(items: ak.Array) -> Values:
+    """The values of an array that has no lists."""
+    items, null = without_nulls(items)
+    layout = items.layout.project() if items.layout.is_indexed else items.layout
+    if layout.is_numpy:
+        data = np.asarray(layout.data)
+        if data.dtype == np.uint64:
+            data = data.astype(object if data.max(initial=0) >= 2**63 else np.int64)
+    else:
+        coded = ak.to_arrow(layout, extensionarray=False).dictionary_encode()
+        distinct = coded.dictionary.to_numpy(zero_copy_only=False)
+        if layout.parameter(_DIGITS):
+            distinct = narrowed(np.frompyfunc(int, 1, 1)(distinct))
+        else:
+            distinct = distinct.astype(TEXT)
+        data = distinct[coded.indices.to_numpy()]
+    return Values(filled(data, null), null)
+
+
+def filled(present: Array, null: Array | None) -> Array:
+    """The values that are not null, with zeros put in for those that are."""
+    if null is None:
+        return present
+    data = np.zeros(len(null), present.dtype)
+    data[~null] = present
+    return data
+
+
+def array_of(values: Values) -> ak.Array:
+    """The reverse of `values_of`. Further dimensions become lists of fixed size."""
+    shape, data = values.data.shape, values.data.reshape(-1)
+    null = None if values.null is None else np.broadcast_to(values.null, shape).reshape(-1)
+    if data.dtype == object:
+        data = narrowed(data if null is None else np.where(null, 0, data))
+    if data.dtype == TEXT:
+        layout = strings(pa.array(data.astype(object), pa.large_string()))
+    elif data.dtype == object and (data.min() < 0 or data.max() >= 2**64):
+        layout = as_digits(data)
+    else:
+        layout = ak.contents.NumpyArray(data.astype(np.uint64) if data.dtype == object else data)
+    if null is not None and null.any():
+        layout = ak.contents.ByteMaskedArray(ak.index.Index8(null.astype(np.int8)), layout, valid_when=False)
+    for axis in reversed(range(1, len(shape))):
+        layout = ak.contents.RegularArray(layout, shape[axis], math.prod(shape[:axis]))
+    return ak.Array(layout)
+
+
+def strings(texts: Any) -> Any:
+    """The layout of Arrow strings that have no nulls."""
+    layout = ak.from_arrow(texts, highlevel=False)
+    return layout.project() if layout.is_option else layout
+
+
+def as_digits(integers: Array) -> Any:
+    """The layout that holds integers of any size."""
+    return strings(pa.array(integers.astype(TEXT).astype(object), pa.large_string())).with_parameter(
+        _DIGITS, True
+    )
+
+
+def narrowed(integers: Array) -> Array:
+    """Python's integers as int64 if they all fit."""
+    with suppress(OverflowError):
+        return integers.astype(np.int64)
+    return integers
+
+
+def without_nulls(items: ak.Array) -> tuple[ak.Array, Array | None]:
+    """The items that are not null, and a mask of the others if there are any."""
+    if not items.layout.is_option:
+        return items, None
+    null = np.asarray(items.layout.mask_as_bool(valid_when=False))[: len(items)]
+    return ak.Array(items.layout.project()), null if null.any() else None
+
+
+def with_nulls(items: ak.Array, null: Array | None) -> ak.Array:
+    """The reverse of `without_nulls`."""
+    return items if null is None else take(items, np.where(null, -1, np.cumsum(~null) - 1))
+
+
+def take(items: ak.Array, positions: Array) -> ak.Array:
+    """The items at those positions, with a null for -1."""
+    if positions.min(initial=0) >= 0:
+        return items[positions]
+    return ak.Array(ak.contents.IndexedOptionArray.simplified(ak.index.Index64(positions), items.layout))
+
+
+def sizes_of(array: ak.Array) -> tuple[int | None, ...]:
+    """For each level of lists within an item, its size if the type fixes one."""
+    sizes, layout = [], array.layout
+    while layout.purelist_depth > 1:
+        if layout.is_numpy:
+            return (*sizes, *layout.inner_shape)
+        if layout.is_list:
+            sizes.append(layout.size if layout.is_regular else None)
+        layout = layout.content
+    return tuple(sizes)
+
+
+def innermost(array: ak.Array) -> Any:
+    """The layout of the values, below all lists and nulls."""
+    layout = array.layout
+    while layout.purelist_depth > 1 or layout.is_option or layout.is_indexed:
+        layout = layout.content
+    return layout
+
+
+def dtype_of(array: ak.Array) -> str:
+    """`bool`, `int64`, `float32`, `float64` or `text`. Integers of every size count as `int64`."""
+    layout = innermost(array)
+    if not layout.is_numpy:
+        return "int64" if layout.parameter(_DIGITS) else "text"
+    return DTYPES[layout.dtype.char]

@@ -1,0 +1,22 @@
+"""Offsets: list `i` of some flat values is `values[offsets[i]:offsets[i + 1]]`."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def offsets_of(counts: Array) -> Array:
+    """`[0, counts[0], counts[0] + counts[1], ...]` as int64."""
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: Array, counts: Array) -> Array:
+    """For each start, that many consecutive numbers from it on, laid end to end."""
+    numbers: Array = (starts - offsets_of(counts)[:-1]).repeat(counts)
+    numbers += np.arange(len(numbers))
+    return numbers

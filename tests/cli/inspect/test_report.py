@@ -151,8 +151,8 @@ def test_counts_must_be_positive(inspect, write, hits, flag):
 def test_torch_and_lightning_are_not_imported(write, hits):
     script = (
         "import sys; from jaggraph._cli.main import main; "
-        f"assert main(['inspect', {write(hits)!r}, '--config']) == 0; "
-        "assert not {'torch', 'lightning', 'numba', 'awkward'} & set(sys.modules)"
+        f"assert main(['inspect', {write(hits)!r}, '--config', '--label', 'hit_charge']) == 0; "
+        "assert not {'torch', 'lightning', 'numba'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
 

@@ -4,12 +4,12 @@ import argparse
 import json
 import sys
 
+from jaggraph._cli.inspect.config import starter_config
 from jaggraph._cli.inspect.findings import examine
 from jaggraph._cli.inspect.hazards import USUAL_LIMIT, find_hazards
 from jaggraph._cli.inspect.names import printable
 from jaggraph._cli.inspect.report import as_text, document
 from jaggraph._cli.inspect.sample import BadFiles
-from jaggraph._cli.inspect.starter import starter_config
 from jaggraph._errors import DataError
 
 
@@ -28,7 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="only these columns, in full, as names or glob patterns (default: all)",
     )
-    add("--label", metavar="COLUMN", help="the label, or a pattern for one-hot columns (default: by name)")
+    add(
+        "--label",
+        metavar="COLUMN",
+        help="the label, or a pattern for one-hot columns (default: the one column that is plainly named so)",
+    )
     add(
         "--limit",
         type=int,
@@ -65,9 +69,9 @@ def _output(args: argparse.Namespace) -> str:
     findings = examine(args.files, args.columns, args.label, args.sample)
     hazards = find_hazards(findings, args.limit)
     if args.config:
-        text, notes = starter_config(findings, hazards, args.limit)
-        for note in notes:
-            print(f"Warning: {printable(note)}", file=sys.stderr)
+        text = starter_config(findings, hazards, args.limit)
+        for hazard in (each for each in hazards if each.kind not in ("missing", "truncation", "unreadable")):
+            print(f"Warning: {printable(hazard.message)}", file=sys.stderr)
         return text
     report = document(findings, hazards)
     return json.dumps(report, indent=2) if args.json else as_text(report, args.columns is not None)

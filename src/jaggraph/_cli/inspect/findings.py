@@ -1,20 +1,12 @@
 """Everything that `inspect` learns about some files."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from jaggraph._cli.arguments import separated
 from jaggraph._cli.inspect.collection import Collection, find_collections
-from jaggraph._cli.inspect.labels import (
-    Label,
-    asked_label,
-    guessed_label,
-    may_be_label,
-    named_label,
-    surveyed,
-)
+from jaggraph._cli.inspect.labels import MOST_CLASSES, Label, label_of, plainly_named, surveyed
 from jaggraph._cli.inspect.profile import Profile
 from jaggraph._cli.inspect.sample import Sample, open_dataset, read_sample
 from jaggraph._errors import DataError, did_you_mean
@@ -32,6 +24,7 @@ class Findings:
     collections: list[Collection]
     label: Label | None
     has_lists: bool  # whether the files have any list column, asked for or not
+    spelt_out: Sequence[str]  # what `--columns` was given
 
     @property
     def event_columns(self) -> list[Profile]:
@@ -43,31 +36,27 @@ def examine(given: Sequence[str], patterns: Sequence[str] | None, asked: str | N
     dataset = open_dataset(given)
     leaves = dataset.leaves()
     shown = {leaf.name for leaf in leaves}
-    matched = {
-        pattern: _matches(pattern, dataset, "--columns") for pattern in separated(patterns or [], shown)
-    }
+    spelt_out = separated(patterns or [], shown)
     if patterns is not None:
-        shown = set().union(*matched.values())
-    wanted = set(filter(may_be_label, (leaf.name for leaf in leaves)))
-    if asked is not None:
-        wanted = _matches(asked, dataset, "--label")
-    read = shown | wanted
-    sample = read_sample(dataset, [leaf for leaf in leaves if leaf.name in read], events)
-    for column in sample.columns:
-        for pattern in (pattern for pattern, found in matched.items() if column.name in found):
-            column.asked += (pattern,) if pattern == column.name else tuple(re.split(r"[*?]", pattern))
-    collections, label = find_collections(sample.columns), None
-    if sample.events:
-        if asked is not None:
-            label = asked_label(asked, [c for c in sample.columns if c.name in wanted], collections)
-        label = (
-            label or named_label(sample.columns, collections) or guessed_label(sample.columns, collections)
+        shown = set().union(*(_matches(pattern, dataset, "--columns") for pattern in spelt_out))
+    wanted = set(plainly_named(leaves)) if asked is None else _matches(asked, dataset, "--label")
+    sample = read_sample(dataset, [leaf for leaf in leaves if leaf.name in shown | wanted], events)
+    label, own = None, [column for column in sample.columns if column.name in wanted]
+    if sample.events and (asked is not None or len(own) == 1):
+        label = label_of(own, find_collections(sample.columns))
+    if sample.events and asked is not None and label is None:
+        for column in (column for column in own if column.problem):
+            raise DataError(f'--label: "{column.name}" cannot be read: {column.problem}')
+        raise DataError(
+            f'--label: "{asked}" is no label. Name a column of numbers or of up to {MOST_CLASSES} strings, '
+            "with a value per event or per node, or give a pattern that matches one-hot columns."
         )
-        label = label and surveyed(label, sample)
     columns = [c for c in sample.columns if c.name in shown or (label and c in label.columns)]
-    return Findings(
-        given, sample, columns, find_collections(columns), label, any(leaf.shape for leaf in leaves)
-    )
+    collections = find_collections(columns)
+    if label:
+        nodes = next((each for each in collections if label.nodes and own[0] in each.columns), None)
+        label = surveyed(replace(label, nodes=nodes), sample)
+    return Findings(given, sample, columns, collections, label, any(leaf.shape for leaf in leaves), spelt_out)
 
 
 def _matches(pattern: str, dataset: Dataset, flag: str) -> set[str]:

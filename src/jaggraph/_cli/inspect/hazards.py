@@ -11,7 +11,7 @@ from jaggraph._cli.arguments import counted
 from jaggraph._cli.inspect import names
 from jaggraph._cli.inspect.findings import Findings
 from jaggraph._cli.inspect.names import has, is_id
-from jaggraph._cli.inspect.profile import Profile, joined
+from jaggraph._cli.inspect.profile import Profile
 from jaggraph._cli.inspect.sample import read_row_group
 from jaggraph._recipe.secrets import without_secrets
 
@@ -78,8 +78,8 @@ def _hit_table(findings: Findings) -> Iterator[Hazard]:
             next(read_row_group(sample.dataset, d.row_group, [key.leaf], d.count))[0] for d in sample.draws
         ]
         runs = sum(1 + int((head.values[1:] != head.values[:-1]).sum()) for head in heads)
-        seen = joined(heads)
-        count, distinct = len(seen.values), max(len(seen.distinct), 1)
+        count = sum(len(head.values) for head in heads)
+        distinct = max(len(np.unique(np.concatenate([head.distinct for head in heads]))), 1)
         together, named = count >= 2 * runs, has(key.name, names.EVENT)
         rows = count / (runs if together else distinct)
         never_returns = together and distinct > 2 and runs <= distinct * len(heads)
@@ -97,7 +97,7 @@ def _hit_table(findings: Findings) -> Iterator[Hazard]:
 def _is_key(column: Profile) -> bool:
     if column.problem or not len(column.valid) or column.leaf.index < 0:
         return False
-    if has(column.name, _RUNS | names.LABEL | names.LABEL_LIKE) and not has(column.name, names.EVENT):
+    if has(column.name, _RUNS | names.LABEL) and not has(column.name, names.EVENT):
         return False
     whole = column.kind == "float" and (column.valid == np.round(column.valid)).all()
     return is_id(column.name) and (column.kind in ("int", "text") or bool(whole))

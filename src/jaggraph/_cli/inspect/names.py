@@ -12,8 +12,7 @@ def _set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-LABEL = _set("label labels target targets class classes role")
-LABEL_LIKE = _set("signal sig background bkg flavour flavor category species process")
+LABEL = _set("label labels target targets class classes")
 TRUTH = _set("truth true mc gen genpart genjet sim lhe injection parton matched match")
 IDS = _set("id ids idx index no nr num number uid uuid key entry run subrun lumi luminosity seed")
 EVENT = _set("event events evt ev session graph sequence clip")
@@ -40,11 +39,10 @@ def is_id(name: str) -> bool:
     )
 
 
-def is_bookkeeping(name: str) -> bool:
-    """Whether the name is like `genWeight`, `eventweight` or `fold`."""
-    return any(
-        word.endswith(("weight", "weights", "wgt")) or word in ("split", "fold") for word in words(name)
-    )
+def is_suspect(name: str) -> bool:
+    """Whether the name is like that of an id, of truth, of a label or of a weight, which no model should see."""
+    is_weight = any(word.endswith(("weight", "weights", "wgt")) for word in words(name))
+    return is_weight or is_id(name) or has(name, TRUTH | LABEL)
 
 
 def family(leaf: Leaf) -> str:

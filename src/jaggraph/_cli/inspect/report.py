@@ -46,7 +46,7 @@ def document(findings: Findings, hazards: Sequence[Hazard]) -> Json:
             "expression": label.expression,
             "per_node": label.nodes is not None,
             "classes": None if label.form == "numbers" else list(label.classes),
-            "guessed": label.guessed,
+            "guessed": False,
         },
         "warnings": [asdict(hazard) for hazard in hazards],
     }
@@ -117,9 +117,8 @@ def _lines(report: Json, in_full: bool) -> Iterator[str]:
         )
     if label := report["label"]:
         task = "a number" if label["classes"] is None else counted(len(label["classes"]), "class")
-        heading = "Label (a guess; choose with --label)" if label["guessed"] else "Label"
         names = shorten(", ".join(label["columns"]), WIDTH, placeholder=" ...")
-        yield from ("", f"{heading}: {names}; {task} per {'node' if label['per_node'] else 'event'}")
+        yield from ("", f"Label: {names}; {task} per {'node' if label['per_node'] else 'event'}")
     for warning in report["warnings"]:
         yield from ("", f"Warning: {warning['message']}")
 

@@ -9,8 +9,10 @@ import pyarrow as pa
 
 from jaggraph._cli.arguments import counted
 from jaggraph._cli.inspect.names import printable
-from jaggraph._cli.inspect.profile import Profile, joined, profile_of
-from jaggraph._errors import DataError
+from jaggraph._cli.inspect.profile import Profile
+from jaggraph._errors import DataError, Unusable
+from jaggraph._expressions.lists import joined
+from jaggraph._sources.columns import column_of
 from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.files import find_files
 from jaggraph._sources.formats import open_file
@@ -94,7 +96,7 @@ def read_sample(dataset: Dataset, leaves: Sequence[Leaf], events: int) -> Sample
 
     with closing(Workers(default_workers(1), "inspect", give_way=False)) as workers:
         parts = list(workers.map(read, draws if readable else [], len(draws)))
-    profiles |= {column[0].name: joined(column) for column in zip(*parts, strict=True)}
+    profiles |= {column[0].name: _joined(column) for column in zip(*parts, strict=True)}
     return Sample(dataset, list(profiles.values()), draws, mismatched)
 
 
@@ -107,6 +109,19 @@ def read_row_group(
 
 
 def _profiles(dataset: Dataset, number: int, leaves: Sequence[Leaf], batch: pa.RecordBatch) -> list[Profile]:
-    reader, arrays = dataset.reader(number), dict(zip(batch.schema.names, batch.columns, strict=True))
-    own = [found for leaf in leaves if (found := dataset.locate(reader, leaf.path))]
-    return [profile_of(arrays[a.path[0]], a, common) for a, common in zip(own, leaves, strict=True)]
+    def profile(common: Leaf) -> Profile:
+        own = dataset.locate(dataset.reader(number), common.path)
+        assert own is not None
+        try:
+            return Profile(common, column_of(batch, own, common))
+        except Unusable as error:
+            return Profile(common, problem=str(error))
+
+    return list(map(profile, leaves))
+
+
+def _joined(parts: Sequence[Profile]) -> Profile:
+    """The events of all the parts, or the first part that has a problem."""
+    for part in (part for part in parts if part.problem or len(parts) == 1):
+        return part
+    return Profile(parts[0].leaf, joined([part.array for part in parts], axis=0))

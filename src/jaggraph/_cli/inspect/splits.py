@@ -1,8 +1,7 @@
-"""Reads splits and classes out of the files' names."""
+"""Reads the splits out of the files' names."""
 
 import glob
 import os
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from string import digits
@@ -12,7 +11,6 @@ from jaggraph._errors import DataError
 from jaggraph._recipe.secrets import without_secrets
 from jaggraph._sources.files import find_files
 
-MOST_GROUPS = 32
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 
@@ -24,30 +22,6 @@ def find_splits(files: Sequence[str]) -> dict[str, list[str]]:
         said = [_SPLITS[word] for word in words(name) if word in _SPLITS]
         splits.setdefault(said[-1] if said else "train", []).append(file)
     return splits if "train" in splits else {"train": list(files)}
-
-
-def find_groups(splits: dict[str, list[str]]) -> dict[str, dict[str, list[str]]] | None:
-    """Each split's files by class, where they are named like `train_qcd_3.parquet` or `top/1.parquet`."""
-    relative = _relative([file for files in splits.values() for file in files])
-    if any(re.search(r"[0-9a-f]{8}-|[0-9a-f]{16}", name) for name in relative.values()):
-        return None
-    tokens = {
-        file: [
-            t
-            for t in re.findall(r"[A-Za-z]\w*?(?=\d*(?:[\W_]|$))", name, re.ASCII)
-            if t.lower() not in _SPLITS
-        ]
-        for file, name in relative.items()
-    }
-    shared = set.intersection(*map(set, tokens.values()))
-    grouped: dict[str, dict[str, list[str]]] = {split: {} for split in splits}
-    for split, files in splits.items():
-        for file in files:
-            name = "_".join(token for token in tokens[file] if token not in shared)
-            grouped[split].setdefault(name, []).append(file)
-    known = grouped["train"].keys()
-    plausible = 1 < len(known) <= MOST_GROUPS and all(len(name) > 1 for name in known)
-    return grouped if plausible and all(groups.keys() <= known for groups in grouped.values()) else None
 
 
 def shortest_source(files: Sequence[str], given: Sequence[str]) -> str | list[str]:

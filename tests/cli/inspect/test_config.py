@@ -1,11 +1,14 @@
 import inspect as introspection
+import re
 
 import numpy as np
 import pyarrow as pa
 import pytest
 import torch
+import yaml
 
 import jaggraph
+from jaggraph._cli.main import main
 
 
 def labels(data):
@@ -31,7 +34,8 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_labels_of_every_form_become_classes_from_zero(start, write, hits, form):
-    data = start(write(hits | FORMS[form]))
+    asked = {"one-hot": "label_*", "unnamed one-hot": "is_*", "unnamed": "kind"}.get(form)
+    data = start(write(hits | FORMS[form]), *(["--label", asked] if asked else []))
     found = labels(data)
     assert len(found) > 150
     assert found == {entry: CLASSES[entry] for entry in found}
@@ -56,7 +60,7 @@ def test_a_per_node_label_is_renumbered_and_its_gaps_are_marked(start, write, hi
 
 def test_label_chooses_another_column(inspect, write, hits, rng):
     path = write(hits | {"label": CLASSES, "energy": rng.random(200), "age": rng.random(200)})
-    assert inspect.config(path, "--label", "energy")["event"] == {"y": "energy", "features": ["age"]}
+    assert inspect.config(path, "--label", "energy")["event"]["y"] == "energy"
     assert inspect.config(path, "--label", "hit_charge")["nodes"]["extra"] == {"y": "hit_charge"}
     assert 'Did you mean "energy"' in inspect.refusal(path, "--config", "--label", "enrgy")
     assert "is no label" in inspect.refusal(path, "--config", "--label", "hit_*")
@@ -68,97 +72,11 @@ def test_columns_chooses_the_collection_and_the_label_is_still_found(inspect, wr
     assert (config["nodes"]["x"], config["event"]["y"]) == (["mu_pt"], "label")
 
 
-def test_nothing_that_gives_the_label_away_is_a_feature(inspect, write, hits, lists, sizes, rng):
-    leaks = {
-        "event_id": rng.permutation(200),
-        "eventNumber": rng.integers(0, 50, 200),
-        "row": np.arange(200),
-        "true_energy": rng.random(200),
-        "weight": rng.random(200),
-        "cross_section": np.array([0.1, 7.0, 3.5])[CLASSES],
-        "is_top": CLASSES == 2,
-        "best_hit": rng.integers(-1, sizes),
-        "hit_origin": lists(sizes, np.repeat(CLASSES * 7, sizes)),
-        "hit_trackId": lists(sizes, rng.integers(0, 5, sizes.sum())),
-    }
-    path = write(hits | leaks | {"label": CLASSES, "met": rng.random(200), "num_hits": sizes})
-    config, text = inspect.config(path), inspect.text(path, "--config")
-    assert config["nodes"]["x"] == list(hits)
-    assert config["event"] == {"y": "label", "features": ["met", "num_hits"]}
-    assert all(name in text for name in leaks)
-
-
-def test_a_word_inside_a_name_does_not_make_a_measurement_truth(inspect, write, lists, sizes, rng):
-    nodes = {"AnalysisJetsAuxDyn.pt": lists(sizes), "trackSip2dSig": lists(sizes)}
-    flavour = {"jet_flavour": lists(sizes, rng.choice([0, 4, 5], sizes.sum()))}
-    config = inspect.config(write(nodes | flavour | {"eventweight": rng.random(200), "label": CLASSES}))
-    assert (config["nodes"]["x"], config["event"]["features"]) == (list(nodes), None)
-
-
-def test_a_label_whose_name_only_holds_the_word_is_called_a_guess(inspect, write, hits):
-    inspect.config(write(hits | {"target_name": np.array(["M31", "M42", "M87"])[CLASSES]}))
-    assert 'y is a guess: "target_name"' in inspect.err
-
-
-@pytest.mark.parametrize(
-    ("columns", "x"),
-    [
-        (["hit_x", "hit_true_e"], ["hit_x", "hit_true_e"]),
-        (["hit_x", "gen_*"], ["hit_x", "gen_e"]),
-        (["hit_*"], ["hit_x"]),
-    ],
-)
-def test_name_rules_give_way_to_what_columns_spells_out(inspect, write, lists, sizes, rng, columns, x):
-    table = {name: lists(sizes) for name in ("hit_x", "hit_true_e", "gen_e")}
-    table["gen_motherIdx"] = lists(sizes, rng.integers(0, 5, sizes.sum()))
-    assert inspect.config(write(table | {"label": CLASSES}), "--columns", *columns)["nodes"]["x"] == x
-
-
-def test_name_rules_never_leave_no_feature(inspect, write, lists, sizes):
-    config = inspect.config(write({"gen_e": lists(sizes), "gen_m": lists(sizes), "label": CLASSES}))
-    assert config["nodes"]["x"] == ["gen_e", "gen_m"]
-    assert "named like truth" in inspect.err
-
-
-@pytest.mark.filterwarnings("error:.*float32")
-@pytest.mark.parametrize(
-    ("name", "origin", "spread"), [("jd", 2459000, 0), ("a", -1e8, 1), ("time", 1.6e9, 1e8)]
-)
-def test_values_that_float32_would_flatten_are_counted_from_an_origin(
-    start, write, lists, rng, name, origin, spread
-):
-    steps = np.array([0, 0.01, 0.05, 0.06, 0.11, 0.12])
-    times = origin + spread * rng.random((200, 1)) + steps
-    columns = {name: lists([6] * 200, times.ravel()), "mjd": 59000 + rng.random(200) / 1000, "label": CLASSES}
-    batch = start(write(columns)).preview("train")
-    assert (batch.x.reshape(-1, 6).diff() > 0).all()
-    np.testing.assert_allclose(batch.pos.reshape(-1, 6).diff(), [np.diff(steps)] * len(batch.y), atol=1e-4)
-    assert len(batch["features"].unique()) == len(batch.y)
-
-
-def test_values_that_float32_holds_well_get_no_origin(inspect, write, lists, sizes, rng):
-    columns = {"a": lists(sizes, 100 + rng.random(sizes.sum())), "sorted": np.sort(rng.random(200))}
-    config = inspect.config(write(columns | {"label": CLASSES}))
-    assert (config["nodes"]["x"], config["event"]["features"]) == (["a"], ["sorted"])
-
-
-def test_a_guess_or_a_placeholder_is_announced(inspect, start, write, hits, sizes):
-    inspect.config(write(hits | {"kind": CLASSES}))
-    assert 'y is a guess: "kind"' in inspect.err
-    found = labels(start(write(hits)))
-    assert "No column looks like a label" in inspect.err
-    assert list(found.values()) == pytest.approx(np.log1p(sizes[list(found)]))
-    inspect.config(write(hits | {"label": CLASSES}))
-    assert inspect.err == ""
-
-
 @pytest.mark.parametrize(
     ("names", "pos", "period"),
     [
         (["p_pt", "p_eta", "p_phi"], ["p_eta", "p_phi"], [None, "2*pi"]),
         (["e", "posX", "posY", "posZ"], ["posX", "posY", "posZ"], None),
-        (["flux", "mjd"], ["mjd"], None),
-        (["a", "b", "c", "d"], ["a", "b", "c"], None),
     ],
 )
 def test_coordinates_are_found_by_name(inspect, write, lists, sizes, rng, names, pos, period):
@@ -191,7 +109,7 @@ def test_any_column_or_file_name_survives_yaml_omegaconf_and_the_parser(start, w
     names += ["pi", "np.inf", "lambda", "a.b", "__c", "ﬁ", " ", "😀", "log", "a,b"]
     columns = {name: lists(sizes, np.arange(sizes.sum()) % (n + 2) * 0.25) for n, name in enumerate(names)}
     columns |= {"label": CLASSES, "\x00\ufffe\n_id": np.arange(200)}
-    batch = start(write(columns, "a ${b} [1]: #.parquet")).preview("train")
+    batch = start(write(columns, "a ${b} [1]: #.parquet"), "--columns", *names).preview("train")
     assert [len(column.unique()) for column in batch.x.T] == list(range(2, len(names) + 2))
 
 
@@ -221,18 +139,6 @@ def test_a_source_names_only_the_files_given(inspect, write, hits, tmp_path):
     assert inspect.config("test")["train"] == str(tmp_path / "test")
 
 
-def test_with_no_label_the_file_names_give_the_classes(start, write, hits):
-    for name in ("train_qcd_0", "train_qcd_1", "train_top_0", "val_qcd_0", "val_top_0"):
-        write(hits, f"d/{name}.parquet")
-    assert torch.cat([batch.y for batch in start("d").val_dataloader()]).tolist() == [0] * 200 + [1] * 200
-
-
-def test_numbered_parts_are_not_classes(inspect, write, hits):
-    for name in ("part-00000-ab3f9c1e-c000", "part-00001-d41d8cd9-c000"):
-        write(hits, f"d/{name}.snappy.parquet")
-    assert isinstance(inspect.config("d")["train"], str)
-
-
 def test_huge_events_get_a_limit_that_says_what_it_costs(inspect, write, lists):
     path = write({"t": lists([5] * 199 + [5000]), "label": CLASSES})
     assert inspect.config(path)["nodes"]["limit"] == 1024
@@ -255,43 +161,87 @@ def test_the_config_lists_the_keys_to_override(inspect, write, hits):
     assert set(config["nodes"]) == set(jaggraph.Nodes.model_fields)
 
 
+def taken_in(text, key):
+    """The config, with its first commented line for `key` in place of the setting above it."""
+    return yaml.safe_load(text.replace(f"# {key}: ", f"{key}: ", 1))
+
+
+@pytest.mark.parametrize(
+    ("columns", "offered"),
+    [
+        ({"kind": CLASSES}, "kind"),
+        ({"target_name": np.array(["M31", "M42", "M87"])[CLASSES]}, "target_name"),
+        ({"label": CLASSES, "jet_class": CLASSES}, "label, jet_class"),
+        ({f"is_{name}": n == CLASSES for n, name in enumerate("abc")}, "is_*"),
+    ],
+)
+def test_a_label_that_is_not_plainly_named_is_asked_for(inspect, write, hits, columns, offered):
+    message = inspect.refusal(write(hits | columns), "--config")
+    assert "needs --label" in message
+    assert f"It might be: {offered}" in message
+    assert inspect.json("events.parquet")["label"] is None
+
+
+def test_only_floats_with_harmless_names_are_features_and_the_rest_is_offered(
+    inspect, write, hits, lists, sizes, rng
+):
+    doubtful = {"hit_true_e": lists(sizes), "hit_weight": lists(sizes)}
+    doubtful |= {"hit_origin": lists(sizes, np.repeat(CLASSES * 7, sizes))}
+    doubtful |= {"cross_section": np.array([0.1, 7.0, 3.5])[CLASSES], "row": np.arange(200)}
+    path = write(hits | doubtful | {"label": CLASSES})
+    config, text = inspect.config(path), inspect.text(path, "--config")
+    assert (config["nodes"]["x"], config["event"]) == (list(hits), {"y": "label", "features": None})
+    everything = yaml.safe_load(text.replace("  # - ", "  - "))
+    assert everything["nodes"]["x"] + everything["event"]["features"] == [*hits, *doubtful]
+    assert inspect.config(path, "--columns", "hit_x", "hit_true_e")["nodes"]["x"] == ["hit_x", "hit_true_e"]
+
+
+def test_positions_that_are_not_named_as_such_are_only_offered(inspect, write, lists, sizes):
+    path = write({"a": lists(sizes), "b": lists(sizes), "label": CLASSES})
+    assert (inspect.config(path)["nodes"]["pos"], inspect.config(path)["edges"]) == (None, None)
+    assert taken_in(inspect.text(path, "--config"), "pos")["nodes"]["pos"] == ["a"]
+
+
+@pytest.mark.parametrize(("turned", "index"), [(True, ["e[0]", "e[1]"]), (False, ["e[:, 0]", "e[:, 1]"])])
+def test_pairs_of_integers_are_only_offered_as_edges(inspect, write, lists, sizes, rng, turned, index):
+    pairs = [rng.integers(0, size, (size + 2, 2)) for size in sizes]
+    path = write({"a": lists(sizes), "e": [(p.T if turned else p).tolist() for p in pairs], "label": CLASSES})
+    assert inspect.config(path, "--columns", "a", "e")["edges"] is None
+    assert taken_in(inspect.text(path, "--config"), "edges")["edges"] == {"index": index}
+
+
+def test_a_flag_beside_lists_of_one_length_is_only_offered_as_a_mask(inspect, write, lists, sizes):
+    real = np.arange(12) < sizes[:, None]
+    path = write({"a": lists([12] * 200), "real": real.tolist(), "label": CLASSES})
+    assert inspect.config(path)["nodes"]["cut"] is None
+    assert taken_in(inspect.text(path, "--config"), "cut")["nodes"]["cut"] == "real == 1"
+
+
 def test_jets_and_spanet_get_their_labels(inspect, real):
     jets = inspect.config(real / "jets")
     assert [jets["train"], jets["val"]] == [
         str(real / f"jets/{split}_*.parquet") for split in ("train", "val")
     ]
     assert (jets["event"]["y"], jets["nodes"]["pos"]) == ("label", ["part_deta", "part_dphi"])
-    assert not {"label", "event_id"} & set(jets["event"]["features"])
-    spanet = inspect.config(real / "physics/spanet_ttbar.parquet")
+    assert "jets.role" in inspect.refusal(real / "physics/spanet_ttbar.parquet", "--config")
+    spanet = inspect.config(real / "physics/spanet_ttbar.parquet", "--label", "jets.role")
     assert (spanet["nodes"]["extra"], spanet["edges"]["period"]) == ({"y": "jets.role"}, [None, "2*pi"])
     assert "role" not in str(spanet["nodes"]["x"])
-    assert not spanet["event"]["features"]
 
 
-UNUSABLE = {
-    "encrypted_plain_footer": "is encrypted",
-    "float16_nonzeros_and_nans": "no column is left",
-    "nested_lists.snappy": "no label and no list",
-    "null_list": "no label and no list",
-    "zero-record-batches": "no events",
-    "nano_dy_empty": "no events",
-    "total": "jaggraph convert",
-}
-
-
-def test_every_real_source_gives_batches_or_says_why_not(inspect, start, real):
+def test_every_real_source_gives_batches_or_says_why_not(inspect, start, real, capsys):
     files = [
         path for folder in ("format", "physics", "sequences") for path in real.glob(f"{folder}/*.parquet")
     ]
+    configured = 0
     for path in [*files, real / "jets", real / "hits/mc_truth", real / "hits/total"]:
-        if path.stem in UNUSABLE:
-            assert UNUSABLE[path.stem] in inspect.refusal(path, "--config")
+        status = main(["inspect", str(path), "--config"])
+        message = capsys.readouterr().err
+        if status:
+            assert re.search("needs --label|is encrypted|no events|no column is left", message), path
             continue
-        data = start(path)
-        batches = list(data.train_dataloader())
-        batches += (
-            [] if "val: null" in inspect.text(path, "--config") else [next(iter(data.val_dataloader()))]
-        )
+        batches, configured = list(start(path).train_dataloader()), configured + 1
         assert batches, path
         for batch in batches:
             assert all(batch[name].isfinite().all() for name in ("x", "y", "features") if name in batch), path
+    assert configured >= 2

@@ -26,7 +26,7 @@ benchmark: $(VENV)/.dev
 
 # It installs nothing. It runs on PYTHON if that is given, else on the virtual environment if there is one.
 gpu-check:
-	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(EXISTING_PYTHON) -m gpu_check $(ARGS)
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(EXISTING_PYTHON) -m tests.gpu_check $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,7 +1,8 @@
 site_name: jaggraph
 strict: true
+exclude_docs: tools/
 use_directory_urls: false
-hooks: [manual/hooks.py]
+hooks: [docs/tools/hooks.py]
 watch: [README.md, CHANGELOG.md, notebooks]
 validation:
   omitted_files: warn

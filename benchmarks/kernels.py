@@ -1,7 +1,7 @@
 """What each kernel of our own gains: the epoch with it, against the same epoch with awkward or NumPy."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,25 +10,13 @@ from unittest.mock import patch
 import awkward as ak
 import numpy as np
 import torch
-from jaggraph._sources.column import Column, Level, offsets_of
+from jaggraph._sources.column import offsets_of
 
 from benchmarks import jets
 from benchmarks.timing import ratio, scaled, table, turns
 from jaggraph._collate.pool import Pool
-from jaggraph._expressions import broadcasting, elementwise, lists
-from jaggraph._prepare import fusing, nodes
+from jaggraph._prepare import floats
 from jaggraph._prepare.flat import Flat, Ragged
-
-
-def _masked(self: lists.Filter, column: Column) -> Column:
-    return lists.from_awkward(lists.as_awkward(column)[self._keep])
-
-
-def _repeated(column: Column, counts: Any, most: int | None = None) -> Column:
-    if not column.values.ndim or not len(counts):
-        return lists.repeated(column, counts)
-    like = lists.as_awkward(Column(np.empty(counts.sum(), bool), None, (Level(offsets_of(counts)),)))
-    return lists.from_awkward(ak.broadcast_arrays(lists.as_awkward(column), like)[0]).below()
 
 
 def _taken(self: Pool, selections: Sequence[Any]) -> list[Flat]:
@@ -58,14 +46,14 @@ def _taken(self: Pool, selections: Sequence[Any]) -> list[Flat]:
     ]
 
 
-_UNFUSED = patch.object(fusing, "float32_loop", lambda name: None)
-# Each has the settings of the epoch, what both sides change, and what replaces the kernel.
-_CASES: dict[str, tuple[dict[str, Any], list[Any], list[Any]]] = {
-    "Arithmetic inside the kernel that writes a matrix": ({}, [], [_UNFUSED]),
-    "hypot": ({}, [_UNFUSED], [patch.dict(elementwise._SPECIAL, hypot=np.hypot)]),
-    "The mask of a cut": ({"cut": "jet_pt > 550"}, [], [patch.object(lists.Filter, "__call__", _masked)]),
-    "Broadcasting": ({}, [], [patch.object(each, "repeated", _repeated) for each in (nodes, broadcasting)]),
-    "The shuffle's copy": ({}, [], [patch.object(Pool, "take", _taken)]),
+def _written(columns: list[tuple[Any, int]], out: Any) -> bool:
+    return bool(np.isfinite(np.stack([array[:, number] for array, number in columns], axis=1, out=out)).all())
+
+
+# What replaces each kernel
+_CASES = {
+    "The shuffle's copy": patch.object(Pool, "take", _taken),
+    "Laying columns side by side": patch.object(floats, "_write", _written),
 }
 
 
@@ -75,17 +63,14 @@ def run(folder: Path, repeats: int) -> None:
 
 
 def _rows(paths: list[Path], repeats: int) -> Iterator[list[str]]:
-    def patched(patches: list[Any], settings: dict[str, Any], work: Callable[[Any], Any]) -> Any:
-        with ExitStack() as stack:
-            for each in patches:
-                stack.enter_context(each)
-            return work(jets.module(paths, shuffle_buffer=scaled(50_000), **settings))
+    def patched(context: Any, work: Callable[[Any], Any]) -> Any:
+        with context:
+            return work(jets.module(paths, shuffle_buffer=scaled(50_000)))
 
-    for name, (settings, both, without) in _CASES.items():
-        sides = {"with": both, "without": both + without}
-        first = [patched(each, settings, lambda data: data.preview().to_dict()) for each in sides.values()]
-        torch.testing.assert_close(*first)
-        found = turns(
-            {side: partial(patched, each, settings, jets.epoch) for side, each in sides.items()}, repeats
+    for name, without in _CASES.items():
+        sides = {"with": nullcontext(), "without": without}
+        torch.testing.assert_close(
+            *(patched(each, lambda data: data.preview().to_dict()) for each in sides.values())
         )
+        found = turns({side: partial(patched, each, jets.epoch) for side, each in sides.items()}, repeats)
         yield [name, ratio(found["with"], found["without"])]

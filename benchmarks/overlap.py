@@ -12,8 +12,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import handovers, jets
-from benchmarks.ring import Ring
+from benchmarks import jets
 from benchmarks.timing import CORES, cores, rates, scaled, spread, table
 from jaggraph.models import EventModel
 
@@ -30,11 +29,7 @@ def run(folder: Path, repeats: int) -> None:
             "Threads, first epoch": lambda: jets.module(paths).train_dataloader(),
             "Threads, from the cache": lambda: jets.module(paths, cache=cache).train_dataloader(),
         }
-        with Ring(paths) as ring:
-            for ours, sent in zip(jets.module(paths).train_dataloader(), ring.epoch(), strict=True):
-                torch.testing.assert_close(sent.to_dict(), ours.to_dict(), atol=0, rtol=0)
-            _compare(loaders | {"A process with a ring of shared memory, first epoch": ring.epoch}, repeats)
-        handovers.show(loaders)
+        _compare(loaders, repeats)
     if torch.cuda.is_available():
         with cores(len(CORES)):
             share = training_share(paths, torch.device("cuda"), repeats)

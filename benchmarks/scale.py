@@ -14,8 +14,7 @@ import numpy as np
 
 from benchmarks import jets
 from benchmarks.timing import ratio, scaled, spread, table, turns
-from jaggraph._order.index import Index
-from jaggraph._order.lanes import cut_lanes
+from jaggraph._order.lanes import Index, cut_lanes
 from jaggraph._order.plans import Pace, PassPlan
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from gpu_check.processes import Result, Running, Step
+from tests.gpu_check.processes import Result, Running, Step
 
 
 def behave(ways):
@@ -44,7 +44,7 @@ def test_a_step_passes_only_if_every_rank_does_and_leaves_no_process(ways, secon
 
 def test_with_no_gpu_it_says_so_and_fails(tmp_path):
     done = subprocess.run(
-        [sys.executable, "-m", "gpu_check", "--logs", tmp_path],
+        [sys.executable, "-m", "tests.gpu_check", "--logs", tmp_path],
         cwd=Path(__file__).parents[1],
         env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,

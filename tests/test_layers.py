@@ -3,8 +3,9 @@ from pathlib import Path
 
 import jaggraph
 
-LAYERS = "_errors _jit _workers _recipe _order _read _migrations _program _prepare _scan _neighbors _batch "
-LAYERS += "_cache _loader _lightning _writer _serve _arrays _datamodule plot models _cli _train"
+LAYERS = "_errors _offsets _hashing _jit _workers _expressions _recipe _order _sources _migrations _prepare "
+LAYERS += "_scan _neighbors _collate _cache _loader _lightning _predictions _serve _arrays _datamodule plot "
+LAYERS += "models _cli _train"
 
 
 def test_imports_run_one_way():

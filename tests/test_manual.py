@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 import nbformat
 import pytest
 
-from manual import NOTEBOOKS, PAGES, ROOT, api, examples
+from docs.tools import NOTEBOOKS, PAGES, ROOT, api, examples, functions
 
 DECIMAL = re.compile(r"(\d+\.\d\d+)")
 
@@ -25,7 +25,7 @@ def test_a_page_s_examples_run_and_print_what_it_shows(page, tmp_path):
             words_and_decimals(printed),
             words_and_decimals(page.read_text()[start:end]),
         )
-        assert words == shown[0], "If the change is meant, run: python -m manual examples"
+        assert words == shown[0], "If the change is meant, run: python -m docs.tools examples"
         assert decimals == pytest.approx(shown[1], abs=0.03)  # training differs a little between processors
     plt.close("all")
 
@@ -48,7 +48,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_api_page_has_today_s_docstrings():
-    assert api.PAGE.read_text() == api.page(), "Run: python -m manual api"
+    assert api.PAGE.read_text() == api.page(), "Run: python -m docs.tools api"
+    assert functions.PAGE.read_text() == functions.page(), "Run: python -m docs.tools functions"
 
 
 def test_the_gallery_has_every_shipped_config():
@@ -61,7 +62,7 @@ def test_the_gallery_has_every_shipped_config():
 def test_a_notebook_runs_and_is_stored_with_its_outputs(path, tmp_path, monkeypatch):
     cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
-    assert any(cell.outputs for cell in cells), "Run: python -m manual notebooks"
+    assert any(cell.outputs for cell in cells), "Run: python -m docs.tools notebooks"
     # In this process, because a kernel for each would import torch again.
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "notebook"}

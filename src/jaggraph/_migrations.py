@@ -11,21 +11,49 @@ State 1 is of release 0.1, and state 2 of 0.2. They differ from today's in these
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from jaggraph._errors import DataError
 from jaggraph._hashing import Integers, scrambled
+from jaggraph._order.plans import Rules, Window
 from jaggraph._recipe.options import SPLITS
 from jaggraph._recipe.secrets import without_secrets
 from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.reader import describe_files
 
 STATE_VERSION = 3
+ORDER_VERSION = 3
+
+
+@dataclass(frozen=True)
+class _FirstWindow(Window):
+    """A window as order version 1 shuffled it."""
+
+    separates_passes: ClassVar[bool] = False
+    packs_spare: ClassVar[bool] = False
+
+
+def rules_of(order_version: int, seed: int, cut_short: bool) -> Rules:
+    """The rules by which a saved run planned its epoch. They serve only to find the events that it left."""
+    if order_version == 1:
+        return Rules(seed, cut_short, rotate=False, lane_per_file=False, window_type=_FirstWindow)
+    return Rules(seed, cut_short)
+
+
+def tells_spare(order_version: int, budget: int | None) -> bool:
+    """Whether a saved run's plan shows the events that it would have left out."""
+    return order_version > 1 or not budget
+
+
+def is_handed_over(order_versions: Sequence[int]) -> bool:
+    """Whether runs of those versions, in turn, hand over a whole stream. Version 2 took over only one epoch."""
+    return len(order_versions) < 2 or order_versions[1] > 2
 
 
 def loader_state(saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -103,7 +103,7 @@ def test_padding_a_batch_to_one_huge_event_is_refused(arguments):
 
 
 def test_a_large_batch_is_padded_if_it_is_mostly_nodes_or_has_a_length(monkeypatch):
-    monkeypatch.setattr("jaggraph._collate.padded_size.MOST_BYTES", 100)
+    monkeypatch.setattr("jaggraph._collate.dense.MOST_BYTES", 100)
     assert to_padded(one_long_event(20), {"x": "e"})["x"].shape == (1024, 20)
     assert to_padded(one_long_event(99), {"x": "e"}, pad={"length": 99})["x"].shape == (1024, 99)
 

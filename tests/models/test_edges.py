@@ -73,20 +73,3 @@ def test_edge_labels_are_learned(pad):
     run, loader = trainer(max_epochs=4), lambda part: torch.utils.data.DataLoader(part, batch_size=None)
     run.fit(edge_model("edgeconv", lr=0.02), loader(batches[:6]), loader(batches[6:]))
     assert run.callback_metrics["val_auc"] > 0.97
-
-
-def test_weights_that_were_trained_without_edge_attr_load_and_resume(tmp_path):
-    data, run = module(SIZES, edges=EDGES), trainer(max_epochs=1)
-    earlier = EventModel.for_data(data, width=8, edge_features=0)
-    run.fit(earlier, data)
-    run.save_checkpoint(tmp_path / "a.ckpt")
-    model = EventModel.for_data(data, width=8)
-    with pytest.warns(UserWarning, match="trained without edge_attr"):
-        model.load_state_dict(earlier.state_dict())
-    torch.testing.assert_close(model.eval()(whole(data)), earlier.eval()(whole(data)))
-    with pytest.warns(UserWarning, match="trained without edge_attr"):
-        (run := trainer(max_epochs=2)).fit(
-            EventModel.for_data(data, width=8), data, ckpt_path=tmp_path / "a.ckpt"
-        )
-    run.save_checkpoint(tmp_path / "b.ckpt")
-    assert EventModel.load_from_checkpoint(tmp_path / "b.ckpt").hparams.edge_features == 0

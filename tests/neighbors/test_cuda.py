@@ -11,11 +11,10 @@ import pytest
 import torch
 from packaging.version import Version
 
-from gpu_check.__main__ import Check, main
 from jaggraph import knn_graph
 from jaggraph._neighbors import backends, connect, portable
-from jaggraph._neighbors.limit import too_many
-from jaggraph._neighbors.search import plan
+from jaggraph._neighbors.search import plan, too_many
+from tests.gpu_check.__main__ import Check, main
 from tests.neighbors.reference import check, random_problem
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -6,8 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from jaggraph._order.index import Index
-from jaggraph._order.lanes import MOST_LANES, apportion, cut_lanes
+from jaggraph._order.lanes import MOST_LANES, Index, apportion, cut_lanes
 from jaggraph._order.plans import Pace, PassPlan
 from jaggraph._order.stream import StreamPlan
 

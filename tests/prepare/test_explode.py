@@ -14,6 +14,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from jaggraph import DataError, EventDataModule, PredictionWriter, to_graphs, to_padded
 from jaggraph._expressions import lists
+from jaggraph._loader import schedule
 from tests.expressions import reference
 from tests.reference import as_rank
 
@@ -233,3 +234,21 @@ def test_memory_follows_the_nodes_kept_and_not_jets_times_candidates(cut):
     tracemalloc.stop()
     assert batch.ptr.diff().tolist() == [candidates // jets] * jets
     assert peak < 2 * math.prod([jets, candidates])  # bytes, where one float32 for each pair would be 4
+
+
+def test_the_default_buffer_counts_the_nodes_that_exploded_events_copy_from_their_rows(tmp_path, monkeypatch):
+    rows, jets, candidates = 200, 50, 3000
+    events = ak.Array(
+        {"jet": np.ones((rows, jets), np.float32), "cand": np.ones((rows, candidates), np.float32)}
+    )
+    ak.to_parquet(ak.from_regular(events, axis=1), tmp_path / "a.parquet")
+    monkeypatch.setattr(schedule, "BUFFER_BYTES", 4 << 20)
+    data = EventDataModule(
+        train=tmp_path, explode=["jet"], nodes={"x": ["cand"]}, batch_size=16, num_workers=0
+    )
+    data.preview()  # compiles the kernels
+    tracemalloc.start()
+    assert sum(batch.num_nodes for batch in data.train_dataloader()) == rows * jets * candidates
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < rows * jets * candidates  # bytes, where all the events at once would take 4 for each node

@@ -4,6 +4,8 @@ import os
 
 import awkward as ak
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from jaggraph import DataError, EventDataModule
@@ -195,3 +197,32 @@ def test_a_larger_fraction_is_refused_for_the_same_events_and_not_for_others():
         assert ids(EventDataModule.load_from_checkpoint("last.ckpt", train=other, test=0.3), "test")
         with pytest.raises(DataError, match=r"Use test=0\.1 or less"):
             EventDataModule.load_from_checkpoint("last.ckpt", train=again(), test=0.3).test_dataloader()
+
+
+@pytest.mark.parametrize("change", ["grown", "renamed and rewritten", "both", "other events"])
+def test_a_larger_fraction_is_refused_for_the_same_events_however_their_file_has_changed(tmp_path, change):
+    def write(name, rows, first=0, **options):
+        for old in tmp_path.glob("*.parquet"):
+            old.unlink()
+        pq.write_table(pa.table({"e": np.arange(first, first + rows) / 7}), tmp_path / name, **options)
+
+    def module(test, state=None):
+        data = EventDataModule(train=tmp_path, test=test, event={"e": "e"})
+        data.load_state_dict(state) if state else None
+        return data
+
+    def trained(data):
+        list(data.train_dataloader())
+        return data.state_dict()
+
+    write("a.parquet", 400)
+    state = trained(module(0.1))
+    rows = 400 if change == "renamed and rewritten" else 430
+    name = "a.parquet" if change in ("grown", "other events") else "b.parquet"
+    write(name, rows, first=1000 * (change == "other events"), row_group_size=7)
+    if change == "other events":
+        assert sum(len(batch["e"]) for batch in module(0.3, state).test_dataloader()) > 100
+        state = trained(module(0.3, state))
+        write("a.parquet", 400)  # and the later checkpoint still knows the first file
+    with pytest.raises(DataError, match=r"test=0\.3 has rows of .* trained on"):
+        module(0.3, state).test_dataloader()

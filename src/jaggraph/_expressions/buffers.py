@@ -115,7 +115,7 @@ def take(items: ak.Array, positions: Array) -> ak.Array:
 
 def sizes_of(array: ak.Array) -> tuple[int | None, ...]:
     """For each level of lists within an item, its size if the type fixes one."""
-    sizes, layout = [], array.layout
+    sizes, layout = list[int | None](), array.layout
     while layout.purelist_depth > 1:
         if layout.is_numpy:
             return (*sizes, *layout.inner_shape)

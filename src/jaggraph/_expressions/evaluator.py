@@ -193,11 +193,11 @@ class Evaluator:
 
     @cached_property
     def _starts_row(self) -> Array:
-        return np.diff(ak.to_numpy(self.events[ENTRY]), prepend=-1) != 0
+        return np.diff(values_of(self.events[ENTRY]).data, prepend=-1).astype(bool)
 
     @cached_property
     def row_of_event(self) -> Array:
-        return self._starts_row.cumsum() - 1
+        return np.asarray(self._starts_row.cumsum() - 1)
 
     @cached_property
     def rows(self) -> "Evaluator":

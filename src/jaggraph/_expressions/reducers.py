@@ -13,7 +13,7 @@ import awkward as ak
 import numpy as np
 
 from jaggraph._errors import Unusable
-from jaggraph._expressions.arithmetic import bits, either, exactly, is_float, numbers, reals, truth
+from jaggraph._expressions.arithmetic import bits, exactly, is_float, isnull, numbers, reals, truth
 from jaggraph._expressions.buffers import Values, array_of, dtype_of, sizes_of, values_of
 from jaggraph._expressions.lists import counts_of, flattened, grouped, itemwise, padded, unnested, with_sizes
 from jaggraph._expressions.reshaping import needs_lists
@@ -143,7 +143,7 @@ def place_of_extreme(reducer: Callable[..., Any], lists: Lists) -> Values:
 def one_hot(operands: Sequence[Values]) -> Values:
     """The column that is largest among values `[n, ...]` laid side by side. Null if all are 0, or two tie."""
     columns = [
-        np.where(either(np.isnan(data), each.null), 0, data).reshape(len(data), prod(data.shape[1:]))
+        np.where(np.isnan(data) | isnull(each).data, 0, data).reshape(len(data), prod(data.shape[1:]))
         for data, each in zip(reals(*(each.data for each in operands)), operands, strict=True)
     ]
     table = np.concatenate(columns, axis=1)

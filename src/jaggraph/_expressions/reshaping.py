@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from types import EllipsisType
+from typing import TypeAlias
 
 import awkward as ak
 import numpy as np
@@ -36,7 +37,7 @@ from jaggraph._expressions.lists import (
 )
 from jaggraph._offsets import Array
 
-Operand = ak.Array | Values  # the second is a constant
+Operand: TypeAlias = ak.Array | Values  # the second is a constant
 Part = int | slice | EllipsisType | None  # what stands between two commas in square brackets
 _EVERYTHING = slice(None)
 

@@ -1,4 +1,4 @@
-"""One epoch, from the plan to the batches. Start reading here."""
+"""One epoch, from the plan to the batches. `_prepare/pipeline.py` has what happens to each chunk."""
 
 from collections.abc import Callable, Generator, Iterator
 from functools import partial

@@ -6,24 +6,73 @@ import os
 from collections.abc import Generator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
 
 import torch
 
 from jaggraph._cache.folder import Cache
 from jaggraph._collate.assembly import assemble
+from jaggraph._errors import DataError
 from jaggraph._loader.epoch import Augment, Progress, run_epoch
 from jaggraph._loader.preparing import Preparer
 from jaggraph._loader.reading import even_out
-from jaggraph._loader.schedule import ORDER_VERSION, Rules, Schedule, make_schedule
+from jaggraph._loader.schedule import Schedule, make_schedule
 from jaggraph._loader.sorted_rows import refuse_sorted
-from jaggraph._loader.state import Layout, breaking_changes, cannot_resume
-from jaggraph._migrations import STATE_VERSION, loader_state
+from jaggraph._migrations import (
+    ORDER_VERSION,
+    STATE_VERSION,
+    is_handed_over,
+    loader_state,
+    rules_of,
+    tells_spare,
+)
+from jaggraph._order.plans import Rules
 from jaggraph._order.rest import RestPlan
 from jaggraph._order.stream import StreamPlan
 from jaggraph._scan.catalog import Catalog
 from jaggraph._workers import default_workers
+
+# The terms of the order that can change with no event repeated, by the fields of a `Layout`.
+_LAYOUT = {
+    "world": "the world size",
+    "batch_size": "batch_size",
+    "shuffle_buffer": "shuffle_buffer",
+    "order_version": "the order version",
+    "cut_short": "cut short",
+}
+
+
+class Layout(NamedTuple):
+    """How earlier ranks divided the events among them, until they stopped before batch `stop` of `epoch`."""
+
+    world: int
+    batch_size: int | None
+    shuffle_buffer: int | None
+    order_version: int
+    cut_short: bool
+    epoch: int
+    stop: int
+
+    @classmethod
+    def of(cls, terms: Mapping[str, Any], epoch: int, stop: int) -> "Layout":
+        return cls(**{field: terms[term] for field, term in _LAYOUT.items()}, epoch=epoch, stop=stop)
+
+
+def breaking_changes(saved: Mapping[str, Any], terms: Mapping[str, Any]) -> list[str]:
+    """The terms that have changed so that the events which remain of an epoch cannot be found."""
+    changed = [key for key in terms if saved[key] != terms[key] and key not in _LAYOUT.values()]
+    return changed + ["shuffle_buffer"] * (bool(saved["shuffle_buffer"]) != bool(terms["shuffle_buffer"]))
+
+
+def cannot_resume(saved: Mapping[str, Any], terms: Mapping[str, Any]) -> DataError:
+    named = "; ".join(f"{key} ({saved[key]} -> {terms[key]})" for key in breaking_changes(saved, terms))
+    return DataError(
+        f"the checkpoint is from the middle of an epoch, and these have changed since: {named}. The rest of "
+        'that epoch would repeat or miss events. Undo the change, or pass if_changed="new_epoch" to '
+        "EventDataModule (in jaggraph-train, data.if_changed=new_epoch) to skip to the next epoch."
+    )
+
 
 _ITERATORS: WeakSet[Generator[Any, None, None]] = WeakSet()
 
@@ -159,8 +208,8 @@ class Loader:
         schedule = self._schedule()
         terms, earlier = schedule.terms, [Layout(**each) for each in state["layouts"]]
         saved, self._earlier = terms | state["order"], []
-        endless = isinstance(schedule.plan, StreamPlan) and _is_handed_over(
-            earlier, saved["the order version"]
+        endless = isinstance(schedule.plan, StreamPlan) and is_handed_over(
+            [*(each.order_version for each in earlier), saved["the order version"]]
         )
         earlier = [layout for layout in earlier if endless or layout.epoch == epoch]
         if breaking_changes(saved, terms):
@@ -181,15 +230,15 @@ class Loader:
         schedules = [self._make_schedule(0, layout.world, layout) for layout in earlier]
         plans: list[Any] = [each.plan for each in (*schedules, now)]
         versions = [*(layout.order_version for layout in earlier), ORDER_VERSION]
-        if isinstance(now.plan, StreamPlan) and _is_handed_over(earlier, versions[1]):
+        if isinstance(now.plan, StreamPlan) and is_handed_over(versions):
             plan = plans[0]
             for layout, later in zip(earlier, plans[1:], strict=True):
                 plan = plan.handed_to(later, layout.epoch, layout.stop)
             batches = range(plan.handover.step, 2**62)
         else:
-            # The same ranks keep their batches. Under a budget, version 1 does not tell what it leaves out.
+            # The same ranks keep their batches.
             same = len({(plan.pace.world, plan.pace.batch) for plan in plans[:2]}) == 1
-            spare = not same and not (versions[0] == 1 and now.mixer.budget)
+            spare = not same and tells_spare(versions[0], now.mixer.budget)
             stopped = [(plan, layout.stop) for plan, layout in zip(plans, earlier, strict=False)]
             plan = RestPlan(schedules[0].plan_of, stopped, now.plan, spare)
             batches = range(earlier[0].epoch * plan.steps + plan.first, (earlier[0].epoch + 1) * plan.steps)
@@ -222,11 +271,11 @@ class Loader:
 
     def _make_schedule(self, rank: int, world: int, earlier: Layout | None = None) -> Schedule:
         split, index = self._catalog.split(self._split), self._catalog.index(self._split, self._workers())
-        options, rules = self._catalog.options, Rules(self._seed(), ORDER_VERSION, self._cut_short)
+        options, rules = self._catalog.options, Rules(self._seed(), self._cut_short)
         if earlier:
             changes = {"batch_size": earlier.batch_size, "shuffle_buffer": earlier.shuffle_buffer}
             options = options.model_copy(update=changes)
-            rules = Rules(rules.seed, earlier.order_version, earlier.cut_short)
+            rules = rules_of(earlier.order_version, rules.seed, earlier.cut_short)
         weights = self._catalog.total_weights(self._split, self._workers())
         return make_schedule(split, index, options, self._group, rank, world, rules, weights)
 
@@ -298,8 +347,3 @@ class Loader:
         for iterator in list(self._running):
             iterator.close()
         self._idle = None
-
-
-def _is_handed_over(earlier: list[Layout], next_version: int) -> bool:
-    """Whether those layouts hand over a whole stream. Order version 2 handed over only one epoch."""
-    return (earlier[1].order_version if len(earlier) > 1 else next_version) > 2 or not earlier

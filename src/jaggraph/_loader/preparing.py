@@ -25,7 +25,7 @@ from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.nodes import can_thin, random_collections, thinned
 from jaggraph._prepare.pipeline import prepare
 from jaggraph._prepare.weights import Fitted
-from jaggraph._sources.file_reader import FileReader
+from jaggraph._sources.reader import FileReader
 
 
 class Prepared(NamedTuple):

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaggraph._errors import DataError
 from jaggraph._jit import row_bytes
+from jaggraph._migrations import ORDER_VERSION
 from jaggraph._offsets import Array
 from jaggraph._order.draws import by_weight, with_draws
-from jaggraph._order.index import Index
-from jaggraph._order.lanes import Lane, cut_lanes, whole_lane
+from jaggraph._order.lanes import Index, Lane, cut_lanes, whole_lane
 from jaggraph._order.mixing import Mixer
-from jaggraph._order.plans import Pace, PassPlan, Plan
+from jaggraph._order.plans import Pace, PassPlan, Plan, Rules
 from jaggraph._order.stream import StreamPlan
 from jaggraph._prepare.nodes import random_collections
 from jaggraph._recipe.fingerprint import digest
@@ -21,20 +21,10 @@ from jaggraph._recipe.options import DEFAULT_BATCH, Options
 from jaggraph._scan.counting import weighing
 from jaggraph._scan.split import Split
 
-# The rules of the order. Earlier ones serve only to finish what a checkpoint began: see `_migrations.py`.
-ORDER_VERSION = 3
 BUFFER_EVENTS = 100_000
 BUFFER_BYTES = 256 << 20
 _FEWEST_ROWS = 1024  # below this, the fixed cost of a chunk shows
 _JOB_EVENTS, _JOB_BATCHES = 2048, 32
-
-
-class Rules(NamedTuple):
-    """What the order depends on, besides the settings. `cut_short` says that epochs are left unfinished."""
-
-    seed: int
-    version: int
-    cut_short: bool
 
 
 @dataclass(frozen=True)
@@ -85,7 +75,7 @@ def make_schedule(
     events, units = int(index.events[own].sum()), int(index.units[own].sum())
     if split.name != "predict":  # where a job must not stop because one file has no event that passes
         _check_enough(split, split.name if group is None else f"{split.name}.{group}", events, world)
-    divisor, legacy = max(events, 1), rules.version == 1
+    divisor = max(events, 1)
     fitting = int(BUFFER_BYTES * dataset.first[-1] // split.sizes(paths).sum()) if events else 1
     if split.recipe.explode and events:
         fitting = min(fitting, BUFFER_BYTES * events // int(_prepared_bytes(split, index)[own].sum()))
@@ -94,12 +84,12 @@ def make_schedule(
     shuffle = training and buffer > 0
     window = buffer if shuffle else min(roomy // 8 + 1, buffer or roomy)
     batch = 1 if options.node_budget else options.batch_size or DEFAULT_BATCH
-    rotate, shift = shuffle and not legacy, shuffle and rules.cut_short
-    pace = Pace(batch, window * units // divisor, rank, world, rotate, shift, legacy)
+    rotate, shift = shuffle and rules.rotate, shuffle and rules.cut_short
+    pace = Pace(batch, window * units // divisor, rank, world, rotate, shift, rules.window_type)
     mix = options.mix if training else None
     measure = index if weights is None else by_weight(weights)
     if shuffle:
-        lanes = cut_lanes(measure, dataset.strata(), world, legacy)
+        lanes = cut_lanes(measure, dataset.strata(), world, rules.lane_per_file)
     else:
         groups = np.split(own, np.flatnonzero(np.diff(dataset.group)) + 1) if mix else [own]
         lanes = [lane for each in groups if (lane := whole_lane(measure, each)).units]
@@ -130,7 +120,7 @@ def make_schedule(
         terms={
             "the files": split.describe(),
             "the world size": world,
-            "the order version": rules.version,
+            "the order version": ORDER_VERSION,
             "cut short": rules.cut_short,
             "seed": rules.seed,
             **options.model_dump(include={"node_budget", "mix", "epoch_size"}),

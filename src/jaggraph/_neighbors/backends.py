@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from jaggraph._neighbors import cpu, portable
-from jaggraph._neighbors.limit import TooManyEdges
 from jaggraph._neighbors.metric import Integers
-from jaggraph._neighbors.search import Search
+from jaggraph._neighbors.search import Search, TooManyEdges
 
 _kernel_failed = False
 

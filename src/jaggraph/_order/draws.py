@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaggraph._hashing import Integers
-from jaggraph._order.index import Index
-from jaggraph._order.lanes import Lane
+from jaggraph._order.lanes import Index, Lane
 
 Reals = NDArray[np.float64]
 _ROUND = 1 << 16  # the draws that are put in order at a time, which bounds memory whatever the weights

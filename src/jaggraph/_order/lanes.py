@@ -1,4 +1,9 @@
-"""Cuts the row groups into lanes. All lanes are read at once, so that a window sees all of the dataset."""
+"""What is known of each row group, and the lanes: runs of row groups that are read from front to back.
+
+All lanes are read at once, so that a window sees all of the dataset. The plan counts units. A unit is one
+event; under a node budget, it is as many consecutive events as fit in one batch. So `n` units can always be
+made into `n` batches, whatever the events' sizes. With `Reweight.sample`, a unit is one draw: see `draws.py`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +12,33 @@ from itertools import accumulate
 import numpy as np
 
 from jaggraph._hashing import Integers
-from jaggraph._order.index import CLOSED, Index
+
+CLOSED = 2**62  # a `carry` that says that no unit is open
+
+
+@dataclass(frozen=True)
+class Index:
+    """A value for each row group.
+
+    Attributes:
+        events: The events that pass the cut.
+        units: The units that begin in it.
+        carry: The nodes that earlier row groups put in the unit that is open at its start. Row groups that
+            are joined by open units form a block, and stay together when a lane is shuffled.
+        oversize: Its events that are over the budget.
+        copies: With `explode`, the nodes that its events take from the lists of their rows.
+    """
+
+    events: Integers
+    units: Integers
+    carry: Integers
+    oversize: Integers
+    copies: Integers
+
+    @classmethod
+    def of_events(cls, events: Integers) -> "Index":
+        return cls(events, events, np.full(len(events), CLOSED), np.zeros_like(events), np.zeros_like(events))
+
 
 MOST_LANES = 32
 _FEWEST_LANES = 12
@@ -33,7 +64,7 @@ def whole_lane(index: Index, row_groups: Integers) -> Lane:
     return Lane(row_groups[held], blocks[held], int(index.units[row_groups].sum()))
 
 
-def cut_lanes(index: Index, strata: Sequence[Integers], world: int, legacy: bool = False) -> list[Lane]:
+def cut_lanes(index: Index, strata: Sequence[Integers], world: int, lane_per_file: bool = True) -> list[Lane]:
     """Lanes of about equal size, each inside one stratum, such as a file.
 
     `strata` has several ways to number the row groups, from fine (by file) to coarse (by named group). This
@@ -45,8 +76,8 @@ def cut_lanes(index: Index, strata: Sequence[Integers], world: int, legacy: bool
     # A rank that starts inside a row group decodes its beginning for nothing, once in every lane.
     most = min(max(len(starts) // world, _FEWEST_LANES), MOST_LANES)
     levels = [np.unique(level[whole.row_groups[starts]], return_inverse=True)[1] for level in strata]
-    # That waste is worth it to give every file a lane of its own, which order version 1 did not do.
-    allowed = most if legacy else MOST_LANES
+    # That waste is worth it to give every file a lane of its own.
+    allowed = MOST_LANES if lane_per_file else most
     stratum = next((level for level in levels if level[-1] < allowed), levels[-1])
     sizes = np.bincount(stratum, units).astype(np.int64)
     lanes = 1 + max(most - len(sizes), 0) * sizes // whole.units

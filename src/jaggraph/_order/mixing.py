@@ -37,7 +37,7 @@ class Mixer:
         order, stretches = (self._order(window, counts, rng), None) if copies is None else spread(copies, rng)
         # Buckets are sorted within stretches. Sorting it all would put the copies of an event in one batch.
         stretch = np.zeros(0 if lengths is None else len(lengths), np.int64)
-        if lengths is not None and not window.legacy:
+        if lengths is not None and window.separates_passes:
             stretch[order] = _between_passes(window, counts, order) if stretches is None else stretches
         left_out = []
         if packing is None and window.spare:
@@ -61,7 +61,7 @@ class Mixer:
     ) -> tuple[list[Integers], list[Integers]]:
         """The batches under a budget, and one more for each spare unit, which a resumed run can take up."""
         assert self.budget is not None
-        count = len(window.batches) + (0 if window.legacy else window.spare)
+        count = len(window.batches) + (window.spare if window.packs_spare else 0)
         packed = pack(nodes[order], units[order], count, self.budget, rng, self.shuffle)
         batches = [order[batch] for batch in packed]
         oversize = [nodes[batch[0]] > self.budget for batch in batches]

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaggraph._hashing import Integers
 from jaggraph._jit import kernel
-from jaggraph._order.index import CLOSED
+from jaggraph._order.lanes import CLOSED
 
 
 def capacity(budget: int, training: bool) -> int:

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from jaggraph._hashing import REMAINDER, generator
 from jaggraph._order.lanes import apportion
@@ -34,14 +34,16 @@ class Window:
         batches: The number of units in each batch.
         key: Seeds the shuffle.
         shared: There are fewer units than ranks, so every rank reads this window and takes one batch of it.
-        legacy: It is shuffled by the rules of order version 1.
     """
 
     spans: tuple[Span, ...]
     batches: tuple[int, ...]
     key: tuple[int, int, int]
     shared: bool = False
-    legacy: bool = False
+
+    # Whether buckets keep a stream's passes apart, and whether units that are left out are packed too
+    separates_passes: ClassVar[bool] = True
+    packs_spare: ClassVar[bool] = True
 
     @property
     def spare(self) -> int:
@@ -69,7 +71,7 @@ class Pace:
             events each time from a lane of one row group.
         shift: A rank starts each pass at another place in its part. Otherwise an epoch that is cut short,
             as by `limit_train_batches`, would only ever reach the first rows of row groups.
-        legacy: Windows are shuffled by the rules of order version 1.
+        window_type: What the plan's windows are made as.
     """
 
     batch: int
@@ -78,7 +80,24 @@ class Pace:
     world: int
     rotate: bool = False
     shift: bool = False
-    legacy: bool = False
+    window_type: type[Window] = Window
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the order depends on, besides the settings. `_migrations.py` has those of earlier releases.
+
+    Attributes:
+        cut_short: Epochs are left unfinished.
+        rotate: As for `Pace`.
+        lane_per_file: As for `cut_lanes`.
+    """
+
+    seed: int
+    cut_short: bool
+    rotate: bool = True
+    lane_per_file: bool = True
+    window_type: type[Window] = Window
 
 
 class Plan(ABC):
@@ -190,7 +209,7 @@ class PassPlan(Plan):
             return
         if total < world:
             spans = tuple(spans_of(0, self._lanes, 0, epoch, [(0, total)]))
-            window = Window(spans, (1,) * self._busy, (epoch, 0, 0), shared=True, legacy=self.pace.legacy)
+            window = self.pace.window_type(spans, (1,) * self._busy, (epoch, 0, 0), shared=True)
             yield Portion(window, [rank, rank + 1])
             return
         origin = (steps.start - total * (epoch % world) // world) % total if self.pace.rotate else steps.start
@@ -210,5 +229,5 @@ class PassPlan(Plan):
             batches = tuple(b - a for a, b in pairwise(bounds))
             if self._divided is not None and low <= self._divided - origin < high:
                 batches += (1,)
-            window = Window(spans, batches, (epoch, rank, number), legacy=self.pace.legacy)
+            window = self.pace.window_type(spans, batches, (epoch, rank, number))
             yield Portion(window, [0, *accumulate(batches)][max(start - first, 0) :])

@@ -166,9 +166,7 @@ class StreamPlan(Plan):
                 spans += spans_of(group, self._groups[group], first, turn, own)
         whole, rest = divmod(stop - start, self.pace.batch)
         batches = (rest,) * bool(rest) + (self.pace.batch,) * whole
-        return Window(
-            tuple(spans), batches, (self.handover.count, self.pace.rank, number), legacy=self.pace.legacy
-        )
+        return self.pace.window_type(tuple(spans), batches, (self.handover.count, self.pace.rank, number))
 
     def _pass_at(self, group: int, unit: int) -> tuple[Begun, int, int]:
         """The pass that holds a group's unit, counted over all ranks, and where it starts and stops."""

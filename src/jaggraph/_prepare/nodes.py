@@ -134,8 +134,8 @@ class NodeItems(Items):
             ak.contents.ListArray(*ends, ak.contents.RecordArray(items, None)), highlevel=False
         )
         # Where the lists have gaps between them, awkward gives an index in place of a copy.
-        nodes, positions = (nodes.content, nodes.index.data) if nodes.is_indexed else (nodes, None)
-        return [(ak.Array(nodes.content(number)), positions) for number in range(len(items))]
+        records, index = (nodes.content, nodes.index.data) if nodes.is_indexed else (nodes, None)
+        return [(ak.Array(records.content(number)), index) for number in range(len(items))]
 
 
 def select(evaluator: Evaluator, program: Program, name: str, salt: int | None) -> NodeItems:

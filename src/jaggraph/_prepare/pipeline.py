@@ -19,7 +19,7 @@ from jaggraph._expressions.evaluator import ENTRY, SUBENTRY, Evaluator, field_of
 from jaggraph._offsets import offsets_of
 from jaggraph._prepare.edges import carried_to_edges
 from jaggraph._prepare.flat import Flat, Ragged
-from jaggraph._prepare.matrix import take_columns
+from jaggraph._prepare.floats import take_columns
 from jaggraph._prepare.nodes import NodeItems, TooManyNodes, select
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.tensors import EventItems

@@ -22,8 +22,7 @@ from jaggraph._expressions.lists import WrongSize, check_sizes, rectangular, wra
 from jaggraph._expressions.reducers import of_nothing
 from jaggraph._expressions.terms import Expression, Term
 from jaggraph._offsets import Array
-from jaggraph._prepare.matrix import write_columns
-from jaggraph._prepare.precision import as_float32
+from jaggraph._prepare.floats import as_float32, write_columns
 from jaggraph._prepare.program import PER_NODE, Program
 from jaggraph._recipe.recipe import Output
 
@@ -42,10 +41,11 @@ class Input(NamedTuple):
     positions: Array | None = None
 
     def block(self, rows: slice) -> Values:
+        data, null = self.values
         if self.positions is None:
-            return Values(*(None if each is None else each[rows] for each in self.values))  # type: ignore[arg-type]
+            return Values(data[rows], None if null is None else null[rows])
         at = self.positions[rows]
-        return Values(*(None if each is None else each.take(at, axis=0) for each in self.values))  # type: ignore[arg-type]
+        return Values(data.take(at, axis=0), None if null is None else null.take(at, axis=0))
 
 
 class Items(ABC):
@@ -111,9 +111,9 @@ class Items(ABC):
         for start, stop in pairwise(number * self.length // count for number in range(count + 1)):
             rows, shared, results = slice(start, stop), dict[Term, Values](), []
             with np.errstate(all="ignore"):  # `missing` deals with NaN and infinity.
-                for term, subject, (own, shape) in zip(terms, subjects, inputs, strict=True):
+                for term, subject, (given, shape) in zip(terms, subjects, inputs, strict=True):
                     known = {} if shape else shared
-                    known |= {part: each.block(rows) for part, each in own.items() if part not in known}
+                    known |= {part: each.block(rows) for part, each in given.items() if part not in known}
                     with blaming(subject):
                         results.append(_with_shape(compute(term, known), (stop - start, *shape)))
             yield rows, results
@@ -242,7 +242,7 @@ def _write_floats(
                 mean, deviation = (
                     each.flat[start:stop].reshape(data.shape[1:]).astype(dtype) for each in scale
                 )
-                data = (data.astype(dtype, copy=False) - mean) / deviation
+                data = np.subtract(data.astype(dtype, copy=False), mean) / deviation
             with blaming(expression):
                 data = (
                     as_float32(data, null) if out.dtype == np.float32 else data.astype(np.float64, copy=False)

@@ -14,20 +14,19 @@ import numpy as np
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._expressions.terms import columns_of
 from jaggraph._offsets import Array
-from jaggraph._order.index import Index
+from jaggraph._order.lanes import Index
 from jaggraph._prepare.program import declare
 from jaggraph._prepare.weights import Fitted, WeightTable
 from jaggraph._recipe.fingerprint import digest, fingerprint
 from jaggraph._recipe.options import SPLITS, Options, Sources, saved
 from jaggraph._recipe.recipe import Recipe
 from jaggraph._scan import cache, statistics
-from jaggraph._scan.counting import count_events
+from jaggraph._scan.counting import count_events, total_weights
 from jaggraph._scan.held_out import HeldOut
 from jaggraph._scan.overlap import has_files_of, refuse_overlap
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import Team
 from jaggraph._scan.unlabelled import without_absent_targets
-from jaggraph._scan.weights import total_weights
 from jaggraph._sources.chunks import ChunkReader, Transform
 from jaggraph._sources.dataset import Dataset
 

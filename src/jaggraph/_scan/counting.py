@@ -1,4 +1,4 @@
-"""Builds a split's index: from the footers, or by one scan of the columns that decide the counts."""
+"""Scans for what the plan needs of each row group: its events, and the total of their weights."""
 
 import warnings
 from functools import partial
@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Expression, Path
 from jaggraph._offsets import Array
-from jaggraph._order.index import CLOSED, Index
+from jaggraph._order.lanes import CLOSED, Index
 from jaggraph._order.packing import capacity, next_fit
 from jaggraph._prepare.program import Program
-from jaggraph._prepare.weights import Fitted
+from jaggraph._prepare.weights import Fitted, WeightTable
 from jaggraph._recipe.fingerprint import digest
 from jaggraph._scan import cache
 from jaggraph._scan.split import Split
@@ -55,7 +56,7 @@ def tasks_of(split: Split) -> list[Array]:
 
 
 def weighing(split: Split) -> list[Any]:
-    """What an event's number of nodes depends on."""
+    """What an event's number of nodes depends on. Checkpoints store a digest of it."""
     terms = split.program.node_lists
     return [
         (
@@ -77,8 +78,8 @@ def cache_key(split: Split, paths: list[Path], budget: int | None) -> str | None
         return None
     packing = budget and (budget, split.name == "train", weighing(split))
     groups = split.dataset.group.tolist(), split.dataset.names, split.numbers
-    exploded = [(split.program.event_lists, split.recipe.explode)] if split.recipe.explode else []
-    return digest([files, groups, split.share, _digest(split.recipe.cut), packing, *exploded])
+    exploded = split.program.event_lists, split.recipe.explode
+    return digest([files, groups, split.share, _digest(split.recipe.cut), packing, exploded])
 
 
 def _count(split: Split, program: Program, copied: list[str], budget: int | None, numbers: Array) -> Array:
@@ -101,3 +102,27 @@ def _count(split: Split, program: Program, copied: list[str], budget: int | None
             in_block + units,
         )
     return table
+
+
+def total_weights(split: Split, table: WeightTable, name: str, team: Team, workers: int) -> Array:
+    """One scan of the columns that the weights need, cached as the index is. `name` identifies `table`."""
+    program = split.program.only(weighted=True)
+    key = cache_key(split, program.paths, None)
+    key = key and digest([key, "weights", name])
+    totals = cache.load(key) if key else None
+    if not all(team.gather(totals is not None)) or totals is None:
+        add_up = partial(_add_up, split, program, Fitted(weights=table))
+        totals = np.concatenate(team.map(add_up, tasks_of(split), workers, "Adding up the weights"))
+        if key and team.rank == 0:
+            cache.save(key, totals)
+    if not totals.any():
+        raise DataError("reweight.sample: every training event has the weight 0, so none can be drawn.")
+    return totals
+
+
+def _add_up(split: Split, program: Program, fitted: Fitted, numbers: Array) -> Array:
+    totals = np.zeros(len(numbers))
+    for line, number in enumerate(numbers):
+        for flat in split.flats(number, program, fitted):
+            totals[line] += np.abs(flat.event["weight"]).sum(dtype=np.float64)
+    return totals

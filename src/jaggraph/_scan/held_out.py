@@ -7,24 +7,27 @@ fraction changes. A checkpoint also records its files, so that renaming or rewri
 
 import copy
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaggraph._errors import DataError
+from jaggraph._errors import DataError, Unusable
 from jaggraph._hashing import scrambled
 from jaggraph._migrations import numbered_files, numbered_split
 from jaggraph._offsets import Array
 from jaggraph._recipe.fingerprint import digest
+from jaggraph._sources.columns import column_of
 from jaggraph._sources.dataset import Dataset
-from jaggraph._sources.file_reader import FileReader
-from jaggraph._sources.reader import Reader
+from jaggraph._sources.reader import FileReader, Reader
+from jaggraph._workers import Workers
 
 _LOTS = 1 << 53  # Lots are whole numbers below this, so that no rounding can move one.
 _FEW_ROWS = 64
+_FIRST = 16  # the rows by whose values a file is recognised
 
 # What a file's lots come from: its name, and how many of its rows have evenly spaced lots. For a run that
 # began before there were lots: the number of its first row among all files, and the two fractions.
@@ -76,7 +79,11 @@ def _lots(key: Key, rows: Array) -> Array:
 
 
 class Record(NamedTuple):
-    """A file, with the key of its lots, and the fractions of it that were never trained on."""
+    """A file, with the key of its lots, and the fractions of it that were never trained on.
+
+    `first` shows the same events in a file that has grown or been rewritten: the names of some columns, a
+    number of rows, and a checksum of those columns in the first so many rows.
+    """
 
     contents: str
     name: str
@@ -84,6 +91,7 @@ class Record(NamedTuple):
     key: Key
     val: float = 1
     test: float = 1
+    first: list[Any] | None = None
 
     @classmethod
     def of(cls, reader: Reader) -> "Record":
@@ -99,15 +107,32 @@ class Record(NamedTuple):
         return cls(contents, name, rows, [name and f"{name} {contents}", rows])
 
 
-# How a file is recognised in a checkpoint, from the surest sign to the weakest: as it was, renamed,
-# rewritten, grown, and both renamed and rewritten. Each says whether it is sure enough to refuse a fraction.
+# How a file is recognised in a checkpoint, from the surest sign to the weakest: as it was, renamed, rewritten,
+# and by its first rows. Each says whether it is sure enough to refuse a fraction. By the last two, a file with
+# other values may still have the same events, as after a new calibration, so it at least keeps its lots.
 _SIGNS: list[tuple[Callable[[Record], Any], bool]] = [
     (lambda each: (each.contents, each.name), True),
     (lambda each: each.contents, True),
     (lambda each: each.name and (each.name, each.rows), True),
+    (lambda each: each.first and (each.name, each.first[2]), True),
+    (lambda each: each.first and each.first[2], True),
     (lambda each: each.name, False),
     (lambda each: each.rows, False),
 ]
+_BY_VALUES = 3  # the first of the signs that need a file's first rows
+
+
+def _first_rows(dataset: Dataset, file: int, names: Sequence[str], count: int) -> list[Any] | None:
+    """A file's `Record.first`; `None` if it lacks those columns or rows, or cannot be read now."""
+    reader, rows = dataset.readers[file], list[Any]()
+    with suppress(DataError, Unusable):
+        leaves = [leaf for name in names if (leaf := dataset.locate(reader, (name,)))]
+        for number in np.flatnonzero(dataset.file == file).tolist() if len(leaves) == len(names) > 0 else ():
+            stored = next(dataset.read(number, [leaf.path for leaf in leaves], count))
+            rows += zip(*(column_of(stored, leaf, leaf).to_list() for leaf in leaves), strict=True)
+            if len(rows) >= count:
+                return [list(names), count, digest(rows[:count])]
+    return None
 
 
 class HeldOut:
@@ -119,6 +144,7 @@ class HeldOut:
     def __init__(self, val: float, test: float, saved: Mapping[str, Any] | None = None) -> None:
         self.val, self.test = val, test
         self.saved: dict[str, Any] = copy.deepcopy(dict(saved or {"files": []}))
+        self._read: dict[Any, list[Any] | None] = {}
 
     def share(self, split: str, dataset: Dataset) -> Share | None:
         """`None` if there are no fractions."""
@@ -150,8 +176,16 @@ class HeldOut:
     def after_training(self, dataset: Dataset) -> dict[str, Any]:
         """What to save once `dataset` has been trained on too."""
         records, absent = self._matched(dataset)
+        # Floats tell events apart best. Ids and labels may begin alike in every file.
+        names = [leaf.name for leaf in sorted(dataset.in_use(), key=lambda leaf: leaf.kind != "float")[:2]]
+        firsts = self._firsts(
+            dataset, [file for file, each in enumerate(records) if not each.first], names, _FIRST
+        )
         records = [
-            each._replace(val=min(each.val, self.val), test=min(each.test, self.test)) for each in records
+            each._replace(
+                val=min(each.val, self.val), test=min(each.test, self.test), first=each.first or firsts[file]
+            )
+            for file, each in enumerate(records)
         ]
         state = {"files": [list(each) for each in records + absent], "lost": self._lost(dataset)}
         return copy.deepcopy(state)
@@ -161,7 +195,13 @@ class HeldOut:
         records = [Record.of(reader) for reader in dataset.readers]
         saved = [Record(*each) for each in self.saved["files"]] + self._numbered(dataset)
         unknown, absent = list(range(len(records))), dict(enumerate(saved))
-        for sign, sure in _SIGNS:
+        left: dict[int, Record] = {}  # saved records whose lots went to a file that may hold other events
+        for place, (sign, sure) in enumerate(_SIGNS):
+            if place == _BY_VALUES and (
+                first := next((each.first for each in absent.values() if each.first), None)
+            ):
+                for file, own in self._firsts(dataset, unknown, *first[:2]).items():
+                    records[file] = records[file]._replace(first=own)
             alike: dict[Any, list[int]] = {}
             for number, record in reversed(absent.items()):
                 alike.setdefault(sign(record), []).append(number)
@@ -170,10 +210,20 @@ class HeldOut:
                 if not (value := sign(records[file])) or not alike.get(value):
                     unknown.append(file)
                     continue
-                found = absent.pop(alike[value].pop())
-                limits = {"val": found.val, "test": found.test} if sure else {}
-                records[file] = records[file]._replace(key=found.key, **limits)  # type: ignore[arg-type]
-        return records, list(absent.values())
+                found = absent.pop(number := alike[value].pop())
+                kept = {"val": found.val, "test": found.test, "first": found.first} if sure else {}
+                records[file] = records[file]._replace(key=found.key, **kept)  # type: ignore[arg-type]
+                left |= {} if sure else {number: found}
+        return records, list((absent | left).values())
+
+    def _firsts(self, dataset: Dataset, files: list[int], names: Sequence[str], count: int) -> dict[int, Any]:
+        """`Record.first` of those files. Each is read once."""
+        keys = {file: (Record.of(dataset.readers[file])[:3], *names, count) for file in files}
+        new = [file for file in files if keys[file] not in self._read]
+        with closing(Workers(min(len(new), 8) * (len(new) > 1), "first rows", give_way=False)) as pool:
+            found = pool.map(lambda file: _first_rows(dataset, file, names, count), new, len(new))
+            self._read |= {keys[file]: first for file, first in zip(new, found, strict=True)}
+        return {file: self._read[keys[file]] for file in files}
 
     def _numbered(self, dataset: Dataset) -> list[Record]:
         """The records of an old state's files, if `dataset` has them."""

@@ -10,8 +10,8 @@ from jaggraph._recipe.options import Groups, Sources
 from jaggraph._recipe.recipe import Recipe
 from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.file import File
-from jaggraph._sources.file_reader import FileReader
 from jaggraph._sources.files import find_files
+from jaggraph._sources.reader import FileReader
 
 
 def refuse_overlap(

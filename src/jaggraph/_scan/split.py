@@ -119,8 +119,11 @@ class Split:
         for own in sizes.values():
             own[:] = [size or 0 for size in own]
         for expression, name in pairs.items() if seen else ():
-            own = recipe.nodes[name]
-            if own.cut or own.sort_by or (own.limit or np.inf) < max(self.program.results[expression].sizes):
+            chosen, width = (
+                recipe.nodes[name],
+                max(size or 0 for size in self.program.results[expression].sizes),
+            )
+            if chosen.cut or chosen.sort_by or (chosen.limit or width) < width:
                 raise DataError(
                     f"{expression} in {self.dataset.readers[0].name}: it has a value for each pair of nodes, but "
                     "cut, sort_by and limit move only its first axis. Unset those, or reduce the pairs with "

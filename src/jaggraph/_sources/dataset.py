@@ -13,12 +13,11 @@ import pyarrow as pa
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._expressions.terms import Path
 from jaggraph._offsets import Array, offsets_of
-from jaggraph._sources.file_reader import FileReader, refuse_sources
 from jaggraph._sources.files import find_files, refuse_repeats
 from jaggraph._sources.formats import open_file
 from jaggraph._sources.hive import folder_leaves, folder_value
 from jaggraph._sources.memory import MemoryReader
-from jaggraph._sources.reader import Reader, decoded_bytes
+from jaggraph._sources.reader import FileReader, Reader, decoded_bytes, refuse_sources
 from jaggraph._sources.schema import Leaf, Schema, agree
 from jaggraph._workers import Workers
 
@@ -132,6 +131,10 @@ class Dataset:
         if path not in self._common:
             self._common[path] = self._unify(path)
         return self._common[path]
+
+    def in_use(self) -> list[Leaf]:
+        """The columns whose type has been asked for."""
+        return list(self._common.values())
 
     def _unify(self, path: Path) -> Leaf:
         name = ".".join(path)

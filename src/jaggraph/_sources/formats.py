@@ -5,8 +5,8 @@ from importlib.util import find_spec
 
 from jaggraph._errors import DataError, needs_extra
 from jaggraph._sources.file import File
-from jaggraph._sources.file_reader import FileReader, naming
 from jaggraph._sources.parquet import ParquetReader
+from jaggraph._sources.reader import FileReader, naming
 
 SUFFIXES = {
     "Parquet": (".parquet", ".parq", ".pq", ".pqt"),

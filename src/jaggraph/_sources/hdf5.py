@@ -18,10 +18,10 @@ from jaggraph._offsets import Array
 from jaggraph._recipe.fingerprint import digest
 from jaggraph._sources import row_groups
 from jaggraph._sources.file import File
-from jaggraph._sources.file_reader import Batches, FileReader, naming
 from jaggraph._sources.hdf5_columns import Hdf5Column, Stored, Survey
 from jaggraph._sources.hdf5_file import Stream
 from jaggraph._sources.hdf5_values import Opener
+from jaggraph._sources.reader import Batches, FileReader, naming
 from jaggraph._sources.row_groups import group_rows, side_by_side
 from jaggraph._sources.schema import Leaf, is_named, shared_schema, unreadable_error
 

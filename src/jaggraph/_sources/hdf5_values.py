@@ -17,9 +17,9 @@ import numpy as np
 from jaggraph._errors import DataError
 from jaggraph._offsets import Array
 from jaggraph._sources.file import File
-from jaggraph._sources.file_reader import naming
 from jaggraph._sources.hdf5_file import Unreadable, check_decodable, find, open_finished
 from jaggraph._sources.hdf5_packing import Packing, packing_of
+from jaggraph._sources.reader import naming
 
 Box = list[range]  # the positions along each axis
 Chain = tuple[tuple[Any, str], ...]  # the virtual datasets that led to a source: their files and paths

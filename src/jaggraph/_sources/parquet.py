@@ -14,9 +14,8 @@ import pyarrow.parquet as pq
 
 from jaggraph._errors import DataError
 from jaggraph._sources.file import File
-from jaggraph._sources.file_reader import Batches, FileReader, naming
 from jaggraph._sources.pyarrow_private import leaf_reader, plain_metadata
-from jaggraph._sources.reader import decoded_bytes
+from jaggraph._sources.reader import Batches, FileReader, decoded_bytes, naming
 from jaggraph._sources.schema import Leaf, Schema, shared_schema
 
 _PAGE_BUFFERS = 2 << 20  # about the bytes that an open row group holds for each column

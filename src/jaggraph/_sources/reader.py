@@ -1,11 +1,19 @@
-"""What the rest of the package needs from a file, whatever its format."""
+"""What the rest of the package needs from a file, whatever its format, and what all formats' readers share."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from threading import Event
 from typing import Any, Protocol
 
+import pyarrow as pa
+
+from jaggraph._errors import DataError
 from jaggraph._offsets import Array
 from jaggraph._recipe.fingerprint import digest
+from jaggraph._recipe.secrets import raise_alone
+from jaggraph._sources.file import File
+from jaggraph._sources.remote import NoRanges
 from jaggraph._sources.schema import Leaf, Schema
 
 
@@ -59,3 +67,141 @@ def describe_files(readers: Sequence[Reader], groups: Sequence[int]) -> str:
     numbers = [group for group, own in zip(groups, rows, strict=True) for _ in own]
     checksum = digest([[each.digest for each in readers], sizes, numbers])[:8]
     return f"{sum(sizes)} rows in {len(readers)} file(s), checksum {checksum}"
+
+
+Batches = Generator[Any, None, None]
+
+
+class FileReader(ABC):
+    """A `Reader` of a file. It can also give whole columns in the types that the writer stored.
+
+    `wanted` names the columns, or the structs above them, that the caller means to read; `None` means all.
+    Other columns can be read too, but the reader has not measured or tried them.
+
+    Attributes:
+        tree: The tree that is read from a ROOT file.
+        trees: All the trees of a ROOT file.
+        sources: The other files from which the wanted columns take values, as virtual HDF5 datasets do.
+    """
+
+    schema: Schema
+    rows: Array
+    values: dict[int, Array]
+    tree: str | None = None
+    trees: Sequence[str] = ()
+    sources: Sequence[File] = ()
+
+    def __init__(self, file: File, wanted: Collection[str] | None) -> None:
+        self.file, self.name = file, file.name
+        self.partitions: Mapping[str, str | None] = file.partitions()
+        with naming(self.file):
+            # A server may describe a file differently in a listing and when it is asked about that file.
+            now = file if file.local else file.refreshed()
+            self._stamp = now.stamp
+            self._fingerprint = self._digest(file)
+            self._describe(None if wanted is None else frozenset(wanted))
+        self.digest: str | None = self._fingerprint + (f":{self.tree}" if self.tree else "")
+        self.identity: str | None = None
+        if now.version:
+            # The name counts too, because its `key=value` folders are columns.
+            self.identity = f"{file.name}:{file.place}:{file.size}:{now.version}:{self.digest}"
+
+    def read(
+        self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None = None, hold: bool = True
+    ) -> Iterator[Any]:
+        return self._checked(group, self._read(group, leaves, rows, stop, hold), stop)
+
+    def read_stored(self, group: int, names: Sequence[str], rows: int) -> Iterator[Any]:
+        """Like `read`, but gives whole top-level columns, in the types of `stored_schema`."""
+        return self._checked(group, self._read_stored(group, names, rows), None)
+
+    def is_constant(self, group: int, leaf: Leaf) -> bool:
+        """Whether the file's own statistics show that `leaf` has one value throughout a row group."""
+        return leaf.index < 0  # a `key=value` folder
+
+    def check_unchanged(self, stop: Event | None = None) -> None:
+        """Raises if the file is no longer the one that was opened."""
+        with naming(self.file):
+            self._compare(stop)
+
+    def stored_schema(self) -> Any:
+        """The Arrow schema of the readable columns as the writer meant them, with the file's metadata."""
+        return self.schema.actual if self.schema.stored is None else self.schema.stored
+
+    @abstractmethod
+    def _describe(self, wanted: frozenset[str] | None) -> None:
+        """Sets `schema`, `rows` and `values`."""
+
+    @abstractmethod
+    def _read(
+        self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None, hold: bool
+    ) -> Batches: ...
+
+    def _read_stored(self, group: int, names: Sequence[str], rows: int) -> Batches:
+        leaves = [leaf for leaf in self.schema.leaves if leaf.path[0] in names]
+        for batch in self._read(group, leaves, rows, None, True):
+            schema = pa.schema([self.schema.actual.field(name) for name in batch.schema.names])
+            yield pa.RecordBatch.from_arrays(batch.columns, schema=schema)
+
+    def _digest(self, file: File) -> str:
+        """Identifies the contents of `file` without reading all of it."""
+        return file.digest()
+
+    def _checked(self, group: int, batches: Batches, stop: Event | None) -> Iterator[Any]:
+        seen, total = 0, int(self.rows[group])
+        with naming(self.file), closing(batches):
+            if self.file.local:
+                self._compare(stop)
+            try:
+                for batch in batches:
+                    seen += batch.num_rows
+                    # Asking a server takes a request, so a remote file is checked at each end of a row group.
+                    if self.file.local or seen in (batch.num_rows, total):
+                        self._compare(stop)
+                    yield batch
+            except Exception as error:
+                # A rewritten file looks like a damaged one to the decoder.
+                if self.file.local or not isinstance(error, ConnectionError):
+                    self._compare(stop)
+                raise
+            if seen != total:
+                raise OSError(f"row group {group} gave {seen} rows where the file promises {total}")
+
+    def _compare(self, stop: Event | None) -> None:
+        now = self.file.refreshed(stop)
+        # Where there is no version, only the bytes can show a change.
+        if now.stamp == self._stamp and now.version:
+            return
+        # A new link, owner or mode moves only the change time. So does a copy that keeps the old time.
+        if now.stamp[:2] != self._stamp[:2] or self._digest(now) != self._fingerprint:
+            raise DataError(f"{self.name} has changed since it was opened. Create the data module again.")
+        self._stamp = now.stamp
+
+
+def refuse_sources(argument: str, readers: Sequence[FileReader]) -> None:
+    """Raises if a file is read both for itself and as a source of another."""
+    files = {reader.file.place: reader for reader in readers}
+    for reader in readers:
+        for source in reader.sources:
+            if files.get(source.place, reader) is not reader:
+                raise DataError(
+                    f"{argument}: {reader.name} takes its values from {source.name}, so reading both would "
+                    "repeat their events. Name only the first, or only its sources."
+                )
+
+
+@contextmanager
+def naming(file: File) -> Iterator[None]:
+    """Turns any failure to read `file` into a `DataError` that names it and holds no credentials."""
+    try:
+        yield
+    except (DataError, MemoryError) as error:
+        raise_alone(error)
+    except Exception as error:  # Decoders raise nearly any type on a damaged file.
+        text = " ".join([str(error) or repr(error), *getattr(error, "__notes__", [])])
+        reason = " ".join(file.scrub(text).split()).rstrip(".")
+        # These two are about the way to the file, and say what to do themselves.
+        advice = (
+            "" if isinstance(error, PermissionError | NoRanges) else " Check that it is whole and reachable."
+        )
+        raise_alone(DataError(f"{file.name} cannot be read: {reason}.{advice}"))

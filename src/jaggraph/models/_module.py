@@ -1,7 +1,6 @@
 """The LightningModule."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -124,7 +123,6 @@ class EventModel(LightningModule):
         self.edge_head = mlp(edge_inputs, width, 2, dropout) if per_edge else None
         self.output = nn.Linear(width, outputs)
         self.task = Regression() if regression else Classification(outputs)
-        self.register_load_state_dict_pre_hook(_without_unsaved_edge_inputs)  # type: ignore[no-untyped-call]
 
     @classmethod
     def for_data(
@@ -268,18 +266,6 @@ def _by_collection(widths: int | Mapping[str, int]) -> dict[str | None, int]:
 def _per_edge(nodes: NodeSet, values: Tensor) -> Tensor:
     """Each event's row of `values`, `[B, W]`, for each of its edges."""
     return nodes.ends(nodes.spread(values))[1]
-
-
-def _without_unsaved_edge_inputs(model: EventModel, saved: Mapping[str, Any], prefix: str, *_: Any) -> None:
-    """Release 0.1 ignored `edge_attr`, so a model that takes over such weights must ignore it too."""
-    if not len(model.edge_scalers) or model.edge_head is not None or f"{prefix}output.weight" not in saved:
-        return
-    if not any(key.startswith(f"{prefix}edge_scalers.") for key in saved):
-        warnings.warn("These weights were trained without edge_attr, so the model ignores it.", stacklevel=1)
-        model.edge_scalers.clear()
-        model.hparams["edge_features"] = 0
-        for network in model.networks:
-            network.edge_inputs = nn.ModuleList()
 
 
 def _needed(batch: Any, name: str) -> Tensor:

@@ -237,11 +237,15 @@ def test_every_real_source_gives_batches_or_says_why_not(inspect, start, real, c
     for path in [*files, real / "jets", real / "hits/mc_truth", real / "hits/total"]:
         status = main(["inspect", str(path), "--config"])
         message = capsys.readouterr().err
-        if status:
+        offered = re.search(r"It might be: ([^,]+?)(,|\. )", message)
+        label = ["--label", offered[1]] if offered else []
+        if status and (not label or main(["inspect", str(path), "--config", *label])):
+            message += capsys.readouterr().err
             assert re.search("needs --label|is encrypted|no events|no column is left", message), path
             continue
-        batches, configured = list(start(path).train_dataloader()), configured + 1
+        capsys.readouterr()
+        batches, configured = list(start(path, *label).train_dataloader()), configured + 1
         assert batches, path
         for batch in batches:
             assert all(batch[name].isfinite().all() for name in ("x", "y", "features") if name in batch), path
-    assert configured >= 2
+    assert configured >= 5

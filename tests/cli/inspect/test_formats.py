@@ -34,12 +34,9 @@ def test_columns_that_cannot_be_read_are_named(inspect):
     assert "it has 1 rows" in inspect.refusal("a.h5", "--columns", "geometry")
 
 
-def test_spanet_is_cut_by_its_mask(inspect, start, real):
-    path = real / "physics/spanet_ttbar.h5"
-    assert inspect.config(path)["nodes"]["cut"] == "INPUTS.Source.MASK"
-    batch = start(path).preview("val")
-    with h5py.File(path) as file:
-        assert batch.ptr.diff().tolist() == file["INPUTS/Source/MASK"][:][batch.entry].sum(axis=1).tolist()
+def test_spanet_is_offered_its_mask(inspect, real):
+    text = inspect.text(real / "physics/spanet_ttbar.h5", "--config", "--label", "TARGETS.t1.b")
+    assert "# cut: INPUTS.Source.MASK == 1" in text
 
 
 @pytest.mark.parametrize(

@@ -61,8 +61,9 @@ def test_a_huge_row_group_sorted_by_class_is_found_beyond_the_sample(inspect, wr
     label = np.arange(30_000) // 10_000
     labels = {f"label_{n}": label == n for n in range(3)} if one_hot else {"label": label}
     path = write({"a": lists([1] * 30_000), **labels}, "sorted.parquet")
-    assert inspect.json(path, "--sample", 100)["label"]["classes"] == [0, 1, 2]
-    message = inspect.warnings(path, "--sample", 100)["sorted_row_group"]
+    options = ["--sample", 100, *["--label", "label_*"] * one_hot]
+    assert inspect.json(path, *options)["label"]["classes"] == [0, 1, 2]
+    message = inspect.warnings(path, *options)["sorted_row_group"]
     assert "sorted.parquet has a row group of 30,000 events" in message
     follow(message, capsys)
     assert pq.read_metadata("events/sorted.parquet").num_row_groups > 3

@@ -20,9 +20,9 @@ from jaggraph._cli.convert.row_groups import write_events
 from jaggraph._cli.convert.stored import StoredInput
 from jaggraph._errors import DataError
 from jaggraph._sources.file import File
-from jaggraph._sources.file_reader import refuse_sources
 from jaggraph._sources.files import PARQUET_SUFFIXES, find_files
 from jaggraph._sources.formats import format_by_start
+from jaggraph._sources.reader import refuse_sources
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -23,7 +23,7 @@ BATCH_EVENTS = 128
 HIGHEST_SIZE = 1024
 MOST_FEATURES = 64
 _COORDINATES = (("deta", "dphi"), ("eta", "phi"), ("x", "y", "z"), ("x", "y"))
-_EDGES = {
+_EDGES: dict[str, Any] = {
     "k": 8,
     "radius": None,
     "loop": False,

@@ -1,4 +1,4 @@
-"""Lays columns side by side. NumPy takes twice as long to write a row a few values at a time."""
+"""Makes a tensor's floats: casts to float32 unless that loses values, and lays columns side by side."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,56 @@ import numba
 import numpy as np
 
 from jaggraph import _jit
+from jaggraph._errors import Unusable
 from jaggraph._offsets import Array
+
+# Values are compared within pieces of this size. Among millions, even well-spread ones fall together.
+_PIECE = 1 << 15
+_RUNS, _RUN = 32, 32  # The values that are looked at first are so many runs of so many.
+
+
+class TooCoarse(Unusable):
+    """Float32 loses over a quarter of the distinct values."""
+
+
+def as_float32(data: Array, null: Array | None) -> Array:
+    if data.dtype not in (np.float32, bool):
+        known = data.reshape(-1) if null is None else data[~null]
+        for piece in np.array_split(known, -(-len(known) // _PIECE) or 1):
+            _check(piece)
+    return data.astype(np.float32, copy=False)
+
+
+def _check(known: Array) -> None:
+    # Sorting all values would take longer than computing them. If a quarter of them fall together, so do
+    # about ten in a sample of this size, provided that its values are not mostly repeats.
+    if len(known) > 2 * _RUNS * _RUN:
+        sample = known[: len(known) // _RUNS * _RUNS].reshape(_RUNS, -1)[:, :_RUN].reshape(-1)
+        distinct, lost = _distinct_and_lost(sample)
+        if not len(lost) and 2 * len(distinct) > len(sample):
+            return
+    if known.dtype.kind == "i" and np.abs(known).max(initial=0) <= 2**24:
+        return
+    distinct, lost = _distinct_and_lost(known[np.append(True, known[1:] != known[:-1])[: len(known)]])
+    if 4 * len(lost) > len(distinct):
+        first, second = distinct[lost[0] : lost[0] + 2]
+        own = "float64(a)" if known.dtype.kind == "f" else "a"
+        raise TooCoarse(
+            f"float32 cannot tell {first} from {second}, and would lose {len(lost)} of {len(distinct)} "
+            f"distinct values. With a for the expression: subtract an origin, as in (a) - {int(first)}; give "
+            f"it a tensor of its own, {own}, and not a place in a list; or accept the rounding with float32(a)"
+        )
+
+
+def _distinct_and_lost(values: Array) -> tuple[Array, Array]:
+    """The distinct finite values in order, and the places of those that float32 makes equal to the next."""
+    rising = np.sort(values[np.abs(values) <= float(np.finfo(np.float32).max)])
+    # Floats that differ by a few roundings were meant to be equal.
+    rounding = 1e-14 * np.abs(rising[1:]) if values.dtype.kind == "f" else 0
+    distinct = rising[np.append(True, rising[1:] > rising[:-1] + rounding)[: len(rising)]]
+    narrow = distinct.astype(np.float32)
+    return distinct, np.flatnonzero(narrow[1:] == narrow[:-1])
+
 
 _WIDE = 4  # NumPy is as fast with columns that are wider than this
 _ROWS = 256  # so many rows of a matrix stay in the processor's first cache

@@ -4,8 +4,8 @@ import runpy
 from collections import Counter
 from importlib.util import find_spec
 
-from gpu_check.machine import ROOT
-from gpu_check.processes import Result
+from tests.gpu_check.machine import ROOT
+from tests.gpu_check.processes import Result
 
 
 class CudaTests:

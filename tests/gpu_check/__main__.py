@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
 
-from gpu_check.processes import Result, Running, Step
+from tests.gpu_check.processes import Result, Running, Step
 
 CHECKS = 360  # seconds from the start by which the steps that check results must end
 TOTAL = 465  # and by which all steps must
@@ -21,22 +21,22 @@ RESERVED = 20  # seconds that a step must leave for each later one of its series
 
 
 def checks(device: str, ranks: int, folder: Path) -> list[Step]:
-    found = [Step("edges equal the CPU's", "gpu_check.edges:run", {"device": device})]
+    found = [Step("edges equal the CPU's", "tests.gpu_check.edges:run", {"device": device})]
     for layout, precision, on_device in product(
         ("graphs", "dense"), ("32-true", "bf16-mixed"), (False, True)
     ):
         title = f"fit, resume, predict: {layout}, {precision}{', on_device' if on_device else ''}"
         arguments = {"layout": layout, "precision": precision, "on_device": on_device}
         arguments |= {"device": device, "ranks": ranks, "folder": folder}
-        found.append(Step(title, "gpu_check.training:run", arguments, ranks))
+        found.append(Step(title, "tests.gpu_check.training:run", arguments, ranks))
     return found
 
 
 def timings(device: str, folder: Path) -> list[Step]:
     return [
-        Step("kNN speed, 2 coordinates", "gpu_check.speed:knn", {"device": device, "width": 2}),
-        Step("kNN speed, 64 coordinates", "gpu_check.speed:knn", {"device": device, "width": 64}),
-        Step("training speed", "gpu_check.speed:training", {"device": device, "folder": folder}),
+        Step("kNN speed, 2 coordinates", "tests.gpu_check.speed:knn", {"device": device, "width": 2}),
+        Step("kNN speed, 64 coordinates", "tests.gpu_check.speed:knn", {"device": device, "width": 64}),
+        Step("training speed", "tests.gpu_check.speed:training", {"device": device, "folder": folder}),
     ]
 
 
@@ -55,7 +55,7 @@ class Check:
         """Whether every step passed. The steps write their data in `folder`."""
         device, ranks = self._look_at_machine()
         print(f"\n| {'Step':52} | Result  | Seconds | Detail |\n|---|---|---|---|", flush=True)
-        suite = Step("the suite's CUDA tests", "gpu_check.suite:run", {"device": device})
+        suite = Step("the suite's CUDA tests", "tests.gpu_check.suite:run", {"device": device})
         with ExitStack() as stack:
             # These tests spend minutes compiling Triton kernels, so they run beside the other checks.
             beside = stack.enter_context(self._start(suite)) if self.only in suite.title else None
@@ -67,7 +67,9 @@ class Check:
 
     def _look_at_machine(self) -> tuple[str, int]:
         """Prints what is here, and gives the kind of device and the number of ranks."""
-        result = self._start(Step("machine", "gpu_check.machine:describe")).result(self.started + CHECKS)
+        result = self._start(Step("machine", "tests.gpu_check.machine:describe")).result(
+            self.started + CHECKS
+        )
         if result.status != "ok":
             sys.exit(f"gpu-check cannot start: {result.detail}")
         machine = json.loads(result.detail)
@@ -112,7 +114,7 @@ class Check:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m gpu_check", description=__doc__)
+    parser = argparse.ArgumentParser("python -m tests.gpu_check", description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="run the same steps on the CPU")
     parser.add_argument("--only", default="", metavar="TEXT", help="run the steps with TEXT in their title")
     parser.add_argument("--logs", type=Path, default="outputs/gpu-check", help="where the logs' folder goes")

@@ -5,10 +5,10 @@ import textwrap
 
 import griffe
 
-from manual import ROOT
+from docs.tools import ROOT
 
 PAGE = ROOT / "docs/api.md"
-START = "<!-- From here on, `python -m manual api` writes this page from the docstrings. -->\n"
+START = "<!-- From here on, `python -m docs.tools api` writes this page from the docstrings. -->\n"
 
 # The methods that users call. The others are hooks that Lightning and torch call.
 MEMBERS = {

@@ -9,8 +9,8 @@ import torch
 from benchmarks import jets
 from benchmarks.overlap import training_share
 from benchmarks.timing import rates
-from gpu_check.processes import Result
 from jaggraph import knn_graph
+from tests.gpu_check.processes import Result
 
 K = 16
 

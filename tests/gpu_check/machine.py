@@ -7,9 +7,9 @@ import tomllib
 from importlib.metadata import distributions
 from pathlib import Path
 
-from gpu_check.processes import Result
+from tests.gpu_check.processes import Result
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def describe() -> Result:

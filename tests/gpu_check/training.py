@@ -12,9 +12,9 @@ from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from gpu_check.processes import Result
 from jaggraph import EventDataModule, PredictionWriter
 from jaggraph.models import EventModel
+from tests.gpu_check.processes import Result
 
 BATCH, STEPS, EPOCHS, LIMIT = 16, 8, 2, 24  # events in a batch, steps in an epoch, epochs, nodes in an event
 

@@ -14,9 +14,9 @@ from hydra import compose, initialize_config_module
 from hydra.utils import instantiate
 from PIL import Image
 
+from docs.tools import ROOT, examples
 from jaggraph import plot, to_graphs, to_padded
 from jaggraph._cli.main import main as jaggraph
-from manual import ROOT, examples
 
 FOLDER = ROOT / "docs/pictures"
 EVENT_COLORS = ["#9ecae9", "#ffbf79", "#a5d99c"]

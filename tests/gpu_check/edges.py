@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from gpu_check.processes import Result
 from jaggraph import knn_graph, radius_graph
+from tests.gpu_check.processes import Result
 from tests.neighbors.reference import brute_force, random_points
 
 KINDS = ["normal", "lattice", "duplicates", "last bits", "scales", "not finite"]

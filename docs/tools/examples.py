@@ -12,10 +12,10 @@ import tempfile
 from contextlib import chdir, redirect_stdout
 from pathlib import Path
 
+from docs.tools import PAGES
 from jaggraph._cli.main import main as jaggraph
 from jaggraph._train.main import main as jaggraph_train
 from jaggraph._train.toy import toy_jets
-from manual import PAGES
 
 COMMANDS = {"jaggraph": jaggraph, "jaggraph-train": jaggraph_train}
 BLOCK = re.compile(

@@ -7,7 +7,7 @@ from jupyter_client import AsyncKernelManager
 from jupyter_core.utils import run_sync
 from nbclient import NotebookClient
 
-from manual import NOTEBOOKS
+from docs.tools import NOTEBOOKS
 
 
 def write(paths=NOTEBOOKS):

@@ -52,7 +52,7 @@ def tells_spare(order_version: int, budget: int | None) -> bool:
 
 
 def is_handed_over(order_versions: Sequence[int]) -> bool:
-    """Whether runs of those versions, in turn, hand over a whole stream. Version 2 took over only one epoch."""
+    """Whether runs of those versions, in turn, hand over a whole stream. Version 2 took over one epoch."""
     return len(order_versions) < 2 or order_versions[1] > 2
 
 

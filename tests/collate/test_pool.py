@@ -22,7 +22,7 @@ def random_flat(rng, count):
 
 
 def as_lists(flat):
-    raggeds = [*flat.nodes.values(), *flat.links.values()]
+    raggeds = [*flat.nodes.values(), *flat.edges.values()]
     return [
         [(array.dtype, array[n].tolist()) for array in flat.event.values()]
         + [(a.dtype, a[r.offsets[n] : r.offsets[n + 1]].tolist()) for r in raggeds for a in r.arrays.values()]

@@ -99,14 +99,14 @@ def test_a_workers_error_reaches_the_caller_as_itself(files, tmp_path, workers):
 
 
 def test_a_slow_consumer_holds_a_few_windows_at_most(tmp_path, monkeypatch):
-    alive, extract = [], preparing.tensors
+    alive, extract = [], preparing.prepare
 
     def recording(*args):
-        flat = extract(*args)
-        alive.append((weakref.ref(flat), len(flat)))
-        return flat
+        for flat in extract(*args):
+            alive.append((weakref.ref(flat.nodes["nodes"].arrays["x"]), len(flat)))
+            yield flat
 
-    monkeypatch.setattr(preparing, "tensors", recording)
+    monkeypatch.setattr(preparing, "prepare", recording)
     path = write_sized(tmp_path / "a.parquet", [1] * 40_000, 50)
     most = 0
     for _ in small_windows(path, shuffle_buffer=3200, batch_size=100).train_dataloader():

@@ -13,7 +13,8 @@ from packaging.version import Version
 
 from jaggraph import knn_graph
 from jaggraph._neighbors import backends, connect, portable
-from jaggraph._neighbors.search import plan, too_many
+from jaggraph._neighbors.limit import too_many
+from jaggraph._neighbors.search import plan
 from tests.gpu_check.__main__ import Check, main
 from tests.neighbors.reference import check, random_problem
 

@@ -10,8 +10,7 @@ import pytest
 import torch
 
 from jaggraph import Edges, knn_graph, radius_graph, to_graphs
-from jaggraph._neighbors import connect, portable
-from jaggraph._neighbors import search as limit
+from jaggraph._neighbors import connect, limit, portable
 from jaggraph._neighbors.search import plan
 
 PLAIN = {"k": None, "loop": False, "undirected": False, "period": None, "attr": []}

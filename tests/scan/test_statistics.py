@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from jaggraph import DataError, EventDataModule
+from jaggraph._prepare.weights import Fitted
 from jaggraph._scan.sample import sampled
 from tests.lightning.recorder import Recorder, quiet_trainer
 from tests.reference import assert_same, random_events, sized_module, write_events, write_sized
@@ -63,8 +64,9 @@ def test_a_sample_is_bounded_seeded_and_stands_for_every_file(tmp_path, row_grou
     split = sized_module(train=files)._catalog.split("train")
 
     def sample(seed):
+        program = split.program.only(event={"y": split.recipe.event["y"]})
         return list(
-            sampled(split, [("label",)], lambda chunk: chunk.entry.tolist(), seed, 2, "", budget=4000)
+            sampled(split, program, Fitted(), lambda flat: flat.event["entry"].tolist(), seed, 2, "", 4000)
         )
 
     found = sample(0)

@@ -105,7 +105,7 @@ class Event:
         cap = float(weight["cap"] or "inf")
         return np.clip(factor * self.value(weight["base"]), -cap, cap) if weight["base"] else factor
 
-    def kept(self, nodes):
+    def kept(self, nodes, number):
         """The places of the kept nodes in the stored lists."""
         texts = [each["expression"] for tensor in nodes["tensors"].values() for each in tensor["columns"]]
         kept = np.arange(next(len(each) for each in map(self.value, texts) if each.ndim))
@@ -114,7 +114,7 @@ class Event:
         if nodes["sort_by"]:
             kept = kept[np.argsort(self.value(nodes["sort_by"])[kept], kind="stable")]
         if nodes["limit"] and nodes["keep"] == "random":
-            seed = scrambled(scrambled(self.entry))
+            seed = scrambled(scrambled(self.entry) ^ number)
             seed = seed if self.subentry is None else scrambled(seed + self.subentry)
             keys = [scrambled(seed + place) for place in range(len(kept))]
             return kept[np.sort(np.argsort(keys)[: nodes["limit"]])]
@@ -193,7 +193,7 @@ def rebuild(description, rows):
     """The batch as nested dicts of arrays, laid out as `Batch.to_dict()` or the padded batch is."""
     own, nodes, edges = [], [], []
     for event in events_of(description, rows):
-        kept = {name: event.kept(each) for name, each in description["nodes"].items()}
+        kept = {name: event.kept(each, n) for n, (name, each) in enumerate(description["nodes"].items())}
         own.append(event.own_tensors())
         nodes.append({name: event.node_tensors(description["nodes"][name], kept[name]) for name in kept})
         edges.append([event.edge_tensors(each, kept, nodes[-1]) for each in description["edges"]])

@@ -127,7 +127,7 @@ def _pad_channels(nodes: Array, offsets: Array, value: float, wrap: bool, left: 
 
 @kernel
 def _pad_rows(source: int, offsets: Array, row: int, filler: Array, wrap: bool, left: bool, out: int) -> None:
-    """Gives each event bytes from the address `out` on, as long as `filler`: its rows, and repeats or the filler's.
+    """From the address `out` on, writes each event's rows, padded to the length of `filler`.
 
     With `left`, the event's own rows come last.
     """

@@ -57,8 +57,8 @@ _AS_IN_NUMPY = "As in NumPy"
 _OPERATOR = "The operators, under NumPy's names"
 _REDUCER = "Reduce the nodes, or with `axis=-1` the innermost lists"
 _EDGE = "In `Edges`, the value of `a` at that end of the edge"
-_OF_REALS = """log log2 log10 log1p exp exp2 expm1 sqrt cbrt reciprocal sin cos tan sinh cosh tanh arcsin arccos
-    arctan arcsinh arccosh arctanh arctan2 copysign logaddexp deg2rad rad2deg isnan isinf isfinite"""
+_OF_REALS = """log log2 log10 log1p exp exp2 expm1 sqrt cbrt reciprocal sin cos tan sinh cosh tanh arcsin
+    arccos arctan arcsinh arccosh arctanh arctan2 copysign logaddexp deg2rad rad2deg isnan isinf isfinite"""
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 
 FUNCTIONS: dict[str, Function] = {

@@ -51,7 +51,7 @@ def counts_of(lists: ak.Array) -> Array:
 
 
 def unpacked(lists: ak.Array) -> tuple[Array, Array, Any]:
-    """Where each list starts among the items, its length, and their layout. Unlike `ak.flatten`, it copies none."""
+    """Where each list starts among the items, its length, and the items' layout. It copies no item."""
     present, null = without_nulls(lists)
     layout = present.layout.project() if present.layout.is_indexed else present.layout
     layout = layout.to_RegularArray() if layout.is_numpy else layout

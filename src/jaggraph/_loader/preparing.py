@@ -139,7 +139,7 @@ class Preparer:
     ) -> Generator[tuple[int, Flat, Array], None, None]:
         """Each flat, with the number of its first event and the unit of each event.
 
-        `needed` gives the first event and the first unit that are still wanted. Earlier chunks are only counted.
+        `needed` gives the first event and the first unit still wanted. Earlier chunks are only counted.
         """
         schedule = self.schedule
         split, index, budget = schedule.split, schedule.index, schedule.mixer.budget

@@ -138,13 +138,13 @@ def make_schedule(
 
 
 def _even_chunks(rows: Array, fewest: int, most: Array) -> Array:
-    """For row groups of so many `rows`, the size of equal chunks of at least `fewest` rows, if `most` allows."""
+    """For row groups of so many `rows`, equal chunks of at least `fewest` rows, if `most` allows."""
     chunks: Array = -(-rows // np.maximum(rows // fewest, -(-rows // most)))
     return chunks
 
 
 def _prepared_bytes(split: Split, index: Index) -> Array:
-    """About the bytes that each row group's events take, for what `explode` copies from a row to each event."""
+    """About the bytes of each row group's events, with the nodes that `explode` copies from their rows."""
     per_event = sum(map(row_bytes, split.blank.event.values()))
     per_node = max(
         (sum(map(row_bytes, own.arrays.values())) for own in split.blank.nodes.values()), default=0

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from jaggraph._neighbors import cpu, portable
+from jaggraph._neighbors.limit import TooManyEdges
 from jaggraph._neighbors.metric import Integers
-from jaggraph._neighbors.search import Search, TooManyEdges
+from jaggraph._neighbors.search import Search
 
 _kernel_failed = False
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from jaggraph._jit import kernel
 from jaggraph._neighbors import small, tree, uncapped
+from jaggraph._neighbors.limit import empty_index
 from jaggraph._neighbors.metric import Integers, folded_array
-from jaggraph._neighbors.search import Search, empty_index
+from jaggraph._neighbors.search import Search
 
 
 def find(search: Search) -> tuple[Tensor, Integers]:

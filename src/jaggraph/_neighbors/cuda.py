@@ -6,8 +6,9 @@ from torch import Tensor
 
 from jaggraph._jit import kernel
 from jaggraph._neighbors import triton_kernel
+from jaggraph._neighbors.limit import check_count
 from jaggraph._neighbors.metric import Integers, folded, precision
-from jaggraph._neighbors.search import Search, check_count
+from jaggraph._neighbors.search import Search
 from jaggraph._neighbors.transfer import upload
 
 TILE = 32  # centres per program: one warp

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jaggraph._neighbors.limit import MOST_EDGES
 from jaggraph._neighbors.metric import squared_limit
-from jaggraph._neighbors.search import MOST_EDGES
 
 # Columns that are summed in one step. A step for each would make a wide model slow to export.
 GROUP = 16

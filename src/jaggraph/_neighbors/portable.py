@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jaggraph._neighbors.limit import check_count
 from jaggraph._neighbors.metric import Integers, folded
-from jaggraph._neighbors.search import Search, check_count, offsets
+from jaggraph._neighbors.search import Search, offsets
 from jaggraph._neighbors.transfer import upload
 
 # Distances held at a time. With the sort's buffers each takes some 50 bytes.

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from jaggraph._jit import kernel
-from jaggraph._neighbors import cuts, grid
-from jaggraph._neighbors import search as searches
+from jaggraph._neighbors import cuts, grid, limit
 from jaggraph._neighbors.metric import Integers, folded_array
 from jaggraph._neighbors.scan import scan, settle
 from jaggraph._neighbors.search import Search, offsets
@@ -37,14 +36,14 @@ def find(search: Search, keep: cuts.Keep | None = None) -> tuple[Tensor, Integer
     run = partial(scan, layout, search.period, bound, search.same, search.loop)
 
     if bound < math.inf:
-        done = run(visits, NOTHING, NOTHING, searches.MOST_EDGES if keep is None else 1 << 62)
+        done = run(visits, NOTHING, NOTHING, limit.MOST_EDGES if keep is None else 1 << 62)
         if done < len(pos):
-            raise searches.too_many(int(visits.degree[:done].sum()), done / len(pos))
+            raise limit.too_many(int(visits.degree[:done].sum()), done / len(pos))
         if reordered:
             degree[visits.numbers] = visits.degree
     starts = offsets(degree)
     if keep is None:
-        index = searches.empty_index(int(starts[-1]))
+        index = limit.empty_index(int(starts[-1]))
         run(visits, starts[visits.numbers] if reordered else starts, index[0], 0)
     else:
         index, starts = _kept_keys(run, centres, starts, keep)
@@ -72,10 +71,10 @@ def _kept_keys(
             parts.append(_compress(keys, stays, own, degree[first:stop]))
         except MemoryError:
             parts.clear()
-            raise searches.too_many(total, max(starts[first], 1) / starts[-1]) from None
+            raise limit.too_many(total, max(starts[first], 1) / starts[-1]) from None
         total, first = total + len(parts[-1]), stop
-        searches.check_count(total, starts[first] / starts[-1])
-    index = searches.empty_index(total)
+        limit.check_count(total, starts[first] / starts[-1])
+    index = limit.empty_index(total)
     np.concatenate(parts, out=index[0])
     return index, offsets(degree)
 

@@ -57,8 +57,8 @@ def _stored_edges(relation: Relation, *nodes: NodeItems) -> tuple[NodeItems, Arr
             )
             if len(wrong := np.flatnonzero(numbers >= sizes)):
                 raise Unusable(
-                    f"it names node {numbers[wrong[0]]} in an event of {sizes[wrong[0]]} nodes. Numbers start "
-                    "at 0, and a negative one drops the edge"
+                    f"it names node {numbers[wrong[0]]} in an event of {sizes[wrong[0]]} nodes. Numbers "
+                    "start at 0, and a negative one drops the edge"
                 )
         ends.append(kept.renumbered(np.maximum(numbers, -1).astype(np.int64), edges.counts))
     alive = (ends[0] >= 0) & (ends[1] >= 0)

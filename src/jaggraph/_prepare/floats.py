@@ -43,7 +43,8 @@ def _check(known: Array) -> None:
         raise TooCoarse(
             f"float32 cannot tell {first} from {second}, and would lose {len(lost)} of {len(distinct)} "
             f"distinct values. With a for the expression: subtract an origin, as in (a) - {int(first)}; give "
-            f"it a tensor of its own, {own}, and not a place in a list; or accept the rounding with float32(a)"
+            f"it a tensor of its own, {own}, and not a place in a list; or accept the rounding with "
+            "float32(a)"
         )
 
 
@@ -76,7 +77,7 @@ def take_columns(matrix: Array, numbers: Sequence[int]) -> Array:
 
 
 def _write(columns: list[tuple[Array, int]], out: Array) -> bool:
-    """Each of `columns` is an array and the number of a column in it. The kernel checks nothing, so this does."""
+    """Each of `columns` is an array and a column's number in it. The kernel checks nothing, so this does."""
     sound = all(
         a.dtype == np.float32 and a.flags.c_contiguous and len(a) == len(out) and n < a.shape[1]
         for a, n in columns

@@ -245,7 +245,7 @@ def can_thin(recipe: Recipe) -> bool:
 
 
 def thinned(flat: Flat, program: Program, salt: int) -> Flat:
-    """The flat that `prepare` gives with `salt`, from the one that it gives with none, as the cache holds it."""
+    """The flat that `prepare` gives with `salt`, from the cache's, which it gave with none."""
     recipe, nodes, edges = program.recipe, dict(flat.nodes), dict(flat.edges)
     numbers = [flat.event[name] for name in ("entry", "subentry")[: 1 + bool(recipe.explode)]]
     for name in random_collections(recipe):

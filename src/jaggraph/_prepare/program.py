@@ -256,8 +256,8 @@ class Program:
             return EdgeInput(term.op, computed, expression)
         if own.has_nodes and not relation.index:
             raise Unusable(
-                "it has a list where a value for each edge is needed. For a node's value, say at which end, as "
-                "in source(a) or target(a). Only edges that index reads can have a list of their own"
+                "it has a list where a value for each edge is needed. For a node's value, say at which end, "
+                "as in source(a) or target(a). Only edges that index reads can have a list of their own"
             )
         # An event's value is carried by the nodes.
         return EdgeInput("edge" if own.has_nodes else "target", computed, expression)

@@ -71,7 +71,7 @@ class Items(ABC):
         return items
 
     def _inputs(self, term: Term, parts: list[Term]) -> tuple[dict[Term, Input], tuple[int, ...]]:
-        """The inputs `parts` of a term, ready for NumPy to broadcast, and the shape that it has in one row."""
+        """The inputs `parts` of a term, ready for NumPy to broadcast, and its shape in one row."""
         inputs = {part: self._plain[part] for part in parts if part in self._plain}
         nested = {part: self._nested[part] for part in parts if part in self._nested}
         if not nested:

@@ -68,7 +68,7 @@ def _shown(
 
 
 def _of_events(column: ak.Array, path: Path, exploded: list[Path], places: list[Array]) -> ak.Array:
-    """A stored column's value for each event. `places` has their rows, and under `explode` their subentries."""
+    """A stored column's value for each event. `places` has their rows, and any subentries."""
     if not any(other[: len(path)] == path for other in exploded):
         return column if np.array_equal(places[0], np.arange(len(column))) else column[places[0]]
     if column.ndim > 1:

@@ -107,9 +107,9 @@ class Record(NamedTuple):
         return cls(contents, name, rows, [name and f"{name} {contents}", rows])
 
 
-# How a file is recognised in a checkpoint, from the surest sign to the weakest: as it was, renamed, rewritten,
-# and by its first rows. Each says whether it is sure enough to refuse a fraction. By the last two, a file with
-# other values may still have the same events, as after a new calibration, so it at least keeps its lots.
+# How a file is recognised in a checkpoint, from the surest sign to the weakest: as it was, renamed,
+# rewritten, and by its first rows. Each says whether it is sure enough to refuse a fraction. By the last two,
+# a file with other values may still have the same events, as after a new calibration, so it keeps its lots.
 _SIGNS: list[tuple[Callable[[Record], Any], bool]] = [
     (lambda each: (each.contents, each.name), True),
     (lambda each: each.contents, True),

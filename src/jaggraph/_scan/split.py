@@ -125,13 +125,14 @@ class Split:
             )
             if chosen.cut or chosen.sort_by or (chosen.limit or width) < width:
                 raise DataError(
-                    f"{expression} in {self.dataset.readers[0].name}: it has a value for each pair of nodes, but "
-                    "cut, sort_by and limit move only its first axis. Unset those, or reduce the pairs with "
-                    "axis=-1. If the second axis is another list, write reshape(b, [1, -1]) for b[None, :]."
+                    f"{expression} in {self.dataset.readers[0].name}: it has a value for each pair of "
+                    "nodes, but cut, sort_by and limit move only its first axis. Unset those, or reduce the "
+                    "pairs with axis=-1. If the second axis is another list, write reshape(b, [1, -1]) for "
+                    "b[None, :]."
                 )
 
     def _pairs_of_nodes(self) -> dict[Expression, str]:
-        """The nodes' tensors in which a list may have become an inner axis, as in `a[:, None] - b[None, :]`."""
+        """The nodes' tensors in which a list may have become an inner axis, as `b[None, :]` does."""
         return {
             expression: name
             for name, nodes in self.recipe.nodes.items()

@@ -86,7 +86,7 @@ def typed(leaf: Leaf, name: str, known: KnownTypes) -> Leaf:
 
 
 def take_sizes(program: Program, known: KnownTypes) -> None:
-    """Gives a program the inner sizes that the files had, so that an event with no nodes is as wide as any."""
+    """Gives a program the inner sizes of the files, so that an event with no nodes is as wide as any."""
     for expression, own in program.results.items():
         was = known["formulas"].get(expression_key(expression), {}).get("shape")
         if (

@@ -86,7 +86,7 @@ class Server:
         return one_batch([reader.chunk(events, made, program.paths, 0, 0, None)], program, fitted)
 
     def _no_rows_of(self, events: ak.Array) -> Dataset:
-        """A dataset of the same form. A program that is bound to it keeps none of the caller's memory alive."""
+        """A dataset of the same form. A program bound to it keeps none of the caller's memory alive."""
         none = ak.Array(events.layout.form.length_zero_array())
         return Dataset(NAME, {None: [none]}, self._catalog.wanted(), array_name=NAME)
 

@@ -111,7 +111,7 @@ class ChunkReader:
         stop: Event | None = None,
         hold: bool = True,
     ) -> Iterator[tuple[ak.Array, Any, ak.Array | None]]:
-        """Row group `number`, `rows` at a time: each chunk, what was stored, and what `transform` made of it."""
+        """Row group `number`, `rows` at a time: each chunk, what was stored, and what `transform` made."""
         start, transformed = int(self.dataset.first[number]), any(map(self.is_made, paths))
         for stored in self.dataset.read(number, self.stored(paths), rows, stop, hold):
             made = self._transformed(stored, number) if transformed else None

@@ -1,4 +1,4 @@
-"""What the rest of the package needs from a file, whatever its format, and what all formats' readers share."""
+"""What the rest of the package needs from a file, whatever its format, and what all readers share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence

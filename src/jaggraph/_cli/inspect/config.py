@@ -96,8 +96,8 @@ def _no_label(findings: Findings, hazards: Sequence[Hazard]) -> DataError:
     return DataError(
         "--config needs --label, as no single column is plainly named as the label. "
         + (f"It might be: {', '.join(found[:12])}{', ...' if found[12:] else '.'} " if found else "")
-        + "Name a column, or give a pattern for one-hot columns. If each file holds one class, name any column "
-        "and then write train as named groups, with group() as y."
+        + "Name a column, or give a pattern for one-hot columns. If each file holds one class, name any "
+        "column and then write train as named groups, with group() as y."
     )
 
 
@@ -114,7 +114,7 @@ def _is_usable(column: Profile, label: Label) -> bool:
 
 
 def _chosen(columns: Sequence[Profile], spelt_out: Sequence[str]) -> list[Profile]:
-    """Those that `--columns` spelt out, and the floats whose names raise no doubt; failing those, integers."""
+    """Those that `--columns` spelt out, and the floats whose names raise no doubt; or else integers."""
     plain = [column for column in columns if not is_suspect(column.name) and column.leaf.index >= 0]
     sure = [
         column

@@ -83,7 +83,7 @@ class Label:
 
 
 def plainly_named(leaves: Sequence[Leaf]) -> list[str]:
-    """The columns called `label`, `jet_class` or the like. `y` is one, unless an `x` makes it a coordinate."""
+    """The columns called `label`, `jet_class` or the like. `y` is one, unless there is an `x` like it."""
     coordinates = [leaf.shape for leaf in leaves if leaf.name in ("x", "X")]
     is_y = [leaf.name in ("y", "Y") and leaf.shape not in coordinates for leaf in leaves]
     return [leaf.name for leaf, y in zip(leaves, is_y, strict=True) if y or last_word(leaf.name) in LABEL]

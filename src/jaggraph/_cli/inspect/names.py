@@ -40,7 +40,7 @@ def is_id(name: str) -> bool:
 
 
 def is_suspect(name: str) -> bool:
-    """Whether the name is like that of an id, of truth, of a label or of a weight, which no model should see."""
+    """Whether the name is like that of an id, truth, a label or a weight, which no model should see."""
     is_weight = any(word.endswith(("weight", "weights", "wgt")) for word in words(name))
     return is_weight or is_id(name) or has(name, TRUTH | LABEL)
 

@@ -329,3 +329,29 @@ def test_pairs_too_large_for_memory_are_refused_before_they_are_made():
     events = ak.Array({"a": ak.unflatten(np.zeros(100_003, np.float32), [3, 100_000])})
     with pytest.raises(DataError, match=r"row 1 of .* 10,000,000,000 values .* Shorten the lists"):
         to_graphs(events, {"x": "min(a[None, :] - a[:, None], axis=-1)"})
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_lists_of_fixed_size_give_the_same_values_however_the_file_is_cut_up(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+
+    def pair(item):
+        return None if rng.random() < 0.2 else [item(), item()]
+
+    def value():
+        return None if rng.random() < 0.15 else int(rng.integers(-3, 5))
+
+    rows, pairs = reference.random_events(rng, 8).to_pylist(), pa.list_(pa.int64(), 2)
+    for row in rows:
+        row |= {name: row["a"] and [pair(value) for _ in row["a"]] for name in "nm"}
+        row["d"] = row["a"] and [pair(lambda: pair(value)) for _ in row["a"]]
+    types = dict.fromkeys("st", pa.int64()) | dict.fromkeys("abc", pa.list_(pa.int64()))
+    types |= dict.fromkeys("nm", pa.list_(pairs)) | {"d": pa.list_(pa.list_(pairs, 2))}
+    table = pa.Table.from_pylist(rows, pa.schema(types))
+    define = {f"p{number}": each.text for number, each in enumerate(reference.random_program(rng, 25))}
+    found = []
+    for size in (1, 8):
+        pq.write_table(table, tmp_path / f"{size}.parquet", row_group_size=size)
+        chunks = EventDataModule(test=tmp_path / f"{size}.parquet", define=define).events("test")
+        found.append([event for chunk in chunks for event in chunk[list(define)].to_list()])
+    assert found[0] == found[1]

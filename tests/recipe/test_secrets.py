@@ -113,7 +113,7 @@ def test_no_secret_is_printed_or_written(server, tmp_path, capsys):
     trainer.save_checkpoint(tmp_path / "last.ckpt")
     trainer.predict(Recorder(), data)
     tree = server.signed(write_as("ttree", server.folder / "b", columns)) + ":Events"
-    for flags in ([], ["--json"], ["--config", "--label", "id"]):
+    for flags in ([], ["--json"], ["--config", "--label", "n"]):
         assert main(["inspect", source, *flags]) == 0
     assert main(["convert", source, tree, "-o", str(tmp_path / "out")]) == 0
     assert "SECRET" not in str([data, data.train_dataloader(), capsys.readouterr()])

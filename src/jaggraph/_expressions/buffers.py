@@ -5,6 +5,7 @@ Python's own in NumPy. In awkward they are uint64 if that fits, and otherwise st
 """
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -107,10 +108,15 @@ def with_nulls(items: ak.Array, null: Array | None) -> ak.Array:
 
 
 def take(items: ak.Array, positions: Array) -> ak.Array:
-    """The items at those positions, with a null for -1."""
-    if positions.min(initial=0) >= 0:
-        return items[positions]
-    return ak.Array(ak.contents.IndexedOptionArray.simplified(ak.index.Index64(positions), items.layout))
+    """The items at those positions, with a null for -1. Nothing is copied until it is needed."""
+    kind = ak.contents.IndexedArray if positions.min(initial=0) >= 0 else ak.contents.IndexedOptionArray
+    return ak.Array(kind.simplified(ak.index.Index64(positions), items.layout))
+
+
+def records(fields: Mapping[str, ak.Array], length: int, attrs: Mapping[str, Any] | None = None) -> ak.Array:
+    """`ak.zip` with `depth_limit=1`, for fields that are known to have that length."""
+    contents = [each.layout for each in fields.values()]
+    return ak.Array(ak.contents.RecordArray(contents, list(fields), length), attrs=attrs)
 
 
 def sizes_of(array: ak.Array) -> tuple[int | None, ...]:

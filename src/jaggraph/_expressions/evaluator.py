@@ -15,7 +15,7 @@ import numpy as np
 
 from jaggraph._errors import Unusable
 from jaggraph._expressions import lists
-from jaggraph._expressions.buffers import Values, array_of, dtype_of, innermost, sizes_of, values_of
+from jaggraph._expressions.buffers import Values, array_of, dtype_of, innermost, sizes_of, take, values_of
 from jaggraph._expressions.functions import FUNCTIONS, REDUCERS
 from jaggraph._expressions.lists import TooLarge, itemwise, rectangular, with_null_items, wrapped
 from jaggraph._expressions.reducers import one_hot
@@ -119,11 +119,15 @@ class Evaluator:
 
     def stored(self, term: Term) -> ak.Array:
         """Like a call, except that a column's outermost list keeps a size that its type fixes."""
-        return ak.Array(self.events.layout[field_of(term.value)]) if term.op == "column" else self(term)
+        if term.op != "column":
+            return self(term)
+        column = self.events.layout[field_of(term.value)]
+        # A cut leaves an index over the columns. Applying it to lists moves their ends, and copies no items.
+        return ak.Array(column.project() if column.is_indexed and not column.is_option else column)
 
     def _computed(self, term: Term) -> ak.Array:
         if self._blank and self.is_of_row(term):
-            return self.rows(term)[self.row_of_event]
+            return take(self.rows(term), self.row_of_event)
         if term.elementwise:
             return self._arithmetic(term)
         if term.is_one_hot:

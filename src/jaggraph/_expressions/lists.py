@@ -65,12 +65,11 @@ def flattened(lists: ak.Array) -> ak.Array:
 
     Lists that are repeated, for a pair or for an exploded row, share their items until they are flattened.
     """
-    _check_growth(lists)
+    _check_growth(*unpacked(lists)[1:])
     return ak.flatten(lists)
 
 
-def _check_growth(lists: ak.Array) -> None:
-    _, counts, items = unpacked(lists)
+def _check_growth(counts: Array, items: Any) -> None:
     if (total := int(counts.sum())) > max(most_values.get(), items.length):
         raise TooLarge(total)
 
@@ -93,12 +92,19 @@ def wrapped(items: ak.Array) -> ak.Array:
     return ak.Array(ak.contents.RegularArray(items.layout, 1))
 
 
-def unnested(array: ak.Array) -> tuple[ak.Array, Nest]:
-    """All the values of an array, and a function that puts as many others into the same lists."""
+def unnested(array: ak.Array, *per_event: Array) -> tuple[ak.Array, Nest, list[Array]]:
+    """All the values of an array, and a function that puts as many others into the same lists.
+
+    Also gives each of `per_event` repeated for the values of its event.
+    """
     if array.ndim == 1:
-        return array, lambda items: items
-    items, nest = unnested(flattened(array))
-    return items, lambda others: regrouped(nest(others), array)
+        return array, lambda items: items, list(per_event)
+    _, counts, content = unpacked(array)
+    _check_growth(counts, content)
+    items, nest, repeated = unnested(ak.flatten(array), *(each.repeat(counts) for each in per_event))
+    null, size = without_nulls(array)[1], sizes_of(array)[0]
+    lengths = counts if null is None else counts[~null]
+    return items, lambda others: with_nulls(grouped(nest(others), lengths, size), null), repeated
 
 
 def itemwise(function: Callable[..., ak.Array], arrays: Sequence[ak.Array], depth: int) -> ak.Array:
@@ -120,10 +126,11 @@ def _check_fit(arrays: Sequence[ak.Array]) -> None:
     """Raises unless the lists are equally long where none is null, and can be copied out in one go."""
     check_sizes([sizes_of(array)[0] for array in arrays])
     known = np.logical_and.reduce([~null for each in arrays if (null := without_nulls(each)[1]) is not None])
-    for array in arrays[1:]:
-        check_lengths(unpacked(arrays[0])[1] * known, unpacked(array)[1] * known)
-    for array in arrays:
-        _check_growth(array)
+    opened = [unpacked(array)[1:] for array in arrays]
+    for counts, _ in opened[1:]:
+        check_lengths(opened[0][0] * known, counts * known)
+    for counts, items in opened:
+        _check_growth(counts, items)
 
 
 def check_sizes(sizes: Sequence[int | None]) -> int | None:
@@ -215,6 +222,6 @@ def joined(arrays: Sequence[ak.Array], axis: int) -> ak.Array:
 
 
 def _in_digits(integers: ak.Array) -> ak.Array:
-    items, nest = unnested(integers)
+    items, nest, _ = unnested(integers)
     present, null = without_nulls(items)
     return nest(with_nulls(ak.Array(as_digits(values_of(present).data)), null))

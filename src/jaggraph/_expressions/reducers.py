@@ -68,7 +68,7 @@ def reduce(name: str, reducer: Reducer, array: ak.Array, axis: int | None = None
     if sizes[0] is None:
         return with_sizes(result, sizes)
     # An event with no nodes still has a result of the fixed size.
-    items, nest = unnested(with_sizes(padded(result, sizes[0]), sizes))
+    items, nest, _ = unnested(with_sizes(padded(result, sizes[0]), sizes))
     return nest(array_of(of_nothing(name, values_of(items))))
 
 

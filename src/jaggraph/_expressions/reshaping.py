@@ -67,21 +67,14 @@ def _picked(lists: ak.Array, index: Operand) -> ak.Array:
     Only a constant counts from the end: in files, a negative index means that there is no such item.
     """
     starts, counts, items = unpacked(lists)
-
-    def look_up(numbers: Values, starts: Array, counts: Array) -> ak.Array:
-        places = _int64(numbers)
-        if not places.ndim and numbers.null is None:
-            places = np.where(places < 0, places + counts, places)
-        return take(ak.Array(items), np.where((places >= 0) & (places < counts), starts + places, -1))
-
     if isinstance(index, Values):
-        return look_up(index, starts, counts)
-
-    def of_items(numbers: ak.Array, events: ak.Array) -> ak.Array:
-        own = ak.to_numpy(events)
-        return look_up(values_of(numbers), starts[own], counts[own])
-
-    return itemwise(of_items, [index, ak.Array(np.arange(len(lists)))], index.ndim - 1)
+        places, nest = _int64(index), None
+        places = np.where(places < 0, places + counts, places) if index.null is None else places
+    else:
+        numbers, nest, (starts, counts) = unnested(index, starts, counts)
+        places = _int64(values_of(numbers))
+    found = take(ak.Array(items), np.where((places >= 0) & (places < counts), starts + places, -1))
+    return nest(found) if nest else found
 
 
 def _int64(numbers: Values) -> Array:
@@ -194,7 +187,7 @@ def reshape(array: ak.Array, shape: Sequence[int]) -> ak.Array:
 
 def local_index(array: ak.Array) -> ak.Array:
     """Each item's place in its innermost list."""
-    items, nest = unnested(needs_lists(array, "local_index"))
+    items, nest, _ = unnested(needs_lists(array, "local_index"))
     return ak.local_index(nest(ak.Array(np.empty(len(items), bool))), axis=-1)
 
 
@@ -211,11 +204,8 @@ def reindex(wanted: ak.Array, kept: ak.Array) -> ak.Array:
         np.append(keys[order], -1),
         np.append(ak.to_numpy(ak.flatten(ak.local_index(kept)))[order], -1),
     )
-
-    def search(own: ak.Array, events: ak.Array) -> ak.Array:
-        numbers = _int64(values_of(own))
-        sought = np.where((numbers >= 0) & (numbers < span), numbers + ak.to_numpy(events) * span, -2)
-        found = keys[:-1].searchsorted(sought)
-        return ak.Array(np.where(keys[found] == sought, places[found], -1))
-
-    return itemwise(search, [wanted, ak.Array(np.arange(len(kept)))], wanted.ndim - 1)
+    own, nest, (events,) = unnested(wanted, np.arange(len(kept)))
+    numbers = _int64(values_of(own))
+    sought = np.where((numbers >= 0) & (numbers < span), numbers + events * span, -2)
+    found = keys[:-1].searchsorted(sought)
+    return nest(array_of(Values(np.where(keys[found] == sought, places[found], -1))))

@@ -149,7 +149,7 @@ def _prepared_bytes(split: Split, index: Index) -> Array:
     per_node = max(
         (sum(map(row_bytes, own.arrays.values())) for own in split.blank.nodes.values()), default=0
     )
-    return index.events * per_event + index.copies * per_node
+    return index.events * per_event + index.copies * (per_node + 8)  # A graph's `batch` takes 8 for a node.
 
 
 def _check_enough(split: Split, name: str, events: int, world: int) -> None:

@@ -163,7 +163,13 @@ class EdgeItems(Items):
         self._values, self._positions = values, positions
 
     def at(self, chosen: Array | slice) -> "EdgeItems":
-        return EdgeItems(self._values, {place: own[chosen] for place, own in self._positions.items()})
+        return EdgeItems(
+            self._values,
+            {
+                place: own[chosen] if isinstance(chosen, slice) else own.take(chosen)
+                for place, own in self._positions.items()
+            },
+        )
 
     def is_input(self, term: Term) -> bool:
         return term in self._values.inputs

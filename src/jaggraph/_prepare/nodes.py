@@ -11,7 +11,7 @@ import numpy as np
 from jaggraph._errors import blaming
 from jaggraph._expressions import lists
 from jaggraph._expressions.arithmetic import passing
-from jaggraph._expressions.buffers import Values, array_of, values_of
+from jaggraph._expressions.buffers import Values, array_of, innermost, values_of
 from jaggraph._expressions.evaluator import ENTRY, SUBENTRY, Evaluator
 from jaggraph._expressions.lists import check_lengths, counts_of, filtered, grouped, unpacked
 from jaggraph._expressions.reshaping import reindex
@@ -120,8 +120,8 @@ class NodeItems(Items):
         return fetched
 
     def _repeated(self, of_events: ak.Array) -> Fetched:
-        if of_events.layout.is_numpy:
-            return array_of(Values(np.repeat(of_events.layout.data, self.counts, axis=0))), None
+        if of_events.ndim == 1 and not of_events.layout.is_option and innermost(of_events).is_numpy:
+            return array_of(Values(ak.to_numpy(of_events).repeat(self.counts))), None
         return of_events, self.event_of_item
 
     def _flattened(self, starts: Array, items: list[Any]) -> list[Fetched]:
@@ -183,7 +183,7 @@ def _linked(nodes: NodeItems, condition: Term) -> ak.Array | None:
     if condition.op != "equal" or sides.keys() != {(True, (None,)), (False, ())}:
         return None
     of_rows, own = evaluator.rows(sides[True, (None,)]), values_of(evaluator(sides[False, ()]))
-    links, counts, row = values_of(ak.flatten(of_rows)), counts_of(of_rows), evaluator.row_of_event
+    links, counts, row = values_of(ak.flatten(of_rows)), unpacked(of_rows)[1], evaluator.row_of_event
     low, high = int(own.data.min(initial=0)), int(own.data.max(initial=0))
     span = high - low + 2  # with one more number, for the links that match no event
     if max(span * len(of_rows), high, -low) >= 2**62:

@@ -15,6 +15,7 @@ import numpy as np
 from jaggraph._errors import Unusable, blaming, located
 from jaggraph._expressions import lists
 from jaggraph._expressions.arithmetic import passing
+from jaggraph._expressions.buffers import records, take
 from jaggraph._expressions.evaluator import ENTRY, SUBENTRY, Evaluator, field_of, kept_field
 from jaggraph._offsets import offsets_of
 from jaggraph._prepare.edges import carried_to_edges
@@ -53,10 +54,11 @@ def prepare(rows: ak.Array, program: Program, fitted: Fitted, salt: int | None =
     `salt` decides which nodes `keep="random"` keeps; with `None`, all.
     """
     recipe = program.recipe
-    events = explode(rows, program)
-    events = cut(events, program)
+    events = explode(rows, program)  # ak.flatten
+    events = cut(events, program)  # a mask
 
     def selected(evaluator: Evaluator) -> dict[str, NodeItems]:
+        """A mask, `ak.argsort` and a slice."""
         return {name: select(evaluator, program, name, salt) for name in recipe.nodes}
 
     for evaluator, nodes in _in_parts(selected, events, program):
@@ -65,10 +67,8 @@ def prepare(rows: ak.Array, program: Program, fitted: Fitted, salt: int | None =
 
         flat = Flat({}, {}, carried_to_edges(program, nodes))
         for name, kept in nodes.items():
-            outputs = recipe.nodes[name].outputs
-            outputs = {key: outputs[key] for key in outputs if key != "pos" or name not in program.pos_in_x}
-            arrays = kept.tensors(outputs, fitted.scales.get(name))
-            flat.nodes[name] = Ragged(offsets_of(kept.counts), arrays)
+            arrays = kept.tensors(program.node_outputs(name), fitted.scales.get(name))  # ak.flatten
+            flat.nodes[name] = Ragged(offsets_of(kept.counts), arrays)  # ak.num
             if program.with_places:
                 arrays["place"], flat.event[f"{name} stored"] = kept.flat_places, kept.stored
 
@@ -85,19 +85,21 @@ def explode(rows: ak.Array, program: Program) -> ak.Array:
     if program.event_lists is None:
         return rows
     counts = lists.counts_of(leading := rows[field_of(program.event_lists)])
-    # Indexing copies no values: the events of a row share its lists.
-    repeated = rows[np.arange(len(rows)).repeat(counts)]
-    fields = {name: repeated[name] for name in rows.fields}
-    for path in filter(lambda path: field_of(path) in fields, program.exploded):
-        column = rows[field_of(path)]
-        if len(wrong := np.flatnonzero((own := lists.counts_of(column)) != counts)):
+    row, exploded = np.arange(len(rows)).repeat(counts), {field_of(path): path for path in program.exploded}
+    fields = {SUBENTRY: ak.flatten(ak.local_index(leading, axis=1))}
+    for name in rows.fields:
+        column = ak.Array(rows.layout[name])
+        if (path := exploded.get(name)) is None:
+            fields[name] = take(column, row)  # This copies no values: the events of a row share its lists.
+            continue
+        if len(wrong := np.flatnonzero((own := lists.unpacked(column)[1]) != counts)):
             with blaming("explode:"):
                 raise Unusable(
                     f'"{".".join(program.event_lists)}" has {counts[wrong[0]]} items but "{".".join(path)}" '
                     f"has {own[wrong[0]]}. Name only lists that are equally long"
                 )
-        fields[field_of(path)] = ak.flatten(column)
-    return ak.Array(fields | {SUBENTRY: ak.flatten(ak.local_index(leading, axis=1))})
+        fields[name] = ak.flatten(column)
+    return records(fields, len(row))
 
 
 def cut(events: ak.Array, program: Program) -> ak.Array:

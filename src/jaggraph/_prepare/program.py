@@ -98,6 +98,11 @@ class Program:
         """The chunk of no rows."""
         return self._reader.empty(0 if self._has_group else None)
 
+    def node_outputs(self, collection: str) -> dict[str, Output]:
+        """The tensors that a flat holds of a collection."""
+        outputs = self.recipe.nodes[collection].outputs
+        return {name: outputs[name] for name in outputs if name != "pos" or collection not in self.pos_in_x}
+
     def width(self, expression: Expression) -> int:
         """How many columns of a matrix a tensor's expression fills."""
         return math.prod(size or 0 for size in self.results[expression].sizes)

@@ -13,6 +13,7 @@ import awkward as ak
 import numpy as np
 
 from jaggraph._errors import DataError, Unusable, blaming, did_you_mean, located
+from jaggraph._expressions.buffers import Values, array_of, records
 from jaggraph._expressions.evaluator import ENTRY, GROUP, field_of
 from jaggraph._expressions.terms import Path
 from jaggraph._sources.columns import column_of, empty_column
@@ -178,6 +179,5 @@ def _chunk(
     numbers = {ENTRY: np.arange(entries.start, entries.stop)}
     if group is not None:
         numbers[GROUP] = np.full(len(entries), group)
-    contents = [*(each.layout for each in columns.values()), *map(ak.contents.NumpyArray, numbers.values())]
-    records = ak.contents.RecordArray(contents, [*columns, *numbers], len(entries))
-    return ak.Array(records, attrs={"file": file, "file_start": file_start})
+    fields = {**columns, **{name: array_of(Values(each)) for name, each in numbers.items()}}
+    return records(fields, len(entries), {"file": file, "file_start": file_start})

@@ -6,6 +6,8 @@ nanoseconds. A level is optional only if it has a null.
 
 import math
 from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import awkward as ak
@@ -23,7 +25,7 @@ from jaggraph._expressions.buffers import (
     with_nulls,
     without_nulls,
 )
-from jaggraph._expressions.lists import WrongSize, grouped, regrouped, with_sizes
+from jaggraph._expressions.lists import WrongSize, grouped, unpacked, with_sizes
 from jaggraph._offsets import Array
 from jaggraph._sources.schema import Leaf, is_list
 
@@ -31,7 +33,7 @@ from jaggraph._sources.schema import Leaf, is_list
 def column_of(stored: Any, leaf: Leaf, common: Leaf) -> ak.Array:
     """`leaf` of an Arrow batch or of awkward events, in the type that it has in all files, `common`."""
     if isinstance(stored, ak.Array):
-        column = _from_awkward(stored[leaf.path], leaf, common)
+        column = _from_awkward(ak.Array(reduce(getitem, leaf.path, stored.layout)), leaf, common)
     else:
         column = ak.Array(_from_arrow(stored.column(leaf.path[0]), leaf.path[1:], leaf, common))
     try:
@@ -49,11 +51,13 @@ def empty_column(leaf: Leaf, depth: int = 0) -> ak.Array:
 
 
 def _from_awkward(array: ak.Array, leaf: Leaf, common: Leaf) -> ak.Array:
-    if array.ndim > 1:
-        return regrouped(_from_awkward(ak.flatten(array), leaf, common), array)
-    if leaf.kind == "null":
+    if leaf.kind == "null" and array.ndim == 1:
         return _nulls(len(array), leaf, common)
     present, null = without_nulls(array)
+    if array.ndim > 1:
+        return with_nulls(
+            grouped(_from_awkward(ak.flatten(present), leaf, common), unpacked(present)[1]), null
+        )
     if leaf.kind in ("text", "time"):
         layout = _from_arrow(ak.to_arrow(ak.to_packed(present), extensionarray=False), (), leaf, common)
     else:

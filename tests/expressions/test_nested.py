@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 import tracemalloc
 
 import awkward as ak
@@ -348,7 +349,11 @@ def test_lists_of_fixed_size_give_the_same_values_however_the_file_is_cut_up(see
     types = dict.fromkeys("st", pa.int64()) | dict.fromkeys("abc", pa.list_(pa.int64()))
     types |= dict.fromkeys("nm", pa.list_(pairs)) | {"d": pa.list_(pa.list_(pairs, 2))}
     table = pa.Table.from_pylist(rows, pa.schema(types))
-    define = {f"p{number}": each.text for number, each in enumerate(reference.random_program(rng, 25))}
+    # The types alone refuse an index past a fixed size.
+    texts = [
+        each.text for each in reference.random_program(rng, 30) if not re.search(r"[ ]-?[12]\]", each.text)
+    ]
+    define = {f"p{number}": text for number, text in enumerate(texts)}
     found = []
     for size in (1, 8):
         pq.write_table(table, tmp_path / f"{size}.parquet", row_group_size=size)

@@ -116,7 +116,7 @@ def test_ordinary_float64_values_are_rounded(size):
     assert np.array_equal(to_graphs(events, {"x": list("abc")}).x, np.stack(columns, 1).astype(np.float32))
 
 
-@pytest.mark.parametrize("size", [0, 1, 32_767, 65_536, 100_003])
+@pytest.mark.parametrize("size", [0, 1, 257, 524_287, 800_003])
 def test_a_matrix_equals_numpy_in_every_block(size):
     a, b = np.random.default_rng(0).normal(3, 1, (2, size)).astype(np.float32) ** 2
     events = ak.Array({"a": ak.unflatten(a, [size // 3, size - size // 3]), "s": np.float32([2, 5])})

@@ -1,7 +1,7 @@
 """Computes a tensor's expressions for the events, nodes or edges that it has a row for.
 
 Awkward gives each input once, with an item for each row. The arithmetic on those is plain NumPy, on a block
-of rows at a time, so that what lies between its steps stays in the processor's cache.
+of rows at a time, so that what lies between its steps stays small.
 """
 
 import math
@@ -26,7 +26,7 @@ from jaggraph._prepare.floats import as_float32, write_columns
 from jaggraph._prepare.program import PER_NODE, Program
 from jaggraph._recipe.recipe import Output
 
-BLOCK_VALUES = 1 << 17
+BLOCK_VALUES = 1 << 18
 Scale = tuple[Array, Array]  # the means and deviations of a tensor's columns, float64
 
 

@@ -10,11 +10,11 @@ from unittest.mock import patch
 import awkward as ak
 import numpy as np
 import torch
-from jaggraph._sources.column import offsets_of
 
 from benchmarks import jets
 from benchmarks.timing import ratio, scaled, table, turns
 from jaggraph._collate.pool import Pool
+from jaggraph._offsets import offsets_of
 from jaggraph._prepare import floats
 from jaggraph._prepare.flat import Flat, Ragged
 

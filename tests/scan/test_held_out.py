@@ -199,7 +199,9 @@ def test_a_larger_fraction_is_refused_for_the_same_events_and_not_for_others():
             EventDataModule.load_from_checkpoint("last.ckpt", train=again(), test=0.3).test_dataloader()
 
 
-@pytest.mark.parametrize("change", ["grown", "renamed and rewritten", "both", "other events"])
+@pytest.mark.parametrize(
+    "change", ["grown from a few rows", "grown", "renamed and rewritten", "both", "other events"]
+)
 def test_a_larger_fraction_is_refused_for_the_same_events_however_their_file_has_changed(tmp_path, change):
     def write(name, rows, first=0, **options):
         for old in tmp_path.glob("*.parquet"):
@@ -215,10 +217,10 @@ def test_a_larger_fraction_is_refused_for_the_same_events_however_their_file_has
         list(data.train_dataloader())
         return data.state_dict()
 
-    write("a.parquet", 400)
+    write("a.parquet", 10 if "few" in change else 400)
     state = trained(module(0.1))
     rows = 400 if change == "renamed and rewritten" else 430
-    name = "a.parquet" if change in ("grown", "other events") else "b.parquet"
+    name = "b.parquet" if change in ("renamed and rewritten", "both") else "a.parquet"
     write(name, rows, first=1000 * (change == "other events"), row_group_size=7)
     if change == "other events":
         assert sum(len(batch["e"]) for batch in module(0.3, state).test_dataloader()) > 100

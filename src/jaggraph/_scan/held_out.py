@@ -178,9 +178,10 @@ class HeldOut:
         records, absent = self._matched(dataset)
         # Floats tell events apart best. Ids and labels may begin alike in every file.
         names = [leaf.name for leaf in sorted(dataset.in_use(), key=lambda leaf: leaf.kind != "float")[:2]]
-        firsts = self._firsts(
-            dataset, [file for file, each in enumerate(records) if not each.first], names, _FIRST
-        )
+        unread = {
+            file: [names, min(each.rows, _FIRST)] for file, each in enumerate(records) if not each.first
+        }
+        firsts = self._firsts(dataset, unread)
         records = [
             each._replace(
                 val=min(each.val, self.val), test=min(each.test, self.test), first=each.first or firsts[file]
@@ -198,10 +199,12 @@ class HeldOut:
         left: dict[int, Record] = {}  # saved records whose lots went to a file that may hold other events
         for place, (sign, sure) in enumerate(_SIGNS):
             if place == _BY_VALUES and (
-                first := next((each.first for each in absent.values() if each.first), None)
+                asked := {each.name: each.first for each in absent.values() if each.first}
             ):
-                for file, own in self._firsts(dataset, unknown, *first[:2]).items():
-                    records[file] = records[file]._replace(first=own)
+                usual = max(asked.values(), key=lambda first: first[1])
+                wanted = {file: asked.get(records[file].name, usual)[:2] for file in unknown}
+                for file, first in self._firsts(dataset, wanted).items():
+                    records[file] = records[file]._replace(first=first)
             alike: dict[Any, list[int]] = {}
             for number, record in reversed(absent.items()):
                 alike.setdefault(sign(record), []).append(number)
@@ -211,19 +214,20 @@ class HeldOut:
                     unknown.append(file)
                     continue
                 found = absent.pop(number := alike[value].pop())
-                kept = {"val": found.val, "test": found.test, "first": found.first} if sure else {}
-                records[file] = records[file]._replace(key=found.key, **kept)  # type: ignore[arg-type]
+                kept: dict[str, Any] = {"val": found.val, "test": found.test} if sure else {}
+                kept |= {"first": found.first} if found.contents == records[file].contents else {}
+                records[file] = records[file]._replace(key=found.key, **kept)
                 left |= {} if sure else {number: found}
         return records, list((absent | left).values())
 
-    def _firsts(self, dataset: Dataset, files: list[int], names: Sequence[str], count: int) -> dict[int, Any]:
-        """`Record.first` of those files. Each is read once."""
-        keys = {file: (Record.of(dataset.readers[file])[:3], *names, count) for file in files}
-        new = [file for file in files if keys[file] not in self._read]
+    def _firsts(self, dataset: Dataset, wanted: Mapping[int, list[Any]]) -> dict[int, list[Any] | None]:
+        """`Record.first` of some files, each for those columns and that number of rows. Each is read once."""
+        keys = {file: (Record.of(dataset.readers[file])[:3], repr(own)) for file, own in wanted.items()}
+        new = [file for file in wanted if keys[file] not in self._read]
         with closing(Workers(min(len(new), 8) * (len(new) > 1), "first rows", give_way=False)) as pool:
-            found = pool.map(lambda file: _first_rows(dataset, file, names, count), new, len(new))
+            found = pool.map(lambda file: _first_rows(dataset, file, *wanted[file]), new, len(new))
             self._read |= {keys[file]: first for file, first in zip(new, found, strict=True)}
-        return {file: self._read[keys[file]] for file in files}
+        return {file: self._read[keys[file]] for file in wanted}
 
     def _numbered(self, dataset: Dataset) -> list[Record]:
         """The records of an old state's files, if `dataset` has them."""

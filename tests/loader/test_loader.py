@@ -19,7 +19,7 @@ import torch
 
 from jaggraph import DataError, EventDataModule
 from jaggraph._loader import preparing
-from tests.reference import assert_same, edge_index, entries, sized_module, write_sized
+from tests.reference import as_rank, assert_same, edge_index, entries, sized_module, write_sized
 
 
 @pytest.fixture
@@ -256,3 +256,19 @@ def test_an_array_in_memory_streams_like_a_file():
     batches = list(EventDataModule(train=events, nodes={"x": "e"}, shuffle_buffer=500).train_dataloader())
     assert sorted(chain(*entries(batches))) == list(range(3000))
     assert all((batch.x[::2] == 5998 - 2 * batch.entry).all() for batch in batches)
+
+
+def test_evening_out_the_ranks_rounds_no_times_that_standardize_would_keep():
+    times = ak.unflatten(1.7e9 + 0.01 * np.arange(60), [4] * 15)
+    seen = []
+    for rank in range(2):
+        data = EventDataModule(
+            train=ak.Array({"t": times}),
+            test=ak.Array({"t": times[:9]}),
+            nodes={"x": ["t"], "standardize": True},
+            node_budget=12,
+        )
+        seen += [
+            entry for batch in as_rank(data, rank, 2).test_dataloader() for entry in batch.entry.tolist()
+        ]
+    assert sorted(seen) == list(range(9))

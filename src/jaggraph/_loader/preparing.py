@@ -24,6 +24,7 @@ from jaggraph._order.packing import capacity, next_fit
 from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.nodes import can_thin, random_collections, thinned
 from jaggraph._prepare.pipeline import prepare
+from jaggraph._prepare.program import Program
 from jaggraph._prepare.weights import Fitted
 from jaggraph._sources.reader import FileReader
 
@@ -43,13 +44,19 @@ class Preparer:
     """Decodes row groups into tensors, and checks them against the index.
 
     Small datasets are kept in memory and others in the `cache`, so later epochs skip this. `augmented` says
-    that positions change before edges are built, so that edges cannot be kept.
+    that positions change before edges are built, so that edges cannot be kept. `program` is by default the
+    split's own.
     """
 
     def __init__(
-        self, schedule: Schedule, fitted: Fitted, cache: Cache | None = None, augmented: bool = False
+        self,
+        schedule: Schedule,
+        fitted: Fitted,
+        cache: Cache | None = None,
+        augmented: bool = False,
+        program: Program | None = None,
     ) -> None:
-        self.schedule, self.fitted = schedule, fitted
+        self.schedule, self.fitted, self._program = schedule, fitted, program or schedule.split.program
         self._kept: dict[int, list[Prepared]] = {}
         self._checked: set[int] = set()  # the files that were found unchanged in this epoch
         split = schedule.split
@@ -162,7 +169,7 @@ class Preparer:
             return after
 
         hold = len(schedule.lanes) <= MOST_LANES
-        with closing(split.chunks(number, split.program.paths, rows, stop, hold)) as chunks:
+        with closing(split.chunks(number, self._program.paths, rows, stop, hold)) as chunks:
             for chunk in chunks:
                 if stop.is_set():
                     raise CancelledError
@@ -172,7 +179,7 @@ class Preparer:
                     events, units, fill = after
                     continue
                 flats = filter(
-                    len, prepare(chunk, split.program, self.fitted, None if self._thinned_later else salt)
+                    len, prepare(chunk, self._program, self.fitted, None if self._thinned_later else salt)
                 )
                 for flat in flats:
                     labels, fill = numbered(flat, units, fill)

@@ -99,7 +99,10 @@ def even_out(schedule: Schedule) -> None:
     plan, index = schedule.plan, schedule.index
     if not isinstance(plan, PassPlan) or not (own := plan.short()) or (index.events == index.units).all():
         return
-    preparer = Preparer(replace(schedule, retained=np.zeros_like(schedule.retained)), Fitted())
+    counting = schedule.split.program.counting(schedule.split.recipe.nodes)
+    preparer = Preparer(
+        replace(schedule, retained=np.zeros_like(schedule.retained)), Fitted(), program=counting
+    )
     units = np.empty(0, np.int64)
     with closing(_chunks(preparer, Span(0, 0, 0, own.start, own.start + 1), Event())) as chunks:
         for chunk, first in chunks:

@@ -164,14 +164,15 @@ def test_hugging_face_arrays_read_alike_before_and_after_datasets_is_imported(tm
     # The reader alone, which spares the child process the import of torch.
     script = f"""
 import sys
+import awkward as ak
 from jaggraph._sources.chunks import ChunkReader
 from jaggraph._sources.dataset import Dataset
 reader = ChunkReader(Dataset("train", {{None: [{str(tmp_path)!r}]}}), None, [])
 reader.declare(("pose",))
 for imported in (False, True):
     assert ("datasets" in sys.modules) == imported
-    ((chunk, _),) = reader.read(0, [("pose",)], 10)
-    assert chunk.columns["pose",].values.tolist() == {flat}
+    ((chunk, *_),) = reader.read(0, [("pose",)], 10, None)
+    assert ak.ravel(chunk.pose).tolist() == {flat}
     import datasets
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -16,7 +16,6 @@ from jaggraph._offsets import Array, offsets_of
 from jaggraph._sources.files import find_files, refuse_repeats
 from jaggraph._sources.formats import open_file
 from jaggraph._sources.hive import folder_leaves, folder_value
-from jaggraph._sources.memory import MemoryReader
 from jaggraph._sources.reader import FileReader, Reader, decoded_bytes, refuse_sources
 from jaggraph._sources.schema import Leaf, Schema, agree
 from jaggraph._workers import Workers
@@ -248,6 +247,9 @@ def _open(
             f"{argument} names no files. An ak.Array is not saved in a checkpoint: pass it again."
         )
     if not isinstance(items[0], str):
+        # Imported here, so that `jaggraph convert` does not wait for awkward.
+        from jaggraph._sources.memory import MemoryReader
+
         return [MemoryReader(events, array_name, wanted) for events in items]
     files = find_files(items, argument, options)
     threads = 0 if all(file.local for file in files) else 16

@@ -1,7 +1,7 @@
 """The reader of an Arrow IPC file (Feather) or stream."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing
+from itertools import groupby
 from threading import Event
 from typing import Any
 
@@ -11,36 +11,24 @@ import pyarrow as pa
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Path
 from jaggraph._offsets import offsets_of
+from jaggraph._sources.file import File
+from jaggraph._sources.ipc_layout import MAGIC, CutShort, ending, file_layout, is_legacy, stream_layout
 from jaggraph._sources.reader import Batches, FileReader
+from jaggraph._sources.remote import RangeFile
 from jaggraph._sources.row_groups import group_rows, merged, rechunked
 from jaggraph._sources.schema import UNFIT, Leaf, is_list, shared_schema
 
-MAGIC = b"ARROW1"
-_MARKER = b"\xff\xff\xff\xff"  # begins every message, but not in the format of Arrow 0.14
-_END = _MARKER + bytes(4)
-
 
 class IpcReader(FileReader):
-    """Row groups are whole record batches. Of a file, only the columns that are asked for are fetched."""
+    """Row groups are whole record batches. Only the top-level columns that are asked for are fetched."""
 
     def _describe(self, wanted: frozenset[str] | None) -> None:
-        head = self.file.head(12)
-        self._is_stream = not head.startswith(MAGIC)
-        # pyarrow 24 can read a file in the old format only with all of its columns.
-        self._is_old = head[8:] not in (_MARKER, bytes(4)) and not self._is_stream
-        ending = _END if self._is_stream else MAGIC
-        if self.file.ranges().between(max(self.file.size - len(ending), 0), self.file.size) != ending:
-            raise DataError(f"{self.name} is cut short. Copy or write it again.")
-        # pyarrow tells a batch's rows only by reading it. From a map, that touches only the first column.
-        with (
-            pa.memory_map(self.file.path)
-            if self.file.local
-            else pa.PythonFile(self.file.ranges(), "r") as source
-        ):
-            self._stored = (pa.ipc.open_stream if self._is_stream else pa.ipc.open_file)(source).schema
-            self._messages = _messages(source) if self._is_stream else []
-            source.seek(0)
-            counts = [batch.num_rows for batch in self._batches(source, [0], None)]
+        layout = file_layout if self.file.head(len(MAGIC)) == MAGIC else stream_layout
+        try:
+            self._footer, batches = layout(self.file.ranges())
+        except CutShort:
+            raise DataError(f"{self.name} is cut short. Copy or write it again.") from None
+        self._stored = pa.ipc.open_file(bytes(8) + ending(self._footer, [], [])).schema
         unreadable = {
             field.name: UNFIT.format(field.type)
             for field in self._stored
@@ -50,15 +38,19 @@ class IpcReader(FileReader):
         actual = pa.schema([field.with_type(_plain(field.type)).remove_metadata() for field in readable])
         self.schema = shared_schema(actual, readable.serialize().to_pybytes(), unreadable)
 
-        self._numbers = np.flatnonzero(counts)  # of the batches that have rows
-        starts = offsets_of(np.array(counts, np.int64)[self._numbers])
+        batches = [batch for batch in batches if batch.rows]
+        self._batches = [(batch.dictionaries, batch.block) for batch in batches]
+        self._legacy = bool(batches) and is_legacy(self.file.ranges(), batches[0])
+        starts = offsets_of(np.array([batch.rows for batch in batches], np.int64))
         edges = merged(starts, group_rows(self.file.size / max(starts[-1], 1)))
         self._first, self.rows = starts.searchsorted(edges), np.diff(edges)
-        leaves, self.values = self.schema.under(wanted), {}
-        if lists := [leaf for leaf in leaves if leaf.shape and leaf.kind != "map" and len(self.rows)]:
-            with closing(self._read(0, lists, int(starts[1]), None, False)) as batches:
-                first = next(batches)
-            self.values = {leaf.index: self.rows * _count(first, leaf) // first.num_rows for leaf in lists}
+        # The metadata counts the values of every nested field. Those without children are the leaves.
+        nested = [(field.name, kind) for field in self._stored for kind in _nested(field.type)]
+        places = [n for n, (name, kind) in enumerate(nested) if name not in unreadable and _is_leaf(kind)]
+        self.values = {}
+        for leaf in self.schema.under(wanted):
+            counts = np.array([batch.lengths[places[leaf.index]] for batch in batches], np.int64)
+            self.values[leaf.index] = np.diff(offsets_of(counts)[self._first])
 
     def _read(
         self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None, hold: bool
@@ -66,63 +58,41 @@ class IpcReader(FileReader):
         paths = {leaf.path[:depth] for leaf in leaves for depth in range(1, len(leaf.path) + 1)}
         fields = [field for field in self.schema.actual if (field.name,) in paths]
         types = {field.name: _pruned(field.type, (field.name,), paths) for field in fields}
-        for batch in rechunked(self._row_group(group, types, stop), rows):
+        for batch in rechunked(self._record_batches(group, types, stop), rows):
             yield pa.RecordBatch.from_pydict({name: _as(batch[name], kind) for name, kind in types.items()})
 
     def _read_stored(self, group: int, names: Sequence[str], rows: int) -> Batches:
-        yield from rechunked(self._row_group(group, names, None), rows)
+        yield from rechunked(self._record_batches(group, names, None), rows)
 
-    def _row_group(self, group: int, names: Collection[str], stop: Event | None) -> Iterator[Any]:
+    def _record_batches(self, group: int, names: Collection[str], stop: Event | None) -> Iterator[Any]:
         columns = [number for number, name in enumerate(self._stored.names) if name in names]
-        numbers, file = (
-            self._numbers[self._first[group] : self._first[group + 1]].tolist(),
-            self.file.ranges(stop),
-        )
-        if self._is_stream:
-            # A stream cannot be entered in the middle. So these batches are made a stream of their own, after
-            # the schema and the dictionaries.
-            batches = [place for place, (is_batch, *_) in enumerate(self._messages) if is_batch]
-            first, last = batches[numbers[0]], batches[numbers[-1]]
-            ranges = [(start, end) for is_batch, start, end in self._messages[:first] if not is_batch]
-            ranges.append((self._messages[first][1], self._messages[last][2]))
-            file = b"".join(file.between(*each) for each in ranges)  # type: ignore[assignment]
-        return map(_validated, self._batches(file, columns, numbers))
-
-    def _batches(self, source: Any, columns: list[int], numbers: Sequence[int] | None) -> Iterator[Any]:
-        """Those columns of a stream's batches; or of a file's, by default all."""
-        columns = columns[: len(self._stored)]
-        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=None if self._is_old else columns)
-        if self._is_stream:
-            yield from pa.ipc.open_stream(source, options=options)
-            return
-        reader = pa.ipc.open_file(source, options=options)
-        for number in range(reader.num_record_batches) if numbers is None else numbers:
-            yield reader.get_batch(number).select(columns) if self._is_old else reader.get_batch(number)
-
-
-def _messages(source: Any) -> list[tuple[bool, int, int]]:
-    """For each message of a stream: whether it is a record batch, and where it starts and ends."""
-    source.seek(start := 0)
-    found = []
-    for message in pa.ipc.MessageReader.open_stream(source):
-        found.append((message.type == "record batch", start, start := source.tell()))
-    if source.read(1):
-        raise ValueError(f"it goes on after the end of its stream, at byte {start + len(_END):,}")
-    return found
-
-
-def _count(batch: Any, leaf: Leaf) -> int:
-    """The values that a batch has of a column."""
-    array, names = batch[leaf.path[0]], list(leaf.path[:0:-1])
-    while is_list(array.type) or pa.types.is_struct(array.type):
-        array = array.flatten() if is_list(array.type) else array.field(names.pop())
-    return max(len(array), int(batch.num_rows))
+        # pyarrow 24 can read a file in the legacy format only with all of its columns.
+        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=None if self._legacy else columns)
+        batches = self._batches[self._first[group] : self._first[group + 1]]
+        for dictionaries, alike in groupby(batches, lambda batch: batch[0]):
+            stream = _Ended(self.file, ending(self._footer, dictionaries, [b for _, b in alike]), stop)
+            reader = pa.ipc.open_file(stream, options=options)
+            for number in range(reader.num_record_batches):
+                batch = reader.get_batch(number)
+                yield _validated(batch.select(columns) if self._legacy else batch)
 
 
 def _validated(batch: Any) -> Any:
     # Nothing has checked the offsets so far, and a damaged one would point outside its buffer.
     batch.validate(full=True)
     return batch
+
+
+class _Ended(RangeFile):
+    """A file with more bytes after its end."""
+
+    def __init__(self, file: File, end: bytes, stop: Event | None) -> None:
+        super().__init__(file.fs, file.path, file.size + len(end), stop)
+        self._end, self._own, self._file = end, file.size, file.ranges(stop)
+
+    def between(self, start: int, stop: int) -> bytes:
+        own = self._file.between(start, stop)
+        return own if stop <= self._own else own + self._end[max(start - self._own, 0) : stop - self._own]
 
 
 def _storage(kind: Any) -> Any:

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from pyarrow import feather
 
 from jaggraph import DataError, EventDataModule, to_graphs
 from jaggraph._expressions import lists
@@ -356,7 +357,11 @@ def test_lists_of_fixed_size_give_the_same_values_however_the_file_is_cut_up(see
     define = {f"p{number}": text for number, text in enumerate(texts)}
     found = []
     for size in (1, 8):
-        pq.write_table(table, tmp_path / f"{size}.parquet", row_group_size=size)
-        chunks = EventDataModule(test=tmp_path / f"{size}.parquet", define=define).events("test")
+        # The oldest pyarrow cannot write a null list of fixed size to Parquet. A chunk never spans files.
+        paths = [tmp_path / f"{size}_{start}.arrow" for start in range(0, 8, size)]
+        for number, path in enumerate(paths):
+            feather.write_feather(table.slice(number * size, size), path)
+        chunks = list(EventDataModule(test=paths, define=define).events("test"))
+        assert len(chunks) == len(paths)
         found.append([event for chunk in chunks for event in chunk[list(define)].to_list()])
     assert found[0] == found[1]

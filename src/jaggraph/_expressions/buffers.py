@@ -35,15 +35,13 @@ def values_of(items: ak.Array) -> Values:
         data = np.asarray(layout.data)
         if data.dtype == np.uint64:
             data = data.astype(object if data.max(initial=0) >= 2**63 else np.int64)
-    else:
-        coded = ak.to_arrow(layout, extensionarray=False).dictionary_encode()
-        distinct = coded.dictionary.to_numpy(zero_copy_only=False)
-        if layout.parameter(_DIGITS):
-            distinct = narrowed(np.frompyfunc(int, 1, 1)(distinct))
-        else:
-            distinct = distinct.astype(TEXT)
-        data = distinct[coded.indices.to_numpy()]
-    return Values(filled(data, null), null)
+        return Values(filled(data, null), null)
+    coded = ak.to_arrow(layout, extensionarray=False).dictionary_encode()
+    stand_in_for_null = "0"
+    texts = np.append(stand_in_for_null, coded.dictionary.to_numpy(zero_copy_only=False))
+    distinct = narrowed(np.frompyfunc(int, 1, 1)(texts)) if layout.parameter(_DIGITS) else texts.astype(TEXT)
+    # NumPy 2.0 crashes if long text is assigned through a mask, so the numbers are filled and not the text.
+    return Values(distinct.take(filled(coded.indices.to_numpy() + 1, null)), null)
 
 
 def filled(present: Array, null: Array | None) -> Array:

@@ -4,13 +4,10 @@ import argparse
 import json
 import sys
 
-from jaggraph._cli.inspect.config import starter_config
-from jaggraph._cli.inspect.findings import examine
-from jaggraph._cli.inspect.hazards import USUAL_LIMIT, find_hazards
-from jaggraph._cli.inspect.names import printable
-from jaggraph._cli.inspect.report import as_text, document
-from jaggraph._cli.inspect.sample import BadFiles
+from jaggraph._cli.inspect.names import BadFiles, printable
 from jaggraph._errors import DataError
+
+_USUAL_LIMIT = 128
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--limit",
         type=int,
         metavar="NODES",
-        help=f"the node limit to warn about (default: {USUAL_LIMIT}), and to put in the config",
+        help=f"the node limit to warn about (default: {_USUAL_LIMIT}), and to put in the config",
     )
     add(
         "--sample",
@@ -66,8 +63,14 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _output(args: argparse.Namespace) -> str:
+    # These import awkward, which `--help` and `convert` should not have to wait for.
+    from jaggraph._cli.inspect.config import starter_config
+    from jaggraph._cli.inspect.findings import examine
+    from jaggraph._cli.inspect.hazards import find_hazards
+    from jaggraph._cli.inspect.report import as_text, document
+
     findings = examine(args.files, args.columns, args.label, args.sample)
-    hazards = find_hazards(findings, args.limit)
+    hazards = find_hazards(findings, args.limit or _USUAL_LIMIT)
     if args.config:
         text = starter_config(findings, hazards, args.limit)
         for hazard in (each for each in hazards if each.kind not in ("missing", "truncation", "unreadable")):

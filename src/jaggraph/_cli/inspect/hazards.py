@@ -15,7 +15,6 @@ from jaggraph._cli.inspect.profile import Profile
 from jaggraph._cli.inspect.sample import read_row_group
 from jaggraph._recipe.secrets import without_secrets
 
-USUAL_LIMIT = 128
 LARGE_GROUP = 10_000
 MOST_REASONS = 4
 _RUNS = frozenset(["run", "subrun", "lumi", "luminosity", "seed"])
@@ -27,7 +26,7 @@ class Hazard:
     message: str
 
 
-def find_hazards(findings: Findings, limit: int | None) -> list[Hazard]:
+def find_hazards(findings: Findings, limit: int) -> list[Hazard]:
     return [
         *_no_events(findings),
         *_mismatches(findings),
@@ -35,7 +34,7 @@ def find_hazards(findings: Findings, limit: int | None) -> list[Hazard]:
         *_hit_table(findings),
         *_one_class(findings),
         *_sorted_groups(findings),
-        *_truncation(findings, limit or USUAL_LIMIT),
+        *_truncation(findings, limit),
         *_missing(findings),
     ]
 

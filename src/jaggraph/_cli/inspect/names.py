@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 
+from jaggraph._errors import DataError
 from jaggraph._sources.schema import Leaf
 
 
@@ -52,6 +53,10 @@ def family(leaf: Leaf) -> str:
 
 def shared_start(texts: Iterable[str]) -> str:
     return os.path.commonprefix(list(texts))  # noqa: RUF071
+
+
+class BadFiles(DataError):
+    """Files cannot be opened. The message has a line for each, already `printable`."""
 
 
 def printable(text: str) -> str:

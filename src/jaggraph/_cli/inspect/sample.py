@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from jaggraph._cli.arguments import counted
-from jaggraph._cli.inspect.names import printable
+from jaggraph._cli.inspect.names import BadFiles, printable
 from jaggraph._cli.inspect.profile import Profile
 from jaggraph._errors import DataError, Unusable
 from jaggraph._expressions.lists import joined
@@ -24,10 +24,6 @@ SAMPLE_BYTES = 128 << 20
 FEWEST_ROW_GROUPS = 16
 MOST_ROW_GROUPS = 256
 MOST_COLUMN_CHUNKS = 20_000
-
-
-class BadFiles(DataError):
-    """Files cannot be opened. The message has a line for each, safe to print."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from benchmarks import jets
 from benchmarks.timing import ratio, scaled, table, turns
 from jaggraph._collate.pool import Pool
 from jaggraph._offsets import offsets_of
-from jaggraph._prepare import floats
+from jaggraph._prepare import tensors
 from jaggraph._prepare.flat import Flat, Ragged
 
 
@@ -46,14 +46,14 @@ def _taken(self: Pool, selections: Sequence[Any]) -> list[Flat]:
     ]
 
 
-def _written(columns: list[tuple[Any, int]], out: Any) -> bool:
-    return bool(np.isfinite(np.stack([array[:, number] for array, number in columns], axis=1, out=out)).all())
+def _written(arrays: list[Any], out: Any) -> bool:
+    return bool(np.isfinite(np.concatenate(arrays, axis=1, out=out)).all())
 
 
 # What replaces each kernel
 _CASES = {
     "The shuffle's copy": patch.object(Pool, "take", _taken),
-    "Laying columns side by side": patch.object(floats, "_write", _written),
+    "Laying columns side by side": patch.object(tensors, "write_columns", _written),
 }
 
 

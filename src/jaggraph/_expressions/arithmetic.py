@@ -199,7 +199,7 @@ def power(base: Array, exponent: Array) -> Any:
 
 def hypot(a: Array, b: Array) -> Any:
     """`np.hypot` is ten times slower, so it is kept for the values whose squares overflow or vanish."""
-    result = np.asarray(np.square(a) + np.square(b))
+    result = np.asarray(a * a + b * b)
     np.sqrt(result, out=result)
     if not (result.min(initial=1) > 1e-15 and result.max(initial=1) < 1e15):
         np.hypot(a, b, out=result, where=~((result > 1e-15) & (result < 1e15)))

@@ -62,9 +62,9 @@ def _stored_edges(relation: Relation, *nodes: NodeItems) -> tuple[NodeItems, Arr
                 )
         ends.append(kept.renumbered(np.maximum(numbers, -1).astype(np.int64), edges.counts))
     alive = (ends[0] >= 0) & (ends[1] >= 0)
-    return edges if alive.all() else edges.keeping(filtered(edges.places, alive)), np.stack(ends, axis=1)[
-        alive
-    ]
+    if not alive.all():
+        edges = edges.keeping(filtered(edges.places, alive))
+    return edges, np.stack(ends, axis=1)[alive]
 
 
 def _packed(values: Values) -> tuple[Array, Array]:

@@ -20,7 +20,6 @@ from jaggraph._expressions.evaluator import ENTRY, SUBENTRY, Evaluator, field_of
 from jaggraph._offsets import offsets_of
 from jaggraph._prepare.edges import carried_to_edges
 from jaggraph._prepare.flat import Flat, Ragged
-from jaggraph._prepare.floats import take_columns
 from jaggraph._prepare.nodes import NodeItems, TooManyNodes, select
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.tensors import EventItems
@@ -114,9 +113,8 @@ def with_positions(flat: Flat, program: Program) -> Flat:
     nodes = dict(flat.nodes)
     for name, columns in program.pos_in_x.items():
         x = nodes[name].arrays["x"]
-        nodes[name] = Ragged(
-            nodes[name].offsets, {"x": x, "pos": take_columns(x, columns)} | nodes[name].arrays
-        )
+        pos = np.stack([x[:, column] for column in columns], axis=1)
+        nodes[name] = Ragged(nodes[name].offsets, {"x": x, "pos": pos} | nodes[name].arrays)
     return Flat(flat.event, nodes, flat.edges)
 
 

@@ -83,8 +83,8 @@ def _from_arrow(array: Any, names: tuple[str, ...], leaf: Leaf, common: Leaf) ->
     if pa.types.is_fixed_size_list(kind) or not len(array):
         offsets, values = np.arange(len(array) + 1) * getattr(kind, "list_size", 0), array.flatten()
     else:
-        offsets = array.offsets.to_numpy().astype(np.int64)
-        offsets, values = offsets - offsets[0], array.values[offsets[0] : offsets[-1]]
+        ends = array.offsets.to_numpy()
+        offsets, values = np.subtract(ends, ends[0], dtype=np.int64), array.values[ends[0] : ends[-1]]
     items = _from_arrow(values, names, leaf, common)
     if leaf.tensor is not None and items.purelist_depth == 1:
         return _tensors(ak.Array(items), np.diff(offsets), leaf.tensor).layout

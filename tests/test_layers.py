@@ -4,7 +4,7 @@ from pathlib import Path
 import jaggraph
 
 LAYERS = "_errors _offsets _hashing _jit _workers _expressions _recipe _order _sources _migrations _prepare "
-LAYERS += "_scan _neighbors _collate _cache _loader _lightning _predictions _serve _arrays _datamodule plot "
+LAYERS += "_cache _scan _neighbors _collate _loader _lightning _predictions _serve _arrays _datamodule plot "
 LAYERS += "models _cli _train"
 
 

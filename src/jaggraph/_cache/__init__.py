@@ -1,1 +1,1 @@
-"""`cache=`: prepared events on disk, so that later epochs and runs need not decode or search again."""
+"""What is kept on disk to spare later epochs and runs work: prepared events, indexes and statistics."""

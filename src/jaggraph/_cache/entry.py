@@ -1,4 +1,4 @@
-"""The file that holds one prepared chunk. It has plain arrays and nothing that could run.
+"""A file of the cache, such as a prepared chunk or an index. It has plain arrays and nothing that could run.
 
     checksum (16 bytes) | length of the header (8) | header | arrays, each from a multiple of 64 bytes
 
@@ -21,6 +21,7 @@ import xxhash
 from jaggraph._cache import owners
 from jaggraph._offsets import Array
 
+VERSION = 1
 _ALIGNMENT = 64
 _CHECKSUM, _HEADER = 16, 24  # where each ends and starts
 _SMALL = 1 << 16  # A process can map only so many files, so small ones are read.

@@ -25,7 +25,7 @@ from threading import Lock
 from typing import Any
 
 from jaggraph._cache import entry, trimming
-from jaggraph._cache.keys import VERSION
+from jaggraph._cache.entry import VERSION
 from jaggraph._offsets import Array
 from jaggraph._prepare.flat import Flat, Ragged
 

@@ -10,8 +10,9 @@ from pathlib import Path
 import psutil
 import xxhash
 
-# Earlier releases left out the machine and the process.
+# Earlier releases left out the machine and the process. What their killed jobs left must still be deleted.
 NAME = r"(?:(?P<machine>[0-9a-f]{8})-(?P<process>\d{1,9})-)?[0-9a-f]{32}"
+DRAFT = re.compile(rf"\.{NAME}")  # a file that is still being written
 _DAY = 24 * 3600
 
 

@@ -11,12 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from jaggraph._cache import owners
-from jaggraph._cache.keys import VERSION
+from jaggraph._cache.entry import VERSION
 
 ENTRY = re.compile(r"(\d+)-(\d+)-(-?\d+)")
 _TOP = re.compile(r"v\d+|temporary-[0-9a-f]{32}")
 _KEY = re.compile(r"[0-9a-f]{32}")
-_DRAFT = re.compile(rf"\.{owners.NAME}")
 _CLAIM = re.compile(rf"\.in-use-{owners.NAME}")
 _DEFAULT_GB = "50"
 
@@ -44,7 +43,7 @@ def trim(root: Path, limit: float) -> int:
         readable = top.name.startswith("v") and int(top.name[1:]) >= VERSION
         for settings in _folders(top, _KEY):
             if readable or _in_use(settings):
-                _unlink(list(filter(owners.abandoned, _files(settings, _DRAFT))))
+                _unlink(list(filter(owners.abandoned, _files(settings, owners.DRAFT))))
                 sizes[settings] = _size(settings)
             else:
                 _delete(settings)
@@ -77,7 +76,7 @@ def _size(settings: Path) -> int:
 
 
 def _delete(settings: Path) -> None:
-    _unlink([*_files(settings, ENTRY), *_files(settings, _DRAFT)])
+    _unlink([*_files(settings, ENTRY), *_files(settings, owners.DRAFT)])
     for folder in [*_folders(settings, _KEY), *_folders(settings, _CLAIM), settings, settings.parent]:
         remove_if_empty(folder)
 

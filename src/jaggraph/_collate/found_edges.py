@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from jaggraph._errors import DataError
-from jaggraph._jit import inline, kernel
+from jaggraph._jit import kernel
 from jaggraph._neighbors import Connections, connect
 from jaggraph._neighbors.cuts import Keep
 from jaggraph._offsets import Array, offsets_of
@@ -79,7 +79,7 @@ def _packed(flat: Flat, program: Program, relation: Relation) -> Ragged:
             return values.passing(index + firsts)
 
         index, offsets, _ = search(relation, pos, ends, keep if relation.cut else None, [])
-        size, packed = _pack(index.numpy(), offsets, ends[0], ends[1])
+        size, packed = _packed_bytes(index.numpy(), offsets, ends[0], ends[1])
         sizes.append(size)
         parts.append(packed)
     return Ragged(offsets_of(np.concatenate(sizes)), {"bytes": np.concatenate(parts)})
@@ -90,28 +90,32 @@ def unpacked(flat: Flat, relation: Relation) -> tuple[Tensor, Array] | None:
     if (found := flat.edges.get((*relation.key, "found"))) is None:
         return None
     sources, targets = (flat.nodes[name].offsets for name in relation.key[::2])
-    offsets = _edge_offsets(found.offsets, sources, targets)
+    offsets = offsets_of(np.diff(found.offsets) // _widths(sources) - np.diff(targets))
     index = np.empty((2, offsets[-1]), np.int64)
-    _unpack(found.arrays["bytes"], found.offsets, offsets, sources, targets, index)
+    _unpack(found.arrays["bytes"], found.offsets, _widths(sources), offsets, sources, targets, index)
     return torch.from_numpy(index), offsets
 
 
-@inline
-def _width(nodes: int) -> int:
-    return 1 if nodes < 1 << 8 else 2 if nodes < 1 << 16 else 4
+def _widths(sources: Array) -> Array:
+    """The bytes that a number takes in each event, given the offsets of the nodes that it may name."""
+    nodes = np.diff(sources)
+    return np.where(nodes < 1 << 8, 1, np.where(nodes < 1 << 16, 2, 4))
+
+
+def _packed_bytes(index: Array, offsets: Array, sources: Array, targets: Array) -> tuple[Array, Array]:
+    """Each event's number of bytes, and the bytes. The edges are grouped by centre."""
+    widths = _widths(sources)
+    sizes = (np.diff(targets) + np.diff(offsets)) * widths
+    _pack(index, offsets, widths, sources, targets, out := np.empty(sizes.sum(), np.uint8))
+    return sizes, out
 
 
 @kernel
-def _pack(index: Array, offsets: Array, sources: Array, targets: Array) -> tuple[Array, Array]:
-    """Each event's number of bytes, and the bytes. The edges are grouped by centre."""
-    sizes = np.empty(len(offsets) - 1, np.int64)
-    for event in range(len(sizes)):
-        numbers = targets[event + 1] - targets[event] + offsets[event + 1] - offsets[event]
-        sizes[event] = numbers * _width(sources[event + 1] - sources[event])
-    out, at = np.empty(sizes.sum(), np.uint8), 0
-    for event in range(len(sizes)):
-        centres, width = targets[event + 1] - targets[event], _width(sources[event + 1] - sources[event])
-        own = np.zeros(sizes[event] // width, np.uint32)
+def _pack(index: Array, offsets: Array, widths: Array, sources: Array, targets: Array, out: Array) -> None:
+    at = 0
+    for event, width in enumerate(widths):
+        centres = targets[event + 1] - targets[event]
+        own = np.zeros(centres + offsets[event + 1] - offsets[event], np.uint32)
         for edge in range(offsets[event], offsets[event + 1]):
             own[index[1, edge] - targets[event]] += 1
             own[centres + edge - offsets[event]] = index[0, edge] - sources[event]
@@ -120,33 +124,18 @@ def _pack(index: Array, offsets: Array, sources: Array, targets: Array) -> tuple
             for place in range(len(own)):
                 out[at + place] = (own[place] >> (8 * byte)) & 255
             at += len(own)
-    return sizes, out
-
-
-@kernel
-def _edge_offsets(starts: Array, sources: Array, targets: Array) -> Array:
-    offsets = np.zeros(len(starts), np.int64)
-    for event in range(len(starts) - 1):
-        numbers = (starts[event + 1] - starts[event]) // _width(sources[event + 1] - sources[event])
-        offsets[event + 1] = offsets[event] + numbers - (targets[event + 1] - targets[event])
-    return offsets
 
 
 @kernel
 def _unpack(
-    packed: Array, starts: Array, offsets: Array, sources: Array, targets: Array, index: Array
+    packed: Array, starts: Array, widths: Array, offsets: Array, sources: Array, targets: Array, index: Array
 ) -> None:
-    for event in range(len(starts) - 1):
-        own, first, centres = (
-            packed[starts[event] : starts[event + 1]],
-            sources[event],
-            targets[event + 1] - targets[event],
-        )
-        neighbors, owners = (
-            index[0][offsets[event] : offsets[event + 1]],
-            index[1][offsets[event] : offsets[event + 1]],
-        )
-        count, width = centres + len(neighbors), _width(sources[event + 1] - first)
+    for event, width in enumerate(widths):
+        own = packed[starts[event] : starts[event + 1]]
+        neighbors = index[0][offsets[event] : offsets[event + 1]]
+        owners = index[1][offsets[event] : offsets[event + 1]]
+        first, centres = sources[event], targets[event + 1] - targets[event]
+        count = centres + len(neighbors)
         lowest = own[centres:count]
         for edge in range(len(neighbors)):
             neighbors[edge] = first + lowest[edge]

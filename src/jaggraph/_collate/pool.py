@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from jaggraph import _jit
 from jaggraph._jit import address, kernel, row_bytes
-from jaggraph._offsets import Array
+from jaggraph._offsets import Array, offsets_of
 from jaggraph._prepare.flat import Flat, Ragged
 
 Events = tuple[Flat, int, int]  # a prepared chunk, and the start and stop of the events to use
@@ -25,6 +25,7 @@ class _Table(NamedTuple):
 
     kinds: dict[str, tuple[tuple[int, ...], Any]]
     places: Array  # [chunks], the address of the offsets; 0 where an event has one row
+    counts: Array  # [events], the rows of each; empty where an event has one row
     values: list[list[int]]  # [arrays][chunks]
     rows: list[int]  # [arrays], in bytes
 
@@ -46,7 +47,11 @@ def _table(chunks: Sequence[Events], held: Sequence[tuple[dict[str, Array], Arra
                 raise RuntimeError(f'"{name}" is not contiguous in memory. Please report this.')
     places = np.array([0 if offsets is None else address(offsets) for _, offsets in held])
     values = [[address(arrays[name]) for arrays, _ in held] for name in kinds]
-    return _Table(kinds, places, values, [row_bytes(array) for array in held[0][0].values()])
+    each = (
+        np.diff(own[a : b + 1]) for (_, a, b), (_, own) in zip(chunks, held, strict=True) if own is not None
+    )
+    counts = np.concatenate([np.empty(0, np.int64), *each])
+    return _Table(kinds, places, counts, values, [row_bytes(array) for array in held[0][0].values()])
 
 
 class Pool:
@@ -85,12 +90,7 @@ class Pool:
 
     def sizes(self, collections: Sequence[str]) -> Array:
         """The number of nodes that each event has in those collections."""
-        events = np.arange(len(self))
-        total: Array = sum((np.diff(self._offsets(self._nodes[n], events)) for n in collections), 0 * events)
-        return total
-
-    def _offsets(self, table: _Table, events: Array) -> Array:
-        return offsets_at(events, self._owners, self._shifts, table.places)
+        return sum((self._nodes[name].counts for name in collections), np.zeros(len(self), np.int64))
 
     def take(self, selections: Sequence[Array]) -> list[Flat]:
         """A fresh, writable copy of each selection of events."""
@@ -102,7 +102,7 @@ class Pool:
             return arrays
 
         def ragged(tables: dict[Any, _Table], events: Array) -> dict[Any, Ragged]:
-            each = {name: self._offsets(table, events) for name, table in tables.items()}
+            each = {name: offsets_of(table.counts[events]) for name, table in tables.items()}
             return {name: Ragged(offsets, room(tables[name], offsets[-1])) for name, offsets in each.items()}
 
         selections = [np.ascontiguousarray(events, np.int64) for events in selections]
@@ -129,21 +129,6 @@ def _prefetch(_: Any, location: Any) -> Any:
         )
 
     return types.void(types.int64), generate
-
-
-@kernel
-def offsets_at(events: Array, owners: Array, shifts: Array, places: Array) -> Array:
-    """The offsets of some events of a pool, whose chunk `c` has its own at the address `places[c]`."""
-    out = np.empty(len(events) + 1, np.int64)
-    out[0] = 0
-    for slot, event in enumerate(events):
-        if not 0 <= event < len(owners):
-            raise IndexError("the pool has no such event")
-        own = numba.carray(
-            _jit.pointer(places[owners[event]] + 8 * (event + shifts[owners[event]])), 2, np.int64
-        )
-        out[slot + 1] = out[slot] + own[1] - own[0]
-    return out
 
 
 @kernel

@@ -13,10 +13,10 @@ import awkward as ak
 import numpy as np
 
 from jaggraph._cache.folder import Cache, Entries
-from jaggraph._cache.keys import row_group_key, settings_key
 from jaggraph._collate.found_edges import searched, with_edges
 from jaggraph._errors import DataError
 from jaggraph._hashing import NODES, derived
+from jaggraph._loader.cache_keys import row_group_key, settings_key
 from jaggraph._loader.schedule import Schedule
 from jaggraph._offsets import Array
 from jaggraph._order.lanes import MOST_LANES

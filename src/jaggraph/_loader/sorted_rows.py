@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from jaggraph._cache import tables
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Expression, columns_of
 from jaggraph._loader.schedule import Schedule
@@ -16,7 +17,6 @@ from jaggraph._prepare.program import Program
 from jaggraph._prepare.weights import Fitted
 from jaggraph._recipe.fingerprint import digest
 from jaggraph._recipe.recipe import Output
-from jaggraph._scan import cache
 from jaggraph._scan.counting import cache_key
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import with_progress
@@ -46,7 +46,7 @@ def refuse_sorted(schedule: Schedule, workers: int) -> None:
     program = split.program.only(event=outputs)
     key = cache_key(split, program.paths, None)
     key = key and digest([key, "sorted", shares, parts, [[f.term.digest for f in each] for each in labels]])
-    unfair = cache.load(key) if key else None
+    unfair = tables.load(key) if key else None
     if unfair is None:
         count = partial(_count_classes, split, program, parts)
         counts = list(with_progress(count, list(shares), workers, None))
@@ -54,7 +54,7 @@ def refuse_sorted(schedule: Schedule, workers: int) -> None:
             [_unfairness([each[n] for each in counts], shares, by_class) for n in range(len(labels))]
         )
         if key:
-            cache.save(key, unfair)
+            tables.save(key, unfair)
     if unfair.max() > 1:
         number = max(shares, key=lambda each: int(split.dataset.rows[each]))
         raise DataError(

@@ -19,7 +19,12 @@ def find(search: Search) -> tuple[Tensor, Integers]:
     pos = folded_array(search.pos, search.period)
     source = pos if search.same else folded_array(search.source, search.period)
     limit = np.inf if search.limit is None else search.limit
-    small_events, large_events, degree = _share_out(search.ptr, search.degree, _suits_tree(search))
+    has_edges, suits_tree = search.degree > 0, _suits_tree(search)
+    small_events, large_events = (
+        np.flatnonzero(has_edges & ~suits_tree),
+        np.flatnonzero(has_edges & suits_tree),
+    )
+    degree = search.degree.repeat(np.diff(search.ptr))  # of each node
 
     def run(starts: Integers, neighbors: Integers) -> None:
         points, output = (pos, search.ptr, source, search.source_ptr), (degree, starts, neighbors)
@@ -30,10 +35,10 @@ def find(search: Search) -> tuple[Tensor, Integers]:
 
     if search.limit is not None:
         run(np.empty(0, np.int64), np.empty(0, np.int64))
-    index = empty_index(_total(degree) + search.loop * len(degree))
+    index = empty_index(int(degree.sum()) + search.loop * len(degree))
     starts = _lay_out(degree, search.loop, index)
     run(starts, index[0])
-    return torch.from_numpy(index), _edge_offsets(starts, search.ptr, search.loop)
+    return torch.from_numpy(index), starts[search.ptr] - search.loop
 
 
 def _suits_tree(search: Search) -> NDArray[np.bool_]:
@@ -44,48 +49,8 @@ def _suits_tree(search: Search) -> NDArray[np.bool_]:
     size = 256 << min(max(search.pos.shape[1], 3), 22)
     # Selecting by blocks costs candidates times degree, where the tree's heap costs a logarithm.
     most = 2048 if search.limit is None else len(search.source)
-    return _exceeding(search.ptr, search.source_ptr, search.degree, 64, size, most)
-
-
-@kernel
-def _exceeding(
-    ptr: Integers, source_ptr: Integers, degree: Integers, centres: int, candidates: int, most: int
-) -> NDArray[np.bool_]:
-    large = np.empty(len(degree), np.bool_)
-    for event in range(len(degree)):
-        wide = (
-            ptr[event + 1] - ptr[event] > centres and source_ptr[event + 1] - source_ptr[event] > candidates
-        )
-        large[event] = wide or degree[event] > most
-    return large
-
-
-@kernel
-def _share_out(
-    ptr: Integers, degree: Integers, large: NDArray[np.bool_]
-) -> tuple[Integers, Integers, Integers]:
-    """The small and the large events that have edges, and each node's degree."""
-    events, counts = np.empty((2, len(degree)), np.int64), np.zeros(2, np.int64)
-    each = np.empty(ptr[-1], np.int64)
-    for event in range(len(degree)):
-        each[ptr[event] : ptr[event + 1]] = degree[event]
-        kind = int(large[event])
-        events[kind, counts[kind]] = event
-        counts[kind] += degree[event] > 0
-    return events[0, : counts[0]], events[1, : counts[1]], each
-
-
-@kernel
-def _total(degree: Integers) -> int:
-    return int(degree.sum())
-
-
-@kernel
-def _edge_offsets(starts: Integers, ptr: Integers, loop: bool) -> Integers:
-    offsets = np.empty(len(ptr), np.int64)
-    for event in range(len(ptr)):
-        offsets[event] = starts[ptr[event]] - loop
-    return offsets
+    is_large = (np.diff(search.ptr) > 64) & (np.diff(search.source_ptr) > size)
+    return is_large | (search.degree > most)
 
 
 @kernel

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from jaggraph._jit import kernel
 from jaggraph._neighbors.metric import Floats, Integers
-from jaggraph._neighbors.search import Search, offsets
+from jaggraph._neighbors.search import Search
+from jaggraph._offsets import offsets_of
 
 # An event with no more candidates than this is one cell, as measuring them all is quicker.
 ONE_CELL = 512
@@ -55,7 +56,7 @@ def build(search: Search, pos: Floats, source: Floats) -> tuple[Grid, Integers]:
             points = source[source_ptr[event] : source_ptr[event + 1]]
             for axis, values in enumerate(_axes(points, search.limit, search.period)):
                 shapes[event, axis], columns[event, axis], origins[event, axis], scales[event, axis] = values
-    first_cells = offsets(shapes.prod(axis=1))
+    first_cells = offsets_of(shapes.prod(axis=1))
     axes = shapes, columns, origins, scales
     cells = _locate(pos, search.ptr, first_cells, *axes)
     source_cells = cells if search.same else _locate(source, source_ptr, first_cells, *axes)

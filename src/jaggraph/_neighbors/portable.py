@@ -8,8 +8,9 @@ from torch import Tensor
 
 from jaggraph._neighbors.limit import check_count
 from jaggraph._neighbors.metric import Integers, folded
-from jaggraph._neighbors.search import Search, offsets
+from jaggraph._neighbors.search import Search
 from jaggraph._neighbors.transfer import upload
+from jaggraph._offsets import offsets_of
 
 # Distances held at a time. With the sort's buffers each takes some 50 bytes.
 PAIRS = 1 << 22
@@ -19,7 +20,7 @@ def find(search: Search) -> tuple[Tensor, Integers]:
     """The edges `[2, E]` and their offsets per event, `[B + 1]`. Only a radius makes the host wait."""
     device, sizes = search.pos.device, np.diff(search.ptr)
     degree = upload(search.degree.repeat(sizes), device)
-    edge_ptr = offsets(sizes * (search.degree + search.loop))
+    edge_ptr = offsets_of(sizes * (search.degree + search.loop))
     if search.limit is not None:
         for centres, _, distances, _ in _distances(search):
             degree[centres] = degree[centres].minimum((distances <= search.limit).sum(1))

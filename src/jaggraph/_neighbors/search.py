@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from jaggraph._jit import kernel
 from jaggraph._neighbors.metric import Floats, Integers, Period, periods, squared_limit
 
 # The CPU's keys hold a node's number in 32 bits.
@@ -53,7 +52,8 @@ def plan(
             f"the source has {others.shape[1]} coordinates and {len(others_ptr) - 1} events, "
             f"but the target has {pos.shape[1]} and {len(ptr) - 1}"
         )
-    degree = _degrees(others_ptr, same, len(others) if k is None else int(min(k - loop, len(others))))
+    most = len(others) if k is None else int(min(k - loop, len(others)))
+    degree = np.minimum(np.maximum(np.diff(others_ptr) - same, 0), most)
     limit = None if radius is None else squared_limit(radius, pos)
     return Search(
         pos, ptr, others, others_ptr, same, loop, k is not None, degree, limit, periods(period, pos)
@@ -68,35 +68,9 @@ def _checked(ptr: Integers, pos: Tensor) -> Integers:
         )
     if np.ndim(ptr) != 1 or len(ptr) == 0:
         raise ValueError(f"ptr must have the shape [events + 1], got {list(np.shape(ptr))}")
-    ptr, rising = _copied(np.require(ptr, np.int64, ["C", "W"]))
+    ptr = np.array(ptr, np.int64)
     if ptr[0] != 0 or ptr[-1] != len(pos):
         raise ValueError(f"ptr must run from 0 to the {len(pos)} nodes, but runs from {ptr[0]} to {ptr[-1]}")
-    if not rising:
+    if (ptr[1:] < ptr[:-1]).any():
         raise ValueError("ptr must not decrease")
     return ptr
-
-
-@kernel
-def _copied(ptr: Integers) -> tuple[Integers, bool]:
-    rising = True
-    for event in range(len(ptr) - 1):
-        rising &= ptr[event] <= ptr[event + 1]
-    return ptr.copy(), rising
-
-
-@kernel
-def _degrees(ptr: Integers, same: bool, most: int) -> Integers:
-    degree = np.empty(len(ptr) - 1, np.int64)
-    for event in range(len(degree)):
-        degree[event] = min(max(ptr[event + 1] - ptr[event] - same, 0), most)
-    return degree
-
-
-@kernel
-def offsets(counts: Integers) -> Integers:
-    """`[n]` counts as `[n + 1]` offsets."""
-    result, total = np.zeros(len(counts) + 1, np.int64), 0
-    for number in range(len(counts)):
-        total += counts[number]
-        result[number + 1] = total
-    return result

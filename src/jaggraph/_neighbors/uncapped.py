@@ -16,8 +16,9 @@ from jaggraph._jit import kernel
 from jaggraph._neighbors import cuts, grid, limit
 from jaggraph._neighbors.metric import Integers, folded_array
 from jaggraph._neighbors.scan import scan, settle
-from jaggraph._neighbors.search import Search, offsets
+from jaggraph._neighbors.search import Search
 from jaggraph._neighbors.sorting import NUMBER, sort_keys
+from jaggraph._offsets import offsets_of
 
 NOTHING = np.empty(0, np.int64)
 
@@ -41,7 +42,7 @@ def find(search: Search, keep: cuts.Keep | None = None) -> tuple[Tensor, Integer
             raise limit.too_many(int(visits.degree[:done].sum()), done / len(pos))
         if reordered:
             degree[visits.numbers] = visits.degree
-    starts = offsets(degree)
+    starts = offsets_of(degree)
     if keep is None:
         index = limit.empty_index(int(starts[-1]))
         run(visits, starts[visits.numbers] if reordered else starts, index[0], 0)
@@ -76,7 +77,7 @@ def _kept_keys(
         limit.check_count(total, starts[first] / starts[-1])
     index = limit.empty_index(total)
     np.concatenate(parts, out=index[0])
-    return index, offsets(degree)
+    return index, offsets_of(degree)
 
 
 @kernel

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from jaggraph._jit import kernel
 from jaggraph._neighbors.metric import Integers
-from jaggraph._neighbors.search import offsets
 from jaggraph._neighbors.transfer import upload
+from jaggraph._offsets import offsets_of
 
 
 @overload
@@ -56,7 +56,7 @@ def with_torch(index: Tensor, edge_ptr: Integers) -> tuple[Tensor, Integers, Ten
     fresh[order[1:]] = (groups[order].diff() != 0) | (both[0, order].diff() != 0)
     order = groups.argsort(stable=True)
     order = order[fresh[order]]
-    new_ptr = offsets(events[order].bincount(minlength=len(counts)).cpu().numpy())
+    new_ptr = offsets_of(events[order].bincount(minlength=len(counts)).cpu().numpy())
     return both[:, order], new_ptr, order % index.shape[1]
 
 

@@ -66,7 +66,9 @@ def write_columns(arrays: Sequence[Array], out: Array) -> bool:
     """Lays arrays `[n, width]` side by side in `out`, and tells whether all their values are finite."""
     if out.dtype != np.float32 or len(arrays) == 1 or max(each.shape[1] for each in arrays) > _WIDE:
         return bool(np.isfinite(np.concatenate(arrays, axis=1, out=out)).all())
-    columns = [np.require(column, np.float32, "CA").view(np.uint32) for each in arrays for column in each.T]
+    columns = [
+        np.require(column, np.float32, ["C", "A"]).view(np.uint32) for each in arrays for column in each.T
+    ]
     if any(len(column) != len(out) for column in columns) or len(columns) != out.shape[1]:
         raise RuntimeError("the columns do not fit their matrix. Please report this.")
     for column in columns:

@@ -66,7 +66,7 @@ class Items(ABC):
         """Whether an elementwise term is fetched whole, and not computed for each row."""
         return False
 
-    def _lined_up(self, items: dict[Term, ak.Array]) -> dict[Term, ak.Array]:
+    def _with_axes_matched(self, items: dict[Term, ak.Array]) -> dict[Term, ak.Array]:
         """Items with inner axes, such that their first axes belong together."""
         return items
 
@@ -76,7 +76,7 @@ class Items(ABC):
         nested = {part: self._nested[part] for part in parts if part in self._nested}
         if not nested:
             return inputs, ()
-        nested = self._lined_up(nested)
+        nested = self._with_axes_matched(nested)
         fixed = [check_sizes(each) for each in zip_longest(*map(sizes_of, nested.values()), fillvalue=1)]
         sizes = self.program.sizes.setdefault(size_key(term, len(fixed)), fixed)
         try:
@@ -178,7 +178,7 @@ class EventItems(Items):
                 )
         return fetched
 
-    def _lined_up(self, items: dict[Term, ak.Array]) -> dict[Term, ak.Array]:
+    def _with_axes_matched(self, items: dict[Term, ak.Array]) -> dict[Term, ak.Array]:
         """`xyz - xyz[0]` moves every point here too."""
         inner = {term for term in items if self._evaluator.type(term).inner}
         deepest = max((each.ndim for term, each in items.items() if term not in inner), default=0)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jaggraph._cache import tables
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._expressions.terms import columns_of
 from jaggraph._offsets import Array
@@ -20,7 +21,7 @@ from jaggraph._prepare.weights import Fitted, WeightTable
 from jaggraph._recipe.fingerprint import digest, fingerprint
 from jaggraph._recipe.options import SPLITS, Options, Sources, saved
 from jaggraph._recipe.recipe import Recipe
-from jaggraph._scan import cache, statistics
+from jaggraph._scan import statistics
 from jaggraph._scan.counting import count_events, total_weights
 from jaggraph._scan.held_out import HeldOut
 from jaggraph._scan.overlap import has_files_of, refuse_overlap
@@ -198,12 +199,12 @@ class Catalog:
         name = files and fingerprint(
             [key, files, groups, train.share, train.recipe, options.mix, drawn_by, seed]
         )
-        stored = cache.load(name) if name else None
+        stored = tables.load(name) if name else None
         if stored is not None:
             return dict(json.loads(stored.tobytes()))
         found = statistics.fit(key, train, options.mix, drawn_by, seed, workers)
         if name:
-            cache.save(name, np.frombuffer(json.dumps(found).encode(), np.uint8))
+            tables.save(name, np.frombuffer(json.dumps(found).encode(), np.uint8))
         return found
 
     def drawn_by(self, name: str, workers: int) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaggraph._cache import tables
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Expression, Path
 from jaggraph._offsets import Array
@@ -14,7 +15,6 @@ from jaggraph._order.packing import capacity, next_fit
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.weights import Fitted, WeightTable
 from jaggraph._recipe.fingerprint import digest
-from jaggraph._scan import cache
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import Team
 
@@ -31,12 +31,12 @@ def count_events(split: Split, budget: int | None, team: Team, workers: int) -> 
     program = split.program.counting(recipe.nodes if budget else copied)
     key = cache_key(split, program.paths, budget)
     key = key and (digest([key, copied, weighing(split)]) if copied else key)
-    table = None if key is None else cache.load(key)
+    table = None if key is None else tables.load(key)
     if not all(team.gather(table is not None)) or table is None:
         count = partial(_count, split, program, copied, budget)
         table = np.concatenate(team.map(count, tasks_of(split), workers, f"Indexing {split.name}"))
         if key is not None and team.rank == 0:
-            cache.save(key, table)
+            tables.save(key, table)
     index = Index(*np.ascontiguousarray(table.T))
     if index.oversize.any() and team.rank == 0:
         first = dataset.readers[dataset.file[index.oversize.argmax()]].name
@@ -109,12 +109,12 @@ def total_weights(split: Split, table: WeightTable, name: str, team: Team, worke
     program = split.program.only(weighted=True)
     key = cache_key(split, program.paths, None)
     key = key and digest([key, "weights", name])
-    totals = cache.load(key) if key else None
+    totals = tables.load(key) if key else None
     if not all(team.gather(totals is not None)) or totals is None:
         add_up = partial(_add_up, split, program, Fitted(weights=table))
         totals = np.concatenate(team.map(add_up, tasks_of(split), workers, "Adding up the weights"))
         if key and team.rank == 0:
-            cache.save(key, totals)
+            tables.save(key, totals)
     if not totals.any():
         raise DataError("reweight.sample: every training event has the weight 0, so none can be drawn.")
     return totals

@@ -21,7 +21,7 @@ _NOTES = (
     rf"[^/]*\.({'|'.join(_NOTE_SUFFIXES.split())})~?",
     r"readme|licen[cs]e|copying|notice|authors|citation|changelog|version|manifest|makefile|thumbs\.db",
     r"(md5|sha\d+)sums?|checksums?|success|done|_[^./]*|\.[^/]*|[^/]*\$folder\$|events\.out\.tfevents\.[^/]*",
-    r"[0-9a-f]{16,}/\d+-\d+--?\d+|index-\d+-[0-9a-f]+\.npz",  # our own cache and index
+    r"[0-9a-f]{16,}/\d+-\d+--?\d+|index-\d+-[0-9a-f]+(\.npz)?",  # our own cache and index
 )
 _NOTE = re.compile(rf"(^|/)({'|'.join(_NOTES)})$", re.IGNORECASE)
 _UNKNOWN = "unknown"

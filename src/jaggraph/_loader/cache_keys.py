@@ -6,8 +6,6 @@ from jaggraph._prepare.weights import Fitted
 from jaggraph._recipe.fingerprint import digest, fingerprint
 from jaggraph._scan.split import Split
 
-VERSION = 1
-
 
 def settings_key(split: Split, fitted: Fitted, budget: int | None, with_edges: bool, all_nodes: bool) -> str:
     """The part that all row groups of a split share. With `all_nodes`, a random limit is still to come."""

@@ -6,7 +6,8 @@ import awkward as ak
 import pytest
 from tqdm import tqdm
 
-from jaggraph._scan import cache, counting, team
+from jaggraph._cache import tables
+from jaggraph._scan import counting, team
 from tests.reference import sized_module, write_sized
 
 
@@ -89,8 +90,8 @@ def test_old_indexes_and_drafts_go_but_not_the_user_s_files(path, scans, monkeyp
     folder = Path(os.environ["JAGGRAPH_CACHE"])
     for cut in ("id < 1", "id < 2"):
         events(path, cut=cut)
-    monkeypatch.setattr(cache, "_MOST_BYTES", 1.5 * next(folder.iterdir()).stat().st_size)
-    draft, own = folder / f".{'a' * 32}.npz", folder / "index-1-mine.npz"
+    monkeypatch.setattr(tables, "_MOST_BYTES", 1.5 * next(folder.iterdir()).stat().st_size)
+    draft, own = folder / f".{'a' * 8}-1-{'a' * 32}", folder / "index-1-mine"
     for file in (draft, own, *folder.iterdir()):
         file.touch()
         os.utime(file, (0, 0))

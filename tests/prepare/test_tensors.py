@@ -137,3 +137,21 @@ def test_both_remedies_give_the_right_neighbours(pos):
 def test_a_missing_column_of_an_array_is_named_in_the_callers_terms():
     with pytest.raises(DataError, match=r'no column "ee" in (?!.*\btest\b)'):
         to_graphs(ak.Array({"e": [[1.0]]}), {"x": "ee"})
+
+
+@pytest.mark.parametrize("width", [2, 8, 9, 17])
+def test_each_column_of_a_matrix_is_in_its_place_and_is_checked(width):
+    table = np.random.default_rng(width).random((300, width), np.float32)
+    nodes = {"x": [f"c{number}" for number in range(width)]}
+
+    def events(values):
+        return ak.Array(
+            {name: ak.unflatten(values[:, n], [100, 0, 200]) for n, name in enumerate(nodes["x"])}
+        )
+
+    assert np.array_equal(to_graphs(events(table), nodes).x, table)
+    for column in range(width):
+        spoilt = table.copy()
+        spoilt[299, column] = [np.nan, np.inf, -np.inf][column % 3]
+        with pytest.raises(DataError, match=f'"c{column}".*row 2'):
+            to_graphs(events(spoilt), nodes)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from jaggraph._neighbors.metric import Integers
 
-# Edges in a block: few enough for a cut's arrays to stay in the processor's cache.
-BLOCK = 1 << 16
+# Edges in a block. Fewer make a cut's fixed cost show, and more take memory for no gain.
+BLOCK = 1 << 17
 
 Keep = Callable[[Integers], NDArray[np.bool_]]
 

@@ -365,3 +365,9 @@ def test_lists_of_fixed_size_give_the_same_values_however_the_file_is_cut_up(see
         assert len(chunks) == len(paths)
         found.append([event for chunk in chunks for event in chunk[list(define)].to_list()])
     assert found[0] == found[1]
+
+
+def test_a_null_point_takes_its_size_from_a_later_operand():
+    events = ak.Array({"xyz": [[None, [1.0, 2.0, 3.0]]], "good": [[True, False]]})
+    data = EventDataModule(test=events, nodes={"x": ["xyz - mean(xyz)"], "cut": "good"}, missing=-1)
+    assert data.preview("test").x.tolist() == [[-1, -1, -1]]

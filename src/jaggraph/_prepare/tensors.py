@@ -80,7 +80,8 @@ class Items(ABC):
         fixed = [check_sizes(each) for each in zip_longest(*map(sizes_of, nested.values()), fillvalue=1)]
         sizes = self.program.sizes.setdefault(size_key(term, len(fixed)), fixed)
         try:
-            inputs |= {part: Input(_rectangular(part, items, sizes)) for part, items in nested.items()}
+            for _ in range(1 + (None in sizes)):  # A later input may show a size that an earlier one needed.
+                inputs |= {part: Input(_rectangular(part, items, sizes)) for part, items in nested.items()}
         except WrongSize as error:
             raise Unusable(
                 f"{self.wrong_size.format(error)}. A tensor needs lists of one size: join them with "

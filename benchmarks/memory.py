@@ -24,6 +24,10 @@ def run(folder: Path, repeats: int) -> None:
     cases = {
         f"32 files of {small:,} events": partial(_jets, _copies(folder, small, 32)),
         "128 such files": partial(_jets, _copies(folder, small, 128)),
+        f"{scaled(1000):,} files of 1,000 events": partial(_jets, jets.files(folder, scaled(1000), 1000)),
+        f"{scaled(1000):,} files of {small // 4:,} events": partial(
+            _jets, _copies(folder, small // 4, scaled(1000))
+        ),
         f"4 row groups of {usual:,} events": partial(_jets, four),
         f"4 row groups of {large:,} events": partial(_jets, _copies(folder, large, 4)),
         f"40 row groups of {usual // 10:,} events": partial(

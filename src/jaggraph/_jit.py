@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core import cgutils, types
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 from numba.extending import intrinsic
 
@@ -81,6 +82,11 @@ def pointer(_: Any, location: Any) -> Any:
 
 
 class _Cache(FunctionCache):  # type: ignore[misc]
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        # Numba's own first imports all that it needs to compile, which takes 0.6 s and 70 MiB.
+        rtsys.initialize(target_context)
+        return self._load_overload(sig, target_context)
+
     def save_overload(self, sig: Any, data: Any) -> None:
         # On a full disk the kernel still runs, and the next process compiles it again.
         with suppress(OSError):

@@ -19,7 +19,7 @@ import torch
 from jaggraph import EventDataModule
 from jaggraph._cache import entry
 from jaggraph._collate import found_edges
-from jaggraph._loader import schedule
+from jaggraph._loader import preparing
 from jaggraph._sources.dataset import Dataset
 from tests.reference import as_rank, assert_same, random_events, sized_module, write_events, write_sized
 from tests.sources.formats import SUFFIXES, sized, write_as
@@ -59,7 +59,7 @@ SETTINGS = {
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(schedule, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(preparing, "_FEWEST_ROWS", 1)
     monkeypatch.setattr(found_edges, "_SEARCHED_NODES", 40)
 
 

@@ -111,10 +111,9 @@ def take(items: ak.Array, positions: Array) -> ak.Array:
     return ak.Array(kind.simplified(ak.index.Index64(positions), items.layout))
 
 
-def records(fields: Mapping[str, ak.Array], length: int, attrs: Mapping[str, Any] | None = None) -> ak.Array:
+def records(layouts: Mapping[str, Any], length: int, attrs: Mapping[str, Any] | None = None) -> ak.Array:
     """`ak.zip` with `depth_limit=1`, for fields that are known to have that length."""
-    contents = [each.layout for each in fields.values()]
-    return ak.Array(ak.contents.RecordArray(contents, list(fields), length), attrs=attrs)
+    return ak.Array(ak.contents.RecordArray(list(layouts.values()), list(layouts), length), attrs=attrs)
 
 
 def sizes_of(array: ak.Array) -> tuple[int | None, ...]:

@@ -125,6 +125,10 @@ class Evaluator:
         # A cut leaves an index over the columns. Applying it to lists moves their ends, and copies no items.
         return ak.Array(column.project() if column.is_indexed and not column.is_option else column)
 
+    def numbers(self, field: str) -> Array:
+        """The events' `ENTRY` or `SUBENTRY`."""
+        return values_of(ak.Array(self.events.layout[field])).data
+
     def _computed(self, term: Term) -> ak.Array:
         if self._blank and self.is_of_row(term):
             return take(self.rows(term), self.row_of_event)
@@ -197,7 +201,7 @@ class Evaluator:
 
     @cached_property
     def _starts_row(self) -> Array:
-        return np.diff(values_of(self.events[ENTRY]).data, prepend=-1).astype(bool)
+        return np.diff(self.numbers(ENTRY), prepend=-1).astype(bool)
 
     @cached_property
     def row_of_event(self) -> Array:

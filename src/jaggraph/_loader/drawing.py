@@ -8,7 +8,7 @@ import numpy as np
 from jaggraph._collate.pool import Events, Pool
 from jaggraph._errors import DataError
 from jaggraph._hashing import DRAW, generator
-from jaggraph._loader.preparing import Prepared, Preparer
+from jaggraph._loader.preparing import Prepared, Preparer, Until
 from jaggraph._order.draws import in_lots
 
 # Copies are spread over the draws of this many events. It is fixed, so that the order does not depend on
@@ -17,14 +17,14 @@ _EVENTS = 1024
 
 
 def drawn(
-    preparer: Preparer, number: int, draws: int, skip: int, turn: int, stop: Event
+    preparer: Preparer, number: int, draws: int, skip: int, until: Until, turn: int, stop: Event
 ) -> Iterator[Prepared]:
     """The `draws` of row group `number` in pass `turn`. Chunks that end before draw `skip` are left out."""
     schedule = preparer.schedule
     assert schedule.weights is not None
     rng, total = generator(schedule.mixer.seed, DRAW, turn, number), schedule.weights[number]
     start, summed, made, left = rng.random(), 0.0, 0, int(schedule.index.events[number])
-    for pool in _pools(preparer.chunks(number, -1, 0, turn, stop)):
+    for pool in _pools(preparer.chunks(number, -1, until, turn, stop)):
         sums = summed + np.cumsum(np.abs(pool.values("weight")), dtype=np.float64)
         ends = np.minimum(sums / total * draws + start, draws).astype(np.int64)
         summed, left = sums[-1], left - len(pool)

@@ -27,6 +27,11 @@ from jaggraph._prepare.pipeline import prepare
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.weights import Fitted
 from jaggraph._sources.reader import FileReader
+from jaggraph._sources.row_groups import Rows
+
+_FEWEST_ROWS = 1024  # below this, the fixed cost of a chunk shows
+
+Until = Callable[[], float]  # gives the share of a row group that the windows so far have asked for
 
 
 class Prepared(NamedTuple):
@@ -91,23 +96,26 @@ class Preparer:
                 reader.check_unchanged(stop)
             self._checked.add(file)
 
-    def chunks(self, number: int, skip: int, until: int, turn: int, stop: Event) -> Iterator[Prepared]:
+    def chunks(self, number: int, skip: int, until: Until, turn: int, stop: Event) -> Iterator[Prepared]:
         """Row group `number` in pass `turn`. Chunks that end before unit `skip` may be left out.
 
-        If unit `until` is inside it, a chunk ends about there, so that a resume decodes no more than it must.
+        A chunk ends about where `until` says, so that few events wait in memory for a later window.
         """
         schedule = self.schedule
-        rows, total = int(schedule.chunk_rows[number]), int(schedule.split.dataset.rows[number])
+        total, most = int(schedule.split.dataset.rows[number]), int(schedule.chunk_rows[number])
+
+        def rows(before: int) -> int:
+            end = total if schedule.retained[number] else min(math.ceil(until() * total), total)
+            wanted = max(end - before, _FEWEST_ROWS if before else _FEWEST_ROWS // 4, 1)
+            return math.ceil(wanted / math.ceil(wanted / most))
+
         if schedule.retained[number]:
             if number not in self._kept:
                 self._kept[number] = list(self._read(number, rows, -1, turn, stop))
             return iter(self._kept[number])
-        if 0 < until < schedule.index.units[number]:
-            needed = max(until * total // int(schedule.index.units[number]), total // 64, 1)
-            rows = math.ceil(needed / math.ceil(needed / rows))
         return self._read(number, rows, skip, turn, stop)
 
-    def _read(self, number: int, rows: int, skip: int, turn: int, stop: Event) -> Iterator[Prepared]:
+    def _read(self, number: int, rows: Rows, skip: int, turn: int, stop: Event) -> Iterator[Prepared]:
         schedule = self.schedule
         salt = derived(schedule.mixer.seed, NODES, turn) if schedule.split.name == "train" else 0
         entries, done = self._entries(number), 0  # `done` counts the events given or passed over
@@ -142,7 +150,7 @@ class Preparer:
         return with_edges(flat, self.schedule.split.program) if self._with_edges else flat
 
     def _decoded(
-        self, number: int, rows: int, salt: int, stop: Event, needed: Callable[[], tuple[int, int]]
+        self, number: int, rows: Rows, salt: int, stop: Event, needed: Callable[[], tuple[int, int]]
     ) -> Generator[tuple[int, Flat, Array], None, None]:
         """Each flat, with the number of its first event and the unit of each event.
 

@@ -1,6 +1,6 @@
 """Reads the spans of a window from their lanes."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
@@ -65,14 +65,16 @@ class _Cursor:
 
     def __init__(self, preparer: Preparer, stop: Event) -> None:
         self._preparer, self._stop = preparer, stop
-        self._place: tuple[int, int] | None = None
+        self._place = [-1, -1]  # the pass, and the unit at which the latest span stops
         self._chunks: Generator[tuple[Prepared, int], None, None] | None = None
         self._held: tuple[Prepared, int] | None = None
 
     def take(self, span: Span) -> Taken:
-        if self._chunks is None or self._place != (span.turn, span.start):
-            self._chunks, self._held = _chunks(self._preparer, span, self._stop), None
-        self._place, taken = (span.turn, span.stop), []
+        place, taken = self._place, []
+        if self._chunks is None or place != [span.turn, span.start]:
+            # A function that held the cursor would make a cycle, and so leave its file open.
+            self._chunks, self._held = _chunks(self._preparer, span, self._stop, lambda: place[1]), None
+        place[:] = span.turn, span.stop
         while held := self._held or next(self._chunks, None):
             (flat, units, picks), first = self._held = held
             low, high = units.searchsorted((span.start - first, span.stop - first)).tolist()
@@ -104,7 +106,9 @@ def even_out(schedule: Schedule) -> None:
         replace(schedule, retained=np.zeros_like(schedule.retained)), Fitted(), program=counting
     )
     units = np.empty(0, np.int64)
-    with closing(_chunks(preparer, Span(0, 0, 0, own.start, own.start + 1), Event())) as chunks:
+    with closing(
+        _chunks(preparer, Span(0, 0, 0, own.start, own.start + 1), Event(), lambda: own.start)
+    ) as chunks:
         for chunk, first in chunks:
             units = np.append(units[-1:], chunk.units + first)
             several = units[1:][(np.diff(units) == 0) & (own.start <= units[1:]) & (units[1:] < own.stop)]
@@ -114,8 +118,13 @@ def even_out(schedule: Schedule) -> None:
                 return
 
 
-def _chunks(preparer: Preparer, span: Span, stop: Event) -> Generator[tuple[Prepared, int], None, None]:
-    """The lane's chunks from the span's start on, each with the first unit of its row group."""
+def _chunks(
+    preparer: Preparer, span: Span, stop: Event, until: Callable[[], int]
+) -> Generator[tuple[Prepared, int], None, None]:
+    """The lane's chunks from the span's start on, each with the first unit of its row group.
+
+    `until` gives the lane's unit up to which events are wanted for now.
+    """
     schedule = preparer.schedule
     lane, mixer = schedule.lanes[span.lane], schedule.mixer
     rng = generator(mixer.seed, LANE, span.turn, span.lane)
@@ -125,12 +134,15 @@ def _chunks(preparer: Preparer, span: Span, stop: Event) -> Generator[tuple[Prep
     else:
         firsts = draws_before(schedule.weights[row_groups], lane.units, rng.random())
     for place in range(int(np.searchsorted(firsts, span.start, "right")) - 1, len(row_groups)):
-        number, first = int(row_groups[place]), int(firsts[place])
+        number, first, end = int(row_groups[place]), int(firsts[place]), int(firsts[place + 1])
+
+        def share(first: int = first, end: int = end) -> float:
+            return (until() - first) / max(end - first, 1)
+
         if schedule.weights is None:
-            until = span.stop - first if span.start else 0
-            chunks = preparer.chunks(number, span.start - first, until, span.turn, stop)
-        elif draws := int(firsts[place + 1]) - first:
-            chunks = drawn(preparer, number, draws, span.start - first, span.turn, stop)
+            chunks = preparer.chunks(number, span.start - first, share, span.turn, stop)
+        elif end > first:
+            chunks = drawn(preparer, number, end - first, span.start - first, share, span.turn, stop)
         else:
             continue
         for chunk in chunks:

@@ -23,7 +23,8 @@ from jaggraph._scan.split import Split
 
 BUFFER_EVENTS = 100_000
 BUFFER_BYTES = 256 << 20
-_FEWEST_ROWS = 1024  # below this, the fixed cost of a chunk shows
+_HELD_BYTES = 350 << 20  # for the open row groups and the two windows, counted as decoded columns
+_OPEN_BYTES = 3 << 19  # about what an open row group holds of each list column: a page, and its buffers
 _JOB_EVENTS, _JOB_BATCHES = 2048, 32
 
 
@@ -34,7 +35,7 @@ class Schedule:
     Attributes:
         weights: If events are drawn by weight, each row group's total.
         plan_of: Makes the plan of any rank.
-        chunk_rows: For each row group, the rows to decode at a time.
+        chunk_rows: For each row group, the most rows to decode at a time.
         retained: For each row group, whether it stays in memory once it is prepared.
         job_batches: The batches that a worker builds in one go.
         terms: What the order depends on, by the names that a user knows.
@@ -80,19 +81,20 @@ def make_schedule(
     if split.recipe.explode and events:
         fitting = min(fitting, BUFFER_BYTES * events // int(_prepared_bytes(split, index)[own].sum()))
     roomy = max(min(BUFFER_EVENTS, fitting), 1)
-    buffer = roomy if options.shuffle_buffer is None else options.shuffle_buffer
-    shuffle = training and buffer > 0
-    window = buffer if shuffle else min(roomy // 8 + 1, buffer or roomy)
-    batch = 1 if options.node_budget else options.batch_size or DEFAULT_BATCH
-    rotate, shift = shuffle and rules.rotate, shuffle and rules.cut_short
-    pace = Pace(batch, window * units // divisor, rank, world, rotate, shift, rules.window_type)
-    mix = options.mix if training else None
+    shuffle, mix = training and options.shuffle_buffer != 0, options.mix if training else None
     measure = index if weights is None else by_weight(weights)
     if shuffle:
         lanes = cut_lanes(measure, dataset.strata(), world, rules.lane_per_file)
     else:
         groups = np.split(own, np.flatnonzero(np.diff(dataset.group)) + 1) if mix else [own]
         lanes = [lane for each in groups if (lane := whole_lane(measure, each)).units]
+    room = buffer = roomy if options.shuffle_buffer is None else options.shuffle_buffer
+    if shuffle and options.shuffle_buffer is None and events > roomy:
+        buffer = int(np.clip(fitting * _left_by(lanes, split) // BUFFER_BYTES, (roomy + 1) // 2, roomy))
+    window = buffer if shuffle else min(roomy // 8 + 1, buffer or roomy)
+    batch = 1 if options.node_budget else options.batch_size or DEFAULT_BATCH
+    rotate, shift = shuffle and rules.rotate, shuffle and rules.cut_short
+    pace = Pace(batch, window * units // divisor, rank, world, rotate, shift, rules.window_type)
     if mix or (training and options.epoch_size):
         lanes, members, plan_of = _stream(split, index, weights, lanes, options, pace)
     else:
@@ -103,7 +105,6 @@ def make_schedule(
             return PassPlan(sizes, replace(pace, rank=rank), rules.seed, training, events)
 
     bucketed = [name for name, pad in split.recipe.pads.items() if pad.bucket and training]
-    rows = max(window * int(dataset.rows[own].sum()) // divisor // max(len(lanes), 1), _FEWEST_ROWS)
     return Schedule(
         split=split,
         index=index,
@@ -114,8 +115,8 @@ def make_schedule(
         plan_of=plan_of,
         mixer=Mixer(rules.seed, shuffle, options.node_budget),
         bucketed=bucketed,
-        chunk_rows=_even_chunks(dataset.rows, rows, split.chunk_rows(paths)),
-        retained=_retained(split, index, members, buffer),
+        chunk_rows=split.chunk_rows(paths),
+        retained=_retained(split, index, members, room),
         job_batches=max(min(min(_JOB_EVENTS, window // 16) * units // (batch * divisor), _JOB_BATCHES), 1),
         terms={
             "the files": split.describe(),
@@ -137,10 +138,12 @@ def make_schedule(
     )
 
 
-def _even_chunks(rows: Array, fewest: int, most: Array) -> Array:
-    """For row groups of so many `rows`, equal chunks of at least `fewest` rows, if `most` allows."""
-    chunks: Array = -(-rows // np.maximum(rows // fewest, -(-rows // most)))
-    return chunks
+def _left_by(lanes: list[Lane], split: Split) -> int:
+    """The bytes that a window may take while each lane has a row group open."""
+    paths = split.reader.stored(split.program.paths)
+    lists = sum(bool(split.dataset.common(path).shape) for path in paths)
+    held = np.minimum(2 * split.dataset.sizes(paths), lists * _OPEN_BYTES)
+    return (_HELD_BYTES - sum(int(held[lane.row_groups].max()) for lane in lanes)) // 2
 
 
 def _prepared_bytes(split: Split, index: Index) -> Array:

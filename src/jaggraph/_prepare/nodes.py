@@ -121,7 +121,7 @@ class NodeItems(Items):
 
     def _repeated(self, of_events: ak.Array) -> Fetched:
         if of_events.ndim == 1 and not of_events.layout.is_option and innermost(of_events).is_numpy:
-            return array_of(Values(ak.to_numpy(of_events).repeat(self.counts))), None
+            return array_of(Values(values_of(of_events).data.repeat(self.counts))), None
         return of_events, self.event_of_item
 
     def _flattened(self, starts: Array, items: list[Any]) -> list[Fetched]:
@@ -161,8 +161,9 @@ def select(evaluator: Evaluator, program: Program, name: str, salt: int | None) 
     if recipe.limit and nodes.counts.max(initial=0) > recipe.limit:
         if recipe.keep == "first" and not (recipe.cut or recipe.sort_by):
             return nodes.first(recipe.limit)
-        events = evaluator.events
-        numbers = [ak.to_numpy(events[field]) for field in (ENTRY, SUBENTRY) if field in events.fields]
+        numbers = [
+            evaluator.numbers(field) for field in (ENTRY, SUBENTRY) if field in evaluator.events.fields
+        ]
         nodes = nodes.keeping(_limited(nodes.places, program, name, numbers, salt))
     return nodes
 

@@ -73,9 +73,9 @@ def prepare(rows: ak.Array, program: Program, fitted: Fitted, salt: int | None =
 
         own = EventItems(evaluator, program)
         flat.event.update(own.tensors(recipe.event) | weight_tensors(own, fitted))
-        flat.event["entry"] = ak.to_numpy(evaluator.events[ENTRY])
+        flat.event["entry"] = evaluator.numbers(ENTRY)
         if recipe.explode:
-            flat.event["subentry"] = ak.to_numpy(evaluator.events[SUBENTRY])
+            flat.event["subentry"] = evaluator.numbers(SUBENTRY)
         yield flat
 
 
@@ -98,7 +98,7 @@ def explode(rows: ak.Array, program: Program) -> ak.Array:
                     f"has {own[wrong[0]]}. Name only lists that are equally long"
                 )
         fields[name] = ak.flatten(column)
-    return records(fields, len(row))
+    return records({name: each.layout for name, each in fields.items()}, len(row))
 
 
 def cut(events: ak.Array, program: Program) -> ak.Array:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import awkward as ak
 import numpy as np
 
 from jaggraph._errors import DataError, Unusable
@@ -129,7 +130,7 @@ def _first_rows(dataset: Dataset, file: int, names: Sequence[str], count: int) -
         leaves = [leaf for name in names if (leaf := dataset.locate(reader, (name,)))]
         for number in np.flatnonzero(dataset.file == file).tolist() if len(leaves) == len(names) > 0 else ():
             stored = next(dataset.read(number, [leaf.path for leaf in leaves], count))
-            rows += zip(*(column_of(stored, leaf, leaf).to_list() for leaf in leaves), strict=True)
+            rows += zip(*(ak.to_list(column_of(stored, leaf, leaf)) for leaf in leaves), strict=True)
             if len(rows) >= count:
                 return [list(names), count, digest(rows[:count])]
     return None

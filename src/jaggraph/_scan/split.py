@@ -23,6 +23,7 @@ from jaggraph._recipe.recipe import Recipe, expressions_of
 from jaggraph._scan.held_out import Share
 from jaggraph._sources.chunks import ChunkReader
 from jaggraph._sources.reader import describe_files
+from jaggraph._sources.row_groups import Rows
 
 _FIRST_ROWS = 32
 _EVENTS_OF_ONE_LENGTH = 1000  # after so many, an axis that is as long as the nodes is taken to be the nodes
@@ -56,7 +57,7 @@ class Split:
         self,
         number: int,
         paths: Collection[Path],
-        rows: int | None = None,
+        rows: Rows | None = None,
         stop: Event | None = None,
         hold: bool = True,
     ) -> Generator[ak.Array, None, None]:

@@ -13,12 +13,13 @@ import awkward as ak
 import numpy as np
 
 from jaggraph._errors import DataError, Unusable, blaming, did_you_mean, located
-from jaggraph._expressions.buffers import Values, array_of, records
+from jaggraph._expressions.buffers import records
 from jaggraph._expressions.evaluator import ENTRY, GROUP, field_of
 from jaggraph._expressions.terms import Path
 from jaggraph._sources.columns import column_of, empty_column
 from jaggraph._sources.dataset import Dataset, NoColumn
 from jaggraph._sources.memory import schema_of, to_awkward
+from jaggraph._sources.row_groups import Rows
 from jaggraph._sources.schema import Leaf, Schema
 
 
@@ -100,14 +101,14 @@ class ChunkReader:
 
     def empty(self, group: int | None) -> ak.Array:
         """No rows, with the types of all declared columns."""
-        columns = {field_of(path): empty_column(leaf) for path, leaf in self.types.items()}
+        columns = {field_of(path): empty_column(leaf).layout for path, leaf in self.types.items()}
         return _chunk(columns, range(0), group, self.dataset.readers[0].name, 0)
 
     def read(
         self,
         number: int,
         paths: Collection[Path],
-        rows: int,
+        rows: Rows,
         group: int | None,
         stop: Event | None = None,
         hold: bool = True,
@@ -168,16 +169,16 @@ def inputs_of(transform: Transform, dataset: Dataset) -> list[Path]:
         raise DataError(f"columns: {error}") from None
 
 
-def _column(stored: Any, leaf: Leaf, common: Leaf, rows: slice | None) -> ak.Array:
+def _column(stored: Any, leaf: Leaf, common: Leaf, rows: slice | None) -> Any:
     with blaming(f'the column "{leaf.name}"'):
         return column_of(stored if rows is None else stored[rows], leaf, common)
 
 
 def _chunk(
-    columns: Mapping[str, ak.Array], entries: range, group: int | None, file: str, file_start: int
+    layouts: Mapping[str, Any], entries: range, group: int | None, file: str, file_start: int
 ) -> ak.Array:
     numbers = {ENTRY: np.arange(entries.start, entries.stop)}
     if group is not None:
         numbers[GROUP] = np.full(len(entries), group)
-    fields = {**columns, **{name: array_of(Values(each)) for name, each in numbers.items()}}
+    fields = {**layouts, **{name: ak.contents.NumpyArray(each) for name, each in numbers.items()}}
     return records(fields, len(entries), {"file": file, "file_start": file_start})

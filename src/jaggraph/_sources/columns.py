@@ -30,14 +30,16 @@ from jaggraph._offsets import Array
 from jaggraph._sources.schema import Leaf, is_list
 
 
-def column_of(stored: Any, leaf: Leaf, common: Leaf) -> ak.Array:
-    """`leaf` of an Arrow batch or of awkward events, in the type that it has in all files, `common`."""
+def column_of(stored: Any, leaf: Leaf, common: Leaf) -> Any:
+    """The layout of `leaf` in an Arrow batch or in awkward events, with its type in all files, `common`."""
     if isinstance(stored, ak.Array):
-        column = _from_awkward(ak.Array(reduce(getitem, leaf.path, stored.layout)), leaf, common)
+        layout = _from_awkward(ak.Array(reduce(getitem, leaf.path, stored.layout)), leaf, common).layout
     else:
-        column = ak.Array(_from_arrow(stored.column(leaf.path[0]), leaf.path[1:], leaf, common))
+        layout = _from_arrow(stored.column(leaf.path[0]), leaf.path[1:], leaf, common)
+    if leaf.tensor is None and all(size is None for size in common.shape):
+        return layout
     try:
-        return with_sizes(column, common.shape)
+        return with_sizes(ak.Array(layout), common.shape).layout
     except WrongSize as error:
         raise Unusable(f"its size varies where a file's type fixes it: {error}") from None
 

@@ -17,6 +17,7 @@ from jaggraph._sources.files import find_files, refuse_repeats
 from jaggraph._sources.formats import open_file
 from jaggraph._sources.hive import folder_leaves, folder_value
 from jaggraph._sources.reader import FileReader, Reader, decoded_bytes, refuse_sources
+from jaggraph._sources.row_groups import Rows, stretches
 from jaggraph._sources.schema import Leaf, Schema, agree
 from jaggraph._workers import Workers
 
@@ -191,7 +192,7 @@ class Dataset:
         return rows
 
     def read(
-        self, number: int, paths: Collection[Path], rows: int, stop: Event | None = None, hold: bool = True
+        self, number: int, paths: Collection[Path], rows: Rows, stop: Event | None = None, hold: bool = True
     ) -> Iterator[Any]:
         """Row group `number` as Arrow batches that hold just those leaves, or as slices of an array."""
         reader, total = self.reader(number), int(self.rows[number])
@@ -199,7 +200,7 @@ class Dataset:
         if stored := [leaf for leaf in leaves if leaf.index >= 0]:
             batches = reader.read(int(self._within[number]), stored, rows, stop, hold)
         else:
-            lengths = (min(rows, total - start) for start in range(0, total, rows))
+            lengths = (end - start for start, end in stretches(total, rows))
             batches = (pa.record_batch({"": pa.nulls(n)}).select([]) for n in lengths)
         for batch in batches:
             for leaf in leaves.difference(stored):

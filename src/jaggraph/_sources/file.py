@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from tempfile import TemporaryDirectory
 from threading import Event
 from typing import Any
@@ -62,7 +63,7 @@ class File:
     def stamp(self) -> tuple[int, str, str]:
         return self.size, self.modified, self.changed
 
-    @property
+    @cached_property
     def place(self) -> tuple[str, Any]:
         """Equal only for two names of one file. It holds no credentials."""
         return stores.place(self.fs, self.path)

@@ -22,7 +22,7 @@ from jaggraph._sources.hdf5_columns import Hdf5Column, Stored, Survey
 from jaggraph._sources.hdf5_file import Stream
 from jaggraph._sources.hdf5_values import Opener
 from jaggraph._sources.reader import Batches, FileReader, naming
-from jaggraph._sources.row_groups import group_rows, side_by_side
+from jaggraph._sources.row_groups import Rows, group_rows, next_rows, side_by_side
 from jaggraph._sources.schema import Leaf, is_named, shared_schema, unreadable_error
 
 
@@ -89,14 +89,15 @@ class Hdf5Reader(FileReader):
                 )
 
     def _read(
-        self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None, hold: bool
+        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None, hold: bool
     ) -> Batches:
         stored: dict[Stored, dict[str, Hdf5Column]] = {}
         for name in (leaf.path[0] for leaf in sorted(leaves, key=lambda leaf: leaf.index)):
             stored.setdefault(self._columns[name].stored, {})[name] = self._columns[name]
         opener = partial(self._opened, Stream(self.file, stop), stop)
         first, last = self._edges[group : group + 2].tolist()
-        yield from side_by_side([_blocks(opener, *each, first, last, rows) for each in stored.items()], rows)
+        streams = [_blocks(opener, *each, first, last, next_rows(rows, 0)) for each in stored.items()]
+        yield from side_by_side(streams, rows)
 
     @contextmanager
     def _opened(self, own: Stream, stop: Event | None, file: File) -> Iterator[Any]:

@@ -15,7 +15,7 @@ from jaggraph._sources.file import File
 from jaggraph._sources.ipc_layout import MAGIC, CutShort, ending, file_layout, is_legacy, stream_layout
 from jaggraph._sources.reader import Batches, FileReader
 from jaggraph._sources.remote import RangeFile
-from jaggraph._sources.row_groups import group_rows, merged, rechunked
+from jaggraph._sources.row_groups import Rows, group_rows, merged, rechunked
 from jaggraph._sources.schema import UNFIT, Leaf, is_list, shared_schema
 
 
@@ -53,7 +53,7 @@ class IpcReader(FileReader):
             self.values[leaf.index] = np.diff(offsets_of(counts)[self._first])
 
     def _read(
-        self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None, hold: bool
+        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None, hold: bool
     ) -> Batches:
         paths = {leaf.path[:depth] for leaf in leaves for depth in range(1, len(leaf.path) + 1)}
         fields = [field for field in self.schema.actual if (field.name,) in paths]

@@ -12,6 +12,7 @@ from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Path
 from jaggraph._offsets import Array
 from jaggraph._recipe.fingerprint import digest
+from jaggraph._sources.row_groups import Rows, stretches
 from jaggraph._sources.schema import Leaf, Schema, is_named
 
 
@@ -121,8 +122,8 @@ class MemoryReader:
         return digest([len(self.events), *(str(self.events[name]) for name in self.events.fields[:16])])
 
     def read(
-        self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None = None, hold: bool = True
+        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None = None, hold: bool = True
     ) -> Iterator[Any]:
         events = self.events[group * self._step : (group + 1) * self._step]
-        for start in range(0, len(events), rows):
-            yield events[start : start + rows]
+        for start, end in stretches(len(events), rows):
+            yield events[start:end]

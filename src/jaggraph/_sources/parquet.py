@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from threading import Event
@@ -16,10 +15,11 @@ from jaggraph._errors import DataError
 from jaggraph._sources.file import File
 from jaggraph._sources.pyarrow_private import leaf_reader, plain_metadata
 from jaggraph._sources.reader import Batches, FileReader, decoded_bytes, naming
+from jaggraph._sources.row_groups import Rows, rechunked
 from jaggraph._sources.schema import Leaf, Schema, shared_schema
 
-_PAGE_BUFFERS = 2 << 20  # about the bytes that an open row group holds for each column
-_GLIMPSE = 8  # a chunk of under an eighth of a row group's rows
+# pyarrow keeps buffers of several times the bytes that it decodes in one step, so the steps are small.
+_STEP_BYTES = 32 << 10  # for each column
 _SIGNATURE = 28  # the bytes that follow a readable footer if some columns are encrypted
 
 
@@ -46,23 +46,17 @@ class ParquetReader(FileReader):
         }
 
     def _read(
-        self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None, hold: bool
+        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None, hold: bool
     ) -> Batches:
         self._refuse_encrypted(leaves)
         held = hold and self.file.local
-        # A small row group takes less memory decoded than it does open. A glimpse of it is not worth that.
-        small = decoded_bytes(self, leaves)[group] <= _PAGE_BUFFERS * len(leaves)
-        whole = small and _GLIMPSE * rows >= self.rows[group]
+        columns = sorted({leaf.index for leaf in leaves})
+        step = max(
+            int(_STEP_BYTES * len(columns) * self.rows[group] // decoded_bytes(self, leaves)[group]), 1
+        )
         with self.file.open() if held else self.file.ranges(stop) as stream:
             reader = leaf_reader(stream, _footer(self.file).metadata, 1 << 16 if held else 1 << 20)
-            batches = reader.iter_batches(
-                rows, [group], sorted({leaf.index for leaf in leaves}), use_threads=False
-            )
-            decoded = deque(batches if whole else ())
-            yield from () if whole else batches
-            del reader, batches
-        while decoded:
-            yield decoded.popleft()
+            yield from rechunked(reader.iter_batches(step, [group], columns, use_threads=False), rows)
 
     def is_constant(self, group: int, leaf: Leaf) -> bool:
         if leaf.index < 0 or leaf.shape:

@@ -14,6 +14,7 @@ from jaggraph._recipe.fingerprint import digest
 from jaggraph._recipe.secrets import raise_alone
 from jaggraph._sources.file import File
 from jaggraph._sources.remote import NoRanges
+from jaggraph._sources.row_groups import Rows
 from jaggraph._sources.schema import Leaf, Schema
 
 
@@ -40,7 +41,7 @@ class Reader(Protocol):
     identity: str | None
 
     def read(
-        self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None = None, hold: bool = True
+        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None = None, hold: bool = True
     ) -> Iterator[Any]:
         """Those leaves of row group `group`, as Arrow batches of `rows` rows; the last may be shorter.
 
@@ -107,7 +108,7 @@ class FileReader(ABC):
             self.identity = f"{file.name}:{file.place}:{file.size}:{now.version}:{self.digest}"
 
     def read(
-        self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None = None, hold: bool = True
+        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None = None, hold: bool = True
     ) -> Iterator[Any]:
         return self._checked(group, self._read(group, leaves, rows, stop, hold), stop)
 
@@ -134,7 +135,7 @@ class FileReader(ABC):
 
     @abstractmethod
     def _read(
-        self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None, hold: bool
+        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None, hold: bool
     ) -> Batches: ...
 
     def _read_stored(self, group: int, names: Sequence[str], rows: int) -> Batches:

@@ -12,7 +12,12 @@ import pyarrow as pa
 
 from jaggraph._sources.reader import Batches, FileReader
 from jaggraph._sources.root_file import UNKNOWN, Opened, arrow_field, open_tree, to_arrow, until
-from jaggraph._sources.row_groups import group_rows, merged, side_by_side
+from jaggraph._sources.row_groups import (
+    Rows,
+    group_rows,
+    merged,
+    side_by_side,
+)
 from jaggraph._sources.schema import UNFIT, Leaf, shared_schema
 
 
@@ -41,7 +46,7 @@ class NTupleReader(FileReader):
             self.values[leaf.index] = np.diff(before[self._clusters.searchsorted(self._edges)])
 
     def _read(
-        self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None, hold: bool
+        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None, hold: bool
     ) -> Batches:
         first, last = self._edges[group : group + 2]
         edges = np.unique(self._clusters[(first <= self._clusters) & (self._clusters <= last)]).tolist()

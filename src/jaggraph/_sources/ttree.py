@@ -16,7 +16,12 @@ from jaggraph._offsets import Array
 from jaggraph._sources import row_groups
 from jaggraph._sources.reader import Batches, FileReader
 from jaggraph._sources.root_file import UNKNOWN, Opened, arrow_field, open_tree, to_arrow, until
-from jaggraph._sources.row_groups import group_rows, merged, side_by_side
+from jaggraph._sources.row_groups import (
+    Rows,
+    group_rows,
+    merged,
+    side_by_side,
+)
 from jaggraph._sources.schema import UNFIT, Leaf, is_named, shared_schema, unreadable_error
 
 
@@ -47,7 +52,7 @@ class TreeReader(FileReader):
                 self.values[leaf.index] = np.ceil(self.rows * max(each, 1)).astype(np.int64)
 
     def _read(
-        self, group: int, leaves: Collection[Leaf], rows: int, stop: Event | None, hold: bool
+        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None, hold: bool
     ) -> Batches:
         with until(stop):
             opened = open_tree(self.file)

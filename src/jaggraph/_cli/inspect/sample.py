@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
+import awkward as ak
 import numpy as np
 import pyarrow as pa
 
@@ -109,7 +110,7 @@ def _profiles(dataset: Dataset, number: int, leaves: Sequence[Leaf], batch: pa.R
         own = dataset.locate(dataset.reader(number), common.path)
         assert own is not None
         try:
-            return Profile(common, column_of(batch, own, common))
+            return Profile(common, ak.Array(column_of(batch, own, common)))
         except Unusable as error:
             return Profile(common, problem=str(error))
 

@@ -62,6 +62,20 @@ def test_events_of_no_one_and_k_nodes(find, sizes, loop):
     check(find, pos, np.cumsum([0, *sizes]), radius=2.0, loop=loop)
 
 
+@pytest.mark.parametrize("size", [9, 17, 18, 40, 256, 257])
+@pytest.mark.parametrize("k", [1, 7, 8, 16, 17])
+def test_distances_that_differ_only_in_their_last_bits_are_told_apart(size, k):
+    # In each event just one pair, at some rank from node 0, is nearly tied, and the higher index is nearer.
+    rng, events = np.random.default_rng(size + k), []
+    for rank in range(1, min(k + 2, size - 1)):
+        line = np.sort(rng.uniform(1, 2, size)).astype(np.float32)
+        line[0], line[rank + 1] = 0, np.nextafter(line[rank], np.float32(0))
+        places = rng.permutation(np.arange(1, size))
+        places[rank - 1 : rank + 1].sort()
+        events.append(line[np.argsort([0, *places])])
+    check(cpu.find, np.concatenate(events)[:, None], np.arange(len(events) + 1) * size, k=k)
+
+
 @pytest.mark.parametrize("width", [64, 256])
 def test_wide_features_are_summed_in_column_order(find, width):
     # The same squares in another order: only the rounding of the sum tells these distances apart.

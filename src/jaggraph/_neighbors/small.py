@@ -8,12 +8,23 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from jaggraph._jit import kernel
+from jaggraph._jit import inline, kernel
 from jaggraph._neighbors import sorting, vectors
 from jaggraph._neighbors.metric import Floats, Integers
-from jaggraph._neighbors.sorting import BIAS, BLOCK, KEYS, LANES, NOBODY, NUMBER
+from jaggraph._neighbors.sorting import (
+    BIAS,
+    BLOCK,
+    KEYS,
+    LANES,
+    NOBODY,
+    NUMBER,
+    SHORT_KEYS,
+    SHORT_NOBODY,
+    SHORT_NUMBER,
+)
 
-_FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(vectors.INT, LANES)
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_FEW_COLUMNS = 4  # With more, distances lie too close together for short keys.
 
 
 def _generate_keys(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -39,10 +50,14 @@ def _generate_keys(context: Any, builder: Any, signature: Any, args: Any) -> Non
                         )
                         builder.store(builder.fadd(builder.load(total), square), total)
 
-    for place, node, total in zip(sorting.block_offsets(builder, row), nodes, sums, strict=True):
-        bits = builder.bitcast(vectors.least(builder, builder.load(total), _FLOATS(np.inf)), _INTS)
-        high = builder.shl(builder.zext(bits, KEYS), KEYS(32))
-        low = builder.add(node, node.type(BIAS))
+    for step, (place, total) in enumerate(zip(sorting.block_offsets(builder, row), sums, strict=True)):
+        bits = builder.bitcast(vectors.least(builder, builder.load(total), _FLOATS(np.inf)), SHORT_KEYS)
+        if sorting.has_short_keys(signature):
+            high = builder.and_(bits, SHORT_KEYS(~SHORT_NUMBER))
+            low = builder.trunc(builder.add(row, row.type(step)), vectors.INT)
+        else:
+            high = builder.shl(builder.zext(bits, KEYS), KEYS(32))
+            low = builder.add(row, row.type(step + BIAS))
         vectors.store(builder, keys, place, builder.add(high, vectors.splat(builder, low, LANES)))
 
 
@@ -57,6 +72,58 @@ _measure = intrinsic(
 def limit_key(limit: float) -> int:
     """The largest key of a candidate whose squared distance is at most `limit`."""
     return (int(np.float32(limit).view(np.int32)) << 32) + BIAS + NUMBER
+
+
+@inline
+def _fill(
+    keys: Any, nobody: int, centres: Floats, source: Floats, period: Floats, first: int, size: int, own: int
+) -> None:
+    """The keys of an event's `size` candidates. Unless `own` is -1, the centres are those from `own` on."""
+    for row in range(0, size, BLOCK):
+        _measure(keys, centres, source, period, row, first, first + size - 1)
+    for row in range(size, size + -size % BLOCK):
+        for lane in range(LANES):
+            keys[np.uint64(row), lane] = nobody
+    for lane in range(min(LANES, size - own) if own >= 0 else 0):
+        keys[np.uint64(own + lane), np.uint64(lane)] = nobody
+
+
+@inline
+def _select(keys: Any, size: int, most: int) -> None:
+    """A selection sort of blocks: each pass brings the least eight remaining keys to the front.
+
+    The blocks of short keys that are not selected are left sorted.
+    """
+    for row in range(0, size, BLOCK):
+        sorting.sort_block(keys, (row,))
+    for front in range(0, most, BLOCK):
+        for row in range(front + BLOCK, size, BLOCK):
+            if front + BLOCK < most or keys.itemsize == 4:
+                sorting.merge_blocks(keys, (front, row))
+            else:
+                sorting.merge_front(keys, (front, row))
+
+
+def _generate_tie(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """Whether in any lane two rows of short keys have the same distance."""
+    (keys,) = vectors.arrays(context, builder, signature, args, 1)
+    a, b = (vectors.load(builder, keys, builder.mul(row, row.type(LANES)), SHORT_KEYS) for row in args[1:])
+    ties = builder.icmp_signed("<=", builder.xor(a, b), SHORT_KEYS(SHORT_NUMBER))
+    return builder.icmp_unsigned("!=", builder.bitcast(ties, ir.IntType(LANES)), ir.IntType(LANES)(0))
+
+
+_tie = intrinsic(lambda _, keys, a, b: (types.boolean(keys, types.int64, types.int64), _generate_tie))
+
+
+@inline
+def _in_doubt(keys: Any, size: int, most: int) -> bool:
+    """Whether a selected short key ties with the next in order, which may start any later block."""
+    doubt = False
+    for row in range(1, min(most + 1, size)):
+        doubt |= _tie(keys, row - 1, row)
+    for row in range(most + -most % BLOCK, size, BLOCK):
+        doubt |= _tie(keys, most - 1, row)
+    return doubt
 
 
 @kernel
@@ -81,7 +148,10 @@ def search(
     for event in events:
         largest = max(largest, source_ptr[event + 1] - source_ptr[event])
     keys, ranges = sorting.new_table(largest), np.empty((2, LANES), np.int64)
+    short_keys = sorting.new_table(SHORT_NUMBER + 1).view(np.int32).reshape(-1, LANES)
     centres = np.empty((len(period), LANES), np.float32)
+    # Short keys are given up if they often leave the order in doubt, as for hits on a grid of sensors.
+    trust = 64 if len(period) <= _FEW_COLUMNS else 0
 
     for event in events:
         first = source_ptr[event]
@@ -97,16 +167,9 @@ def search(
             if most == 0:
                 continue
 
-            for row in range(0, size, BLOCK):
-                _measure(keys, centres, source, period, row, first, first + size - 1)
-            for row in range(size, size + -size % BLOCK):
-                for lane in range(LANES):
-                    keys[row, lane] = NOBODY
-            if same:
-                for lane in range(lanes):
-                    keys[tile - first + lane, lane] = NOBODY
-
+            own = tile - first if same else -1
             if len(starts) == 0:
+                _fill(keys, NOBODY, centres, source, period, first, size, own)
                 for lane in range(lanes):
                     within = 0
                     for row in range(size):
@@ -114,20 +177,23 @@ def search(
                     degree[tile + lane] = min(degree[tile + lane], within)
                 continue
 
-            # A selection sort of blocks: each pass brings the least eight remaining keys to the front.
-            for row in range(0, size, BLOCK):
-                sorting.sort_block(keys, (row,))
-            for front in range(0, most, BLOCK):
-                for row in range(front + BLOCK, size, BLOCK):
-                    if front + BLOCK < most:
-                        sorting.merge_blocks(keys, (front, row))
-                    else:
-                        sorting.merge_front(keys, (front, row))
             ranges[:] = 0
             for lane in range(lanes):
                 start, length = starts[tile + lane], degree[tile + lane]
                 if length > size or start < 0 or start + length > len(neighbors):
                     raise ValueError("a centre's neighbours do not fit their place")
                 ranges[0, lane], ranges[1, lane] = start, length
+
+            if trust > 0 and size <= SHORT_NUMBER + 1:
+                _fill(short_keys, SHORT_NOBODY, centres, source, period, first, size, own)
+                _select(short_keys, size, most)
+                if not _in_doubt(short_keys, size, most):
+                    for row in range(0, most, BLOCK):
+                        sorting.write_block(short_keys, neighbors, ranges, row, first)
+                    trust += 1
+                    continue
+                trust -= 2
+            _fill(keys, NOBODY, centres, source, period, first, size, own)
+            _select(keys, size, most)
             for row in range(0, most, BLOCK):
-                sorting.write_block(keys, neighbors, ranges, row)
+                sorting.write_block(keys, neighbors, ranges, row, first)

@@ -4,9 +4,13 @@ A candidate's key is its squared distance's 32 bits above its 32-bit number, so 
 "nearest first, ties to the lower index" with nothing dropped. Keys are compared as float64, because
 processors without AVX-512 have no vector minimum of int64. They lie in a table `[rows, LANES]`, and sorting
 networks work on blocks of eight rows.
+
+A short key is an int32: the distance's leading 24 bits above the candidate's place in its event. Short keys
+sort twice as fast, but their order is only right where those leading bits differ.
 """
 
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -26,8 +30,14 @@ BIAS = 1 << 52
 # The bits of float64 infinity: above any candidate's key.
 NOBODY = 0x7FF << 52
 NUMBER = 0xFFFFFFFF
+SHORT_NOBODY, SHORT_NUMBER = 0x7FFFFFFF, 0xFF
 
-KEYS = ir.VectorType(vectors.LONG, LANES)
+KEYS, SHORT_KEYS = ir.VectorType(vectors.LONG, LANES), ir.VectorType(vectors.INT, LANES)
+
+
+def has_short_keys(signature: Any) -> bool:
+    """Whether the table that an intrinsic takes first is one of short keys."""
+    return bool(signature.args[0].dtype == types.int32)
 
 
 def _merging(slots: list[int]) -> Iterator[tuple[int, int]]:
@@ -62,17 +72,19 @@ def _network(comparisons: Callable[[list[int]], Iterator[tuple[int, int]]], kept
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         (keys,) = vectors.arrays(context, builder, signature, args, 1)
         firsts = cgutils.unpack_tuple(builder, args[1])
-        # Without AVX-512, half the lanes at a time: the sixteen rows of a merge then about fit the registers.
-        lanes = LANES if vectors.has(context, "avx512f") else LANES // 2
-        for lane in range(0, LANES, lanes):
+        if has_short_keys(signature):
+            kind, compare = SHORT_KEYS, builder.icmp_signed
+        else:
+            # Without AVX-512, half the lanes at a time: the sixteen rows of a merge then fit the registers.
+            lanes = LANES if vectors.has(context, "avx512f") else LANES // 2
+            kind, compare = ir.VectorType(ir.DoubleType(), lanes), builder.fcmp_ordered
+        for lane in range(0, LANES, kind.count):
             places = [place for first in firsts for place in block_offsets(builder, first, lane)]
-            values = [
-                vectors.load(builder, keys, place, ir.VectorType(ir.DoubleType(), lanes)) for place in places
-            ]
+            values = [vectors.load(builder, keys, place, kind) for place in places]
             for low, high in comparisons(list(range(len(places)))):
                 a, b = values[low], values[high]
-                values[low] = vectors.least(builder, a, b)
-                values[high] = builder.select(builder.fcmp_ordered(">", b, a), b, a)
+                values[low] = builder.select(compare("<", a, b), a, b)
+                values[high] = builder.select(compare(">", b, a), b, a)
             for value, place in zip(values[:kept], places, strict=False):
                 vectors.store(builder, keys, place, value)
 
@@ -103,13 +115,29 @@ def _generate_read(context: Any, builder: Any, signature: Any, args: Any) -> Non
 
 
 def _generate_write(context: Any, builder: Any, signature: Any, args: Any) -> None:
-    """Write the numbers in the block of `keys` at `row` to each lane's range of `flat`, up to its end."""
+    """Write `first` plus the numbers in the block of `keys` at `row` to each lane's range of `flat`."""
     keys, flat, ranges = vectors.arrays(context, builder, signature, args, 3)
-    rows = [vectors.load(builder, keys, place, KEYS) for place in block_offsets(builder, args[3])]
-    for each, value in zip(
-        _lane_ranges(builder, ranges, args[3]), vectors.transpose(builder, rows), strict=True
-    ):
-        vectors.store_first(builder, flat, *each, builder.and_(value, KEYS(NUMBER)))
+    row, first = args[3:]
+    kind, number = (SHORT_KEYS, SHORT_NUMBER) if has_short_keys(signature) else (KEYS, NUMBER)
+    rows = [vectors.load(builder, keys, place, kind) for place in block_offsets(builder, row)]
+    values = [
+        builder.add(
+            builder.zext(builder.and_(lane, kind(number)), KEYS), vectors.splat(builder, first, LANES)
+        )
+        for lane in vectors.transpose(builder, rows)
+    ]
+    lanes = list(_lane_ranges(builder, ranges, row))
+    full = reduce(
+        builder.and_, [builder.icmp_signed(">=", length, length.type(BLOCK)) for _, length in lanes]
+    )
+    # AMD's masked store is several times as slow as a plain one.
+    with builder.if_else(full) as (whole, part):
+        with whole:
+            for (start, _), value in zip(lanes, values, strict=True):
+                vectors.store(builder, flat, start, value)
+        with part:
+            for each, value in zip(lanes, values, strict=True):
+                vectors.store_first(builder, flat, *each, value)
 
 
 def _generate_centres(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -124,7 +152,10 @@ _read_block = intrinsic(
     lambda _, keys, flat, ranges, row: (types.void(keys, flat, ranges, types.int64), _generate_read)
 )
 write_block = intrinsic(
-    lambda _, keys, flat, ranges, row: (types.void(keys, flat, ranges, types.int64), _generate_write)
+    lambda _, keys, flat, ranges, row, first: (
+        types.void(keys, flat, ranges, types.int64, types.int64),
+        _generate_write,
+    )
 )
 _write_centres = intrinsic(
     lambda _, flat, ranges, row, first: (
@@ -181,4 +212,4 @@ def sort_keys(starts: Integers, index: Integers) -> None:
                 gap >>= 1
             span *= 2
         for row in range(0, rows, BLOCK):
-            write_block(keys, neighbors, ranges, row)
+            write_block(keys, neighbors, ranges, row, 0)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaggraph._arrays import to_graphs, to_padded
+    from jaggraph._collate.fixed import packed
     from jaggraph._datamodule import EventDataModule
     from jaggraph._errors import DataError
     from jaggraph._neighbors import knn_graph, radius_graph
@@ -20,6 +21,7 @@ __all__ = [
     "PredictionWriter",
     "Reweight",
     "knn_graph",
+    "packed",
     "radius_graph",
     "to_graphs",
     "to_padded",
@@ -35,6 +37,7 @@ _HOMES = {
     "PredictionWriter": "_predictions.callback",
     "Reweight": "_recipe.settings",
     "knn_graph": "_neighbors",
+    "packed": "_collate.fixed",
     "radius_graph": "_neighbors",
     "to_graphs": "_arrays",
     "to_padded": "_arrays",

@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import AttributeDict
 
 from jaggraph._cache.folder import Cache
 from jaggraph._collate.device import move
+from jaggraph._collate.fixed import check_recipe
 from jaggraph._errors import NO_DATA_SETTINGS
 from jaggraph._lightning.counters import mend
 from jaggraph._lightning.host import TrainerHost, team_of
@@ -63,8 +64,10 @@ class EventDataModule(LightningDataModule):
         reweight: A `Reweight`, which adds the event tensor `weight`.
         batch_size: Events per batch on each rank; 128 if there is no `node_budget`.
         node_budget: The most nodes per batch on each rank.
+        fixed_shapes: Pad every graph batch of a split to the same numbers of nodes, edges and graphs, for
+            `torch.compile` and CUDA graphs. It needs `node_budget`, and `k` if there are edges.
         shuffle_buffer: Training events mixed at a time, which bounds memory. `0` keeps file order.
-            By default 100,000, or as many as make 256 MiB.
+            By default 100,000, or as many as make 256 MiB; down to half of that while many files are open.
         mix: `{group: share}` of the training events.
         epoch_size: Training events per epoch over all ranks. The stream carries on across epochs.
         seed: Decides the training order, with the files, the settings, the epoch and the world size.
@@ -99,6 +102,7 @@ class EventDataModule(LightningDataModule):
         reweight: Reweight | Mapping[str, Any] | None = None,
         batch_size: int | None = None,
         node_budget: int | None = None,
+        fixed_shapes: bool | None = False,
         shuffle_buffer: int | None = None,
         mix: Mapping[str, float] | None = None,
         epoch_size: int | None = None,
@@ -120,13 +124,15 @@ class EventDataModule(LightningDataModule):
         order = plain(
             {"separate_groups": separate_groups, "batch_size": batch_size, "node_budget": node_budget}
             | {"shuffle_buffer": shuffle_buffer, "mix": mix, "epoch_size": epoch_size, "seed": seed}
-            | {"num_workers": num_workers, "cache": cache}
+            | {"fixed_shapes": fixed_shapes, "num_workers": num_workers, "cache": cache}
         )
         recipe = make_recipe(**content)
         options: Options = checked(Options, order | {"if_changed": if_changed}, "EventDataModule")
         sources = make_sources({"train": train, "val": val, "test": test, "predict": predict}, options.mix)
         if options.node_budget and not recipe.nodes:
             raise ValueError("node_budget needs nodes. For a flat table, use batch_size.")
+        if options.fixed_shapes:
+            check_recipe(recipe)
         if (
             options.node_budget
             and "train" in sources

@@ -67,7 +67,7 @@ def loader_state(saved: Mapping[str, Any]) -> dict[str, Any]:
     if version == STATE_VERSION:
         return state
     order, earlier = state.get("order", {}), state.pop("earlier", {"layouts": []})
-    order["the order version"] = state.pop("order_version", 1)
+    order |= {"the order version": state.pop("order_version", 1), "fixed_shapes": False}
     shared = {
         "shuffle_buffer": order.get("shuffle_buffer"),
         "order_version": order["the order version"],

@@ -15,13 +15,16 @@ from pathlib import Path
 from tests.gpu_check.processes import Result, Running, Step
 
 CHECKS = 360  # seconds from the start by which the steps that check results must end
-TOTAL = 465  # and by which all steps must
+TOTAL = 510  # and by which all steps must
 LONGEST = 150  # seconds for one step of a series
 RESERVED = 20  # seconds that a step must leave for each later one of its series
 
 
 def checks(device: str, ranks: int, folder: Path) -> list[Step]:
     found = [Step("edges equal the CPU's", "tests.gpu_check.edges:run", {"device": device})]
+    found.append(
+        Step("packed attention equals padded", "tests.gpu_check.fixed:attention", {"device": device})
+    )
     for layout, precision, on_device in product(
         ("graphs", "dense"), ("32-true", "bf16-mixed"), (False, True)
     ):
@@ -37,6 +40,11 @@ def timings(device: str, folder: Path) -> list[Step]:
         Step("kNN speed, 2 coordinates", "tests.gpu_check.speed:knn", {"device": device, "width": 2}),
         Step("kNN speed, 64 coordinates", "tests.gpu_check.speed:knn", {"device": device, "width": 64}),
         Step("training speed", "tests.gpu_check.speed:training", {"device": device, "folder": folder}),
+        Step(
+            "fixed shapes under CUDA graphs",
+            "tests.gpu_check.fixed:graphs",
+            {"device": device, "folder": folder},
+        ),
     ]
 
 

@@ -11,9 +11,9 @@ import platformdirs
 from jaggraph._cache import entry, owners
 from jaggraph._offsets import Array
 
-VERSION = 2
+VERSION = 3
 _MOST_BYTES = 10**9
-_INDEX = re.compile(r"index-\d+-[0-9a-f]{32}(\.npz)?")  # Those of version 1 are never read, and so go first.
+_INDEX = re.compile(r"index-\d+-[0-9a-f]{32}(\.npz)?")  # Older versions are never read, and so go first.
 
 
 def _path(key: str) -> Path:

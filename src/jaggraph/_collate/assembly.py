@@ -10,6 +10,7 @@ from jaggraph._collate.augmenting import augmented
 from jaggraph._collate.containers import batches_in
 from jaggraph._collate.dense import to_dense
 from jaggraph._collate.edges import add_edges, add_stored_edges, layouts
+from jaggraph._collate.fixed import Shapes, pad_graph
 from jaggraph._collate.graphs import to_graph
 from jaggraph._collate.pool import Pool
 from jaggraph._prepare.edges import EdgeValues
@@ -26,9 +27,16 @@ def one_batch(chunks: Iterable[ak.Array], program: Program, fitted: Fitted) -> A
 
 
 def assemble(
-    flat: Flat, program: Program, augment: Callable[[Any], Any] | None = None, defer: bool = False
+    flat: Flat,
+    program: Program,
+    augment: Callable[[Any], Any] | None = None,
+    defer: bool = False,
+    shapes: Shapes | None = None,
 ) -> Any:
-    """A batch. With `defer`, edges that are `on_device` are left to `device.move`."""
+    """A batch. With `defer`, edges that are `on_device` are left to `device.move`.
+
+    `shapes` is for `fixed_shapes`.
+    """
     recipe, flat = program.recipe, with_positions(flat, program)
     values = {relation.key: EdgeValues(program, relation, flat) for relation in recipe.relations}
     if recipe.pads or not recipe.nodes:
@@ -48,4 +56,7 @@ def assemble(
             layout = layouts(view, recipe, relations)
             for relation in relations:
                 add_edges(view, recipe, relation, layout, values[relation.key])
+    if shapes is not None:
+        for view in {id(view): view for view in batches_in(batch, recipe)}.values():
+            pad_graph(view, recipe, shapes, relations)
     return batch

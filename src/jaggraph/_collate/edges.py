@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jaggraph._collate.containers import store_of
 from jaggraph._collate.found_edges import search, unpacked
-from jaggraph._collate.graphs import edge_offsets, set_edges
+from jaggraph._collate.graphs import edge_offsets, is_padded, real_offsets, set_edges
 from jaggraph._neighbors import Connections, edge_attributes, symmetrize
 from jaggraph._neighbors.transfer import upload
 from jaggraph._offsets import Array, offsets_of
@@ -35,7 +35,7 @@ def layouts(batch: Any, recipe: Recipe, relations: Iterable[Relation]) -> dict[s
             mask = store["mask"].numpy(force=True)
             found[name] = Layout(offsets_of(mask.sum(axis=1)), np.flatnonzero(mask))
         else:
-            found[name] = Layout(store["ptr"].numpy(force=True), None)
+            found[name] = Layout(real_offsets(batch, store["ptr"]), None)
     return found
 
 
@@ -142,7 +142,7 @@ def _geometry(relation: Relation, index: Tensor, pos: list[Tensor]) -> Tensor | 
 def _positions(batch: Any, recipe: Recipe, name: str, layout: dict[str, Layout]) -> Tensor:
     pos: Tensor = store_of(batch, recipe, name)["pos"]
     if (slots := layout[name].slots) is None:
-        return pos
+        return pos[: layout[name].offsets[-1]] if is_padded(batch) else pos
     if recipe.pads[name].channels_first and recipe.nodes[name].outputs["pos"].matrix:
         pos = pos.transpose(1, 2)
     return pos.flatten(0, 1).index_select(0, upload(slots, pos.device))

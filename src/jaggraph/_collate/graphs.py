@@ -14,7 +14,7 @@ from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.data.storage import AttrType
 
-from jaggraph._offsets import Array
+from jaggraph._offsets import Array, offsets_of
 from jaggraph._prepare.flat import Flat, Key
 
 # Calling `Batch` works out this class anew each time, which costs more than the rest of a small batch.
@@ -79,6 +79,25 @@ def set_events(batch: Any, size: int, names: Iterable[str]) -> None:
         batch._slice_dict[name], batch._inc_dict[name] = each, zeros
 
 
+def set_real_events(batch: Any, count: int) -> None:
+    """Notes that the graphs after the first `count` are padding."""
+    # Compiled code that only asks whether there is padding must not depend on the count.
+    batch._is_padded, batch._real_events = True, count
+
+
+def is_padded(batch: Any) -> bool:
+    return bool(getattr(batch, "_is_padded", False))
+
+
+def real_events(batch: Any) -> int:
+    return int(batch._real_events if is_padded(batch) else batch.num_graphs)
+
+
+def real_offsets(batch: Any, ptr: Tensor) -> Array:
+    """A collection's `ptr` without the graphs that are padding."""
+    return ptr.numpy(force=True)[: real_events(batch) + 1 if is_padded(batch) else None]
+
+
 def set_nodes(batch: Any, collection: str | None, names: Iterable[str], offsets: Array) -> None:
     """Gives a collection the offsets, in `ptr` and for its tensors `names` and any that PyG slices alike."""
     store, slices, increments = _tables(batch, collection)
@@ -124,8 +143,10 @@ def host_ptr(batch: Any, name: str | None) -> Tensor:
     """A collection's `ptr` on the CPU. PyG leaves a copy there when it moves a batch, which spares a wait."""
     slices = getattr(batch, "_slice_dict", {})
     slices, store = (slices, batch) if name is None else (slices.get(name, {}), batch[name])
-    ptr: Tensor = next((slices[key] for key in ("x", "pos") if key in slices), store.ptr).cpu()
-    return ptr
+    ptr: Tensor | None = next((slices[key] for key in ("x", "pos") if key in slices), None)
+    if ptr is None and (counts := getattr(store if name else batch._store, "_num_nodes", None)) is not None:
+        return torch.from_numpy(offsets_of(np.array(counts, np.int64)))
+    return (store.ptr if ptr is None else ptr).cpu()
 
 
 def edge_offsets(batch: Any, key: Key | None) -> Array:

@@ -86,7 +86,7 @@ def run_epoch(
         for step, flat in enumerate(job.pool.take(job.batches), job.step):
             # 4. Edges and batch: a PyG batch or padded tensors, augmented before its edges are found.
             change = augment and partial(_augmented, augment, schedule, epoch, step)
-            batch = assemble(flat, schedule.split.program, change, defer)
+            batch = assemble(flat, schedule.split.program, change, defer, schedule.shapes)
             # 5. Device: page-locked memory, so that the copy to a GPU does not block.
             batches.append(pinned(batch, device) if device is not None and device.type == "cuda" else batch)
         return batches

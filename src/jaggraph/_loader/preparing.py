@@ -106,7 +106,8 @@ class Preparer:
 
         def rows(before: int) -> int:
             end = total if schedule.retained[number] else min(math.ceil(until() * total), total)
-            wanted = max(end - before, _FEWEST_ROWS if before else _FEWEST_ROWS // 4, 1)
+            # The first chunk may be smaller, so that a resume decodes no more than it must.
+            wanted = max(end - before, _FEWEST_ROWS if before else min(total // 64 + 1, _FEWEST_ROWS))
             return math.ceil(wanted / math.ceil(wanted / most))
 
         if schedule.retained[number]:

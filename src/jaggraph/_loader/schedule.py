@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaggraph._collate.fixed import Shapes
 from jaggraph._errors import DataError
 from jaggraph._jit import row_bytes
 from jaggraph._migrations import ORDER_VERSION
@@ -49,6 +50,7 @@ class Schedule:
     plan: Plan
     plan_of: Callable[[int], Plan]
     mixer: Mixer
+    shapes: Shapes | None
     bucketed: list[str]
     chunk_rows: Array
     retained: Array
@@ -105,6 +107,10 @@ def make_schedule(
             return PassPlan(sizes, replace(pace, rank=rank), rules.seed, training, events)
 
     bucketed = [name for name, pad in split.recipe.pads.items() if pad.bucket and training]
+    shapes = None
+    if options.fixed_shapes and options.node_budget:
+        # Events in file order fill two units at most. Shuffled ones that would not fit are packed otherwise.
+        shapes = Shapes(min(2 * int(index.fullest.max(initial=1)), options.node_budget), options.node_budget)
     return Schedule(
         split=split,
         index=index,
@@ -113,7 +119,8 @@ def make_schedule(
         lanes=lanes,
         plan=plan_of(rank),
         plan_of=plan_of,
-        mixer=Mixer(rules.seed, shuffle, options.node_budget),
+        mixer=Mixer(rules.seed, shuffle, options.node_budget, shapes and shapes.events),
+        shapes=shapes,
         bucketed=bucketed,
         chunk_rows=split.chunk_rows(paths),
         retained=_retained(split, index, members, room),
@@ -124,7 +131,7 @@ def make_schedule(
             "the order version": ORDER_VERSION,
             "cut short": rules.cut_short,
             "seed": rules.seed,
-            **options.model_dump(include={"node_budget", "mix", "epoch_size"}),
+            **options.model_dump(include={"node_budget", "fixed_shapes", "mix", "epoch_size"}),
             "batch_size": None if options.node_budget else batch,
             "shuffle_buffer": buffer,
             "cut": split.recipe.cut and split.recipe.cut.text,

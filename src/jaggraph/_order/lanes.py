@@ -27,6 +27,7 @@ class Index:
             are joined by open units form a block, and stay together when a lane is shuffled.
         oversize: Its events that are over the budget.
         copies: With `explode`, the nodes that its events take from the lists of their rows.
+        fullest: The most events in a unit that has some in it.
     """
 
     events: Integers
@@ -34,10 +35,12 @@ class Index:
     carry: Integers
     oversize: Integers
     copies: Integers
+    fullest: Integers
 
     @classmethod
     def of_events(cls, events: Integers) -> "Index":
-        return cls(events, events, np.full(len(events), CLOSED), np.zeros_like(events), np.zeros_like(events))
+        zeros = np.zeros_like(events)
+        return cls(events, events, np.full(len(events), CLOSED), zeros, zeros, zeros + 1)
 
 
 MOST_LANES = 32

@@ -16,6 +16,7 @@ class Mixer:
     seed: int
     shuffle: bool
     budget: int | None
+    most_events: int | None  # in a batch, with `fixed_shapes`
 
     def batches(
         self,
@@ -62,7 +63,7 @@ class Mixer:
         """The batches under a budget, and one more for each spare unit, which a resumed run can take up."""
         assert self.budget is not None
         count = len(window.batches) + (window.spare if window.packs_spare else 0)
-        packed = pack(nodes[order], units[order], count, self.budget, rng, self.shuffle)
+        packed = pack(nodes[order], units[order], count, self.budget, rng, self.shuffle, self.most_events)
         batches = [order[batch] for batch in packed]
         oversize = [nodes[batch[0]] > self.budget for batch in batches]
         return batches, set_aside(batches, len(window.batches), oversize, rng)

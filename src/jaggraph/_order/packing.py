@@ -29,18 +29,26 @@ def next_fit(weights: Integers, limit: int, fill: int) -> tuple[Integers, int]:
 
 
 def pack(
-    weights: Integers, units: Integers, count: int, budget: int, rng: np.random.Generator, reorder: bool
+    weights: Integers,
+    units: Integers,
+    count: int,
+    budget: int,
+    rng: np.random.Generator,
+    reorder: bool,
+    most: int | None,
 ) -> list[Integers]:
     """The events as `count` batches: in order if they fit so, and otherwise, with `reorder`, by size.
 
     `units` labels a packing that is known to fit. If it has more than `count` units, some may be left out.
+    A batch has at `most` so many events, if no unit has more.
     """
     tries = (
         method(weights, size, budget)
         for size in dict.fromkeys((count, len(np.unique(units))))
         for method in (_in_order, _largest_first)[: 1 + reorder]
     )
-    bins = next((found for found in tries if found is not None), units)
+    fitting = (each for each in tries if each is not None and (not most or np.bincount(each).max() <= most))
+    bins = next(fitting, units)
     order = np.argsort(bins, kind="stable")
     batches = np.split(order, np.flatnonzero(np.diff(bins[order])) + 1)
     batches.sort(key=lambda batch: int(batch[0]))

@@ -8,6 +8,7 @@ import pyarrow as pa
 import torch
 
 from jaggraph._collate.edges import dense_name
+from jaggraph._collate.graphs import is_padded, real_events, real_offsets
 from jaggraph._errors import did_you_mean
 from jaggraph._offsets import Array, offsets_of
 from jaggraph._recipe.recipe import Recipe, Relation
@@ -79,13 +80,18 @@ def to_rows(outputs: Any, batch: Any, recipe: Recipe, lists: Lists) -> Any:
         if absent := names.keys() - named.keys():
             name = min(absent)
             raise ValueError(f'{argument}: predict_step gave no output "{name}". {did_you_mean(name, named)}')
+    slots = len(batch["entry"])
+    events = real_events(batch) if is_padded(batch) else slots
     numbers = {
-        name: batch[name].numpy(force=True) for name in ("entry", "subentry")[: 1 + bool(recipe.explode)]
+        name: batch[name].numpy(force=True)[:events]
+        for name in ("entry", "subentry")[: 1 + bool(recipe.explode)]
     }
     edges = {relation.key: _edges(batch, recipe, relation) for relation in lists.per_edge.values()}
     columns = {name: pa.array(values) for name, values in numbers.items()}
     for name, output in named.items():
         values = _numpy(name, output)
+        if name not in lists.per_node and name not in lists.per_edge and values.shape[:1] == (slots,):
+            values = values[:events]
         if name in numbers or name in lists.ends:
             if not np.array_equal(values, numbers.get(name)):  # type: ignore[arg-type]
                 raise ValueError(f'the output name "{name}" is reserved. Choose another.')
@@ -120,16 +126,20 @@ def _not_per_event(name: str, shape: list[int], batch: Any) -> ValueError:
 
 
 class _Places(NamedTuple):
-    """The events' offsets among a batch's nodes or edges; in a dense batch, also which places are real."""
+    """The events' offsets among a batch's nodes or edges; in a dense batch, also which places are real.
+
+    With `fixed_shapes`, `padded` is their number with the padding, which an output may or may not have.
+    """
 
     offsets: Array
     mask: Array | None
+    padded: int | None = None
 
 
 def _nodes(batch: Any, recipe: Recipe, collection: str) -> _Places:
     nodes = batch[collection] if recipe.named else batch
     if not recipe.pads:
-        return _Places(nodes["ptr"].numpy(force=True), None)
+        return _Places(real_offsets(batch, nodes["ptr"]), None, int(nodes["ptr"][-1]))
     mask = nodes["mask"].numpy(force=True)
     return _Places(offsets_of(mask.sum(axis=1)), mask)
 
@@ -144,13 +154,18 @@ def _edges(batch: Any, recipe: Recipe, relation: Relation) -> tuple[_Places, lis
         ends = [sources.mask.cumsum(1)[events, table[real]] - 1, targets.mask.cumsum(1)[events, centres] - 1]
         return _Places(offsets_of(real.sum(axis=(1, 2))), real), ends
     index = (batch[relation.key] if recipe.named else batch)["edge_index"].numpy(force=True)
+    padded = index.shape[1]
+    index = index[:, index[1] < targets.offsets[-1]] if is_padded(batch) else index
     events = targets.offsets.searchsorted(index[1], "right") - 1
     if (np.diff(events) < 0).any():
         raise ValueError(
             "per_edge: the batch's edges are no longer grouped by event, so they cannot be listed."
         )
     offsets = events.searchsorted(np.arange(len(targets.offsets)))
-    return _Places(offsets, None), [index[0] - sources.offsets[events], index[1] - targets.offsets[events]]
+    return _Places(offsets, None, padded), [
+        index[0] - sources.offsets[events],
+        index[1] - targets.offsets[events],
+    ]
 
 
 def _numpy(name: str, output: Any) -> Array:
@@ -166,6 +181,8 @@ def _numpy(name: str, output: Any) -> Array:
 
 def _lists(name: str, values: Array, places: _Places, what: str) -> Any:
     leading = (int(places.offsets[-1]),) if places.mask is None else places.mask.shape
+    if values.shape[:1] == (places.padded,):
+        values = values[: leading[0]]
     if values.shape[: len(leading)] != leading:
         raise ValueError(
             f'per_{what}: the output "{name}" has the shape {list(values.shape)}, but one with a value for '

@@ -32,6 +32,7 @@ class Options(Settings):
     separate_groups: bool = False
     batch_size: PositiveInt | None = None
     node_budget: Annotated[int, Field(gt=0, lt=2**60)] | None = None
+    fixed_shapes: bool = False
     shuffle_buffer: NonNegativeInt | None = None
     mix: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]] | None = None
     epoch_size: PositiveInt | None = None
@@ -44,6 +45,8 @@ class Options(Settings):
     def _check(self) -> Self:
         if self.batch_size and self.node_budget:
             raise ValueError("give batch_size or node_budget, not both. Set the other to None")
+        if self.fixed_shapes and not self.node_budget:
+            raise ValueError("fixed_shapes needs node_budget, which sets the number of nodes")
         if self.cache and "://" in self.cache:
             raise ValueError("cache must be a local folder, because its files are mapped into memory")
         if self.mix and not any(self.mix.values()):

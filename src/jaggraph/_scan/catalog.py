@@ -164,7 +164,7 @@ class Catalog:
             if files != seen[0][0]:
                 raise DataError(f"{name}: rank 0 finds {seen[0][0]}, but rank {rank} finds {files}.")
         if not all(known for _, known in seen):
-            self._indexes[key] = count_events(self.split(name), self.options.node_budget, team, workers)
+            self._indexes[key] = count_events(self.split(name), self.options, team, workers)
         return self._indexes[key]
 
     def fitted(self, workers: int, predicting: bool = False) -> Fitted:

@@ -15,6 +15,7 @@ from jaggraph._order.packing import capacity, next_fit
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.weights import Fitted, WeightTable
 from jaggraph._recipe.fingerprint import digest
+from jaggraph._recipe.options import Options
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import Team
 
@@ -23,8 +24,8 @@ _TASK_ROWS = 1 << 17
 _BLOCK_UNITS = 32
 
 
-def count_events(split: Split, budget: int | None, team: Team, workers: int) -> Index:
-    dataset, recipe = split.dataset, split.recipe
+def count_events(split: Split, options: Options, team: Team, workers: int) -> Index:
+    dataset, recipe, budget = split.dataset, split.recipe, options.node_budget
     if (recipe.cut is None and budget is None and not recipe.explode) or not len(dataset):
         return Index.of_events(split.rows)
     copied = [name for name in recipe.nodes if split.program.copies_nodes(name)]
@@ -38,13 +39,18 @@ def count_events(split: Split, budget: int | None, team: Team, workers: int) -> 
         if key is not None and team.rank == 0:
             tables.save(key, table)
     index = Index(*np.ascontiguousarray(table.T))
-    if index.oversize.any() and team.rank == 0:
+    if index.oversize.any():
         first = dataset.readers[dataset.file[index.oversize.argmax()]].name
-        warnings.warn(
+        fault = (
             f"{split.name}: {index.oversize.sum()} event(s) have more nodes than node_budget={budget}, "
-            f"such as in {first}. Each travels alone, in a batch over the budget. See Nodes.limit.",
-            stacklevel=1,
+            f"such as in {first}."
         )
+        if options.fixed_shapes:
+            raise DataError(f"{fault} With fixed_shapes, all must fit. Raise the budget, or set Nodes.limit.")
+        if team.rank == 0:
+            warnings.warn(
+                f"{fault} Each travels alone, in a batch over the budget. See Nodes.limit.", stacklevel=1
+            )
     return index
 
 
@@ -84,12 +90,12 @@ def cache_key(split: Split, paths: list[Path], budget: int | None) -> str | None
 
 def _count(split: Split, program: Program, copied: list[str], budget: int | None, numbers: Array) -> Array:
     """A row of the index for each row group. `copied` has the collections that `explode` repeats."""
-    table, fill, in_block = np.zeros((len(numbers), 5), np.int64), CLOSED, 0
-    limits = split.recipe.limits
+    table, fill, in_block = np.zeros((len(numbers), 6), np.int64), CLOSED, 0
+    limits, in_unit = split.recipe.limits, 0  # the events of the unit that is open
     for line, number in enumerate(numbers):
         if in_block >= _BLOCK_UNITS:
             fill, in_block = CLOSED, 0
-        events, units, carry, oversize, copies = 0, 0, fill, 0, 0
+        events, units, carry, oversize, copies, fullest = 0, 0, fill, 0, 0, 1
         for flat in split.flats(number, program, Fitted()):
             events += len(flat)
             copies += int(flat.node_counts({name: limits[name] for name in copied}).sum())
@@ -97,10 +103,11 @@ def _count(split: Split, program: Program, copied: list[str], budget: int | None
                 weights = np.maximum(flat.node_counts(limits), 1)
                 bins, fill = next_fit(weights, capacity(budget, split.name == "train"), fill)
                 units, oversize = units + bins[-1] + 1, oversize + int((weights > budget).sum())
-        table[line], in_block = (
-            (events, units if budget else events, carry, oversize, copies),
-            in_block + units,
-        )
+                sizes = np.bincount(bins + 1)
+                sizes[0] += in_unit
+                fullest, in_unit = max(fullest, int(sizes.max())), int(sizes[-1])
+        table[line] = events, units if budget else events, carry, oversize, copies, fullest
+        in_block += units
     return table
 
 

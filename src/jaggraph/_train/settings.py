@@ -19,6 +19,7 @@ _WHAT = ("nodes", "event", "define", "explode", "cut", "edges", "pad", "missing"
 _HOW = (
     "batch_size",
     "node_budget",
+    "fixed_shapes",
     "shuffle_buffer",
     "epoch_size",
     "mix",

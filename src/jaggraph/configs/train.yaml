@@ -31,6 +31,7 @@ data:
   reweight: null
   batch_size: null
   node_budget: null
+  fixed_shapes: null
   shuffle_buffer: null
   mix: null
   epoch_size: null

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from jaggraph._collate.graphs import host_ptr
+from jaggraph._collate.graphs import host_ptr, is_padded, real_events
 from jaggraph.models._graph import DeepSets, EdgeConvNet
 from jaggraph.models._padded import GRU, Transformer
 
@@ -23,7 +23,13 @@ def as_columns(tensor: Tensor, axes: int) -> Tensor:
 
 
 def count_events(batch: Any) -> int:
-    return len(batch["entry"]) if isinstance(batch, Mapping) else int(batch.num_graphs)
+    """The events of a batch, less any padding."""
+    return len(batch["entry"]) if isinstance(batch, Mapping) else real_events(batch)
+
+
+def event_mask(batch: Any) -> Tensor | None:
+    """With `fixed_shapes`, which events are real."""
+    return batch.event_mask if is_padded(batch) else None
 
 
 def event_tensor(batch: Any, name: str) -> Tensor | None:
@@ -40,7 +46,8 @@ class GraphNodes:
     batch: Tensor
     ptr: Tensor
     edge_index: Tensor | None
-    mask = edge_mask = None
+    mask: Tensor | None = None
+    edge_mask: Tensor | None = None
     axes = edge_axes = 1
 
     def spread(self, values: Tensor) -> Tensor:
@@ -79,12 +86,17 @@ class GraphNodes:
 
     def _run_padded(self, network: Network, x: Tensor) -> tuple[Tensor, Tensor]:
         lengths = self.ptr.diff()
+        # The last graph with nodes is the padding of `fixed_shapes`, which may be far longer than any event.
+        lengths = lengths if self.mask is None else lengths[: int(lengths.nonzero()[-1])]
         mask = torch.arange(lengths.max().item()) < lengths[:, None]
         where = tuple(mask.nonzero().T.to(x.device))
-        padded = x.new_zeros(*mask.shape, x.shape[1]).index_put(where, x)
-        nodes = DenseNodes({}, mask.to(x.device))
-        states, summary = nodes.run(network, padded)
-        return states[where], summary
+        real = x if self.mask is None else x[: len(where[0])]
+        padded = x.new_zeros(*mask.shape, x.shape[1]).index_put(where, real)
+        states, summary = DenseNodes({}, mask.to(x.device)).run(network, padded)
+        if self.mask is None:
+            return states[where], summary
+        spare_nodes, spare_graphs = len(x) - len(real), len(self.ptr) - 1 - len(lengths)
+        return pad(states[where], (0, 0, 0, spare_nodes)), pad(summary, (0, 0, 0, spare_graphs))
 
 
 @dataclass(frozen=True)
@@ -174,7 +186,10 @@ def nodes_of(batch: Any, name: str | None, channels_first: bool | Collection[str
     ptr = host_ptr(batch, name)
     stores = [batch] if name is None else [batch[key] for key in batch.edge_types if key[0] == key[2] == name]
     edges = _joined([each for each in stores if "edge_index" in each])
-    return GraphNodes(tensors | edges, store.batch, ptr, edges.get("edge_index"))
+    masks = []
+    if is_padded(batch):
+        masks = [store.node_mask, *([torch.cat([each.edge_mask for each in stores])] if edges else [])]
+    return GraphNodes(tensors | edges, store.batch, ptr, edges.get("edge_index"), *masks)
 
 
 def _joined(relations: list[Any]) -> dict[str, Tensor]:

@@ -11,12 +11,14 @@ from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
 
 from jaggraph import EventDataModule
+from jaggraph._collate.graphs import is_padded
 from jaggraph.models._batches import (
     Network,
     NodeSet,
     as_columns,
     count_events,
     edge_columns,
+    event_mask,
     event_tensor,
     features_of,
     nodes_of,
@@ -154,7 +156,7 @@ class EventModel(LightningModule):
             if name == self._labelled:
                 labelled = nodes, states, edge_attr
         if self.event_scaler is not None:
-            summaries.append(self.event_scaler(as_columns(_needed(batch, "features"), 1)))
+            summaries.append(self.event_scaler(as_columns(_needed(batch, "features"), 1), event_mask(batch)))
         hidden = self.event_head(torch.cat(summaries, dim=1))
         if labelled is not None:
             nodes, states, edge_attr = labelled
@@ -170,7 +172,7 @@ class EventModel(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         loss = self._loss(batch, record=False)
-        self.log("train_loss", loss, prog_bar=True, batch_size=count_events(batch))
+        self._log_loss("train_loss", loss, batch, 1, prog_bar=True)
         return loss
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
@@ -186,16 +188,28 @@ class EventModel(LightningModule):
         self._log_results("test")
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> dict[str, Tensor]:
-        """`prediction`, the class or the values, and for classes `scores`, their probabilities."""
+        """`prediction`, the class or the values, and for classes `scores`, their probabilities.
+
+        They have no rows for the padding of `fixed_shapes`.
+        """
+        if is_padded(batch):
+            return self.task.predictions(self._without_padding(self(batch), batch))
         return self.task.predictions(self(batch) if count_events(batch) else self._no_outputs(batch))
+
+    def _mask(self, batch: Any) -> Tensor | None:
+        """Which outputs are real, if some are padding."""
+        if not self._per_node and not self._per_edge:
+            return event_mask(batch)
+        nodes = nodes_of(batch, self._labelled, self._channels_first)
+        return nodes.edge_mask if self._per_edge else nodes.mask
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _without_padding(self, outputs: Tensor, batch: Any) -> Tensor:
+        return outputs[self._mask(batch)]
 
     def _no_outputs(self, batch: Any) -> Tensor:
         """The outputs for a batch of no events, which a GRU cannot take."""
-        mask = None
-        if self._per_node or self._per_edge:
-            nodes = nodes_of(batch, self._labelled, self._channels_first)
-            mask = nodes.edge_mask if self._per_edge else nodes.mask
-        shape = (0,) if mask is None else mask.shape
+        shape = (0,) if (mask := self._mask(batch)) is None else mask.shape
         return at_least_float32(self.output.bias.new_zeros(*shape, self.output.out_features))
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
@@ -210,16 +224,16 @@ class EventModel(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def _loss(self, batch: Any, *, record: bool) -> Tensor:
-        outputs, weight, mask = self(batch), event_tensor(batch, "weight"), None
+        outputs, weight, mask = self(batch), event_tensor(batch, "weight"), self._mask(batch)
         if self._per_node:
             nodes = nodes_of(batch, self._labelled, self._channels_first)
             if "y" not in nodes.tensors:
                 raise ValueError('the model needs the node tensor "y". Add it to extra.')
-            y, mask = as_columns(nodes.tensors["y"], nodes.axes), nodes.mask
+            y = as_columns(nodes.tensors["y"], nodes.axes)
             weight = None if weight is None else nodes.spread(weight)
         elif self._per_edge:
             nodes = nodes_of(batch, self._labelled, self._channels_first)
-            y, mask = edge_columns(nodes, "edge_label"), nodes.edge_mask
+            y = edge_columns(nodes, "edge_label")
             weight = None if weight is None else _per_edge(nodes, as_columns(weight, 1))
         else:
             y = as_columns(_needed(batch, "y"), 1)
@@ -239,8 +253,12 @@ class EventModel(LightningModule):
         # Ranks may have different numbers of batches, so nothing is synchronised before the epoch ends.
         loss = self._loss(batch, record=True)
         # Lightning rounds down the ranks' mean count of events. A multiple of the world size divides exactly.
-        weight = count_events(batch) * self.trainer.world_size
-        self.log(f"{stage}_loss", loss, on_epoch=True, sync_dist=True, batch_size=weight)
+        self._log_loss(f"{stage}_loss", loss, batch, self.trainer.world_size, on_epoch=True, sync_dist=True)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _log_loss(self, name: str, loss: Tensor, batch: Any, factor: int, **how: Any) -> None:
+        """Compiled code would be compiled again for another number of real events."""
+        self.log(name, loss, batch_size=count_events(batch) * factor, **how)
 
     def _log_results(self, stage: str) -> None:
         for name, value in self.task.results().items():

@@ -50,7 +50,8 @@ class Classification(_Task):
             raise ValueError("a class label y is one integer or boolean; for floats, set regression=True")
         labels = y[:, 0].long().where(real, UNLABELLED)
         # On an accelerator the check would stall every step; its own assertion stops the run there.
-        if labels.is_cpu and len(wrong := labels[(labels < UNLABELLED) | (labels >= self.classes)]):
+        checked = labels.is_cpu and not torch.compiler.is_compiling()
+        if checked and len(wrong := labels[(labels < UNLABELLED) | (labels >= self.classes)]):
             raise DataError(
                 f"y has the label {int(wrong[0])}, but the model's classes are 0 to {self.classes - 1}, and "
                 f'{UNLABELLED} for no label. Raise outputs, or renumber the labels with "code(y, [a, b, c])".'

@@ -2,6 +2,8 @@
 
 import os
 import runpy
+import subprocess
+import sys
 from types import ModuleType
 
 import numba
@@ -91,3 +93,14 @@ def test_two_signatures_saved_at_once_are_both_sound(fresh, monkeypatch, step):
     kernel = fresh()
     assert (kernel(INTEGERS), kernel(FLOATS), waiting) == (2, 2.5, [])
     assert was_cached(kernel)
+
+
+def test_a_new_process_runs_cached_kernels_without_importing_the_compiler(tmp_path):
+    script = (
+        "import sys, numpy as np; from jaggraph._order.packing import pack; weights = np.array([3, 3, 1, 1]);"
+        "batches = pack(weights, np.array([0, 1, 0, 1]), 2, 4, np.random.default_rng(0), True, None);"
+        "print([weights[each].tolist() for each in batches], 'numba.np.linalg' in sys.modules)"
+    )
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    runs = [subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) for _ in "12"]
+    assert [each.strip() for each in runs] == [f"[[3, 1], [3, 1]] {compiled}" for compiled in (True, False)]

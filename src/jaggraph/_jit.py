@@ -29,6 +29,8 @@ def kernel(function: Function) -> Function:
     calls into another file as `module.name`, and never through `from module import name`.
     """
     compiled: Any = numba.njit(function, nogil=True)
+    # This would import the Numba extensions of every installed package, which only compiling needs.
+    compiled._compilation_chain_init_hook = lambda: None
     with suppress(RuntimeError):  # No folder is writable, as in a read-only container.
         cache: Any = _Cache(function)
         version = numba.__version__, cache._impl.locator.get_source_stamp(), _imported(function)

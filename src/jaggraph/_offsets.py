@@ -15,6 +15,12 @@ def offsets_of(counts: Array) -> Array:
     return offsets
 
 
+def lengths_of(offsets: Array) -> Array:
+    """The reverse of `offsets_of`. On a batch's offsets, `np.diff` takes several times as long."""
+    lengths: Array = offsets[1:] - offsets[:-1]
+    return lengths
+
+
 def ranges(starts: Array, counts: Array) -> Array:
     """For each start, that many consecutive numbers from it on, laid end to end."""
     numbers: Array = (starts - offsets_of(counts)[:-1]).repeat(counts)

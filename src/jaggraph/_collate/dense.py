@@ -8,7 +8,7 @@ import torch
 from jaggraph import _jit
 from jaggraph._errors import DataError
 from jaggraph._jit import address, kernel, row_bytes
-from jaggraph._offsets import Array
+from jaggraph._offsets import Array, lengths_of
 from jaggraph._prepare.flat import Flat, Ragged
 from jaggraph._prepare.program import Program
 from jaggraph._recipe.recipe import NodeRecipe, Output, Recipe
@@ -94,7 +94,7 @@ def _filling(pad: Pad, name: str, dtype: Any) -> Any:
 
 def _mask(offsets: Array, pad: Pad) -> tuple[Array, Array]:
     """`mask` and `lengths`."""
-    lengths = np.diff(offsets)
+    lengths = lengths_of(offsets)
     places = np.arange(-(-(pad.length or lengths.max(initial=0)) // pad.multiple) * pad.multiple)
     places = np.ascontiguousarray(places[::-1] if pad.side == "left" else places, np.int32)
     return places < lengths.astype(np.int32)[:, None], lengths
@@ -171,7 +171,7 @@ def check_size(flat: Flat, recipe: Recipe) -> None:
 def too_large(flat: Flat, recipe: Recipe, reason: str, name: str | None = None) -> DataError:
     """The error for the collection `name`, or else for the largest."""
     size = max(_size(flat, recipe, each) for each in ([name] if name else recipe.pads))
-    counts = np.diff(flat.nodes[size.collection].offsets)
+    counts = lengths_of(flat.nodes[size.collection].offsets)
     return DataError(
         f"pad{f'.{size.collection}' if recipe.named else ''}: {len(flat):,} events padded to {size.length:,} "
         f"nodes take {size.bytes / 2**30:,.1f} GiB. {reason}. The longest, with {counts.max():,} nodes, is "
@@ -183,7 +183,7 @@ def too_large(flat: Flat, recipe: Recipe, reason: str, name: str | None = None) 
 
 def _size(flat: Flat, recipe: Recipe, name: str) -> _Size:
     nodes, pad = flat.nodes[name], recipe.pads[name]
-    length = pad.length or int(np.diff(nodes.offsets).max(initial=0))
+    length = pad.length or int(lengths_of(nodes.offsets).max(initial=0))
     length = -(-length // pad.multiple) * pad.multiple
     per_node = 1 + sum(map(row_bytes, nodes.arrays.values()))  # with `mask`
     for relation in recipe.relations:

@@ -15,7 +15,7 @@ from jaggraph._errors import DataError
 from jaggraph._jit import kernel
 from jaggraph._neighbors import Connections, connect
 from jaggraph._neighbors.cuts import Keep
-from jaggraph._offsets import Array, offsets_of
+from jaggraph._offsets import Array, lengths_of, offsets_of
 from jaggraph._prepare.edges import EdgeValues
 from jaggraph._prepare.flat import Flat, Ragged
 from jaggraph._prepare.pipeline import with_positions
@@ -68,7 +68,7 @@ def with_edges(flat: Flat, program: Program) -> Flat:
 
 def _packed(flat: Flat, program: Program, relation: Relation) -> Ragged:
     nodes, values = [flat.nodes[name] for name in relation.key[::2]], EdgeValues(program, relation, flat)
-    cuts = np.flatnonzero(np.diff(nodes[1].offsets[:-1] // _SEARCHED_NODES)) + 1
+    cuts = np.flatnonzero(lengths_of(nodes[1].offsets[:-1] // _SEARCHED_NODES)) + 1
     sizes, parts = [], []
     for start, stop in pairwise([0, *cuts.tolist(), len(flat)]):
         firsts = np.array([[own.offsets[start]] for own in nodes])
@@ -90,22 +90,23 @@ def unpacked(flat: Flat, relation: Relation) -> tuple[Tensor, Array] | None:
     if (found := flat.edges.get((*relation.key, "found"))) is None:
         return None
     sources, targets = (flat.nodes[name].offsets for name in relation.key[::2])
-    offsets = offsets_of(np.diff(found.offsets) // _widths(sources) - np.diff(targets))
+    widths = _widths(sources)
+    offsets = offsets_of(lengths_of(found.offsets) // widths - lengths_of(targets))
     index = np.empty((2, offsets[-1]), np.int64)
-    _unpack(found.arrays["bytes"], found.offsets, _widths(sources), offsets, sources, targets, index)
+    _unpack(found.arrays["bytes"], found.offsets, widths, offsets, sources, targets, index)
     return torch.from_numpy(index), offsets
 
 
 def _widths(sources: Array) -> Array:
     """The bytes that a number takes in each event, given the offsets of the nodes that it may name."""
-    nodes = np.diff(sources)
+    nodes = lengths_of(sources)
     return np.where(nodes < 1 << 8, 1, np.where(nodes < 1 << 16, 2, 4))
 
 
 def _packed_bytes(index: Array, offsets: Array, sources: Array, targets: Array) -> tuple[Array, Array]:
     """Each event's number of bytes, and the bytes. The edges are grouped by centre."""
     widths = _widths(sources)
-    sizes = (np.diff(targets) + np.diff(offsets)) * widths
+    sizes = (lengths_of(targets) + lengths_of(offsets)) * widths
     _pack(index, offsets, widths, sources, targets, out := np.empty(sizes.sum(), np.uint8))
     return sizes, out
 

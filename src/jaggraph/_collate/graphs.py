@@ -14,7 +14,7 @@ from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.data.storage import AttrType
 
-from jaggraph._offsets import Array, offsets_of
+from jaggraph._offsets import Array, lengths_of, offsets_of
 from jaggraph._prepare.flat import Flat, Key
 
 # Calling `Batch` works out this class anew each time, which costs more than the rest of a small batch.
@@ -32,9 +32,9 @@ def to_graph(flat: Flat, named: bool) -> Any:
         store = batch[name] if named else batch._store
         store._mapping.update((key, torch.from_numpy(array)) for key, array in nodes.arrays.items())
         if "x" not in nodes.arrays and "pos" not in nodes.arrays:
-            store._num_nodes, store.num_nodes = np.diff(nodes.offsets).tolist(), int(nodes.offsets[-1])
+            store._num_nodes, store.num_nodes = lengths_of(nodes.offsets).tolist(), int(nodes.offsets[-1])
         owners, ptr = map(
-            torch.from_numpy, (np.arange(size).repeat(np.diff(nodes.offsets)), nodes.offsets.copy())
+            torch.from_numpy, (np.arange(size).repeat(lengths_of(nodes.offsets)), nodes.offsets.copy())
         )
         store._mapping.update(batch=owners, ptr=ptr)
         for table, value in ((slices, torch.from_numpy(nodes.offsets)), (increments, zeros)):
@@ -111,7 +111,7 @@ def set_nodes(batch: Any, collection: str | None, names: Iterable[str], offsets:
         slices[name], increments[name] = torch.from_numpy(offsets), zeros
     store.ptr = torch.from_numpy(offsets.copy())
     if "num_nodes" in store:
-        store._num_nodes, store.num_nodes = np.diff(offsets).tolist(), int(offsets[-1])
+        store._num_nodes, store.num_nodes = lengths_of(offsets).tolist(), int(offsets[-1])
 
 
 def drop_node_tensor(batch: Any, collection: str | None, name: str) -> None:

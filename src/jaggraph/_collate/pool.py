@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from jaggraph import _jit
 from jaggraph._jit import address, kernel, row_bytes
-from jaggraph._offsets import Array, offsets_of
+from jaggraph._offsets import Array, lengths_of, offsets_of
 from jaggraph._prepare.flat import Flat, Ragged
 
 Events = tuple[Flat, int, int]  # a prepared chunk, and the start and stop of the events to use
@@ -48,7 +48,9 @@ def _table(chunks: Sequence[Events], held: Sequence[tuple[dict[str, Array], Arra
     places = np.array([0 if offsets is None else address(offsets) for _, offsets in held])
     values = [[address(arrays[name]) for arrays, _ in held] for name in kinds]
     each = (
-        np.diff(own[a : b + 1]) for (_, a, b), (_, own) in zip(chunks, held, strict=True) if own is not None
+        lengths_of(own[a : b + 1])
+        for (_, a, b), (_, own) in zip(chunks, held, strict=True)
+        if own is not None
     )
     counts = np.concatenate([np.empty(0, np.int64), *each])
     return _Table(kinds, places, counts, values, [row_bytes(array) for array in held[0][0].values()])

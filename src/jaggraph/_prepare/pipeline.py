@@ -4,7 +4,7 @@ A chunk is an `ak.Array` of records, with a field for each column that is read. 
 `Flat`, whose offsets become a batch's `ptr` once the events have been shuffled.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
 from itertools import pairwise
 from typing import Concatenate, ParamSpec, TypeVar
@@ -17,7 +17,7 @@ from jaggraph._expressions import lists
 from jaggraph._expressions.arithmetic import passing
 from jaggraph._expressions.buffers import records, take
 from jaggraph._expressions.evaluator import ENTRY, SUBENTRY, Evaluator, field_of, kept_field
-from jaggraph._offsets import offsets_of
+from jaggraph._offsets import Array, offsets_of
 from jaggraph._prepare.edges import carried_to_edges
 from jaggraph._prepare.flat import Flat, Ragged
 from jaggraph._prepare.nodes import NodeItems, TooManyNodes, select
@@ -113,9 +113,16 @@ def with_positions(flat: Flat, program: Program) -> Flat:
     nodes = dict(flat.nodes)
     for name, columns in program.pos_in_x.items():
         x = nodes[name].arrays["x"]
-        pos = np.stack([x[:, column] for column in columns], axis=1)
+        pos = _columns(x, columns)
         nodes[name] = Ragged(nodes[name].offsets, {"x": x, "pos": pos} | nodes[name].arrays)
     return Flat(flat.event, nodes, flat.edges)
+
+
+def _columns(x: Array, columns: Sequence[int]) -> Array:
+    """`x[:, columns]`, contiguous. NumPy copies short rows slowly, so adjacent columns go as one item."""
+    if list(columns) != list(range(columns[0], columns[-1] + 1)):
+        return np.stack([x[:, column] for column in columns], axis=1)
+    return x[:, columns[0] : columns[-1] + 1].view(f"V{x.itemsize * len(columns)}").copy().view(x.dtype)
 
 
 def _in_parts(

@@ -19,7 +19,7 @@ MEMBERS = {
     "EventModel": ["for_data", "forward", "predict_step"],
 }
 FIRST = ["EventDataModule", "Nodes", "Edges", "Pad", "Reweight", "PredictionWriter", "EventModel"]
-FIRST += ["to_graphs", "to_padded", "knn_graph", "radius_graph"]
+FIRST += ["to_graphs", "to_padded", "knn_graph", "radius_graph", "packed"]
 
 
 def write():

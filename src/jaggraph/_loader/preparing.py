@@ -99,22 +99,24 @@ class Preparer:
     def chunks(self, number: int, skip: int, until: Until, turn: int, stop: Event) -> Iterator[Prepared]:
         """Row group `number` in pass `turn`. Chunks that end before unit `skip` may be left out.
 
-        A chunk ends about where `until` says, so that few events wait in memory for a later window.
+        In a shuffle, a chunk ends about where `until` says, so that few events wait in memory for a later window.
         """
         schedule = self.schedule
         total, most = int(schedule.split.dataset.rows[number]), int(schedule.chunk_rows[number])
 
-        def rows(before: int) -> int:
-            end = total if schedule.retained[number] else min(math.ceil(until() * total), total)
-            # The first chunk may be smaller, so that a resume decodes no more than it must.
-            wanted = max(end - before, _FEWEST_ROWS if before else min(total // 64 + 1, _FEWEST_ROWS))
-            return math.ceil(wanted / math.ceil(wanted / most))
-
         if schedule.retained[number]:
             if number not in self._kept:
-                self._kept[number] = list(self._read(number, rows, -1, turn, stop))
+                self._kept[number] = list(self._read(number, _evenly(total, most), -1, turn, stop))
             return iter(self._kept[number])
-        return self._read(number, rows, skip, turn, stop)
+
+        def rows(before: int) -> int:
+            end = min(math.ceil(until() * total), total)
+            # The first chunk may be smaller, so that a resume decodes no more than it must.
+            return _evenly(
+                max(end - before, _FEWEST_ROWS if before else min(total // 64 + 1, _FEWEST_ROWS)), most
+            )
+
+        return self._read(number, rows if schedule.mixer.shuffle else _evenly(total, most), skip, turn, stop)
 
     def _read(self, number: int, rows: Rows, skip: int, turn: int, stop: Event) -> Iterator[Prepared]:
         schedule = self.schedule
@@ -209,3 +211,8 @@ class Preparer:
                 f"({events} against {index.events[number]} in one row group, or other sizes). It has "
                 "changed, or transform does not give the same result each time."
             )
+
+
+def _evenly(rows: int, most: int) -> int:
+    """The size of the fewest equal chunks that hold `rows`, if one has at `most` so many."""
+    return math.ceil(rows / math.ceil(rows / most))

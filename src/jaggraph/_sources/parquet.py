@@ -18,7 +18,8 @@ from jaggraph._sources.reader import Batches, FileReader, decoded_bytes, naming
 from jaggraph._sources.row_groups import Rows, rechunked
 from jaggraph._sources.schema import Leaf, Schema, shared_schema
 
-# pyarrow keeps buffers of several times the bytes that it decodes in one step, so the steps are small.
+# Chunks whose size varies are joined from small steps. They are for row groups that stay open side by side,
+# and for each of those pyarrow keeps buffers of several times the bytes that it decodes in one step.
 _STEP_BYTES = 32 << 10  # for each column
 _SIGNATURE = 28  # the bytes that follow a readable footer if some columns are encrypted
 
@@ -51,9 +52,10 @@ class ParquetReader(FileReader):
         self._refuse_encrypted(leaves)
         held = hold and self.file.local
         columns = sorted({leaf.index for leaf in leaves})
-        step = max(
-            int(_STEP_BYTES * len(columns) * self.rows[group] // decoded_bytes(self, leaves)[group]), 1
+        fitting = (
+            _STEP_BYTES * len(columns) * int(self.rows[group]) // int(decoded_bytes(self, leaves)[group])
         )
+        step = max(fitting, 1) if callable(rows) else rows
         with self.file.open() if held else self.file.ranges(stop) as stream:
             reader = leaf_reader(stream, _footer(self.file).metadata, 1 << 16 if held else 1 << 20)
             yield from rechunked(reader.iter_batches(step, [group], columns, use_threads=False), rows)

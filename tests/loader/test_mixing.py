@@ -1,10 +1,12 @@
 from collections import Counter
 from itertools import chain
 
+import awkward as ak
 import numpy as np
 import pytest
 
-from jaggraph import DataError
+from jaggraph import DataError, EventDataModule
+from jaggraph._loader import schedule
 from tests.reference import as_rank, entries, sized_module, write_sized
 
 
@@ -168,3 +170,20 @@ def test_every_rank_sees_every_file_and_other_events_in_the_next_epoch(tmp_path,
         first, second = (set(chain(*entries(loader))) for _ in range(2))
         assert {event * count // 3200 for event in first} == set(range(count))
         assert not first & second
+
+
+def test_the_default_buffer_gives_way_to_open_row_groups_but_a_chosen_one_does_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(schedule, "BUFFER_EVENTS", 1000)
+    events = ak.Array({"e": ak.unflatten(np.ones(32_000, "f4"), 8)})
+    ak.to_parquet(events, tmp_path / "a.parquet", row_group_size=125)  # of 5,000 bytes, in 32 lanes
+
+    def buffer(held, **more):
+        monkeypatch.setattr(schedule, "_HELD_BYTES", held)
+        loader = EventDataModule(train=tmp_path / "a.parquet", nodes={"x": ["e"]}, **more).train_dataloader()
+        assert sorted(entry for batch in loader for entry in batch.entry.tolist()) == list(range(4000))
+        return loader.state_dict()["order"]["shuffle_buffer"]
+
+    assert buffer(400_000) == 1000
+    assert buffer(380_000) == pytest.approx(750, abs=1)
+    assert buffer(1) == 500
+    assert buffer(1, shuffle_buffer=1000) == 1000

@@ -99,7 +99,7 @@ class Preparer:
     def chunks(self, number: int, skip: int, until: Until, turn: int, stop: Event) -> Iterator[Prepared]:
         """Row group `number` in pass `turn`. Chunks that end before unit `skip` may be left out.
 
-        In a shuffle, a chunk ends about where `until` says, so that few events wait in memory for a later window.
+        In a shuffle, a chunk ends about where `until` says, so that few events wait for a later window.
         """
         schedule = self.schedule
         total, most = int(schedule.split.dataset.rows[number]), int(schedule.chunk_rows[number])

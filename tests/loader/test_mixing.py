@@ -183,7 +183,7 @@ def test_the_default_buffer_gives_way_to_open_row_groups_but_a_chosen_one_does_n
         assert sorted(entry for batch in loader for entry in batch.entry.tolist()) == list(range(4000))
         return loader.state_dict()["order"]["shuffle_buffer"]
 
-    assert buffer(400_000) == 1000
+    assert buffer(420_000) == 1000
     assert buffer(380_000) == pytest.approx(750, abs=1)
     assert buffer(1) == 500
     assert buffer(1, shuffle_buffer=1000) == 1000

@@ -111,10 +111,9 @@ class Preparer:
 
         def rows(before: int) -> int:
             end = min(math.ceil(until() * total), total)
-            # The first chunk may be smaller, so that a resume decodes no more than it must.
-            return _evenly(
-                max(end - before, _FEWEST_ROWS if before else min(total // 64 + 1, _FEWEST_ROWS)), most
-            )
+            # Past a lane's start, the first chunk may be smaller, so that a resume decodes little in vain.
+            fewest = min(total // 64 + 1, _FEWEST_ROWS) if skip and not before else _FEWEST_ROWS
+            return _evenly(max(end - before, fewest), most)
 
         return self._read(number, rows if schedule.mixer.shuffle else _evenly(total, most), skip, turn, stop)
 

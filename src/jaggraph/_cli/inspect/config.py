@@ -34,6 +34,7 @@ _EDGES: dict[str, Any] = {
 }
 _UNSET = (
     "node_budget",
+    "fixed_shapes",
     "shuffle_buffer",
     "mix",
     "epoch_size",

@@ -12,7 +12,7 @@ from torch_geometric.data.data import BaseData
 from jaggraph._collate.containers import batches_in, each_tensor
 from jaggraph._collate.edges import add_edges, has_edges, layouts
 from jaggraph._collate.fixed import pad_edges
-from jaggraph._collate.graphs import host_ptr, is_padded
+from jaggraph._collate.graphs import is_padded
 from jaggraph._recipe.recipe import Recipe
 
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16}  # NumPy has no bfloat16 or float8
@@ -51,8 +51,7 @@ def move(value: Any, recipe: Recipe, device: torch.device) -> Any:
         for relation in relations:
             add_edges(batch, recipe, relation, layout)
             if is_padded(batch):
-                ends = [host_ptr(batch, name if recipe.named else None).numpy() for name in relation.key[::2]]
-                pad_edges(batch, recipe, relation, ends, ["edge_attr"] * bool(relation.attr))
+                pad_edges(batch, recipe, relation, ["edge_attr"] * bool(relation.attr))
     return value
 
 

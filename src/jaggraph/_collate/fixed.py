@@ -12,7 +12,7 @@ from torch import Tensor
 
 from jaggraph._collate import graphs
 from jaggraph._collate.containers import store_of
-from jaggraph._offsets import Array
+from jaggraph._offsets import Array, lengths_of
 from jaggraph._recipe.recipe import Recipe, Relation
 
 MASKS = ("node_mask", "edge_mask", "event_mask")
@@ -74,12 +74,12 @@ def pad_graph(batch: Any, recipe: Recipe, shapes: Shapes, relations: list[Relati
         graphs.set_nodes(batch, name if recipe.named else None, [*kinds[name], "node_mask"], offsets)
 
     for relation in relations:
-        ends = [store_of(batch, recipe, name).ptr.numpy() for name in relation.key[::2]]
-        pad_edges(batch, recipe, relation, ends, kinds[relation.key])
+        pad_edges(batch, recipe, relation, kinds[relation.key])
 
 
-def pad_edges(batch: Any, recipe: Recipe, relation: Relation, ends: list[Array], names: list[str]) -> None:
-    """Pads `edge_index` and the tensors `names`, on any device. `ends` has the padded nodes' offsets."""
+def pad_edges(batch: Any, recipe: Recipe, relation: Relation, names: list[str]) -> None:
+    """Pads `edge_index` and the tensors `names`, on any device. The nodes have been padded already."""
+    ends = [graphs.host_ptr(batch, name if recipe.named else None).numpy() for name in relation.key[::2]]
     store, key = store_of(batch, recipe, relation.key), relation.key if recipe.named else None
     count, device, events = store.edge_index.shape[1], store.edge_index.device, graphs.real_events(batch)
     length = (relation.settings.k or 0) * int(ends[1][-1]) * (1 + relation.settings.undirected)
@@ -114,10 +114,8 @@ def _kinds(batch: Any, recipe: Recipe, relations: list[Relation]) -> dict[Any, l
         raise ValueError("augment added edges, whose number fixed_shapes cannot know. Use edges with k.")
     known[None], lengths[None] = {*recipe.event, "entry", "subentry", "weight"}, batch.num_graphs
     kinds: dict[Any, list[str]] = {owner: [] for owner in known}
+    stores = {each: batch.stores[0] if each is None or not recipe.named else batch[each] for each in known}
     for store in batch.stores:
-        stores = {
-            each: batch.stores[0] if each is None or not recipe.named else batch[each] for each in known
-        }
         owners = [owner for owner, own in stores.items() if own is store]
         for name, tensor in store.items():
             if isinstance(tensor, Tensor) and name not in ("batch", "ptr", "edge_index"):
@@ -174,4 +172,4 @@ def packed(batch: Any, name: str | None = None) -> tuple[Tensor, int]:
     store = batch if name is None else batch[name]
     if graphs.is_padded(batch):
         return store.ptr.int(), store.batch.shape[0]
-    return store.ptr.int(), int(np.diff(graphs.host_ptr(batch, name).numpy()).max(initial=0))
+    return store.ptr.int(), int(lengths_of(graphs.host_ptr(batch, name).numpy()).max(initial=0))

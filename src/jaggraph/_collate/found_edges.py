@@ -68,7 +68,7 @@ def with_edges(flat: Flat, program: Program) -> Flat:
 
 def _packed(flat: Flat, program: Program, relation: Relation) -> Ragged:
     nodes, values = [flat.nodes[name] for name in relation.key[::2]], EdgeValues(program, relation, flat)
-    cuts = np.flatnonzero(lengths_of(nodes[1].offsets[:-1] // _SEARCHED_NODES)) + 1
+    cuts = np.flatnonzero(np.diff(nodes[1].offsets[:-1] // _SEARCHED_NODES)) + 1
     sizes, parts = [], []
     for start, stop in pairwise([0, *cuts.tolist(), len(flat)]):
         firsts = np.array([[own.offsets[start]] for own in nodes])

@@ -99,7 +99,7 @@ class Preparer:
     def chunks(self, number: int, skip: int, until: Until, turn: int, stop: Event) -> Iterator[Prepared]:
         """Row group `number` in pass `turn`. Chunks that end before unit `skip` may be left out.
 
-        In a shuffle, a chunk ends about where `until` says, so that few events wait for a later window.
+        Where events are mixed, a chunk ends about where `until` says, so that few wait for a later window.
         """
         schedule = self.schedule
         total, most = int(schedule.split.dataset.rows[number]), int(schedule.chunk_rows[number])
@@ -115,7 +115,8 @@ class Preparer:
             fewest = min(total // 64 + 1, _FEWEST_ROWS) if skip and not before else _FEWEST_ROWS
             return _evenly(max(end - before, fewest), most)
 
-        return self._read(number, rows if schedule.mixer.shuffle else _evenly(total, most), skip, turn, stop)
+        mixed = schedule.mixer.shuffle or len(schedule.lanes) > 1
+        return self._read(number, rows if mixed else _evenly(total, most), skip, turn, stop)
 
     def _read(self, number: int, rows: Rows, skip: int, turn: int, stop: Event) -> Iterator[Prepared]:
         schedule = self.schedule

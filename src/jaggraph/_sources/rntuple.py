@@ -12,12 +12,7 @@ import pyarrow as pa
 
 from jaggraph._sources.reader import Batches, FileReader
 from jaggraph._sources.root_file import UNKNOWN, Opened, arrow_field, open_tree, to_arrow, until
-from jaggraph._sources.row_groups import (
-    Rows,
-    group_rows,
-    merged,
-    side_by_side,
-)
+from jaggraph._sources.row_groups import Rows, group_rows, merged, side_by_side
 from jaggraph._sources.schema import UNFIT, Leaf, shared_schema
 
 

@@ -224,16 +224,16 @@ class EventModel(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def _loss(self, batch: Any, *, record: bool) -> Tensor:
-        outputs, weight, mask = self(batch), event_tensor(batch, "weight"), self._mask(batch)
+        outputs, weight, mask = self(batch), event_tensor(batch, "weight"), event_mask(batch)
         if self._per_node:
             nodes = nodes_of(batch, self._labelled, self._channels_first)
             if "y" not in nodes.tensors:
                 raise ValueError('the model needs the node tensor "y". Add it to extra.')
-            y = as_columns(nodes.tensors["y"], nodes.axes)
+            y, mask = as_columns(nodes.tensors["y"], nodes.axes), nodes.mask
             weight = None if weight is None else nodes.spread(weight)
         elif self._per_edge:
             nodes = nodes_of(batch, self._labelled, self._channels_first)
-            y = edge_columns(nodes, "edge_label")
+            y, mask = edge_columns(nodes, "edge_label"), nodes.edge_mask
             weight = None if weight is None else _per_edge(nodes, as_columns(weight, 1))
         else:
             y = as_columns(_needed(batch, "y"), 1)

@@ -15,6 +15,7 @@ SUITES = [
     "throughput",
     "peers",
     "formats",
+    "tables",
     "explode",
     "edges",
     "neighbors",

@@ -11,15 +11,18 @@ if TYPE_CHECKING:
     from jaggraph._neighbors import knn_graph, radius_graph
     from jaggraph._predictions.callback import PredictionWriter
     from jaggraph._recipe.settings import Edges, Nodes, Pad, Reweight
+    from jaggraph._recipe.source import Join, Source
 
 __all__ = [
     "DataError",
     "Edges",
     "EventDataModule",
+    "Join",
     "Nodes",
     "Pad",
     "PredictionWriter",
     "Reweight",
+    "Source",
     "knn_graph",
     "packed",
     "radius_graph",
@@ -32,10 +35,12 @@ _HOMES = {
     "DataError": "_errors",
     "Edges": "_recipe.settings",
     "EventDataModule": "_datamodule",
+    "Join": "_recipe.source",
     "Nodes": "_recipe.settings",
     "Pad": "_recipe.settings",
     "PredictionWriter": "_predictions.callback",
     "Reweight": "_recipe.settings",
+    "Source": "_recipe.source",
     "knn_graph": "_neighbors",
     "packed": "_collate.fixed",
     "radius_graph": "_neighbors",

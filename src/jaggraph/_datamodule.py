@@ -44,13 +44,14 @@ _STAGES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "pr
 
 
 class EventDataModule(LightningDataModule):
-    """Streams variable-size events from Parquet, ROOT, Arrow or HDF5 files as PyG batches or padded tensors.
+    """Streams variable-size events from Parquet, ROOT, Arrow, HDF5 or CSV as PyG batches or padded tensors.
 
-    `None` leaves an argument unset, and a dict stands for a `Nodes`, `Edges`, `Pad` or `Reweight`.
+    `None` leaves an argument unset, and a dict stands for a `Source`, `Nodes`, `Edges`, `Pad` or `Reweight`.
 
     Args:
-        train, val, test, predict: A file, folder, glob or URL, a list of those, or an `ak.Array`; or
-            `{name: source}` for named groups. `val` and `test` may be a fraction, taken out of `train`.
+        train, val, test, predict: A file, folder, glob or URL, a `Source`, a list of those, or an
+            `ak.Array`; or `{name: source}` for named groups. `val` and `test` may be a fraction, taken out
+            of `train`.
         separate_groups: In evaluation, give `{name: loader}` in place of one loader.
         nodes: A `Nodes`, or `{name: Nodes}`. Without it, a batch is a dict of event tensors.
         event: `{tensor name: expression or list}`, with one value for each event.

@@ -6,10 +6,12 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TypeVar
+
+from tqdm.auto import tqdm
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -97,3 +99,12 @@ def _join(thread: threading.Thread) -> None:
             return thread.join()
         time.sleep(0.001)
     return None
+
+
+def with_progress(
+    function: Callable[[T], R], tasks: Sequence[T], workers: int, label: str | None
+) -> Iterator[R]:
+    """`map` on `workers` threads, with a progress bar if there is a `label` and it takes a while."""
+    with closing(Workers(workers, "scan", give_way=False)) as pool:
+        results = pool.map(function, tasks, len(tasks))
+        yield from tqdm(results, label, len(tasks), leave=False, disable=label is None, delay=0.5)

@@ -17,8 +17,8 @@ import pytest
 import torch
 
 from jaggraph import EventDataModule
-from jaggraph._cache import entry
 from jaggraph._collate import found_edges
+from jaggraph._disk import entry
 from jaggraph._loader import preparing
 from jaggraph._sources.dataset import Dataset
 from tests.reference import as_rank, assert_same, random_events, sized_module, write_events, write_sized

@@ -6,7 +6,7 @@ import awkward as ak
 import pytest
 from tqdm import tqdm
 
-from jaggraph._cache import tables
+from jaggraph._disk import tables
 from jaggraph._scan import counting, team
 from tests.reference import sized_module, write_sized
 

@@ -13,8 +13,8 @@ import psutil
 import pyarrow as pa
 import pytest
 
-from jaggraph._cache import entry
-from jaggraph._cache.entry import VERSION
+from jaggraph._disk import entry
+from jaggraph._disk.entry import VERSION
 from tests.cache.test_cache import assert_all_same, epochs, reads, stored  # noqa: F401
 from tests.reference import sized_module, write_sized
 

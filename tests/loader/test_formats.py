@@ -12,7 +12,7 @@ import pytest
 
 from jaggraph import DataError, PredictionWriter
 from jaggraph._sources import row_groups
-from jaggraph._sources.dataset import Dataset
+from jaggraph._tables.opening import open_dataset
 from tests.lightning.recorder import Recorder, quiet_trainer
 from tests.reference import as_rank, entries, sized_module
 from tests.sources.formats import SUFFIXES, serving, sized, write_as
@@ -102,7 +102,7 @@ def test_memory_does_not_follow_the_size_of_the_file(kind, source, tmp_path, mon
     monkeypatch.setattr(row_groups, "GROUP_ROWS", 10**6)
     values = np.tile(np.random.default_rng(0).random(500), (4000, 1))
     path = write_as(kind, tmp_path / "a", {"x": values}, 4000 if kind == "parquet" else 200)
-    dataset, peak, before = Dataset("train", {None: [source(path)]}), 0, pa.total_allocated_bytes()
+    dataset, peak, before = open_dataset("train", {None: [source(path)]}), 0, pa.total_allocated_bytes()
     assert len(dataset) == 1
     tracemalloc.start()
     try:
@@ -124,7 +124,7 @@ def test_only_the_named_columns_are_fetched(kind, server, tmp_path):
 def test_a_file_rewritten_while_it_is_read_is_an_error(kind, source, tmp_path):
     path = write_as(kind, tmp_path / "a", {"x": np.arange(40.0)}, 20)
     other = write_as(kind, tmp_path / "b", {"x": np.arange(40.0).reshape(2, 20)[:, ::-1].ravel()}, 20)
-    batches = Dataset("train", {None: [source(path)]}).read(0, [("x",)], 5)
+    batches = open_dataset("train", {None: [source(path)]}).read(0, [("x",)], 5)
     assert next(batches)["x"].to_pylist() == [0, 1, 2, 3, 4]
     with path.open("r+b") as file:
         file.write(other.read_bytes())
@@ -135,7 +135,7 @@ def test_a_file_rewritten_while_it_is_read_is_an_error(kind, source, tmp_path):
 
 def test_a_new_mode_or_link_is_no_rewrite(kind, tmp_path):
     path = write_as(kind, tmp_path / "a", {"x": np.arange(9)})
-    dataset = Dataset("train", {None: [str(path)]})
+    dataset = open_dataset("train", {None: [str(path)]})
     path.chmod(0o400)
     os.link(path, tmp_path / "link")
     assert next(dataset.read(0, [("x",)], 9))["x"].to_pylist() == list(range(9))
@@ -152,7 +152,7 @@ def test_a_file_that_is_cut_short_is_named_before_training(kind, tmp_path, left)
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_process_reads_beside_its_parent(kind, tmp_path):
-    dataset = Dataset("train", {None: [str(write_as(kind, tmp_path / "a", sized(SIZES), 10))]})
+    dataset = open_dataset("train", {None: [str(write_as(kind, tmp_path / "a", sized(SIZES), 10))]})
 
     def ids():
         return [

@@ -14,8 +14,8 @@ import pytest
 import uproot
 
 from jaggraph import DataError, EventDataModule
-from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.files import PARQUET_SUFFIXES, find_files
+from jaggraph._tables.opening import open_dataset
 from tests.sources.formats import write_as
 from tests.sources.reference import events, nodes, write
 
@@ -253,11 +253,11 @@ def test_a_file_in_two_groups_is_an_error_unless_they_may_overlap(tmp_path, numb
     groups = {"bg": [f"{tmp_path}/*.parquet"], "sig": [str(numbered("qcd.parquet", "top.parquet")[1])]}
     with pytest.raises(DataError, match=r"train: .*top.parquet is named twice"):
         EventDataModule(train=groups, event={"y": "group()"}).setup("fit")
-    assert Dataset("val", groups, overlap=True).group.tolist() == [0, 0, 1]
+    assert open_dataset("val", groups, overlap=True).group.tolist() == [0, 0, 1]
 
 
 def test_the_caller_names_an_array_in_errors():
-    dataset = Dataset("test", {None: [ak.Array({"a": [1]})]}, array_name="events")
+    dataset = open_dataset("test", {None: [ak.Array({"a": [1]})]}, array_name="events")
     with pytest.raises(DataError, match=r'no column "b" in events\.'):
         dataset.common(("b",))
 
@@ -288,9 +288,9 @@ def test_encrypted_columns_under_a_plain_footer_are_refused_and_the_others_read(
     with pytest.raises(DataError, match='is encrypted in its column "float_field"'):
         events(path, "float_field")
     with pytest.raises(DataError, match="is encrypted"):
-        Dataset("FILES", {None: [str(path)]})
+        open_dataset("FILES", {None: [str(path)]})
     with pytest.raises(DataError, match="is encrypted"):
-        next(Dataset("test", {None: [str(path)]}, []).read(0, [("double_field",)], 1))
+        next(open_dataset("test", {None: [str(path)]}, []).read(0, [("double_field",)], 1))
 
 
 DAMAGE = {

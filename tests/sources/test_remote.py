@@ -9,7 +9,7 @@ from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from jaggraph import DataError
 from jaggraph._sources import remote
-from jaggraph._sources.dataset import Dataset
+from jaggraph._tables.opening import open_dataset
 from tests.sources.formats import serving
 from tests.sources.reference import events, write
 
@@ -75,7 +75,7 @@ def test_missing_credentials_are_named_without_another_attempt():
 
 
 def test_a_query_is_no_folder_but_tells_files_apart(server):
-    dataset = Dataset("test", {None: [f"{server.file}?token=x/y", f"{server.file}?id=2"]})
+    dataset = open_dataset("test", {None: [f"{server.file}?token=x/y", f"{server.file}?id=2"]})
     assert [leaf.name for leaf in dataset.leaves()] == ["n", "k"]
     assert [reader.name for reader in dataset.readers] == [server.file] * 2
 

@@ -7,8 +7,8 @@ import pytest
 
 from jaggraph import EventDataModule
 from jaggraph._scan import sample, statistics
-from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.sample import draw_sample
+from jaggraph._tables.opening import open_dataset
 
 
 def write(path, row_group_size=None, **columns):
@@ -34,7 +34,7 @@ def test_every_row_has_an_expected_weight_of_one(tmp_path, layout, row_groups):
     rng = np.random.default_rng(layout)
     shapes = zip(rng.integers(1, 30, 4), rng.integers(2, 12, 4), strict=True)
     files = [write(tmp_path / f"{n}.parquet", size, a=range(rows)) for n, (rows, size) in enumerate(shapes)]
-    dataset = Dataset("train", {None: files})
+    dataset = open_dataset("train", {None: files})
     draw = partial(draw_sample, dataset, dataset.rows, dataset.first[-1] // 3, most_row_groups=row_groups)
     found = np.array([weights(dataset, draw(seed)) for seed in range(600)])
     np.testing.assert_allclose(found.sum(axis=1), dataset.first[-1])
@@ -43,21 +43,21 @@ def test_every_row_has_an_expected_weight_of_one(tmp_path, layout, row_groups):
 
 
 def test_a_dataset_within_the_budget_is_taken_whole(tmp_path):
-    dataset = Dataset("train", {None: [write(tmp_path / "a.parquet", 1, a=range(3000))]})
+    dataset = open_dataset("train", {None: [write(tmp_path / "a.parquet", 1, a=range(3000))]})
     assert (weights(dataset, draw_sample(dataset, dataset.rows, 3000)) == 1).all()
 
 
 def test_decoding_is_bounded_and_every_run_of_like_names_keeps_its_share(tmp_path):
     counts = {"higgs": 1, "qcd": 150, "top": 49}
     files = [write(tmp_path / f"{k}_{n}.parquet", a=range(100)) for k in counts for n in range(counts[k])]
-    dataset = Dataset("train", {None: files})
+    dataset = open_dataset("train", {None: files})
     draws = draw_sample(dataset, dataset.rows, 200)
     assert len(draws) <= 35
     assert np.add.reduceat(weights(dataset, draws), [0, 100, 15_100]) == pytest.approx([100, 15_000, 4900])
 
 
 def test_rows_that_alternate_are_not_sampled_in_step(tmp_path):
-    dataset = Dataset("train", {None: [write(tmp_path / "a.parquet", a=range(20_000))]})
+    dataset = open_dataset("train", {None: [write(tmp_path / "a.parquet", a=range(20_000))]})
     found = weights(dataset, draw_sample(dataset, dataset.rows, 2000))
     assert found[::2].sum() == pytest.approx(10_000, rel=0.1)
 

@@ -12,8 +12,8 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractFileSystem
 
 from jaggraph import DataError, EventDataModule
-from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.files import find_files
+from jaggraph._tables.opening import open_dataset
 from tests.sources.formats import serving, write_as
 from tests.sources.reference import events, write
 
@@ -117,7 +117,7 @@ def test_a_replaced_remote_file_is_not_served_from_the_cache(tmp_path, hosts, ke
     for n in (1, 2):
         hosts["one"] = twin(tmp_path, n).read_bytes(), {key: n if versioned else 1}
         assert middle("hosted://one/a.parquet", cache=str(tmp_path / "cache")) == [n]
-    (reader,) = Dataset("test", {None: ["hosted://one/a.parquet"]}).readers
+    (reader,) = open_dataset("test", {None: ["hosted://one/a.parquet"]}).readers
     assert (reader.identity is not None) == versioned
 
 
@@ -130,7 +130,7 @@ def test_hosts_with_like_files_each_give_their_own(tmp_path, hosts):
 
 def test_a_change_to_a_file_with_no_version_is_noticed(tmp_path, hosts):
     hosts["one"] = write(tmp_path / "a", {"n": [1]}).read_bytes(), {}
-    (reader,) = Dataset("test", {None: ["hosted://one/a.parquet"]}).readers
+    (reader,) = open_dataset("test", {None: ["hosted://one/a.parquet"]}).readers
     reader.check_unchanged()
     hosts["one"] = write(tmp_path / "a", {"n": [2]}).read_bytes(), {}
     with pytest.raises(DataError, match="has changed"):

@@ -166,8 +166,8 @@ def test_hugging_face_arrays_read_alike_before_and_after_datasets_is_imported(tm
 import sys
 import awkward as ak
 from jaggraph._sources.chunks import ChunkReader
-from jaggraph._sources.dataset import Dataset
-reader = ChunkReader(Dataset("train", {{None: [{str(tmp_path)!r}]}}), None, [])
+from jaggraph._tables.opening import open_dataset
+reader = ChunkReader(open_dataset("train", {{None: [{str(tmp_path)!r}]}}), None, [])
 reader.declare(("pose",))
 for imported in (False, True):
     assert ("datasets" in sys.modules) == imported

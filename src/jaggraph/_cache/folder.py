@@ -24,8 +24,9 @@ from pathlib import Path
 from threading import Lock
 from typing import Any
 
-from jaggraph._cache import entry, trimming
-from jaggraph._cache.entry import VERSION
+from jaggraph._cache import trimming
+from jaggraph._disk import entry
+from jaggraph._disk.entry import VERSION
 from jaggraph._offsets import Array
 from jaggraph._prepare.flat import Flat, Ragged
 

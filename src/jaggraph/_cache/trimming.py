@@ -10,8 +10,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from jaggraph._cache import owners
-from jaggraph._cache.entry import VERSION
+from jaggraph._disk import owners
+from jaggraph._disk.entry import VERSION
 
 ENTRY = re.compile(r"(\d+)-(\d+)-(-?\d+)")
 _TOP = re.compile(r"v\d+|temporary-[0-9a-f]{32}")

@@ -131,6 +131,7 @@ FUNCTIONS: dict[str, Function] = {
     "entry": _whole(None, 0, "The row's number in its split"),
     "subentry": _whole(None, 0, "The event's place in its row, under `explode`"),
     "group": _whole(None, 0, "The number of the event's named group, in `train`'s order of names"),
+    "file": _whole(None, 0, "The name of the event's file, without its folders and its format's suffixes"),
     "reindex": _whole(
         reshaping.reindex,
         'reindex(i), or reindex(i, "collection")',

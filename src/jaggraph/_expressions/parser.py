@@ -9,7 +9,7 @@ from typing import Any
 
 from jaggraph._errors import did_you_mean
 from jaggraph._expressions.functions import FUNCTIONS, REDUCERS
-from jaggraph._expressions.terms import Expression, Path, Term
+from jaggraph._expressions.terms import FILE, Expression, Path, Term
 
 MAX_LENGTH = 4000
 MAX_DEPTH = 100
@@ -174,6 +174,8 @@ class Parser:
         match name, args:
             case "col", [ast.Constant(value=str() as column)]:
                 return self._name((column,), depth)
+            case "file", []:
+                return self._term("column", value=(FILE,))
             case "code", [value, categories]:
                 return self._term("code", self._visit(value, depth), value=_literals(categories))
             case "argmax", [ast.List(elts=items) | ast.Tuple(elts=items)] if items:

@@ -8,6 +8,7 @@ from typing import Any
 
 Path = tuple[str, ...]  # a column's name, after those of the structs above it
 ENDS = ("source", "target")
+FILE = "file()"  # the name of the column that `file()` reads, which every file has
 
 
 @dataclass(eq=False)

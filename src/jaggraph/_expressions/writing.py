@@ -9,7 +9,7 @@ from typing import Any
 
 from jaggraph._expressions.functions import REDUCERS
 from jaggraph._expressions.parser import OPERATORS
-from jaggraph._expressions.terms import Expression, Path, Term
+from jaggraph._expressions.terms import FILE, Expression, Path, Term
 
 MOST_CHARACTERS = 2_000_000
 _SYNTAX = {name: kind() for kind, name in OPERATORS.items()}
@@ -71,7 +71,7 @@ def _column(path: Path) -> ast.expr:
         part.isascii() and part.isidentifier() and not keyword.iskeyword(part) and not part.startswith("__")
         for part in path
     )
-    if all(is_name) and path[0] not in _TAKEN:
+    if path == (FILE,) or (all(is_name) and path[0] not in _TAKEN):
         return ast.Name(".".join(path))
     return ast.Call(ast.Name("col"), [ast.Constant(".".join(path))], [])
 

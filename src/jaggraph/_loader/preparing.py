@@ -26,7 +26,6 @@ from jaggraph._prepare.nodes import can_thin, random_collections, thinned
 from jaggraph._prepare.pipeline import prepare
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.weights import Fitted
-from jaggraph._sources.reader import FileReader
 from jaggraph._sources.row_groups import Rows
 
 _FEWEST_ROWS = 1024  # below this, the fixed cost of a chunk shows
@@ -92,8 +91,7 @@ class Preparer:
         """Decoding notices a change by itself. This is for events that come from memory or the cache."""
         dataset = self.schedule.split.dataset
         if (file := int(dataset.file[number])) not in self._checked:
-            if isinstance(reader := dataset.readers[file], FileReader):
-                reader.check_unchanged(stop)
+            dataset.readers[file].check_unchanged(stop)
             self._checked.add(file)
 
     def chunks(self, number: int, skip: int, until: Until, turn: int, stop: Event) -> Iterator[Prepared]:

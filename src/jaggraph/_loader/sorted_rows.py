@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from jaggraph._cache import tables
+from jaggraph._disk import tables
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Expression, columns_of
 from jaggraph._loader.schedule import Schedule
@@ -19,7 +19,7 @@ from jaggraph._recipe.fingerprint import digest
 from jaggraph._recipe.recipe import Output
 from jaggraph._scan.counting import cache_key
 from jaggraph._scan.split import Split
-from jaggraph._scan.team import with_progress
+from jaggraph._workers import with_progress
 
 _SMALL_ROWS = 10_000  # `jaggraph convert` writes row groups of this size, so it is no remedy for them
 _MOST_CLASSES = 1000

@@ -19,9 +19,11 @@ from jaggraph._predictions.outputs import Names, listed, to_rows
 from jaggraph._predictions.padding import padding_check
 from jaggraph._recipe.options import Sources
 from jaggraph._recipe.settings import checked, plain
+from jaggraph._recipe.source import paths_of
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import Team
 from jaggraph._sources.file import File
+from jaggraph._sources.reader import file_readers
 
 _MEETING_SECONDS = 0.2
 
@@ -96,7 +98,7 @@ class PredictionWriter(Callback):
         self._destination.check_free(self._overwrite, self._inputs())
 
     def _inputs(self) -> list[File]:
-        return [file for reader in self._split.dataset.readers if (file := getattr(reader, "file", None))]
+        return [reader.file for reader in file_readers(self._split.dataset.readers)]
 
     def on_predict_batch_end(
         self,
@@ -181,7 +183,7 @@ def _paths(sources: Sources) -> Iterator[tuple[str, str]]:
     """Each file, folder, glob and URL of a data module, with the name of its split."""
     for split, groups in sources.items():
         for items in groups.values() if isinstance(groups, dict) else ():
-            yield from ((split, item) for item in items if isinstance(item, str))
+            yield from ((split, path) for path in paths_of(items, with_tables=True))
 
 
 def _on_rank_zero(team: Team, work: Callable[[], None]) -> None:

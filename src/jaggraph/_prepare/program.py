@@ -195,8 +195,8 @@ class Program:
         if not lists:
             raise DataError(
                 f"{next(iter(types))}: nothing in these nodes is a list in {self._file}. Put the event's own "
-                "values under event. If the file has one row per hit, group it first: "
-                f"jaggraph convert {self._file} --group-by EVENT_COLUMN -o FOLDER"
+                "values under event. If the file has one row per hit, name the column of its events: "
+                '{"files": FILES, "group_by": COLUMN}'
             )
         for expression in filter(None, (nodes.cut, nodes.sort_by)):
             if len(types[expression].sizes) > (expression in lists):

@@ -2,23 +2,21 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from numbers import Real
-from os import PathLike
 from typing import Annotated, Any, Literal, Self
 
-import awkward as ak
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from jaggraph._errors import did_you_mean
-from jaggraph._recipe.secrets import without_secrets
 from jaggraph._recipe.settings import Settings
+from jaggraph._recipe.source import is_source, items_of, saved_items
 
 SPLITS = ("train", "val", "test", "predict")
 DEFAULT_BATCH = 128
 SMALLEST_FRACTION = 1e-6
 
-Groups = dict[str | None, list[Any]]  # paths or awkward arrays by group name, which is None for no groups
+Groups = dict[str | None, list[Any]]  # paths, `Source`s or arrays by group name, which is None for no groups
 Sources = dict[str, Groups | float]
 
 
@@ -90,30 +88,17 @@ def _source(split: str, value: Any) -> Groups | float:
                 f"{split}={value}: only val and test can be a fraction, from 0.000001 to below 1"
             )
         return float(value)
-    if not isinstance(value, Mapping):
-        return {None: _items(split, value)}
-    groups: Groups = {str(k): _items(f"{split}.{k}", v) for k, v in value.items() if v is not None}
+    if is_source(value) or not isinstance(value, Mapping):
+        return {None: items_of(split, value)}
+    groups: Groups = {str(k): items_of(f"{split}.{k}", v) for k, v in value.items() if v is not None}
     if not groups:
         raise ValueError(f"{split} has no groups. Leave it out, or name one")
     return groups
-
-
-def _items(argument: str, value: Any) -> list[Any]:
-    items = list(value) if isinstance(value, Sequence) and not isinstance(value, str | ak.Array) else [value]
-    if all(isinstance(item, str | PathLike) and str(item) for item in items):
-        return [str(item) for item in items]
-    if all(isinstance(item, ak.Array) for item in items):
-        return items
-    raise ValueError(
-        f"{argument} must be a file, folder, glob or URL, a list of those, or an ak.Array, "
-        f"not this {type(value).__name__}"
-    )
 
 
 def saved(source: Groups | float) -> Any:
     """A source as it may be shown or saved: without credentials, and with no paths for an array."""
     if not isinstance(source, dict):
         return source
-    paths = {k: [without_secrets(item) for item in v if isinstance(item, str)] for k, v in source.items()}
-    short = {name: items[0] if len(items) == 1 else items for name, items in paths.items()}
-    return short.get(None, short)
+    groups = {name: saved_items(items) for name, items in source.items()}
+    return groups.get(None, groups)

@@ -6,6 +6,7 @@ from jaggraph._expressions.terms import columns_of
 from jaggraph._recipe.options import DEFAULT_BATCH, Groups, Options, Sources, saved
 from jaggraph._recipe.recipe import Output, Recipe
 from jaggraph._recipe.settings import Settings
+from jaggraph._recipe.source import is_array
 
 
 def summary(title: str, sources: Sources, recipe: Recipe, options: Options, columns: Sequence[str]) -> str:
@@ -26,7 +27,7 @@ def _source(source: Groups | float) -> str:
         return f"{source:g} of train"
     texts = []
     for name, items in source.items():
-        if items and not isinstance(items[0], str):
+        if items and is_array(items[0]):
             text = f"an ak.Array of {sum(map(len, items))} events"
         else:
             text = f"{saved({None: items[:3]})}{f' and {len(items) - 3} more' * (len(items) > 3)}"

@@ -1,6 +1,5 @@
 """Everything that is learnt from the files, each thing when it is first needed."""
 
-import json
 import os
 import uuid
 import warnings
@@ -9,9 +8,7 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from jaggraph._cache import tables
+from jaggraph._disk import tables
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._expressions.terms import columns_of
 from jaggraph._offsets import Array
@@ -30,6 +27,7 @@ from jaggraph._scan.team import Team
 from jaggraph._scan.unlabelled import without_absent_targets
 from jaggraph._sources.chunks import ChunkReader, Transform
 from jaggraph._sources.dataset import Dataset
+from jaggraph._tables.opening import open_dataset
 
 
 class Catalog:
@@ -131,7 +129,7 @@ class Catalog:
             groups = self.sources[origin]
             assert isinstance(groups, dict)
             overlap = self.options.separate_groups and origin != "train"
-            dataset = Dataset(
+            dataset = open_dataset(
                 origin, groups, wanted, self._storage_options, overlap=overlap, array_name=self._array_name
             )
             refuse_overlap(dataset, self.sources, self._opened, recipe, self._storage_options)
@@ -199,13 +197,9 @@ class Catalog:
         name = files and fingerprint(
             [key, files, groups, train.share, train.recipe, options.mix, drawn_by, seed]
         )
-        stored = tables.load(name) if name else None
-        if stored is not None:
-            return dict(json.loads(stored.tobytes()))
-        found = statistics.fit(key, train, options.mix, drawn_by, seed, workers)
-        if name:
-            tables.save(name, np.frombuffer(json.dumps(found).encode(), np.uint8))
-        return found
+        return tables.remembered(
+            name or None, partial(statistics.fit, key, train, options.mix, drawn_by, seed, workers)
+        )
 
     def drawn_by(self, name: str, workers: int) -> str | None:
         """If the split's events are drawn by weight, a digest of the fitted weights."""

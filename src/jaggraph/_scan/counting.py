@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaggraph._cache import tables
+from jaggraph._disk import tables
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Expression, Path
 from jaggraph._offsets import Array

@@ -97,10 +97,11 @@ class Record(NamedTuple):
     @classmethod
     def of(cls, reader: Reader) -> "Record":
         rows = int(reader.rows.sum())
-        if isinstance(reader, FileReader):
-            contents, name = str(reader.digest), reader.file.relative
+        # A join or a definition does not change which events a file has.
+        if isinstance(base := reader.base, FileReader):
+            contents, name = str(base.digest), base.file.relative
         else:
-            contents, name = reader.glimpse(), ""  # type: ignore[attr-defined]
+            contents, name = base.glimpse(), ""  # type: ignore[attr-defined]
         if rows >= _FEW_ROWS:
             return cls(contents, name, rows, [name, 0])
         # By chance, a fraction of a few rows would often be none, so their lots are evenly spaced. And many

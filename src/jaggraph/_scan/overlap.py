@@ -8,10 +8,11 @@ from typing import Any
 from jaggraph._errors import DataError
 from jaggraph._recipe.options import Groups, Sources
 from jaggraph._recipe.recipe import Recipe
+from jaggraph._recipe.source import paths_of
 from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.file import File
 from jaggraph._sources.files import find_files
-from jaggraph._sources.reader import FileReader
+from jaggraph._sources.reader import file_readers
 
 
 def refuse_overlap(
@@ -35,7 +36,7 @@ def refuse_overlap(
             trees.setdefault(file.place, set()).add(file.tree)
         # A source that names no tree may read any.
         shared = [file for file in own if trees.get(file.place, set()) & {None, file.tree}]
-        named = {each.file.place for each in dataset.readers if isinstance(each, FileReader)}
+        named = {each.file.place for each in file_readers(dataset.readers)}
         if shared and trees.keys() not in (named, {file.place for file in own}):
             raise DataError(
                 f"{name} and {other} share {len(shared)} of their files, such as {shared[0].name}, so the "
@@ -57,13 +58,12 @@ def has_files_of(dataset: Dataset, storage_options: Mapping[str, Any] | None, so
 
 def _files(dataset: Dataset) -> Iterator[File]:
     """Each file with the tree that is read, and the files that a virtual one takes its values from."""
-    for reader in dataset.readers:
-        if isinstance(reader, FileReader):
-            yield from (replace(reader.file, tree=reader.tree), *reader.sources)
+    for reader in file_readers(dataset.readers):
+        yield from (replace(reader.file, tree=reader.tree), *reader.sources)
 
 
 def _listed(name: str, groups: Groups, storage_options: Mapping[str, Any] | None) -> Iterator[File]:
     """A split that is not in use may be on another machine. One that is in use reports that itself."""
-    for source in (item for items in groups.values() for item in items if isinstance(item, str)):
+    for source in (path for items in groups.values() for path in paths_of(items)):
         with suppress(DataError):
             yield from find_files([source], name, storage_options)

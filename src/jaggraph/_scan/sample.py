@@ -12,8 +12,8 @@ from jaggraph._prepare.pipeline import prepare
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.weights import Fitted
 from jaggraph._scan.split import Split
-from jaggraph._scan.team import with_progress
 from jaggraph._sources.sample import Draw, draw_sample
+from jaggraph._workers import with_progress
 
 R = TypeVar("R")
 SAMPLE_BYTES = 1 << 30

@@ -1,26 +1,14 @@
 """Work that the ranks share."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tqdm.auto import tqdm
-
 from jaggraph._errors import DataError
-from jaggraph._workers import Workers
+from jaggraph._workers import with_progress
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-def with_progress(
-    function: Callable[[T], R], tasks: Sequence[T], workers: int, label: str | None
-) -> Iterator[R]:
-    """`map` on `workers` threads, with a progress bar if there is a `label` and it takes a while."""
-    with closing(Workers(workers, "scan", give_way=False)) as pool:
-        results = pool.map(function, tasks, len(tasks))
-        yield from tqdm(results, label, len(tasks), leave=False, disable=label is None, delay=0.5)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from jaggraph._sources.chunks import ChunkReader, inputs_of
 from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.memory import to_awkward
 from jaggraph._sources.schema import Leaf
+from jaggraph._tables.opening import open_dataset
 
 NAME = "events"  # what errors call the array
 _MOST_FORMS = 64
@@ -88,7 +89,7 @@ class Server:
     def _no_rows_of(self, events: ak.Array) -> Dataset:
         """A dataset of the same form. A program bound to it keeps none of the caller's memory alive."""
         none = ak.Array(events.layout.form.length_zero_array())
-        return Dataset(NAME, {None: [none]}, self._catalog.wanted(), array_name=NAME)
+        return open_dataset(NAME, {None: [none]}, self._catalog.wanted(), array_name=NAME)
 
     def _bind(
         self, dataset: Dataset, made: ak.Array | None, known: KnownTypes

@@ -21,22 +21,20 @@ _NOTES = (
     rf"[^/]*\.({'|'.join(_NOTE_SUFFIXES.split())})~?",
     r"readme|licen[cs]e|copying|notice|authors|citation|changelog|version|manifest|makefile|thumbs\.db",
     r"(md5|sha\d+)sums?|checksums?|success|done|_[^./]*|\.[^/]*|[^/]*\$folder\$|events\.out\.tfevents\.[^/]*",
-    r"[0-9a-f]{16,}/\d+-\d+--?\d+|index-\d+-[0-9a-f]+(\.npz)?",  # our own cache and index
+    r"[0-9a-f]{16,}/\d+-\d+--?\d+|(index|join)-\d+-[0-9a-f]+(\.npz)?",  # our own cache and index
 )
 _NOTE = re.compile(rf"(^|/)({'|'.join(_NOTES)})$", re.IGNORECASE)
 _UNKNOWN = "unknown"
 
 
-def data_files(
-    files: list[File], suffixes: tuple[str, ...], globs_for: Callable[[list[File]], str], dots: bool
-) -> list[File]:
+def data_files(files: list[File], globs_for: Callable[[list[File]], str], dots: bool) -> list[File]:
     """The files that hold data, which must be of one format.
 
     `globs_for` says how to name some of them. `dots` says that the source asks for hidden files.
     """
     formats: dict[str, list[File]] = {}
     for file in files:
-        if kind := _format(file, suffixes):
+        if kind := _format(file):
             formats.setdefault(kind, []).append(file)
     unknown = formats.pop(_UNKNOWN, [])
     globs = " or ".join(map(globs_for, formats.values()))
@@ -47,10 +45,9 @@ def data_files(
             "To read several, list them."
         )
     if unknown:
-        *kinds, last = dict.fromkeys([*SUFFIXES, *map(_format_of_suffix, suffixes)])
+        *kinds, last = SUFFIXES
         raise ValueError(
             f"{unknown[0].name} may hold events, but is not a {', '.join(kinds)} or {last} file. "
-            + ("" if "CSV" in (*kinds, last) else "A CSV file needs jaggraph convert. ")
             + (f"To leave it out, move it or name {globs}." if globs else "Name other files.")
         )
     data = next(iter(formats.values()), [])
@@ -58,20 +55,16 @@ def data_files(
     return data
 
 
-def _format(file: File, suffixes: tuple[str, ...]) -> str | None:
+def _format(file: File) -> str | None:
     """The name of the file's format, or `None` if it is plainly not data."""
     name = _base_name(file).lower()
     if name.startswith("._"):  # macOS keeps the attributes of `a.parquet` in `._a.parquet`
         return format_by_start(file)
-    if suffix := next((suffix for suffix in suffixes if name.endswith(suffix)), None):
-        return _format_of_suffix(suffix)
+    if (named := format_by_name(file)) in ("Parquet", "CSV"):
+        return named
     # What a file holds counts before its name, which matters only if it is damaged.
-    kind = format_by_start(file) or format_by_name(file)
+    kind = format_by_start(file) or named
     return kind or (None if _NOTE.search(file.name) else _UNKNOWN)
-
-
-def _format_of_suffix(suffix: str) -> str:
-    return next((kind for kind in SUFFIXES if suffix in SUFFIXES[kind]), suffix.split(".")[1].upper())
 
 
 def _refuse_leftovers(files: list[File], dots: bool) -> None:

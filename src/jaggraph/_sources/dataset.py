@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing
-from functools import cached_property, partial
+from functools import cached_property
 from threading import Event
 from typing import Any
 
@@ -11,18 +10,18 @@ import numpy as np
 import pyarrow as pa
 
 from jaggraph._errors import DataError, did_you_mean
-from jaggraph._expressions.terms import Path
+from jaggraph._expressions.terms import FILE, Path
 from jaggraph._offsets import Array, offsets_of
-from jaggraph._sources.files import find_files, refuse_repeats
-from jaggraph._sources.formats import open_file
+from jaggraph._sources.files import refuse_repeats
+from jaggraph._sources.formats import stem
 from jaggraph._sources.hive import folder_leaves, folder_value
-from jaggraph._sources.reader import FileReader, Reader, decoded_bytes, refuse_sources
+from jaggraph._sources.reader import FileReader, Reader, decoded_bytes, file_readers, refuse_sources
 from jaggraph._sources.row_groups import Rows, stretches
 from jaggraph._sources.schema import Leaf, Schema, agree
-from jaggraph._workers import Workers
 
 CHUNK_BYTES = 8 << 20
 CHUNK_ROWS = 8192
+_FILE = Leaf((FILE,), -1, "text", (), pa.string())
 
 
 class NoColumn(DataError):
@@ -42,28 +41,17 @@ class Dataset:
     """
 
     def __init__(
-        self,
-        argument: str,
-        groups: Mapping[str | None, Sequence[Any]],
-        wanted: Collection[str] | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-        *,
-        overlap: bool = False,
-        array_name: str | None = None,
+        self, argument: str, groups: Mapping[str | None, Sequence[Reader]], *, overlap: bool = False
     ) -> None:
-        """`argument` names the dataset in errors, and `array_name` an array in it.
+        """`argument` names the dataset in errors.
 
         With `overlap`, named groups may share files, as those that are evaluated apart can.
         """
         self.argument, self.names = argument, list(groups)
         self.readers: list[Reader] = []
         self.file_group: list[int] = []  # the named group of each file
-        for number, (name, items) in enumerate(groups.items()):
-            label = argument if name is None else f"{argument}.{name}"
-            readers = _open(
-                label, items, wanted, storage_options, array_name or f"the array given as {label}"
-            )
-            _refuse_repeats(label, readers)
+        for number, (name, readers) in enumerate(groups.items()):
+            _refuse_repeats(argument if name is None else f"{argument}.{name}", readers)
             self.readers += readers
             self.file_group += [number] * len(readers)
         if not overlap:
@@ -89,6 +77,17 @@ class Dataset:
     def reader(self, number: int) -> Reader:
         """The reader of the file that holds row group `number`."""
         return self.readers[int(self.file[number])]
+
+    def reader_of_row(self, entry: int) -> Reader:
+        return self.readers[int(self.file_start.searchsorted(entry, "right")) - 1]
+
+    def row_groups(self, file: int) -> range:
+        """The numbers of a file's row groups."""
+        return range(*self.file.searchsorted([file, file + 1]).tolist())
+
+    def of(self, readers: Sequence[Reader]) -> "Dataset":
+        """A dataset of other readers, under the same name."""
+        return Dataset(self.argument, {None: readers})
 
     def leaves(self) -> list[Leaf]:
         """The first file's leaves, then those that later files add, then the `key=value` folders."""
@@ -124,6 +123,8 @@ class Dataset:
         if len(matches) > 1:
             raise DataError(f'{reader.name} has several columns named "{matches[0].name}". Rename them.')
         name = ".".join(path)
+        if name == FILE and not matches and isinstance(reader.base, FileReader):
+            return _FILE
         return matches[0] if matches else self._folders[name] if name in reader.partitions else None
 
     def common(self, path: Path) -> Leaf:
@@ -186,6 +187,12 @@ class Dataset:
         total: Array = np.concatenate(sizes)[self._held]
         return total
 
+    def values_per_row(self, path: Path) -> float:
+        """About how many values a column has in a row."""
+        leaves = ((reader, reader.schema.find(path)) for reader in self._typed)
+        counts = (reader.values.get(found[0].index, reader.rows).sum() for reader, found in leaves if found)
+        return max(float(sum(counts)) / max(int(self.first[-1]), 1), 1)
+
     def chunk_rows(self, paths: Collection[Path], number: int | slice = slice(None)) -> Array:
         """How many rows of each row group, or of one, to decode at a time."""
         rows: Array = np.clip(CHUNK_BYTES * self.rows[number] // self.sizes(paths)[number], 1, CHUNK_ROWS)
@@ -204,7 +211,7 @@ class Dataset:
             batches = (pa.record_batch({"": pa.nulls(n)}).select([]) for n in lengths)
         for batch in batches:
             for leaf in leaves.difference(stored):
-                value = folder_value(leaf, reader.partitions)
+                value = _file_name(reader) if leaf is _FILE else folder_value(leaf, reader.partitions)
                 batch = batch.append_column(leaf.name, pa.repeat(value, batch.num_rows))
             yield batch
 
@@ -212,9 +219,9 @@ class Dataset:
         """Whether a column is known to have one value throughout row group `number`. This decodes nothing."""
         reader = self.reader(number)
         leaf = self.locate(reader, path)
-        return isinstance(reader, FileReader) and bool(
-            leaf and reader.is_constant(int(self._within[number]), leaf)
-        )
+        if leaf is None or leaf.index < 0:
+            return leaf is not None
+        return isinstance(reader, FileReader) and reader.is_constant(int(self._within[number]), leaf)
 
     def strata(self) -> list[Array]:
         """Ways to number runs of row groups that probably share a class, finest first.
@@ -230,32 +237,11 @@ class Dataset:
         return [*levels, self.group]
 
 
-def _refuse_repeats(argument: str, readers: list[Reader]) -> None:
-    of_files = [each for each in readers if isinstance(each, FileReader)]
+def _file_name(reader: Reader) -> str:
+    return stem(file_readers([reader])[0].file)
+
+
+def _refuse_repeats(argument: str, readers: Sequence[Reader]) -> None:
+    of_files = file_readers(readers)
     refuse_repeats(argument, ((each.file, each.tree) for each in of_files))
     refuse_sources(argument, of_files)
-
-
-def _open(
-    argument: str,
-    items: Sequence[Any],
-    wanted: Collection[str] | None,
-    options: Mapping[str, Any] | None,
-    array_name: str,
-) -> list[Reader]:
-    if not items:
-        raise DataError(
-            f"{argument} names no files. An ak.Array is not saved in a checkpoint: pass it again."
-        )
-    if not isinstance(items[0], str):
-        # Imported here, so that `jaggraph convert` does not wait for awkward.
-        from jaggraph._sources.memory import MemoryReader
-
-        return [MemoryReader(events, array_name, wanted) for events in items]
-    files = find_files(items, argument, options)
-    threads = 0 if all(file.local for file in files) else 16
-    try:
-        with closing(Workers(threads, "footers", give_way=False)) as pool:
-            return list(pool.map(partial(open_file, wanted=wanted), files, len(files)))
-    except DataError as error:
-        raise DataError(f"{argument}: {error}") from None

@@ -21,7 +21,6 @@ from jaggraph._sources.hugging_face import saved_files
 from jaggraph._sources.listing import Listing, fixed_part, glob, walk
 from jaggraph._sources.remote import ask, attempt
 
-PARQUET_SUFFIXES = SUFFIXES["Parquet"]
 # A single colon, and what follows it to the end of the source or of one link of a chain.
 _TREE = re.compile(r"(?<!:):(?!//)([^:]+)(?=::|$)")
 _ARCHIVES = re.compile(r"\b(zip|tar|libarchive)(://.*?)?::.*\*")
@@ -31,24 +30,21 @@ def find_files(
     sources: Iterable[str],
     argument: str,
     storage_options: Mapping[str, Any] | None = None,
-    suffixes: tuple[str, ...] = PARQUET_SUFFIXES,
 ) -> list[File]:
     """The files of each file, folder, glob or URL in turn; a folder or glob is sorted by path.
 
-    A folder or glob gives all of its data, which must be of one format: one that has a reader, or one of
-    `suffixes`. `argument` names the source in errors.
+    A folder or glob gives all of its data, which must be of one format. `argument` names the source in
+    errors.
     """
     files: list[File] = []
     for source in sources:
         try:
-            found = _with_trees(source, dict(storage_options or {}), suffixes)
+            found = _with_trees(source, dict(storage_options or {}))
         except Exception as error:  # Each file system has its own types.
             reason = without_secrets(str(error) or repr(error), storage_options, source)
             raise_alone(DataError(f'{argument}: cannot list "{without_secrets(source)}": {reason}'))
         if not found:
-            known = {suffix for each in SUFFIXES.values() for suffix in each}
-            others = {suffix.split(".")[1].upper() for suffix in suffixes if suffix not in known}
-            _, *kinds, last = *SUFFIXES, *sorted(others)
+            _, *kinds, last = SUFFIXES
             raise DataError(
                 f'{argument}: no Parquet file matches "{without_secrets(source)}", nor any '
                 f"{', '.join(kinds)} or {last} file. "
@@ -70,7 +66,7 @@ def refuse_repeats(argument: str, files: Iterable[tuple[File, str | None]]) -> N
         seen.add(key)
 
 
-def _with_trees(source: str, options: dict[str, Any], suffixes: tuple[str, ...]) -> list[File]:
+def _with_trees(source: str, options: dict[str, Any]) -> list[File]:
     """Reads `a.root:Events` or `folder:Events` as a tree of those files, unless the colon is in a name."""
     readings: list[tuple[str, str | None]] = [(source, None)]
     for colon in _TREE.finditer(source):
@@ -82,12 +78,12 @@ def _with_trees(source: str, options: dict[str, Any], suffixes: tuple[str, ...])
         likely = re.search(r"(?i)\.root[.\d*]*(\?.*)?$", before) and not os.path.exists(source)
         readings.insert(0 if likely else len(readings), (before + after, colon[1]))
     for path, tree in readings:
-        if found := _expand(path, options, suffixes):
+        if found := _expand(path, options):
             return [replace(file, name=f"{file.name}:{tree}", tree=tree) for file in found] if tree else found
     return []
 
 
-def _expand(source: str, options: dict[str, Any], suffixes: tuple[str, ...]) -> list[File]:
+def _expand(source: str, options: dict[str, Any]) -> list[File]:
     if _ARCHIVES.search(without_secrets(source)):
         # Older versions of fsspec would open just the first.
         raise ValueError("a glob cannot match several archives. List each archive.")
@@ -117,7 +113,7 @@ def _expand(source: str, options: dict[str, Any], suffixes: tuple[str, ...]) -> 
         if not NEVER_DATA.search(name)
     ]
     dots = path not in matches and path.rpartition("/")[2].startswith(".")
-    return data_files(files, suffixes, partial(_globs_for, source, matches), dots)
+    return data_files(files, partial(_globs_for, source, matches), dots)
 
 
 def _below(root: str, path: str) -> str:

@@ -1,9 +1,12 @@
 """Tells the file formats apart, and opens a file with the reader of its format."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from importlib.util import find_spec
+from itertools import chain
+from typing import Any
 
 from jaggraph._errors import DataError, needs_extra
+from jaggraph._sources.csv import CODECS, CsvReader
 from jaggraph._sources.file import File
 from jaggraph._sources.parquet import ParquetReader
 from jaggraph._sources.reader import FileReader, naming
@@ -13,6 +16,7 @@ SUFFIXES = {
     "ROOT": (".root",),
     "Arrow": (".arrow", ".arrows", ".feather", ".ipc"),
     "HDF5": (".h5", ".hdf5", ".hdf", ".he5"),
+    "CSV": tuple(base + end for base in (".csv", ".tsv") for end in ("", *(f".{each}" for each in CODECS))),
 }
 _STARTS = {
     "Parquet": (b"PAR1", b"PARE"),
@@ -27,26 +31,34 @@ def format_by_name(file: File) -> str | None:
     return next((kind for kind, suffixes in SUFFIXES.items() if name.endswith(suffixes)), None)
 
 
+def stem(file: File) -> str:
+    """A file's name without its folders and the suffixes of its format."""
+    name = file.name.removesuffix(f":{file.tree}").rpartition("/")[2]
+    return next((name[: -len(end)] for end in chain(*SUFFIXES.values()) if name.lower().endswith(end)), name)
+
+
 def format_by_start(file: File) -> str | None:
     head = file.head(8)
     return next((kind for kind, starts in _STARTS.items() if head.startswith(starts)), None)
 
 
-def open_file(file: File, wanted: Collection[str] | None = None) -> FileReader:
+def open_file(file: File, wanted: Collection[str] | None = None, csv: Mapping[str, Any] = {}) -> FileReader:
     """Reads the schema and row groups of `file`. `wanted` names the columns to be read; `None` means all."""
     with naming(file):
         kind, named = format_by_start(file), format_by_name(file)
     if not file.size:
         raise DataError(f"{file.name} is cut short: it has no bytes. Copy or write it again.")
     # An HDF5 file may begin with a block of the user's own, as MATLAB's do.
-    if kind is None and named != "HDF5":
-        expected = "an Arrow IPC" if named == "Arrow" else f"a {named or 'Parquet, ROOT, Arrow or HDF5'}"
+    if kind is None and named not in ("HDF5", "CSV"):
+        expected = "an Arrow IPC" if named == "Arrow" else f"a {named or 'Parquet, ROOT, Arrow, HDF5 or CSV'}"
         old = " If it is a legacy stream or Feather 1, write it again with pyarrow." * (named == "Arrow")
         raise DataError(f"{file.name} is not {expected} file. Leave it out of the source.{old}")
     if file.tree is not None and kind != "ROOT":
         raise DataError(f"{file.name} is not a ROOT file, so it has no trees. Name the file alone.")
     if kind == "Parquet":
         return ParquetReader(file, wanted)
+    if kind is None and named == "CSV":
+        return CsvReader(file, wanted, csv)
     # The other readers are imported here, because their libraries are optional or slow to import.
     if kind == "Arrow":
         from jaggraph._sources.ipc import IpcReader

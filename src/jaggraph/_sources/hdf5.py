@@ -49,7 +49,10 @@ class Hdf5Reader(FileReader):
         survey = Survey(self.file, wanted)
         refused = survey.refused
         lengths = {name: each.stored.rows for name, each in survey.columns.items() if name not in refused}
-        votes = Counter([n for name, n in lengths.items() if is_named(name, wanted)] or lengths.values())
+        # A name that is a dataset's own does not also mean the datasets that begin with it, as `id.seq` does.
+        groups = wanted and wanted - lengths.keys()
+        asked = [n for name, n in lengths.items() if name in (wanted or ()) or is_named(name, groups)]
+        votes = Counter(asked or lengths.values())
         total = max(votes, key=lambda length: (votes[length], length), default=0)
         unreadable = refused | {
             name: f"it has {length:,} rows where the other columns have {total:,}"

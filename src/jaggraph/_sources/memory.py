@@ -12,6 +12,7 @@ from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Path
 from jaggraph._offsets import Array
 from jaggraph._recipe.fingerprint import digest
+from jaggraph._sources.reader import Reader
 from jaggraph._sources.row_groups import Rows, stretches
 from jaggraph._sources.schema import Leaf, Schema, is_named
 
@@ -116,6 +117,13 @@ class MemoryReader:
                 sample = events[leaf.path][:: max(1, len(events) // 256)]
                 count = ak.count(sample, axis=None) if leaf.shape and leaf.kind != "text" else len(sample)
                 self.values[leaf.index] = self.rows * max(int(count), len(sample)) // len(sample)
+
+    @property
+    def base(self) -> Reader:
+        return self
+
+    def check_unchanged(self, stop: Event | None = None) -> None:
+        """Nothing shows whether an array has changed."""
 
     def glimpse(self) -> str:
         """A checksum of the length and of the first and last few values, which tells most arrays apart."""

@@ -61,15 +61,15 @@ class ParquetReader(FileReader):
             yield from rechunked(reader.iter_batches(step, [group], columns, use_threads=False), rows)
 
     def is_constant(self, group: int, leaf: Leaf) -> bool:
-        if leaf.index < 0 or leaf.shape:
-            return super().is_constant(group, leaf)
+        if leaf.shape:
+            return False
         with naming(self.file):
             found = _footer(self.file).metadata.row_group(group).column(leaf.index).statistics
         return bool(found and found.has_min_max and found.min_raw == found.max_raw and not found.null_count)
 
     def stored_schema(self) -> Any:
         with naming(self.file):
-            parquet = pq.ParquetFile(pa.BufferReader(b""), metadata=_stored_metadata(self.file))
+            parquet = leaf_reader(pa.BufferReader(b""), _stored_metadata(self.file), extensions=True)
             schema = parquet.schema_arrow
             metadata = (parquet.metadata.metadata or {}) | (schema.metadata or {})
         return schema.with_metadata({k: v for k, v in metadata.items() if k != b"ARROW:schema"})

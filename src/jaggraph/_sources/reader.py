@@ -25,6 +25,7 @@ class Reader(Protocol):
 
     Attributes:
         name: Names the file in messages. It holds no credentials.
+        base: The reader of the file or array itself, before any grouping or joining.
         partitions: The values of the `key=value` folders that the file lies in.
         rows: The number of rows in each row group.
         values: For each wanted leaf, by its index, about how many values each row group holds.
@@ -39,6 +40,12 @@ class Reader(Protocol):
     values: dict[int, Array]
     digest: str | None
     identity: str | None
+
+    @property
+    def base(self) -> "Reader": ...
+
+    def check_unchanged(self, stop: Event | None = None) -> None:
+        """Raises if a file that it reads is no longer the one that was opened."""
 
     def read(
         self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None = None, hold: bool = True
@@ -112,13 +119,17 @@ class FileReader(ABC):
     ) -> Iterator[Any]:
         return self._checked(group, self._read(group, leaves, rows, stop, hold), stop)
 
+    @property
+    def base(self) -> Reader:
+        return self
+
     def read_stored(self, group: int, names: Sequence[str], rows: int) -> Iterator[Any]:
         """Like `read`, but gives whole top-level columns, in the types of `stored_schema`."""
         return self._checked(group, self._read_stored(group, names, rows), None)
 
     def is_constant(self, group: int, leaf: Leaf) -> bool:
         """Whether the file's own statistics show that `leaf` has one value throughout a row group."""
-        return leaf.index < 0  # a `key=value` folder
+        return False
 
     def check_unchanged(self, stop: Event | None = None) -> None:
         """Raises if the file is no longer the one that was opened."""
@@ -177,6 +188,11 @@ class FileReader(ABC):
         if now.stamp[:2] != self._stamp[:2] or self._digest(now) != self._fingerprint:
             raise DataError(f"{self.name} has changed since it was opened. Create the data module again.")
         self._stamp = now.stamp
+
+
+def file_readers(readers: Iterable[Reader]) -> list[FileReader]:
+    """The readers of the files that those come from. An array has none."""
+    return [reader.base for reader in readers if isinstance(reader.base, FileReader)]
 
 
 def refuse_sources(argument: str, readers: Sequence[FileReader]) -> None:

@@ -1,7 +1,7 @@
 """The leaves of a schema, and when two files' leaves agree."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -19,7 +19,7 @@ class Leaf:
     """One column of plain values, under any structs and lists.
 
     Attributes:
-        index: Its number among the file's leaves; -1 for a `key=value` folder.
+        index: Its number among the file's leaves; -1 for a `key=value` folder or `file()`.
         kind: `bool`, `int`, `float`, `time`, `text`, `null` or `map`.
         shape: A size for each list level, `None` where the type does not fix it.
         type: The Arrow type of the values, as the writer meant it.
@@ -30,7 +30,7 @@ class Leaf:
     index: int
     kind: str
     shape: tuple[int | None, ...]
-    type: Any
+    type: Any = field(hash=False)  # awkward's extension type has no hash
     tensor: Any = None
 
     @property
@@ -72,8 +72,8 @@ class Schema:
         self.actual, self.stored, self.unreadable = actual, stored, dict(unreadable or {})
         found = (
             leaf
-            for field in actual
-            for leaf in _leaves((field.name,), field.type, _child(stored, field.name), ())
+            for each in actual
+            for leaf in _leaves((each.name,), each.type, _child(stored, each.name), ())
         )
         self.leaves = [replace(leaf, index=index) for index, leaf in enumerate(found)]
         self._under: dict[frozenset[str] | None, list[Leaf]] = {None: self.leaves}
@@ -83,6 +83,10 @@ class Schema:
         if names not in self._under:
             self._under[names] = [leaf for leaf in self.leaves if any(map(leaf.within, names or ()))]
         return self._under[names]
+
+    def stored_field(self, name: str) -> Any:
+        """A top-level column, as the writer meant it."""
+        return (self.stored if _child(self.stored, name) is not None else self.actual).field(name)
 
     def refuse_unreadable(self, name: str, file: str) -> None:
         """Raises if `name` is an unreadable column, a struct above one or a field of one."""
@@ -180,12 +184,12 @@ def _leaves(path: Path, actual: Any, stored: Any, shape: tuple[int | None, ...])
     while isinstance(stored, pa.BaseExtensionType):
         stored = stored.storage_type
     if pa.types.is_struct(actual):
-        for field in actual:
-            yield from _leaves((*path, field.name), field.type, _child(stored, field.name), shape)
+        for each in actual:
+            yield from _leaves((*path, each.name), each.type, _child(stored, each.name), shape)
     elif pa.types.is_map(actual):
-        for field in (actual.key_field, actual.item_field):
+        for each in (actual.key_field, actual.item_field):
             yield from (
-                replace(leaf, kind="map") for leaf in _leaves((*path, field.name), field.type, None, shape)
+                replace(leaf, kind="map") for leaf in _leaves((*path, each.name), each.type, None, shape)
             )
     elif is_list(actual):
         size = getattr(stored, "list_size", getattr(actual, "list_size", None))

@@ -47,8 +47,9 @@ def is_typed(key: str) -> bool:
 
 def from_config(config: DictConfig) -> Settings:
     """The arguments for a new model."""
-    if OmegaConf.is_missing(config.data, "train"):
-        raise ValueError("data.train is not set. Add data.train=FILES: a file, folder, glob or URL.")
+    if gaps := sorted(key for key in OmegaConf.missing_keys(config.data) if key.split(".")[1] in SPLITS):
+        flags = " ".join(f"{key}=FILES" for key in gaps)
+        raise ValueError(f"{gaps[0]} is not set. Add {flags}: a file, folder, glob or URL.")
     settings: Any = OmegaConf.to_container(config.data, resolve=True, throw_on_missing=True)
     return _with_one_size(settings, overrides(config, "data"))
 
@@ -60,7 +61,9 @@ def from_checkpoint(config: DictConfig, saved: Settings) -> Settings:
     """
     composed: Any = OmegaConf.to_container(config.data, resolve=True)
     keys = [*(key for key in SPLITS if not is_fraction(composed.get(key))), *_NEVER_SAVED]
-    given = {key: composed[key] for key in keys if composed.get(key) not in (None, "???")}
+    given = {
+        key: composed[key] for key in keys if composed.get(key) is not None and not _has_gap(composed[key])
+    }
     if is_typed("data"):
         given |= {key: composed[key] for key in _HOW if composed.get(key) is not None}
         given = _with_one_size(given, given)
@@ -71,6 +74,11 @@ def from_checkpoint(config: DictConfig, saved: Settings) -> Settings:
         OmegaConf.update(settings, key, value, merge=key not in SPLITS)
     result: Any = OmegaConf.to_container(settings)
     return _with_one_size(result, typed)
+
+
+def _has_gap(value: Any) -> bool:
+    """Whether a setting is `???`, or has that inside, as a source that does not name its files does."""
+    return any(map(_has_gap, value.values())) if isinstance(value, dict) else bool(value == "???")
 
 
 def refuse_edits(edited: Settings, used: Settings, saved_model: Settings) -> None:

@@ -6,7 +6,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from jaggraph._cli.convert import csv_table
+from jaggraph._sources import csv as csv_table
 
 PAIRED = ["in/*-hits.csv", "--event-per-file", "--join", "in/*-truth.csv:hit"]
 

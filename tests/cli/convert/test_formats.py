@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jaggraph._cli.convert import stored
-from jaggraph._sources.dataset import Dataset
+from jaggraph._tables import derived
+from jaggraph._tables.opening import open_dataset
 from tests.sources.formats import SUFFIXES, write_as, write_table
 
 every_format = pytest.mark.parametrize("kind", SUFFIXES)
@@ -16,7 +16,7 @@ every_format = pytest.mark.parametrize("kind", SUFFIXES)
 
 @every_format
 def test_events_keep_their_values(kind, convert, monkeypatch):
-    monkeypatch.setattr(stored, "CHUNK_BYTES", 300)
+    monkeypatch.setattr(derived, "CHUNK_BYTES", 300)
     rng = np.random.default_rng(0)
     counts = rng.integers(0, 4, 30)
     columns = {"id": 2**60 + np.arange(30), "e": ak.unflatten(rng.random(counts.sum()), counts)}
@@ -60,7 +60,7 @@ def test_an_hdf5_dataset_of_another_length_is_left_out_unless_it_is_chosen(conve
 def test_a_hive_folder_has_the_value_that_the_loader_gives_it(text, write, convert):
     write(f"in/k={text}/a.parquet", {"x": [1]})
     convert("in")
-    loaded = next(Dataset("train", {None: ["in"]}).read(0, [("k",)], 1))
+    loaded = next(open_dataset("train", {None: ["in"]}).read(0, [("k",)], 1))
     assert pq.read_table("out")["k"].combine_chunks() == loaded["k"]
 
 

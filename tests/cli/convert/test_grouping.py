@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jaggraph._cli.convert import lookup, stored
+from jaggraph._tables import derived, key_index
 
 KEYS = {
     "int32": lambda n: pa.array(n - 20, pa.int32()),
@@ -39,8 +39,8 @@ def reference(files, truth, sensors):
 @pytest.mark.parametrize("seed", range(4))
 def test_events_equal_a_loop_over_the_hits_however_the_rows_are_cut(kind, seed, write, convert, monkeypatch):
     rng = np.random.default_rng([seed, list(KEYS).index(kind)])
-    monkeypatch.setattr(stored, "MOST_ROWS", int(rng.integers(2, 30)))
-    monkeypatch.setattr(lookup, "_STEP", 3)
+    monkeypatch.setattr(derived, "STEP_ROWS", int(rng.integers(2, 30)))
+    monkeypatch.setattr(key_index, "PIECE_BYTES", 3)
     ids = np.repeat(rng.permutation(40)[:12], rng.choice([1, 1, 2, 5, 40], 12))
     t = pa.array(rng.random(len(ids)), mask=rng.random(len(ids)) < 0.1)
     hits = pa.table({"sensor": rng.integers(0, 9, len(ids)), "id": KEYS[kind](ids), "t": t})
@@ -95,12 +95,12 @@ def test_an_event_that_crosses_files_is_whole_and_reported(write, convert):
 def test_an_event_cannot_go_on_in_a_file_with_other_columns(write, refused):
     write("in/a.parquet", {"id": [1], "t": [1]})
     write("in/b.parquet", {"id": [1], "t": [1], "q": [1]})
-    assert "other columns" in refused("in", "--group-by", "id")
+    assert "is in only one of" in refused("in", "--group-by", "id")
 
 
 @pytest.mark.parametrize("rows_per_group", [1, 2, 9])
 def test_a_key_that_comes_back_in_its_file_is_named(rows_per_group, write, refused, monkeypatch):
-    monkeypatch.setattr(lookup, "_STEP", 1)
+    monkeypatch.setattr(key_index, "PIECE_BYTES", 1)
     write("a.parquet", {"id": ["x", "y", "z", "y"], "t": [1, 2, 3, 4]}, row_group_size=rows_per_group)
     message = refused("a.parquet", "--group-by", "id")
     assert "id 'y' comes back" in message and "a.parquet" in message and "sort" in message

@@ -139,7 +139,7 @@ def test_a_csv_keeps_its_keys_and_values_exact(ids, text, values, write, convert
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (b"id;y\n1;1,5\n", "'1,5' is not one"),
+        (b"id;y\n1;1,234\n", "decimal_point or thousands"),
         (b"id,y\n1,1.5\n2,2.5\n3,2.S\n", "'2.S' is not one"),
         (b"id;y\n1;1.234.567,5\n", "'1.234.567,5' is not one"),
         (b"id,y\n1,9007199254740993\n2,0.0\n", "would be rounded"),
@@ -153,7 +153,7 @@ def test_a_csv_keeps_its_keys_and_values_exact(ids, text, values, write, convert
         (b"ID,y\n1,1\n", 'Did you mean "ID"'),
         (b"id,y\n", "no row for id 1"),
         (b"id,y\n1,\xe9\n", "UTF8"),
-        (b"", "Empty CSV"),
+        (b"", "has no bytes"),
     ],
 )
 def test_a_doubtful_csv_is_refused(text, cause, write, refused):

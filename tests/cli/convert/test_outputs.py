@@ -8,7 +8,7 @@ import pytest
 from jaggraph._cli.convert import command
 from jaggraph._cli.main import main
 from jaggraph._errors import DataError
-from jaggraph._sources.dataset import Dataset
+from jaggraph._tables.opening import open_dataset
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_a_kill_at_any_rename_leaves_the_old_files_the_new_ones_or_an_error(old,
 
     def rows(source):
         try:
-            dataset = Dataset("train", {None: [source]})
+            dataset = open_dataset("train", {None: [source]})
         except DataError:
             return None
         return [next(dataset.read(n, [("n",)], 1))["n"][0].as_py() for n in range(len(dataset))]
@@ -126,7 +126,7 @@ def test_a_file_that_appears_meanwhile_is_kept(write, monkeypatch):
     write("a.parquet", {"n": [1]})
     write_events = command.write_events
     monkeypatch.setattr(
-        command, "write_events", lambda *a: Path("out/a.parquet").write_text("x") + write_events(*a)
+        command, "write_events", lambda *a: (Path("out/a.parquet").write_text("x"), write_events(*a))
     )
     assert main(["convert", "a.parquet", "-o", "out"]) == 1
     assert Path("out/a.parquet").read_text() == "x"

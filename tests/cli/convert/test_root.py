@@ -7,9 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 import uproot
 
-from jaggraph._cli.convert import stored
 from jaggraph._cli.main import main
 from jaggraph._sources import formats
+from jaggraph._tables import derived
 from tests.sources.formats import BY_ROOT
 
 both_formats = pytest.mark.parametrize("kind", ["mktree", "mkrntuple"])
@@ -27,7 +27,7 @@ def write_root(path, kind, **trees):
 @both_formats
 @pytest.mark.parametrize("seed", range(3))
 def test_a_tree_keeps_its_values_however_it_is_cut(kind, seed, convert, monkeypatch):
-    monkeypatch.setattr(stored, "CHUNK_BYTES", 200)
+    monkeypatch.setattr(derived, "CHUNK_BYTES", 200)
     rng = np.random.default_rng(seed)
     counts = rng.integers(0, 4, 30)
     columns = {

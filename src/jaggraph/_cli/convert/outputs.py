@@ -5,20 +5,17 @@ import posixpath
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path, PurePosixPath
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jaggraph._cli.convert.csv_table import CSV_SUFFIXES
 from jaggraph._cli.convert.row_groups import FORMAT
 from jaggraph._errors import DataError
-from jaggraph._sources import formats
 from jaggraph._sources.file import File
 from jaggraph._sources.files import refuse_repeats
+from jaggraph._sources.formats import stem
 
-_SUFFIXES = (*chain(*formats.SUFFIXES.values()), *CSV_SUFFIXES)
 # It begins as Parquet does and has no footer, so every reader refuses it as a file that was cut short.
 _PLACEHOLDER = (
     b"PAR1\njaggraph convert was killed before it wrote this file. Run it again with --overwrite.\n"
@@ -88,12 +85,6 @@ def _move(staged: Sequence[Path], outputs: Sequence[Path]) -> None:
         file.replace(path)
 
 
-def stem(path: str) -> str:
-    """A file's name less the suffix of its format."""
-    name = posixpath.basename(path)
-    return next((name[: -len(end)] for end in _SUFFIXES if name.lower().endswith(end)), name)
-
-
 def _check_free(outputs: Sequence[Path], overwrite: bool) -> None:
     for path in outputs:
         if path.is_dir():
@@ -128,13 +119,11 @@ def _names(files: Sequence[File]) -> list[str]:
     paths = [PurePosixPath("/", file.name.removesuffix(f":{file.tree}").split("://")[-1]) for file in files]
     root = posixpath.commonpath([path.parent for path in paths])
     names = []
-    for path in paths:
+    for file, path in zip(files, paths, strict=True):
         # The value of a `key=value` folder is now a column, and readers refuse to find it twice.
         folders = [part.replace("=", "_") for part in path.parent.relative_to(root).parts]
         # Readers pass over names that start with `_` or `.`.
-        names.append(
-            "/".join(part.lstrip("_.") or "unnamed" for part in (*folders, stem(path.name))) + ".parquet"
-        )
+        names.append("/".join(part.lstrip("_.") or "unnamed" for part in (*folders, stem(file))) + ".parquet")
     return names
 
 

@@ -13,20 +13,17 @@ ROW_GROUP_BYTES = 64 << 20
 FORMAT = {b"jaggraph.convert": b"1"}
 
 
-def write_events(tables: Iterator[pa.Table], path: Path, row_group_size: int) -> int:
-    """Writes `tables`, of which there is at least one, to disk, and returns the number of rows."""
+def write_events(tables: Iterator[pa.Table], path: Path, row_group_size: int) -> None:
+    """Writes `tables`, of which there is at least one, to disk."""
     first = next(tables)
     schema = first.schema.with_metadata({**(first.schema.metadata or {}), **FORMAT})
-    rows = 0
     with open(path, "wb") as file:
         with pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=_not_floats(schema)) as writer:
             for group in _row_groups(chain([first], tables), row_group_size):
                 writer.write_table(group, row_group_size=len(group))
-                rows += len(group)
         # Otherwise a power cut could leave the final name on a file with no content.
         file.flush()
         os.fsync(file.fileno())
-    return rows
 
 
 def _row_groups(tables: Iterable[pa.Table], most: int) -> Iterator[pa.Table]:

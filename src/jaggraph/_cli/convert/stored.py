@@ -1,107 +1,91 @@
-"""Reads a Parquet, ROOT, Arrow or HDF5 file through its reader, with a pandas index as a column."""
+"""Reads the chosen columns of a file in the types that its writer gave them."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from fnmatch import fnmatchcase
+from threading import Event
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from jaggraph._cli.arguments import separated
-from jaggraph._cli.convert.inputs import Input, undescribed
-from jaggraph._errors import DataError
-from jaggraph._sources.file import File
-from jaggraph._sources.formats import open_file
-from jaggraph._sources.reader import decoded_bytes
-from jaggraph._sources.schema import unreadable_error
-
-UNNAMED_INDEX = "__index_level_0__"
-CHUNK_BYTES = 32 << 20
-MOST_ROWS = 1 << 19
-# Spark trusts its own copy of the schema, and does without it.
-_SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
+from jaggraph._errors import DataError, did_you_mean
+from jaggraph._sources.csv import CsvReader
+from jaggraph._sources.reader import FileReader
+from jaggraph._sources.row_groups import Rows, next_rows, rechunked
+from jaggraph._sources.schema import Leaf, Schema, unreadable_error
+from jaggraph._tables.pandas_index import UNNAMED, range_indexes
 
 
-class StoredInput(Input):
-    """An unnamed pandas index is the column `UNNAMED_INDEX`, or `index` when a key asks for that."""
-
-    def __init__(self, file: File, partitions: dict[str, pa.Scalar]) -> None:
-        self.reader = reader = open_file(file, ())
-        schema, rows = reader.stored_schema(), int(reader.rows.sum())
-        ranges = _range_indexes(schema, rows)
-        self._unnamed: range | str | None = ranges.pop(None, None)
-        if UNNAMED_INDEX in schema.names:
-            self._unnamed = UNNAMED_INDEX
-        # The columns that are not stored under their own name.
-        self._derived: dict[str, range | str] = {
-            k: v for k, v in ranges.items() if k and k not in schema.names
-        }
-        super().__init__(file, partitions, [*schema.names, *reader.schema.unreadable, *self._derived], rows)
-        if file.tree is None and (others := ", ".join(name for name in reader.trees if name != reader.tree)):
-            self.notes.append(f'reading the tree "{reader.tree}", not {others}. --tree chooses another.')
-
-    def choose(self, patterns: Sequence[str] | None, keys: Sequence[str]) -> None:
-        for alias in ("index", UNNAMED_INDEX):
-            if alias in keys and alias not in self.columns and self._unnamed is not None:
-                self._derived[alias] = self._unnamed
-                self.columns = [name for name in self.columns if name != UNNAMED_INDEX] + [alias]
-        super().choose(patterns, keys)
-        # Now that the reader knows the columns, it measures them and tries those that may be unreadable.
-        self.reader = open_file(self.file, None if patterns is None else self.columns)
-        self.rows, unreadable = int(self.reader.rows.sum()), self.reader.schema.unreadable
-        left_out = [name for name in self.columns if name in unreadable]
-        self.columns = [name for name in self.columns if name not in unreadable]
-        self.stored = [name for name in self.stored if name not in unreadable]
-        named = {*keys, *separated(patterns or [], left_out)}
-        for name in left_out:
-            if name in named or not self.columns:
-                raise unreadable_error(name, self.file.name, unreadable[name])
-            self.notes.append(f'left out the column "{name}": {unreadable[name]}.')
-        if not self.columns and self.reader.tree:
-            raise DataError(
-                f'the tree "{self.reader.tree}" of {self.file.name} has no branches. Leave it out.'
-            )
-
-    def _absent(self, name: str) -> str:
-        if self._unnamed is None:
-            return super()._absent(name)
-        return f'{super()._absent(name)} Its unnamed pandas index can be a key, by the name "index".'
-
-    def _read(self, columns: list[str]) -> Iterator[pa.Table]:
-        reader, schema = self.reader, self.reader.stored_schema()
-        origins = [self._derived.get(name, name) for name in columns]
-        names = {origin for origin in origins if isinstance(origin, str)} or set(schema.names[:1])
-        sizes = decoded_bytes(reader, [leaf for leaf in reader.schema.leaves if leaf.path[0] in names])
-        metadata, start = schema.metadata, 0
-        for number in np.flatnonzero(reader.rows).tolist():
-            rows = int(np.clip(CHUNK_BYTES * reader.rows[number] // sizes[number], 1, MOST_ROWS))
-            for batch in reader.read_stored(number, list(names), rows):
-                yield self._table(batch.replace_schema_metadata(metadata), columns, start)
-                start += len(batch)
-
-    def _empty(self, columns: list[str]) -> pa.Table:
-        return self._table(self.reader.stored_schema().empty_table(), columns, 0)
-
-    def _table(self, batch: pa.RecordBatch | pa.Table, columns: list[str], start: int) -> pa.Table:
-        """Those columns of the `batch` that begins at row `start`."""
-        fields, arrays = [], []
-        for name in columns:
-            origin = self._derived.get(name, name)
-            if isinstance(origin, range):
-                part = origin[start : start + len(batch)]
-                fields.append(pa.field(name, pa.int64()))
-                arrays.append(pa.array(np.arange(part.start, part.stop, part.step)))
-            else:
-                fields.append(batch.field(origin).with_name(name))
-                arrays.append(batch.column(origin))
-        metadata = {
-            key: value for key, value in (batch.schema.metadata or {}).items() if key != _SPARK_SCHEMA
-        }
-        table = pa.table(arrays, schema=pa.schema(fields, metadata))
-        return table if self._derived.keys().isdisjoint(columns) else undescribed(table)
+def chosen_columns(reader: FileReader, patterns: Sequence[str] | None, keys: Collection[str]) -> list[str]:
+    """The top-level columns that match a pattern, and the `keys`, in the file's order."""
+    schema = reader.stored_schema()
+    indexes = [name for name in range_indexes(schema, reader.rows.sum()) if name and name not in schema.names]
+    names = [*schema.names, *reader.schema.unreadable, *indexes]
+    if patterns is not None:
+        wanted = {*keys, *(key.partition(".")[0] for key in keys), *[UNNAMED] * ("index" in keys)}
+        for pattern in separated(patterns, names):
+            known = [*names, *reader.partitions]
+            if not (
+                matches := [pattern] * (pattern in known) or [n for n in known if fnmatchcase(n, pattern)]
+            ):
+                raise DataError(
+                    f'--columns: no column "{pattern}" in {reader.name}. {did_you_mean(pattern, known)}'
+                )
+            wanted.update(matches)
+        names = [name for name in names if name in wanted]
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise DataError(f'{reader.name} has {count} columns named "{name}". Give each its own name.')
+    return names
 
 
-def _range_indexes(schema: pa.Schema, rows: int) -> dict[str | None, range]:
-    """The indexes that pandas stored as start, stop and step alone, by name."""
-    indexes = [i for i in (schema.pandas_metadata or {}).get("index_columns", []) if isinstance(i, dict)]
-    ranges = {index["name"]: range(index["start"], index["stop"], index["step"]) for index in indexes}
-    # A range of another length is left over from a table that was filtered or split since.
-    return {name: values for name, values in ranges.items() if len(values) == rows}
+class Stored:
+    """The `Reader` of those `columns` of a file that can be read. It is an error if one of `named` cannot.
+
+    With `plain`, they get types that Arrow can compare, take and nest.
+    """
+
+    def __init__(self, base: FileReader, columns: Sequence[str], named: Collection[str], plain: bool) -> None:
+        self.base, self.name, self.partitions, self.rows = base, base.name, base.partitions, base.rows
+        self.digest, self.identity, self.check_unchanged = base.digest, base.identity, base.check_unchanged
+        self.left_out = {name: why for name, why in base.schema.unreadable.items() if name in columns}
+        for name, why in self.left_out.items():
+            # What is wrong with a column of a CSV file can always be put right.
+            if name in named or len(self.left_out) == len(columns) or isinstance(base, CsvReader):
+                raise unreadable_error(name, self.name, why)
+        if not columns and base.tree:
+            raise DataError(f'the tree "{base.tree}" of {self.name} has no branches. Leave it out.')
+        chosen, self._plain = set(columns), plain
+        fields = [each for each in base.stored_schema() if each.name in chosen]
+        self.schema = Schema(pa.schema([pa.field(f.name, _plain(f.type)) if plain else f for f in fields]))
+        first = {leaf.path[0]: leaf.index for leaf in reversed(self.schema.leaves)}
+        self.values: dict[int, Any] = {}
+        for index, counts in base.values.items():
+            if (leaf := base.schema.leaves[index]).path[0] in first:
+                # An extension type hides its leaves, and then stands for them all.
+                own = next((each.index for each in self.schema.find(leaf.path)), first[leaf.path[0]])
+                self.values[own] = self.values.get(own, 0) + counts
+
+    def read(
+        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None = None, hold: bool = True
+    ) -> Iterator[Any]:
+        names = list(dict.fromkeys(leaf.path[0] for leaf in leaves))
+        for batch in rechunked(self.base.read_stored(group, names, next_rows(rows, 0)), rows):
+            if self._plain:
+                columns = (
+                    batch[name].storage if _is_awkward(batch[name].type) else batch[name] for name in names
+                )
+                batch = pa.record_batch([column.cast(_plain(column.type)) for column in columns], names)
+            yield batch
+
+
+def _is_awkward(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "awkward"
+
+
+def _plain(kind: Any) -> Any:
+    kind = kind.storage_type if _is_awkward(kind) else kind
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    views = ((pa.string_view(), pa.large_string()), (pa.binary_view(), pa.large_binary()))
+    return next((to for view, to in views if kind == view), kind)

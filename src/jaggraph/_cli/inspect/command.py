@@ -5,6 +5,7 @@ import json
 import sys
 
 from jaggraph._cli.inspect.names import BadFiles, printable
+from jaggraph._cli.source import add_source_flags, source_of
 from jaggraph._errors import DataError
 
 _USUAL_LIMIT = 128
@@ -16,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "files",
         nargs="+",
         metavar="FILES",
-        help="Parquet, ROOT, Arrow or HDF5 files, or folders, globs or URLs",
+        help="Parquet, ROOT, Arrow, HDF5 or CSV files, or folders, globs or URLs",
     )
     add(
         "--columns",
@@ -43,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="EVENTS",
         help="about how many events to read (default: %(default)s); large events get fewer",
     )
+    add_source_flags(parser)
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print the report as JSON")
     output.add_argument("--config", action="store_true", help="print a data config for jaggraph-train")
@@ -69,7 +71,7 @@ def _output(args: argparse.Namespace) -> str:
     from jaggraph._cli.inspect.hazards import find_hazards
     from jaggraph._cli.inspect.report import as_text, document
 
-    findings = examine(args.files, args.columns, args.label, args.sample)
+    findings = examine(source_of(args.files, args), args.columns, args.label, args.sample)
     hazards = find_hazards(findings, args.limit or _USUAL_LIMIT)
     if args.config:
         text = starter_config(findings, hazards, args.limit)

@@ -15,8 +15,9 @@ from jaggraph._cli.inspect.hazards import Hazard, percent
 from jaggraph._cli.inspect.labels import Label, candidates
 from jaggraph._cli.inspect.names import is_suspect, printable, reference, words
 from jaggraph._cli.inspect.profile import Profile
-from jaggraph._cli.inspect.splits import find_splits, shortest_source
+from jaggraph._cli.inspect.splits import find_splits, written_source
 from jaggraph._errors import DataError
+from jaggraph._recipe.source import Source
 
 BATCH_NODES = 16_384
 BATCH_EVENTS = 128
@@ -69,7 +70,7 @@ def starter_config(findings: Findings, hazards: Sequence[Hazard], limit: int | N
     lines = [
         "# A starting point from `jaggraph inspect`. Train with: jaggraph-train data=THIS_FILE.yaml",
         *_set("_target_", "jaggraph.EventDataModule"),
-        *_splits(splits, findings.given, events),
+        *_splits(splits, findings.source, events),
         *_set("explode", None),
         *_set("define", {}),
         *_set("cut", label.test if label.gaps and not label.nodes else None),
@@ -125,8 +126,8 @@ def _chosen(columns: Sequence[Profile], spelt_out: Sequence[str]) -> list[Profil
     return (sure or plain)[:MOST_FEATURES]
 
 
-def _splits(splits: dict[str, list[str]], given: Sequence[str], events: int) -> Lines:
-    sources: dict[str, Any] = {name: shortest_source(files, given) for name, files in splits.items()}
+def _splits(splits: dict[str, list[str]], source: Source, events: int) -> Lines:
+    sources = {name: written_source(source, files, len(splits) == 1) for name, files in splits.items()}
     yield from _set("train", sources["train"])
     if "val" not in sources:
         yield from _note("The share of train that is held out.")

@@ -8,17 +8,18 @@ from jaggraph._cli.arguments import separated
 from jaggraph._cli.inspect.collection import Collection, find_collections
 from jaggraph._cli.inspect.labels import MOST_CLASSES, Label, label_of, plainly_named, surveyed
 from jaggraph._cli.inspect.profile import Profile
-from jaggraph._cli.inspect.sample import Sample, open_dataset, read_sample
+from jaggraph._cli.inspect.sample import Sample, open_source, read_sample
 from jaggraph._errors import DataError, did_you_mean
+from jaggraph._recipe.source import Source
 from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.schema import unreadable_error
 
 
 @dataclass(frozen=True)
 class Findings:
-    """`given` are the sources as typed. `columns` are those asked for, and the label."""
+    """`source` is as it was typed. `columns` are those asked for, and the label."""
 
-    given: Sequence[str]
+    source: Source
     sample: Sample
     columns: list[Profile]
     collections: list[Collection]
@@ -31,9 +32,9 @@ class Findings:
         return [column for column in self.columns if column.sizes is None]
 
 
-def examine(given: Sequence[str], patterns: Sequence[str] | None, asked: str | None, events: int) -> Findings:
+def examine(source: Source, patterns: Sequence[str] | None, asked: str | None, events: int) -> Findings:
     """Samples about `events` events of the columns that match `patterns`. `asked` names the label."""
-    dataset = open_dataset(given)
+    dataset = open_source(source)
     leaves = dataset.leaves()
     shown = {leaf.name for leaf in leaves}
     spelt_out = separated(patterns or [], shown)
@@ -56,7 +57,9 @@ def examine(given: Sequence[str], patterns: Sequence[str] | None, asked: str | N
     if label:
         nodes = next((each for each in collections if label.nodes and own[0] in each.columns), None)
         label = surveyed(replace(label, nodes=nodes), sample)
-    return Findings(given, sample, columns, collections, label, any(leaf.shape for leaf in leaves), spelt_out)
+    return Findings(
+        source, sample, columns, collections, label, any(leaf.shape for leaf in leaves), spelt_out
+    )
 
 
 def _matches(pattern: str, dataset: Dataset, flag: str) -> set[str]:

@@ -1,5 +1,6 @@
 """Warnings of what will hurt in training, each with its remedy."""
 
+import json
 import shlex
 from collections import Counter
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from jaggraph._cli.inspect.names import has, is_id
 from jaggraph._cli.inspect.profile import Profile
 from jaggraph._cli.inspect.sample import read_row_group
 from jaggraph._recipe.secrets import without_secrets
+from jaggraph._recipe.source import saved_items
 
 LARGE_GROUP = 10_000
 MOST_REASONS = 4
@@ -87,8 +89,8 @@ def _hit_table(findings: Findings) -> Iterator[Hazard]:
             yield Hazard(
                 "hit_table",
                 f"This looks like one row per hit: there are no lists, and about {rows:,.0f} rows share "
-                f'each "{key.name}". For one event per row, {order}run: '
-                + _convert(findings, "--group-by", key.name),
+                f'each "{key.name}". To read them as events, {order}add '
+                f"--group-by {shlex.quote(key.name)} here, or group_by to the data module's source.",
             )
             return
 
@@ -152,7 +154,11 @@ def _missing(findings: Findings) -> Iterator[Hazard]:
 
 
 def _convert(findings: Findings, *flags: str) -> str:
-    return shlex.join(["jaggraph", "convert", *map(without_secrets, findings.given), "-o", "events", *flags])
+    options = {key: value for key, value in saved_items([findings.source]).items() if key != "files"}
+    flags += ("--options", json.dumps(options)) if options else ()
+    return shlex.join(
+        ["jaggraph", "convert", *map(without_secrets, findings.source.files), "-o", "events", *flags]
+    )
 
 
 def percent(share: float) -> str:

@@ -13,12 +13,14 @@ from jaggraph._cli.inspect.names import BadFiles, printable
 from jaggraph._cli.inspect.profile import Profile
 from jaggraph._errors import DataError, Unusable
 from jaggraph._expressions.lists import joined
+from jaggraph._recipe.source import Source
 from jaggraph._sources.columns import column_of
 from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.files import find_files
 from jaggraph._sources.formats import open_file
 from jaggraph._sources.sample import Draw, draw_sample
 from jaggraph._sources.schema import Leaf
+from jaggraph._tables.opening import open_dataset
 from jaggraph._workers import Workers, default_workers
 
 SAMPLE_BYTES = 128 << 20
@@ -41,15 +43,15 @@ class Sample:
         return sum(draw.count for draw in self.draws)
 
 
-def open_dataset(sources: Sequence[str]) -> Dataset:
+def open_source(source: Source) -> Dataset:
     """Reads every file's footer. The error names all the bad files, not just the first."""
     try:
-        return Dataset("FILES", {None: sources})
+        return open_dataset("FILES", {None: [source]})
     except DataError as first:
-        files, errors = find_files(sources, "FILES"), []
+        files, errors = find_files(source.files, "FILES"), []
         for file in files:
             try:
-                open_file(file)
+                open_file(file, None, source.csv)
             except DataError as error:
                 errors.append(printable(str(error)))
         if len(errors) < 2:

@@ -5,10 +5,12 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from string import digits
+from typing import Any
 
 from jaggraph._cli.inspect.names import shared_start, words
 from jaggraph._errors import DataError
 from jaggraph._recipe.secrets import without_secrets
+from jaggraph._recipe.source import Source, saved_items
 from jaggraph._sources.files import find_files
 
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -24,7 +26,28 @@ def find_splits(files: Sequence[str]) -> dict[str, list[str]]:
     return splits if "train" in splits else {"train": list(files)}
 
 
-def shortest_source(files: Sequence[str], given: Sequence[str]) -> str | list[str]:
+def written_source(source: Source, files: Sequence[str], is_whole: bool) -> Any:
+    """`source` for a config, with absolute paths and just those `files`. `is_whole` says they are all."""
+    settings = _anchored(saved_items([source]))
+    # Files are paired by what the wildcards stand for, so those stay as they are.
+    if not (is_whole and source._keeps_files_apart()):
+        settings["files"] = _shortest_source(files, source.files)
+    return settings if len(settings) > 1 else settings["files"]
+
+
+def _anchored(saved: Any) -> Any:
+    """Saved files or settings, with absolute paths."""
+    if isinstance(saved, str):
+        return (saved if "://" in saved else os.path.abspath(saved)).replace("${", "$[{]")
+    if isinstance(saved, list):
+        return list(map(_anchored, saved))
+    joins = (
+        {"join": {name: _anchored(each) for name, each in saved["join"].items()}} if "join" in saved else {}
+    )
+    return saved | {"files": _anchored(saved["files"])} | joins
+
+
+def _shortest_source(files: Sequence[str], given: Sequence[str]) -> str | list[str]:
     """A folder or glob that names exactly those files, or else their list."""
     if len(files) == 1:
         return _quoted(files[0])

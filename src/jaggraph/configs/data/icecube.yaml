@@ -1,8 +1,16 @@
-# IceCube's public pulses with DynEdge's features; the target is the neutrino's direction. First run:
-#   jaggraph convert train -o events --group-by event_id \
-#       --join train_meta.parquet:event_id --join sensor_geometry.csv:sensor_id
+# IceCube's public pulses with DynEdge's features; the target is the neutrino's direction.
 _target_: jaggraph.EventDataModule
-train: ???
+train:
+  files: ??? # the folder `train`
+  group_by: event_id
+  join:
+    truth:
+      files: ??? # train_meta.parquet
+      key: event_id
+    sensor:
+      files: ??? # sensor_geometry.csv
+      key: sensor_id
+  define: {x: sensor.x, y: sensor.y, z: sensor.z, zenith: truth.zenith, azimuth: truth.azimuth}
 node_budget: 200000 # a typical event has 60 pulses, and the largest 178,000
 cut: count(time) >= 2
 define: {}

@@ -1,9 +1,16 @@
-# A neutrino telescope simulated with Prometheus, whose hits have no charge. First run:
-#   jaggraph convert hits/total -o events --group-by event_no --join hits/mc_truth:event_no
+# A neutrino telescope simulated with Prometheus, whose hits have no charge.
 defaults:
   - icecube
   - _self_
 
+train:
+  group_by: event_no
+  join:
+    truth: {key: event_no}
+    sensor: null # the hits have their positions
+  define:
+    {injection_zenith: truth.injection_zenith, injection_azimuth: truth.injection_azimuth,
+     x: null, y: null, z: null, zenith: null, azimuth: null}
 node_budget: 10000
 define:
   x: sensor_pos_x

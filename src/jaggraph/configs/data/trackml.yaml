@@ -1,7 +1,13 @@
-# TrackML as edge classification: do two hits belong to one particle? Lengths are in mm. First run:
-#   jaggraph convert 'trackml/*-hits.csv.gz' -o events --event-per-file --join 'trackml/*-truth.csv.gz:hit_id'
+# TrackML as edge classification: do two hits belong to one particle? Lengths are in mm.
 _target_: jaggraph.EventDataModule
-train: ???
+train:
+  files: ??? # 'FOLDER/*-hits.csv'
+  group_by: file()
+  join:
+    truth:
+      files: ??? # 'FOLDER/*-truth.csv'
+      key: [file(), hit_id]
+  define: {particle_id: truth.particle_id}
 val: null # with more than a few events, set a fraction
 batch_size: 1
 epoch_size: 100

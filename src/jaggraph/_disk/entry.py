@@ -18,7 +18,7 @@ import psutil
 import pyarrow as pa
 import xxhash
 
-from jaggraph._cache import owners
+from jaggraph._disk import owners
 from jaggraph._offsets import Array
 
 VERSION = 1

@@ -1,0 +1,1 @@
+"""Opens a source, and makes events of tables: rows are grouped, tables joined and columns defined."""

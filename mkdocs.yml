@@ -35,6 +35,7 @@ nav:
       - changelog.md
   - Reference:
       - formats.md
+      - tables.md
       - expressions.md
       - batches.md
       - order.md

@@ -52,8 +52,17 @@ def run(folder: Path, repeats: int) -> None:
         f"\nThe first batch ever, with the keys to be read and sorted, took {first / epoch:.2f} of an epoch."
     )
     with cores(2):
-        peaks = ([f"{number:,}" for number in peak(partial(_from_nothing, each))] for each in (small, large))
-        table("Memory of the first run, on two cores", ["Events", "Peak above the imports (MiB)"], peaks)
+        header = ["Events", "In place, with no index yet", "Converted"]
+        table("Peak MiB above the imports, on two cores", header, map(_peaks, (small, large)))
+
+
+def _peaks(folder: Path) -> list[str]:
+    _converted(folder)
+    in_place, converted = (
+        peak(partial(_from_nothing, folder)),
+        peak(partial(_total, partial(_converted, folder))),
+    )
+    return [f"{number:,}" for number in (*in_place, converted[1])]
 
 
 def _from_nothing(folder: Path) -> int:

@@ -18,8 +18,8 @@ MEMBERS = {
     ],
     "EventModel": ["for_data", "forward", "predict_step"],
 }
-FIRST = ["EventDataModule", "Nodes", "Edges", "Pad", "Reweight", "PredictionWriter", "EventModel"]
-FIRST += ["to_graphs", "to_padded", "knn_graph", "radius_graph", "packed"]
+FIRST = ["EventDataModule", "Source", "Join", "Nodes", "Edges", "Pad", "Reweight", "PredictionWriter"]
+FIRST += ["EventModel", "to_graphs", "to_padded", "knn_graph", "radius_graph", "packed"]
 
 
 def write():

@@ -16,12 +16,11 @@ from PIL import Image
 
 from docs.tools import ROOT, examples
 from jaggraph import plot, to_graphs, to_padded
-from jaggraph._cli.main import main as jaggraph
 
 FOLDER = ROOT / "docs/pictures"
 EVENT_COLORS = ["#9ecae9", "#ffbf79", "#a5d99c"]
 
-# For each config: its sample among the real files, and the arguments of `plot.event`.
+# For each config: its real sample, with any table of truth, and the arguments of `plot.event`.
 GALLERY = {
     "jets": ("jets/val_top.parquet", {"color": ("x", 0)}),
     "jetclass2": ("physics/JetClassII_example.parquet", {"color": ("x", 0), "channels_first": True}),
@@ -31,8 +30,8 @@ GALLERY = {
     "spanet": ("physics/spanet_ttbar.h5", {"color": ("x", 5)}),
     "nanoaod": ("physics/nano_dy.root", {}),
     "nanoaod_events": ("physics/nano_dy.root", {"color": ("x", 0)}),
-    "telescope": (None, {"color": ("x", 3), "axes": (0, 2)}),
-    "trackml": (None, {"edge_color": "edge_label"}),
+    "telescope": (("hits/total", "hits/mc_truth"), {"color": ("x", 3), "axes": (0, 2)}),
+    "trackml": (("trackml/*-hits.csv.gz", "trackml/*-truth.csv.gz"), {"edge_color": "edge_label"}),
     "molecules": ("molecules/esol.parquet", {"color": ("x", 5), "edge_color": ("edge_attr", 1)}),
     "sequences": ("sequences/elasticc_sample_seed0.parquet", {"color": ("x", 3)}),
     "sessions": ("sequences/data_seq.parquet", {"color": "item"}),
@@ -54,9 +53,8 @@ def write():
         examples.run(ROOT / "docs/tutorial.md", Path(scratch))
         shrink(Path(scratch, "event.png"), "tutorial_event")
         real = Path(os.environ["JAGGRAPH_TEST_DATA"])
-        converted = convert_hit_tables(real, Path(scratch))
         for name, (sample, style) in GALLERY.items():
-            save(one_event(name, real / sample if sample else converted[name], style), name, dpi=100)
+            save(one_event(name, real, sample, style), name, dpi=100)
 
 
 def save(figure, name, dpi):
@@ -71,21 +69,12 @@ def shrink(picture, name):
     palette.save(FOLDER / f"{name}.png", optimize=True)
 
 
-def convert_hit_tables(real, scratch):
-    commands = {
-        "telescope": ["hits/total", "hits/mc_truth:event_no", "--group-by=event_no"],
-        "trackml": ["trackml/*-hits.csv.gz", "trackml/*-truth.csv.gz:hit_id", "--event-per-file"],
-    }
-    for name, (hits, truth, flag) in commands.items():
-        if jaggraph(["convert", f"{real}/{hits}", "-o", f"{scratch}/{name}", f"--join={real}/{truth}", flag]):
-            raise SystemExit(1)
-    return {name: scratch / name for name in commands}
-
-
-def one_event(name, source, style):
+def one_event(name, real, sample, style):
     """A large event from the first batch that the config gives. Prints the batch's shapes for the gallery."""
+    keys = ["train"] if isinstance(sample, str) else ["train.files", "train.join.truth.files"]
+    files = [f"data.{key}={real / path}" for key, path in zip(keys, np.atleast_1d(sample), strict=True)]
     with initialize_config_module("jaggraph.configs", version_base="1.3"):
-        config = compose("train", [f"data={name}", f"data.train={source}", f"data.test={source}"])
+        config = compose("train", [f"data={name}", *files, "data.test=${data.train}"])
     if name == "trackml":
         config.data.nodes.cut = "1.5 < phi < 2.1"
     data = instantiate(config.data)

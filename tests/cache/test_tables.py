@@ -6,8 +6,9 @@ import awkward as ak
 import pytest
 from tqdm import tqdm
 
+from jaggraph import _workers
 from jaggraph._disk import tables
-from jaggraph._scan import counting, team
+from jaggraph._scan import counting
 from tests.reference import sized_module, write_sized
 
 
@@ -32,7 +33,7 @@ def test_footers_suffice_without_a_cut_or_budget(path, scans):
 
 
 def test_a_scan_shows_a_progress_bar(path, monkeypatch, capsys):
-    monkeypatch.setattr(team, "tqdm", lambda *args, **options: tqdm(*args, **options | {"delay": 0}))
+    monkeypatch.setattr(_workers, "tqdm", lambda *args, **options: tqdm(*args, **options | {"delay": 0}))
     assert events(path) == 50
     assert "Indexing train" in capsys.readouterr().err
 

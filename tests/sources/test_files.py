@@ -14,7 +14,7 @@ import pytest
 import uproot
 
 from jaggraph import DataError, EventDataModule
-from jaggraph._sources.files import PARQUET_SUFFIXES, find_files
+from jaggraph._sources.files import find_files
 from jaggraph._tables.opening import open_dataset
 from tests.sources.formats import write_as
 from tests.sources.reference import events, nodes, write
@@ -101,7 +101,7 @@ def test_what_may_be_a_draft_or_a_backup_is_an_error(tmp_path, numbered, located
     assert events([f"{folder}/a.parquet", f"{folder}/{name}"], "n") == [0, 1]
 
 
-@pytest.mark.parametrize("name", ["b.csv", "_b.csv", "b.npz", "b.jsonl", "b.parquet.gz", "x/part-1"])
+@pytest.mark.parametrize("name", ["_b.npz", "b.npz", "b.jsonl", "b.parquet.gz", "x/part-1"])
 def test_a_file_that_may_hold_events_is_never_skipped(tmp_path, numbered, located, name):
     numbered("x/a.parquet")
     (tmp_path / name).write_text("n\n1\n")
@@ -241,7 +241,7 @@ def test_a_source_that_matches_nothing_is_an_error_even_beside_others(tmp_path, 
 
 def test_the_error_names_the_kinds_of_file_that_were_looked_for(tmp_path):
     with pytest.raises(DataError, match=r"no Parquet file matches .* ROOT, Arrow, HDF5 or CSV file"):
-        find_files([str(tmp_path)], "SOURCE", suffixes=(*PARQUET_SUFFIXES, ".csv"))
+        find_files([str(tmp_path)], "SOURCE")
 
 
 def test_a_file_named_twice_is_an_error(tmp_path, numbered):
@@ -392,3 +392,12 @@ def test_many_files_need_few_open_at_once(tmp_path, numbered):
         assert sorted(n for batch in loader for n in batch["n"].tolist()) == list(range(500))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+@pytest.mark.parametrize("name", ["b.csv", "_b.csv"])
+def test_a_csv_file_is_data_too(tmp_path, numbered, located, name):
+    (tmp_path / name).write_text("n\n1\n")
+    assert events(located(tmp_path), "n") == [1]
+    numbered("a.parquet")
+    with pytest.raises(DataError, match="Name one format"):
+        events(located(tmp_path), "n")

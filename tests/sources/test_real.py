@@ -101,6 +101,6 @@ def test_files_with_no_rows_add_nothing_to_a_split(real):
         nodes(paths[2], "Jet_pt")
 
 
-def test_a_hit_table_says_how_to_convert_it(real):
-    with pytest.raises(DataError, match=r"jaggraph convert .* --group-by"):
+def test_a_hit_table_says_how_to_group_it(real):
+    with pytest.raises(DataError, match="group_by"):
         nodes(real / "hits/total", ["t"])

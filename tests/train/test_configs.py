@@ -3,8 +3,8 @@
 import inspect
 from importlib.resources import files
 
-import awkward as ak
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hydra.utils import instantiate
@@ -85,18 +85,45 @@ def test_real_files_train(train, real, data, model, source, expected):
     assert expected.items() <= assert_trains_a_step(train, data, model, real / source).items()
 
 
-def test_converted_hits_train(train, real):
+def test_hits_train_as_they_are_and_converted(train, real):
+    files = [f"data.train.files={real}/hits/total", f"data.train.join.truth.files={real}/hits/mc_truth"]
+    assert "data.train.join.truth.files=FILES" in train("data=telescope", files[0], status=1)
+    in_place = metrics(train("data=telescope", *files, "data.val=${data.train}", *ONE_STEP, folder="first"))
+    assert metrics(
+        train(
+            "data=telescope",
+            "stage=test",
+            "ckpt_path=first/checkpoints/last.ckpt",
+            *files,
+            "data.test=${data.train}",
+            folder="again",
+        )
+    )
     joins = ["--join", f"{real}/hits/mc_truth:event_no"]
     assert jaggraph(["convert", f"{real}/hits/total", "-o", "events", "--group-by", "event_no", *joins]) == 0
     model = assert_trains_a_step(train, "telescope", "edgeconv", "events")
-    assert model["regression"] and model["outputs"] == 3
+    assert model["regression"] and model["outputs"] == 3 and np.isfinite(in_place["val_loss"])
 
 
 def test_icecube_has_dynedge_s_features_and_drops_single_pulses():
     pulses = {"x": 500.0, "y": -250.0, "z": 0.0, "time": 40000, "charge": 1000.0, "auxiliary": True}
-    rows = [{key: [value] * size for key, value in pulses.items()} for size in (1, 10)]
-    ak.to_parquet([row | {"zenith": np.pi / 2, "azimuth": np.pi} for row in rows], "events.parquet")
-    batch = instantiate(composed("data=icecube", "data.train=events.parquet", "data.val=null").data).preview()
+    rows = {key: [pulses[key]] * 11 for key in ("time", "charge", "auxiliary")}
+    pd.DataFrame(rows | {"sensor_id": 0}, pd.Index([4] + [9] * 10, name="event_id")).to_parquet(
+        "pulses.parquet"
+    )
+    pd.DataFrame({"event_id": [9, 4], "zenith": np.pi / 2, "azimuth": [np.pi, 0]}).to_parquet("meta.parquet")
+    pd.DataFrame({"sensor_id": [0]} | {axis: pulses[axis] for axis in "xyz"}).to_csv(
+        "sensors.csv", index=False
+    )
+    files = {
+        "files": "pulses.parquet",
+        "join.truth.files": "meta.parquet",
+        "join.sensor.files": "sensors.csv",
+    }
+    config = composed(
+        "data=icecube", *(f"data.train.{key}={path}" for key, path in files.items()), "data.val=null"
+    )
+    batch = instantiate(config.data).preview()
     torch.testing.assert_close(batch.x, torch.tensor([[1, -0.5, 0, 1, 1, 1]] * 10))
     torch.testing.assert_close(batch.y, torch.tensor([[-1.0, 0, 0]]))
     assert batch.n_pulses.tolist() == [10] and batch.edge_index.shape == (2, 80)

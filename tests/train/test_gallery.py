@@ -176,18 +176,13 @@ def test_spanet_feeds_the_module_that_the_manual_shows(train, real, monkeypatch)
     assert np.sum([jet for jet in scores[0] if jet], axis=0) == pytest.approx([1] * 6)
 
 
-@pytest.fixture(scope="module")
-def tracks(real, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trackml") / "events"
-    join = ["--join", f"{real}/trackml/*-truth.csv.gz:hit_id"]
-    assert (
-        jaggraph(["convert", f"{real}/trackml/*-hits.csv.gz", "-o", str(folder), "--event-per-file", *join])
-        == 0
-    )
-    return folder
+def tracks(real):
+    """The overrides that name the real TrackML files."""
+    hits, truth = (f"{real}/trackml/*-{name}.csv.gz" for name in ("hits", "truth"))
+    return [f"data.train.files={hits}", f"data.train.join.truth.files={truth}"]
 
 
-def test_trackml_s_edges_features_and_labels(real, tracks):
+def test_trackml_s_edges_features_and_labels(real):
     def table(name):
         with gzip.open(real / f"trackml/event000000001-{name}.csv.gz", "rt") as file:
             return list(csv.DictReader(file))
@@ -205,7 +200,7 @@ def test_trackml_s_edges_features_and_labels(real, tracks):
                 slope, z0 = dphi / dr, z - r * dz / dr
                 if abs(slope) < 0.002 and abs(z0) < 200:
                     expected[inner, outer] = [dr, dphi, dz, deta, slope, z0], particle == hits[outer][4] != 0
-    batch = whole("trackml", tracks)
+    batch = instantiate(composed("data=trackml", *tracks(real), "data.epoch_size=null").data).preview()
     pairs = list(map(tuple, batch.edge_index.T.tolist()))
     assert sorted(pairs) == sorted(expected)
     assert_close(batch.x, [[r, z, eta] for r, _, z, eta, _ in hits])
@@ -213,12 +208,18 @@ def test_trackml_s_edges_features_and_labels(real, tracks):
     assert batch.edge_label.tolist() == [expected[pair][1] for pair in pairs]
 
 
-def test_trackml_learns_edges_in_a_sector_that_it_never_saw(train, tracks):
-    train("data=trackml", f"data.train={tracks}", "data.nodes.cut='phi < 1.5'", "trainer.max_steps=40")
+def test_trackml_learns_edges_in_a_sector_that_it_never_saw(train, real):
+    train("data=trackml", *tracks(real), "data.nodes.cut='phi < 1.5'", "trainer.max_steps=40")
     later = [f"ckpt_path={LAST}", "data.nodes.cut='phi > 1.6'"]
-    assert metrics(train("stage=test", f"data.test={tracks}", *later))["test_auc"] > 0.85
-    train("stage=predict", f"data.predict={tracks}", *later)
-    (written,), (stored,) = (pq.read_table(path).to_pylist() for path in ("run/predictions.parquet", tracks))
+    same = ["data=trackml", *tracks(real), "data.test=${data.train}"]
+    assert metrics(train("stage=test", *same, *later))["test_auc"] > 0.85
+    # The model also takes the files that `convert` writes.
+    hits, truth = (each.partition("=")[2] for each in tracks(real))
+    assert jaggraph(["convert", hits, "-o", "events", "--event-per-file", "--join", f"{truth}:hit_id"]) == 0
+    train("stage=predict", "data.predict=events", *later)
+    (written,), (stored,) = (
+        pq.read_table(path).to_pylist() for path in ("run/predictions.parquet", "events")
+    )
     ends = zip(written["edge_source"], written["edge_target"], strict=True)
     true = [stored["particle_id"][a] == stored["particle_id"][b] != 0 for a, b in ends]
     assert np.mean(np.equal(true, written["prediction"])) > max(np.mean(true), 1 - np.mean(true)) + 0.05

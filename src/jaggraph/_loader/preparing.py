@@ -26,6 +26,7 @@ from jaggraph._prepare.nodes import can_thin, random_collections, thinned
 from jaggraph._prepare.pipeline import prepare
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.weights import Fitted
+from jaggraph._sources.reader import check_unchanged
 from jaggraph._sources.row_groups import Rows
 
 _FEWEST_ROWS = 1024  # below this, the fixed cost of a chunk shows
@@ -62,7 +63,7 @@ class Preparer:
     ) -> None:
         self.schedule, self.fitted, self._program = schedule, fitted, program or schedule.split.program
         self._kept: dict[int, list[Prepared]] = {}
-        self._checked: set[int] = set()  # the files that were found unchanged in this epoch
+        self._checked: set[int] = set()  # the readers that were found unchanged in this epoch
         split = schedule.split
         varies = split.name == "train" and bool(random_collections(split.recipe))
         if cache and varies and not can_thin(split.recipe):
@@ -89,10 +90,7 @@ class Preparer:
 
     def _check_unchanged(self, number: int, stop: Event | None = None) -> None:
         """Decoding notices a change by itself. This is for events that come from memory or the cache."""
-        dataset = self.schedule.split.dataset
-        if (file := int(dataset.file[number])) not in self._checked:
-            dataset.readers[file].check_unchanged(stop)
-            self._checked.add(file)
+        check_unchanged(self.schedule.split.dataset.reader(number), self._checked, stop)
 
     def chunks(self, number: int, skip: int, until: Until, turn: int, stop: Event) -> Iterator[Prepared]:
         """Row group `number` in pass `turn`. Chunks that end before unit `skip` may be left out.

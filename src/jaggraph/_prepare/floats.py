@@ -35,7 +35,7 @@ def _check(known: Array) -> None:
             return
     if known.dtype.kind == "i" and np.abs(known).max(initial=0) <= 2**24:
         return
-    distinct, lost = _distinct_and_lost(known[np.append(True, known[1:] != known[:-1])[: len(known)]])
+    distinct, lost = _distinct_and_lost(_without_runs(known))
     if 4 * len(lost) > len(distinct):
         first, second = distinct[lost[0] : lost[0] + 2]
         own = "float64(a)" if known.dtype.kind == "f" else "a"
@@ -47,9 +47,15 @@ def _check(known: Array) -> None:
         )
 
 
+def _without_runs(values: Array) -> Array:
+    """The values that differ from the one before."""
+    return values.compress(np.append(True, values[1:] != values[:-1])[: len(values)])
+
+
 def _distinct_and_lost(values: Array) -> tuple[Array, Array]:
     """The distinct finite values in order, and the places of those that float32 makes equal to the next."""
-    rising = np.sort(values[np.abs(values) <= float(np.finfo(np.float32).max)])
+    rising = _without_runs(np.sort(values))
+    rising = rising[np.abs(rising) <= float(np.finfo(np.float32).max)]
     # Floats that differ by a few roundings were meant to be equal.
     rounding = 1e-14 * np.abs(rising[1:]) if values.dtype.kind == "f" else 0
     distinct = rising[np.append(True, rising[1:] > rising[:-1] + rounding)[: len(rising)]]

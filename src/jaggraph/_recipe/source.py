@@ -58,8 +58,10 @@ class Join(_Files):
     many: bool = False
     required: bool = True
 
-    def __init__(self, files: Any = None, key: Any = None, **settings: Any) -> None:
-        super().__init__(**{"files": files, "key": key, **settings})
+    def __init__(
+        self, files: Any = None, key: Any = None, many: bool = False, required: bool = True, **unknown: Any
+    ) -> None:
+        super().__init__(**{"files": files, "key": key, "many": many, "required": required, **unknown})
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -91,8 +93,19 @@ class Source(_Files):
     define: dict[str, str | bool | int | float] = Field(default={})
     csv: dict[str, Any] = Field(default={})
 
-    def __init__(self, files: Any = None, **settings: Any) -> None:
-        super().__init__(**{"files": files, **settings})
+    def __init__(
+        self,
+        files: Any = None,
+        *,
+        group_by: Any = None,
+        join: Any = None,
+        define: Any = None,
+        csv: Any = None,
+        **unknown: Any,
+    ) -> None:
+        super().__init__(
+            **{"files": files, "group_by": group_by, "join": join, "define": define, "csv": csv, **unknown}
+        )
 
     @field_validator("join", "define", "csv", mode="before")
     @classmethod

@@ -128,7 +128,7 @@ class Evidence:
             return (
                 f"it holds numbers, but {self._misspelt!r} is not one. Correct it, or set a csv option: "
                 "decimal_point or thousands for such marks, null_values for a missing value, "
-                "skip_rows_after_names for a row of units, or column_types to read it as text"
+                "skip_rows or skip_rows_after_names for a title or units, or column_types to read it as text"
             )
         return None
 

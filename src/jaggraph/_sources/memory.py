@@ -1,6 +1,6 @@
 """Awkward arrays in and out of Arrow, and the reader of an `ak.Array`."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from threading import Event
 from typing import Any
 
@@ -108,6 +108,7 @@ class MemoryReader:
         self.events, self.name, self.schema = events, name, schema_of(events, wanted)
         self.partitions: Mapping[str, str | None] = {}
         self.identity: str | None = None
+        self.inputs: Sequence[Any] = ()
         self.digest: str | None = None
         self._step = max(1024, len(events) // 64)
         self.rows = np.diff([*range(0, len(events), self._step), len(events)]).astype(np.int64)
@@ -121,9 +122,6 @@ class MemoryReader:
     @property
     def base(self) -> Reader:
         return self
-
-    def check_unchanged(self, stop: Event | None = None) -> None:
-        """Nothing shows whether an array has changed."""
 
     def glimpse(self) -> str:
         """A checksum of the length and of the first and last few values, which tells most arrays apart."""

@@ -31,6 +31,7 @@ class Reader(Protocol):
         values: For each wanted leaf, by its index, about how many values each row group holds.
         digest: Identifies the contents wherever the file is copied to; `None` for an array.
         identity: Changes when the file is moved or rewritten; `None` for an array.
+        inputs: The readers that it is made from, if any. Those that many share may be held together.
     """
 
     name: str
@@ -40,12 +41,10 @@ class Reader(Protocol):
     values: dict[int, Array]
     digest: str | None
     identity: str | None
+    inputs: Sequence[Any]
 
     @property
     def base(self) -> "Reader": ...
-
-    def check_unchanged(self, stop: Event | None = None) -> None:
-        """Raises if a file that it reads is no longer the one that was opened."""
 
     def read(
         self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None = None, hold: bool = True
@@ -98,6 +97,7 @@ class FileReader(ABC):
     tree: str | None = None
     trees: Sequence[str] = ()
     sources: Sequence[File] = ()
+    inputs: Sequence[Any] = ()
 
     def __init__(self, file: File, wanted: Collection[str] | None) -> None:
         self.file, self.name = file, file.name
@@ -188,6 +188,16 @@ class FileReader(ABC):
         if now.stamp[:2] != self._stamp[:2] or self._digest(now) != self._fingerprint:
             raise DataError(f"{self.name} has changed since it was opened. Create the data module again.")
         self._stamp = now.stamp
+
+
+def check_unchanged(reader: Any, checked: set[int], stop: Event | None = None) -> None:
+    """Raises if a file that `reader` reads has changed. `checked` has the ids of those found unchanged."""
+    if id(reader) not in checked:
+        if isinstance(reader, FileReader):
+            reader.check_unchanged(stop)
+        for each in reader.inputs:
+            check_unchanged(each, checked, stop)
+        checked.add(id(reader))
 
 
 def file_readers(readers: Iterable[Reader]) -> list[FileReader]:

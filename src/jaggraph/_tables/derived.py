@@ -50,15 +50,11 @@ class Contents:
     identity: str | None
 
     def __init__(self, readers: Sequence["Reader | Contents"], *settings: Any) -> None:
-        self.readers = readers
+        self.inputs = readers
         self.digest, self.identity = (
             None if None in each else digest([each, settings])
             for each in ([r.digest for r in readers], [r.identity for r in readers])
         )
-
-    def check_unchanged(self, stop: Event | None = None) -> None:
-        for reader in self.readers:
-            reader.check_unchanged(stop)
 
 
 class Derived:
@@ -72,11 +68,9 @@ class Derived:
         self._dataset, self._inner = dataset, dataset.readers[file]
         self._numbers = dataset.row_groups(file)
         self.name, self.base, self.partitions = self._inner.name, self._inner.base, self._inner.partitions
-        self._contents = Contents([self._inner, others])
-        self.digest, self.identity = self._contents.digest, self._contents.identity
-
-    def check_unchanged(self, stop: Event | None = None) -> None:
-        self._contents.check_unchanged(stop)
+        self.inputs: Sequence[Any] = (self._inner, others)
+        contents = Contents(self.inputs)
+        self.digest, self.identity = contents.digest, contents.identity
 
     def _inner_values(self) -> dict[Path, Array]:
         """For each measured leaf of the file, about how many values each row group that has rows holds."""

@@ -19,7 +19,7 @@ from jaggraph._sources.reader import Reader
 from jaggraph._sources.schema import is_list
 from jaggraph._tables.arrays import like, list_lengths, lists_of, schema_of_fields, unified
 from jaggraph._tables.derived import Contents, Extended
-from jaggraph._tables.keys import Keys, combined, conformed, null_key, sortable, unknown
+from jaggraph._tables.keys import Keys, combined, conformed, distinct_keys, null_key, unknown
 from jaggraph._tables.pairing import partners
 from jaggraph._tables.side_table import Cursor, SideTable
 
@@ -180,8 +180,8 @@ class _Joined(Extended):
         joining, join = self._joining, self._joining.join
         keys, null = self._comparable(stored, number, table)
         # Many hits share a sensor, so each distinct key is looked up once.
-        coded = keys.dictionary_encode()
-        counts, rows = table.find(distinct := sortable([coded.dictionary]))
+        distinct, places = distinct_keys(keys)
+        counts, rows = table.find(distinct)
         if join.required and not join.many and not counts.all():
             missing = distinct[counts == 0]
             raise DataError(
@@ -189,10 +189,10 @@ class _Joined(Extended):
                 f"{self.name}{f', nor for {len(missing) - 1} or more other keys' * (len(missing) > 1)}. Join "
                 "the table that belongs to this file; or set required to false, for nulls."
             )
-        found, places = cursor.take(rows), coded.indices
+        found = cursor.take(rows)
         if null is not None:
             places = pc.replace_with_mask(
-                pa.array(np.full(len(null), len(counts), np.int32)), pc.invert(null), places
+                pa.array(np.full(len(null), len(counts)), places.type), pc.invert(null), places
             )
             counts = np.append(counts, 0)
         if not join.many and not counts.all():

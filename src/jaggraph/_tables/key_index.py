@@ -104,9 +104,11 @@ def find(entries: Array, keys: Array) -> tuple[Array, Array]:
         return np.zeros(len(keys), np.int64), np.empty(0, np.int64)
     # With a longer text than its own, NumPy would copy all the entries.
     known, cut = entries["key"], keys.astype(entries["key"].dtype)
-    low = known.searchsorted(cut, "left")
-    runs = np.where(cut == keys, known.searchsorted(cut, "right") - low, 0)
-    found = entries[ranges(low, runs)]
+    # NumPy searches several times as fast for keys that rise.
+    order, (low, high) = np.argsort(cut), np.empty((2, len(cut)), np.int64)
+    low[order], high[order] = (known.searchsorted(cut[order], side) for side in ("left", "right"))
+    runs = np.where(cut == keys, high - low, 0)
+    found = entries.take(ranges(low, runs))
     sizes = found["stop"] - found["start"]
     counts = np.bincount(np.arange(len(keys)).repeat(runs), sizes, len(keys)).astype(np.int64)
     return counts, ranges(found["start"], sizes)

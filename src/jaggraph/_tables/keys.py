@@ -175,5 +175,20 @@ def sortable(columns: Sequence[Any]) -> Array:
     return np.frombuffer(padded.buffers()[2] or b"", f"S{width}", len(keys))
 
 
+def distinct_keys(keys: Any) -> tuple[Array, Any]:
+    """The distinct keys, as from `sortable`; and the place of each key among them."""
+    if keys.type == pa.int64() and len(keys):
+        numbers = keys.to_numpy()
+        # Ids that lie close together, as those of sensors do, need no hashing.
+        if (span := int(numbers.max()) - int(lowest := numbers.min())) < len(keys):
+            present = np.zeros(span + 1, bool)
+            present[numbers := numbers - lowest] = True
+            return np.flatnonzero(present) + lowest, pa.array(
+                (present.cumsum(dtype=np.int32) - 1).take(numbers)
+            )
+    coded = keys.dictionary_encode()
+    return sortable([coded.dictionary]), coded.indices
+
+
 def _label(kind: Any) -> str:
     return "text" if kind == _TEXT else str(kind)

@@ -95,12 +95,12 @@ class Opener:
             defining = Defining(source.define)
         if wanted is not None:
             wanted = {*wanted, *keys, *map(".".join, defining.inputs if defining else ())}
-        own = wanted and {
-            name for name in wanted if "." not in name or name.partition(".")[0] not in source.join
-        }
-        dataset = with_indexes(
-            Dataset(argument, {None: self.readers(argument, source.files, own, csv)}), keys
-        )
+
+        def own(names: Collection[str]) -> list[str]:
+            return [name for name in names if "." not in name or name.partition(".")[0] not in source.join]
+
+        readers = self.readers(argument, source.files, wanted and own(wanted), csv)
+        dataset = with_indexes(Dataset(argument, {None: readers}), own(keys))
         joins, opened = dict(source.join), {}
         for name, join in source.join.items() if group_by else ():
             if join.key is None:

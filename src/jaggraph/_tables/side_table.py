@@ -140,7 +140,7 @@ class Cursor:
 
     def take(self, rows: Array) -> Any:
         """Those rows as an Arrow batch."""
-        order, parts = np.argsort(rows, kind="stable"), []
+        order, parts = np.argsort(rows), []
         left = rows[order]
         while len(left):
             start, batch, mapping = self._batch_with(int(left[0]))

@@ -29,10 +29,15 @@ _HOW = (
 )
 
 
+def _typed() -> Any:
+    """The command line's overrides, with any `${...}` still in them."""
+    return OmegaConf.to_container(HydraConfig.get().overrides.task, resolve=False)
+
+
 def overrides(config: DictConfig, group: str) -> Settings:
     """The values that the command line sets under `group`, by dotted key; `None` where it deletes one."""
     found = {}
-    for override in OverridesParser.create().parse_overrides(list(HydraConfig.get().overrides.task)):
+    for override in OverridesParser.create().parse_overrides(_typed()):
         prefix, _, key = override.key_or_group.partition(".")
         if prefix == group and key:
             value = None if override.is_delete() else override.value()
@@ -42,7 +47,7 @@ def overrides(config: DictConfig, group: str) -> Settings:
 
 def is_typed(key: str) -> bool:
     """Whether the command line sets that key or group."""
-    return any(each.lstrip("+").startswith(f"{key}=") for each in HydraConfig.get().overrides.task)
+    return any(each.lstrip("+").startswith(f"{key}=") for each in _typed())
 
 
 def from_config(config: DictConfig) -> Settings:

@@ -161,3 +161,11 @@ def test_a_doubtful_csv_is_refused(text, cause, write, refused):
     Path("t.csv").write_bytes(text)
     message = refused(*joining("t.csv"))
     assert cause in message and "t.csv" in message
+
+
+def test_options_are_those_of_a_source_and_their_columns_keep_its_names(write, convert):
+    write("a.parquet", {"run": [1, 1], "id": [1, 2]})
+    Path("t.csv").write_text("A title\nrun,id,y\n1,2,5\n1,1,6\n")
+    options = "{csv: {skip_rows: 1}, join: {all: {files: t.csv, key: run, many: true}}, define: {z: 2 * y}}"
+    first, _ = convert("a.parquet", "--join", "t.csv:run,id", "--options", options)["a.parquet"]
+    assert first == {"run": 1, "id": 1, "y": 6, "all.run": [1, 1], "all.id": [2, 1], "all.y": [5, 6], "z": 12}

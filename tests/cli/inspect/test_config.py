@@ -249,3 +249,26 @@ def test_every_real_source_gives_batches_or_says_why_not(inspect, start, real, c
         for batch in batches:
             assert all(batch[name].isfinite().all() for name in ("x", "y", "features") if name in batch), path
     assert configured >= 5
+
+
+@pytest.mark.parametrize("per_file", [False, True])
+def test_a_config_for_tables_has_their_source(per_file, write, start, monkeypatch, tmp_path):
+    for n in range(4):
+        write({"id": [n, n], "hit": [0, 1], "t": [n + 0.5, 0.5]}, f"in/e{n}-hits.parquet")
+        write(
+            {"hit": [1, 0], "label": [1, 0]} if per_file else {"id": [n], "label": [n % 2]},
+            f"in/e{n}-truth.parquet",
+        )
+    flags = ["--event-per-file"] if per_file else ["--group-by", "id"]
+    flags += [
+        "--join",
+        f"in/*-truth.parquet:{'hit' if per_file else 'id'}",
+        "--options",
+        "{define: {u: 2 * t}}",
+    ]
+    data = start("in/*-hits.parquet", *flags, "--label", "truth.label")
+    monkeypatch.chdir(tmp_path / "in")
+    batches = [batch for loader in (data.train_dataloader(), data.val_dataloader()) for batch in loader]
+    labels = {graph.entry.item(): graph.y.tolist() for batch in batches for graph in batch.to_data_list()}
+    assert labels == {n: [0, 1] if per_file else [n % 2] for n in range(4)}
+    assert data.hparams["nodes"]["x"] == ["t", "u"]

@@ -1,3 +1,4 @@
+import re
 import shlex
 
 import numpy as np
@@ -25,13 +26,13 @@ def test_truncation_loss_is_counted(inspect, write, lists):
 
 
 @pytest.mark.parametrize("key", ["event_id", "event no", "eventNumber", "track_uid"])
-def test_a_hit_table_gets_a_convert_command_that_works(inspect, write, rng, sizes, capsys, key):
+def test_a_hit_table_gets_a_flag_that_works(inspect, write, rng, sizes, key):
     keys = np.repeat(rng.permutation(200), sizes)
     columns = {"run": np.arange(len(keys)) // 300, "sensor_id": rng.integers(0, 9, len(keys)), key: keys}
     path = write(columns | {"t": rng.normal(size=len(keys))}, "my hits.parquet")
-    assert "jaggraph convert" in inspect.refusal(path, "--config")
-    follow(inspect.warnings(path)["hit_table"], capsys)
-    report = inspect.json("events")
+    assert "--group-by" in inspect.refusal(path, "--config")
+    flag = re.search(r"add (--group-by .*) here", inspect.warnings(path)["hit_table"])[1]
+    report = inspect.json(path, *shlex.split(flag))
     assert (report["events"], report["warnings"]) == (200, [])
 
 
@@ -52,7 +53,7 @@ def test_a_flat_table_of_events_is_no_hit_table(inspect, write, rng):
 
 
 def test_real_hits_are_recognised(inspect, real):
-    assert inspect.warnings(real / "hits/total")["hit_table"].endswith("--group-by event_no")
+    assert "--group-by event_no " in inspect.warnings(real / "hits/total")["hit_table"]
     assert "hit_table" not in inspect.warnings(real / "hits/mc_truth")
 
 

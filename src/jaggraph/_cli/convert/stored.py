@@ -48,7 +48,8 @@ class Stored:
 
     def __init__(self, base: FileReader, columns: Sequence[str], named: Collection[str], plain: bool) -> None:
         self.base, self.name, self.partitions, self.rows = base, base.name, base.partitions, base.rows
-        self.digest, self.identity, self.check_unchanged = base.digest, base.identity, base.check_unchanged
+        self.digest, self.identity = base.digest, base.identity
+        self.inputs: Sequence[Any] = (base,)
         self.left_out = {name: why for name, why in base.schema.unreadable.items() if name in columns}
         for name, why in self.left_out.items():
             # What is wrong with a column of a CSV file can always be put right.

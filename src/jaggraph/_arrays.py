@@ -7,7 +7,6 @@ from typing import Any
 import awkward as ak
 
 from jaggraph._collate.assembly import one_batch
-from jaggraph._prepare.weights import Fitted
 from jaggraph._recipe.making import make_recipe
 from jaggraph._recipe.options import Options
 from jaggraph._recipe.recipe import Recipe
@@ -24,7 +23,7 @@ def to_graphs(
     explode: str | Sequence[str] | None = None,
     cut: str | None = None,
     edges: Edges | Mapping[str, Any] | None = None,
-    missing: str | float | None = "raise",
+    missing: str | float | Mapping[str, Any] | None = "raise",
 ) -> Any:
     """The events of an `ak.Array` as one PyG `Batch`. The arguments are `EventDataModule`'s."""
     recipe = make_recipe(
@@ -43,7 +42,7 @@ def to_padded(
     cut: str | None = None,
     edges: Edges | Mapping[str, Any] | None = None,
     pad: Pad | Mapping[str, Any] | None = None,
-    missing: str | float | None = "raise",
+    missing: str | float | Mapping[str, Any] | None = "raise",
 ) -> Any:
     """The events of an `ak.Array` as one dict of padded tensors, by default as long as the longest."""
     recipe = make_recipe(
@@ -66,11 +65,11 @@ def _one_batch(events: Any, recipe: Recipe) -> Any:
         )
     if recipe.split_cuts:
         raise ValueError("an array has no splits, so give cut as one expression.")
-    if any(nodes.standardize for nodes in recipe.nodes.values()):
+    if any(output.standardize is True for output in recipe.standardized.values()):
         raise ValueError("standardize is fitted on a training split, so it needs EventDataModule.")
     catalog = Catalog({"test": {None: [events]}}, recipe, Options(), array_name="events")
     split = catalog.split("test")
     chunks = (
         chunk for number in range(len(split.dataset)) for chunk in split.chunks(number, split.program.paths)
     )
-    return one_batch(chain([split.program.no_rows()], chunks), split.program, Fitted())
+    return one_batch(chain([split.program.no_rows()], chunks), split.program, catalog.fitted(0))

@@ -14,7 +14,8 @@ from lightning.pytorch.utilities import AttributeDict
 from jaggraph._cache.folder import Cache
 from jaggraph._collate.device import move
 from jaggraph._collate.fixed import check_recipe
-from jaggraph._errors import NO_DATA_SETTINGS
+from jaggraph._collate.scaling import unscaled
+from jaggraph._errors import NO_DATA_SETTINGS, did_you_mean
 from jaggraph._lightning.counters import mend
 from jaggraph._lightning.host import TrainerHost, team_of
 from jaggraph._lightning.internals import (
@@ -28,13 +29,16 @@ from jaggraph._lightning.internals import (
 from jaggraph._lightning.precision import cast
 from jaggraph._loader.epoch import Augment
 from jaggraph._loader.loader import Loader
-from jaggraph._migrations import STATE_VERSION, module_state
+from jaggraph._migrations import STATE_VERSION, module_state, saved_states
+from jaggraph._predictions.callback import leave_out_finished
 from jaggraph._recipe.making import make_recipe
 from jaggraph._recipe.options import DEFAULT_BATCH, SPLITS, NoSource, Options, make_sources, saved
 from jaggraph._recipe.settings import Edges, Nodes, Pad, Reweight, checked, plain
 from jaggraph._recipe.summary import summary
 from jaggraph._scan.catalog import Catalog
+from jaggraph._scan.cutflow import Cutflow, count_cutflow
 from jaggraph._scan.events import awkward_chunks
+from jaggraph._scan.team import Team
 from jaggraph._serve.description import describe
 from jaggraph._serve.entries import batch_of_entries
 from jaggraph._serve.server import Server
@@ -61,8 +65,11 @@ class EventDataModule(LightningDataModule):
         cut: The events to keep; or `{split: cut}`, where the cut of `"all"` applies to every split too.
         edges: An `Edges`, or `{relation name: Edges}`.
         pad: A `Pad`, or `{collection: Pad}`: dense batches in place of graphs.
-        missing: What a null, NaN or infinity in a float tensor does: `"raise"`, `"keep"`, or a number.
-        reweight: A `Reweight`, which adds the event tensor `weight`.
+        missing: What a null, NaN or infinity in a float tensor does: `"raise"`, `"keep"`, or a number. Or
+            `{tensor: rule}`, with `"all"` for the rest, and `"jet.x"` for one collection's `x`.
+        standardize: The event tensors to give mean 0 and deviation 1 on the training split; or
+            `{tensor: {"mean": [...], "std": [...]}}`, with `True` for those to be fitted.
+        reweight: A `Reweight`, which adds the tensor `weight`.
         batch_size: Events per batch on each rank; 128 if there is no `node_budget`.
         node_budget: The most nodes per batch on each rank.
         fixed_shapes: Pad every graph batch of a split to the same numbers of nodes, edges and graphs, for
@@ -99,7 +106,8 @@ class EventDataModule(LightningDataModule):
         cut: str | Mapping[str, str | None] | None = None,
         edges: Edges | Mapping[str, Any] | None = None,
         pad: Pad | Mapping[str, Any] | None = None,
-        missing: str | float | None = "raise",
+        missing: str | float | Mapping[str, str | float | None] | None = "raise",
+        standardize: str | Sequence[str] | Mapping[str, Any] | None = None,
         reweight: Reweight | Mapping[str, Any] | None = None,
         batch_size: int | None = None,
         node_budget: int | None = None,
@@ -120,7 +128,7 @@ class EventDataModule(LightningDataModule):
         self.allow_zero_length_dataloader_with_multiple_devices = True  # predict may have few events
         content = plain(
             {"nodes": nodes, "event": event, "define": define, "cut": cut, "edges": edges, "pad": pad}
-            | {"explode": explode, "missing": missing, "reweight": reweight}
+            | {"explode": explode, "missing": missing, "standardize": standardize, "reweight": reweight}
         )
         order = plain(
             {"separate_groups": separate_groups, "batch_size": batch_size, "node_budget": node_budget}
@@ -185,10 +193,8 @@ class EventDataModule(LightningDataModule):
             # Lightning shows a state without its hyperparameters, and only to the very class that saved it.
             if place is not None:
                 checkpoint_path.seek(place)
-            checkpoint = read_checkpoint(checkpoint_path, kwargs.get("weights_only"))
-            for each in checkpoint.values():
-                if isinstance(each, dict) and each.keys() >= {"version", "transform", "statistics"}:
-                    module._restore(module_state(each, checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})))
+            for state in saved_states(read_checkpoint(checkpoint_path, kwargs.get("weights_only"))):
+                module._restore(state)
         return module
 
     @property
@@ -232,6 +238,31 @@ class EventDataModule(LightningDataModule):
         with closing(loader._batches(0, 0, None)) as batches:
             return next(batches)
 
+    def cutflow(self, split: str = "train") -> Cutflow:
+        """The events left after each `and` of the split's cut, for each named group. It prints as a table.
+
+        The result has `steps`, `events[group]`, and `weights[group]` with the sums of `Reweight.base`.
+        """
+        return count_cutflow(self._catalog.split(split), Team(), self._workers(split))
+
+    def _workers(self, split: str) -> int:
+        return Loader(self._catalog, split, None, self._host, None)._workers()
+
+    def unscale(self, tensor: str, values: Any) -> Any:
+        """Undoes `standardize` on values, such as predictions, whose last axes are those of `tensor`.
+
+        `tensor` is the name of an event tensor, `"x"`, or `"jet.x"` with several collections.
+        """
+        recipe = self._catalog.recipe
+        names = {
+            f"{owner}.{name}" if owner and recipe.named else name: (owner, name)
+            for owner, name in recipe.standardized
+        }
+        if tensor not in names:
+            raise ValueError(f'unscale: "{tensor}" is not standardized. {did_you_mean(tensor, names)}')
+        fitted = self._catalog.fitted(self._catalog.options.num_workers or 0, predicting=True)
+        return unscaled(values, *fitted.scales[names[tensor]])
+
     def to_batch(self, events: Any) -> Any:
         """An `ak.Array` as the one batch that `predict` would give. Labels may be absent.
 
@@ -256,6 +287,8 @@ class EventDataModule(LightningDataModule):
         if stage == "fit" and self._host.trainer:
             self._forget_evaluated(self._host.trainer.lightning_module)
             self._host.start_fit()
+        if stage == "predict" and (trainer := self._host.trainer):
+            leave_out_finished(trainer, self._catalog)
         for split in _STAGES[stage] if stage else self._catalog.sources:
             if (stage, split) != ("fit", "val") or "val" in self._catalog.sources:
                 loaders = list(self._groups(split).values())

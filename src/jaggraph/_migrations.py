@@ -11,7 +11,7 @@ State 1 is of release 0.1, and state 2 of 0.2. They differ from today's in these
 
 import copy
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
@@ -112,6 +112,13 @@ def module_state(saved: Mapping[str, Any], hparams: Mapping[str, Any]) -> dict[s
             on["source"] = train
         state["statistics"]["reweight"] |= {"on": on, "train": train}
     return state | {"groups": groups, "augment": False, "stepped": False, "opening": False}
+
+
+def saved_states(checkpoint: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """The data module's state in a checkpoint, whatever its class was called, in today's version."""
+    for each in checkpoint.values():
+        if isinstance(each, dict) and each.keys() >= {"version", "transform", "statistics"}:
+            yield module_state(each, checkpoint.get("datamodule_hyper_parameters", {}))
 
 
 def _scrubbed(source: Any) -> Any:

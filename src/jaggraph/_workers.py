@@ -102,9 +102,9 @@ def _join(thread: threading.Thread) -> None:
 
 
 def with_progress(
-    function: Callable[[T], R], tasks: Sequence[T], workers: int, label: str | None
+    function: Callable[[T], R], tasks: Sequence[T], workers: int, label: str | None, name: str = "scan"
 ) -> Iterator[R]:
     """`map` on `workers` threads, with a progress bar if there is a `label` and it takes a while."""
-    with closing(Workers(workers, "scan", give_way=False)) as pool:
+    with closing(Workers(workers, name, give_way=False)) as pool:
         results = pool.map(function, tasks, len(tasks))
         yield from tqdm(results, label, len(tasks), leave=False, disable=label is None, delay=0.5)

@@ -6,6 +6,7 @@ A value is a number or nested lists, and at any depth may be None.
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 
 
@@ -232,5 +233,59 @@ def _local_index(rng, first, pool):
     )
 
 
+def quantile(values, q):
+    return float(np.quantile(known(values), q)) if known(values) else None
+
+
+def _quantile(rng, first, pool):
+    """Quarters of small integers are exact, and four times one is an integer again."""
+    q, depth = choose(rng, (0, 0.25, 0.5, 0.75, 1)), len(first.axes) - 1
+    function = lambda own: strict(lambda a: int(4 * a))(quantile(items(own), q))  # noqa: E731
+    form = f"int(4 * quantile({{}}, {q}{', axis=-1' * bool(depth)}))"
+    return first.then(form, first.axes[:-1], lambda value: at(depth, function, value))
+
+
+def _by_key(rng, first, pool):
+    key = choose(rng, (other for other in pool if other.axes == first.axes))
+    name, depth = choose(rng, [*REDUCERS, "quantile"]), len(first.axes) - 1
+
+    def reduced(values, keys):
+        if values is None or keys is None:
+            return None
+        results = []
+        for own in keys:
+            places = [i for i, other in enumerate(keys) if other == own]
+            alike = [values[i] for i in places]
+            result = quantile(alike, 0) if name == "quantile" else REDUCERS[name](alike)
+            result = places[result] if name.startswith("arg") and result is not None else result
+            results.append(None if own is None or result is None else int(result))
+        return results
+
+    text = f"int({name}({first.text}{', 0' * (name == 'quantile')}, by={key.text}))"
+    return Program(text, first.axes, lambda e: each(reduced, [first.run(e), key.run(e)], [depth] * 2))
+
+
+def _argsort(rng, first, pool):
+    order = lambda own: own and sorted(range(len(own)), key=lambda i: (own[i] is None, own[i] or 0))  # noqa: E731
+    return first.then("argsort({})", first.axes, lambda value: at(len(first.axes) - 1, order, value))
+
+
+def _index_of(rng, first, pool):
+    a, b = choose(rng, pool), choose(rng, (other for other in pool if len(other.axes) == 1))
+
+    def run(event):
+        within = items(b.run(event))
+        return at(len(a.axes), strict(lambda x: within.index(x) if x in within else None), a.run(event))
+
+    return Program(f"index_of({a.text}, {b.text})", a.axes, run)
+
+
+def _lookup(rng, first, pool):
+    table = {int(key): int(rng.integers(-3, 5)) for key in rng.integers(-3, 5, 4)}
+    return Program(
+        f"lookup({first.text}, {table})", first.axes, lambda e: at(len(first.axes), table.get, first.run(e))
+    )
+
+
 GROWERS = [_elementwise] * 3 + [_reduce, _reduce, _item, _slice, _mask, _pick, _pairs, _concat, _flatten]
-GROWERS.append(_local_index)
+GROWERS += [_local_index, _quantile, _by_key, _by_key, _argsort, _index_of, _lookup]

@@ -97,10 +97,56 @@ def test_a_reducer_with_no_axis_reduces_the_nodes_of_ragged_lists(name, scale):
         ("reshape(b, [-1, 3])", [[10, 20, 30]]),
         ("reshape(concat(b, s), [2, -1])", [[10, 20], [30, 7]]),
         ("entry()", 0),
+        ("sum(b, by=b == 20)", [40, 20, 40]),
+        ("local_index(b) == argmax(b, by=b > 10)", [True, False, True]),
+        ("sum(n, by=b != 20)", [[4, 2], [], [4, 2]]),
+        ("mean(b, by=lookup(b, {10: 'u', 30: 'u'}))", [20, None, 20]),
+        ("count(b, by=b / 0 * 0)", [None] * 3),
+        ("quantile(b, 1 / 4)", 15),
+        ("quantile(n, 0.5)", [2, 2]),
+        ("isnan(quantile(concat(f, nan, 1), 0))", True),
+        ("quantile(concat(f, inf), 1)", math.inf),
+        ("argsort(concat(nan, s, f))", [2, 1, 0]),
+        ("argsort(concat(w, 'a'))", [1, 0]),
+        ("b[index_of(n, concat(3, a))]", [[20, 30], [], [10]]),
+        ("index_of(20, b)", 1),
+        ("index_of(2**62 + a, concat(a, 2**62 + 2))", [None, 2]),
+        ("index_of(w, concat('x', w, w))", 1),
+        ("lookup(w, {'text': 1.5, 'x': 2})", 1.5),
+        ("lookup(2, {1: 'a', 2: 'b'}) == 'b'", True),
     ],
 )
 def test_the_forms_of_the_manual(text, expected):
     assert values(text) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("quantile(b, 2)", "constant q from 0 to 1"),
+        ("quantile(b, s)", "constant q from 0 to 1"),
+        ("sum(b, by=s)", "by needs a list"),
+        ("sum(b, by=a)", "different lengths"),
+        ("sum(b, by=n)", "a key for each item"),
+        ("sum(n, by=n, axis=-1)", "no such named argument"),
+        ("index_of(a, n)", "use flatten"),
+        ("index_of(w, a)", "mixes text with numbers"),
+        ("lookup(s, {1: 2, 1.0: 3})", "a key twice"),
+        ("lookup(s, {})", "lookup is written"),
+    ],
+)
+def test_wrong_operands_of_the_matching_functions_are_named(text, cause):
+    with pytest.raises(ValueError, match=cause):
+        values(text)
+
+
+def test_the_matching_functions_are_described_as_they_can_be_read_again():
+    texts = ["quantile(b, 0.5, by=b > 10)", "lookup(b, {10: -1.5, 20: 2})", "index_of(b, b)", "argsort(b)"]
+    data = EventDataModule(test=ak.Array([EVENT]), nodes={"x": texts}, missing=0)
+    assert [
+        each["expression"] for each in data.describe()["nodes"]["nodes"]["tensors"]["x"]["columns"]
+    ] == texts
+    assert data.preview("test").x.tolist() == [[10, -1.5, 0, 0], [25, 2, 1, 1], [25, 0, 2, 2]]
 
 
 def test_nan_is_both_the_least_and_the_greatest():

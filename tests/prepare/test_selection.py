@@ -64,8 +64,8 @@ def test_lists_of_different_lengths_name_the_expression_and_row():
         to_graphs(ak.Array({"a": [[1], [2]], "b": [[1], [2, 3]]}), {"x": ["a", "b"]})
 
 
-def test_a_hit_table_is_told_how_to_convert():
-    with pytest.raises(DataError, match=r"jaggraph convert .* --group-by"):
+def test_a_hit_table_is_told_how_to_group():
+    with pytest.raises(DataError, match="group_by"):
         to_graphs(ak.Array({"t": [1.0, 2.0]}), {"x": ["t"]})
 
 

@@ -58,5 +58,5 @@ def assemble(
                 add_edges(view, recipe, relation, layout, values[relation.key])
     if shapes is not None:
         for view in {id(view): view for view in batches_in(batch, recipe)}.values():
-            pad_graph(view, recipe, shapes, relations)
+            pad_graph(view, recipe, shapes, relations, program.weighed)
     return batch

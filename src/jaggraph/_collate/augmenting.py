@@ -35,7 +35,14 @@ def augmented(batch: Any, augment: Callable[[Any], Any], recipe: Recipe, flat: F
         if is_graph:
             _fit_graph(view, recipe, flat, before, events)
         for name in recipe.pads:
-            _fit_dense(store_of(view, recipe, name), recipe, name, np.diff(before[name]), events)
+            _fit_dense(
+                store_of(view, recipe, name),
+                recipe,
+                name,
+                flat.nodes[name].arrays,
+                np.diff(before[name]),
+                events,
+            )
     order.check(list(views.values()))
     return result
 
@@ -58,13 +65,16 @@ def _check_shapes(store: Any, names: Iterable[str], shape: tuple[int, ...], what
             )
 
 
-def _fit_dense(store: Any, recipe: Recipe, name: str, before: Array, events: int) -> None:
+def _fit_dense(
+    store: Any, recipe: Recipe, name: str, tensors: Iterable[str], before: Array, events: int
+) -> None:
     if store["mask"].ndim != 2:
         raise ValueError(f'augment must keep "mask" as [events, length], not {list(store["mask"].shape)}')
     _check_shapes(store, ["mask"], (events,), "events")
     length = store["mask"].shape[1]
-    for key, output in recipe.nodes[name].outputs.items():
-        turned = recipe.pads[name].channels_first and output.matrix and key in store
+    for key in tensors:
+        output = recipe.nodes[name].outputs.get(key)
+        turned = recipe.pads[name].channels_first and output and output.matrix and key in store
         shape = (events, *store[key].shape[1:2], length) if turned else (events, length)
         _check_shapes(store, [key], shape, "places")
     lengths = np.count_nonzero(store["mask"].numpy(force=True), axis=1)
@@ -82,9 +92,9 @@ def _fit_dense(store: Any, recipe: Recipe, name: str, before: Array, events: int
 def _fit_graph(batch: Any, recipe: Recipe, flat: Flat, before: dict[str, Array], events: int) -> None:
     offsets = {name: _offsets(store_of(batch, recipe, name), before[name], events) for name in recipe.nodes}
     graphs.copy_tables(batch)
-    for name, nodes in recipe.nodes.items():
-        _check_shapes(store_of(batch, recipe, name), nodes.outputs, (int(offsets[name][-1]),), "nodes")
-        graphs.set_nodes(batch, name if recipe.named else None, nodes.outputs, offsets[name])
+    for name, nodes in flat.nodes.items():
+        _check_shapes(store_of(batch, recipe, name), nodes.arrays, (int(offsets[name][-1]),), "nodes")
+        graphs.set_nodes(batch, name if recipe.named else None, nodes.arrays, offsets[name])
     graphs.set_events(batch, events, flat.event)
     for key in batch.edge_types if recipe.named else [(name, "to", name) for name in offsets]:
         if key[0] in offsets and key[2] in offsets and "edge_index" in store_of(batch, recipe, key):

@@ -67,8 +67,9 @@ def _padded(nodes: Ragged, recipe: NodeRecipe, pad: Pad, mask: Array, lengths: A
     for name, array in nodes.arrays.items():
         if not array.flags.c_contiguous or len(array) < nodes.offsets[-1]:
             raise RuntimeError(f'"{name}" does not fit its offsets. Please report this.')
-        value = _filling(pad, name, array.dtype)
-        if pad.channels_first and recipe.outputs[name].matrix:
+        output = recipe.outputs.get(name)  # The nodes' `weight` has none.
+        value = _filling(pad, name, array.dtype) if output else array.dtype.type(0)
+        if pad.channels_first and output and output.matrix:
             arrays[name] = np.empty((len(lengths), array.shape[1], length), np.float32)
             _pad_channels(array, nodes.offsets, value, wrap, left, arrays[name])
         else:

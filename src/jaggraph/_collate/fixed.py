@@ -43,7 +43,9 @@ def check_recipe(recipe: Recipe) -> None:
             )
 
 
-def pad_graph(batch: Any, recipe: Recipe, shapes: Shapes, relations: list[Relation]) -> None:
+def pad_graph(
+    batch: Any, recipe: Recipe, shapes: Shapes, relations: list[Relation], weighed: str | None
+) -> None:
     """Pads a batch on the CPU, which has the edges of those `relations`."""
     events, size = batch.num_graphs, shapes.events + 1
     counts = {name: len(store_of(batch, recipe, name).batch) for name in recipe.nodes}
@@ -53,7 +55,7 @@ def pad_graph(batch: Any, recipe: Recipe, shapes: Shapes, relations: list[Relati
     }
     if events >= size or any(counts[name] + _SPARE_NODES > lengths[name] for name in counts):
         raise ValueError("augment added more events or nodes than fixed_shapes has room for.")
-    kinds = _kinds(batch, recipe, relations)
+    kinds = _kinds(batch, recipe, relations, weighed)
 
     graphs.copy_tables(batch)
     for name in kinds[None]:
@@ -100,7 +102,9 @@ def pad_edges(batch: Any, recipe: Recipe, relation: Relation, names: list[str]) 
     graphs.set_edges(batch, key, tensors, offsets, ends)
 
 
-def _kinds(batch: Any, recipe: Recipe, relations: list[Relation]) -> dict[Any, list[str]]:
+def _kinds(
+    batch: Any, recipe: Recipe, relations: list[Relation], weighed: str | None
+) -> dict[Any, list[str]]:
     """The names of the tensors of each collection and relation, and under `None` those of the events.
 
     A tensor that `augment` added goes by its length.
@@ -112,7 +116,8 @@ def _kinds(batch: Any, recipe: Recipe, relations: list[Relation]) -> dict[Any, l
         lengths[relation.key] = store_of(batch, recipe, relation.key).edge_index.shape[1]
     if sum("edge_index" in store for store in batch.stores) > len(relations):
         raise ValueError("augment added edges, whose number fixed_shapes cannot know. Use edges with k.")
-    known[None], lengths[None] = {*recipe.event, "entry", "subentry", "weight"}, batch.num_graphs
+    known[None], lengths[None] = {*recipe.event, "entry", "subentry"}, batch.num_graphs
+    known[weighed].add("weight")
     kinds: dict[Any, list[str]] = {owner: [] for owner in known}
     stores = {each: batch.stores[0] if each is None or not recipe.named else batch[each] for each in known}
     for store in batch.stores:

@@ -249,6 +249,13 @@ def code(operand: Values, categories: Sequence[Any]) -> Values:
     return Values(codes, either(operand.null, codes < 0))
 
 
+def lookup(operand: Values, table: Sequence[tuple[Any, Any]]) -> Values:
+    keys, values = zip(*table, strict=True)
+    places, null = code(operand, keys)
+    results = np.stack(alike(*(constant(each).data for each in values)))
+    return Values(results.take(places.reshape(-1)).reshape(places.shape), null)
+
+
 def isin(operand: Values, categories: Sequence[Any]) -> Values:
     return Values(np.asarray(code(operand, categories).data >= 0), operand.null)
 

@@ -262,6 +262,8 @@ class Evaluator:
             return True
         if term.op == "subscript" and args[1].dtype == "int64":
             return not args[1].has_nodes
+        if term.op in ("index_of", "by"):
+            return args[0].inner
         if term.op == "index" and isinstance(spelt_out(term.value, len(args[0].sizes))[0], int):
             return True
         if term.op in ("index", "inner") and None in term.value:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import awkward as ak
 import numpy as np
 
-from jaggraph._expressions import arithmetic, reducers, reshaping
+from jaggraph._expressions import arithmetic, matching, reducers, reshaping
 from jaggraph._expressions.arithmetic import (
     alike,
     bitwise,
@@ -53,9 +53,17 @@ def _reducer(name: str, reducer: reducers.Reducer, manual: str) -> Function:
     return _whole(partial(reducers.reduce, name, reducer), 1, manual)
 
 
+def _by_key(array: Any, key: Any, *rest: Any) -> Any:
+    """`rest` has any further operands of the reducer, and then its name."""
+    *more, name = rest
+    call = FUNCTIONS[name].call
+    assert call is not None
+    return matching.by_key(lambda lists: call(lists, *more), array, key, name in ("argmin", "argmax"))
+
+
 _AS_IN_NUMPY = "As in NumPy"
 _OPERATOR = "The operators, under NumPy's names"
-_REDUCER = "Reduce the nodes, or with `axis=-1` the innermost lists"
+_REDUCER = "Reduce the nodes, or with `axis=-1` the innermost lists, or with `by=key` the items of each key"
 _EDGE = "In `Edges`, the value of `a` at that end of the edge"
 _OF_REALS = """log log2 log10 log1p exp exp2 expm1 sqrt cbrt reciprocal sin cos tan sinh cosh tanh arcsin
     arccos arctan arcsinh arccosh arctanh arctan2 copysign logaddexp deg2rad rad2deg isnan isinf isfinite"""
@@ -115,6 +123,9 @@ FUNCTIONS: dict[str, Function] = {
     "full_like": _each(arithmetic.full_like, 2, "`b` in the shape of `a`"),
     "hash": _each(strict(arithmetic.hashed), 1, "Of an integer or text, for folds: `hash(patient) % 5`"),
     "code": _each(arithmetic.code, 'code(a, ["u", "g"])', "The place of `a` in the list; null if unlisted"),
+    "lookup": _each(
+        arithmetic.lookup, 'lookup(a, {"u": 1.5})', "The value under the key `a`; null if unlisted"
+    ),
     "count": _whole(reducers.count, 1, _REDUCER),
     "sum": _reducer("sum", reducers.total, _REDUCER),
     "mean": _reducer("mean", reducers.mean, _REDUCER),
@@ -124,6 +135,12 @@ FUNCTIONS: dict[str, Function] = {
     "all": _reducer("all", partial(reducers.logical, ak.all), _REDUCER),
     "argmin": _reducer("argmin", partial(reducers.place_of_extreme, ak.argmin), _REDUCER),
     "argmax": _reducer("argmax", partial(reducers.place_of_extreme, ak.argmax), _REDUCER),
+    "quantile": _whole(reducers.quantile, 2, _REDUCER),
+    "by": _whole(_by_key, None, _OPERATOR),
+    "argsort": _whole(
+        matching.argsort, 1, "The order of the innermost lists: rising, stable, null and NaN last"
+    ),
+    "index_of": _whole(matching.index_of, 2, "The first place in the list `b` of each value of `a`, or null"),
     "concat": _whole(reshaping.concat, "concat(a, b, ...)", "Joins lists"),
     "flatten": _whole(reshaping.flatten, 1, "All of an event's values as one list"),
     "reshape": _whole(reshaping.reshape, "reshape(a, [-1, 3])", "Takes positive sizes and at most one -1"),

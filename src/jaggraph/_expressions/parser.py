@@ -4,6 +4,7 @@ import ast
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from types import EllipsisType
 from typing import Any
 
@@ -59,11 +60,20 @@ class Parser:
             reason = str(error)
         raise ValueError(f'{argument} "{text[:200]}": {reason}')
 
+    def condition(self, argument: str, text: str) -> Expression:
+        """An expression with its `steps`."""
+        whole, line = self.parse(argument, text), " ".join(text.splitlines()).strip()
+        texts = (ast.get_source_segment(line, each) for each in _steps(ast.parse(line, mode="eval").body))
+        return replace(whole, steps=tuple(self.parse(argument, str(each)) for each in texts))
+
     def both(self, first: Expression, second: Expression) -> Expression:
         """The condition that two conditions hold."""
         term = self._term("logical_and", first.term, second.term)
         return Expression(
-            f"{first.argument} and {second.argument}", f"({first.text}) and ({second.text})", term
+            f"{first.argument} and {second.argument}",
+            f"({first.text}) and ({second.text})",
+            term,
+            first.steps + second.steps,
         )
 
     def _term(self, op: str, *args: Term, value: Any = None) -> Term:
@@ -122,7 +132,7 @@ class Parser:
             case ast.Call(func=function, args=args, keywords=keywords):
                 name = ".".join(_path(function)).removeprefix("np.")
                 term = self._call(name, args, depth)
-                return self._along_last_axis(name, term, keywords) if keywords else term
+                return self._with_keyword(name, term, keywords, depth) if keywords else term
         raise _Refused(f"{type(node).__name__} syntax of this form is not part of the expression language.")
 
     def _subscript(self, value: Term, index: ast.expr, depth: int) -> Term:
@@ -138,9 +148,15 @@ class Parser:
                 return self._term("subscript", value, self._visit(first, depth))
         raise _Refused("there is nothing between the brackets.")
 
-    def _along_last_axis(self, name: str, term: Term, keywords: list[ast.keyword]) -> Term:
-        if term.op not in REDUCERS or term.is_one_hot or [each.arg for each in keywords] != ["axis"]:
-            raise _Refused(f"{name} takes no such named argument. Only reducers such as sum take axis=-1.")
+    def _with_keyword(self, name: str, term: Term, keywords: list[ast.keyword], depth: int) -> Term:
+        given = [each.arg for each in keywords]
+        if term.op not in REDUCERS or term.is_one_hot or given not in (["axis"], ["by"]):
+            raise _Refused(
+                f"{name} takes no such named argument. Only reducers such as sum take axis=-1 or by."
+            )
+        if given == ["by"]:
+            key = self._visit(keywords[0].value, depth)
+            return self._term("by", term.args[0], key, *term.args[1:], value=term.op)
         if ast.unparse(keywords[0].value) != "-1":
             raise _Refused(
                 "the only axis is -1, the innermost list. With no axis, a reducer reduces the nodes."
@@ -178,6 +194,13 @@ class Parser:
                 return self._term("column", value=(FILE,))
             case "code", [value, categories]:
                 return self._term("code", self._visit(value, depth), value=_literals(categories))
+            case "lookup", [value, ast.Dict(keys=[_, *_] as keys, values=values)] if None not in keys:
+                names, results = (_literals(ast.List(list(filter(None, each)))) for each in (keys, values))
+                if len(set(names)) < len(names):
+                    raise _Refused("the table of lookup has a key twice.")
+                return self._term(
+                    "lookup", self._visit(value, depth), value=tuple(zip(names, results, strict=True))
+                )
             case "argmax", [ast.List(elts=items) | ast.Tuple(elts=items)] if items:
                 return self._term("argmax", *(self._visit(item, depth) for item in items))
             case "argmax", [value]:
@@ -205,6 +228,18 @@ class Parser:
             hint = f" For the elementwise form, use {name}imum(a, b)." if name in ("min", "max") else ""
             raise _Refused(f"{name} takes {arguments} argument(s), not {len(args)}.{hint}")
         return self._term(name, *(self._visit(arg, depth) for arg in args))
+
+
+def _steps(node: ast.expr) -> list[ast.expr]:
+    """The parts of `a and b and c`, or of `(a > 0) & (b > 0)`."""
+    match node:
+        case ast.BoolOp(op=ast.And(), values=parts):
+            return [step for part in parts for step in _steps(part)]
+        case ast.BinOp(left=left, op=ast.BitAnd(), right=right):
+            steps = _steps(left) + _steps(right)
+            # Between integers, & is another function.
+            return steps if all(isinstance(each, ast.Compare) for each in steps) else [node]
+    return [node]
 
 
 def _check_depth(depth: int) -> None:

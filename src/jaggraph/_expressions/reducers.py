@@ -16,8 +16,8 @@ from jaggraph._errors import Unusable
 from jaggraph._expressions.arithmetic import bits, exactly, is_float, isnull, numbers, reals, truth
 from jaggraph._expressions.buffers import Values, array_of, dtype_of, sizes_of, values_of
 from jaggraph._expressions.lists import counts_of, flattened, grouped, itemwise, padded, unnested, with_sizes
-from jaggraph._expressions.reshaping import needs_lists
-from jaggraph._offsets import Array
+from jaggraph._expressions.reshaping import Operand, needs_lists
+from jaggraph._offsets import Array, offsets_of, ranges
 
 OF_NOTHING = {"sum": 0, "any": False, "all": True}  # the other reducers give null
 _LIMB = 24  # bits, so that no list is long enough for a sum of them to overflow
@@ -43,6 +43,19 @@ class Lists:
     def fold(self, reducer: Callable[..., Any], data: Array) -> Values:
         """The values of `reduced`."""
         return values_of(unnested(self.reduced(reducer, data))[0])
+
+    def results(self) -> tuple[Array, int]:
+        """For each value that is not null, the result that it goes into; and the number of results."""
+        first, *inner = self._counts
+        owners, total = np.arange(len(first)).repeat(first), len(first)
+        for counts in inner:
+            np.maximum.at(longest := np.zeros(total, np.int64), owners, counts)
+            owners, total = ranges(offsets_of(longest)[owners], counts), int(longest.sum())
+        return owners if self._null is None else owners[~self._null], total
+
+    def known(self) -> Array:
+        """The values that are not null."""
+        return self.data if self._null is None else self.data[~self._null]
 
     def places(self) -> Array:
         """For each value, the place along the first axis of the item that it lies in."""
@@ -107,6 +120,24 @@ def mean(lists: Lists) -> Values:
     (data,) = reals(lists.data)
     known = lists.fold(ak.count, data).data
     return Values((lists.fold(ak.sum, data.astype(np.float64)).data / known).astype(data.dtype), known == 0)
+
+
+def quantile(array: ak.Array, share: Operand, axis: int | None = None) -> ak.Array:
+    """NumPy's own method: the straight line between the two nearest values."""
+    if not isinstance(share, Values) or share.null or not 0 <= (q := float(*reals(share.data))) <= 1:
+        raise Unusable("quantile(a, q) needs a constant q from 0 to 1")
+
+    def reducer(lists: Lists) -> Values:
+        (data,), (owners, total) = reals(lists.known()), lists.results()
+        counts = np.bincount(owners, minlength=total)
+        rising, starts = np.append(data[np.lexsort((data, owners))], np.nan), offsets_of(counts)[:-1]
+        place = np.maximum(counts - 1, 0) * q
+        low, high = (rising[starts + each(place).astype(np.int64)] for each in (np.floor, np.ceil))
+        between = np.where(low == high, low, low + (high - low) * (place % 1))
+        has_nan = np.isnan(rising[starts + counts - 1])  # which is sorted last
+        return Values(np.where(has_nan, np.nan, between).astype(data.dtype), counts == 0)
+
+    return reduce("quantile", reducer, array, axis)
 
 
 def logical(reducer: Callable[..., Any], lists: Lists) -> Values:

@@ -82,11 +82,15 @@ class Term:
 
 @dataclass(frozen=True, eq=False)
 class Expression:
-    """A parsed expression, with its text and the argument that it came from."""
+    """A parsed expression, with its text and the argument that it came from.
+
+    A cut also has its `steps`: the conditions, as they were written, that must all hold.
+    """
 
     argument: str
     text: str
     term: Term
+    steps: tuple["Expression", ...] = ()
 
     def __str__(self) -> str:
         return f'{self.argument} "{self.text}"'

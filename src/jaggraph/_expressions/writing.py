@@ -53,6 +53,11 @@ def _tree(term: Term) -> ast.expr:
             return _column(value)
         case "isin":
             return ast.Compare(args[0], [ast.In()], [_literal(value)])
+        case "by":
+            return ast.Call(ast.Name(value), [args[0], *args[2:]], [ast.keyword("by", args[1])])
+        case "lookup":
+            table = ast.Dict([_literal(key) for key, _ in value], [_literal(each) for _, each in value])
+            return ast.Call(ast.Name("lookup"), [args[0], table], [])
         case "subscript":
             return ast.Subscript(args[0], args[1])
         case "inner" | "index":

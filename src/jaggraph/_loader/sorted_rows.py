@@ -68,7 +68,7 @@ def refuse_sorted(schedule: Schedule, workers: int) -> None:
 
 def _labels(split: Split) -> Labels:
     """`y` if there is one, and else every event tensor; and the class of `reweight`."""
-    event, weighting = split.recipe.event, split.recipe.weighting
+    event, weighting = split.recipe.event, None if split.program.weighed else split.recipe.weighting
     names = ["y"] if "y" in event else [name for name in event if name != "weight"]
     labels = [event[name].expressions for name in names] + ([weighting.expressions[:1]] if weighting else [])
     return [each for each in labels if not any(expression.term.uses("reindex") for expression in each)]

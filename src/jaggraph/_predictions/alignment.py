@@ -10,15 +10,16 @@ from typing import Any
 import awkward as ak
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from jaggraph._collate.pool import Pool
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._expressions.evaluator import ENTRY, field_of
 from jaggraph._expressions.lists import counts_of
 from jaggraph._expressions.terms import Path
-from jaggraph._offsets import Array, offsets_of
+from jaggraph._offsets import Array, offsets_of, ranges
+from jaggraph._predictions.formats import PASSED
 from jaggraph._predictions.outputs import Lists
+from jaggraph._predictions.targets import Target
 from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.pipeline import prepare
 from jaggraph._prepare.weights import Fitted
@@ -26,7 +27,6 @@ from jaggraph._scan.split import Split
 from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.memory import to_arrow
 
-FORMAT = {"jaggraph.predictions": "1"}
 _GROUP_BYTES = 16 << 20
 _ENTRY = pa.field("entry", pa.int64(), nullable=False)
 
@@ -36,11 +36,14 @@ class Copied:
 
     def __init__(self, split: Split, names: Sequence[str]) -> None:
         self._dataset = dataset = split.dataset
+        left_out = set(split.left_out)
         try:
             self.paths = list(dict.fromkeys(path for name in names for path in _paths(dataset, name)))
             # One row of each kind of file shows its types.
             kinds = {
-                dataset.readers[file].schema: number for number, file in enumerate(dataset.file.tolist())
+                dataset.readers[file].schema: number
+                for number, file in enumerate(dataset.file.tolist())
+                if file not in left_out
             }
             schemas = [next(self._read(number, 1)).schema for number in kinds.values()]
             self.schema = pa.unify_schemas(schemas or [self._without_rows()], promote_options="permissive")
@@ -104,31 +107,30 @@ class _Predictions:
                 self._held = self._held[count:]
                 break
             self._held = next(self._batches, None)
-        if any(batch.schema != self._none.schema for batch in taken):
-            raise ValueError("predict_step must give the same outputs, of the same types, on every rank.")
         return pa.concat_batches(taken)
 
 
-def write_aligned(split: Split, batches: Iterable[Any], lists: Lists, copied: Copied, target: Any) -> None:
-    """Writes the Parquet file `target`. `batches` are Arrow batches of outputs, in the order of `entry`."""
+def aligned(
+    split: Split, target: Target, batches: Iterable[Any], lists: Lists, copied: Copied
+) -> Iterator[Any]:
+    """One or more tables with a row for each input row. `batches` are outputs, in the order of `entry`."""
     predictions = _Predictions(batches)
-    tables = _tables(split, predictions, lists, copied)
-    outputs = list(predictions.schema)[1:]
+    outputs = list(predictions.schema)[1 + bool(split.recipe.explode) :]
+    outputs = [pa.field(PASSED, pa.bool_())] * lists.fixed + outputs
     if split.recipe.explode:
-        outputs = [field.with_type(pa.large_list(field.type)) for field in outputs[1:]]
-    no_rows = pa.schema([_ENTRY, *outputs, *copied.schema]).empty_table()
-    pending = [next(tables, no_rows)]
-    with pq.ParquetWriter(target, pending[0].schema.with_metadata(FORMAT), compression="zstd") as writer:
-        size = 0
-        for table in tables:
-            if (size := size + pending[-1].nbytes) > _GROUP_BYTES:
-                writer.write_table(pa.concat_tables(pending))
-                pending, size = [], 0
-            pending.append(table)
-        writer.write_table(pa.concat_tables(pending))
+        outputs = [field.with_type(pa.large_list(field.type)) for field in outputs]
+    pending, size = [pa.schema([_ENTRY, *outputs, *copied.schema]).empty_table()], 0
+    for table in _tables(split, target, predictions, lists, copied):
+        if (size := size + pending[-1].nbytes) > _GROUP_BYTES:
+            yield pa.concat_tables(pending)
+            pending, size = [], 0
+        pending = [*filter(len, pending), table]
+    yield pa.concat_tables(pending)
 
 
-def _tables(split: Split, predictions: _Predictions, lists: Lists, copied: Copied) -> Iterator[Any]:
+def _tables(
+    split: Split, target: Target, predictions: _Predictions, lists: Lists, copied: Copied
+) -> Iterator[Any]:
     recipe = split.recipe
     collections = {*lists.per_node.values(), *(each.key[::2][end] for each, end in lists.ends.values())}
     # The cut, sort and limit are worked out again: in evaluation they never vary.
@@ -136,7 +138,9 @@ def _tables(split: Split, predictions: _Predictions, lists: Lists, copied: Copie
     program.with_places = True
     paths = program.paths if collections else list(filter(None, [program.event_lists]))
     # Outputs tend to grow with the input, so the chunks are sized by all that was read.
-    for number, rows in enumerate(split.chunk_rows([*split.program.paths, *copied.paths]).tolist()):
+    sizing = split.reader.stored([*split.program.paths, *copied.paths])
+    for number in target.numbers:
+        rows = int(split.dataset.chunk_rows(sizing, number))
         chunks = split.reader.read(number, paths, rows, split.group_of(number))
         for (chunk, *_), columns in zip(chunks, copied.columns(number, rows), strict=True):
             entry = ak.to_numpy(chunk[ENTRY])
@@ -152,15 +156,14 @@ def _tables(split: Split, predictions: _Predictions, lists: Lists, copied: Copie
                 )
                 (flat,) = pool.take([np.flatnonzero(order[places] >= 0)])
                 for name, collection in lists.per_node.items():
-                    outputs[name] = _in_file_order(outputs[name], flat, collection)
+                    outputs[name] = _in_file_order(outputs[name], flat, collection, name in lists.per_pair)
                 for name, (relation, end) in lists.ends.items():
                     outputs[name] = _in_file_numbers(outputs[name], flat, relation.key[::2][end])
-            aligned = {name: array.take(pa.array(order, mask=order < 0)) for name, array in outputs.items()}
+            own = {PASSED: pa.array(order >= 0)} if lists.fixed else {}
+            own |= {name: array.take(pa.array(order, mask=order < 0)) for name, array in outputs.items()}
             if recipe.explode:
-                aligned = {
-                    name: pa.LargeListArray.from_arrays(offsets, each) for name, each in aligned.items()
-                }
-            table = pa.table({"entry": entry, **aligned, **columns})
+                own = {name: pa.LargeListArray.from_arrays(offsets, each) for name, each in own.items()}
+            table = pa.table({"entry": entry - target.first, **own, **columns})
             yield table.cast(table.schema.set(0, _ENTRY))
 
 
@@ -175,14 +178,24 @@ def _order(found: Any, first: int, offsets: Array, exploded: bool) -> Array:
     return order
 
 
-def _in_file_order(lists: Any, flat: Flat, collection: str) -> Any:
-    """A value for each kept node as one for each stored node."""
-    kept, stored = flat.nodes[collection], offsets_of(flat.event[f"{collection} stored"])
+def _in_file_order(lists: Any, flat: Flat, collection: str, pairs: bool) -> Any:
+    """A value for each kept node as one for each stored node; or with `pairs`, for each pair of them."""
+    kept, stored = flat.nodes[collection], flat.event[f"{collection} stored"]
     if not np.array_equal(lists.value_lengths(), counts := np.diff(kept.offsets)):
         raise ValueError("per_node: a batch's nodes were added to or dropped, so they cannot be put back.")
-    order = np.full(stored[-1], -1)
-    order[kept.arrays["place"] + stored[:-1].repeat(counts)] = np.arange(kept.offsets[-1])
-    return pa.LargeListArray.from_arrays(stored, lists.flatten().take(pa.array(order, mask=order < 0)))
+    items, places = lists.flatten(), kept.arrays["place"]
+    if pairs:
+        own, starts = counts.repeat(counts), kept.offsets[:-1].repeat(counts)
+        items = _spread(items.flatten(), places[ranges(starts, own)], own, stored.repeat(counts))
+    return _spread(items, places, counts, stored)
+
+
+def _spread(items: Any, places: Array, counts: Array, lengths: Array) -> Any:
+    """Lists of those `lengths`, each with `counts` of the items at their `places`, and null elsewhere."""
+    offsets = offsets_of(lengths)
+    order = np.full(offsets[-1], -1)
+    order[places + offsets[:-1].repeat(counts)] = np.arange(len(places))
+    return pa.LargeListArray.from_arrays(offsets, items.take(pa.array(order, mask=order < 0)))
 
 
 def _in_file_numbers(lists: Any, flat: Flat, collection: str) -> Any:

@@ -1,5 +1,6 @@
 """One batch's predictions as Arrow rows."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -28,11 +29,15 @@ class Lists(NamedTuple):
         per_node: The collection of each output with a value for each node.
         per_edge: The relation of each output with a value for each edge.
         ends: The columns of node numbers that go beside those, with their relation and end, 0 or 1.
+        per_pair: Those of `per_node` that have a value for each pair of nodes.
+        fixed: Whether inner axes are lists of a fixed size, as a format with no nulls needs.
     """
 
     per_node: dict[str, str]
     per_edge: dict[str, Relation]
     ends: dict[str, tuple[Relation, int]]
+    per_pair: Collection[str]
+    fixed: bool
 
 
 def named_relations(recipe: Recipe) -> dict[str, Relation]:
@@ -42,7 +47,7 @@ def named_relations(recipe: Recipe) -> dict[str, Relation]:
     return {each.name if names.count(each.name) == 1 else each.target: each for each in recipe.relations}
 
 
-def listed(per_node: Names, per_edge: Names, recipe: Recipe) -> Lists:
+def listed(per_node: Names, per_edge: Names, per_pair: Names, recipe: Recipe, fixed: bool) -> Lists:
     """Checks the writer's arguments against the recipe."""
     relations = named_relations(recipe)
     collections = _owners(per_node, recipe.nodes, "per_node", "nodes", "collection")
@@ -52,9 +57,14 @@ def listed(per_node: Names, per_edge: Names, recipe: Recipe) -> Lists:
         for name in edges.values()
         for number, end in enumerate(("source", "target"))
     }
-    if both := collections.keys() & edges.keys():
-        raise ValueError(f'"{min(both)}" is in both per_node and per_edge. Leave it in one.')
-    return Lists(collections, {output: relations[name] for output, name in edges.items()}, ends)
+    pairs = _owners(per_pair, recipe.nodes, "per_pair", "nodes", "collection")
+    if pairs and not recipe.pads:
+        raise ValueError("per_pair is for [B, L, L, ...], and so needs pad. For graphs, use per_edge.")
+    for name in (name for name, count in Counter([*collections, *edges, *pairs]).items() if count > 1):
+        raise ValueError(f'"{name}" is in both of two lists, such as per_node and per_edge. Leave it in one.')
+    return Lists(
+        collections | pairs, {output: relations[name] for output, name in edges.items()}, ends, pairs, fixed
+    )
 
 
 def _owners(given: Names, known: Collection[str], argument: str, needs: str, kind: str) -> dict[str, str]:
@@ -95,12 +105,16 @@ def to_rows(outputs: Any, batch: Any, recipe: Recipe, lists: Lists) -> Any:
         if name in numbers or name in lists.ends:
             if not np.array_equal(values, numbers.get(name)):  # type: ignore[arg-type]
                 raise ValueError(f'the output name "{name}" is reserved. Choose another.')
+        elif name in lists.per_pair:
+            columns[name] = _pairs(name, values, _nodes(batch, recipe, lists.per_node[name]))
         elif name in lists.per_node:
-            columns[name] = _lists(name, values, _nodes(batch, recipe, lists.per_node[name]), "node")
+            columns[name] = _lists(
+                name, values, _nodes(batch, recipe, lists.per_node[name]), "node", lists.fixed
+            )
         elif name in lists.per_edge:
-            columns[name] = _lists(name, values, edges[lists.per_edge[name].key][0], "edge")
+            columns[name] = _lists(name, values, edges[lists.per_edge[name].key][0], "edge", lists.fixed)
         elif values.shape[:1] == numbers["entry"].shape:
-            columns[name] = _nested(values)
+            columns[name] = _nested(values, lists.fixed)
         else:
             raise _not_per_event(name, list(values.shape), batch)
     for name, (relation, end) in lists.ends.items():
@@ -171,15 +185,17 @@ def _edges(batch: Any, recipe: Recipe, relation: Relation) -> tuple[_Places, lis
 def _numpy(name: str, output: Any) -> Array:
     if isinstance(output, np.ndarray):
         return output
-    if not isinstance(output, torch.Tensor):
+    if not isinstance(output, torch.Tensor) or output.is_nested:
+        kind = "a nested tensor" if isinstance(output, torch.Tensor) else type(output)
         raise ValueError(
-            f'predict_step must give a tensor or a dict of them, but "{name}" is {type(output)}.'
+            f'predict_step must give a tensor or a dict of them, but "{name}" is {kind}. Give a ragged '
+            "output a value for each node, pair or edge, and name it in per_node, per_pair or per_edge."
         )
     narrow = output.is_floating_point() and output.element_size() < 4
     return (output.float() if narrow else output).numpy(force=True)
 
 
-def _lists(name: str, values: Array, places: _Places, what: str) -> Any:
+def _lists(name: str, values: Array, places: _Places, what: str, fixed: bool) -> Any:
     leading = (int(places.offsets[-1]),) if places.mask is None else places.mask.shape
     if values.shape[:1] == (places.padded,):
         values = values[: leading[0]]
@@ -189,14 +205,26 @@ def _lists(name: str, values: Array, places: _Places, what: str) -> Any:
             f"each {what} of this batch begins with {list(leading)}.{_SQUEEZE if 1 in leading else ''}"
         )
     return pa.LargeListArray.from_arrays(
-        places.offsets, _nested(values if places.mask is None else values[places.mask])
+        places.offsets, _nested(values if places.mask is None else values[places.mask], fixed)
     )
 
 
-def _nested(values: Array) -> Any:
-    """Inner axes as plain lists: older readers fail on a fixed-size list that is null."""
+def _pairs(name: str, values: Array, places: _Places) -> Any:
+    """For each event, a list for each of its nodes, with an item for each of its nodes."""
+    assert places.mask is not None
+    mask, counts = places.mask[:, :, None] & places.mask[:, None, :], np.diff(places.offsets)
+    items = _lists(name, values, _Places(offsets_of(counts.repeat(counts)), mask), "pair", fixed=False)
+    return pa.LargeListArray.from_arrays(places.offsets, items)
+
+
+def _nested(values: Array, fixed: bool) -> Any:
+    """Inner axes as lists. For Parquet they are plain, as older readers fail on a null of fixed size."""
     array = pa.array(values.reshape(-1))
     for axis in range(values.ndim - 1, 0, -1):
         offsets = np.arange(np.prod(values.shape[:axis]) + 1) * values.shape[axis]
-        array = pa.LargeListArray.from_arrays(offsets, array)
+        array = (
+            pa.FixedSizeListArray.from_arrays(array, values.shape[axis])
+            if fixed
+            else pa.LargeListArray.from_arrays(offsets, array)
+        )
     return array

@@ -29,21 +29,23 @@ class PaddingCheck:
     """Compares the outputs that are not in `lists` with the padded length `L`, batch by batch.
 
     An axis that follows `L` as it changes is an error. If `L` cannot change, an axis as long as `L` may be
-    either kind, and is an error only with `ask`.
+    either kind, and is an error only with `ask`. The further axes of a list are compared too, and are an
+    error in either case, unless they are `known` to be no nodes.
     """
 
-    def __init__(self, split: Split, lists: Lists, ask: bool) -> None:
-        self._split, self._lists, self._ask = split, lists, ask
+    def __init__(self, split: Split, lists: Lists, ask: bool, known: bool = False) -> None:
+        self._split, self._lists, self._ask, self._known = split, lists, ask, known
         self.seen: Seen = defaultdict(set)
 
     def note(self, outputs: Any, batch: Any) -> None:
         recipe = self._split.recipe
         for name, output in by_name(outputs).items():
-            if name in self._lists.per_node or name in self._lists.per_edge:
+            listed = name in self._lists.per_node
+            if (listed and self._known) or name in self._lists.per_edge:
                 continue
             for collection in recipe.pads:
                 length = (batch[collection] if recipe.named else batch)["mask"].shape[1]
-                for axis in range(1, output.ndim):
+                for axis in range(1 + listed + (name in self._lists.per_pair), output.ndim):
                     self.seen[name, axis, collection].add((output.shape[axis], length))
         self._judge()
 
@@ -63,11 +65,17 @@ class PaddingCheck:
         try:
             outputs, batch = extra_step(trainer, _padded_to(self._split, fitted, longer))
         except Exception:  # The model takes no other length, so `L` is as good as fixed.
-            if self._ask:
-                key = min(doubtful)
+            for key in sorted(filter(self._asks, doubtful)):
                 raise self._error(key, f"is as long as the padded length, {doubtful[key]}") from None
         else:
             self.note(outputs, batch)
+
+    def is_unsure(self) -> bool:
+        """Whether `finish` may yet find an error."""
+        return any(not self._split.recipe.pads[key[2]].length for key in self._doubtful())
+
+    def _asks(self, key: Axis) -> bool:
+        return self._ask or key[0] in self._lists.per_node
 
     def _doubtful(self) -> dict[Axis, int]:
         """The axes that have had one width, which was `L`."""
@@ -80,12 +88,18 @@ class PaddingCheck:
             if len(pairs) > 1 and len({width - length for width, length in pairs}) == 1:
                 raise self._error(key, "follows the padded length from batch to batch")
         for key, length in self._doubtful().items():
-            if self._ask and self._split.recipe.pads[key[2]].length:
+            if self._asks(key) and self._split.recipe.pads[key[2]].length:
                 raise self._error(key, f"is as long as the padded length, {length}")
 
     def _error(self, key: Axis, finding: str) -> ValueError:
         name, axis, collection = key
         argument = f'{{"{name}": "{collection}"}}' if len(self._split.recipe.nodes) > 1 else f'["{name}"]'
+        if name in self._lists.per_node:
+            return ValueError(
+                f'PredictionWriter: axis {axis} of the output "{name}" {finding}, and would keep its padding '
+                "and the batch's order. If it is [B, L, L, ...] for the pairs of one collection, name it in "
+                "per_pair and not in per_node. If that axis is no nodes, make each column an output."
+            )
         return ValueError(
             f'PredictionWriter: axis {axis} of the output "{name}" {finding}. If it has a value for each '
             f"node, return it as [B, L, ...] and pass per_node={argument}, which drops the padding and "
@@ -110,10 +124,10 @@ def padding_check(
     model: LightningModule, split: Split, lists: Lists, given: Names | None
 ) -> PaddingCheck | None:
     """The check for a writer whose `per_node` is `given`; `None` if its outputs are known to need none."""
-    if not split.recipe.pads or (given is not None and not given):
+    if not split.recipe.pads or (given is not None and not lists.per_node):
         return None
     # `EventModel.predict_step` gives only outputs of its target's kind, whatever their width.
     if getattr(model.predict_step, "__module__", "").startswith("jaggraph.models."):
         listed = model.hparams["per_node"] or model.hparams["per_edge"]
-        return PaddingCheck(split, lists, ask=True) if listed else None
+        return PaddingCheck(split, lists, ask=True, known=True) if listed else None
     return PaddingCheck(split, lists, ask=given is None)

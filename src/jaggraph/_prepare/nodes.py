@@ -14,6 +14,7 @@ from jaggraph._expressions.arithmetic import passing
 from jaggraph._expressions.buffers import Values, array_of, innermost, values_of
 from jaggraph._expressions.evaluator import ENTRY, SUBENTRY, Evaluator
 from jaggraph._expressions.lists import check_lengths, counts_of, filtered, grouped, unpacked
+from jaggraph._expressions.matching import sort_keys
 from jaggraph._expressions.reshaping import reindex
 from jaggraph._expressions.terms import Term
 from jaggraph._hashing import scrambled
@@ -22,8 +23,6 @@ from jaggraph._prepare.flat import Flat, Ragged
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.tensors import Fetched, Items
 from jaggraph._recipe.recipe import Recipe
-
-_LAST = np.iinfo(np.int64).max
 
 
 class TooManyNodes(Exception):
@@ -155,7 +154,7 @@ def select(evaluator: Evaluator, program: Program, name: str, salt: int | None) 
         if recipe.cut and (linked is None or len(conditions) > 1):
             nodes = nodes.keeping(filtered(nodes.places, passing(nodes.values(recipe.cut))))
     if recipe.sort_by:
-        keys = grouped(ak.Array(_sort_keys(nodes.values(recipe.sort_by))), nodes.counts)
+        keys = grouped(ak.Array(sort_keys(nodes.values(recipe.sort_by))), nodes.counts)
         order = ak.argsort(keys, axis=1, stable=True)
         nodes = nodes.keeping(nodes.places[order] if recipe.cut else order)
     if recipe.limit and nodes.counts.max(initial=0) > recipe.limit:
@@ -198,19 +197,6 @@ def _linked(nodes: NodeItems, condition: Term) -> ak.Array | None:
     found = stops - starts if own.null is None else np.where(own.null, 0, stops - starts)
     _check_copies(found)
     return grouped(ak.Array(order[ranges(starts, found)] - offsets_of(counts)[row].repeat(found)), found)
-
-
-def _sort_keys(values: Values) -> Array:
-    """int64 keys in the order of the values, with null and NaN last."""
-    data, null = values
-    if data.dtype.kind == "f":
-        bits = (data.astype(np.float64) + 0.0).view(np.int64)  # adding zero turns -0.0 into 0.0
-        keys = np.where(np.isnan(data), _LAST, bits ^ ((bits >> 63) & _LAST))
-    elif data.dtype.kind in "TO" or (null is not None and data.max(initial=0) == _LAST):
-        keys = np.unique(data, return_inverse=True)[1]
-    else:
-        keys = data.astype(np.int64)
-    return keys if null is None else np.where(null, _LAST, keys)
 
 
 def _limited(

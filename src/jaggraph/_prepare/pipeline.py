@@ -66,13 +66,15 @@ def prepare(rows: ak.Array, program: Program, fitted: Fitted, salt: int | None =
 
         flat = Flat({}, {}, carried_to_edges(program, nodes))
         for name, kept in nodes.items():
-            arrays = kept.tensors(program.node_outputs(name), fitted.scales.get(name))  # ak.flatten
+            arrays = kept.tensors(program.node_outputs(name), fitted.scales_of(name))  # ak.flatten
+            arrays |= weight_tensors(kept, fitted) if name == program.weighed else {}
             flat.nodes[name] = Ragged(offsets_of(kept.counts), arrays)  # ak.num
             if program.with_places:
                 arrays["place"], flat.event[f"{name} stored"] = kept.flat_places, kept.stored
 
         own = EventItems(evaluator, program)
-        flat.event.update(own.tensors(recipe.event) | weight_tensors(own, fitted))
+        flat.event.update(own.tensors(recipe.event, fitted.scales_of(None)))
+        flat.event.update({} if program.weighed else weight_tensors(own, fitted))
         flat.event["entry"] = evaluator.numbers(ENTRY)
         if recipe.explode:
             flat.event["subentry"] = evaluator.numbers(SUBENTRY)

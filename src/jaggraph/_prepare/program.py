@@ -72,11 +72,13 @@ class Program:
         sizes: The sizes of the tensors' inner axes. Those that the types lack are found in the first rows.
         results: The type of each expression of a tensor that has been computed, for one node, edge or event.
         with_places: Whether a flat also tells where its nodes were in the file.
+        is_scan: Whether it comes from `only`.
+        weighed: The collection whose nodes get `weight`, if the events do not.
     """
 
     def __init__(self, recipe: Recipe, reader: ChunkReader, has_group: bool) -> None:
         self.recipe, self._reader, self._file = recipe, reader, reader.dataset.readers[0].name
-        self._has_group, self.with_places = has_group, False
+        self._has_group, self.with_places, self.is_scan = has_group, False, False
         self.paths = declare(reader, recipe.expressions())
         for name in recipe.constants.intersection(leaf.name for leaf in reader.dataset.leaves()):
             raise DataError(f'"{name}" is both a column and a constant. Write col("{name}") or np.{name}.')
@@ -88,6 +90,7 @@ class Program:
         self._blank = Evaluator(self._no_events(), self.sizes, self.exploded if recipe.explode else None)
         self.node_lists = {name: self._node_lists(nodes) for name, nodes in recipe.nodes.items()}
         self.pos_in_x = {name: found for name, own in recipe.nodes.items() if (found := self._pos_in_x(own))}
+        self.weighed = self._weighed()
         self._check_event()
         self.edge_inputs = {relation.key: self._edge_inputs(relation) for relation in recipe.relations}
 
@@ -117,14 +120,15 @@ class Program:
     ) -> "Program":
         """A program for a scan: the same events, with just those tensors, and no value refused as missing."""
         program, recipe = copy.copy(self), self.recipe
-        program.pos_in_x = {}
+        program.pos_in_x, program.is_scan = {}, True
+        if weighted and self.weighed:
+            nodes = {self.weighed: replace(recipe.nodes[self.weighed], outputs={})} | dict(nodes or {})
         program.recipe = replace(
             recipe,
             nodes=dict(nodes or {}),
             event=dict(event or {}),
             relations=recipe.relations if with_edges else (),
             weighting=recipe.weighting if weighted else None,
-            missing="keep",
         )
         terms = [each.term for each in program.recipe.expressions()] + [
             self.node_lists[n] for n in nodes or ()
@@ -210,7 +214,7 @@ class Program:
 
     def _pos_in_x(self, nodes: NodeRecipe) -> list[int] | None:
         x, pos = nodes.outputs.get("x"), nodes.outputs.get("pos")
-        if not (x and pos and x.matrix and pos.matrix) or nodes.standardize:
+        if not (x and pos and x.matrix and pos.matrix) or x.standardize or x.missing != pos.missing:
             return None
         terms, types = [each.term for each in x.expressions], list(map(self.type, x.expressions))
         if any(len(own.sizes) > own.has_nodes for own in types) or any(
@@ -219,6 +223,26 @@ class Program:
             return None
         self.results |= {each: Type(self.type(each).dtype, (), inner=True) for each in pos.expressions}
         return [terms.index(each.term) for each in pos.expressions]
+
+    def _weighed(self) -> str | None:
+        recipe, weighting = self.recipe, self.recipe.weighting
+        if not weighting or not recipe.nodes or not self.type(by := weighting.expressions[0]).has_nodes:
+            return None
+        lists = {path for path in by.term.columns if self._reader.types[path].shape}
+        names = [
+            name
+            for name, own in recipe.nodes.items()
+            if len(recipe.nodes) == 1 or lists & columns_of(own.expressions()).keys()
+        ]
+        if len(names) != 1:
+            self._refuse(
+                by, "it has a value for each node, but of which collection? Use its column in just one"
+            )
+        if weighting.settings.sample:
+            self._refuse(by, "it has a value for each node, and sample draws whole events. Unset sample")
+        if "weight" in recipe.nodes[names[0]].outputs:
+            self._refuse(by, 'it gives the nodes the tensor "weight", which they have already. Rename that')
+        return names[0]
 
     def _check_event(self) -> None:
         recipe, blank = self.recipe, self._blank
@@ -234,8 +258,9 @@ class Program:
                         raise Unusable(PER_NODE)
         weighed = recipe.weighting.all_expressions() if recipe.weighting else []
         for expression in filter(None, [recipe.cut, *weighed]):
-            if self.type(expression).sizes:
-                self._refuse(expression, PER_NODE)
+            of_nodes = self.weighed is not None and expression is not recipe.cut
+            if len((own := self.type(expression)).sizes) > (of_nodes and own.has_nodes):
+                self._refuse(expression, several_values("node") if of_nodes else PER_NODE)
         if weighed and self.type(weighed[0]).dtype.startswith("float"):
             self._refuse(weighed[0], "a class must be an integer or a boolean. Use int(a) or code(a, [...])")
 

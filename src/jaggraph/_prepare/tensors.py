@@ -130,9 +130,9 @@ class Items(ABC):
         nulls = [np.zeros(each.data.shape, bool) if each.null is None else each.null for each in blocks]
         return Values(data, np.concatenate(nulls))
 
-    def tensors(self, outputs: Mapping[str, Output], scale: Scale | None = None) -> dict[str, Array]:
-        """The outputs as contiguous arrays. `scale` standardises `x`."""
-        return {name: self._tensor(each, scale if name == "x" else None) for name, each in outputs.items()}
+    def tensors(self, outputs: Mapping[str, Output], scales: Mapping[str, Scale] = {}) -> dict[str, Array]:
+        """The outputs as contiguous arrays. Those that have `scales` are standardised."""
+        return {name: self._tensor(each, scales.get(name)) for name, each in outputs.items()}
 
     def _tensor(self, output: Output, scale: Scale | None) -> Array:
         expressions, out = output.expressions, np.empty(0)
@@ -140,7 +140,8 @@ class Items(ABC):
             if not rows.start:
                 out = self._allocated(output, columns, scale)
             if is_float(out):
-                _write_floats(out[rows], expressions, columns, scale, self.program.recipe.missing)
+                missing = "keep" if self.program.is_scan else output.missing
+                _write_floats(out[rows], expressions, columns, scale, missing)
             else:
                 with blaming(expressions[0]):
                     out[rows] = whole_numbers(columns[0])
@@ -235,6 +236,9 @@ def _write_floats(
     widths = [math.prod(each.data.shape[1:]) for each in columns]
     table, floats = out.reshape(len(out), sum(widths)), []
     bounds = pairwise(accumulate(widths, initial=0))
+    if scale is not None and table.size and scale[0].size != sum(widths):
+        with blaming(expressions[0]):
+            raise Unusable(f"its tensor has {sum(widths)} values, but standardize has {scale[0].size}")
     with np.errstate(all="ignore"):
         for expression, (data, null), (start, stop) in zip(expressions, columns, bounds, strict=True):
             if scale is not None:

@@ -10,7 +10,8 @@ from jaggraph._errors import Unusable, blaming
 from jaggraph._expressions.arithmetic import either, numbers, reals
 from jaggraph._expressions.terms import Expression
 from jaggraph._offsets import Array
-from jaggraph._prepare.tensors import EventItems, Scale, whole_numbers
+from jaggraph._prepare.tensors import Items, Scale, whole_numbers
+from jaggraph._recipe.recipe import Tensor
 
 
 @dataclass(frozen=True)
@@ -24,29 +25,33 @@ class WeightTable:
 
 @dataclass(frozen=True)
 class Fitted:
-    """The `scales` of the collections that are standardised, and the table of `reweight`.
+    """The `scales` of the tensors that are standardised, and the table of `reweight`.
 
-    With "unfitted" for the table, events get what it is fitted from: their `class`, `bin` and `base`.
+    With "unfitted" for the table, the items get what it is fitted from: their `class`, `bin` and `base`.
     """
 
-    scales: dict[str, Scale] = field(default_factory=dict)
+    scales: dict[Tensor, Scale] = field(default_factory=dict)
     weights: WeightTable | Literal["unfitted"] | None = None
 
+    def scales_of(self, collection: str | None) -> dict[str, Scale]:
+        """The scales of a collection's tensors, or with `None` of the event's."""
+        return {name: scale for (owner, name), scale in self.scales.items() if owner == collection}
 
-def weight_tensors(events: EventItems, fitted: Fitted) -> dict[str, Array]:
-    """The tensor `weight`, if there is to be one. Bins are numbered through the flattened expressions."""
-    weighting, table = events.program.recipe.weighting, fitted.weights
+
+def weight_tensors(items: Items, fitted: Fitted) -> dict[str, Array]:
+    """The `weight` of events or nodes, if they get one. Bins are numbered through `flatten`."""
+    weighting, table = items.program.recipe.weighting, fitted.weights
     if weighting is None or table is None:
         return {}
     (by, *flattened), settings = weighting.expressions, weighting.settings
     with blaming(by):
-        classes = numbers(whole_numbers(events.values(by)))[0].astype(np.int64)
+        classes = numbers(whole_numbers(items.values(by)))[0].astype(np.int64)
     bins, base = np.zeros(len(classes), np.int64), np.ones(len(classes))
     for expression, edges in zip(flattened, settings.flatten.values(), strict=True):
-        values = _known(events, expression, np.isnan, "it is null or NaN, so it has no bin")
+        values = _known(items, expression, np.isnan, "it is null or NaN, so it has no bin")
         bins = bins * (len(edges) - 1) + np.searchsorted(edges[1:-1], values, "right")
     if weighting.base:
-        base = _known(events, weighting.base, lambda a: ~np.isfinite(a), "it is null or not finite")
+        base = _known(items, weighting.base, lambda a: ~np.isfinite(a), "it is null or not finite")
     if not isinstance(table, WeightTable):
         return {"class": classes, "bin": bins, "base": base}
     rows = np.minimum(np.searchsorted(table.classes, classes), len(table.classes) - 1)
@@ -56,10 +61,8 @@ def weight_tensors(events: EventItems, fitted: Fitted) -> dict[str, Array]:
     return {"weight": weights.astype(np.float32)}
 
 
-def _known(
-    events: EventItems, expression: Expression, is_wrong: Callable[[Array], Array], reason: str
-) -> Array:
-    data, null = events.values(expression)
+def _known(items: Items, expression: Expression, is_wrong: Callable[[Array], Array], reason: str) -> Array:
+    data, null = items.values(expression)
     with blaming(expression):
         (data,) = reals(data)
         if np.any(either(is_wrong(data), null)):

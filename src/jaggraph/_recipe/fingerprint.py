@@ -18,8 +18,13 @@ def digest(items: Iterable[Any]) -> str:
 
 
 def fingerprint(items: list[Any]) -> str:
-    """`digest` of recipes, settings and arrays too. It holds only within one release."""
-    return digest(_plain([_release(), *items]))
+    """A `plain_digest` that holds only within one release."""
+    return plain_digest([_release(), *items])
+
+
+def plain_digest(items: list[Any]) -> str:
+    """`digest` of recipes, settings and arrays too."""
+    return digest(_plain(items))
 
 
 def _release() -> str | None:

@@ -1,26 +1,63 @@
 """Turns the arguments that describe a batch into a recipe, and checks all that needs no files."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from jaggraph._errors import did_you_mean
 from jaggraph._expressions.parser import Parser
 from jaggraph._expressions.terms import ENDS, Expression
 from jaggraph._recipe.options import SPLITS
-from jaggraph._recipe.recipe import SOLE, NodeRecipe, Output, Recipe, Relation, Weighting, expressions_of
+from jaggraph._recipe.recipe import (
+    SOLE,
+    Missing,
+    NodeRecipe,
+    Output,
+    Recipe,
+    Relation,
+    Weighting,
+    expressions_of,
+)
 from jaggraph._recipe.settings import (
     GEOMETRY,
     Edges,
     Nodes,
     Pad,
     Reweight,
+    Scaling,
     Settings,
     Texts,
     checked,
     plain,
 )
+from jaggraph._recipe.source import listed
 
 S = TypeVar("S", bound=Settings)
+
+
+class _Parser(Parser):
+    """Also knows the `rules` of `missing`, by tensor."""
+
+    def __init__(self, define: Mapping[str, str], missing: Any) -> None:
+        super().__init__(define)
+        if isinstance(missing, Mapping):
+            given: dict[str, Any] = checked(dict[str, Missing | None], missing, "missing")
+        else:
+            given = {"all": checked(Missing | None, missing, "missing")}
+        self.rules: dict[str, Missing] = {"all": "raise"}
+        self.rules |= {name: rule for name, rule in given.items() if rule is not None}
+        self._tensors = ["all"]
+
+    def rule(self, owner: str | None, tensor: str) -> Missing:
+        """The rule for a tensor of a named collection or relation, or of none."""
+        self._tensors += (names := [_dotted(owner, tensor) if owner else tensor, tensor, "all"])
+        return next(self.rules[name] for name in names if name in self.rules)
+
+    def refuse_unused_rules(self) -> None:
+        for name in sorted(self.rules.keys() - self._tensors):
+            raise ValueError(
+                f'missing: there is no tensor "{name}". {did_you_mean(name, dict.fromkeys(self._tensors))}'
+            )
 
 
 def make_recipe(
@@ -34,16 +71,17 @@ def make_recipe(
     pad: Any = None,
     missing: Any = None,
     reweight: Any = None,
+    standardize: Any = None,
 ) -> Recipe:
     """Checks everything that can be checked without the files."""
     definitions: dict[str, Any] = checked(dict[str, str | int | float | None], define or {}, "define")
-    parser = Parser({name: str(text) for name, text in definitions.items() if text is not None})
+    parser = _Parser({name: str(text) for name, text in definitions.items() if text is not None}, missing)
     collections = _by_name(Nodes, nodes, "nodes")
     named = None not in collections and bool(collections)
     names = [name or SOLE for name in collections]
     pads = _pads(_by_name(Pad, pad, "pad"), names)
     node_recipes = {
-        name or SOLE: _node_recipe(parser, _dotted("nodes", name), settings, pads.get(name or SOLE))
+        name or SOLE: _node_recipe(parser, name, settings, pads.get(name or SOLE))
         for name, settings in collections.items()
     }
     cuts = _cuts(parser, cut)
@@ -51,17 +89,18 @@ def make_recipe(
     recipe = Recipe(
         nodes=node_recipes,
         named=named,
-        event=_outputs(parser, "event", checked(dict[str, Texts | None], event or {}, "event")),
+        event=_event(parser, event, standardize),
         explode=(patterns,) if isinstance(patterns, str) else tuple(patterns),
         cut=cuts.pop("all", None),
         split_cuts=cuts,
         relations=tuple(_relations(parser, _by_name(Edges, edges, "edges"), node_recipes)),
         pads=pads,
-        missing=checked(Literal["raise", "keep"] | float, "raise" if missing is None else missing, "missing"),
+        missing=parser.rules["all"],
         weighting=None if reweight is None else _weighting(parser, checked(Reweight, reweight, "reweight")),
         defined=parser.defined,
         constants=frozenset(parser.constants),
     )
+    parser.refuse_unused_rules()
     check_recipe(recipe)
     return recipe
 
@@ -69,13 +108,13 @@ def make_recipe(
 def _cuts(parser: Parser, given: Any) -> dict[str, Expression]:
     """The cut of "all" splits, and for each split that has its own, the two together."""
     if not isinstance(given, Mapping):
-        return {} if given is None else {"all": parser.parse("cut", checked(str, given, "cut"))}
+        return {} if given is None else {"all": parser.condition("cut", checked(str, given, "cut"))}
     texts: dict[str, str | None] = checked(dict[str, str | None], given, "cut")
     if unknown := texts.keys() - {"all", *SPLITS}:
         raise ValueError(
             f'cut: there is no split "{min(unknown)}". {did_you_mean(min(unknown), ["all", *SPLITS])}'
         )
-    cuts = {name: parser.parse(f"cut.{name}", text) for name, text in texts.items() if text is not None}
+    cuts = {name: parser.condition(f"cut.{name}", text) for name, text in texts.items() if text is not None}
     if common := cuts.get("all"):
         return {name: own if own is common else parser.both(common, own) for name, own in cuts.items()}
     return cuts
@@ -108,22 +147,45 @@ def _is_extra(given: Mapping[str, Any]) -> bool:
     )
 
 
-def _outputs(parser: Parser, argument: str, given: Mapping[str, Any]) -> dict[str, Output]:
+def _outputs(
+    parser: _Parser, argument: str, given: Mapping[str, Any], owner: str | None
+) -> dict[str, Output]:
     outputs = {}
     for name, texts in given.items():
         where = f"{argument}.{name}"
         if isinstance(texts, str):
             expression = parser.parse(where, texts)
-            outputs[name] = Output((expression,), matrix=False, float64=expression.term.op == "float64")
+            outputs[name] = Output(
+                (expression,), False, expression.term.op == "float64", parser.rule(owner, name)
+            )
         elif texts is not None:
             expressions = tuple(parser.parse(f"{where}[{i}]", text) for i, text in enumerate(texts))
-            outputs[name] = Output(expressions, matrix=True)
+            outputs[name] = Output(expressions, matrix=True, missing=parser.rule(owner, name))
     return outputs
 
 
-def _node_recipe(parser: Parser, argument: str, nodes: Nodes, pad: Pad | None) -> NodeRecipe:
-    outputs = _outputs(parser, argument, {"x": nodes.x, "pos": nodes.pos})
-    extra = _outputs(parser, f"{argument}.extra", nodes.extra)
+def _event(parser: _Parser, event: Any, standardize: Any) -> dict[str, Output]:
+    outputs = _outputs(parser, "event", checked(dict[str, Texts | None], event or {}, "event"), None)
+    if not isinstance(standardize, Mapping):
+        names: Any = checked(str | list[str], [] if standardize is None else standardize, "standardize")
+        standardize = dict.fromkeys(listed(names), True)
+    chosen: dict[str, Any] = checked(dict[str, bool | Scaling | None], standardize, "standardize")
+    for name, how in ((name, how) for name, how in chosen.items() if how):
+        if name not in outputs:
+            raise ValueError(
+                f'standardize: there is no event tensor "{name}". {did_you_mean(name, outputs)} For the '
+                "nodes' x, set standardize in nodes."
+            )
+        outputs[name] = replace(outputs[name], standardize=how)
+    return outputs
+
+
+def _node_recipe(parser: _Parser, collection: str | None, nodes: Nodes, pad: Pad | None) -> NodeRecipe:
+    argument = _dotted("nodes", collection)
+    outputs = _outputs(parser, argument, {"x": nodes.x, "pos": nodes.pos}, collection)
+    extra = _outputs(parser, f"{argument}.extra", nodes.extra, collection)
+    if nodes.standardize:
+        outputs["x"] = replace(outputs["x"], standardize=nodes.standardize)
     if taken := extra.keys() & {"x", "pos"}:
         raise ValueError(f'{argument}.extra: the tensor name "{min(taken)}" is taken. Choose another.')
     cut, sort_by = (
@@ -131,7 +193,7 @@ def _node_recipe(parser: Parser, argument: str, nodes: Nodes, pad: Pad | None) -
         for name, text in (("cut", nodes.cut), ("sort_by", nodes.sort_by))
     )
     limit = min(filter(None, (nodes.limit, pad.length if pad else None)), default=None)
-    return NodeRecipe(outputs | extra, cut, sort_by, limit, nodes.keep, nodes.standardize)
+    return NodeRecipe(outputs | extra, cut, sort_by, limit, nodes.keep)
 
 
 def _collection(name: str, known: Mapping[str, Any] | list[str], argument: str) -> str:
@@ -147,7 +209,7 @@ def _pads(given: dict[str | None, Pad], names: list[str]) -> dict[str, Pad]:
 
 
 def _relations(
-    parser: Parser, given: dict[str | None, Edges], nodes: dict[str, NodeRecipe]
+    parser: _Parser, given: dict[str | None, Edges], nodes: dict[str, NodeRecipe]
 ) -> Iterator[Relation]:
     for name, edges in given.items():
         argument = _dotted("edges", name)
@@ -173,9 +235,10 @@ def _relations(
                 for i, text in enumerate(edges.attr)
             )
             cut = None if edges.cut is None else parser.parse(f"{argument}.cut", edges.cut)
-            extra = _outputs(parser, f"{argument}.extra", edges.extra)
+            extra = _outputs(parser, f"{argument}.extra", edges.extra, name)
+            rule = parser.rule(name, "edge_attr") if edges.attr else "raise"
             yield Relation(
-                argument, ends[0], name or "to", ends[1], edges, tuple(index), cut, tuple(attr), extra
+                argument, ends[0], name or "to", ends[1], edges, tuple(index), cut, tuple(attr), extra, rule
             )
 
 
@@ -262,7 +325,7 @@ def _check_reindex(recipe: Recipe) -> None:
         *(f for own in recipe.nodes.values() for f in expressions_of(own.outputs)),
     }
     of_edges = {expression for relation in recipe.relations for expression in relation.edge_expressions()}
-    scaled = {f for own in recipe.nodes.values() if own.standardize for f in own.outputs["x"].expressions}
+    scaled = {each for output in recipe.standardized.values() for each in output.expressions}
     for expression in recipe.expressions():
         for term in expression.term.uses("reindex"):
             if expression not in tensors | of_edges:

@@ -10,22 +10,34 @@ from jaggraph._recipe.settings import (
     Edges,
     Pad,
     Reweight,
+    Scaling,
 )
+
+Missing = Literal["raise", "keep"] | float
+Tensor = tuple[str | None, str]  # a collection, or `None` for the event; and the name of one of its tensors
 
 SOLE = "nodes"  # the name of the collection when there is just one, unnamed
 
 
 @dataclass(frozen=True)
 class Output:
-    """One tensor: a matrix with a column per expression, or a single expression as it is."""
+    """One tensor: a matrix with a column per expression, or a single expression as it is.
+
+    Attributes:
+        float64: Whether floats stay float64.
+        missing: What a null, NaN or infinity among them does.
+        standardize: Whether it is standardised, or the statistics that were given for that.
+    """
 
     expressions: tuple[Expression, ...]
     matrix: bool
-    float64: bool = False  # whether floats stay float64
+    float64: bool = False
+    missing: Missing = "raise"
+    standardize: bool | Scaling = False
 
     def unrounded(self) -> "Output":
         """The same values as one float64 matrix, for a scan."""
-        return Output(self.expressions, matrix=True, float64=True)
+        return Output(self.expressions, matrix=True, float64=True, missing="keep")
 
 
 def expressions_of(outputs: Mapping[str, Output]) -> Iterator[Expression]:
@@ -39,7 +51,6 @@ class NodeRecipe:
     sort_by: Expression | None
     limit: int | None
     keep: str
-    standardize: bool
 
     def expressions(self) -> Iterator[Expression]:
         yield from expressions_of(self.outputs)
@@ -54,6 +65,7 @@ class Relation:
         index: The two expressions of edges stored in the file, or nothing.
         attr: The columns of `edge_attr`: expressions, and the names in `GEOMETRY`.
         extra: The other tensors with a value for each edge.
+        missing: The rule of `edge_attr`.
     """
 
     argument: str
@@ -65,6 +77,7 @@ class Relation:
     cut: Expression | None
     attr: tuple[Expression | str, ...]
     extra: dict[str, Output]
+    missing: Missing
 
     @cached_property
     def geometry(self) -> list[str]:
@@ -74,7 +87,7 @@ class Relation:
     def outputs(self) -> dict[str, Output]:
         """The tensors that expressions give. Its `edge_attr` lacks the columns of `geometry`."""
         attr = tuple(each for each in self.attr if isinstance(each, Expression))
-        return ({"edge_attr": Output(attr, matrix=True)} if attr else {}) | self.extra
+        return ({"edge_attr": Output(attr, matrix=True, missing=self.missing)} if attr else {}) | self.extra
 
     def edge_expressions(self) -> Iterator[Expression]:
         """The expressions with a value for each edge."""
@@ -105,6 +118,7 @@ class Recipe:
         cut: The cut of all splits; or after `for_split`, all that applies to that split.
         split_cuts: The whole cut of each split that has one of its own.
         pads: Empty for graphs.
+        missing: The rule of the tensors that were given none of their own.
     """
 
     nodes: dict[str, NodeRecipe]
@@ -117,7 +131,7 @@ class Recipe:
     split_cuts: dict[str, Expression]
     relations: tuple[Relation, ...]
     pads: dict[str, Pad]
-    missing: Literal["raise", "keep"] | float
+    missing: Missing
     weighting: Weighting | None
 
     def expressions(self) -> Iterator[Expression]:
@@ -136,6 +150,13 @@ class Recipe:
     def reindexed(self) -> set[str | None]:
         """The collections that `reindex` names; `None` stands for the only one."""
         return {term.value for expression in self.expressions() for term in expression.term.uses("reindex")}
+
+    @property
+    def standardized(self) -> dict[Tensor, Output]:
+        owners = {None: self.event} | {name: nodes.outputs for name, nodes in self.nodes.items()}
+        return {
+            (owner, k): v for owner, outputs in owners.items() for k, v in outputs.items() if v.standardize
+        }
 
     @property
     def limits(self) -> dict[str, int | None]:

@@ -23,7 +23,7 @@ from jaggraph._errors import did_you_mean
 
 T = TypeVar("T")
 Texts = str | Annotated[list[str], Field(min_length=1)]
-_TYPE_NAME = re.compile(r".*\[.*|constrained-.*|str|int|float")
+_TYPE_NAME = re.compile(r".*\[.*|constrained-.*|str|int|float|bool|Scaling")
 _SHOULD_BE = "Input should be "
 GEOMETRY = ("distance", "delta")  # the edge attributes that come from `pos`
 
@@ -61,6 +61,24 @@ class Settings(BaseModel):
         return {key: value for key, value in values.items() if value is not None}
 
 
+class Scaling(Settings):
+    """Given statistics, with a number for each value of a node's or an event's tensor."""
+
+    mean: list[Annotated[float, Field(allow_inf_nan=False)]]
+    std: list[Annotated[float, Field(gt=0, allow_inf_nan=False)]]
+
+    @field_validator("mean", "std", mode="before")
+    @classmethod
+    def _flat(cls, given: Any) -> Any:
+        return np.ravel(given).tolist()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.mean) != len(self.std):
+            raise ValueError(f"mean has {len(self.mean)} values but std has {len(self.std)}")
+        return self
+
+
 class Nodes(Settings):
     """One collection of nodes, which are cut, then sorted, then limited.
 
@@ -74,7 +92,8 @@ class Nodes(Settings):
         sort_by: An ascending, stable sort key; `"-pt"` is hardest first. Null and NaN go last.
         limit: The most nodes per event.
         keep: Which nodes `limit` keeps. They stay in their order.
-        standardize: Give `x` mean 0 and deviation 1 on the training split.
+        standardize: Give `x` mean 0 and deviation 1 on the training split. Or give the statistics, such as a
+            published model's: `{"mean": [...], "std": [...]}`.
     """
 
     x: Texts | None = None
@@ -84,7 +103,7 @@ class Nodes(Settings):
     sort_by: str | None = None
     limit: PositiveInt | None = None
     keep: Literal["first", "last", "random"] = "first"
-    standardize: bool = False
+    standardize: bool | Scaling = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -174,10 +193,11 @@ class Pad(Settings):
 
 
 class Reweight(Settings):
-    """An event tensor `weight`, with mean 1 in training, that gives every class the same total.
+    """A tensor `weight`, with mean 1 in training, that gives every class the same total, or its share.
 
     Attributes:
-        by: The class, an integer or boolean expression.
+        by: The class, an integer or boolean expression. If it has a value for each node, so has `weight`.
+        shares: `{class: share}` of the total. With `by="group()"`, a class may go by its group's name.
         flatten: One or two expressions with their bin edges, in which each class is also made flat.
             Values beyond the edges count in the outer bins.
         base: The event's own weight, which may be negative. It is multiplied in, and the totals of the
@@ -188,6 +208,7 @@ class Reweight(Settings):
     """
 
     by: str
+    shares: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]] | None = None
     base: str | None = None
     flatten: Annotated[dict[str, list[float]], Field(max_length=2)] = {}
     cap: Annotated[float, Field(gt=0)] | None = None
@@ -195,6 +216,8 @@ class Reweight(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.shares is not None and not any(self.shares.values()):
+            raise ValueError("shares needs a share above zero")
         for name, edges in self.flatten.items():
             if len(edges) < 2 or not all(a < b for a, b in pairwise(edges)):
                 raise ValueError(f'flatten["{name}"] needs two or more rising bin edges')
@@ -207,7 +230,13 @@ def checked(kind: type[T] | Any, value: Any, argument: str) -> T:
         result: T = TypeAdapter(kind).validate_python(plain(value))
     except ValidationError as error:
         reasons: dict[str, list[str]] = {}
-        for item in error.errors():
+        # A dict for an argument that may also be a boolean was meant as settings.
+        items = [
+            each
+            for each in error.errors()
+            if each["type"] != "bool_type" or not isinstance(each["input"], dict)
+        ]
+        for item in items or error.errors():
             # Where an argument may be one of several types, pydantic adds each type's name to its place.
             place = [str(part) for part in item["loc"] if not _TYPE_NAME.fullmatch(str(part))]
             reasons.setdefault(".".join([argument, *place]), []).append(item["msg"])

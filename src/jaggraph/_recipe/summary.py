@@ -45,7 +45,7 @@ def _computed(recipe: Recipe) -> Iterator[tuple[str, str]]:
     for name, nodes in recipe.nodes.items():
         prefix = f"{name}." if recipe.named else ""
         for tensor, output in nodes.outputs.items():
-            yield prefix + tensor, _output(output) + ", standardized" * (nodes.standardize and tensor == "x")
+            yield prefix + tensor, _output(output)
         yield from (
             (expression.argument, expression.text) for expression in (nodes.cut, nodes.sort_by) if expression
         )
@@ -61,7 +61,7 @@ def _computed(recipe: Recipe) -> Iterator[tuple[str, str]]:
 
 def _output(output: Output) -> str:
     texts = ", ".join(expression.text for expression in output.expressions)
-    return f"[{texts}]" if output.matrix else texts
+    return (f"[{texts}]" if output.matrix else texts) + ", standardized" * bool(output.standardize)
 
 
 def _settings(settings: Settings) -> str:

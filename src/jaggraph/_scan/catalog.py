@@ -52,10 +52,11 @@ class Catalog:
     ) -> None:
         self.sources, self.recipe, self.options, self.transform = sources, recipe, options, transform
         self._storage_options, self._array_name = storage_options, array_name
-        self.statistics: statistics.Statistics = {}
+        self.statistics: statistics.Statistics = statistics.given(recipe)
         self._fitted: Fitted | None = None
         self._restored = self._weights_unchecked = False
         self._saved_groups: list[str] = []
+        self._left_out: list[int] = []  # the files of predict that are not read
         # The source of train, as the hyperparameters have it.
         self._train = saved(sources["train"]) if "train" in sources else None
         val, test = (each if isinstance(each := sources.get(name), float) else 0 for name in ("val", "test"))
@@ -90,11 +91,10 @@ class Catalog:
         return [group for group in groups if group is not None]
 
     def split(self, name: str) -> Split:
-        # A remote file system does not survive a fork.
-        if self._process != os.getpid():
-            self._forget()
+        dataset = self.dataset(name)
         if name not in self._splits:
-            self._splits[name] = self._open(name)
+            statistics.check_width(statistics.given(self.recipe), split := self._open(name, dataset))
+            self._splits[name] = split
         return self._splits[name]
 
     def any_split(self) -> Split:
@@ -123,18 +123,36 @@ class Catalog:
         paths = columns_of([*self.recipe.expressions(), *self.recipe.defined.values()])
         return [*(".".join(path) for path in paths), *(self.transform.columns if self.transform else ())]
 
-    def _open(self, name: str) -> Split:
-        origin, recipe, wanted = self.origin(name), self.recipe, self.wanted()
-        if origin not in self._opened:
+    def dataset(self, name: str) -> Dataset:
+        """A split's files. This reads no events."""
+        # A remote file system does not survive a fork.
+        if self._process != os.getpid():
+            self._forget()
+        if (origin := self.origin(name)) not in self._opened:
             groups = self.sources[origin]
             assert isinstance(groups, dict)
             overlap = self.options.separate_groups and origin != "train"
             dataset = open_dataset(
-                origin, groups, wanted, self._storage_options, overlap=overlap, array_name=self._array_name
+                origin,
+                groups,
+                self.wanted(),
+                self._storage_options,
+                overlap=overlap,
+                array_name=self._array_name,
             )
-            refuse_overlap(dataset, self.sources, self._opened, recipe, self._storage_options)
+            refuse_overlap(dataset, self.sources, self._opened, self.recipe, self._storage_options)
             self._opened[origin] = dataset
-        reader, recipe = ChunkReader(self._opened[origin], self.transform, wanted), recipe.for_split(name)
+        return self._opened[origin]
+
+    def leave_out(self, files: list[int]) -> None:
+        """From here on, predict does without the files that have those numbers."""
+        if files != self._left_out:
+            self._left_out = files
+            self._splits.pop("predict", None)
+            self._indexes = {key: index for key, index in self._indexes.items() if key[0] != "predict"}
+
+    def _open(self, name: str, dataset: Dataset) -> Split:
+        reader, recipe = ChunkReader(dataset, self.transform, self.wanted()), self.recipe.for_split(name)
         if name != "predict" or not ("train" in self.sources or self._restored):
             declare(reader, [*recipe.defined.values(), *recipe.expressions()])
         if name == "predict":
@@ -149,9 +167,10 @@ class Catalog:
             name,
             reader,
             recipe,
-            self.held_out.share(name, reader.dataset) if origin == "train" else None,
+            self.held_out.share(name, reader.dataset) if self.origin(name) == "train" else None,
             self.group_order(),
             check_first_rows=not (self.options.cache or self._array_name),
+            left_out=self._left_out if name == "predict" else (),
         )
 
     def index(self, name: str, workers: int, team: Team | None = None) -> Index:
@@ -178,8 +197,8 @@ class Catalog:
             for key in sorted(statistics.wanted(self.recipe).keys() - self.statistics.keys()):
                 if "train" not in self.sources:
                     raise ValueError(
-                        f"{key.partition('.')[0]} is fitted on train, which is not set. Pass train, or use "
-                        "EventDataModule.load_from_checkpoint."
+                        f"{key if key == 'reweight' else 'standardize'} is fitted on train, which is not "
+                        "set. Pass train, or use EventDataModule.load_from_checkpoint."
                     )
                 self.statistics[key] = self._fit(key, workers)
                 if key == "reweight":

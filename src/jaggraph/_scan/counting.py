@@ -83,7 +83,7 @@ def cache_key(split: Split, paths: list[Path], budget: int | None) -> str | None
     if (files := split.identities(paths)) is None:
         return None
     packing = budget and (budget, split.name == "train", weighing(split))
-    groups = split.dataset.group.tolist(), split.dataset.names, split.numbers
+    groups = split.dataset.group.tolist(), split.dataset.names, split.numbers, split.left_out
     exploded = split.program.event_lists, split.recipe.explode
     return digest([files, groups, split.share, _digest(split.recipe.cut), packing, exploded])
 

@@ -32,6 +32,8 @@ _EVENTS_OF_ONE_LENGTH = 1000  # after so many, an axis that is as long as the no
 class Split:
     """The events of train, val, test or predict. `order` has the group names that `group()` numbers.
 
+    The files with the numbers `left_out` are not read, and give no events. Their rows keep their numbers.
+
     Attributes:
         blank: The flat of no events, which has every array's type and shape.
     """
@@ -44,7 +46,9 @@ class Split:
         share: Share | None,
         order: Sequence[str],
         check_first_rows: bool = True,
+        left_out: Sequence[int] = (),
     ) -> None:
+        self.left_out, self._is_read = list(left_out), ~np.isin(reader.dataset.file, left_out)
         self.name, self.reader, self.dataset, self.share = name, reader, reader.dataset, share
         self.numbers = [order.index(name) if name in order else None for name in self.dataset.names]
         self.recipe, self.program = recipe, Program(recipe, reader, has_group=None not in self.numbers)
@@ -62,6 +66,8 @@ class Split:
         hold: bool = True,
     ) -> Generator[ak.Array, None, None]:
         """The split's rows in a row group, decoded `rows` at a time."""
+        if not self._is_read[number]:
+            return
         group, rows = (
             self.group_of(number),
             rows or int(self.dataset.chunk_rows(self.reader.stored(paths), number)),
@@ -155,9 +161,12 @@ class Split:
     @cached_property
     def rows(self) -> Array:
         """The split's rows in each row group, before any cut."""
-        if self.share is None:
-            return self.dataset.rows
-        return np.array([self.share.count(*ends) for ends in pairwise(self.dataset.first.tolist())], np.int64)
+        rows = self.dataset.rows
+        if self.share is not None:
+            rows = np.array(
+                [self.share.count(*ends) for ends in pairwise(self.dataset.first.tolist())], np.int64
+            )
+        return np.where(self._is_read, rows, 0)
 
     def sizes(self, paths: Collection[Path]) -> Array:
         """The decoded bytes that those columns take in each row group."""

@@ -1,6 +1,7 @@
 """Fits `standardize` and `reweight` on the training split, as plain values that a checkpoint can hold."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,12 +14,27 @@ from jaggraph._offsets import Array
 from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.weights import Fitted, WeightTable
 from jaggraph._recipe.fingerprint import digest
-from jaggraph._recipe.recipe import Recipe, Weighting
+from jaggraph._recipe.recipe import Recipe, Tensor, Weighting
+from jaggraph._recipe.settings import Scaling
 from jaggraph._scan.sample import sampled
 from jaggraph._scan.split import Split
 
-Statistics = dict[str, dict[str, Any]]  # by "reweight" or "standardize.COLLECTION"
-_STANDARDIZE = "standardize."
+Statistics = dict[str, dict[str, Any]]  # by "reweight", or by the `key_of` a tensor
+_OF_NODES, _OF_EVENT = "standardize.", "standardize/"
+
+
+def key_of(tensor: Tensor) -> str:
+    """Of the nodes' tensors, only `x` can be standardised."""
+    collection, name = tensor
+    return _OF_EVENT + name if collection is None else _OF_NODES + collection
+
+
+def _tensor_of(key: str) -> Tensor:
+    return (
+        (None, key.removeprefix(_OF_EVENT))
+        if key.startswith(_OF_EVENT)
+        else (key.removeprefix(_OF_NODES), "x")
+    )
 
 
 def wanted(recipe: Recipe) -> dict[str, str]:
@@ -27,16 +43,30 @@ def wanted(recipe: Recipe) -> dict[str, str]:
     def of(expressions: Iterable[Expression], *more: Any) -> str:
         return digest([*(expression.term.digest for expression in expressions), *more])
 
-    keys = {
-        _STANDARDIZE + name: of(nodes.outputs["x"].expressions, nodes.outputs["x"].matrix)
-        for name, nodes in recipe.nodes.items()
-        if nodes.standardize
-    }
+    keys = {key_of(tensor): of(each.expressions, each.matrix) for tensor, each in recipe.standardized.items()}
     if weighting := recipe.weighting:
+        settings = weighting.settings
+        shares = filter(None, [settings.shares])
         keys["reweight"] = of(
-            weighting.all_expressions(), [*weighting.settings.flatten.values()], weighting.settings.cap
+            weighting.all_expressions(), [*settings.flatten.values()], settings.cap, *shares
         )
     return keys
+
+
+def given(recipe: Recipe) -> Statistics:
+    """The statistics that need no fit."""
+    return {
+        key_of(tensor): {"of": wanted(recipe)[key_of(tensor)], "given": True, **each.standardize.model_dump()}
+        for tensor, each in recipe.standardized.items()
+        if isinstance(each.standardize, Scaling)
+    }
+
+
+def _settings(weighting: Weighting) -> dict[str, Any]:
+    """What the weights were fitted by. Checkpoints store it, and earlier ones have no `shares`."""
+    return weighting.settings.model_dump(
+        exclude={"sample"} | (set() if weighting.settings.shares else {"shares"})
+    )
 
 
 def fit(
@@ -50,10 +80,10 @@ def fit(
     """`drawn_by` has the weights, if training draws its events by them."""
     if key == "reweight":
         assert train.recipe.weighting is not None
-        settings = train.recipe.weighting.settings.model_dump(exclude={"sample"})
-        values = _weights(train, mix, seed, workers) | {"settings": settings}
+        values = _weights(train, mix, seed, workers) | {"settings": _settings(train.recipe.weighting)}
+        values |= {"collection": train.program.weighed} if train.program.weighed else {}
     else:
-        values = _scale(train, key.removeprefix(_STANDARDIZE), mix, drawn_by, seed, workers)
+        values = _scale(train, _tensor_of(key), mix, drawn_by, seed, workers)
     return {"of": wanted(train.recipe)[key], **values}
 
 
@@ -61,34 +91,48 @@ def still_usable(saved: Statistics, recipe: Recipe) -> Statistics:
     """Those of a checkpoint's statistics that the recipe takes over.
 
     The scaling belongs to the model, so it stays whatever the expressions of `x` have become. The weights
-    stay if `reweight` is written as it was, even if `define` gives its names other meanings.
+    stay if `reweight` is written as it was, even if `define` gives its names other meanings. Statistics
+    that are given count before all.
     """
     needed = wanted(recipe)
     usable = {key: each for key, each in saved.items() if key in needed}
     if (weights := usable.get("reweight")) and recipe.weighting:
-        settings = recipe.weighting.settings.model_dump(exclude={"sample"})
-        if weights["of"] != needed["reweight"] and weights.get("settings") != settings:
+        is_written_alike = weights.get("settings") == _settings(recipe.weighting)
+        if weights["of"] != needed["reweight"] and not is_written_alike:
             del usable["reweight"]
-    return usable
+    return usable | given(recipe)
 
 
 def check_width(statistics: Statistics, split: Split) -> None:
-    """Raises if a checkpoint's scaling is for another number of features than the split has."""
-    for name, nodes in split.blank.nodes.items():
-        scale = statistics.get(_STANDARDIZE + name)
-        if scale and (saved := np.shape(scale["mean"])) != (now := nodes.arrays["x"].shape[1:]) and all(now):
+    """Raises if a scaling that was given, or is a checkpoint's, is for another number of values."""
+    for tensor, output in split.recipe.standardized.items():
+        scale, now = statistics.get(key_of(tensor)), _values(split.blank, tensor).shape[1:]
+        if scale is None or not all(now):
+            continue
+        saved, (owner, name) = np.shape(scale["mean"]), tensor
+        if isinstance(output.standardize, Scaling) and saved != (math.prod(now),):
             raise DataError(
-                f"standardize: the checkpoint's model was trained on x of shape {list(saved)} for each node, "
-                f"but {split.name} now gives {list(now)}. For a model with other inputs, make a new "
-                "EventDataModule, with no checkpoint."
+                f"standardize: mean and std have {saved[0]} values, but {name} has {math.prod(now)} for each "
+                f"{f'node of {owner}' if owner else 'event'} in {split.name}. Give a number for each."
             )
+        if saved not in (now, (math.prod(now),) if scale.get("given") else now):
+            raise DataError(
+                f"standardize: the checkpoint's model was trained on {name} of shape {list(saved)} for each "
+                f"{'node' if owner else 'event'}, but {split.name} now gives {list(now)}. For a model with "
+                "other inputs, make a new EventDataModule, with no checkpoint."
+            )
+
+
+def _values(flat: Flat, tensor: Tensor) -> Array:
+    collection, name = tensor
+    return (flat.event if collection is None else flat.nodes[collection].arrays)[name]
 
 
 def as_fitted(statistics: Statistics) -> Fitted:
     scales = {
-        key.removeprefix(_STANDARDIZE): (np.array(each["mean"]), np.array(each["std"]))
+        _tensor_of(key): (np.array(each["mean"]), np.array(each["std"]))
         for key, each in statistics.items()
-        if key.startswith(_STANDARDIZE)
+        if key != "reweight"
     }
     return Fitted(scales, weight_table(statistics))
 
@@ -130,25 +174,26 @@ def _moments(x: Array, weights: Array | None) -> _Moments:
 
 def _scale(
     train: Split,
-    name: str,
+    tensor: Tensor,
     mix: Mapping[str, float] | None,
     drawn_by: WeightTable | None,
     seed: int,
     workers: int,
 ) -> dict[str, Any]:
-    """Nodes count as often as training gives them. Missing values are passed over.
+    """Events and nodes count as often as training gives them. Missing values are passed over.
 
     A constant column gets the deviation 1, and so becomes 0.
     """
-    nodes, shape = train.recipe.nodes[name], train.blank.nodes[name].arrays["x"].shape[1:]
-    unrounded = replace(nodes, outputs={"x": nodes.outputs["x"].unrounded()})
-    program = train.program.only({name: unrounded}, weighted=drawn_by is not None)
+    (collection, name), shape = tensor, _values(train.blank, tensor).shape[1:]
+    outputs = {name: train.recipe.standardized[tensor].unrounded()}
+    nodes = {collection: replace(train.recipe.nodes[collection], outputs=outputs)} if collection else {}
+    program = train.program.only(nodes, {} if collection else outputs, weighted=drawn_by is not None)
 
     def moments(flat: Flat) -> tuple[_Moments, int]:
-        own, weights = flat.nodes[name], None
-        if drawn_by:
-            weights = np.abs(flat.event["weight"]).astype(float).repeat(np.diff(own.offsets))
-        return _moments(np.ascontiguousarray(own.arrays["x"].T), weights), len(flat)
+        weights = np.abs(flat.event["weight"]).astype(float) if drawn_by else None
+        if weights is not None and collection:
+            weights = weights.repeat(np.diff(flat.nodes[collection].offsets))
+        return _moments(np.ascontiguousarray(_values(flat, tensor).T), weights), len(flat)
 
     whole = nothing = _Moments(*np.zeros((3, math.prod(shape))))
     groups: dict[int, _Moments] = {}
@@ -166,17 +211,19 @@ def _scale(
 
 
 def _weights(train: Split, mix: Mapping[str, float] | None, seed: int, workers: int) -> dict[str, Any]:
-    """A factor for each class and bin that gives every class the same total, and the events a mean of 1."""
+    """A factor for each class and bin that gives every class its share, and the weights a mean of 1."""
     weighting = train.recipe.weighting
     assert weighting is not None
     classes, table, events = _totals(train, weighting, mix, seed, workers)
     totals = table.sum(1, keepdims=True)
+    shares = _shares(train, weighting, classes)
+    totals[shares == 0] = 1  # Whatever such a class adds up to, it gets the weight 0.
     if len(wrong := np.flatnonzero(totals <= 0)):
         raise DataError(
             f"{weighting.base}: it adds up to {totals[wrong[0], 0]:g} for the class {classes[wrong[0]]}, and "
             "no factor can make that positive. Add events, or use abs(a)."
         )
-    filled, per_class = table > 0, events / len(classes)
+    filled, per_class = table > 0, events * shares[:, None] / shares.sum()
     # A bin whose total is not positive cannot be made flat. It gets the factor of its class as a whole.
     rest = 1 - (table * ~filled).sum(1, keepdims=True) / totals
     weights = per_class / np.where(filled, table * filled.sum(1, keepdims=True) / rest, totals)
@@ -185,26 +232,53 @@ def _weights(train: Split, mix: Mapping[str, float] | None, seed: int, workers: 
     return {"classes": classes, "weights": np.minimum(weights, weighting.settings.cap or np.inf).tolist()}
 
 
+def _shares(train: Split, weighting: Weighting, classes: list[int]) -> Array:
+    """The share of each of the `classes` that training has."""
+    if weighting.settings.shares is None:
+        return np.ones(len(classes))
+    names: dict[Any, Any] = {"false": 0, "true": 1, "False": 0, "True": 1}
+    if weighting.expressions[0].term.op == "group":
+        names = dict(zip(train.dataset.names, train.numbers, strict=True))
+    shares = {}
+    for name, share in weighting.settings.shares.items():
+        number = names.get(name, int(name) if re.fullmatch(r"-?\d+", name) else None)
+        if number not in classes or number in shares:
+            fault = (
+                "is named twice" if number in shares else "has no sampled training event that passes the cut"
+            )
+            raise DataError(
+                f"reweight.shares: the class {name} {fault}. The classes are {str(classes)[:200]}."
+            )
+        shares[number] = share
+    for number in (each for each in classes if each not in shares):
+        raise DataError(f"reweight.shares: give the class {number} a share too; 0 gives it the weight 0.")
+    return np.array([shares[number] for number in classes])
+
+
 def _totals(
     train: Split, weighting: Weighting, mix: Mapping[str, float] | None, seed: int, workers: int
 ) -> tuple[list[int], Array, float]:
-    """The classes, the sum of the events' own weights in each class and bin, and the number of events."""
+    """The classes, the sum of `base` in each class and bin, and the number of events or nodes."""
     width = math.prod(len(edges) - 1 for edges in weighting.settings.flatten.values())
 
-    def histogram(flat: Flat) -> tuple[Array, Array, Array, int]:
-        classes, bins, base = (flat.event[name] for name in ("class", "bin", "base"))
+    def histogram(flat: Flat) -> tuple[Array, Array, Array, int, int]:
+        classes, bins, base = (
+            _values(flat, (train.program.weighed, name)) for name in ("class", "bin", "base")
+        )
         labels, rows = np.unique(classes, return_inverse=True)
         cells, owners = np.unique(rows * width + bins, return_inverse=True)
-        return labels[cells // width], cells % width, np.bincount(owners, base), len(classes)
+        return labels[cells // width], cells % width, np.bincount(owners, base), len(flat), len(classes)
 
     program, names = train.program.only(weighted=True), train.dataset.names
     groups: dict[int, dict[int, Array]] = {}
     events: dict[int, float] = {}
-    for (labels, bins, sums, count), scale, group in sampled(
+    items: dict[int, float] = {}
+    for (labels, bins, sums, count, weighed), scale, group in sampled(
         train, program, Fitted(weights="unfitted"), histogram, seed, workers, "Reweighting"
     ):
         if not mix or mix[str(names[group])]:
             events[group] = events.get(group, 0) + scale * count
+            items[group] = items.get(group, 0) + scale * weighed
             for label in np.unique(labels).tolist():
                 row = groups.setdefault(group, {}).setdefault(label, np.zeros(width))
                 row[bins[labels == label]] += scale * sums[labels == label]
@@ -218,4 +292,4 @@ def _totals(
         table += np.array([rows.get(label, np.zeros(width)) for label in classes]) * (
             shares[group] / events[group]
         )
-    return classes, table, sum(shares.values())
+    return classes, table, sum(shares[group] * (items[group] / events[group]) for group in events)

@@ -11,9 +11,10 @@ from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Expression, columns_of
 from jaggraph._expressions.writing import check_length, written
 from jaggraph._recipe.options import SPLITS
-from jaggraph._recipe.recipe import NodeRecipe, Output, Recipe, Relation, Weighting, expressions_of
+from jaggraph._recipe.recipe import Missing, NodeRecipe, Output, Recipe, Relation, Weighting, expressions_of
 from jaggraph._recipe.settings import Pad, periods
 from jaggraph._scan.catalog import Catalog
+from jaggraph._scan.statistics import key_of
 from jaggraph._serve.known_types import KnownTypes, expression_key
 from jaggraph._serve.server import Server
 
@@ -34,7 +35,7 @@ def describe(catalog: Catalog, server: Server) -> dict[str, Any]:
                 break
         known = server.known_types()
     scales, transform = catalog.statistics, catalog.transform
-    description = {
+    description: dict[str, Any] = {
         "version": VERSION,
         "inputs": _inputs(recipe, known),
         "transform": None if transform is None else {"columns": transform.columns},
@@ -44,14 +45,14 @@ def describe(catalog: Catalog, server: Server) -> dict[str, Any]:
         "missing": recipe.missing,
         "layout": "table" if not recipe.nodes else "padded" if recipe.pads else "graph",
         "named": recipe.named,
-        "nodes": {
-            name: _nodes(nodes, recipe.pads.get(name), scales.get(f"standardize.{name}"), known)
-            for name, nodes in recipe.nodes.items()
-        },
+        "nodes": {name: _nodes(nodes, recipe.pads.get(name), known) for name, nodes in recipe.nodes.items()},
         "edges": [_edges(relation, recipe, known) for relation in recipe.relations],
         "event": _tensors(recipe.event, known),
         "weight": _weight(recipe.weighting, scales["reweight"]) if recipe.weighting else None,
     }
+    for (collection, name), output in recipe.standardized.items():
+        tensors = description["nodes"][collection]["tensors"] if collection else description["event"]
+        tensors[name] |= _scaling(scales[key_of((collection, name))], output, tensors[name]["shape"])
     strict: dict[str, Any] = _strict(description)
     return strict
 
@@ -70,21 +71,20 @@ def _inputs(recipe: Recipe, known: KnownTypes) -> dict[str, Any]:
     return inputs
 
 
-def _nodes(
-    nodes: NodeRecipe, pad: Pad | None, scale: Mapping[str, Any] | None, known: KnownTypes
-) -> dict[str, Any]:
-    tensors = _tensors(nodes.outputs, known)
-    if scale is not None:
-        x = tensors["x"]
-        x |= {key: np.ravel(scale[key]).tolist() for key in ("mean", "std")}
-        x["shape"] = list(np.shape(scale["mean"]))
-        x["dtype"] = _float_dtype(nodes.outputs["x"])
+def _scaling(scale: Mapping[str, Any], output: Output, shape: Any) -> dict[str, Any]:
+    """`shape` is the tensor's, if that is known. Fitted statistics have it too."""
+    shape = shape if scale.get("given") else list(np.shape(scale["mean"]))
+    flat = {key: np.ravel(scale[key]).tolist() for key in ("mean", "std")}
+    return flat | {"shape": shape, "dtype": _float_dtype(output)}
+
+
+def _nodes(nodes: NodeRecipe, pad: Pad | None, known: KnownTypes) -> dict[str, Any]:
     return {
         "cut": written(nodes.cut),
         "sort_by": written(nodes.sort_by),
         "limit": nodes.limit,
         "keep": nodes.keep,
-        "tensors": tensors,
+        "tensors": _tensors(nodes.outputs, known),
         "pad": None if pad is None else _pad(pad, nodes.outputs),
     }
 
@@ -107,7 +107,7 @@ def _edges(relation: Relation, recipe: Recipe, known: KnownTypes) -> dict[str, A
             else _column(each, known)
             for each in relation.attr
         ]
-        tensors["edge_attr"] = _matrix(columns)
+        tensors["edge_attr"] = _matrix(columns, relation.missing)
     return {
         "name": relation.name,
         "source": relation.source,
@@ -123,7 +123,9 @@ def _edges(relation: Relation, recipe: Recipe, known: KnownTypes) -> dict[str, A
 def _tensors(outputs: Mapping[str, Output], known: KnownTypes) -> dict[str, dict[str, Any]]:
     tensors = {}
     for name, output in outputs.items():
-        tensor = tensors[name] = _matrix([_column(expression, known) for expression in output.expressions])
+        tensor = tensors[name] = _matrix(
+            [_column(expression, known) for expression in output.expressions], output.missing
+        )
         if not output.matrix:
             own = known["formulas"].get(expression_key(output.expressions[0]), {})
             dtype = _float_dtype(output) if own.get("dtype") in ("float32", "float64") else own.get("dtype")
@@ -135,10 +137,18 @@ def _float_dtype(output: Output) -> str:
     return "float64" if output.float64 else "float32"
 
 
-def _matrix(columns: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def _matrix(columns: Sequence[dict[str, Any]], missing: Missing) -> dict[str, Any]:
     width = _width(columns)
     shape = None if width is None else [width]
-    return {"matrix": True, "dtype": "float32", "shape": shape, "columns": columns, "mean": None, "std": None}
+    return {
+        "matrix": True,
+        "dtype": "float32",
+        "shape": shape,
+        "columns": columns,
+        "mean": None,
+        "std": None,
+        "missing": missing,
+    }
 
 
 def _column(expression: Expression, known: KnownTypes) -> dict[str, Any]:
@@ -159,6 +169,8 @@ def _weight(weighting: Weighting, table: Mapping[str, Any]) -> dict[str, Any]:
     (by, *flattened), settings = weighting.expressions, weighting.settings
     return {
         "by": written(by),
+        "collection": table.get("collection"),
+        "shares": settings.shares,
         "base": written(weighting.base),
         "flatten": [
             {"expression": written(expression), "edges": edges}

@@ -83,7 +83,9 @@ class Opener:
         is_slow = format_by_name(files[0]) == "CSV"
         threads = default_workers(1) * is_slow if all(file.local for file in files) else 16
         label = f"Reading the types of {argument}" if is_slow else None
-        return list(with_progress(partial(open_file, wanted=wanted, csv=csv), files, threads, label))
+        return list(
+            with_progress(partial(open_file, wanted=wanted, csv=csv), files, threads, label, "footers")
+        )
 
     def events(self, argument: str, source: Source, wanted: Wanted, csv: Mapping[str, Any]) -> Dataset:
         csv, group_by, defining = {**csv, **source.csv}, listed(source.group_by), None

@@ -8,7 +8,8 @@ from lightning.pytorch import LightningModule
 from omegaconf import DictConfig, OmegaConf
 
 from jaggraph import EventDataModule
-from jaggraph._train import checkpoints, modules, settings
+from jaggraph._recipe.options import is_fraction
+from jaggraph._train import checkpoints, fine_tuning, modules, settings
 from jaggraph._train.labels import count_classes
 from jaggraph._train.settings import Settings
 from jaggraph._train.targets import check_keys, factory
@@ -24,20 +25,63 @@ def new(config: DictConfig, storage_options: DictConfig) -> tuple[LightningModul
             raise ValueError("data.train is not set. Add data.train=FILES: a file, folder, glob or URL.")
         given["train"] = str(toy_jets(Path(config.toy_folder).absolute()))
         print(f"No data.train was given, so these are toy jets: {given['train']}")
-    ignores_edges = modules.is_reference(make_model.func) and config.model.get("network") not in (
-        None,
-        "edgeconv",
-    )
-    if ignores_edges and not settings.has_edge_labels(given):
+    if _ignores_edges(make_model, given):
         given["edges"] = None
-    make = _data_factory(given, storage_options)
-    data = make.func(**{key: value for key, value in make.keywords.items() if value is not None})
+    data, arguments = _new_data(given, storage_options)
+    return _new_model(make_model, data, arguments), data
 
+
+def _new_data(given: Settings, storage_options: DictConfig) -> tuple[EventDataModule, Settings]:
+    make = _data_factory(given, storage_options)
+    return make.func(
+        **{key: value for key, value in make.keywords.items() if value is not None}
+    ), make.keywords
+
+
+def _new_model(make: Any, data: EventDataModule, arguments: Settings) -> LightningModule:
     def classes() -> int | None:
         data.preview("train")  # a mistake in the settings should not wait for the scan
-        return count_classes(make.keywords, per_edge=make_model.keywords.get("per_edge") is not False)
+        if (None, "y") in data._catalog.recipe.standardized:
+            return None
+        return count_classes(arguments, per_edge=make.keywords.get("per_edge") is not False)
 
-    return modules.new(make_model, data, classes), data
+    return modules.new(make, data, classes)
+
+
+def fine_tuned(
+    config: DictConfig, storage_options: DictConfig, path: str
+) -> tuple[LightningModule, EventDataModule]:
+    """A new run from a checkpoint's weights and scaling; and without `data=`, from its data settings."""
+    checkpoint = checkpoints.read(path, "init_from")
+    saved_model, saved_data = (
+        dict(checkpoint.get("hyper_parameters", {})),
+        checkpoint["datamodule_hyper_parameters"],
+    )
+    if settings.is_typed("data"):
+        given = settings.from_config(config)
+    else:
+        # Its files are not the new run's, but it may hold out the same fractions.
+        kept = {
+            k: v
+            for k, v in saved_data.items()
+            if k not in ("val", "test", "predict", "mix", "seed") or is_fraction(v)
+        }
+        given = settings.from_checkpoint(
+            config, kept | {"seed": config.seed, "val": kept.get("val", config.data.val)}
+        )
+    make_model = fine_tuning.model_factory(config, saved_model)
+    if _ignores_edges(make_model, given):
+        given["edges"] = None
+    data, arguments = _new_data(given, storage_options)
+    fine_tuning.take_scaling(data, checkpoint)
+    model = _new_model(make_model, data, arguments)
+    fine_tuning.take_weights(model, checkpoint["state_dict"])
+    return model, data
+
+
+def _ignores_edges(make_model: Any, given: Settings) -> bool:
+    is_dense = make_model.keywords.get("network") not in (None, "edgeconv")
+    return modules.is_reference(make_model.func) and is_dense and not settings.has_edge_labels(given)
 
 
 def restored(

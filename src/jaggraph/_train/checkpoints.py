@@ -66,23 +66,23 @@ def find(given: str | None, folder: Path) -> str | None:
     return None if given is None else os.path.expanduser(str(given))
 
 
-def read(path: str) -> dict[str, Any]:
-    """A checkpoint that has the settings of a data module. Only plain values and tensors are loaded."""
+def read(path: str, key: str = "ckpt_path") -> dict[str, Any]:
+    """A checkpoint that has the settings of a data module. `key` names it in errors."""
     name = without_secrets(path)
     try:
         with fsspec.open(path, "rb") as file:
             checkpoint = torch.load(file, map_location="cpu", weights_only=True)
     except (FileNotFoundError, IsADirectoryError):
-        raise ValueError(f"ckpt_path: there is no file {name}") from None
+        raise ValueError(f"{key}: there is no file {name}") from None
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError, OSError):
         checkpoint = None
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise ValueError(
-            f"ckpt_path: {name} is not a readable checkpoint of a model and its data module. "
+            f"{key}: {name} is not a readable checkpoint of a model and its data module. "
             "It may hold only tensors and plain values."
         )
     if "datamodule_hyper_parameters" not in checkpoint:
-        raise ValueError(f"ckpt_path={name}: {NO_DATA_SETTINGS}")
+        raise ValueError(f"{key}={name}: {NO_DATA_SETTINGS}")
     return checkpoint
 
 

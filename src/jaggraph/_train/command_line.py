@@ -56,8 +56,10 @@ def prepare(arguments: list[str]) -> CommandLine:
 
 
 def _quoted(argument: str) -> str:
-    """Puts quotes around values with = or letters such as é, which Hydra's grammar takes only inside them."""
+    """Quotes values with =, {stem} or letters such as é, which Hydra's grammar takes only in quotes."""
     key, equals, text = argument.partition("=")
+    if key.lstrip("+") == "predictions.path" and "{stem}" in text and not re.search("['\"]", text):
+        return f"{key}='{text}'"
     if argument.startswith("-") or re.search(r"""['"{}()\\]""", text):
         return argument
 

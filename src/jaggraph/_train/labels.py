@@ -16,7 +16,6 @@ _KEPT = (
     "explode",
     "define",
     "cut",
-    "missing",
     "storage_options",
     "transform",
     "columns",
@@ -34,6 +33,7 @@ def count_classes(arguments: Settings, per_edge: bool) -> int | None:
     val = arguments.get("val")
     data = EventDataModule(
         **{key: arguments[key] for key in _KEPT if arguments.get(key) is not None} | target,
+        missing="keep",  # A class label has no use for it.
         val=None if is_fraction(val) else val,
         batch_size=8192 if name == "y" else 1,  # an event may have millions of edges
         shuffle_buffer=0,

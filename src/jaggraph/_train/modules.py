@@ -63,13 +63,13 @@ def restored(config: DictConfig, data: EventDataModule, path: str, saved: Settin
     model: LightningModule
     if not _takes_data(make):
         given = {key: value for key, value in make.keywords.items() if value is not None or key not in saved}
-        _refuse_changes({key: value for key, value in given.items() if key in saved}, saved)
+        refuse_changes({key: value for key, value in given.items() if key in saved}, saved)
         model = make.func.load_from_checkpoint(path, **loading, **given)  # type: ignore[attr-defined]
     elif {"network", "num_features"} <= saved.keys():
         typed = settings.overrides(config, "model")
         if settings.is_typed("model"):
             typed["network"] = config.model.get("network")
-        _refuse_changes({key: value for key, value in typed.items() if key != "_target_"}, saved)
+        refuse_changes({key: value for key, value in typed.items() if key != "_target_"}, saved)
         model = EventModel.load_from_checkpoint(path, **loading)  # type: ignore[arg-type]
     elif is_reference(make.func):
         raise ValueError(
@@ -82,7 +82,7 @@ def restored(config: DictConfig, data: EventDataModule, path: str, saved: Settin
     return model
 
 
-def _refuse_changes(given: Settings, saved: Settings) -> None:
+def refuse_changes(given: Settings, saved: Settings) -> None:
     """A setting that is not the checkpoint's is refused, rather than ignored."""
     for key, value in given.items():
         if value is not None and value != saved.get(key):

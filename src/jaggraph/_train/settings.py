@@ -10,11 +10,24 @@ from omegaconf import DictConfig, OmegaConf
 
 from jaggraph._recipe.options import SPLITS, is_fraction
 from jaggraph._recipe.settings import plain
+from jaggraph._recipe.source import listed
 
 Settings = dict[str, Any]
 
 _NEVER_SAVED = ("_target_", "storage_options", "transform", "augment", "if_changed")
-_WHAT = ("nodes", "event", "define", "explode", "cut", "edges", "pad", "missing", "reweight", "columns")
+_WHAT = (
+    "nodes",
+    "event",
+    "define",
+    "explode",
+    "cut",
+    "edges",
+    "pad",
+    "missing",
+    "standardize",
+    "reweight",
+    "columns",
+)
 # These say how events are batched and fetched, and not what a model gets or which events it has seen.
 _HOW = (
     "batch_size",
@@ -173,6 +186,15 @@ def without_target(settings: Settings) -> Settings:
         extra.pop("edge_label", None)
     if settings.get("event"):
         settings["event"].pop("weight", None)
+    for key in ("standardize", "missing"):
+        if isinstance(given := settings.get(key), dict):
+            settings[key] = {
+                name: each
+                for name, each in given.items()
+                if name.split(".")[-1] not in ("y", "edge_label", "weight")
+            }
+    if isinstance(given := settings.get("standardize"), str | list):
+        settings["standardize"] = [name for name in listed(given) if name != "y"]
     return settings
 
 

@@ -1,5 +1,6 @@
 """Runs one stage: fit, validate, test or predict."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,8 +13,10 @@ from lightning.pytorch.loggers import CSVLogger
 from omegaconf import DictConfig, OmegaConf
 
 from jaggraph import EventDataModule, PredictionWriter
+from jaggraph._lightning.host import team_of
 from jaggraph._predictions.outputs import named_relations
 from jaggraph._recipe.secrets import without_secrets
+from jaggraph._scan.cutflow import count_cutflow
 from jaggraph._train import building, checkpoints, modules
 from jaggraph._train.targets import check_keys, factory
 from jaggraph.models import EventModel
@@ -29,16 +32,23 @@ def run(config: DictConfig, storage_options: DictConfig) -> None:
     path = checkpoints.find(config.ckpt_path, folder / "checkpoints")
     if path is None and config.stage != "fit":
         raise ValueError(f"stage={config.stage} needs a checkpoint. Add ckpt_path=FILE.")
+    if config.init_from is not None and (config.stage != "fit" or config.ckpt_path not in (None, "last")):
+        raise ValueError(
+            "init_from starts a new fit, so it goes only with stage=fit, and no ckpt_path but last."
+        )
     seed_everything(config.seed, verbose=False)
-    model, data = (
-        building.restored(config, storage_options, path) if path else building.new(config, storage_options)
-    )
+    if path:
+        model, data = building.restored(config, storage_options, path)
+    elif config.init_from is not None:
+        model, data = building.fine_tuned(config, storage_options, os.path.expanduser(str(config.init_from)))
+    else:
+        model, data = building.new(config, storage_options)
     if config.stage == "fit":
         _fit(config, folder, model, data, path)
     elif config.stage == "predict":
         _predict(config, folder, model, data, storage_options)
     else:
-        trainer = _trainer(config, folder, [])
+        trainer = _trainer(config, folder, [_Cutflows(data, folder)])
         getattr(trainer, config.stage)(model, datamodule=data, verbose=False)
         _report(trainer, trainer.callback_metrics)
 
@@ -53,6 +63,36 @@ class _Validated(Callback):
             self.step = trainer.global_step
 
 
+class _Cutflows(Callback):
+    """Shows and saves the cutflow of each split that has a cut, before its first batch."""
+
+    def __init__(self, data: EventDataModule, folder: Path) -> None:
+        self._data, self._folder, self._shown = data, folder, set[str]()
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._show(
+            trainer,
+            "train",
+            *["val"] * ("val" in self._data._catalog.sources and bool(trainer.limit_val_batches)),
+        )
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "validate":
+            self._show(trainer, "val")
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._show(trainer, "test")
+
+    def _show(self, trainer: Trainer, *names: str) -> None:
+        for name in names:
+            if name not in self._shown and (split := self._data._catalog.split(name)).recipe.cut:
+                self._shown.add(name)
+                cutflow = count_cutflow(split, team_of(trainer), self._data._workers(name))
+                if trainer.is_global_zero:
+                    print(f"Cutflow of {name}:\n{cutflow}", flush=True)
+                    (self._folder / f"cutflow_{name}.txt").write_text(f"{cutflow}\n", encoding="utf-8")
+
+
 def _fit(
     config: DictConfig, folder: Path, model: LightningModule, data: EventDataModule, path: str | None
 ) -> None:
@@ -62,7 +102,7 @@ def _fit(
     validated = _Validated()
     savers = checkpoints.savers(folder / "checkpoints", config.checkpoint_every_n_steps, best=best)
     unvalidated = {} if validates else {"limit_val_batches": 0}
-    trainer = _trainer(config, folder, [validated, *savers], **unvalidated)
+    trainer = _trainer(config, folder, [validated, _Cutflows(data, folder), *savers], **unvalidated)
     last = folder / "checkpoints" / "last.ckpt"
     if trainer.is_global_zero:
         _save_config(config, folder, model, data)

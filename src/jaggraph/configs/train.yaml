@@ -8,6 +8,7 @@ defaults:
 
 stage: fit # fit, validate, test or predict
 ckpt_path: null # a checkpoint, or "last" for that of the run folder
+init_from: null # a checkpoint to fine-tune: its weights and scaling, with a new optimiser, order and data
 seed: 0
 checkpoint_every_n_steps: 200 # last.ckpt is also written after every epoch
 toy_folder: outputs/toy_jets # where jets are generated when data.train is null
@@ -28,6 +29,7 @@ data:
   edges: null
   pad: null
   missing: null
+  standardize: null # event tensors, such as [features, y]
   reweight: null
   batch_size: null
   node_budget: null
@@ -45,11 +47,13 @@ data:
   augment: null
 
 predictions:
-  path: null # predictions.parquet in the run folder
+  path: null # predictions.parquet in the run folder; with {stem}, a file for each input
   per_node: null # all outputs of a model that has a target per node
   per_edge: null # the same for a target per edge
+  per_pair: null # outputs that are [B, L, L, ...]
   columns: [] # input columns to copy along
   overwrite: false
+  skip_existing: false
 
 hydra:
   # Hydra would save credentials with the config. The application saves config.yaml without them.

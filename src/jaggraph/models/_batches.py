@@ -182,7 +182,7 @@ def nodes_of(batch: Any, name: str | None, channels_first: bool | Collection[str
             if named and tensors[key].ndim == 3:
                 tensors[key] = tensors[key].transpose(1, 2)
         return DenseNodes(tensors, store["mask"])
-    tensors = {key: store[key] for key in ("x", "pos", "y") if key in store}
+    tensors = {key: store[key] for key in ("x", "pos", "y", "weight") if key in store}
     ptr = host_ptr(batch, name)
     stores = [batch] if name is None else [batch[key] for key in batch.edge_types if key[0] == key[2] == name]
     edges = _joined([each for each in stores if "edge_index" in each])

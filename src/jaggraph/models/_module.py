@@ -26,7 +26,7 @@ from jaggraph.models._batches import (
 from jaggraph.models._graph import DeepSets, EdgeConvNet
 from jaggraph.models._layers import InputScaler, at_least_float32, mlp, summary_width
 from jaggraph.models._padded import GRU, Transformer
-from jaggraph.models._shapes import shapes_of
+from jaggraph.models._shapes import scale_of_y, shapes_of
 from jaggraph.models._tasks import Classification, Regression
 
 
@@ -46,6 +46,9 @@ class EventModel(LightningModule):
         edge_features: The flattened width of `edge_attr`; `{collection: width}` for several; 0 to do without.
         per_edge: True to learn `edge_label`; with several collections, the one whose edges have it.
         regression: Fit real values rather than classes.
+        y_scale: `{"mean": [...], "std": [...]}` if the data module standardises `y`. `forward` and the loss
+            are then in those units, and `predict_step` and the metrics in the file's. Training sets it.
+        node_weights: Whether `weight` has a value for each node with a target, and not for each event.
         channels_first: Whether the dense matrices are `[B, F, L]`, or those that are: `["x", "jet.pos"]`.
         width: Hidden features.
         depth: Layers of the network.
@@ -68,6 +71,8 @@ class EventModel(LightningModule):
         edge_features: int | Mapping[str, int] = 0,
         per_edge: bool | str = False,
         regression: bool = False,
+        y_scale: Mapping[str, Sequence[float]] | None = None,
+        node_weights: bool = False,
         channels_first: bool | Sequence[str] = False,
         width: int = 64,
         depth: int = 2,
@@ -86,6 +91,7 @@ class EventModel(LightningModule):
         lr, weight_decay = float(lr), float(weight_decay)
         channels_first = channels_first if isinstance(channels_first, bool) else list(channels_first)
         num_features, edge_features = _plain_widths(num_features), _plain_widths(edge_features)
+        y_scale = y_scale and {key: [float(each) for each in y_scale[key]] for key in ("mean", "std")}
         self.save_hyperparameters()
 
         widths, edge_widths = _by_collection(num_features), _by_collection(edge_features)
@@ -124,7 +130,8 @@ class EventModel(LightningModule):
         edge_inputs = 3 * width + edge_widths.get(self._labelled, 0)
         self.edge_head = mlp(edge_inputs, width, 2, dropout) if per_edge else None
         self.output = nn.Linear(width, outputs)
-        self.task = Regression() if regression else Classification(outputs)
+        self.task = Regression(y_scale) if regression else Classification(outputs)
+        self._node_weights = node_weights
 
     @classmethod
     def for_data(
@@ -169,6 +176,12 @@ class EventModel(LightningModule):
 
     def _has_edge_labels(self, collection: str | None) -> bool:
         return self._per_edge and collection == self._labelled
+
+    def on_fit_start(self) -> None:
+        """The model learns the target as this data module scales it, however the model was made."""
+        data = getattr(self.trainer, "datamodule", None)
+        if isinstance(data, EventDataModule) and isinstance(self.task, Regression) and not self._per_edge:
+            self.hparams["y_scale"] = self.task.scale = scale_of_y(data)
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         loss = self._loss(batch, record=False)
@@ -230,7 +243,13 @@ class EventModel(LightningModule):
             if "y" not in nodes.tensors:
                 raise ValueError('the model needs the node tensor "y". Add it to extra.')
             y, mask = as_columns(nodes.tensors["y"], nodes.axes), nodes.mask
-            weight = None if weight is None else nodes.spread(weight)
+            if self._node_weights:
+                weight = nodes.tensors.get("weight")
+                weight = (
+                    weight if weight is None or mask is None else weight.flatten().where(mask.flatten(), 0)
+                )
+            elif weight is not None:
+                weight = nodes.spread(weight)
         elif self._per_edge:
             nodes = nodes_of(batch, self._labelled, self._channels_first)
             y, mask = edge_columns(nodes, "edge_label"), nodes.edge_mask

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaggraph import EventDataModule
+from jaggraph._recipe.recipe import SOLE
 from jaggraph.models._batches import as_columns, dotted, edge_columns, features_of, nodes_of
 
 
@@ -18,10 +19,6 @@ def shapes_of(data: EventDataModule, split: str, per_edge: bool | str | None = N
     named = isinstance(data.num_features, Mapping) and bool(nodes)
     collections: dict[Any, Any] = nodes if named else {None: nodes} if nodes else {}
     tensors = {name: _set(given) | _set(given.get("extra")) for name, given in collections.items()}
-    if "weight" in tensors.get(None, ()):
-        raise ValueError(
-            'nodes.extra.weight: the model reads "weight" as one per event. Choose another name.'
-        )
     pad = _set(data.hparams.get("pad"))
     transposed = [
         dotted(name, key)
@@ -42,6 +39,7 @@ def shapes_of(data: EventDataModule, split: str, per_edge: bool | str | None = N
         "edge_features": edge_widths if named else edge_widths.get(None, 0),
         "channels_first": transposed,
     }
+    weighed = list(filter(None, [data._catalog.split(split).program.weighed]))
     labelled = [name for name in collections if "y" in tensors[name]]
     with_edge_labels = [name for name, view in views.items() if "edge_label" in view.tensors]
     if with_edge_labels and per_edge is not False:
@@ -54,15 +52,30 @@ def shapes_of(data: EventDataModule, split: str, per_edge: bool | str | None = N
         view = views[labelled[0]]
         y = as_columns(view.tensors["y"], view.axes)
         shapes["per_node"] = labelled[0] or True
+        weighed = weighed or [name or SOLE for name in labelled if "weight" in tensors[name]]
+        shapes["node_weights"] = weighed == [labelled[0] or SOLE]
     else:
         raise ValueError(
             'the model needs one target called "y": set event.y to a label for each event, '
             "or extra.y in one collection of nodes to a label for each node. For a label on each edge, "
             "set edges.extra.edge_label in the only relation within a collection"
         )
+    if (weighed or "weight" in tensors.get(None, ())) and not shapes.get("node_weights"):
+        raise ValueError(
+            'the nodes have a tensor "weight", which the model can use only if they have its target too. '
+            "Give reweight.by a value for each event, or nodes.extra.weight another name."
+        )
     if y.is_floating_point():
         shapes |= {"regression": True, "outputs": y.shape[-1]}
-    return shapes
+    return shapes | {"y_scale": None if shapes.get("per_edge") else scale_of_y(data)}
+
+
+def scale_of_y(data: EventDataModule) -> dict[str, list[float]] | None:
+    """The statistics of the event tensor `y`, if it is standardised."""
+    if (None, "y") not in data._catalog.recipe.standardized:
+        return None
+    mean, std = data._catalog.fitted(data._catalog.options.num_workers or 0).scales[None, "y"]
+    return {"mean": mean.ravel().tolist(), "std": std.ravel().tolist()}
 
 
 def _set(settings: Mapping[str, Any] | None) -> dict[str, Any]:

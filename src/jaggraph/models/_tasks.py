@@ -5,6 +5,7 @@ Outputs are `[M, outputs]`, for `M` events, node slots or edge slots. `real`, `[
 """
 
 import math
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from torchmetrics import MetricCollection
 
 from jaggraph import DataError
+from jaggraph._collate.scaling import unscaled
 from jaggraph.models._metrics import HistogramAUC, RootOfMean, WeightedMean
 
 UNLABELLED = -1
@@ -71,10 +73,14 @@ class Classification(_Task):
 
 
 class Regression(_Task):
-    """Mean squared error, with its root as a metric. A row whose target is not finite does not count."""
+    """Mean squared error, with its root as a metric. A row whose target is not finite does not count.
 
-    def __init__(self) -> None:
+    With the `scale` of a standardised target, the metric and the predictions are in the file's units.
+    """
+
+    def __init__(self, scale: Mapping[str, Sequence[float]] | None = None) -> None:
         super().__init__()
+        self.scale = scale
         self.metrics = MetricCollection({"rmse": RootOfMean()}, compute_groups=False)
 
     def losses(
@@ -83,10 +89,11 @@ class Regression(_Task):
         if y.shape != outputs.shape:
             raise ValueError(f"y has {y.shape[1]} values, but the model has {outputs.shape[1]} outputs")
         counted = real & y.isfinite().all(1)
-        losses = (outputs - y.to(outputs.dtype)).where(counted[:, None], 0).square().mean(1)
+        errors = (outputs - y.to(outputs.dtype)).where(counted[:, None], 0)
         if weights is not None:
-            self.metrics["rmse"].update(losses, weights.where(counted, 0))
-        return losses, counted
+            in_units = errors * errors.new_tensor(self.scale["std"]) if self.scale else errors
+            self.metrics["rmse"].update(in_units.square().mean(1), weights.where(counted, 0))
+        return errors.square().mean(1), counted
 
     def ceiling(self, y: Tensor, counted: Tensor) -> Tensor | float:
         """The most loss that a negative weight multiplies: that of an error of twice the targets' range."""
@@ -97,4 +104,4 @@ class Regression(_Task):
         return (2 * spread).clamp(min=0).square().mean()
 
     def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
-        return {"prediction": outputs.squeeze(-1)}
+        return {"prediction": (unscaled(outputs, **self.scale) if self.scale else outputs).squeeze(-1)}

@@ -50,6 +50,10 @@ def features(
     if weighted and part.recipe.weighting is None and "weight" not in part.recipe.event:
         raise ValueError('weighted=True needs the event tensor "weight". Set reweight, or add it to event.')
     per_node = tensor not in part.blank.event
+    if weighted and part.program.weighed not in (None, name if per_node else None):
+        raise ValueError(
+            f"weighted=True needs a weight for each row of {tensor}, but reweight gives one to other nodes."
+        )
     labels = _tensors(part.blank, name, per_node).get(by or "")
     if labels is None or labels.dtype.kind == "f" or labels.ndim > 1:
         if by not in (None, "y"):
@@ -84,7 +88,9 @@ def features(
     if by and len(shown):
         legend = figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
         plt.setp(legend.get_texts(), parse_math=False)
-    notes = [f"{tensor} in {split}"] + ["standardised"] * (tensor == "x" and name in fitted.scales)
+    notes = [f"{tensor} in {split}"] + ["standardised"] * (
+        (name if per_node else None, tensor) in fitted.scales
+    )
     notes += ["weighted"] * weighted
     notes += [f"{len(panels)} of {len(titles)} columns"] * (len(panels) < len(titles))
     notes += [f"{len(shown)} of {len(present)} classes"] * (len(shown) < len(present))

@@ -79,6 +79,7 @@ def starter_config(findings: Findings, hazards: Sequence[Hazard], limit: int | N
         *_set("pad", None),
         *(_note(f"This stands in for the nulls, NaN and infinities in {_some(gaps)}.") if gaps else ()),
         *_set("missing", 0.0 if gaps else "raise"),
+        *_set("standardize", None),
         *_set("reweight", None),
         *_set(
             "batch_size",

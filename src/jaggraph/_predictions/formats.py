@@ -1,0 +1,179 @@
+"""Writes tables of predictions as Parquet, ROOT or HDF5. A stamp says what a file was made from."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator
+from importlib.util import find_spec
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import awkward as ak
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from jaggraph._errors import needs_extra
+from jaggraph._sources.formats import SUFFIXES
+from jaggraph._sources.schema import is_list
+from jaggraph._tables.arrays import field_in, list_lengths
+
+FORMAT = {"jaggraph.predictions": "1"}
+PASSED = "passed"
+TREE = "Events"
+_STAMP = "jaggraph.made_from"
+_ROOT_STAMP = "jaggraph_made_from"
+
+
+def format_of(name: str) -> str:
+    """The format that an output's suffix asks for."""
+    for kind, module, extra in (("ROOT", "uproot", "root"), ("HDF5", "h5py", "hdf5")):
+        if name.lower().endswith(SUFFIXES[kind]):
+            if find_spec(module) is None:
+                raise ValueError(needs_extra(f"Writing {name}", extra))
+            return kind
+    return "Parquet"
+
+
+def write_tables(
+    kind: str, tables: Iterator[Any], copies: Collection[str], stamp: str | None, file: Any
+) -> None:
+    """Writes one or more tables of one schema. `copies` names the columns that are the input's."""
+    first = next(tables)
+    if kind == "Parquet":
+        metadata = FORMAT | ({_STAMP: stamp} if stamp else {})
+        with pq.ParquetWriter(file, first.schema.with_metadata(metadata), compression="zstd") as writer:
+            for table in chain([first], tables):
+                writer.write_table(table)
+        return
+    columns = (_flat_columns(kind, table, copies) for table in chain([first], tables))
+    # Both libraries go back and forth in the file, which an object store does not allow.
+    with tempfile.TemporaryDirectory() as folder:
+        (_write_root if kind == "ROOT" else _write_hdf5)(columns, stamp, path := Path(folder, "output"))
+        with path.open("rb") as written:
+            shutil.copyfileobj(written, file)
+
+
+def read_stamp(kind: str, file: Any) -> str | None:
+    if kind == "Parquet":
+        return (pq.read_metadata(file).metadata or {}).get(_STAMP.encode(), b"").decode() or None
+    if kind == "ROOT":
+        import uproot
+
+        with uproot.open(file) as root:
+            return str(root[_ROOT_STAMP]) if _ROOT_STAMP in root else None
+    import h5py
+
+    with h5py.File(file, "r") as root:
+        stamp: str | None = root.attrs.get(_STAMP)
+        return stamp
+
+
+def _flat_columns(kind: str, table: Any, copies: Collection[str]) -> dict[str, ak.Array]:
+    """The columns without structs and nulls, and with at most one level of lists whose length varies."""
+    columns = {}
+    for top in table.column_names:
+        for path in _paths(table[top].type):
+            name, array = ("_" if kind == "ROOT" else ".").join((top, *path)), table[top].combine_chunks()
+            name = name.replace(".", "_") if kind == "ROOT" else name
+            if name in columns:
+                raise ValueError(f'PredictionWriter: two columns would be called "{name}". Leave one out.')
+            try:
+                columns[name] = ak.Array(
+                    _filled(field_in(array, path), top not in (*copies, PASSED), may_vary=True)
+                )
+            except TypeError as error:
+                raise ValueError(
+                    f'PredictionWriter: {kind} cannot hold "{name}": {error}. Write Parquet.'
+                ) from None
+    return columns
+
+
+def _paths(kind: Any) -> Iterator[tuple[str, ...]]:
+    """The fields that lead to each leaf."""
+    if pa.types.is_struct(kind):
+        yield from ((each.name, *path) for each in kind for path in _paths(each.type))
+    else:
+        yield from _paths(kind.value_type) if is_list(kind) else [()]
+
+
+def _filled(array: Any, is_output: bool, may_vary: bool) -> Any:
+    """A layout with NaN, -1, empty text or an empty list in place of each null."""
+    kind = array.type
+    if pa.types.is_fixed_size_list(kind):
+        # A null list gives as many null items.
+        places = np.arange(len(array) * kind.list_size) + array.offset * kind.list_size
+        null = array.is_null().to_numpy(zero_copy_only=False).repeat(kind.list_size)
+        items = _filled(array.values.take(pa.array(places, mask=null)), is_output, may_vary=False)
+        return ak.contents.RegularArray(items, kind.list_size, len(array))
+    if is_list(kind):
+        if not may_vary:
+            raise TypeError("it has lists within lists")
+        return ak.unflatten(_filled(array.flatten(), is_output, may_vary=False), list_lengths(array)).layout
+    if pa.types.is_floating(kind) or pa.types.is_null(kind):
+        array = array.cast(pa.float64() if kind == pa.float64() else pa.float32()).fill_null(math.nan)
+    elif pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_temporal(kind):
+        if pa.types.is_temporal(kind):
+            array = array.view(pa.int64() if kind.bit_width == 64 else pa.int32())
+        elif is_output and not pa.types.is_signed_integer(kind):
+            array = array.cast(pa.int8() if pa.types.is_boolean(kind) else pa.int64())
+        if array.null_count and not pa.types.is_signed_integer(array.type):
+            raise TypeError(f"it has a null, and its type ({kind}) has no -1")
+        array = array.fill_null(-1) if array.null_count else array
+    elif may_vary and kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        return ak.drop_none(ak.from_arrow(pc.fill_null(array.cast(pa.large_string()), ""))).layout
+    else:
+        raise TypeError(f"it has {'' if may_vary else 'lists of '}{kind}")
+    return ak.contents.NumpyArray(array.to_numpy(zero_copy_only=False))
+
+
+def _write_root(tables: Iterator[dict[str, ak.Array]], stamp: str | None, path: Path) -> None:
+    import uproot
+
+    with uproot.recreate(path) as root:
+        first = next(tables)
+        for name in (name for name, each in first.items() if each.ndim > 1 and f"n{name}" in first):
+            raise ValueError(
+                f'PredictionWriter: ROOT counts "{name}" in a branch "n{name}". Leave that column out.'
+            )
+        types = {k: "string" if _is_text(each) else each.type.content for k, each in first.items()}
+        tree = root.mktree(TREE, types)
+        for columns in chain([first], tables):
+            if len(columns["entry"]):
+                tree.extend(columns)
+        if stamp:
+            root[_ROOT_STAMP] = stamp
+
+
+def _write_hdf5(tables: Iterator[dict[str, ak.Array]], stamp: str | None, path: Path) -> None:
+    import h5py
+
+    with h5py.File(path, "w") as root:
+        root.attrs.update(FORMAT | ({_STAMP: stamp} if stamp else {}))
+        for columns in tables:
+            for name, column in columns.items():
+                inner = None
+                if _is_text(column):
+                    values = np.array(column.to_list(), h5py.string_dtype())
+                elif column.layout.is_list and not column.layout.is_regular:
+                    items = ak.to_numpy(ak.flatten(column))
+                    ends, inner = np.cumsum(ak.to_numpy(ak.num(column))), items.shape[1:]
+                    values = np.empty(len(column), h5py.vlen_dtype(items.dtype))
+                    for row, own in enumerate(np.split(items, ends)[:-1]):
+                        values[row] = own.reshape(-1)
+                else:
+                    values = ak.to_numpy(column)
+                if name not in root:
+                    shape = values.shape[1:]
+                    root.create_dataset(name, (0, *shape), values.dtype, maxshape=(None, *shape), chunks=True)
+                    root[name].attrs.update({"item_shape": inner} if inner else {})
+                start = len(dataset := root[name])
+                dataset.resize(start + len(values), axis=0)
+                if len(values):  # Assignment would take lists of one length for a matrix.
+                    dataset.write_direct(np.ascontiguousarray(values), dest_sel=np.s_[start:])
+
+
+def _is_text(column: ak.Array) -> bool:
+    return bool(column.layout.parameter("__array__") == "string")

@@ -1,0 +1,75 @@
+"""What `init_from` takes of a checkpoint: the network, its weights, and the scaling of its inputs."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from omegaconf import DictConfig
+
+from jaggraph import EventDataModule
+from jaggraph._migrations import saved_states
+from jaggraph._scan import statistics
+from jaggraph._train import modules, settings
+from jaggraph._train.settings import Settings
+from jaggraph.models import EventModel
+
+# The settings of a reference model that its weights were trained with. The data decides its shapes.
+_NETWORK = ("network", "width", "depth", "k", "dynamic", "heads")
+
+
+def model_factory(config: DictConfig, saved: Settings) -> "partial[Any]":
+    """The config's model. A reference model has the checkpoint's network."""
+    make = modules.model_factory(config)
+    if not modules.is_reference(make.func):
+        return make
+    if not {"network", "num_features"} <= saved.keys():
+        raise ValueError(
+            "init_from: that is not a reference model. Name your own again, with model=FILE.yaml."
+        )
+    typed = settings.overrides(config, "model")
+    if settings.is_typed("model"):
+        typed["network"] = config.model.get("network")
+    modules.refuse_changes({key: typed[key] for key in _NETWORK if key in typed}, saved)
+    return partial(make, **{key: saved[key] for key in _NETWORK if key in saved})
+
+
+def take_scaling(data: EventDataModule, checkpoint: Mapping[str, Any]) -> None:
+    """Inputs are scaled as the weights expect. The rows that they were trained on are never held out."""
+    needed, target = statistics.wanted(data._catalog.recipe), statistics.key_of((None, "y"))
+    for state in saved_states(checkpoint):
+        scales = {key: each for key, each in state["statistics"].items() if key != "reweight"}
+        inputs = needed.keys() - statistics.given(data._catalog.recipe).keys()
+        for key in sorted((inputs - scales.keys() | scales.keys() - needed.keys()) - {target, "reweight"}):
+            raise ValueError(
+                f"init_from: the model was trained {'with' if key in scales else 'without'} standardize for "
+                f'"{key[len("standardize.") :]}", so its weights would get other inputs. Set it as it was.'
+            )
+        # Another target has other statistics, and other groups are other classes.
+        scales = {key: each for key, each in scales.items() if key != target or each["of"] == needed.get(key)}
+        groups = state["groups"] if set(state["groups"]) == set(data._catalog.group_order()) else []
+        data._restore(
+            state | {"statistics": scales, "groups": groups, "order": {}, "types": None, "augment": False}
+        )
+
+
+def take_weights(model: LightningModule, saved: Mapping[str, Any]) -> None:
+    """All must fit, except that a reference model gets a new last layer for another number of outputs."""
+    own = model.state_dict()
+    unfit = [
+        name
+        for name in {**own, **saved}
+        if name not in own
+        or name not in saved
+        or getattr(own[name], "shape", ()) != getattr(saved[name], "shape", ())
+    ]
+    new = [name for name in unfit if isinstance(model, EventModel) and name.startswith("output.")]
+    for name in (name for name in unfit if name not in new):
+        there, here = (list(each[name].shape) if name in each else "absent" for each in (saved, own))
+        raise ValueError(
+            f"init_from: {name} is {there} in the checkpoint but {here} in the new model. Use data and a "
+            "model with the inputs that it was trained on."
+        )
+    if new:
+        print(f"The last layer is new, as the model now has {model.hparams['outputs']} output(s).")
+    model.load_state_dict({**saved, **{name: own[name] for name in new}})

@@ -17,6 +17,7 @@ SUITES = [
     "formats",
     "tables",
     "explode",
+    "functions",
     "edges",
     "neighbors",
     "kernels",

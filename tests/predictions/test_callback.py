@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from jaggraph import DataError, EventDataModule, PredictionWriter
-from jaggraph._predictions import alignment, callback
+from jaggraph._predictions import alignment, run
 from jaggraph._scan.team import Team
 from tests.lightning.recorder import Recorder, quiet_trainer
 from tests.reference import random_events, sized_module, write_events, write_sized
@@ -125,9 +125,9 @@ def test_nothing_is_overwritten_unasked_and_an_input_never(tmp_path):
         predict(data, lambda b: b.y, tmp_path / "in.parquet", overwrite=True)
 
 
-@pytest.mark.parametrize("name", ["p.root", "p.H5", "p.csv.gz", "p.arrow", "memory://out/p.feather"])
+@pytest.mark.parametrize("name", ["p.root.gz", "p.NPZ", "p.csv.gz", "p.arrow", "memory://out/p.feather"])
 def test_the_suffix_of_another_format_is_refused(name):
-    with pytest.raises(ValueError, match=r"writes Parquet, but .* ends in"):
+    with pytest.raises(ValueError, match=r"writes Parquet, ROOT or HDF5, but .* ends in"):
         PredictionWriter(name)
     PredictionWriter(f"{name}.parquet")
 
@@ -153,7 +153,7 @@ def test_a_url_gets_the_whole_file_or_nothing(tmp_path, monkeypatch):
         raise ZeroDivisionError
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(callback, "write_aligned", fail_halfway)
+        patch.setattr(run, "write_tables", fail_halfway)
         predict(data, lambda b: b.entry, url)
     assert fs.find(folder) == []
     assert predict(data, lambda b: 2 * b.entry, url).prediction.to_list() == list(range(0, 24, 2))
@@ -174,7 +174,7 @@ def test_a_place_that_cannot_be_written_is_refused_before_the_work(tmp_path):
 
 
 def test_ranks_keep_meeting_during_a_long_merge_so_that_no_wait_times_out(monkeypatch):
-    monkeypatch.setattr(callback, "_MEETING_SECONDS", 0.001)
+    monkeypatch.setattr(run, "_MEETING_SECONDS", 0.001)
     meetings, merged = threading.Semaphore(0), []
 
     def gather(value):
@@ -184,7 +184,7 @@ def test_ranks_keep_meeting_during_a_long_merge_so_that_no_wait_times_out(monkey
     def merge():
         merged.append(all(meetings.acquire(timeout=30) for _ in range(5)))
 
-    callback._on_rank_zero(Team(0, 2, gather), merge)
+    run._on_rank_zero(Team(0, 2, gather), merge)
     assert merged == [True]
     with pytest.raises(ZeroDivisionError):
-        callback._on_rank_zero(Team(0, 2, gather), lambda: 1 / 0)
+        run._on_rank_zero(Team(0, 2, gather), lambda: 1 / 0)

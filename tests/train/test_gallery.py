@@ -319,3 +319,49 @@ def test_a_config_trains_on_its_file_as_it_is(train, real, data, model, source, 
     printed = train(f"data={data}", f"model={model}", f"data.train={real / source}", *ONE_STEP)
     assert np.isfinite(metrics(printed)["val_loss"])
     assert expected.items() <= checkpoint()["hyper_parameters"].items()
+
+
+def test_an_analysis_goes_from_samples_to_friend_trees(train, real):
+    files = [f"data.train.{name}.files={real}/jets/train_{name}.parquet" for name in ("qcd", "top")]
+    printed = train("data=analysis", *files, "model=deepsets", "trainer.max_steps=60")
+    assert metrics(printed)["val_auc"] > 0.85
+    flows = [Path(f"run/cutflow_{split}.txt").read_text() for split in ("train", "val")]
+    assert all(flow in printed for flow in flows)
+
+    def passes(jets, scale=1):
+        return (jets["jet_pt"] * scale > 570) & (jets["jet_mass"] * scale > 40) & (abs(jets["jet_eta"]) < 2)
+
+    def jets_of(name):
+        return pq.read_table(
+            real / f"jets/{name}.parquet", columns=["jet_pt", "jet_mass", "jet_eta", "event_id"]
+        ).to_pandas()
+
+    last = np.sum([[float(cell.replace(",", "")) for cell in flow.split()[-4:]] for flow in flows], axis=0)
+    qcd, top = (passes(jets_of(f"train_{name}")).sum() for name in ("qcd", "top"))
+    assert last == pytest.approx([qcd, qcd * 40 / 4000, top, top * 0.5 / 4000], rel=1e-5)
+    factors = np.ravel(checkpoint()["EventDataModule"]["statistics"]["reweight"]["weights"])
+    totals = factors * [float(cell) for cell in flows[0].split()[-3::2]]
+    assert totals[0] / totals[1] == pytest.approx(3, rel=1e-4)
+
+    predict = ["stage=predict", f"ckpt_path={LAST}", f"data.predict={real}/jets/val_*.parquet"]
+    predict += ["predictions.columns=[event_id]", "predictions.skip_existing=true"]
+    train(*predict, "predictions.path=nominal/{stem}.root")
+    shifted = [*predict, "data.define.scale=1.02"]
+    assert "with these settings" in train(*shifted, "predictions.path=nominal/{stem}.root", status=1)
+    train(*shifted, "predictions.path=up/{stem}.root")
+    means = []
+    for name in ("val_qcd", "val_top"):
+        jets, scores = jets_of(name), []
+        for folder, scale in (("nominal", 1), ("up", 1.02)):
+            with uproot.open(f"{folder}/{name}.root") as file:
+                tree = file["Events"].arrays(library="np")
+            assert tree["event_id"].tolist() == jets["event_id"].tolist()
+            assert (
+                tree["passed"].tolist()
+                == passes(jets, scale).tolist()
+                == np.isfinite(tree["scores"][:, 1]).tolist()
+            )
+            scores.append(tree["scores"][passes(jets), 1])
+        assert 0 < np.abs(scores[1] - scores[0]).mean() < 0.1
+        means.append(scores[0].mean())
+    assert means[1] > means[0] + 0.3

@@ -69,7 +69,7 @@ class PredictionWriter(Callback):
             [each] if isinstance(each, str) else each or []
             for each in (per_node, per_edge, per_pair, columns)
         )
-        self._contents = Contents(
+        self._contents: Contents = Contents(
             None if per_node is None else checked(Names, nodes, "per_node"),
             checked(Names, edges, "per_edge"),
             checked(Names, pairs, "per_pair"),
@@ -77,7 +77,7 @@ class PredictionWriter(Callback):
         )
         self._under_way: bool = False
         self._run: Run | None = None
-        self._skipping: tuple[Catalog, dict[int, str]] | None = None  # and the stamps of `existing_outputs`
+        self._existing: dict[int, str] | None = None  # from `existing_outputs`
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Lightning skips the `on_predict_*` hooks on a rank with no batch, so the ranks meet here."""
@@ -94,9 +94,9 @@ class PredictionWriter(Callback):
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loaders = CombinedLoader(trainer.predict_dataloaders).flattened
         split, catalog = _split_of(loaders, trainer.num_predict_batches), loaders[0]._catalog
-        if self._skip_existing and (self._skipping is None or split.name != "predict"):
+        if self._skip_existing and (self._existing is None or split.name != "predict"):
             raise ValueError("PredictionWriter: skip_existing needs Trainer.predict(model, datamodule=...).")
-        existing = self._skipping[1] if self._skipping else {}
+        existing = self._existing or {}
         self._run = Run(trainer, catalog, split, self._destination, self._contents, existing, self._overwrite)
 
     def on_predict_batch_end(
@@ -127,9 +127,7 @@ class PredictionWriter(Callback):
         self._clean()
 
     def _clean(self) -> None:
-        if self._skipping:
-            self._skipping[0].leave_out([])
-        run, self._run, self._skipping, self._under_way = self._run, None, None, False
+        run, self._run, self._existing, self._under_way = self._run, None, None, False
         try:
             if run:
                 run.drafts.close()
@@ -145,8 +143,8 @@ def leave_out_finished(trainer: Trainer, catalog: Catalog) -> None:
             raise ValueError("PredictionWriter: with skip_existing, there can be only one writer.")
         team = team_of(trainer)
         targets = team.each(lambda: targets_of(catalog.dataset("predict"), per_input=True))[0]
-        writer._skipping = catalog, existing_outputs(targets, writer._destination, team)
-        catalog.leave_out(list(writer._skipping[1]))
+        writer._existing = existing_outputs(targets, writer._destination, team)
+        catalog.leave_out(list(writer._existing))
 
 
 def _split_of(loaders: list[Any], batches: Sequence[float]) -> Split:

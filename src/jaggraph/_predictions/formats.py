@@ -143,8 +143,8 @@ def _write_root(tables: Iterator[dict[str, ak.Array]], stamp: str | None, path: 
         for columns in chain([first], tables):
             if len(columns["entry"]):
                 tree.extend(columns)
-        if stamp:
-            root[_ROOT_STAMP] = stamp
+        for key, text in (FORMAT | ({_STAMP: stamp} if stamp else {})).items():
+            root[key.replace(".", "_")] = text
 
 
 def _write_hdf5(tables: Iterator[dict[str, ak.Array]], stamp: str | None, path: Path) -> None:

@@ -125,9 +125,8 @@ class Run:
         taken = destination.exists(stem, self._inputs) and not self._overwrite
         if taken and not (in_this_run and destination.has(f"{number}.ours")):
             skip = "skip_existing or " * destination.per_input
-            raise DataError(
-                f"PredictionWriter: {destination.name_of(stem)} exists. Set {skip}overwrite, or choose another."
-            )
+            name = destination.name_of(stem)
+            raise DataError(f"PredictionWriter: {name} exists. Set {skip}overwrite, or choose another.")
 
     def _check_columns(self, rows: Any) -> None:
         """Raises now, and not after all the work, if the outputs cannot be written."""

@@ -27,15 +27,15 @@ _STAGES = ("fit", "validate", "test", "predict")
 def run(config: DictConfig, storage_options: DictConfig) -> None:
     if config.stage not in _STAGES:
         raise ValueError(f'stage must be one of {", ".join(_STAGES)}, not "{config.stage}"')
+    if config.init_from is not None and (config.stage != "fit" or config.ckpt_path not in (None, "last")):
+        raise ValueError(
+            "init_from starts a new fit, so it goes only with stage=fit, and no ckpt_path but last."
+        )
     check_keys("trainer", config.trainer, Trainer)
     folder = Path(HydraConfig.get().runtime.output_dir)
     path = checkpoints.find(config.ckpt_path, folder / "checkpoints")
     if path is None and config.stage != "fit":
         raise ValueError(f"stage={config.stage} needs a checkpoint. Add ckpt_path=FILE.")
-    if config.init_from is not None and (config.stage != "fit" or config.ckpt_path not in (None, "last")):
-        raise ValueError(
-            "init_from starts a new fit, so it goes only with stage=fit, and no ckpt_path but last."
-        )
     seed_everything(config.seed, verbose=False)
     if path:
         model, data = building.restored(config, storage_options, path)

@@ -353,7 +353,6 @@ class EventDataModule(LightningDataModule):
         for loader in self._loaders.values():
             loader._close()
         self._host.stop_watching()
-        self._catalog.leave_out([])
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("")

@@ -78,6 +78,7 @@ class PredictionWriter(Callback):
         self._under_way: bool = False
         self._run: Run | None = None
         self._existing: dict[int, str] | None = None  # from `existing_outputs`
+        self._narrowed: Catalog | None = None  # the catalog that leaves out their inputs
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Lightning skips the `on_predict_*` hooks on a rank with no batch, so the ranks meet here."""
@@ -122,9 +123,17 @@ class PredictionWriter(Callback):
         if self._under_way:  # this rank had no batch
             self.on_predict_start(trainer, pl_module)
             self.on_predict_end(trainer, pl_module)
+        self._read_all_again()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._clean()
+        self._read_all_again()
+
+    def _read_all_again(self) -> None:
+        """This comes last, as Lightning asks for the loader's length once more after the last batch."""
+        if self._narrowed is not None:
+            self._narrowed.leave_out([])
+        self._narrowed = None
 
     def _clean(self) -> None:
         run, self._run, self._existing, self._under_way = self._run, None, None, False
@@ -144,6 +153,7 @@ def leave_out_finished(trainer: Trainer, catalog: Catalog) -> None:
         team = team_of(trainer)
         targets = team.each(lambda: targets_of(catalog.dataset("predict"), per_input=True))[0]
         writer._existing = existing_outputs(targets, writer._destination, team)
+        writer._narrowed = catalog
         catalog.leave_out(list(writer._existing))
 
 

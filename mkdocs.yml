@@ -55,6 +55,7 @@ nav:
       - Dense models: notebook_2_dense.md
       - Your own files: notebook_3_your_files.md
       - Edge classification: notebook_4_edges.md
+      - Crystals: notebook_5_crystals.md
   - Contributing:
       - architecture.md
       - development.md

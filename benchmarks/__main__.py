@@ -20,6 +20,7 @@ SUITES = [
     "functions",
     "edges",
     "neighbors",
+    "crystals",
     "kernels",
     "serving",
     "tensors",

@@ -59,10 +59,12 @@ def test_the_gallery_has_every_shipped_config():
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_and_is_stored_with_its_outputs(path, tmp_path, monkeypatch):
+def test_a_notebook_runs_and_is_stored_with_its_outputs(path, tmp_path, monkeypatch, request):
     cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     assert any(cell.outputs for cell in cells), "Run: python -m docs.tools notebooks"
+    if "JAGGRAPH_TEST_DATA" in cells[0].source:
+        request.getfixturevalue("real")
     # In this process, because a kernel for each would import torch again.
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "notebook"}

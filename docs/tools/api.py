@@ -19,7 +19,7 @@ MEMBERS = {
     "EventModel": ["for_data", "forward", "predict_step"],
 }
 FIRST = ["EventDataModule", "Source", "Join", "Nodes", "Edges", "Pad", "Reweight", "PredictionWriter"]
-FIRST += ["EventModel", "to_graphs", "to_padded", "knn_graph", "radius_graph", "packed"]
+FIRST += ["EventModel", "to_graphs", "to_padded", "knn_graph", "radius_graph", "periodic_graph", "packed"]
 
 
 def write():

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from jaggraph._collate.fixed import packed
     from jaggraph._datamodule import EventDataModule
     from jaggraph._errors import DataError
-    from jaggraph._neighbors import knn_graph, radius_graph
+    from jaggraph._neighbors import knn_graph, periodic_graph, radius_graph
     from jaggraph._predictions.callback import PredictionWriter
     from jaggraph._recipe.settings import Edges, Nodes, Pad, Reweight
     from jaggraph._recipe.source import Join, Source
@@ -25,6 +25,7 @@ __all__ = [
     "Source",
     "knn_graph",
     "packed",
+    "periodic_graph",
     "radius_graph",
     "to_graphs",
     "to_padded",
@@ -43,6 +44,7 @@ _HOMES = {
     "Source": "_recipe.source",
     "knn_graph": "_neighbors",
     "packed": "_collate.fixed",
+    "periodic_graph": "_neighbors",
     "radius_graph": "_neighbors",
     "to_graphs": "_arrays",
     "to_padded": "_arrays",

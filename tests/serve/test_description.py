@@ -58,7 +58,7 @@ def test_version_1_keeps_its_keys_and_their_meanings():
 
     def tensor(expression, own, dtype="float32", matrix=False, **more):
         columns = [{"expression": expression, "dtype": own, "width": 1}]
-        unscaled = {"mean": None, "std": None}
+        unscaled = {"mean": None, "std": None, "missing": "raise"}
         return {"matrix": matrix, "dtype": dtype, "shape": [1] * matrix, "columns": columns} | unscaled | more
 
     stored = {"exploded": False, "from_transform": False}
@@ -88,12 +88,13 @@ def test_version_1_keeps_its_keys_and_their_meanings():
         },
         "edges": [
             {"name": "to", "source": "nodes", "target": "nodes", "k": 1, "radius": "inf", "loop": False}
-            | {"undirected": False, "period": None, "index": None, "cut": None}
+            | {"undirected": False, "period": None, "cell": False, "index": None, "cut": None}
             | {"tensors": {"edge_attr": tensor("distance()", "float32", matrix=True)}}
         ],
         "event": {"y": tensor("y > 0", "bool", "bool")},
         "weight": {"by": "y", "base": None, "flatten": [{"expression": "y", "edges": [0, 2]}]}
-        | {"classes": [0, 1], "factors": [[1.0], [1.0]], "other": 1.0, "cap": None, "sample": False},
+        | {"classes": [0, 1], "factors": [[1.0], [1.0]], "other": 1.0, "cap": None, "sample": False}
+        | {"collection": None, "shares": None},
     }
 
 

@@ -240,7 +240,7 @@ def test_a_source_that_matches_nothing_is_an_error_even_beside_others(tmp_path, 
 
 
 def test_the_error_names_the_kinds_of_file_that_were_looked_for(tmp_path):
-    with pytest.raises(DataError, match=r"no Parquet file matches .* ROOT, Arrow, HDF5 or CSV file"):
+    with pytest.raises(DataError, match=r"no Parquet file matches .* ROOT, Arrow, HDF5, XYZ or CSV file"):
         find_files([str(tmp_path)], "SOURCE")
 
 

@@ -2,10 +2,14 @@
 
 import csv
 import gzip
+import importlib
 import math
 import re
+from functools import partial
 from pathlib import Path
 
+import ase.io
+import awkward as ak
 import h5py
 import numpy as np
 import pyarrow.parquet as pq
@@ -365,3 +369,68 @@ def test_an_analysis_goes_from_samples_to_friend_trees(train, real):
         assert 0 < np.abs(scores[1] - scores[0]).mean() < 0.1
         means.append(scores[0].mean())
     assert means[1] > means[0] + 0.3
+
+
+@pytest.fixture
+def potential(monkeypatch):
+    """The class that the manual shows, which is also saved as potential.py."""
+    page = (Path(__file__).parents[2] / "docs/gallery.md").read_text()
+    blocks = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
+    Path("potential.py").write_text(next(block for block in blocks if "class Potential" in block))
+    monkeypatch.syspath_prepend(".")
+    return importlib.import_module("potential").Potential
+
+
+def test_a_potential_fits_a_few_crystals_and_predicts_forces(train, real, potential):
+    source = real / "crystals/mptrj_1k.xyz"
+    own = ["model._target_=potential.Potential", "trainer.inference_mode=false"]
+    own += [f"data.train={source}", f"data.val={source}", "data.cut='entry() < 9'"]
+    runs = [train("data=crystals", *own, "trainer.max_epochs=-1", f"trainer.max_steps={n}") for n in (1, 30)]
+    before, after = (metrics(each)["val_loss"] for each in runs)
+    assert after < 0.8 * before
+    train(
+        "stage=predict",
+        f"ckpt_path={LAST}",
+        f"data.predict={source}",
+        *own[:2],
+        "predictions.per_node=[forces]",
+    )
+    rows = pq.read_table("run/predictions.parquet").slice(0, 9).to_pylist()
+    assert [len(row["forces"]) for row in rows] == [len(each) for each in ase.io.read(source, ":9")]
+    assert max(np.abs(np.sum(row["forces"], axis=0)).max() for row in rows) < 1e-4
+
+
+def test_a_potential_s_forces_and_stress_are_differences_and_a_supercell_has_the_same_energy(real, potential):
+    source = real / "crystals/mptrj_1k.xyz"
+    config = composed("data=crystals", f"data.train={source}", "data.nodes.pos='float64(positions)'")
+    data, model, atoms = instantiate(config.data), potential().double(), ase.io.read(source, 0)
+    atoms.rattle(0.1, seed=0)  # or symmetry would cancel the forces
+
+    def batch_of(each):
+        columns = {
+            "numbers": each.numbers,
+            "positions": each.positions,
+            "cell": each.cell.array,
+            "pbc": each.pbc,
+        }
+        labels = {"energy": 0.0, "forces": each.positions, "stress": each.cell.array}
+        return data.to_batch(
+            ak.Array([{name: np.asarray(v).tolist() for name, v in (columns | labels).items()}])
+        )
+
+    def energy(step=0, strain=0):
+        moved = atoms.copy()
+        moved.positions[2, 1] += step
+        moved.set_cell(moved.cell.array * [1, 1, 1 + strain], scale_atoms=True)
+        return model(batch_of(moved))["energy"].item()
+
+    made, close = model(batch_of(atoms)), partial(pytest.approx, rel=1e-5)
+    assert made["forces"][2, 1].item() == close((energy(-1e-5) - energy(1e-5)) / 2e-5)
+    assert made["stress"][0, 2, 2].item() == close(
+        (energy(0, 1e-6) - energy(0, -1e-6)) / 2e-6 / atoms.get_volume()
+    )
+    assert model(batch_of(atoms * (2, 3, 1)))["energy"].item() == pytest.approx(6 * energy(), rel=1e-12)
+    stored = ase.io.read(source, 0).get_potential_energy() + batch_of(atoms).energy.item()
+    assert data.to_batch(
+        next(data.events("train"))[["numbers", "positions", "cell", "pbc", "energy", "forces", "stress"]][:1]
+    ).energy.tolist() == [stored]

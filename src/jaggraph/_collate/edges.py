@@ -10,7 +10,10 @@ from torch import Tensor
 from jaggraph._collate.containers import store_of
 from jaggraph._collate.found_edges import search, unpacked
 from jaggraph._collate.graphs import edge_offsets, is_padded, real_offsets, set_edges
-from jaggraph._neighbors import Connections, edge_attributes, symmetrize
+from jaggraph._errors import DataError
+from jaggraph._neighbors import Connections, edge_attributes, periodic, symmetrize
+from jaggraph._neighbors.cuts import Keep
+from jaggraph._neighbors.lattice import BadEvent
 from jaggraph._neighbors.transfer import upload
 from jaggraph._offsets import Array, offsets_of
 from jaggraph._prepare.edges import EdgeValues
@@ -84,15 +87,15 @@ def add_edges(
         _check_nodes(values.flat, relation, ends)
     positions = {name: _positions(batch, recipe, name, layout) for name in {relation.source, relation.target}}
     pos = [positions[relation.source], positions[relation.target]]
+    keep, tensors = values.passing if values and relation.cut else None, {}
     if known:
         found = Connections(*known, _geometry(relation, known[0], pos))
+    elif relation.settings.cell is None:
+        found = search(relation, pos, ends, keep, relation.geometry)
     else:
-        found = search(
-            relation, pos, ends, values.passing if values and relation.cut else None, relation.geometry
-        )
-    tensors = {}
+        found, tensors["edge_shift"] = _images(batch, relation, pos, ends, keep)
     if values and not relation.index:
-        tensors = _from_numpy(values.tensors(found.index.numpy()))
+        tensors |= _from_numpy(values.tensors(found.index.numpy()))
     elif "edge_attr" in relation.outputs:
         tensors = {"edge_attr": store_of(batch, recipe, key)["edge_attr"]}
     if found.attr is not None:
@@ -104,6 +107,29 @@ def add_edges(
         _set_neighbors(batch, recipe, relation, layout, found.index, tensors)
     else:
         set_edges(batch, key, {"edge_index": found.index, **tensors}, found.ptr, ends)
+
+
+def _images(
+    batch: Any, relation: Relation, pos: list[Tensor], ends: list[Array], keep: Keep | None
+) -> tuple[Connections, Tensor]:
+    """The edges in the batch's own `cell`, which `augment` may have changed, and their shifts."""
+    settings, source = relation.settings, None if relation.source == relation.target else (pos[0], ends[0])
+    assert settings.radius is not None
+    try:
+        crystals = periodic.Crystals.of(pos[1], ends[1], batch["cell"], batch["pbc"], source)
+        edges = periodic.find(
+            crystals, settings.radius, pos[1].dtype, settings.k, settings.loop, settings.undirected
+        )
+    except BadEvent as error:
+        raise DataError(
+            f"{relation.argument}: entry {int(batch['entry'][error.event])}: {error.reason}."
+        ) from None
+    except ValueError as error:
+        raise ValueError(f"{relation.argument}: {error}") from None
+    if keep and len(edges.shifts):
+        edges = edges.where(keep(edges.index))
+    attr = crystals.attributes(edges, relation.geometry) if relation.geometry else None
+    return Connections(torch.from_numpy(edges.index), edges.ptr, attr), torch.from_numpy(edges.shifts)
 
 
 def _from_numpy(arrays: dict[str, Array]) -> dict[str, Tensor]:

@@ -112,7 +112,7 @@ def _kinds(
     known: dict[Any, set[str]] = {name: set(nodes.outputs) for name, nodes in recipe.nodes.items()}
     lengths: dict[Any, int] = {name: len(store_of(batch, recipe, name).batch) for name in known}
     for relation in relations:
-        known[relation.key] = {"edge_attr", *relation.outputs}
+        known[relation.key] = {"edge_attr", "edge_shift", *relation.outputs}
         lengths[relation.key] = store_of(batch, recipe, relation.key).edge_index.shape[1]
     if sum("edge_index" in store for store in batch.stores) > len(relations):
         raise ValueError("augment added edges, whose number fixed_shapes cannot know. Use edges with k.")

@@ -27,9 +27,9 @@ _SEARCHED_NODES = 1 << 13  # at a time, so that a chunk's edges never exist at f
 
 
 def searched(recipe: Recipe) -> list[Relation]:
-    """The relations whose edges the CPU searches for."""
+    """The relations whose edges can travel. Those of a cell would take 13 bytes each, so they do not."""
     return [
-        relation for relation in recipe.relations if not relation.index and not relation.settings.on_device
+        each for each in recipe.relations if not (each.index or each.settings.on_device or each.settings.cell)
     ]
 
 

@@ -19,6 +19,12 @@ from jaggraph._offsets import Array
 MAX_BITS = 256
 NOT_A_NUMBER = 'text is not a number. Compare it with == or in, or use code(a, ["u", "g"])'
 
+_SYMBOLS = """H He Li Be B C N O F Ne Na Mg Al Si P S Cl Ar K Ca Sc Ti V Cr Mn Fe Co Ni Cu Zn Ga Ge As Se Br
+    Kr Rb Sr Y Zr Nb Mo Tc Ru Rh Pd Ag Cd In Sn Sb Te I Xe Cs Ba La Ce Pr Nd Pm Sm Eu Gd Tb Dy Ho Er Tm Yb Lu
+    Hf Ta W Re Os Ir Pt Au Hg Tl Pb Bi Po At Rn Fr Ra Ac Th Pa U Np Pu Am Cm Bk Cf Es Fm Md No Lr Rf Db Sg Bh
+    Hs Mt Ds Rg Cn Nh Fl Mc Lv Ts Og"""
+_ELEMENTS = {symbol: number for number, symbol in enumerate(_SYMBOLS.split(), 1)}
+
 Elementwise = Callable[..., Values]
 
 
@@ -254,6 +260,14 @@ def lookup(operand: Values, table: Sequence[tuple[Any, Any]]) -> Values:
     places, null = code(operand, keys)
     results = np.stack(alike(*(constant(each).data for each in values)))
     return Values(results.take(places.reshape(-1)).reshape(places.shape), null)
+
+
+def atomic_number(operand: Values) -> Values:
+    if operand.data.dtype != TEXT:
+        raise Unusable("atomic_number takes text, such as 'Fe'")
+    distinct, places = np.unique(operand.data, return_inverse=True)
+    found = np.array([_ELEMENTS.get(each, 0) for each in distinct.tolist()], np.int64).take(places)
+    return Values(found := np.reshape(found, operand.data.shape), either(operand.null, found == 0))
 
 
 def isin(operand: Values, categories: Sequence[Any]) -> Values:

@@ -126,6 +126,7 @@ FUNCTIONS: dict[str, Function] = {
     "lookup": _each(
         arithmetic.lookup, 'lookup(a, {"u": 1.5})', "The value under the key `a`; null if unlisted"
     ),
+    "atomic_number": _each(arithmetic.atomic_number, 1, "Of an element's symbol; null for other text"),
     "count": _whole(reducers.count, 1, _REDUCER),
     "sum": _reducer("sum", reducers.total, _REDUCER),
     "mean": _reducer("mean", reducers.mean, _REDUCER),

@@ -16,7 +16,7 @@ from jaggraph._offsets import Array
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.weights import Fitted
 from jaggraph._recipe.fingerprint import digest
-from jaggraph._recipe.recipe import Output
+from jaggraph._recipe.recipe import CELL, Output
 from jaggraph._scan.counting import cache_key
 from jaggraph._scan.split import Split
 from jaggraph._workers import with_progress
@@ -69,7 +69,7 @@ def refuse_sorted(schedule: Schedule, workers: int) -> None:
 def _labels(split: Split) -> Labels:
     """`y` if there is one, and else every event tensor; and the class of `reweight`."""
     event, weighting = split.recipe.event, None if split.program.weighed else split.recipe.weighting
-    names = ["y"] if "y" in event else [name for name in event if name != "weight"]
+    names = ["y"] if "y" in event else [name for name in event if name not in ("weight", *CELL)]
     labels = [event[name].expressions for name in names] + ([weighting.expressions[:1]] if weighting else [])
     return [each for each in labels if not any(expression.term.uses("reindex") for expression in each)]
 

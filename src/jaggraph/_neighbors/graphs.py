@@ -1,4 +1,4 @@
-"""The public stand-ins for PyG's `knn_graph` and `radius_graph`."""
+"""The public searches: stand-ins for PyG's `knn_graph` and `radius_graph`, and `periodic_graph`."""
 
 from collections.abc import Sequence
 from numbers import Integral, Real
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jaggraph._neighbors import periodic
 from jaggraph._neighbors.attributes import as_matrix, needs_float64
 from jaggraph._neighbors.backends import find
 from jaggraph._neighbors.exportable import standard_graph
@@ -62,11 +63,86 @@ def radius_graph(
     Unlike PyG's, it keeps them all by default, and `max_num_neighbors` (which counts the loop) keeps the
     nearest. The other arguments and the result are as for `knn_graph`. On CUDA it synchronises once.
     """
+    k = None if max_num_neighbors is None else _count("max_num_neighbors", max_num_neighbors)
+    return _graph(x, k, _radius(r), batch, loop, ptr, period)
+
+
+def periodic_graph(
+    pos: Tensor,
+    r: float,
+    cell: Tensor,
+    batch: Tensor | None = None,
+    *,
+    ptr: Offsets = None,
+    pbc: Tensor | Sequence[bool] | bool = True,
+    max_num_neighbors: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Join every atom to all images at a distance of at most `r`, its own images too.
+
+    Args:
+        pos: `[N, 3]`, inside the cell or not. Distances are computed from them in float64.
+        r: The radius, which may be larger than the cell.
+        cell: `[B, 3, 3]`, or `[3, 3]` for all events. The rows are the lattice vectors.
+        batch, ptr: As for `knn_graph`.
+        pbc: Which axes are periodic: `[B, 3]`, `[3]` or one boolean. An open axis may have a zero vector.
+        max_num_neighbors: Keep so many of the nearest.
+
+    Returns:
+        `edge_index`, and `edge_shift`, `[E, 3]` in the type of `pos`, such that an edge's vector is
+        `pos[edge_index[0]] - pos[edge_index[1]] + edge_shift @ cell`. Edges are grouped by centre, nearest
+        first. Ties go to the lower neighbour, and then to the lower shift, axis by axis.
+
+    It searches on the CPU, and puts the results on the device of `pos`. A compiled model may call it.
+    """
+    k = None if max_num_neighbors is None else _count("max_num_neighbors", max_num_neighbors)
+    _positions(pos)
+    cell = cell.detach() if isinstance(cell, Tensor) else torch.tensor(np.asarray(cell, np.float64))
+    arguments = pos.detach(), _radius(r), cell, _as_tensor(batch), _as_tensor(ptr), torch.as_tensor(pbc), k
+    index, shifts = (_periodic_operator if _recording(pos) else _periodic_search)(*arguments)
+    return index, shifts
+
+
+def _periodic_search(
+    pos: Tensor, r: float, cell: Tensor, batch: Tensor | None, ptr: Tensor | None, pbc: Tensor, k: int | None
+) -> tuple[Tensor, Tensor]:
+    offsets = _offsets(len(pos), batch, ptr)
+    if batch is not None and ptr is None:
+        # An event with no atoms has a cell too.
+        events = _integers("batch", batch)
+        if events.min(initial=0) < 0:
+            raise ValueError("batch must not be negative")
+        count = max(
+            int(events.max(initial=0)) + 1, len(cell) * (cell.ndim == 3), len(pbc) if pbc.ndim == 2 else 0
+        )
+        offsets = events.searchsorted(np.arange(count + 1))
+    size = max(len(offsets) - 1, 0)
+    cell = cell.expand(size, 3, 3) if cell.shape == (3, 3) else cell
+    pbc = pbc.expand(size, 3) if pbc.shape in ((), (3,)) else pbc
+    edges = periodic.find(periodic.Crystals.of(pos, offsets, cell, pbc), r, pos.dtype, k)
+    return torch.from_numpy(edges.index).to(pos.device), torch.from_numpy(edges.shifts).to(pos)
+
+
+_periodic_operator = torch.library.custom_op(
+    "jaggraph::periodic_graph",
+    _periodic_search,
+    mutates_args=(),
+    schema="(Tensor pos, float r, Tensor cell, Tensor? batch, Tensor? ptr, Tensor pbc, SymInt? k) "
+    "-> (Tensor, Tensor)",
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+
+
+@_periodic_operator.register_fake
+def _shapes_of_results(pos: Tensor, *arguments: Any, **named: Any) -> tuple[Tensor, Tensor]:
+    edges = torch.library.get_ctx().new_dynamic_size()
+    return pos.new_empty((2, edges), dtype=torch.int64), pos.new_empty((edges, 3))
+
+
+def _radius(r: Any) -> float:
     radius = _scalar(r)
     if isinstance(radius, bool) or not isinstance(radius, Real) or not float(radius) >= 0:
         raise ValueError(f"r must be a number that is not negative, got {r!r}")
-    k = None if max_num_neighbors is None else _count("max_num_neighbors", max_num_neighbors)
-    return _graph(x, k, float(radius), batch, loop, ptr, period)
+    return float(radius)
 
 
 def _graph(

@@ -44,9 +44,9 @@ def plan(
     source: tuple[Tensor, Integers] | None = None,
 ) -> Search:
     """The search for at most `k` neighbours, the loop included, within `radius`."""
-    ptr = _checked(ptr, pos)
+    ptr = checked_offsets(ptr, pos)
     same, loop = source is None, bool(loop) and source is None
-    others, others_ptr = (pos, ptr) if source is None else (source[0], _checked(source[1], source[0]))
+    others, others_ptr = (pos, ptr) if source is None else (source[0], checked_offsets(source[1], source[0]))
     if others.shape[1] != pos.shape[1] or len(others_ptr) != len(ptr):
         raise ValueError(
             f"the source has {others.shape[1]} coordinates and {len(others_ptr) - 1} events, "
@@ -60,7 +60,7 @@ def plan(
     )
 
 
-def _checked(ptr: Integers, pos: Tensor) -> Integers:
+def checked_offsets(ptr: Integers, pos: Tensor) -> Integers:
     """The kernels check no bounds, so the offsets must be right."""
     if len(pos) > MOST_NODES:
         raise ValueError(

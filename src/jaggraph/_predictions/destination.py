@@ -20,7 +20,7 @@ from jaggraph._sources.files import File
 
 STEM = "{stem}"
 _OTHER_FORMAT = re.compile(
-    r"\.(arrows?|feather|ipc|csv|tsv|txt|jsonl?|np[yz]|pth?|pkl|pickle|orc|avro|(root|h5|hdf5?|he5)(?=\.))"
+    r"\.(arrows?|feather|ipc|csv|tsv|(ext)?xyz|txt|jsonl?|np[yz]|pth?|pkl|pickle|orc|avro|(root|h5|hdf5?|he5)(?=\.))"
     r"(\.(gz|bz2|xz|zst))?$",
     re.IGNORECASE,
 )

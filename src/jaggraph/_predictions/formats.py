@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from jaggraph._errors import needs_extra
-from jaggraph._sources.formats import SUFFIXES
+from jaggraph._sources.formats import EXTRAS, SUFFIXES
 from jaggraph._sources.schema import is_list
 from jaggraph._tables.arrays import field_in, list_lengths
 
@@ -29,7 +29,8 @@ _ROOT_STAMP = "jaggraph_made_from"
 
 def format_of(name: str) -> str:
     """The format that an output's suffix asks for."""
-    for kind, module, extra in (("ROOT", "uproot", "root"), ("HDF5", "h5py", "hdf5")):
+    for kind in ("ROOT", "HDF5"):
+        module, extra = EXTRAS[kind]
         if name.lower().endswith(SUFFIXES[kind]):
             if find_spec(module) is None:
                 raise ValueError(needs_extra(f"Writing {name}", extra))

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from jaggraph._collate.containers import store_of
 from jaggraph._collate.edges import dense_name
 from jaggraph._collate.graphs import is_padded, real_events, real_offsets
 from jaggraph._errors import did_you_mean
@@ -29,6 +30,7 @@ class Lists(NamedTuple):
         per_node: The collection of each output with a value for each node.
         per_edge: The relation of each output with a value for each edge.
         ends: The columns of node numbers that go beside those, with their relation and end, 0 or 1.
+        shifts: Those of `per_edge` that are the batch's own `edge_shift`.
         per_pair: Those of `per_node` that have a value for each pair of nodes.
         fixed: Whether inner axes are lists of a fixed size, as a format with no nulls needs.
     """
@@ -36,6 +38,7 @@ class Lists(NamedTuple):
     per_node: dict[str, str]
     per_edge: dict[str, Relation]
     ends: dict[str, tuple[Relation, int]]
+    shifts: Collection[str]
     per_pair: Collection[str]
     fixed: bool
 
@@ -57,13 +60,25 @@ def listed(per_node: Names, per_edge: Names, per_pair: Names, recipe: Recipe, fi
         for name in edges.values()
         for number, end in enumerate(("source", "target"))
     }
+    # Without its shift, an edge would not say which image of its neighbour it is.
+    shifts = {
+        f"{name if len(relations) > 1 else 'edge'}_shift": name
+        for name in edges.values()
+        if relations[name].settings.cell
+    }
+    edges = edges | shifts
     pairs = _owners(per_pair, recipe.nodes, "per_pair", "nodes", "collection")
     if pairs and not recipe.pads:
         raise ValueError("per_pair is for [B, L, L, ...], and so needs pad. For graphs, use per_edge.")
     for name in (name for name, count in Counter([*collections, *edges, *pairs]).items() if count > 1):
         raise ValueError(f'"{name}" is in both of two lists, such as per_node and per_edge. Leave it in one.')
     return Lists(
-        collections | pairs, {output: relations[name] for output, name in edges.items()}, ends, pairs, fixed
+        collections | pairs,
+        {output: relations[name] for output, name in edges.items()},
+        ends,
+        list(shifts),
+        pairs,
+        fixed,
     )
 
 
@@ -86,6 +101,10 @@ def by_name(outputs: Any) -> dict[str, Any]:
 def to_rows(outputs: Any, batch: Any, recipe: Recipe, lists: Lists) -> Any:
     """A row for each event. Nodes and edges are still in the batch's order and numbers."""
     named = by_name(outputs)
+    for name in lists.shifts:
+        relation = lists.per_edge[name]
+        store = store_of(batch, recipe, relation.target if recipe.pads else relation.key)
+        named[name] = store[dense_name("edge_shift", relation) if recipe.pads else "edge_shift"].int()
     for argument, names in (("per_node", lists.per_node), ("per_edge", lists.per_edge)):
         if absent := names.keys() - named.keys():
             name = min(absent)

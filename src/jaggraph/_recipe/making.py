@@ -1,6 +1,6 @@
 """Turns the arguments that describe a batch into a recipe, and checks all that needs no files."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ from jaggraph._expressions.parser import Parser
 from jaggraph._expressions.terms import ENDS, Expression
 from jaggraph._recipe.options import SPLITS
 from jaggraph._recipe.recipe import (
+    CELL,
     SOLE,
     Missing,
     NodeRecipe,
@@ -85,15 +86,16 @@ def make_recipe(
         for name, settings in collections.items()
     }
     cuts = _cuts(parser, cut)
+    relations = tuple(_relations(parser, _by_name(Edges, edges, "edges"), node_recipes))
     patterns: str | list[str] = checked(str | list[str], explode or [], "explode")
     recipe = Recipe(
         nodes=node_recipes,
         named=named,
-        event=_event(parser, event, standardize),
+        event=_with_cell(parser, _event(parser, event, standardize), relations, node_recipes),
         explode=(patterns,) if isinstance(patterns, str) else tuple(patterns),
         cut=cuts.pop("all", None),
         split_cuts=cuts,
-        relations=tuple(_relations(parser, _by_name(Edges, edges, "edges"), node_recipes)),
+        relations=relations,
         pads=pads,
         missing=parser.rules["all"],
         weighting=None if reweight is None else _weighting(parser, checked(Reweight, reweight, "reweight")),
@@ -178,6 +180,39 @@ def _event(parser: _Parser, event: Any, standardize: Any) -> dict[str, Output]:
             )
         outputs[name] = replace(outputs[name], standardize=how)
     return outputs
+
+
+def _with_cell(
+    parser: _Parser, event: dict[str, Output], relations: Sequence[Relation], nodes: Mapping[str, NodeRecipe]
+) -> dict[str, Output]:
+    """The event's tensors, and `cell` and `pbc` if a relation has a cell."""
+    periodic = [relation for relation in relations if relation.settings.cell is not None]
+    if not periodic:
+        return event
+    first, settings = periodic[0], periodic[0].settings
+    for other in (
+        each for each in periodic if (each.settings.cell, each.settings.pbc) != (settings.cell, settings.pbc)
+    ):
+        raise ValueError(
+            f"{other.argument}: an event has one cell, so give the cell and pbc of {first.argument}"
+        )
+    for name in (name for name in CELL if name in event):
+        raise ValueError(f'event.{name}: {first.argument}.cell adds the tensor "{name}" itself. Leave it out')
+    is_wide = nodes[first.target].outputs["pos"].float64
+    pbc = (
+        f"concat{tuple(settings.pbc)}"
+        if isinstance(settings.pbc, list)
+        else str(settings.pbc is None or settings.pbc)
+    )
+    forms = {
+        "cell": (str(settings.cell), f"float{64 if is_wide else 32}(reshape(({{}}), [3, 3]))"),
+        "pbc": (pbc, "reshape(concat(True, True, True) and ({}) != 0, [3])"),
+    }
+    for name, (text, form) in forms.items():
+        written = parser.parse(f"{first.argument}.{name}", text)
+        expression = replace(written, term=parser.parse(written.argument, form.format(text)).term)
+        event = event | {name: Output((expression,), False, is_wide, parser.rule(None, name))}
+    return event
 
 
 def _node_recipe(parser: _Parser, collection: str | None, nodes: Nodes, pad: Pad | None) -> NodeRecipe:
@@ -278,7 +313,12 @@ def _check_names(recipe: Recipe) -> None:
             shares_store and name in of_edges and name in tensors
         ):
             reason = "is used twice"
-        elif name in _OURS or not name or (name == "subentry" and recipe.explode):
+        elif (
+            name in _OURS
+            or (name == "edge_shift" and recipe.has_cell)
+            or not name
+            or (name == "subentry" and recipe.explode)
+        ):
             reason = "is reserved"
         elif graph and (name in _PYG or name.startswith("_") or name in {"x", "pos"}.intersection(top)):
             reason = "has a meaning in PyG"

@@ -16,6 +16,7 @@ from jaggraph._recipe.settings import (
 Missing = Literal["raise", "keep"] | float
 Tensor = tuple[str | None, str]  # a collection, or `None` for the event; and the name of one of its tensors
 
+CELL = ("cell", "pbc")  # the event tensors that `Edges.cell` adds
 SOLE = "nodes"  # the name of the collection when there is just one, unnamed
 
 
@@ -150,6 +151,10 @@ class Recipe:
     def reindexed(self) -> set[str | None]:
         """The collections that `reindex` names; `None` stands for the only one."""
         return {term.value for expression in self.expressions() for term in expression.term.uses("reindex")}
+
+    @property
+    def has_cell(self) -> bool:
+        return any(relation.settings.cell is not None for relation in self.relations)
 
     @property
     def standardized(self) -> dict[Tensor, Output]:

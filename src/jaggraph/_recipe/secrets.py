@@ -21,7 +21,7 @@ _NO_PORT = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "hf"}
 _NAME_BEFORE_AT = {"abfs", "abfss", "az", "wasb", "wasbs", "oci", "hf"}
 _NAME_BEFORE_AT |= {"sftp", "ssh", "ftp", "smb", "hdfs", "webhdfs", "root"}
 _TOKEN = re.compile(r"\b(hf_|gh[a-z]_|github_pat_)")
-_SUFFIX = r"\.(parquet|parq|pqt?|root|arrows?|feather|ipc|h5|hdf5?|he5|csv|tsv|zip|tar|gz)"
+_SUFFIX = r"\.(parquet|parq|pqt?|root|arrows?|feather|ipc|h5|hdf5?|he5|csv|tsv|xyz|extxyz|zip|tar|gz)"
 
 
 def without_secrets(text: str, storage_options: Mapping[str, Any] | None = None, source: str = "") -> str:

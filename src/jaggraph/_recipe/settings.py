@@ -123,6 +123,9 @@ class Edges(Settings):
         loop: Count a node as its own first neighbour.
         undirected: Add the reverse of every edge.
         period: For each `pos` column, `None`, a number or `"2*pi"`.
+        cell: An expression for the event's 3 x 3 cell, whose rows are its lattice vectors. Every image within
+            `radius` is then a neighbour, and the batch gets `edge_shift`, `cell` and `pbc`.
+        pbc: Which of the cell's axes are periodic: three booleans, or an expression. By default all.
         cut: The edges to keep. Here, in `attr` and in `extra`, nodes' values are
             `source(a)` and `target(a)`.
         attr: The columns of `edge_attr`: expressions, `"distance"` and `"delta"` (neighbour minus centre).
@@ -139,6 +142,8 @@ class Edges(Settings):
     loop: bool = False
     undirected: bool = False
     period: list[Annotated[float, Field(gt=0, allow_inf_nan=False)] | Literal["2*pi"] | None] | None = None
+    cell: str | None = None
+    pbc: Annotated[list[bool], Field(min_length=3, max_length=3)] | bool | str | None = None
     cut: str | None = None
     attr: list[str] = []
     extra: dict[str, Texts | None] = {}
@@ -160,6 +165,13 @@ class Edges(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.cell is not None:
+            if self.radius is None or math.isinf(self.radius):
+                raise ValueError("cell needs radius, as an atom has images at every distance")
+            for name in (name for name in ("period", "index", "on_device") if getattr(self, name)):
+                raise ValueError(f"cell cannot go with {name}. Unset {name}")
+        elif self.pbc is not None:
+            raise ValueError("pbc needs cell")
         if self.index and (self.k or self.radius is not None or self.loop or self.on_device):
             raise ValueError("index reads edges from the file, so unset k, radius, loop and on_device")
         if self.on_device and (self.cut or any(self.extra.values()) or set(self.attr) - {*GEOMETRY}):

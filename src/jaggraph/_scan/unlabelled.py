@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from jaggraph._expressions.terms import Expression
 from jaggraph._prepare.program import declare, is_named_by
-from jaggraph._recipe.recipe import Output, Recipe
+from jaggraph._recipe.recipe import CELL, Output, Recipe
 from jaggraph._sources.chunks import ChunkReader
 from jaggraph._sources.dataset import NoColumn
 
@@ -43,7 +43,7 @@ def without_absent_targets(
         if recipe.weighting and present("weight", recipe.weighting.all_expressions())
         else None
     )
-    event = kept(recipe.event)
+    event = kept(recipe.event, CELL * recipe.has_cell)
     relations = tuple(replace(relation, extra=kept(relation.extra)) for relation in recipe.relations)
     event = event if nodes else event or recipe.event
     explode = recipe.explode

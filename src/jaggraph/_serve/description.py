@@ -114,6 +114,7 @@ def _edges(relation: Relation, recipe: Recipe, known: KnownTypes) -> dict[str, A
         "target": relation.target,
         **relation.settings.model_dump(include={"k", "radius", "loop", "undirected"}),
         "period": periods(relation.settings),
+        "cell": relation.settings.cell is not None,
         "index": [written(expression) for expression in relation.index] or None,
         "cut": written(relation.cut),
         "tensors": tensors | _tensors(relation.extra, known),

@@ -16,8 +16,10 @@ SUFFIXES = {
     "ROOT": (".root",),
     "Arrow": (".arrow", ".arrows", ".feather", ".ipc"),
     "HDF5": (".h5", ".hdf5", ".hdf", ".he5"),
+    "XYZ": (".xyz", ".extxyz"),
     "CSV": tuple(base + end for base in (".csv", ".tsv") for end in ("", *(f".{each}" for each in CODECS))),
 }
+EXTRAS = {"ROOT": ("uproot", "root"), "HDF5": ("h5py", "hdf5"), "XYZ": ("ase", "xyz")}  # module, extra
 _STARTS = {
     "Parquet": (b"PAR1", b"PARE"),
     "ROOT": (b"root\0",),
@@ -49,8 +51,10 @@ def open_file(file: File, wanted: Collection[str] | None = None, csv: Mapping[st
     if not file.size:
         raise DataError(f"{file.name} is cut short: it has no bytes. Copy or write it again.")
     # An HDF5 file may begin with a block of the user's own, as MATLAB's do.
-    if kind is None and named not in ("HDF5", "CSV"):
-        expected = "an Arrow IPC" if named == "Arrow" else f"a {named or 'Parquet, ROOT, Arrow, HDF5 or CSV'}"
+    if kind is None and named not in ("HDF5", "XYZ", "CSV"):
+        expected = (
+            "an Arrow IPC" if named == "Arrow" else f"a {named or 'Parquet, ROOT, Arrow, HDF5, XYZ or CSV'}"
+        )
         old = " If it is a legacy stream or Feather 1, write it again with pyarrow." * (named == "Arrow")
         raise DataError(f"{file.name} is not {expected} file. Leave it out of the source.{old}")
     if file.tree is not None and kind != "ROOT":
@@ -64,10 +68,15 @@ def open_file(file: File, wanted: Collection[str] | None = None, csv: Mapping[st
         from jaggraph._sources.ipc import IpcReader
 
         return IpcReader(file, wanted)
-    module, extra = ("uproot", "root") if kind == "ROOT" else ("h5py", "hdf5")
+    kind = kind or named
+    module, extra = EXTRAS[str(kind)]
     if find_spec(module) is None:
         raise DataError(needs_extra(f"Reading {file.name}", extra))
-    if kind == "HDF5" or kind is None:
+    if kind == "XYZ":
+        from jaggraph._sources.xyz import XyzReader
+
+        return XyzReader(file, wanted)
+    if kind == "HDF5":
         from jaggraph._sources.hdf5 import Hdf5Reader
 
         return Hdf5Reader(file, wanted)

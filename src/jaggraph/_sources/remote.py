@@ -107,6 +107,11 @@ class RangeFile(io.RawIOBase):
         self._at += len(data)
         return data
 
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
     def between(self, start: int, stop: int) -> bytes:
         """Bytes `start:stop`, or as many as the file has. Several threads may call this at once."""
         stop = min(stop, self.size)

@@ -80,7 +80,7 @@ class Opener:
     def of_files(
         self, argument: str, files: Sequence[File], wanted: Wanted, csv: Mapping[str, Any]
     ) -> list[Reader]:
-        is_slow = format_by_name(files[0]) == "CSV"
+        is_slow = format_by_name(files[0]) in ("CSV", "XYZ")
         threads = default_workers(1) * is_slow if all(file.local for file in files) else 16
         label = f"Reading the types of {argument}" if is_slow else None
         return list(

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "files",
         nargs="+",
         metavar="FILES",
-        help="Parquet, ROOT, Arrow, HDF5 or CSV files, or folders, globs or URLs",
+        help="Parquet, ROOT, Arrow, HDF5, XYZ or CSV files, or folders, globs or URLs",
     )
     add(
         "--columns",

@@ -28,6 +28,8 @@ edges:
   loop: false
   undirected: false
   period: null
+  cell: null
+  pbc: null
   cut: null
   attr: []
   extra: {}

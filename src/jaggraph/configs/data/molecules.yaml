@@ -34,6 +34,8 @@ edges:
   radius: null
   loop: false
   period: null
+  cell: null
+  pbc: null
   cut: null
   extra: {}
   on_device: false

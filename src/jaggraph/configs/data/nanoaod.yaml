@@ -30,6 +30,8 @@ edges:
     loop: false
     undirected: false
     period: [null, 2*pi]
+    cell: null
+    pbc: null
     cut: null
     attr: []
     extra: {}
@@ -43,6 +45,8 @@ edges:
     loop: false
     undirected: false
     period: [null, 2*pi]
+    cell: null
+    pbc: null
     cut: null
     attr: []
     extra: {}

@@ -34,6 +34,8 @@ nodes:
 edges:
   k: 4
   period: [null, 2*pi]
+  cell: null
+  pbc: null
   radius: null
   loop: false
   undirected: false

@@ -26,6 +26,8 @@ nodes:
 edges:
   k: 3
   period: [null, 2*pi]
+  cell: null
+  pbc: null
   radius: null
   loop: false
   undirected: false

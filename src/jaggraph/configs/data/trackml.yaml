@@ -33,6 +33,8 @@ nodes:
 edges:
   radius: 0.25
   period: [null, 2*pi]
+  cell: null
+  pbc: null
   cut: 0 < dr < 200 and abs(slope) < 0.002 and abs(z0) < 200
   attr: [dr, dphi, dz, deta, slope, z0]
   extra:

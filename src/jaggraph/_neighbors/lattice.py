@@ -1,0 +1,184 @@
+"""The images of each event's atoms that lie near its cell.
+
+A cell's rows are its lattice vectors. They are first made short and nearly perpendicular, which describes the
+same lattice, so that a skewed cell needs no more images than any other. Each atom is then moved into that
+cell, and repeated as far as the radius reaches. An open axis is never wrapped, and its vector is never used.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaggraph._jit import kernel
+from jaggraph._neighbors import limit
+from jaggraph._neighbors.metric import Floats, Integers
+from jaggraph._offsets import Array, offsets_of
+
+MOST_IMAGES = 1 << 26
+FARTHEST = 1 << 22  # cells from the origin, so that float32 holds every shift exactly
+ROUNDING = 1e-15  # of a float64 after a few steps
+_FLAT = 1e-10  # A lattice with a vector this much shorter than the cell's longest has no volume.
+
+
+class BadEvent(ValueError):
+    """The event with that number in the batch cannot be searched."""
+
+    def __init__(self, event: int, reason: str) -> None:
+        super().__init__(f"event {event}: {reason}")
+        self.event, self.reason = int(event), reason
+
+
+class Lattices(NamedTuple):
+    """For each event. The rows of `short` and `dual` that are beyond its periodic axes are zero."""
+
+    short: Floats  # [B, 3, 3] short lattice vectors
+    steps: Integers  # [B, 3, 3] each of them as a whole number of each of the cell's own
+    dual: Floats  # [B, 3, 3] a position times one of these says how many of that short vector it holds
+
+
+class Moved(NamedTuple):
+    """Atoms, each moved by a whole number of each of its cell's vectors."""
+
+    pos: Floats  # [M, 3]
+    shifts: Array  # int32 [M, 3]
+    atoms: Integers  # [M] which atom each is
+    ptr: Integers  # [B + 1]
+
+
+def lattices(cell: Floats, pbc: Array) -> Lattices:
+    for event in np.flatnonzero(~np.isfinite(cell).all(axis=(1, 2)))[:1]:
+        raise BadEvent(event, "its cell has NaN or infinity. For an open axis, use zeros")
+    steps = np.eye(3, dtype=np.int64) * pbc[:, :, None]
+    _shorten(cell, steps)
+    short = steps @ cell
+    gram = short @ short.swapaxes(1, 2) + np.eye(3) * ~pbc[:, :, None]
+    squares = np.einsum("bij,bij->bi", short, short)
+    longest = (np.einsum("bij,bij->bi", cell, cell) * pbc).max(axis=1, keepdims=True)
+    flat = (pbc & (squares <= _FLAT**2 * longest)).any(axis=1) | (np.abs(steps).max(axis=(1, 2)) > FARTHEST)
+    for event in np.flatnonzero(flat | (np.linalg.det(gram) <= 0))[:1]:
+        raise BadEvent(
+            event, f"its cell {cell[event].tolist()} is singular. For an open axis, set pbc to false"
+        )
+    return Lattices(short, steps, np.linalg.solve(gram, short))
+
+
+@kernel
+def _shorten(cell: Floats, steps: Integers) -> None:
+    """Takes from each vector the sum of the other two that leaves it shortest, until none gets shorter."""
+    short = np.empty((3, 3))
+    for event in range(len(cell)):
+        for turn in range(300):
+            for row in range(3):
+                for axis in range(3):
+                    short[row, axis] = 0
+                    for own in range(3):
+                        short[row, axis] += steps[event, row, own] * cell[event, own, axis]
+            best, gain = (0, 0, 0), 1e-9
+            for row in range(3):
+                a, b, c = short[row], short[(row + 1) % 3], short[(row + 2) % 3]
+                for u, v in ((_times(a, b), 0), (0, _times(a, c)), (1, 1), (1, -1), (-1, 1), (-1, -1)):
+                    before = after = 0.0
+                    for axis in range(3):
+                        before += a[axis] ** 2
+                        after += (a[axis] - u * b[axis] - v * c[axis]) ** 2
+                    if before > 0 and 1 - after / before > gain:
+                        best, gain = (row, u, v), 1 - after / before
+            row, u, v = best
+            for own in range(3):
+                steps[event, row, own] -= (
+                    u * steps[event, (row + 1) % 3, own] + v * steps[event, (row + 2) % 3, own]
+                )
+                turn += 1000 * (abs(steps[event, row, own]) > FARTHEST)
+            if u == v == 0 or turn >= 1000:
+                break
+
+
+@kernel
+def _times(a: Floats, b: Floats) -> int:
+    """How often `b` goes into `a`, to the nearest whole number."""
+    square = b[0] ** 2 + b[1] ** 2 + b[2] ** 2
+    times = (a[0] * b[0] + a[1] * b[1] + a[2] * b[2]) / square if square > 0 else 0.0
+    return int(np.rint(min(max(times, -2.0 * FARTHEST), 2.0 * FARTHEST)))
+
+
+def refuse_dense(each: Lattices, radius: float, centres: Integers, sources: Integers) -> None:
+    """Raises if the volumes alone show that there would be too many edges or images."""
+    with np.errstate(all="ignore"):
+        reach = radius * np.linalg.norm(each.dual, axis=2)
+        axes = (periodic := reach > 0).sum(axis=1)
+        gram = each.short @ each.short.swapaxes(1, 2) + np.eye(3) * ~periodic[:, :, None]
+        ball = np.array([0, 2, math.pi, 4 / 3 * math.pi])[axes] * radius**axes / np.sqrt(np.linalg.det(gram))
+        # Along an open axis, other atoms may be any distance away.
+        edges = centres * ball * np.where(axes == 3, sources, np.minimum(sources, 1))
+        images = sources * (1 + 2 * reach).prod(axis=1)
+    if edges.sum() > limit.MOST_EDGES or not images.sum() <= MOST_IMAGES:
+        event = int(
+            np.nan_to_num(np.maximum(edges / limit.MOST_EDGES, images / MOST_IMAGES), nan=np.inf).argmax()
+        )
+        raise BadEvent(
+            event,
+            f"a radius of {radius:g} would give it about {edges[event]:,.0f} edges to {images[event]:,.0f} "
+            f"images of atoms. A batch may have {limit.MOST_EDGES:,} edges and {MOST_IMAGES:,} images. Check "
+            "the units of the cell, or use a smaller radius or batch",
+        )
+
+
+def moved(pos: Floats, ptr: Integers, each: Lattices, radius: float | None) -> Moved:
+    """Every image within `radius` of the short cell, atom by atom. With `None`, just those inside it."""
+    owners = np.arange(len(ptr) - 1).repeat(np.diff(ptr))
+    with np.errstate(all="ignore"):
+        places = np.einsum("nij,nj->ni", each.dual[owners], pos)
+    known = np.isfinite(pos).all(axis=1)  # The others have no neighbours.
+    places[~known] = 0
+    inside = -np.floor(places)
+    for atom in np.flatnonzero(
+        ~(np.abs(np.einsum("ni,nij->nj", inside, each.steps[owners])) <= FARTHEST).all(axis=1)
+    )[:1]:
+        raise BadEvent(
+            owners[atom], f"an atom lies over {FARTHEST:,} cells from the origin. Check its position"
+        )
+    low = high = inside
+    if radius is not None:
+        reach = radius * np.linalg.norm(each.dual, axis=2)[owners]
+        reach = np.where(reach > 0, reach + 1e-6, -0.25)  # which leaves an open axis only its 0
+        low, high = np.ceil(-np.maximum(reach, 0) - places), np.floor(1 + reach - places)
+    first, sizes = low.astype(np.int64), (high - low + 1).astype(np.int64)
+    starts = offsets_of(sizes.prod(axis=1))
+    images = Moved(
+        np.empty((starts[-1], 3)),
+        np.empty((starts[-1], 3), np.int32),
+        np.empty(starts[-1], np.int64),
+        starts[ptr],
+    )
+    _repeat(pos, owners, each.short, each.steps, first, sizes, *images[:3])
+    return images
+
+
+@kernel
+def _repeat(
+    pos: Floats,
+    owners: Integers,
+    short: Floats,
+    steps: Integers,
+    first: Integers,
+    sizes: Integers,
+    images: Floats,
+    shifts: Array,
+    atoms: Integers,
+) -> None:
+    at = 0
+    for atom, event in enumerate(owners):
+        for a in range(first[atom, 0], first[atom, 0] + sizes[atom, 0]):
+            for b in range(first[atom, 1], first[atom, 1] + sizes[atom, 1]):
+                for c in range(first[atom, 2], first[atom, 2] + sizes[atom, 2]):
+                    for axis in range(3):
+                        step = (
+                            a * short[event, 0, axis] + b * short[event, 1, axis] + c * short[event, 2, axis]
+                        )
+                        images[at, axis] = pos[atom, axis] + step
+                        shifts[at, axis] = (
+                            a * steps[event, 0, axis] + b * steps[event, 1, axis] + c * steps[event, 2, axis]
+                        )
+                    atoms[at] = atom
+                    at += 1

@@ -38,7 +38,7 @@ def test_ranks_get_every_crystal_s_edges_from_the_files_and_from_the_cache(path,
         graphs = [graph for batch in batches for graph in batch.to_data_list() if graph.entry >= 0]
         assert len({graph.entry.item() for graph in graphs}) == len(graphs) >= 15
         for graph in graphs:
-            assert listed(graph.edge_index, graph.edge_shift) == expected[graph.entry]
+            assert listed(graph.edge_index, graph.edge_shift, k) == expected[graph.entry]
         assert k is None or len({(batch.edge_shift.shape, batch.cell.shape) for batch in batches}) == 1
 
 

@@ -32,11 +32,14 @@ def brute_force(pos, cell, pbc, r, k=None, source=None, loop=False):
                     math.sqrt(square) <= r and (loop or not itself)
                 )
         edges += [(i, *each[1:]) for each in sorted(near)[:k]]
-    return edges
+    return edges if k else sorted(edges)
 
 
-def listed(index, shifts):
-    return [(i, j, *shift) for (j, i), shift in zip(index.T.tolist(), shifts.long().tolist(), strict=True)]
+def listed(index, shifts, k=None):
+    """The same of a search. With no `k`, only the order of the centres is stated."""
+    assert (index[1].diff() >= 0).all()
+    edges = [(i, j, *shift) for (j, i), shift in zip(index.T.tolist(), shifts.long().tolist(), strict=True)]
+    return edges if k else sorted(edges)
 
 
 def random_crystals(rng, dtype=np.float64):
@@ -90,7 +93,7 @@ def test_random_cells_equal_brute_force_and_vesin(seed):
     )
     pos = torch.from_numpy(pos.numpy().astype(dtype))
     index, shifts = periodic_graph(pos, r, cell.view(5, 3, 3), pbc=pbc, max_num_neighbors=k, **where)
-    assert listed(index, shifts) == of_batch(events, r, k=k)
+    assert listed(index, shifts, k) == of_batch(events, r, k=k)
     assert (index.dtype, shifts.dtype, index.is_contiguous()) == (torch.int64, pos.dtype, True)
     for each in (each for each in events if len(each["pos"])):
         ours = periodic_graph(torch.tensor(each["pos"]), 4.3, each["cell"], pbc=each["pbc"])
@@ -157,12 +160,18 @@ def test_the_cells_that_broke_other_tools(pos, cell, pbc, r, expected):
     assert (listed(index, shifts) if isinstance(expected, list) else len(shifts)) == expected
 
 
-def test_a_large_cell_equals_vesin():
-    rng, cell = np.random.default_rng(0), np.array([[40.0, 0, 0], [25, 30, 0], [-9, 14, 35]])
-    pos = rng.uniform(-1, 2, (3000, 3)) @ cell
-    assert sorted(listed(*periodic_graph(torch.tensor(pos), 4, cell))) == sorted(
-        map(tuple, by_vesin(pos, cell, True, 4).tolist())
-    )
+@pytest.mark.parametrize("pbc", [[1, 1, 1], [1, 0, 1], [0, 0, 1], [0, 0, 0]])
+@pytest.mark.parametrize("stray", [0, 1e12])
+def test_a_large_cell_equals_vesin(pbc, stray):
+    """It has bins along every axis, and with an open axis more edges than its volume suggests."""
+    rng, cell = np.random.default_rng(0), np.array([[20.0, 0, 0], [15, 20, 0], [-9, 14, 25]])
+    pos = (rng.random((2200, 3)) + rng.integers(-1, 2, (2200, 3)) * pbc) @ cell
+    expected = sorted(map(tuple, by_vesin(pos, cell, np.array(pbc, bool), 4).tolist()))
+    if stray:
+        far = np.cross(cell[0], cell[2]) * stray if not all(pbc) else np.full(3, np.inf)
+        pos = np.vstack([pos, far / 1000])
+    found = listed(*periodic_graph(torch.tensor(pos), 4, cell, pbc=pbc))
+    assert found == expected
 
 
 def test_stress_is_a_gradient_in_a_left_handed_cell_and_the_search_may_be_compiled():
@@ -217,9 +226,11 @@ def test_the_edges_of_a_batch_equal_brute_force(seed):
     kept = set(of_batch(events, 3.5, k=k, loop=loop))
     kept |= {(j, i, -a, -b, -c) for i, j, a, b, c in kept if undirected}
     expected = [
-        edge for edge in of_batch(events, 3.5, loop=loop) if edge in kept and batch.pos[edge[1], 1] < 9
+        edge
+        for edge in of_batch(events, 3.5, k=k and 10**6, loop=loop)
+        if edge in kept and batch.pos[edge[1], 1] < 9
     ]
-    assert listed(batch.edge_index, batch.edge_shift) == expected
+    assert listed(batch.edge_index, batch.edge_shift, k) == expected
     assert batch.cell.tolist() == [each["cell"].tolist() for each in events] and batch.pbc.tolist() == [
         each["pbc"].tolist() for each in events
     ]

@@ -89,8 +89,8 @@ def periodic_graph(
 
     Returns:
         `edge_index`, and `edge_shift`, `[E, 3]` in the type of `pos`, such that an edge's vector is
-        `pos[edge_index[0]] - pos[edge_index[1]] + edge_shift @ cell`. Edges are grouped by centre, nearest
-        first. Ties go to the lower neighbour, and then to the lower shift, axis by axis.
+        `pos[edge_index[0]] - pos[edge_index[1]] + edge_shift @ cell`. Edges are grouped by centre. With
+        `max_num_neighbors` they come nearest first, and ties go to the lower neighbour, then the lower shift.
 
     It searches on the CPU, and puts the results on the device of `pos`. A compiled model may call it.
     """

@@ -1,8 +1,8 @@
-"""The images of each event's atoms that lie near its cell.
+"""Each event's lattice, and where its atoms lie in it.
 
 A cell's rows are its lattice vectors. They are first made short and nearly perpendicular, which describes the
 same lattice, so that a skewed cell needs no more images than any other. Each atom is then moved into that
-cell, and repeated as far as the radius reaches. An open axis is never wrapped, and its vector is never used.
+cell. An open axis is never wrapped, and its vector is never used.
 """
 
 import math
@@ -12,12 +12,12 @@ import numpy as np
 
 from jaggraph._jit import kernel
 from jaggraph._neighbors import limit
+from jaggraph._neighbors.images import Atoms
 from jaggraph._neighbors.metric import Floats, Integers
-from jaggraph._offsets import Array, offsets_of
+from jaggraph._offsets import Array
 
 MOST_IMAGES = 1 << 26
 FARTHEST = 1 << 22  # cells from the origin, so that float32 holds every shift exactly
-ROUNDING = 1e-15  # of a float64 after a few steps
 _FLAT = 1e-10  # A lattice with a vector this much shorter than the cell's longest has no volume.
 
 
@@ -35,15 +35,6 @@ class Lattices(NamedTuple):
     short: Floats  # [B, 3, 3] short lattice vectors
     steps: Integers  # [B, 3, 3] each of them as a whole number of each of the cell's own
     dual: Floats  # [B, 3, 3] a position times one of these says how many of that short vector it holds
-
-
-class Moved(NamedTuple):
-    """Atoms, each moved by a whole number of each of its cell's vectors."""
-
-    pos: Floats  # [M, 3]
-    shifts: Array  # int32 [M, 3]
-    atoms: Integers  # [M] which atom each is
-    ptr: Integers  # [B + 1]
 
 
 def lattices(cell: Floats, pbc: Array) -> Lattices:
@@ -102,11 +93,15 @@ def _times(a: Floats, b: Floats) -> int:
     return int(np.rint(min(max(times, -2.0 * FARTHEST), 2.0 * FARTHEST)))
 
 
-def refuse_dense(each: Lattices, radius: float, centres: Integers, sources: Integers) -> None:
-    """Raises if the volumes alone show that there would be too many edges or images."""
+def expected(each: Lattices, radius: float, centres: Integers, sources: Integers) -> tuple[Floats, float]:
+    """How many short cells the radius spans, `[B, 3]`, and the edges that the volumes alone let one expect.
+
+    It raises if those edges, or the images, are too many.
+    """
     with np.errstate(all="ignore"):
-        reach = radius * np.linalg.norm(each.dual, axis=2)
-        axes = (periodic := reach > 0).sum(axis=1)
+        widths = np.sqrt((each.dual**2).sum(axis=2))
+        axes = (periodic := widths > 0).sum(axis=1)
+        reach = radius * widths + 1e-6 * periodic
         gram = each.short @ each.short.swapaxes(1, 2) + np.eye(3) * ~periodic[:, :, None]
         ball = np.array([0, 2, math.pi, 4 / 3 * math.pi])[axes] * radius**axes / np.sqrt(np.linalg.det(gram))
         # Along an open axis, other atoms may be any distance away.
@@ -122,63 +117,34 @@ def refuse_dense(each: Lattices, radius: float, centres: Integers, sources: Inte
             f"images of atoms. A batch may have {limit.MOST_EDGES:,} edges and {MOST_IMAGES:,} images. Check "
             "the units of the cell, or use a smaller radius or batch",
         )
+    return reach, float(edges.sum())
 
 
-def moved(pos: Floats, ptr: Integers, each: Lattices, radius: float | None) -> Moved:
-    """Every image within `radius` of the short cell, atom by atom. With `None`, just those inside it."""
-    owners = np.arange(len(ptr) - 1).repeat(np.diff(ptr))
-    with np.errstate(all="ignore"):
-        places = np.einsum("nij,nj->ni", each.dual[owners], pos)
-    known = np.isfinite(pos).all(axis=1)  # The others have no neighbours.
-    places[~known] = 0
-    inside = -np.floor(places)
-    for atom in np.flatnonzero(
-        ~(np.abs(np.einsum("ni,nij->nj", inside, each.steps[owners])) <= FARTHEST).all(axis=1)
-    )[:1]:
-        raise BadEvent(
-            owners[atom], f"an atom lies over {FARTHEST:,} cells from the origin. Check its position"
-        )
-    low = high = inside
-    if radius is not None:
-        reach = radius * np.linalg.norm(each.dual, axis=2)[owners]
-        reach = np.where(reach > 0, reach + 1e-6, -0.25)  # which leaves an open axis only its 0
-        low, high = np.ceil(-np.maximum(reach, 0) - places), np.floor(1 + reach - places)
-    first, sizes = low.astype(np.int64), (high - low + 1).astype(np.int64)
-    starts = offsets_of(sizes.prod(axis=1))
-    images = Moved(
-        np.empty((starts[-1], 3)),
-        np.empty((starts[-1], 3), np.int32),
-        np.empty(starts[-1], np.int64),
-        starts[ptr],
-    )
-    _repeat(pos, owners, each.short, each.steps, first, sizes, *images[:3])
-    return images
+def wrapped(pos: Floats, ptr: Integers, each: Lattices) -> Atoms:
+    atoms = Atoms(pos, ptr, np.zeros(pos.shape, np.int64), np.empty(pos.shape))
+    if (event := _wrap(*atoms, each.dual, each.steps)) >= 0:
+        raise BadEvent(event, f"an atom lies over {FARTHEST:,} cells from the origin. Check its position")
+    return atoms
 
 
 @kernel
-def _repeat(
-    pos: Floats,
-    owners: Integers,
-    short: Floats,
-    steps: Integers,
-    first: Integers,
-    sizes: Integers,
-    images: Floats,
-    shifts: Array,
-    atoms: Integers,
-) -> None:
-    at = 0
-    for atom, event in enumerate(owners):
-        for a in range(first[atom, 0], first[atom, 0] + sizes[atom, 0]):
-            for b in range(first[atom, 1], first[atom, 1] + sizes[atom, 1]):
-                for c in range(first[atom, 2], first[atom, 2] + sizes[atom, 2]):
-                    for axis in range(3):
-                        step = (
-                            a * short[event, 0, axis] + b * short[event, 1, axis] + c * short[event, 2, axis]
-                        )
-                        images[at, axis] = pos[atom, axis] + step
-                        shifts[at, axis] = (
-                            a * steps[event, 0, axis] + b * steps[event, 1, axis] + c * steps[event, 2, axis]
-                        )
-                    atoms[at] = atom
-                    at += 1
+def _wrap(pos: Floats, ptr: Integers, moves: Integers, places: Floats, dual: Floats, steps: Integers) -> int:
+    """Returns the first event with an atom that is too far away, or -1."""
+    for event in range(len(dual)):
+        for atom in range(ptr[event], ptr[event + 1]):
+            x, y, z = pos[atom, 0], pos[atom, 1], pos[atom, 2]
+            if not (np.isfinite(x) and np.isfinite(y) and np.isfinite(z)):
+                places[atom] = np.nan
+                continue
+            for row in range(3):
+                place = dual[event, row, 0] * x + dual[event, row, 1] * y + dual[event, row, 2] * z
+                if not abs(place) <= FARTHEST:
+                    return event
+                moves[atom, row], places[atom, row] = -np.floor(place), place - np.floor(place)
+            for own in range(3):
+                shift = 0
+                for row in range(3):
+                    shift += moves[atom, row] * steps[event, row, own]
+                if abs(shift) > FARTHEST:
+                    return event
+    return -1

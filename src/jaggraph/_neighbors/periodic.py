@@ -1,26 +1,21 @@
-"""Edges to every image within a radius, in any cell.
-
-The ordinary radius search finds the images near each atom, with a little to spare. Each of those is then
-measured in float64 as `pos[neighbour] - pos[centre] + shift @ cell`, which decides and orders the edges.
-"""
+"""Edges to every image within a radius, in any cell. They are measured in float64."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from jaggraph._jit import inline, kernel
-from jaggraph._neighbors import lattice, uncapped
-from jaggraph._neighbors.limit import TooManyEdges
+from jaggraph._jit import kernel
+from jaggraph._neighbors import images, lattice, limit
 from jaggraph._neighbors.metric import Floats, Integers, squared_limit
-from jaggraph._neighbors.search import checked_offsets, plan
+from jaggraph._neighbors.search import checked_offsets
 from jaggraph._offsets import Array
 
 
 class Images(NamedTuple):
-    """Edges grouped by centre: nearest first, then by neighbour, then by each number of the shift."""
+    """Edges grouped by centre. With a `k`: nearest first, then by neighbour, then by shift."""
 
     index: Integers  # type: ignore[assignment]  # [2, E] neighbours, centres
     shifts: Array  # [E, 3] in the type of the positions
@@ -96,44 +91,40 @@ def find(
     """The nearest `k` images within `radius`. `loop` adds each atom itself, with no shift, as its first."""
     pos, ptr, source, source_ptr, cell, pbc = crystals
     lattices = lattice.lattices(cell, pbc)
-    lattice.refuse_dense(lattices, radius, np.diff(ptr), np.diff(source_ptr))
-    centres, images = (
-        lattice.moved(pos, ptr, lattices, None),
-        lattice.moved(source, source_ptr, lattices, radius),
+    reach, expected = lattice.expected(lattices, radius, np.diff(ptr), np.diff(source_ptr))
+    centres = lattice.wrapped(pos, ptr, lattices)
+    sources = centres if source is pos else lattice.wrapped(source, source_ptr, lattices)
+    square = squared_limit(radius, torch.empty(0, dtype=torch.float64))
+    given = centres, sources, cell, lattices.short, lattices.steps, reach, float(radius), float(square)
+    rules = int(loop) if source is pos else -1, k is not None, limit.MOST_EDGES
+    # Room that is never written takes no memory. If it is too little, the first search only counts.
+    room, starts = (
+        min(int(1.25 * expected) + 32 * len(pos), limit.MOST_EDGES),
+        np.zeros(len(pos) + 1, np.int64),
     )
-    index = _candidates(centres, images, radius, max(map(_largest, (pos, source, cell))))
-    shifts = np.empty((index.shape[1], 3), np.float64 if dtype == torch.float64 else np.float32)
-    limit, offsets = squared_limit(radius, torch.empty(0, dtype=torch.float64)), np.zeros_like(ptr)
-    own = (int(loop) if source is pos else -1), limit
-    _measure(
-        pos, ptr, source, cell, centres.shifts, images.shifts, images.atoms, *own, index, shifts, offsets
-    )
-    # The second row moves up to the first, so that the index is contiguous without a copy.
-    rows, count = index.reshape(-1), offsets[-1]
-    rows[count : 2 * count] = index[1, :count]
-    edges = Images(rows[: 2 * count].reshape(2, count), shifts[:count], offsets)
+    while True:
+        try:
+            limit.check_count(
+                room, share=max(int((starts > limit.MOST_EDGES).argmax()), 1) / max(len(pos), 1)
+            )
+            rows = limit.empty_index(room).reshape(-1)
+        except limit.TooManyEdges as error:
+            raise lattice.BadEvent(int(np.diff(starts[ptr]).argmax()), str(error).rstrip(".")) from None
+        shifts = np.empty((room, 3), np.float64 if dtype == torch.float64 else np.float32)
+        starts[1:] = limit.MOST_EDGES
+        if (count := images.search(*given, *rules, rows, shifts, starts[1:])) <= room:
+            break
+        room = count
+    _number(starts, rows[count:])
+    edges = Images(rows[: 2 * count].reshape(2, count), shifts[:count], starts[ptr])
     return edges if k is None else _nearest(crystals, edges, k, undirected)
 
 
-def _largest(values: Floats) -> float:
-    return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
-
-
-def _candidates(centres: lattice.Moved, images: lattice.Moved, radius: float, largest: float) -> Integers:
-    """Images and centres `[2, E]`, among which are all edges. Float32 serves if its margin is small."""
-    extent = max(_largest(centres.pos), 0) + 2 * radius
-    dtype = np.float32 if 1e-15 < extent < min(1000 * radius, 1e15) else np.float64
-    margin = 16 * (extent * float(np.finfo(dtype).eps) + largest * lattice.ROUNDING)
-    pos, source = (torch.from_numpy(each.pos.astype(dtype, copy=False)) for each in (centres, images))
-    search = plan(
-        pos, centres.ptr, k=None, radius=radius + margin, loop=False, period=None, source=(source, images.ptr)
-    )
-    try:
-        return uncapped.find(search)[0].numpy()
-    except TooManyEdges as error:
-        raise lattice.BadEvent(
-            int((np.diff(centres.ptr) * np.diff(images.ptr)).argmax()), str(error).rstrip(".")
-        ) from None
+@kernel
+def _number(starts: Integers, centres: Integers) -> None:
+    for centre in range(len(starts) - 1):
+        for edge in range(np.uint64(starts[centre]), np.uint64(starts[centre + 1])):
+            centres[edge] = centre
 
 
 def _nearest(crystals: Crystals, edges: Images, k: int, undirected: bool) -> Images:
@@ -153,80 +144,6 @@ def _nearest(crystals: Crystals, edges: Images, k: int, undirected: bool) -> Ima
     return edges.where(stays)
 
 
-@inline
-def _along(
-    pos: Floats, source: Floats, cell: Floats, event: int, i: Any, j: Any, a: int, b: int, c: int, axis: int
-) -> float:
-    """One coordinate of an edge's vector. That of the reverse edge is exactly its negative."""
-    shift = a * cell[event, 0, axis] + b * cell[event, 1, axis] + c * cell[event, 2, axis]
-    return (source[j, axis] - pos[i, axis]) + shift  # type: ignore[no-any-return]
-
-
-@kernel
-def _measure(
-    pos: Floats,
-    ptr: Integers,
-    source: Floats,
-    cell: Floats,
-    centre_shifts: Array,
-    image_shifts: Array,
-    atoms: Integers,
-    loop: int,
-    limit: float,
-    index: Integers,
-    shifts: Array,
-    offsets: Integers,
-) -> None:
-    """Makes the candidates in `index` edges, in place. `loop` is -1 between two collections.
-
-    The candidates are nearly in order, so each is sorted in among those before it.
-    """
-    read = written = np.uint64(0)
-    squares, found = np.empty(64), np.empty((64, 4), np.int32)
-    for event in range(len(cell)):
-        for centre in range(ptr[event], ptr[event + 1]):
-            i, end, count = np.uint64(centre), read, 0
-            while end < index.shape[1] and index[1, end] == centre:
-                end += np.uint64(1)
-            if end - read > len(squares):
-                squares, found = np.empty(2 * int(end - read)), np.empty((2 * int(end - read), 4), np.int32)
-            for candidate in range(read, end):
-                image = np.uint64(index[0, candidate])
-                j = np.uint64(atoms[image])
-                a = image_shifts[image, 0] - centre_shifts[i, 0]
-                b = image_shifts[image, 1] - centre_shifts[i, 1]
-                c = image_shifts[image, 2] - centre_shifts[i, 2]
-                x = _along(pos, source, cell, event, i, j, a, b, c, 0)
-                y = _along(pos, source, cell, event, i, j, a, b, c, 1)
-                z = _along(pos, source, cell, event, i, j, a, b, c, 2)
-                square = x * x + y * y + z * z
-                is_itself = loop >= 0 and i == j and a == 0 and b == 0 and c == 0
-                if not square <= limit or (is_itself and not loop):
-                    continue
-                square, place = -1.0 if is_itself else square, np.uint64(count)
-                while place > 0:
-                    before = place - np.uint64(1)
-                    if squares[before] < square or (
-                        squares[before] == square
-                        and (found[before, 0], found[before, 1], found[before, 2], found[before, 3])
-                        < (np.int32(j), np.int32(a), np.int32(b), np.int32(c))
-                    ):
-                        break
-                    squares[place] = squares[before]
-                    for column in range(4):
-                        found[place, column] = found[before, column]
-                    place = before
-                squares[place], count = square, count + 1
-                found[place, 0], found[place, 1], found[place, 2], found[place, 3] = j, a, b, c
-            for edge in range(np.uint64(count)):
-                index[0, written], index[1, written] = found[edge, 0], centre
-                for axis in range(3):
-                    shifts[written, axis] = found[edge, axis + 1]
-                written += np.uint64(1)
-            read = end
-        offsets[event + 1] = written
-
-
 @kernel
 def _vectors(
     pos: Floats, source: Floats, cell: Floats, index: Integers, shifts: Array, ptr: Integers, out: Floats
@@ -234,7 +151,8 @@ def _vectors(
     for event in range(len(cell)):
         for edge in range(ptr[event], ptr[event + 1]):
             a, b, c = int(shifts[edge, 0]), int(shifts[edge, 1]), int(shifts[edge, 2])
-            x = out[edge, 0] = _along(pos, source, cell, event, index[1, edge], index[0, edge], a, b, c, 0)
-            y = out[edge, 1] = _along(pos, source, cell, event, index[1, edge], index[0, edge], a, b, c, 1)
-            z = out[edge, 2] = _along(pos, source, cell, event, index[1, edge], index[0, edge], a, b, c, 2)
+            i, j = index[1, edge], index[0, edge]
+            x = out[edge, 0] = images.along(pos, source, cell, event, i, j, a, b, c, 0)
+            y = out[edge, 1] = images.along(pos, source, cell, event, i, j, a, b, c, 1)
+            z = out[edge, 2] = images.along(pos, source, cell, event, i, j, a, b, c, 2)
             out[edge, 3] = x * x + y * y + z * z

@@ -71,13 +71,15 @@ class EventDataModule(LightningDataModule):
             `{tensor: {"mean": [...], "std": [...]}}`, with `True` for those to be fitted.
         reweight: A `Reweight`, which adds the tensor `weight`.
         batch_size: Events per batch on each rank; 128 if there is no `node_budget`.
-        node_budget: The most nodes per batch on each rank.
+        node_budget: The most nodes per batch on each rank, over all collections. An empty event counts as
+            one, and an event over the budget travels alone, with a warning.
         fixed_shapes: Pad every graph batch of a split to the same numbers of nodes, edges and graphs, for
             `torch.compile` and CUDA graphs. It needs `node_budget`, and `k` if there are edges.
         shuffle_buffer: Training events mixed at a time, which bounds memory. `0` keeps file order.
             By default 100,000, or as many as make 256 MiB; down to half of that while many files are open.
-        mix: `{group: share}` of the training events.
-        epoch_size: Training events per epoch over all ranks. The stream carries on across epochs.
+        mix: `{group: share}` of the training events. A share of 0 leaves a group out.
+        epoch_size: Training events per epoch over all ranks, rounded down to whole steps. The next epoch goes
+            on where this one stopped.
         seed: Decides the training order, with the files, the settings, the epoch and the world size.
             By default it is rank 0's `seed_everything` value, or else 0; a resumed run keeps its own.
         if_changed: What a resume in the middle of an epoch does if the files or settings have changed so

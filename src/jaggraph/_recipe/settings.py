@@ -91,7 +91,8 @@ class Nodes(Settings):
         cut: The nodes to keep.
         sort_by: An ascending, stable sort key; `"-pt"` is hardest first. Null and NaN go last.
         limit: The most nodes per event.
-        keep: Which nodes `limit` keeps. They stay in their order.
+        keep: Which nodes `limit` keeps: `"first"`, `"last"` or `"random"`. They stay in their order. The
+            random choice is made anew in each training pass, from the seed, and is fixed in evaluation.
         standardize: Give `x` mean 0 and deviation 1 on the training split. Or give the statistics, such as a
             published model's: `{"mean": [...], "std": [...]}`.
     """
@@ -118,11 +119,11 @@ class Edges(Settings):
     """Edges from neighbours (`edge_index[0]`) to centres (`edge_index[1]`), by distance in `pos`.
 
     Attributes:
-        k: The nearest `k`, nearest first, ties to the lower index.
+        k: The nearest `min(k, n - 1)`, or with `loop` `min(k, n)`. Ties go to the lower index.
         radius: Those within this distance; with `k`, the nearest `k` of them. With neither, all pairs.
         loop: Count a node as its own first neighbour.
         undirected: Add the reverse of every edge.
-        period: For each `pos` column, `None`, a number or `"2*pi"`.
+        period: For each `pos` column, `None`, a number or `"2*pi"`. Only the nearest image counts.
         cell: An expression for the event's 3 x 3 cell, whose rows are its lattice vectors. Every image within
             `radius` is then a neighbour, and the batch gets `edge_shift`, `cell` and `pbc`.
         pbc: Which of the cell's axes are periodic: three booleans, or an expression. By default all.
@@ -130,7 +131,7 @@ class Edges(Settings):
             `source(a)` and `target(a)`.
         attr: The columns of `edge_attr`: expressions, `"distance"` and `"delta"` (neighbour minus centre).
         extra: More tensors by name, with a value for each edge, such as labels.
-        on_device: Build the edges after the batch has moved to the accelerator.
+        on_device: Under a Trainer, build the edges after the batch has moved to the accelerator.
         source: The collection of the neighbours; by default, `target`.
         target: The collection of the centres.
         index: Two expressions, the sources and targets of edges stored in the file. A negative or null end
@@ -187,10 +188,10 @@ class Pad(Settings):
 
     Attributes:
         length: `L`, which also limits the nodes. By default, the batch's longest event.
-        multiple: Round `L` up to a multiple of this.
+        multiple: Round `L` up to a multiple of this. The limit stays `length`.
         side: Where the padding goes: `"right"`, after the nodes, or `"left"`, before them.
-        value: What pads, for all tensors or by tensor name.
-        mode: `"wrap"` repeats an event's nodes in place of `value`.
+        value: What pads: a number, or `{tensor: number}`.
+        mode: `"wrap"` repeats an event's nodes in place of `value`. The copies are false in `mask`.
         channels_first: Make the matrices built from lists `[B, F, L]`.
         bucket: In training, batch events of like length together.
     """
@@ -209,7 +210,8 @@ class Reweight(Settings):
 
     Attributes:
         by: The class, an integer or boolean expression. If it has a value for each node, so has `weight`.
-        shares: `{class: share}` of the total. With `by="group()"`, a class may go by its group's name.
+        shares: `{class: share}` of the total, for every class that training has. With `by="group()"`, a class
+            may go by its group's name.
         flatten: One or two expressions with their bin edges, in which each class is also made flat.
             Values beyond the edges count in the outer bins.
         base: The event's own weight, which may be negative. It is multiplied in, and the totals of the

@@ -30,7 +30,6 @@ nav:
       - Tutorial: tutorial.md
       - gallery.md
       - how-to.md
-      - errors.md
       - migration.md
       - changelog.md
   - Reference:

@@ -5,6 +5,8 @@ import re
 import matplotlib.pyplot as plt
 import nbformat
 import pytest
+import yaml
+from omegaconf import OmegaConf
 
 from docs.tools import NOTEBOOKS, PAGES, ROOT, api, examples, functions
 
@@ -56,6 +58,29 @@ def test_the_gallery_has_every_shipped_config():
     gallery = (ROOT / "docs/gallery.md").read_text()
     configs = [path.name for path in ROOT.glob("src/jaggraph/configs/data/*.yaml")]
     assert configs and [name for name in configs if f"/{name})" not in gallery] == []
+
+
+def shipped(name):
+    config = OmegaConf.load(ROOT / f"src/jaggraph/configs/data/{name}.yaml")
+    bases = [shipped(each) for each in config.get("defaults", []) if each != "_self_"]
+    return OmegaConf.to_container(OmegaConf.merge(*bases, config))
+
+
+def is_part(shown, whole):
+    if isinstance(shown, dict):
+        return isinstance(whole, dict) and all(is_part(value, whole.get(key)) for key, value in shown.items())
+    if isinstance(shown, list):
+        return isinstance(whole, list) and all(each in whole for each in shown)
+    return shown == whole
+
+
+def test_yaml_that_is_not_run_is_part_of_the_shipped_config_that_its_section_links():
+    sections = [section for page in PAGES for section in page.read_text().split("\n## ")]
+    blocks = [(text, each) for each in sections for text in re.findall(r"```yaml\n(.*?)```", each, re.S)]
+    assert blocks
+    for text, section in blocks:
+        whole = shipped(re.search(r"data/(\w+)\.yaml", section)[1])
+        assert is_part(yaml.safe_load(text), whole), text
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

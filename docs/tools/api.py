@@ -54,7 +54,7 @@ def _entry(item, heading, name):
         body, *after = re.split(r"\n\n(?=\S)", body, maxsplit=1)
         rows = [" ".join(row.split()) for row in re.split(r"^ {4}(?=\S)", body, flags=re.M)[1:]]
         if title in ("Args", "Attributes"):
-            parts.append("\n".join(["| Argument | Meaning |", "|---|---|", *map(_row, rows)]))
+            parts.append("\n".join(map(_row, rows)))
         else:
             parts.append(f"**{title}:** {' '.join(rows)}")
         parts += [each.strip() for each in after]
@@ -62,8 +62,8 @@ def _entry(item, heading, name):
 
 
 def _row(text):
-    names, meaning = text.replace("|", r"\|").split(": ", 1)
-    return f"| `{names.replace(', ', '`, `')}` | {meaning} |"
+    names, meaning = text.split(": ", 1)
+    return f"- **`{names.replace(', ', '`, `')}`:** {meaning}"
 
 
 def _call(item, name):

@@ -48,7 +48,7 @@ _STAGES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "pr
 
 
 class EventDataModule(LightningDataModule):
-    """Streams variable-size events from Parquet, ROOT, Arrow, HDF5 or CSV as PyG batches or padded tensors.
+    """Streams variable-size events from Parquet and other files as PyG batches or padded tensors.
 
     `None` leaves an argument unset, and a dict stands for a `Source`, `Nodes`, `Edges`, `Pad` or `Reweight`.
 
@@ -84,7 +84,8 @@ class EventDataModule(LightningDataModule):
             By default it is rank 0's `seed_everything` value, or else 0; a resumed run keeps its own.
         if_changed: What a resume in the middle of an epoch does if the files or settings have changed so
             that the rest of it cannot be found: `"raise"`, or start a `"new_epoch"`. It is never saved.
-        num_workers: Background threads for each stage. `0` does everything in the caller.
+        num_workers: Background threads for each stage; by default this rank's share of the cores, up to 8.
+            `0` does everything in the caller.
         cache: A local folder for prepared events. The first epoch fills it, and later ones read no source.
         storage_options: Passed to fsspec, and never saved or shown.
         transform: A deterministic function that adds fields to a chunk of awkward events.

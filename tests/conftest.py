@@ -10,6 +10,19 @@ os.environ["MPLBACKEND"] = "Agg"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--few-seeds", action="store_true", help="run only the first six seeds of each test")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_late(item):
+        return hasattr(item, "callspec") and item.callspec.params.get("seed") in range(6, 1000)
+
+    if config.getoption("--few-seeds"):
+        config.hook.pytest_deselected(items=[item for item in items if is_late(item)])
+        items[:] = [item for item in items if not is_late(item)]
+
+
 def pytest_collection_finish():
     """Or every full garbage collection would walk through all that torch and the rest have imported."""
     gc.freeze()

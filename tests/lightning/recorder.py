@@ -1,7 +1,13 @@
 """A model that notes the batches it is given."""
 
+from functools import cache
+
 import torch
 from lightning import LightningModule, Trainer
+from lightning.fabric.utilities import registry
+
+# Each of the suite's thousands of Trainers would read every installed package's metadata again.
+registry.entry_points = cache(registry.entry_points)
 
 
 def quiet_trainer(**arguments):

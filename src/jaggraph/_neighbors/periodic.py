@@ -98,15 +98,12 @@ def find(
     given = centres, sources, cell, lattices.short, lattices.steps, reach, float(radius), float(square)
     rules = int(loop) if source is pos else -1, k is not None, limit.MOST_EDGES
     # Room that is never written takes no memory. If it is too little, the first search only counts.
-    room, starts = (
-        min(int(1.25 * expected) + 32 * len(pos), limit.MOST_EDGES),
-        np.zeros(len(pos) + 1, np.int64),
-    )
+    room = min(int(1.25 * expected) + 32 * len(pos), limit.MOST_EDGES)
+    starts = np.zeros(len(pos) + 1, np.int64)
     while True:
+        counted = max(int((starts > limit.MOST_EDGES).argmax()), 1)  # centres, if the count was broken off
         try:
-            limit.check_count(
-                room, share=max(int((starts > limit.MOST_EDGES).argmax()), 1) / max(len(pos), 1)
-            )
+            limit.check_count(room, share=counted / max(len(pos), 1))
             rows = limit.empty_index(room).reshape(-1)
         except limit.TooManyEdges as error:
             raise lattice.BadEvent(int(np.diff(starts[ptr]).argmax()), str(error).rstrip(".")) from None

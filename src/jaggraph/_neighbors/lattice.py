@@ -35,6 +35,7 @@ class Lattices(NamedTuple):
     short: Floats  # [B, 3, 3] short lattice vectors
     steps: Integers  # [B, 3, 3] each of them as a whole number of each of the cell's own
     dual: Floats  # [B, 3, 3] a position times one of these says how many of that short vector it holds
+    volume: Floats  # [B] or with fewer periodic axes, the area or length
 
 
 def lattices(cell: Floats, pbc: Array) -> Lattices:
@@ -47,11 +48,12 @@ def lattices(cell: Floats, pbc: Array) -> Lattices:
     squares = np.einsum("bij,bij->bi", short, short)
     longest = (np.einsum("bij,bij->bi", cell, cell) * pbc).max(axis=1, keepdims=True)
     flat = (pbc & (squares <= _FLAT**2 * longest)).any(axis=1) | (np.abs(steps).max(axis=(1, 2)) > FARTHEST)
-    for event in np.flatnonzero(flat | (np.linalg.det(gram) <= 0))[:1]:
+    squared_volume = np.linalg.det(gram)
+    for event in np.flatnonzero(flat | (squared_volume <= 0))[:1]:
         raise BadEvent(
             event, f"its cell {cell[event].tolist()} is singular. For an open axis, set pbc to false"
         )
-    return Lattices(short, steps, np.linalg.solve(gram, short))
+    return Lattices(short, steps, np.linalg.solve(gram, short), np.sqrt(squared_volume))
 
 
 @kernel
@@ -59,7 +61,7 @@ def _shorten(cell: Floats, steps: Integers) -> None:
     """Takes from each vector the sum of the other two that leaves it shortest, until none gets shorter."""
     short = np.empty((3, 3))
     for event in range(len(cell)):
-        for turn in range(300):
+        for _ in range(300):
             for row in range(3):
                 for axis in range(3):
                     short[row, axis] = 0
@@ -80,8 +82,7 @@ def _shorten(cell: Floats, steps: Integers) -> None:
                 steps[event, row, own] -= (
                     u * steps[event, (row + 1) % 3, own] + v * steps[event, (row + 2) % 3, own]
                 )
-                turn += 1000 * (abs(steps[event, row, own]) > FARTHEST)
-            if u == v == 0 or turn >= 1000:
+            if u == v == 0 or np.abs(steps[event, row]).max() > FARTHEST:
                 break
 
 
@@ -102,8 +103,7 @@ def expected(each: Lattices, radius: float, centres: Integers, sources: Integers
         widths = np.sqrt((each.dual**2).sum(axis=2))
         axes = (periodic := widths > 0).sum(axis=1)
         reach = radius * widths + 1e-6 * periodic
-        gram = each.short @ each.short.swapaxes(1, 2) + np.eye(3) * ~periodic[:, :, None]
-        ball = np.array([0, 2, math.pi, 4 / 3 * math.pi])[axes] * radius**axes / np.sqrt(np.linalg.det(gram))
+        ball = np.array([0, 2, math.pi, 4 / 3 * math.pi])[axes] * radius**axes / each.volume
         # Along an open axis, other atoms may be any distance away.
         edges = centres * ball * np.where(axes == 3, sources, np.minimum(sources, 1))
         images = sources * (1 + 2 * reach).prod(axis=1)

@@ -42,9 +42,8 @@ def write_tables(
     kind: str, tables: Iterator[Any], copies: Collection[str], stamp: str | None, file: Any
 ) -> None:
     """Writes one or more tables of one schema. `copies` names the columns that are the input's."""
-    first = next(tables)
+    first, metadata = next(tables), FORMAT | ({_STAMP: stamp} if stamp else {})
     if kind == "Parquet":
-        metadata = FORMAT | ({_STAMP: stamp} if stamp else {})
         with pq.ParquetWriter(file, first.schema.with_metadata(metadata), compression="zstd") as writer:
             for table in chain([first], tables):
                 writer.write_table(table)
@@ -52,7 +51,7 @@ def write_tables(
     columns = (_flat_columns(kind, table, copies) for table in chain([first], tables))
     # Both libraries go back and forth in the file, which an object store does not allow.
     with tempfile.TemporaryDirectory() as folder:
-        (_write_root if kind == "ROOT" else _write_hdf5)(columns, stamp, path := Path(folder, "output"))
+        (_write_root if kind == "ROOT" else _write_hdf5)(columns, metadata, path := Path(folder, "output"))
         with path.open("rb") as written:
             shutil.copyfileobj(written, file)
 
@@ -77,7 +76,7 @@ def _flat_columns(kind: str, table: Any, copies: Collection[str]) -> dict[str, a
     columns = {}
     for top in table.column_names:
         for path in _paths(table[top].type):
-            name, array = ("_" if kind == "ROOT" else ".").join((top, *path)), table[top].combine_chunks()
+            name, array = ".".join((top, *path)), table[top].combine_chunks()
             name = name.replace(".", "_") if kind == "ROOT" else name
             if name in columns:
                 raise ValueError(f'PredictionWriter: two columns would be called "{name}". Leave one out.')
@@ -130,7 +129,7 @@ def _filled(array: Any, is_output: bool, may_vary: bool) -> Any:
     return ak.contents.NumpyArray(array.to_numpy(zero_copy_only=False))
 
 
-def _write_root(tables: Iterator[dict[str, ak.Array]], stamp: str | None, path: Path) -> None:
+def _write_root(tables: Iterator[dict[str, ak.Array]], metadata: dict[str, str], path: Path) -> None:
     import uproot
 
     with uproot.recreate(path) as root:
@@ -144,15 +143,15 @@ def _write_root(tables: Iterator[dict[str, ak.Array]], stamp: str | None, path: 
         for columns in chain([first], tables):
             if len(columns["entry"]):
                 tree.extend(columns)
-        for key, text in (FORMAT | ({_STAMP: stamp} if stamp else {})).items():
+        for key, text in metadata.items():
             root[key.replace(".", "_")] = text
 
 
-def _write_hdf5(tables: Iterator[dict[str, ak.Array]], stamp: str | None, path: Path) -> None:
+def _write_hdf5(tables: Iterator[dict[str, ak.Array]], metadata: dict[str, str], path: Path) -> None:
     import h5py
 
     with h5py.File(path, "w") as root:
-        root.attrs.update(FORMAT | ({_STAMP: stamp} if stamp else {}))
+        root.attrs.update(metadata)
         for columns in tables:
             for name, column in columns.items():
                 inner = None

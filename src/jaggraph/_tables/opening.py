@@ -106,9 +106,7 @@ class Opener:
         joins, opened = dict(source.join), {}
         for name, join in source.join.items() if group_by else ():
             if join.key is None:
-                opened[name] = self._table(
-                    f"{argument}.join.{name}", join, dataset, _below(name, wanted), csv
-                )
+                opened[name] = self._table(argument, name, join, dataset, wanted, csv)
                 if opened[name].first[-1] == dataset.first[-1]:  # it has a row for each hit
                     dataset = self.joined(dataset, name, joins.pop(name), opened[name], wanted)
         if group_by:
@@ -117,9 +115,7 @@ class Opener:
             dataset = grouping.events(wanted)
         for name, join in joins.items():
             if name not in opened:
-                opened[name] = self._table(
-                    f"{argument}.join.{name}", join, dataset, _below(name, wanted), csv
-                )
+                opened[name] = self._table(argument, name, join, dataset, wanted, csv)
             dataset = self.joined(dataset, name, join, opened[name], wanted)
         return defining.events(dataset) if defining else dataset
 
@@ -142,9 +138,9 @@ class Opener:
         }
 
     def _table(
-        self, argument: str, join: Join, dataset: Dataset, wanted: Wanted, csv: Mapping[str, Any]
+        self, argument: str, name: str, join: Join, dataset: Dataset, wanted: Wanted, csv: Mapping[str, Any]
     ) -> Dataset:
-        keys = column_keys(join)
+        argument, wanted, keys = f"{argument}.join.{name}", _below(name, wanted), column_keys(join)
         ours = Keys(dataset, list(keys))
         # Only the events' key tells whether "007" in a CSV file is 7.
         types = {
@@ -152,7 +148,7 @@ class Opener:
             for k, t, leaf in zip(keys.values(), ours.types, ours.leaves, strict=True)
             if leaf.kind != "null"
         }
-        types = {name: kind.replace("large_binary", "string") for name, kind in types.items()}
+        types = {key: kind.replace("large_binary", "string") for key, kind in types.items()}
         csv = {**csv, "column_types": types | csv.get("column_types", {})}
         wanted = wanted if wanted is None else {*wanted, *keys.values()}
         table = Dataset(argument, {None: self.readers(argument, join.files, wanted, csv)})

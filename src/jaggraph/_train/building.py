@@ -80,8 +80,8 @@ def fine_tuned(
 
 
 def _ignores_edges(make_model: Any, given: Settings) -> bool:
-    is_dense = make_model.keywords.get("network") not in (None, "edgeconv")
-    return modules.is_reference(make_model.func) and is_dense and not settings.has_edge_labels(given)
+    is_not_edgeconv = make_model.keywords.get("network") not in (None, "edgeconv")
+    return modules.is_reference(make_model.func) and is_not_edgeconv and not settings.has_edge_labels(given)
 
 
 def restored(

@@ -13,9 +13,13 @@ from jaggraph import DataError, EventDataModule
 from tests.migrations.record import GROUPS, LOADERS, STORED, TRAINED, Model, ids, loaders, module, trainer
 from tests.reference import write_sized
 
-RELEASES = {release: json.loads((STORED / f"{release}.json").read_text()) for release in ("0.1", "0.2")}
+RELEASES = {
+    release: json.loads((STORED / f"{release}.json").read_text()) for release in ("0.1", "0.2", "0.3")
+}
 STATES = [(release, name) for release, record in RELEASES.items() for name in record if name != "checkpoint"]
 each_release = pytest.mark.parametrize("release", RELEASES)
+# These chose held-out rows by their number among the rows of all files.
+each_numbering_release = pytest.mark.parametrize("release", ["0.1", "0.2"])
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +84,7 @@ def test_the_groups_keep_their_numbers_and_rows_in_another_order(release):
     assert all(torch.equal(batch.y == 0, (batch.id >= 70) & (batch.id < 100)) for batch in batches)
 
 
-@each_release
+@each_numbering_release
 def test_held_out_rows_stay_when_files_are_added_and_are_refused_when_they_cannot_be_found(release):
     write_sized("events/d.parquet", [1] * 100, first=1000)
     train = GROUPS | {"common": "events/[acd].parquet"}
@@ -107,7 +111,7 @@ def test_a_later_version_is_refused():
         module().load_state_dict({"version": 4})
 
 
-@each_release
+@each_numbering_release
 def test_rows_that_cannot_be_found_are_refused_however_the_files_are_named_and_after_more_training(release):
     for train in ("events/c.parquet", [os.path.abspath(f"events/{name}.parquet") for name in "ca"]):
         data = EventDataModule.load_from_checkpoint(f"{release}.ckpt", train={"common": train}, val=None)

@@ -143,8 +143,8 @@ class EventDataModule(LightningDataModule):
         sources = make_sources({"train": train, "val": val, "test": test, "predict": predict}, options.mix)
         if options.node_budget and not recipe.nodes:
             raise ValueError("node_budget needs nodes. For a flat table, use batch_size.")
-        if options.fixed_shapes:
-            check_recipe(recipe)
+        if options.fixed_shapes and options.node_budget:
+            check_recipe(recipe, options.node_budget)
         if (
             options.node_budget
             and "train" in sources

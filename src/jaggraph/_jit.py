@@ -28,6 +28,8 @@ def kernel(function: Function) -> Function:
     It is compiled again when its own file changes, or a file of ours that it imports as a module. So a kernel
     calls into another file as `module.name`, and never through `from module import name`.
     """
+    if numba.config.DISABLE_JIT:
+        return cast(Function, _refuse_to_interpret)
     compiled: Any = numba.njit(function, nogil=True)
     # This would import the Numba extensions of every installed package, which only compiling needs.
     compiled._compilation_chain_init_hook = lambda: None
@@ -37,6 +39,12 @@ def kernel(function: Function) -> Function:
         cache._cache_file = _CacheFiles(Path(cache.cache_path), cache._impl.filename_base, version)
         compiled._cache = cache
     return cast(Function, compiled)
+
+
+def _refuse_to_interpret(*_: Any) -> None:
+    raise ValueError(
+        "NUMBA_DISABLE_JIT is set, but jaggraph's kernels work on addresses and run only compiled. Unset it."
+    )
 
 
 def _imported(function: Callable[..., Any]) -> list[object]:

@@ -151,3 +151,18 @@ def test_edge_expressions_allow_nodes_that_stay_in_place(nodes):
     edges = {"k": 1, "attr": ["source(z)"]}
     for view in changed(lambda b: [b, Batch.from_data_list(b.to_data_list())], nodes=nodes, edges=edges):
         assert_same_graphs(view, built(nodes=nodes, edges=edges))
+
+
+@pytest.mark.parametrize("layout", ["graph", "named", "dense"])
+def test_edges_of_its_own_are_never_replaced_by_the_search(layout):
+    def link(batch, generator):
+        store = batch["hit", "to", "hit"] if layout == "named" else batch
+        store["neighbors" if layout == "dense" else "edge_index"] = torch.tensor([[0], [1]])
+        return batch
+
+    nodes = {"hit": {"pos": ["z"]}} if layout == "named" else {"pos": ["z"]}
+    pad = {} if layout == "dense" else None
+    settings = {"train": ak.Array({"z": [[0.0, 1.0, 3.0]]}), "nodes": nodes, "pad": pad, "augment": link}
+    with pytest.raises(ValueError, match=r'augment sets "\w+", but edges is built after it'):
+        EventDataModule(**settings, edges={"k": 1}).preview()
+    assert EventDataModule(**settings).preview() is not None

@@ -107,7 +107,7 @@ def test_a_reducer_with_no_axis_reduces_the_nodes_of_ragged_lists(name, scale):
         ("isnan(quantile(concat(f, nan, 1), 0))", True),
         ("quantile(concat(f, inf), 1)", math.inf),
         ("argsort(concat(nan, s, f))", [2, 1, 0]),
-        ("argsort(concat(w, 'a'))", [1, 0]),
+        ("argsort(alphabetical(concat(w, 'a')))", [1, 0]),
         ("b[index_of(n, concat(3, a))]", [[20, 30], [], [10]]),
         ("index_of(20, b)", 1),
         ("index_of(2**62 + a, concat(a, 2**62 + 2))", [None, 2]),
@@ -307,7 +307,7 @@ def test_what_cannot_be_typed_is_refused_before_any_data_is_read(arguments, reas
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        ("sum(n, axis=0)", "the only axis is -1"),
+        ("sum(n, axis=1)", "the axis is 0, the nodes of one event, or -1"),
         ("log(n, axis=-1)", "Only reducers"),
         ("argmax([a, b], axis=-1)", "Only reducers"),
         ("b[:s]", r"a\[local_index\(a\) < n\]"),
@@ -335,7 +335,7 @@ def test_lists_that_do_not_fit_name_their_row(text, reason):
 
 def test_float64_stays_float64_as_a_tensor_of_its_own():
     events = ak.Array({"t": [[2459000.01, 2459000.02]], "s": [2**40 + 1]})
-    batch = to_graphs(events, {"x": "float64(t)"}, event={"y": "float64(s)", "z": ["float64(s)"]})
+    batch = to_graphs(events, {"x": "float64(t)"}, event={"y": "float64(s)", "z": ["float64(s)", "0"]})
     assert (batch.x.tolist(), batch.y.tolist()) == ([2459000.01, 2459000.02], [2**40 + 1])
     assert (batch.x.dtype, batch.y.dtype, batch.z.dtype) == (torch.float64, torch.float64, torch.float32)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
-from jaggraph import EventDataModule, PredictionWriter
+from jaggraph import EventDataModule, PredictionWriter, knn_graph, periodic_graph
 from jaggraph.models import EventModel
 from tests.models.events import trainer
 
@@ -98,3 +98,29 @@ def test_an_epoch_compiles_once(network, target):
     counts = compilations(True)
     assert len(counts) > 4 and set(counts) == {1}
     assert network != "deepsets" or compilations(False)[-1] > 1
+
+
+@pytest.mark.parametrize(
+    ("network", "settings"), [("edgeconv", {"dynamic": True}), ("transformer", {}), ("gru", {})]
+)
+@pytest.mark.parametrize("target", ["event", "node", "named"])
+def test_a_batch_that_is_copied_into_another_gives_its_own_logits(network, settings, target):
+    data = module(target, True)
+    model = EventModel.for_data(data, network, width=8, **settings).eval()
+    static, *others = data.val_dataloader()
+    for batch in others:
+        for into, store in zip(static.stores, batch.stores, strict=True):
+            for name, tensor in store.items():
+                into[name].copy_(tensor)
+        torch.testing.assert_close(model.predict_step(static), model.predict_step(batch))
+
+
+def test_a_search_refuses_to_be_captured(monkeypatch):
+    class OnCuda(torch.Tensor):
+        is_cuda = True
+
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    pos = torch.zeros(3, 3).as_subclass(OnCuda)
+    for search in (lambda: knn_graph(pos, 1, ptr=[0, 3]), lambda: periodic_graph(pos, 1.0, torch.eye(3))):
+        with pytest.raises(RuntimeError, match="cannot be captured in a CUDA graph"):
+            search()

@@ -26,7 +26,8 @@ def test_cut_then_stable_sort_then_limit_equal_python(seed):
     passes = [[[True, True, False, None][i] for i in rng.integers(4, size=n)] for n in sizes]
     limit, keep = [None, 5, 200, 5][seed // 3], "last" if seed >= 9 else "first"
     events = ak.Array({"n": [list(range(n)) for n in sizes], "key": keys, "ok": passes})
-    batch = to_graphs(events, {"x": "n", "cut": "ok", "sort_by": "key", "limit": limit, "keep": keep})
+    sort_by = "alphabetical(key)" if "a" in pool else "key"
+    batch = to_graphs(events, {"x": "n", "cut": "ok", "sort_by": sort_by, "limit": limit, "keep": keep})
     for got, key, ok in zip(lists(batch), keys, passes, strict=True):
         kept = [j for j in range(len(key)) if ok[j]]
         last = [j for j in kept if key[j] is None or key[j] != key[j]]

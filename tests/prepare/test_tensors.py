@@ -1,4 +1,5 @@
 import math
+import re
 
 import awkward as ak
 import numpy as np
@@ -83,7 +84,7 @@ def test_standardize_keeps_the_digits_of_times(x, t):
 def test_a_column_that_float32_flattens_is_an_error_with_the_remedies(arguments):
     events = ak.Array({"t": [TIMES], "id": [2**40 + np.arange(6)]})
     with pytest.raises(
-        DataError, match=r'"(t|id)" in .*float32 cannot tell .* subtract an origin.* float32\(a\)'
+        DataError, match=r'"(t|id)" in .*float32 cannot tell .* subtract an origin.* float32\(\1\)'
     ):
         to_graphs(events, **arguments)
 
@@ -94,7 +95,7 @@ def test_lost_digits_are_found_wherever_they_lie(kind, size):
     rng, t = np.random.default_rng(size), 1.7e9 + 0.01 * np.arange(size)
     t = {
         "late": np.append(np.arange(size // 2), t),
-        "shuffled": rng.permutation(1.7e9 + 40 * np.arange(min(size, 30_000))),
+        "shuffled": rng.permutation(1.7e9 + 40 * np.arange(min(size, 3000))),
         "among zeros": t * (np.arange(size) % 47 == 40),
         "repeated": (1.7e9 + 50 * np.arange(size // 20)).repeat(100),
     }[kind]
@@ -114,6 +115,62 @@ def test_ordinary_float64_values_are_rounded(size):
     ]
     events = ak.Array({name: values[None] for name, values in zip("abc", columns, strict=True)})
     assert np.array_equal(to_graphs(events, {"x": list("abc")}).x, np.stack(columns, 1).astype(np.float32))
+
+
+ANGLES = np.linspace(0, 6, 500)
+HARMLESS = {
+    "tanh": ("tanh(a)", [10, 12, 0.5]),
+    "decay": ("exp(-a / 2)", np.arange(1000.0)),
+    "a barrel's radius": ("hypot(a, 0)", np.hypot(*np.round([72 * np.cos(ANGLES), 72 * np.sin(ANGLES)], 6))),
+    "a large barrel's radius": ("a", np.hypot(2e4 * np.cos(ANGLES), 2e4 * np.sin(ANGLES))),
+    "a probability near 1": ("1 - a", 10.0 ** -np.arange(3, 15)),
+    "a year of seconds": ("a", 1.7e9 + 40.0 * np.random.default_rng(0).permutation(800_000)),
+    "two close values": ("a", [20000.1, 20000.9]),
+    "a large constant": ("a", [2**40 + 1] * 5),
+    "integers that float32 holds": ("a", 2**24 - np.arange(9)),
+}
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_rounding_that_is_small_beside_the_spread_is_accepted(name):
+    text, values = HARMLESS[name]
+    events = ak.Array({"a": np.asarray(values)[None]})
+    exact = to_graphs(events, {"x": f"float64({text})"}).x
+    assert to_graphs(events, {"x": [text]}).x[:, 0].tolist() == exact.float().tolist()
+
+
+@pytest.mark.parametrize("origin", [1.7e9, -1.7e9])
+def test_rounding_that_is_large_beside_the_spread_is_refused_with_a_remedy_that_works(origin):
+    events = ak.Array({"t": [origin + np.array([10.0, 200.0, 500.0])]})
+    with pytest.raises(DataError, match="float32 cannot tell") as error:
+        to_graphs(events, {"x": ["t"]})
+    remedy = re.search("as in (.*?);", str(error.value))[1]
+    assert to_graphs(events, {"x": remedy}).x.tolist() == [0, 190, 490]
+
+
+def test_to_batch_never_refuses_to_round():
+    data = EventDataModule(train=ak.Array({"t": [[1e9, 2e9]]}), nodes={"x": ["t"]})
+    assert data.to_batch(ak.Array({"t": [[1.7e9, 1.7e9 + 1]]})).x.flatten().tolist() == [1.7e9, 1.7e9]
+
+
+@pytest.mark.parametrize("pad", [None, {}, {"channels_first": True}])
+def test_a_matrix_is_float64_if_every_column_asks_for_it(pad):
+    e, pz = [[1e9 + 0.25, 1e9 + 0.5]], [[1e9, 1e9 - 0.125]]
+    both = ["float64(E)", "float64(pz)"]
+    data = EventDataModule(
+        test=ak.Array({"E": e, "pz": pz}),
+        nodes={"x": both, "pos": both[:1], "extra": {"mixed": ["float64(E - pz)", "E - pz"]}},
+        event={"y": ["float64(sum(E))"]},
+        edges={"k": 1, "attr": ["float64(source(E))"]},
+        pad=pad,
+    )
+    batch = data.preview("test")
+    x = batch["x"].transpose(1, 2) if pad else batch["x"]
+    assert x.reshape(2, 2).T.tolist() == e + pz
+    assert batch["y"].tolist() == [[2e9 + 0.75]] and batch["edge_attr"].flatten().tolist() == e[0][::-1]
+    assert (batch["pos"].dtype, batch["mixed"].dtype) == (torch.float64, torch.float32)
+    described = data.describe()["nodes"]["nodes"]["tensors"]
+    assert (described["x"]["dtype"], described["mixed"]["dtype"]) == ("float64", "float32")
 
 
 @pytest.mark.parametrize("size", [0, 1, 257, 524_287, 800_003])

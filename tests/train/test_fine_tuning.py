@@ -53,3 +53,13 @@ def test_only_the_last_layer_may_differ(tune):
     assert "last layer is new" in tune("data.event.y=jet_pt", "data.standardize=[y]")
     model = checkpoint(TUNED)["hyper_parameters"]
     assert model["regression"] and 500 < model["y_scale"]["mean"][0] < 700
+
+
+@pytest.mark.parametrize("network", ["deepsets", "edgeconv"])
+def test_a_model_of_three_classes_keeps_its_last_layer_on_its_own_data(train, toy, network):
+    classes = "data.event.y='entry() % 3'"
+    train(f"data.train={toy}", f"model={network}", "model.width=8", classes, *ONE_STEP)
+    printed = train(f"init_from={LAST}", "model.lr=1e-9", "data.val=0", *ONE_STEP, folder="tuned")
+    old, new = checkpoint(), checkpoint(TUNED)
+    assert new["hyper_parameters"]["outputs"] == 3 and "last layer is new" not in printed
+    torch.testing.assert_close(new["state_dict"]["output.weight"], old["state_dict"]["output.weight"])

@@ -9,7 +9,7 @@ import numpy as np
 from jaggraph._collate.augmenting import augmented
 from jaggraph._collate.containers import batches_in
 from jaggraph._collate.dense import to_dense
-from jaggraph._collate.edges import add_edges, add_stored_edges, layouts
+from jaggraph._collate.edges import add_edges, add_stored_edges, has_edges, layouts
 from jaggraph._collate.fixed import Shapes, pad_graph
 from jaggraph._collate.graphs import to_graph
 from jaggraph._collate.pool import Pool
@@ -18,6 +18,7 @@ from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.pipeline import prepare, with_positions
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.weights import Fitted
+from jaggraph._recipe.recipe import Recipe
 
 
 def one_batch(chunks: Iterable[ak.Array], program: Program, fitted: Fitted) -> Any:
@@ -47,6 +48,7 @@ def assemble(
             add_stored_edges(batch, recipe, relation, flat, values[relation.key])
     if augment is not None:
         batch = augmented(batch, augment, recipe, flat)
+        _refuse_own_edges(batch, recipe)
     relations = [relation for relation in recipe.relations if not (defer and relation.settings.on_device)]
     if relations:
         views = list(batches_in(batch, recipe))
@@ -60,3 +62,15 @@ def assemble(
         for view in {id(view): view for view in batches_in(batch, recipe)}.values():
             pad_graph(view, recipe, shapes, relations, program.weighed)
     return batch
+
+
+def _refuse_own_edges(batches: Any, recipe: Recipe) -> None:
+    """Raises if `augment` has made edges that the search would replace."""
+    for batch in batches_in(batches, recipe):
+        for relation in recipe.relations:
+            if not relation.index and has_edges(batch, recipe, relation):
+                tensor = "neighbors" if recipe.pads else "edge_index"
+                raise ValueError(
+                    f'augment sets "{tensor}", but {relation.argument} is built after it and would replace '
+                    f"that. Unset {relation.argument} to keep your own edges, or give them another name."
+                )

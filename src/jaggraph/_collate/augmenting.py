@@ -5,6 +5,7 @@ A graph's `batch` and a dense batch's `mask` say where the nodes are. `ptr`, PyG
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,9 @@ def augmented(batch: Any, augment: Callable[[Any], Any], recipe: Recipe, flat: F
     order = NodeOrder(batch, recipe)
     if is_graph:
         graphs.tell_kinds(batch, flat.event, (name for each in recipe.relations for name in each.outputs))
-    if (result := augment(batch)) is None:
+    with _tensors_on_cpu():
+        result = augment(batch)
+    if result is None:
         raise ValueError("augment must return the batch")
     views = {id(view): view for view in batches_in(result, recipe)}
     for view in views.values():
@@ -45,6 +48,11 @@ def augmented(batch: Any, augment: Callable[[Any], Any], recipe: Recipe, flat: F
             )
     order.check(list(views.values()))
     return result
+
+
+def _tensors_on_cpu() -> AbstractContextManager[Any]:
+    """Overrides `torch.set_default_device`, which holds in the caller's thread but not in a worker's."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 def _count_events(batch: Any, recipe: Recipe) -> int:
@@ -169,7 +177,7 @@ class NodeOrder:
         for name in self._watched:
             store = store_of(batch, recipe, name)
             places = store["mask" if recipe.pads else "batch"]
-            store[_NUMBER] = torch.arange(places.numel()).view(places.shape)
+            store[_NUMBER] = torch.arange(places.numel(), device="cpu").view(places.shape)
             if not recipe.pads:
                 set_nodes(batch, name if recipe.named else None, [_NUMBER], store["ptr"].numpy().copy())
             self._before[name] = self._real(store, name, _NUMBER).copy(), self._hashes(store, name)

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 import torch
 
 from jaggraph import _jit
@@ -70,7 +71,7 @@ def _padded(nodes: Ragged, recipe: NodeRecipe, pad: Pad, mask: Array, lengths: A
         output = recipe.outputs.get(name)  # The nodes' `weight` has none.
         value = _filling(pad, name, array.dtype) if output else array.dtype.type(0)
         if pad.channels_first and output and output.matrix:
-            arrays[name] = np.empty((len(lengths), array.shape[1], length), np.float32)
+            arrays[name] = np.empty((len(lengths), array.shape[1], length), array.dtype)
             _pad_channels(array, nodes.offsets, value, wrap, left, arrays[name])
         else:
             arrays[name] = np.empty((len(lengths), length, *array.shape[1:]), array.dtype)
@@ -157,16 +158,22 @@ class _Size(NamedTuple):
 
 
 def check_size(flat: Flat, recipe: Recipe) -> None:
-    """Raises if a collection with no `length` would be both huge and almost all padding."""
+    """Raises if a collection cannot be held, or has no `length` and would be huge and almost all padding."""
     for name, pad in recipe.pads.items():
-        if pad.length is None and (size := _size(flat, recipe, name)).bytes > MOST_BYTES:
-            padding = 1 - flat.nodes[name].offsets[-1] / (len(flat) * size.length)
-            if padding > MOST_PADDING:
-                reason = (
-                    f"{padding:.0%} of that is padding. Without a length, a batch of over "
-                    f"{MOST_BYTES >> 30} GiB may be at most {MOST_PADDING:.0%} padding"
-                )
-                raise too_large(flat, recipe, reason, name)
+        size = _size(flat, recipe, name)
+        if size.bytes <= MOST_BYTES:
+            continue
+        padding = 1 - flat.nodes[name].offsets[-1] / (len(flat) * size.length)
+        if pad.length is None and padding > MOST_PADDING:
+            reason = (
+                f"{padding:.0%} of that is padding. Without a length, a batch of over "
+                f"{MOST_BYTES >> 30} GiB may be at most {MOST_PADDING:.0%} padding"
+            )
+            raise too_large(flat, recipe, reason, name)
+        memory = psutil.virtual_memory().total
+        if size.bytes > memory:
+            reason = f"There is not enough memory for that: the limit is this machine's {memory >> 30} GiB"
+            raise too_large(flat, recipe, reason, name)
 
 
 def too_large(flat: Flat, recipe: Recipe, reason: str, name: str | None = None) -> DataError:

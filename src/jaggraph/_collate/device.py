@@ -33,7 +33,7 @@ def _pinned_copy(tensor: Tensor) -> Tensor:
     """`Tensor.pin_memory` would start a team of threads in every worker, and refuses an expanded tensor."""
     if not tensor.is_cpu or tensor.layout != torch.strided or tensor.requires_grad:
         return tensor
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
     dtype = _SAME_WIDTH.get(tensor.element_size(), tensor.dtype)
     np.copyto(copy.view(dtype).numpy(), tensor.view(dtype).numpy(force=True))
     return copy

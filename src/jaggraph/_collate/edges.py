@@ -45,7 +45,9 @@ def layouts(batch: Any, recipe: Recipe, relations: Iterable[Relation]) -> dict[s
 def has_edges(batch: Any, recipe: Recipe, relation: Relation) -> bool:
     if recipe.pads:
         return dense_name("neighbors", relation) in store_of(batch, recipe, relation.target)
-    return relation.key in batch.edge_types if recipe.named else "edge_index" in batch
+    if recipe.named:
+        return relation.key in batch.edge_types and "edge_index" in batch[relation.key]
+    return "edge_index" in batch
 
 
 def add_stored_edges(batch: Any, recipe: Recipe, relation: Relation, flat: Flat, values: EdgeValues) -> None:

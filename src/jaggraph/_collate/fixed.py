@@ -12,8 +12,10 @@ from torch import Tensor
 
 from jaggraph._collate import graphs
 from jaggraph._collate.containers import store_of
+from jaggraph._neighbors.limit import MOST_EDGES
 from jaggraph._offsets import Array, lengths_of
 from jaggraph._recipe.recipe import Recipe, Relation
+from jaggraph._recipe.settings import LONGEST_AXIS
 
 MASKS = ("node_mask", "edge_mask", "event_mask")
 # A padding edge joins two of them. If it had no length, its gradients would be NaN even under a mask.
@@ -27,8 +29,13 @@ class Shapes(NamedTuple):
     nodes: int
 
 
-def check_recipe(recipe: Recipe) -> None:
+def check_recipe(recipe: Recipe, node_budget: int) -> None:
     """Raises if the recipe's batches cannot have fixed shapes."""
+    if node_budget > LONGEST_AXIS:
+        raise ValueError(
+            f"node_budget: fixed_shapes pads every batch to that many nodes, and the limit is "
+            f"{LONGEST_AXIS:,}. Use a smaller budget."
+        )
     if recipe.pads:
         raise ValueError("fixed_shapes is for graphs. For dense batches of one shape, give pad a length.")
     outputs = [each.outputs for each in recipe.nodes.values()] + [each.outputs for each in recipe.relations]
@@ -40,6 +47,12 @@ def check_recipe(recipe: Recipe) -> None:
             raise ValueError(
                 f"{relation.argument}: fixed_shapes needs edges that are searched for with k, since that "
                 "bounds their number."
+            )
+        edges = relation.settings.k * node_budget * (2 if relation.settings.undirected else 1)
+        if edges > MOST_EDGES:
+            raise ValueError(
+                f"{relation.argument}: fixed_shapes would pad every batch to {edges:,} edges, and the limit "
+                f"is {MOST_EDGES:,}. Use a smaller k or node_budget."
             )
 
 
@@ -97,7 +110,7 @@ def pad_edges(batch: Any, recipe: Recipe, relation: Relation, names: list[str]) 
     )
     rows[0, count:], rows[1, count:] = steps + int(ends[0][events]) + 1, steps + int(ends[1][events])
     tensors = {name: _extended(store[name], length, int(name == "edge_attr")) for name in names}
-    tensors |= {"edge_index": index, "edge_mask": torch.as_tensor(places < count)}
+    tensors |= {"edge_index": index, "edge_mask": torch.as_tensor(places < count, device=device)}
     offsets = _with_padding(graphs.edge_offsets(batch, key), len(ends[0]) - 1, length)
     graphs.set_edges(batch, key, tensors, offsets, ends)
 

@@ -73,7 +73,10 @@ def _packed(flat: Flat, program: Program, relation: Relation) -> Ragged:
     for start, stop in pairwise([0, *cuts.tolist(), len(flat)]):
         firsts = np.array([[own.offsets[start]] for own in nodes])
         ends = [own.offsets[start : stop + 1] - own.offsets[start] for own in nodes]
-        pos = [torch.tensor(own.arrays["pos"][own.offsets[start] : own.offsets[stop]]) for own in nodes]
+        pos = [
+            torch.from_numpy(own.arrays["pos"][own.offsets[start] : own.offsets[stop]].copy())
+            for own in nodes
+        ]
 
         def keep(index: Array, firsts: Array = firsts) -> Array:
             return values.passing(index + firsts)

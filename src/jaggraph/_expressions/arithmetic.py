@@ -5,6 +5,7 @@ A result is null where an operand is null, unless the function says otherwise. I
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
@@ -13,6 +14,7 @@ import pyarrow as pa
 
 from jaggraph._errors import Unusable
 from jaggraph._expressions.buffers import TEXT, Values, narrowed
+from jaggraph._expressions.text import as_numbers, in_order, nanoseconds
 from jaggraph._hashing import scrambled
 from jaggraph._offsets import Array
 
@@ -70,8 +72,11 @@ def numbers(*operands: Array) -> list[Array]:
 
 
 def alike(*operands: Array) -> Sequence[Array]:
-    """All text, all booleans, or `numbers`."""
+    """All text, all booleans, or `numbers`. Beside integers, a constant such as "2024-06-01" is a time."""
     kinds = {data.dtype.kind for data in operands}
+    if kinds == {"T", "i"} and not any(data.ndim for data in operands if data.dtype == TEXT):
+        with suppress(pa.ArrowInvalid):
+            return [nanoseconds(data) if data.dtype == TEXT else data for data in operands]
     if "T" in kinds and len(kinds) > 1:
         raise Unusable("it mixes text with numbers")
     return operands if kinds in ({"T"}, {"b"}) else numbers(*operands)
@@ -128,6 +133,18 @@ def exact(function: Callable[..., Any], growth: Callable[..., int] = lambda *eac
         return function(*data) if is_float(data[0]) else exactly(function, data, growth(*map(bits, data)))
 
     return strict(call, numbers)
+
+
+def ordering(function: Callable[..., Any]) -> Elementwise:
+    """`<` and its like. The parser passes `by_characters` if an operand is `alphabetical(a)`."""
+    compare = strict(function, alike)
+
+    def call(first: Values, second: Values, by_characters: bool = False) -> Values:
+        if first.data.dtype == second.data.dtype == TEXT and not by_characters:
+            first, second = in_order(first), in_order(second)
+        return compare(first, second)
+
+    return call
 
 
 def rounding(function: Callable[..., Any]) -> Elementwise:
@@ -219,6 +236,7 @@ def delta_phi(a: Array, b: Array) -> Any:
 
 def to_int(operand: Values) -> Values:
     """Truncates. NaN and infinity become null."""
+    operand = as_numbers(operand, int)
     (data,) = numbers(operand.data)
     if not is_float(data):
         return Values(data, operand.null)
@@ -227,6 +245,16 @@ def to_int(operand: Values) -> Values:
     if np.abs(data).max(initial=0) < 2.0**63:
         return Values(data.astype(np.int64), null)
     return Values(narrowed(np.asarray(np.frompyfunc(int, 1, 1)(data), object)), null)
+
+
+def to_float(dtype: Any = None) -> Elementwise:
+    """Converts to `dtype`, or without one to the precision that arithmetic would have."""
+
+    def call(operand: Values) -> Values:
+        data, null = as_numbers(operand, float)
+        return Values(data.astype(dtype, copy=False) if dtype else reals(data)[0], null)
+
+    return call
 
 
 def isnull(operand: Values) -> Values:

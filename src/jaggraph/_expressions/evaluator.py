@@ -4,7 +4,7 @@ The same evaluator, run on a chunk of no events, gives each term's type and the 
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, cached_property
 from itertools import pairwise
@@ -14,13 +14,14 @@ import awkward as ak
 import numpy as np
 
 from jaggraph._errors import Unusable
-from jaggraph._expressions import lists
+from jaggraph._expressions import axes, lists
 from jaggraph._expressions.buffers import Values, array_of, dtype_of, innermost, sizes_of, take, values_of
 from jaggraph._expressions.functions import FUNCTIONS, REDUCERS
-from jaggraph._expressions.lists import TooLarge, itemwise, rectangular, with_null_items, wrapped
+from jaggraph._expressions.lists import TooLarge, itemwise, rectangular, with_null_items, with_sizes, wrapped
 from jaggraph._expressions.reducers import one_hot
 from jaggraph._expressions.reshaping import Operand, spelt_out
 from jaggraph._expressions.terms import Path, Term
+from jaggraph._expressions.writing import text_of
 from jaggraph._offsets import Array
 
 # The fields of a chunk that are no columns. `field_of` gives no column such a name.
@@ -56,11 +57,23 @@ class Type(NamedTuple):
 
     The first level counts the nodes, unless it is `inner`: what is left after the nodes were indexed or
     reduced. For a list of points `xyz`, the axis of `xyz[0]` meets the second axis of `xyz`.
+
+    Attributes:
+        length: The size of the first level, if the files' types fix it. `sizes` leaves that open for a
+            column, in which a null list has no nodes.
+        matches_inner_axes: Whether some of the term's arithmetic is like `pos - origin`: see `axes.py`.
     """
 
     dtype: str
     sizes: tuple[int | None, ...]
     inner: bool
+    length: int | None = None
+    matches_inner_axes: bool = False
+
+    @property
+    def shape(self) -> axes.Shape:
+        """`sizes`, with all that the types fix."""
+        return (self.length, *self.sizes[1:]) if self.sizes else ()
 
     @property
     def has_nodes(self) -> bool:
@@ -91,6 +104,7 @@ class Evaluator:
         exploded: With `explode`, the columns that have a value for each event and not for each row.
         blank: The evaluator of no events, which knows the types. Without it, this one finds them itself.
         given: The values of terms that are not to be computed.
+        lengths: The `Type.length` of some columns, by name, in place of what their types say.
     """
 
     def __init__(
@@ -100,7 +114,9 @@ class Evaluator:
         exploded: Collection[Path] | None = None,
         blank: "Evaluator | None" = None,
         given: Mapping[Term, ak.Array] | None = None,
+        lengths: Mapping[str, int | None] | None = None,
     ) -> None:
+        self._lengths = lengths or {}
         self.events, self.sizes, self._exploded, self._blank = events, sizes, exploded, blank
         self._values = dict(given or {})
         self._types = {term: Type(dtype_of(a), sizes_of(a), False) for term, a in self._values.items()}
@@ -144,6 +160,14 @@ class Evaluator:
             if f"{term.op}()" not in self.events.fields:
                 raise Unusable(_ABSENT[term.op])
             return self.events[f"{term.op}()"]
+        if term.from_numpy and self(term.args[0]).ndim > 2:
+            operand = text_of(term.args[0])
+            rest = "".join(f", {text_of(arg)}" for arg in term.args[1:])
+            raise Unusable(
+                f"{operand} has lists within lists, so say what np.{term.op} is to reduce. For all of the "
+                f"event's values, as in NumPy, write np.{term.op}(flatten({operand}){rest}). For the nodes "
+                f"alone, write np.{term.op}({operand}{rest}, axis=0)"
+            )
         if term.op == "reindex":
             return call(self(term.args[0]), self.events[kept_field(term.value)])
         return with_null_items(call(*self._operands(term), *[term.value] * (term.value is not None)))
@@ -159,18 +183,51 @@ class Evaluator:
         if term.is_constant:
             data, null = compute(term, {})
             return array_of(Values(data.repeat(len(self.events)), null))
-        inputs = term.inputs(lambda part: part is not term and not self._has_shape_of(part, term))
+        new_axes = self.new_axes(term)
+        if new_axes:
+            inputs = term.inputs(lambda part: part is not term)
+        else:
+            inputs = term.inputs(lambda part: part is not term and not self._has_shape_of(part, term))
 
         def arithmetic(*items: ak.Array) -> ak.Array:
             return array_of(compute(term, dict(zip(inputs, map(values_of, items), strict=True))))
 
-        arrays = self._beside_each_other(inputs, self._has_nodes(inputs))
+        arrays = self._beside_each_other(inputs, self._has_nodes(set(inputs) - new_axes.keys()))
+        for number, part in enumerate(inputs):
+            if part in new_axes:
+                arrays[number] = _with_length(arrays[number], self.type(part).length)
+            for _ in range(new_axes.get(part, 0)):
+                arrays[number] = wrapped(arrays[number])
         return itemwise(arithmetic, arrays, max(array.ndim for array in arrays) - 1)
+
+    def new_axes(self, term: Term) -> dict[Term, int]:
+        """The operands that are matched with the last axes of another, and how many axes go before theirs."""
+        if not term.elementwise:
+            return {}
+        outer = {arg: self.type(arg) for arg in term.args if self.type(arg).has_nodes}
+        # In `b[None, :]`, the user has said which axis goes where.
+        movable = {arg: own.shape for arg, own in outer.items() if own.sizes[0] != 1}
+        inner = max((self.type(arg).shape for arg in term.args if self.type(arg).inner), key=len, default=())
+        if len(movable) == len(outer) and all(axes.fits_inner_axes(each, inner) for each in movable.values()):
+            return {arg: len(inner) - len(shape) for arg, shape in movable.items()}  # as in `pos[0] - origin`
+
+        deepest = max(outer, key=lambda arg: len(outer[arg].sizes))
+        deep, new_axes = outer[deepest].shape, {}
+        for arg, shape in movable.items():
+            count = len(deep) - len(shape)
+            if count and axes.is_ambiguous(shape, deep):
+                raise Unusable(axes.both_spellings(text_of(arg), shape, text_of(deepest), deep))
+            if count and axes.goes_last(shape, deep):
+                new_axes[arg] = count
+        return new_axes
 
     def _has_shape_of(self, part: Term, term: Term) -> bool:
         """If not, the part has fewer values, and is computed before it is repeated."""
         same_events = self.is_of_row(part) == self.is_of_row(term)
-        return self._blank is not None and same_events and self.type(part)[1:] == self.type(term)[1:]
+        if self._blank is None or not same_events:
+            return False
+        own, whole = self.type(part), self.type(term)
+        return (own.sizes, own.inner) == (whole.sizes, whole.inner) and not own.matches_inner_axes
 
     def one_hot(self, term: Term, depth: int) -> ak.Array:
         """`argmax([a, b])` for each event, or at a depth of 1 for each node."""
@@ -249,10 +306,28 @@ class Evaluator:
             return self._blank.type(term)
         if term not in self._types:
             value = self(term)
-            self._types[term] = Type(
-                dtype_of(value), sizes_of(value), value.ndim > 1 and self._is_inner(term)
+            own = Type(dtype_of(value), sizes_of(value), value.ndim > 1 and self._is_inner(term))
+            self._types[term] = own  # which `_length` reads
+            self._types[term] = own._replace(
+                length=self._length(term), matches_inner_axes=bool(self.new_axes(term))
             )
         return self._types[term]
+
+    def _length(self, term: Term) -> int | None:
+        sizes = self.type(term).sizes
+        if not sizes:
+            return None
+        if term.op == "column":
+            return self._lengths.get(".".join(term.value), sizes_of(self.stored(term))[0])
+        if sizes[0] is not None:
+            return sizes[0]
+        if term.op == "index":
+            operand = self.type(term.args[0])
+            first = spelt_out(term.value, len(operand.sizes))[0]
+            if isinstance(first, slice) and operand.length is not None:
+                return len(range(operand.length)[first])
+        known = [self.type(arg).length for arg in self._as_long_as(term)]
+        return next((length for length in known if length is not None), None)
 
     def _is_inner(self, term: Term) -> bool:
         args = [self.type(arg) for arg in term.args]
@@ -268,22 +343,39 @@ class Evaluator:
             return True
         if term.op in ("index", "inner") and None in term.value:
             return False  # The user says which axis goes where.
-        return not any(arg.has_nodes for arg in args)
+        return not self._has_nodes(set(term.args) - self.new_axes(term).keys())
 
-    def lengths_from(self, term: Term) -> Term:
-        """The cheapest part of a term whose first lists are as long as its own."""
+    def lengths_from(self, term: Term, is_reliable: Callable[[Term], bool] = lambda _: True) -> Term:
+        """The cheapest part of a term whose first lists are as long as its own; if it can, a reliable one."""
+
+        @cache  # A part may be reached in very many ways.
+        def cheapest(part: Term) -> Term:
+            found = [cheapest(arg) for arg in self._as_long_as(part)]
+            return next(filter(is_reliable, found), found[0]) if found else part
+
+        return cheapest(term)
+
+    def _as_long_as(self, term: Term) -> list[Term]:
+        """The operands whose first lists are as long as the term's own."""
         own = self.type(term)
-        lists = [arg for arg in term.args if self.type(arg).sizes and self.type(arg).inner == own.inner]
+        operands = [arg for arg in term.args if self.type(arg).sizes and self.type(arg).inner == own.inner]
         if term.op == "subscript":  # An index gives its own shape, and a mask shortens its innermost lists.
             index = self.type(term.args[1])
-            lists = (
-                lists[-1:] * bool(index.sizes) if index.dtype == "int64" else lists[:1] * len(index.sizes[1:])
-            )
+            if index.dtype == "int64":
+                operands = operands[-1:] if index.sizes else []
+            else:
+                operands = operands[:1] if len(index.sizes) > 1 else []
         elif term.op == "index":
-            lists *= spelt_out(term.value, len(self.type(term.args[0]).sizes))[0] == slice(None)
-        elif term.op in ("concat", "flatten", "reshape"):
-            lists = []
-        elif term.op in REDUCERS and not term.is_one_hot:
-            lists *= term.value == -1
-        same = [arg for arg in lists if self.type(arg).sizes[:1] == own.sizes[:1]]
-        return self.lengths_from(same[0]) if same else term
+            if spelt_out(term.value, len(self.type(term.args[0]).sizes))[0] != slice(None):
+                return []
+        elif term.op in ("concat", "flatten", "reshape") or (
+            term.op in REDUCERS and not term.is_one_hot and term.value != -1
+        ):
+            return []
+        moved = self.new_axes(term)
+        return [arg for arg in operands if self.type(arg).sizes[:1] == own.sizes[:1] and arg not in moved]
+
+
+def _with_length(array: ak.Array, length: int | None) -> ak.Array:
+    """A list of fixed size with that size in its type again. A null list becomes a list of nulls."""
+    return with_null_items(with_sizes(array, (length, *sizes_of(array)[1:])))

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import awkward as ak
 import numpy as np
 
-from jaggraph._expressions import arithmetic, matching, reducers, reshaping
+from jaggraph._expressions import arithmetic, matching, reducers, reshaping, text
 from jaggraph._expressions.arithmetic import (
     alike,
     bitwise,
     exact,
     logic,
-    numbers,
+    ordering,
     quotient,
     reals,
     rounding,
@@ -63,11 +63,13 @@ def _by_key(array: Any, key: Any, *rest: Any) -> Any:
 
 _AS_IN_NUMPY = "As in NumPy"
 _OPERATOR = "The operators, under NumPy's names"
-_REDUCER = "Reduce the nodes, or with `axis=-1` the innermost lists, or with `by=key` the items of each key"
+_REDUCER = (
+    "Reduce the nodes (`axis=0`), or with `axis=-1` the innermost lists, or with `by=key` each key's items"
+)
 _EDGE = "In `Edges`, the value of `a` at that end of the edge"
 _OF_REALS = """log log2 log10 log1p exp exp2 expm1 sqrt cbrt reciprocal sin cos tan sinh cosh tanh arcsin
     arccos arctan arcsinh arccosh arctanh arctan2 copysign logaddexp deg2rad rad2deg isnan isinf isfinite"""
-_COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
+ORDERINGS = ("less", "less_equal", "greater", "greater_equal")
 
 FUNCTIONS: dict[str, Function] = {
     **{
@@ -94,7 +96,8 @@ FUNCTIONS: dict[str, Function] = {
     "logical_and": _each(logic(False), 2, _OPERATOR),
     "logical_or": _each(logic(True), 2, _OPERATOR),
     "logical_not": _each(strict(lambda a: ~truth(a)), 1, _OPERATOR),
-    **{f.__name__: _each(strict(f, alike), None, _OPERATOR) for f in _COMPARISONS},
+    **{f.__name__: _each(strict(f, alike), None, _OPERATOR) for f in (np.equal, np.not_equal)},
+    **{name: _each(ordering(getattr(np, name)), None, _OPERATOR) for name in ORDERINGS},
     "bitwise_and": _each(bitwise(np.bitwise_and, logic(False)), None, _OPERATOR),
     "bitwise_or": _each(bitwise(np.bitwise_or, logic(True)), None, _OPERATOR),
     "bitwise_xor": _each(bitwise(np.bitwise_xor), None, _OPERATOR),
@@ -108,15 +111,16 @@ FUNCTIONS: dict[str, Function] = {
     "index": _whole(reshaping.index, None, _OPERATOR),
     "inner": _whole(reshaping.inner_index, None, _OPERATOR),
     "delta_phi": _each(strict(arithmetic.delta_phi, reals), 2, "`a - b` in [-π, π)"),
-    "int": _each(arithmetic.to_int, 1, "Truncates. NaN and infinity give null."),
-    "float": _each(strict(lambda a: a, reals), 1, "Converts to a float"),
-    "float32": _each(
-        strict(lambda a: a.astype(np.float32), numbers), 1, "Rounds to float32, even if values become equal"
-    ),
+    "int": _each(arithmetic.to_int, 1, "Truncates, or reads text such as `01`. NaN and infinity give null."),
+    "float": _each(arithmetic.to_float(), 1, "Converts a number or text to a float"),
+    "float32": _each(arithmetic.to_float(np.float32), 1, "Rounds to float32, even if values become equal"),
     "float64": _each(
-        strict(lambda a: a.astype(np.float64, copy=False), numbers),
+        arithmetic.to_float(np.float64),
         1,
-        "Computes in float64, and stays so if it is the whole of a tensor",
+        "Computes in float64. A tensor stays float64 if this is the outermost function of all its columns.",
+    ),
+    text.ALPHABETICAL: _each(
+        strict(text.alphabetical), 1, "Lets `<`, `argsort` and `sort_by` order text by its characters"
     ),
     "isnull": _each(arithmetic.isnull, 1, "Whether `a` is null. NaN is not: use `isnan`."),
     "fill": _each(arithmetic.fill, 2, "`b` where `a` is null"),

@@ -10,14 +10,18 @@ from jaggraph._expressions.arithmetic import alike, either
 from jaggraph._expressions.buffers import Values, array_of, take, values_of
 from jaggraph._expressions.lists import counts_of, flattened, grouped, itemwise, regrouped, unnested
 from jaggraph._expressions.reshaping import Operand, needs_lists, subscript
+from jaggraph._expressions.text import in_order
 from jaggraph._offsets import Array, offsets_of
 
 _LAST = np.iinfo(np.int64).max
 
 
-def sort_keys(values: Values) -> Array:
-    """int64 keys in the order of the values, with null and NaN last."""
-    data, null = values
+def sort_keys(values: Values, by_characters: bool) -> Array:
+    """int64 keys in the order of the values, with null and NaN last.
+
+    Text must hold ISO dates, unless it is to be ordered `by_characters`.
+    """
+    data, null = values if by_characters else in_order(values)
     if data.dtype.kind == "f":
         bits = (data.astype(np.float64) + 0.0).view(np.int64)  # adding zero turns -0.0 into 0.0
         keys = np.where(np.isnan(data), _LAST, bits ^ ((bits >> 63) & _LAST))
@@ -28,14 +32,15 @@ def sort_keys(values: Values) -> Array:
     return keys if null is None else np.where(null, _LAST, keys)
 
 
-def argsort(array: Operand) -> ak.Array:
+def argsort(array: Operand, by_characters: bool = False) -> ak.Array:
     """The order of each innermost list, rising and stable."""
     items, nest, _ = unnested(array := needs_lists(array, "argsort"))
 
     def order(keys: ak.Array) -> ak.Array:
         return regrouped(ak.flatten(ak.argsort(grouped(flattened(keys), counts_of(keys)), stable=True)), keys)
 
-    return itemwise(order, [nest(ak.Array(sort_keys(values_of(items))))], array.ndim - 2)
+    keys = nest(ak.Array(sort_keys(values_of(items), by_characters)))
+    return itemwise(order, [keys], array.ndim - 2)
 
 
 def _keys(data: Array, null: Array | None, owners: Array) -> Array:

@@ -9,8 +9,9 @@ from types import EllipsisType
 from typing import Any
 
 from jaggraph._errors import did_you_mean
-from jaggraph._expressions.functions import FUNCTIONS, REDUCERS
+from jaggraph._expressions.functions import FUNCTIONS, ORDERINGS, REDUCERS
 from jaggraph._expressions.terms import FILE, Expression, Path, Term
+from jaggraph._expressions.text import ALPHABETICAL
 
 MAX_LENGTH = 4000
 MAX_DEPTH = 100
@@ -76,12 +77,14 @@ class Parser:
             first.steps + second.steps,
         )
 
-    def _term(self, op: str, *args: Term, value: Any = None) -> Term:
-        key = (op, args, repr(value))
+    def _term(self, op: str, *args: Term, value: Any = None, from_numpy: bool = False) -> Term:
+        if op in (*ORDERINGS, "argsort") and any(arg.op == ALPHABETICAL for arg in args):
+            value = True  # their argument `by_characters`
+        key = (op, args, repr(value), from_numpy)
         if key not in self._terms:
             depth = 1 + max((arg.depth for arg in args), default=0)
             elementwise = FUNCTIONS[op].elementwise
-            self._terms[key] = Term(op, args, value, depth, elementwise)
+            self._terms[key] = Term(op, args, value, depth, elementwise, from_numpy)
             for arg in args:
                 arg.users += 1
         _check_depth(self._terms[key].depth)
@@ -130,9 +133,14 @@ class Parser:
             case ast.Subscript(value=value, slice=index):
                 return self._subscript(self._visit(value, depth), index, depth)
             case ast.Call(func=function, args=args, keywords=keywords):
-                name = ".".join(_path(function)).removeprefix("np.")
+                spelling = ".".join(_path(function))
+                name = spelling.removeprefix("np.")
                 term = self._call(name, args, depth)
-                return self._with_keyword(name, term, keywords, depth) if keywords else term
+                if keywords:
+                    return self._with_keyword(name, term, keywords, depth)
+                if spelling != name and term.op in REDUCERS and not term.is_one_hot:
+                    return self._term(term.op, *term.args, value=term.value, from_numpy=True)
+                return term
         raise _Refused(f"{type(node).__name__} syntax of this form is not part of the expression language.")
 
     def _subscript(self, value: Term, index: ast.expr, depth: int) -> Term:
@@ -151,16 +159,15 @@ class Parser:
     def _with_keyword(self, name: str, term: Term, keywords: list[ast.keyword], depth: int) -> Term:
         given = [each.arg for each in keywords]
         if term.op not in REDUCERS or term.is_one_hot or given not in (["axis"], ["by"]):
-            raise _Refused(
-                f"{name} takes no such named argument. Only reducers such as sum take axis=-1 or by."
-            )
+            raise _Refused(f"{name} takes no such named argument. Only reducers such as sum take axis or by.")
         if given == ["by"]:
             key = self._visit(keywords[0].value, depth)
             return self._term("by", term.args[0], key, *term.args[1:], value=term.op)
-        if ast.unparse(keywords[0].value) != "-1":
-            raise _Refused(
-                "the only axis is -1, the innermost list. With no axis, a reducer reduces the nodes."
-            )
+        axis = ast.unparse(keywords[0].value)
+        if axis == "0":
+            return term
+        if axis != "-1":
+            raise _Refused("the axis is 0, the nodes of one event, or -1, the innermost lists.")
         return self._term(term.op, *term.args, value=-1)
 
     def _chain(self, op: str, terms: list[Term]) -> Term:

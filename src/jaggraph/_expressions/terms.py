@@ -18,6 +18,7 @@ class Term:
     Attributes:
         value: What the function takes besides `args`, such as a column's path or a slice.
         elementwise: Whether each value of the result comes from the operands' values at the same place.
+        from_numpy: Whether it is a reducer with the prefix `np.` and no axis. NumPy would reduce all axes.
         users: How often other terms have it among their `args`.
     """
 
@@ -26,6 +27,7 @@ class Term:
     value: Any
     depth: int
     elementwise: bool
+    from_numpy: bool = False
     users: int = 0
 
     @cached_property

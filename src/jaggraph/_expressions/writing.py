@@ -12,6 +12,7 @@ from jaggraph._expressions.parser import OPERATORS
 from jaggraph._expressions.terms import FILE, Expression, Path, Term
 
 MOST_CHARACTERS = 2_000_000
+_MOST_PARTS_SHOWN = 12
 _SYNTAX = {name: kind() for kind, name in OPERATORS.items()}
 _TAKEN = ("pi", "inf", "nan", "np")
 
@@ -34,6 +35,13 @@ def check_length(expressions: Iterable[Expression]) -> None:
 
 def written(expression: Expression | None) -> str | None:
     return None if expression is None else ast.unparse(_tree(expression.term))
+
+
+def text_of(term: Term) -> str:
+    """A part of an expression for a message, as something that can take a subscript."""
+    if len(term.parts) > _MOST_PARTS_SHOWN:
+        return "(...)"
+    return ast.unparse(ast.Subscript(_tree(term), ast.Constant(0))).removesuffix("[0]")
 
 
 def _tree(term: Term) -> ast.expr:
@@ -64,6 +72,8 @@ def _tree(term: Term) -> ast.expr:
             parts = [_literal(part) for part in ((slice(None), *value) if term.op == "inner" else value)]
             return ast.Subscript(args[0], parts[0] if len(parts) == 1 else ast.Tuple(parts))
     name = ast.Name(term.op)
+    if term.op == "argsort":
+        return ast.Call(name, args, [])
     if term.is_one_hot:
         return ast.Call(name, [ast.List(args)], [])
     if term.op in REDUCERS:

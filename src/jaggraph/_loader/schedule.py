@@ -76,7 +76,9 @@ def make_schedule(
         else np.flatnonzero(dataset.group == dataset.names.index(group))
     )
     events, units = int(index.events[own].sum()), int(index.units[own].sum())
-    if split.name != "predict":  # where a job must not stop because one file has no event that passes
+    is_emptied_group = not events and index.events.any()
+    # A job that predicts must not stop because one file has no event that passes.
+    if split.name != "predict" and not is_emptied_group:
         _check_enough(split, split.name if group is None else f"{split.name}.{group}", events, world)
     divisor = max(events, 1)
     fitting = int(BUFFER_BYTES * dataset.first[-1] // split.sizes(paths).sum()) if events else 1

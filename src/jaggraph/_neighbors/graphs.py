@@ -96,8 +96,9 @@ def periodic_graph(
     """
     k = None if max_num_neighbors is None else _count("max_num_neighbors", max_num_neighbors)
     _positions(pos)
-    cell = cell.detach() if isinstance(cell, Tensor) else torch.tensor(np.asarray(cell, np.float64))
-    arguments = pos.detach(), _radius(r), cell, _as_tensor(batch), _as_tensor(ptr), torch.as_tensor(pbc), k
+    cell = cell.detach() if isinstance(cell, Tensor) else torch.from_numpy(np.array(cell, np.float64))
+    pbc = pbc if isinstance(pbc, Tensor) else torch.as_tensor(pbc, device="cpu")
+    arguments = pos.detach(), _radius(r), cell, _as_tensor(batch), _as_tensor(ptr), pbc, k
     index, shifts = (_periodic_operator if _recording(pos) else _periodic_search)(*arguments)
     return index, shifts
 
@@ -105,6 +106,7 @@ def periodic_graph(
 def _periodic_search(
     pos: Tensor, r: float, cell: Tensor, batch: Tensor | None, ptr: Tensor | None, pbc: Tensor, k: int | None
 ) -> tuple[Tensor, Tensor]:
+    _refuse_capture(pos)
     offsets = _offsets(len(pos), batch, ptr)
     if batch is not None and ptr is None:
         # An event with no atoms has a cell too.
@@ -173,7 +175,17 @@ def _search(
     ptr: Offsets,
     period: Period,
 ) -> Tensor:
+    _refuse_capture(pos)
     return find(plan(pos, _offsets(len(pos), batch, ptr), k=k, radius=r, loop=loop, period=period))[0]
+
+
+def _refuse_capture(pos: Tensor) -> None:
+    if pos.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "a search for neighbours cannot be captured in a CUDA graph: it plans its work on the host, so "
+            "every replay would use the first batch's offsets. Let the data module build the edges, or use "
+            'torch.compile(mode="reduce-overhead"), which leaves the search out of the graph.'
+        )
 
 
 # The search as one step of a recorded graph. Saved programs refer to it by this name and schema. It works

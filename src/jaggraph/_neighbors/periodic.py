@@ -94,7 +94,7 @@ def find(
     reach, expected = lattice.expected(lattices, radius, np.diff(ptr), np.diff(source_ptr))
     centres = lattice.wrapped(pos, ptr, lattices)
     sources = centres if source is pos else lattice.wrapped(source, source_ptr, lattices)
-    square = squared_limit(radius, torch.empty(0, dtype=torch.float64))
+    square = squared_limit(radius, torch.empty(0, dtype=torch.float64, device="cpu"))
     given = centres, sources, cell, lattices.short, lattices.steps, reach, float(radius), float(square)
     rules = int(loop) if source is pos else -1, k is not None, limit.MOST_EDGES
     # Room that is never written takes no memory. If it is too little, the first search only counts.

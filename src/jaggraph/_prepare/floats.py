@@ -1,4 +1,4 @@
-"""Makes a tensor's floats: casts to float32 unless that loses values, and lays columns side by side."""
+"""Makes a tensor's floats: checks that float32 can hold them, and lays columns side by side."""
 
 from collections.abc import Sequence
 
@@ -8,59 +8,50 @@ from jaggraph._errors import Unusable
 from jaggraph._jit import kernel
 from jaggraph._offsets import Array
 
-# Values are compared within pieces of this size. Among millions, even well-spread ones fall together.
-_PIECE = 1 << 15
-_RUNS, _RUN = 32, 32  # The values that are looked at first are so many runs of so many.
+_LARGE = 1e4  # Float32 holds smaller values to a thousandth or better.
+_COARSEST = 0.001  # the largest step between float32 values that is accepted, in standard deviations
+_PIECE = 1 << 15  # Values are judged so many at a time, since those that lie together are compared.
 
 
 class TooCoarse(Unusable):
-    """Float32 loses over a quarter of the distinct values."""
+    """Float32 would blur large values that lie close together, as it does times since 1970."""
 
 
-def as_float32(data: Array, null: Array | None) -> Array:
-    if data.dtype not in (np.float32, bool):
-        known = data.reshape(-1) if null is None else data[~null]
-        for piece in np.array_split(known, -(-len(known) // _PIECE) or 1):
-            _check(piece)
-    return data.astype(np.float32, copy=False)
-
-
-def _check(known: Array) -> None:
-    # Sorting all values would take longer than computing them. If a quarter of them fall together, so do
-    # about ten in a sample of this size, provided that its values are not mostly repeats.
-    if len(known) > 2 * _RUNS * _RUN:
-        sample = known[: len(known) // _RUNS * _RUNS].reshape(_RUNS, -1)[:, :_RUN].reshape(-1)
-        distinct, lost = _distinct_and_lost(sample)
-        if not len(lost) and 2 * len(distinct) > len(sample):
-            return
-    if known.dtype.kind == "i" and np.abs(known).max(initial=0) <= 2**24:
+def check_rounding(data: Array, null: Array | None, text: str) -> None:
+    """Raises if float32 is too coarse for the values of the expression `text`."""
+    if data.dtype in (np.float32, bool):
         return
-    distinct, lost = _distinct_and_lost(_without_runs(known))
-    if 4 * len(lost) > len(distinct):
-        first, second = distinct[lost[0] : lost[0] + 2]
-        own = "float64(a)" if known.dtype.kind == "f" else "a"
-        raise TooCoarse(
-            f"float32 cannot tell {first} from {second}, and would lose {len(lost)} of {len(distinct)} "
-            f"distinct values. With a for the expression: subtract an origin, as in (a) - {int(first)}; give "
-            f"it a tensor of its own, {own}, and not a place in a list; or accept the rounding with "
-            "float32(a)"
-        )
+    known = data.reshape(-1) if null is None else data[~null]
+    if known.min(initial=0) >= -_LARGE and known.max(initial=0) <= _LARGE:
+        return
+    for start in range(0, len(known), _PIECE):
+        piece = known[start : start + _PIECE]
+        sizes = np.abs(piece.astype(np.float64, copy=False))
+        large = piece[(sizes > _LARGE) & (sizes <= np.finfo(np.float32).max)]
+        if len(large) and _is_blurred(large):
+            lowest, highest = large.min(), large.max()
+            exact = f"float64({text})" if large.dtype.kind == "f" else text
+            origin = f"- {int(lowest)}" if lowest > 0 else f"+ {-int(lowest)}"
+            raise TooCoarse(
+                f"float32 cannot tell large values apart that lie as close together as these, from {lowest} "
+                f"to {highest}. Either subtract an origin, as in ({text}) {origin}; or give {exact} a tensor "
+                f"of its own, and not a place in a list; or accept the rounding with float32({text})"
+            )
 
 
-def _without_runs(values: Array) -> Array:
-    """The values that differ from the one before."""
-    return values.compress(np.append(True, values[1:] != values[:-1])[: len(values)])
-
-
-def _distinct_and_lost(values: Array) -> tuple[Array, Array]:
-    """The distinct finite values in order, and the places of those that float32 makes equal to the next."""
-    rising = _without_runs(np.sort(values))
-    rising = rising[np.abs(rising) <= float(np.finfo(np.float32).max)]
-    # Floats that differ by a few roundings were meant to be equal.
-    rounding = 1e-14 * np.abs(rising[1:]) if values.dtype.kind == "f" else 0
-    distinct = rising[np.append(True, rising[1:] > rising[:-1] + rounding)[: len(rising)]]
-    narrow = distinct.astype(np.float32)
-    return distinct, np.flatnonzero(narrow[1:] == narrow[:-1])
+def _is_blurred(large: Array) -> bool:
+    values = large.astype(np.float64)
+    largest = np.abs(values).max()
+    step, deviation = float(np.spacing(np.float32(largest))), values.std()
+    if step <= _COARSEST * deviation:
+        return False
+    # Floats that differ by a few roundings of float64 were meant to be equal.
+    if large.dtype.kind == "f" and deviation <= 1e-14 * largest:
+        return False
+    distinct = np.unique(large)
+    is_exact = all(float(np.float32(value)) == value for value in distinct.tolist())
+    # A few values say little of their column's spread, so the step may be as large as the gaps between them.
+    return len(distinct) > 1 and not is_exact and step > deviation / len(distinct)
 
 
 _WIDE = 4  # NumPy is as fast with arrays that are wider than this

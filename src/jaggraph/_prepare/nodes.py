@@ -17,6 +17,7 @@ from jaggraph._expressions.lists import check_lengths, counts_of, filtered, grou
 from jaggraph._expressions.matching import sort_keys
 from jaggraph._expressions.reshaping import reindex
 from jaggraph._expressions.terms import Term
+from jaggraph._expressions.text import ALPHABETICAL
 from jaggraph._hashing import scrambled
 from jaggraph._offsets import Array, offsets_of, ranges
 from jaggraph._prepare.flat import Flat, Ragged
@@ -93,6 +94,8 @@ class NodeItems(Items):
 
     def is_input(self, term: Term) -> bool:
         """What has one value for each event, or a list for each exploded row, is computed once for that."""
+        if self.evaluator.type(term).matches_inner_axes:
+            return True
         sizes = self.evaluator.type(term).sizes
         return not sizes or (len(sizes) == 1 and self._is_list(term) and self.evaluator.is_of_row(term))
 
@@ -154,8 +157,9 @@ def select(evaluator: Evaluator, program: Program, name: str, salt: int | None) 
         if recipe.cut and (linked is None or len(conditions) > 1):
             nodes = nodes.keeping(filtered(nodes.places, passing(nodes.values(recipe.cut))))
     if recipe.sort_by:
-        keys = grouped(ak.Array(sort_keys(nodes.values(recipe.sort_by))), nodes.counts)
-        order = ak.argsort(keys, axis=1, stable=True)
+        with blaming(recipe.sort_by):
+            keys = sort_keys(nodes.values(recipe.sort_by), recipe.sort_by.term.op == ALPHABETICAL)
+        order = ak.argsort(grouped(ak.Array(keys), nodes.counts), axis=1, stable=True)
         nodes = nodes.keeping(nodes.places[order] if recipe.cut else order)
     if recipe.limit and nodes.counts.max(initial=0) > recipe.limit:
         if recipe.keep == "first" and not (recipe.cut or recipe.sort_by):

@@ -59,7 +59,7 @@ def is_named_by(pattern: str, leaf: Leaf) -> bool:
 class Program:
     """A recipe that has been tried on a chunk of no events. Making one reads no data.
 
-    `has_group` says whether `group()` has a number for these files.
+    `has_group` says whether `group()` has a number for these files. `lengths` is as for `Evaluator`.
 
     Attributes:
         paths: The columns that it reads.
@@ -73,12 +73,20 @@ class Program:
         results: The type of each expression of a tensor that has been computed, for one node, edge or event.
         with_places: Whether a flat also tells where its nodes were in the file.
         is_scan: Whether it comes from `only`.
+        checks_rounding: Whether it refuses values that float32 cannot tell apart.
         weighed: The collection whose nodes get `weight`, if the events do not.
     """
 
-    def __init__(self, recipe: Recipe, reader: ChunkReader, has_group: bool) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        reader: ChunkReader,
+        has_group: bool,
+        lengths: Mapping[str, int | None] | None = None,
+    ) -> None:
         self.recipe, self._reader, self._file = recipe, reader, reader.dataset.readers[0].name
         self._has_group, self.with_places, self.is_scan = has_group, False, False
+        self.checks_rounding = True
         self.paths = declare(reader, recipe.expressions())
         for name in recipe.constants.intersection(leaf.name for leaf in reader.dataset.leaves()):
             raise DataError(f'"{name}" is both a column and a constant. Write col("{name}") or np.{name}.')
@@ -87,7 +95,8 @@ class Program:
         self.exploded = [path for path, leaf in reader.types.items() if self.is_exploded(leaf)]
         self.sizes: Sizes = {}
         self.results: dict[Expression, Type] = {}
-        self._blank = Evaluator(self._no_events(), self.sizes, self.exploded if recipe.explode else None)
+        exploded = self.exploded if recipe.explode else None
+        self._blank = Evaluator(self._no_events(), self.sizes, exploded, lengths=lengths)
         self.node_lists = {name: self._node_lists(nodes) for name, nodes in recipe.nodes.items()}
         self.pos_in_x = {name: found for name, own in recipe.nodes.items() if (found := self._pos_in_x(own))}
         self.weighed = self._weighed()
@@ -189,6 +198,10 @@ class Program:
         with self._checking(expression):
             return self._blank.type(expression.term)
 
+    def term_type(self, term: Term) -> Type:
+        """The type of a part of an expression that has been checked."""
+        return self._blank.type(term)
+
     def _refuse(self, expression: Expression, reason: str) -> None:
         raise DataError(f"{expression} in {self._file}: {reason}.")
 
@@ -214,7 +227,9 @@ class Program:
 
     def _pos_in_x(self, nodes: NodeRecipe) -> list[int] | None:
         x, pos = nodes.outputs.get("x"), nodes.outputs.get("pos")
-        if not (x and pos and x.matrix and pos.matrix) or x.standardize or x.missing != pos.missing:
+        if not (x and pos and x.matrix and pos.matrix) or x.standardize:
+            return None
+        if (x.missing, x.float64) != (pos.missing, pos.float64):
             return None
         terms, types = [each.term for each in x.expressions], list(map(self.type, x.expressions))
         if any(len(own.sizes) > own.has_nodes for own in types) or any(
@@ -248,7 +263,7 @@ class Program:
         recipe, blank = self.recipe, self._blank
         for expression in expressions_of(recipe.event):
             with self._checking(expression):
-                for term in expression.term.inputs():
+                for term in expression.term.inputs(lambda part: blank.type(part).matches_inner_axes):
                     varies = blank.type(term).has_nodes and not blank.stored(term).layout.purelist_isregular
                     if (
                         varies

@@ -22,7 +22,7 @@ from jaggraph._expressions.lists import WrongSize, check_sizes, rectangular, wra
 from jaggraph._expressions.reducers import of_nothing
 from jaggraph._expressions.terms import Expression, Term
 from jaggraph._offsets import Array
-from jaggraph._prepare.floats import as_float32, write_columns
+from jaggraph._prepare.floats import check_rounding, write_columns
 from jaggraph._prepare.program import PER_NODE, Program
 from jaggraph._recipe.recipe import Output
 
@@ -141,7 +141,7 @@ class Items(ABC):
                 out = self._allocated(output, columns, scale)
             if is_float(out):
                 missing = "keep" if self.program.is_scan else output.missing
-                _write_floats(out[rows], expressions, columns, scale, missing)
+                _write_floats(out[rows], expressions, columns, scale, missing, self.program.checks_rounding)
             else:
                 with blaming(expressions[0]):
                     out[rows] = whole_numbers(columns[0])
@@ -169,6 +169,9 @@ class EventItems(Items):
     def __init__(self, evaluator: Evaluator, program: Program) -> None:
         super().__init__(program, len(evaluator.events))
         self._evaluator = evaluator
+
+    def is_input(self, term: Term) -> bool:
+        return self._evaluator.type(term).matches_inner_axes
 
     def fetch(self, terms: Mapping[Term, object]) -> dict[Term, Fetched]:
         evaluator, fetched = self._evaluator, dict[Term, Fetched]()
@@ -231,6 +234,7 @@ def _write_floats(
     columns: Sequence[Values],
     scale: Scale | None,
     missing: str | float,
+    checks_rounding: bool,
 ) -> None:
     """Lays the columns side by side in some rows of a float tensor."""
     widths = [math.prod(each.data.shape[1:]) for each in columns]
@@ -248,10 +252,10 @@ def _write_floats(
                     each.flat[start:stop].reshape(data.shape[1:]).astype(dtype) for each in scale
                 )
                 data = np.subtract(data.astype(dtype, copy=False), mean) / deviation
-            with blaming(expression):
-                data = (
-                    as_float32(data, null) if out.dtype == np.float32 else data.astype(np.float64, copy=False)
-                )
+            if checks_rounding and out.dtype == np.float32:
+                with blaming(expression):
+                    check_rounding(data, null, expression.text)
+            data = data.astype(out.dtype, copy=False)
             floats.append(
                 (data if null is None else np.where(null, np.nan, data)).reshape(len(out), stop - start)
             )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from jaggraph._errors import did_you_mean
+from jaggraph._errors import DataError, did_you_mean
 from jaggraph._expressions.parser import Parser
 from jaggraph._expressions.terms import ENDS, Expression
 from jaggraph._recipe.options import SPLITS
@@ -17,10 +17,12 @@ from jaggraph._recipe.recipe import (
     Recipe,
     Relation,
     Weighting,
+    all_float64,
     expressions_of,
 )
 from jaggraph._recipe.settings import (
     GEOMETRY,
+    LONGEST_AXIS,
     Edges,
     Nodes,
     Pad,
@@ -157,12 +159,10 @@ def _outputs(
         where = f"{argument}.{name}"
         if isinstance(texts, str):
             expression = parser.parse(where, texts)
-            outputs[name] = Output(
-                (expression,), False, expression.term.op == "float64", parser.rule(owner, name)
-            )
+            outputs[name] = Output((expression,), False, all_float64([expression]), parser.rule(owner, name))
         elif texts is not None:
             expressions = tuple(parser.parse(f"{where}[{i}]", text) for i, text in enumerate(texts))
-            outputs[name] = Output(expressions, matrix=True, missing=parser.rule(owner, name))
+            outputs[name] = Output(expressions, True, all_float64(expressions), parser.rule(owner, name))
     return outputs
 
 
@@ -337,6 +337,11 @@ def _check_dense(recipe: Recipe) -> None:
     if not recipe.pads:
         return
     for name, pad in recipe.pads.items():
+        if (length := max(pad.length or 0, pad.multiple)) > LONGEST_AXIS:
+            raise DataError(
+                f"pad: there is not enough memory to pad every event to {length:,} nodes. For length and "
+                f"multiple, the limit is {LONGEST_AXIS:,}. To pad to each batch's longest event, unset them."
+            )
         sharing = [other for other in recipe.pads if recipe.pads[other] is pad]
         known = [tensor for other in sharing for tensor in recipe.nodes[other].outputs]
         if isinstance(pad.value, dict) and (unknown := pad.value.keys() - known):
@@ -346,6 +351,11 @@ def _check_dense(recipe: Recipe) -> None:
     for relation in recipe.relations:
         if relation.settings.k is None or relation.settings.undirected:
             raise ValueError(f"{relation.argument}: with pad, edges need k and cannot be undirected")
+        if relation.settings.k > LONGEST_AXIS:
+            raise ValueError(
+                f"{relation.argument}.k: with pad, every node has room for k neighbours, and the limit is "
+                f"{LONGEST_AXIS:,}. Use a smaller k."
+            )
         if ends.count((relation.source, relation.target)) > 1:
             raise ValueError(f"{relation.argument}: with pad, two relations cannot join the same collections")
 

@@ -54,7 +54,7 @@ class Options(Settings):
 
 def make_sources(given: Mapping[str, Any], mix: Mapping[str, float] | None) -> Sources:
     """Each split that is set, as its groups or its fraction of `train`."""
-    sources = {split: _source(split, value) for split, value in given.items() if value is not None}
+    sources = {split: _source(split, value) for split, value in given.items() if _is_set(split, value)}
     if not sources:
         raise NoSource("give at least one of train, val, test and predict")
     fractions = [value for value in sources.values() if isinstance(value, float)]
@@ -72,12 +72,16 @@ def make_sources(given: Mapping[str, Any], mix: Mapping[str, float] | None) -> S
     return sources
 
 
+def _is_set(split: str, source: Any) -> bool:
+    holds_out_nothing = split in ("val", "test") and is_fraction(source) and float(source) == 0
+    return source is not None and not holds_out_nothing
+
+
 def is_fraction(source: Any) -> bool:
     """Whether a source is a number. Configs and command lines may give one as text."""
     if isinstance(source, str):
-        return bool(re.fullmatch(r"\s*(0?\.\d+|\d(\.\d*)?[eE]-\d+)\s*", source)) and not os.path.exists(
-            source
-        )
+        is_number = re.fullmatch(r"\s*(0|0?\.\d+|\d(\.\d*)?[eE]-\d+)\s*", source)
+        return bool(is_number) and not os.path.exists(source)
     return isinstance(source, Real)
 
 

@@ -1,6 +1,6 @@
 """The recipe: what a batch holds, with every expression parsed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -39,6 +39,11 @@ class Output:
     def unrounded(self) -> "Output":
         """The same values as one float64 matrix, for a scan."""
         return Output(self.expressions, matrix=True, float64=True, missing="keep")
+
+
+def all_float64(columns: Iterable[Expression | str]) -> bool:
+    """Whether a tensor stays float64: each of its columns is `float64(...)`."""
+    return all(isinstance(column, Expression) and column.term.op == "float64" for column in columns)
 
 
 def expressions_of(outputs: Mapping[str, Output]) -> Iterator[Expression]:
@@ -88,7 +93,9 @@ class Relation:
     def outputs(self) -> dict[str, Output]:
         """The tensors that expressions give. Its `edge_attr` lacks the columns of `geometry`."""
         attr = tuple(each for each in self.attr if isinstance(each, Expression))
-        return ({"edge_attr": Output(attr, matrix=True, missing=self.missing)} if attr else {}) | self.extra
+        if not attr:
+            return dict(self.extra)
+        return {"edge_attr": Output(attr, True, all_float64(self.attr), self.missing)} | self.extra
 
     def edge_expressions(self) -> Iterator[Expression]:
         """The expressions with a value for each edge."""

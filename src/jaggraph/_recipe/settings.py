@@ -25,6 +25,7 @@ T = TypeVar("T")
 Texts = str | Annotated[list[str], Field(min_length=1)]
 _TYPE_NAME = re.compile(r".*\[.*|constrained-.*|str|int|float|bool|Scaling")
 _SHOULD_BE = "Input should be "
+LONGEST_AXIS = 1 << 24  # the most nodes, or neighbours of a node, that a setting may have a batch padded to
 GEOMETRY = ("distance", "delta")  # the edge attributes that come from `pos`
 
 

@@ -10,23 +10,22 @@ from threading import Event
 import awkward as ak
 import numpy as np
 
-from jaggraph._errors import DataError
 from jaggraph._expressions.evaluator import ENTRY
-from jaggraph._expressions.terms import Expression, Path
+from jaggraph._expressions.terms import Path
 from jaggraph._offsets import Array
 from jaggraph._prepare.edges import EdgeValues
 from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.pipeline import prepare
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.weights import Fitted
-from jaggraph._recipe.recipe import Recipe, expressions_of
+from jaggraph._recipe.recipe import Recipe
 from jaggraph._scan.held_out import Share
+from jaggraph._scan.pairs import PairCheck
 from jaggraph._sources.chunks import ChunkReader
 from jaggraph._sources.reader import describe_files
 from jaggraph._sources.row_groups import Rows
 
 _FIRST_ROWS = 32
-_EVENTS_OF_ONE_LENGTH = 1000  # after so many, an axis that is as long as the nodes is taken to be the nodes
 
 
 class Split:
@@ -108,50 +107,20 @@ class Split:
         )
         trial.with_places = True
         list(prepare(trial.no_rows(), trial, Fitted()))
-        pairs, seen = self._pairs_of_nodes(), 0
+        pairs = PairCheck(self.program)
         rows = np.minimum(self.chunk_rows(trial.paths), _FIRST_ROWS).tolist()
         flats = (
             flat for number, each in enumerate(rows) for flat in self.flats(number, trial, Fitted(), each)
         )
         with closing(flats):
-            while (
-                check_first_rows
-                or any(None in own for own in sizes.values())
-                or (pairs and seen < _EVENTS_OF_ONE_LENGTH)
-            ):
+            while check_first_rows or any(None in own for own in sizes.values()) or pairs.wants_events:
                 if (flat := next(flats, None)) is None:
                     break
-                check_first_rows, seen = False, seen + len(flat)
-                pairs = {each: name for each, name in pairs.items() if self._may_be_square(each, name, flat)}
+                check_first_rows = False
+                pairs.note(flat)
         for own in sizes.values():
             own[:] = [size or 0 for size in own]
-        for expression, name in pairs.items() if seen else ():
-            chosen, width = (
-                recipe.nodes[name],
-                max(size or 0 for size in self.program.results[expression].sizes),
-            )
-            if chosen.cut or chosen.sort_by or (chosen.limit or width) < width:
-                raise DataError(
-                    f"{expression} in {self.dataset.readers[0].name}: it has a value for each pair of "
-                    "nodes, but cut, sort_by and limit move only its first axis. Unset those, or reduce the "
-                    "pairs with axis=-1. If the second axis is another list, write reshape(b, [1, -1]) for "
-                    "b[None, :]."
-                )
-
-    def _pairs_of_nodes(self) -> dict[Expression, str]:
-        """The nodes' tensors in which a list may have become an inner axis, as `b[None, :]` does."""
-        return {
-            expression: name
-            for name, nodes in self.recipe.nodes.items()
-            for expression in expressions_of(nodes.outputs)
-            if (nodes.cut or nodes.sort_by or nodes.limit) and self.program.results[expression].sizes
-            if any(term.value[0] is None for term in expression.term.uses("index"))
-        }
-
-    def _may_be_square(self, expression: Expression, collection: str, flat: Flat) -> bool:
-        """Whether an inner axis is as long as the stored nodes, in every event that keeps some."""
-        lengths = flat.event[f"{collection} stored"][np.diff(flat.nodes[collection].offsets) > 0]
-        return any((lengths == size).all() for size in self.program.results[expression].sizes)
+        pairs.finish(self.dataset.readers[0].name)
 
     def identities(self, paths: Iterable[Path]) -> list[str | None] | None:
         """What changes whenever those columns do; `None` if nothing would, as for an array or `transform`."""

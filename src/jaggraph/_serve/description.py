@@ -11,7 +11,16 @@ from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Expression, columns_of
 from jaggraph._expressions.writing import check_length, written
 from jaggraph._recipe.options import SPLITS
-from jaggraph._recipe.recipe import Missing, NodeRecipe, Output, Recipe, Relation, Weighting, expressions_of
+from jaggraph._recipe.recipe import (
+    Missing,
+    NodeRecipe,
+    Output,
+    Recipe,
+    Relation,
+    Weighting,
+    all_float64,
+    expressions_of,
+)
 from jaggraph._recipe.settings import Pad, periods
 from jaggraph._scan.catalog import Catalog
 from jaggraph._scan.statistics import key_of
@@ -75,7 +84,7 @@ def _scaling(scale: Mapping[str, Any], output: Output, shape: Any) -> dict[str, 
     """`shape` is the tensor's, if that is known. Fitted statistics have it too."""
     shape = shape if scale.get("given") else list(np.shape(scale["mean"]))
     flat = {key: np.ravel(scale[key]).tolist() for key in ("mean", "std")}
-    return flat | {"shape": shape, "dtype": _float_dtype(output)}
+    return flat | {"shape": shape, "dtype": "float64" if output.float64 else "float32"}
 
 
 def _nodes(nodes: NodeRecipe, pad: Pad | None, known: KnownTypes) -> dict[str, Any]:
@@ -107,7 +116,7 @@ def _edges(relation: Relation, recipe: Recipe, known: KnownTypes) -> dict[str, A
             else _column(each, known)
             for each in relation.attr
         ]
-        tensors["edge_attr"] = _matrix(columns, relation.missing)
+        tensors["edge_attr"] = _matrix(columns, relation.missing, all_float64(relation.attr))
     return {
         "name": relation.name,
         "source": relation.source,
@@ -125,25 +134,21 @@ def _tensors(outputs: Mapping[str, Output], known: KnownTypes) -> dict[str, dict
     tensors = {}
     for name, output in outputs.items():
         tensor = tensors[name] = _matrix(
-            [_column(expression, known) for expression in output.expressions], output.missing
+            [_column(expression, known) for expression in output.expressions], output.missing, output.float64
         )
         if not output.matrix:
             own = known["formulas"].get(expression_key(output.expressions[0]), {})
-            dtype = _float_dtype(output) if own.get("dtype") in ("float32", "float64") else own.get("dtype")
+            dtype = tensor["dtype"] if own.get("dtype") in ("float32", "float64") else own.get("dtype")
             tensor |= {"matrix": False, "dtype": dtype, "shape": own.get("shape")}
     return tensors
 
 
-def _float_dtype(output: Output) -> str:
-    return "float64" if output.float64 else "float32"
-
-
-def _matrix(columns: Sequence[dict[str, Any]], missing: Missing) -> dict[str, Any]:
+def _matrix(columns: Sequence[dict[str, Any]], missing: Missing, float64: bool) -> dict[str, Any]:
     width = _width(columns)
     shape = None if width is None else [width]
     return {
         "matrix": True,
-        "dtype": "float32",
+        "dtype": "float64" if float64 else "float32",
         "shape": shape,
         "columns": columns,
         "mean": None,

@@ -85,6 +85,19 @@ def typed(leaf: Leaf, name: str, known: KnownTypes) -> Leaf:
     return replace(leaf, kind=kind, type=arrow_type, shape=(*leaf.shape, *before["shape"][len(leaf.shape) :]))
 
 
+def fixed_lengths(known: KnownTypes) -> dict[str, int | None]:
+    """For each column of lists, the size that its type fixed in the files, or `None`.
+
+    It decides which axes meet in `pos - origin`, and a Python list has no such type.
+    """
+    lengths = {}
+    for name, column in known["inputs"].items():
+        shape = column["shape"][1:] if column["exploded"] else column["shape"]
+        if shape:
+            lengths[name] = shape[0]
+    return lengths
+
+
 def take_sizes(program: Program, known: KnownTypes) -> None:
     """Gives a program the inner sizes of the files, so that an event with no nodes is as wide as any."""
     for expression, own in program.results.items():

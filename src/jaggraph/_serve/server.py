@@ -14,7 +14,15 @@ from jaggraph._prepare.program import Program
 from jaggraph._prepare.weights import Fitted
 from jaggraph._scan.catalog import Catalog
 from jaggraph._scan.unlabelled import without_absent_targets
-from jaggraph._serve.known_types import KnownTypes, merged, nothing_known, take_sizes, typed, types_of
+from jaggraph._serve.known_types import (
+    KnownTypes,
+    fixed_lengths,
+    merged,
+    nothing_known,
+    take_sizes,
+    typed,
+    types_of,
+)
 from jaggraph._sources.chunks import ChunkReader, inputs_of
 from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.memory import to_awkward
@@ -97,7 +105,8 @@ class Server:
         catalog = self._catalog
         reader = _ArrayReader(dataset, made, catalog.wanted(), known)
         recipe, absent = without_absent_targets(catalog.recipe.for_split("predict"), reader, has_group=False)
-        program = Program(recipe, reader, False)
+        program = Program(recipe, reader, False, fixed_lengths(known))
+        program.checks_rounding = False  # The model was trained on values that were rounded alike.
         list(prepare(program.no_rows(), program, Fitted()))  # to find the sizes that it needs
         take_sizes(program, known)
         if not self._warned.issuperset(absent):

@@ -31,7 +31,9 @@ def model_factory(config: DictConfig, saved: Settings) -> "partial[Any]":
     if settings.is_typed("model"):
         typed["network"] = config.model.get("network")
     modules.refuse_changes({key: typed[key] for key in _NETWORK if key in typed}, saved)
-    return partial(make, **{key: saved[key] for key in _NETWORK if key in saved})
+    network = {key: saved[key] for key in _NETWORK if key in saved}
+    # A `partial` of Hydra's own `partial` would hide its function and keywords.
+    return partial(make.func, *make.args, **make.keywords | network)
 
 
 def take_scaling(data: EventDataModule, checkpoint: Mapping[str, Any]) -> None:

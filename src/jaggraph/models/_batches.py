@@ -40,7 +40,7 @@ def event_tensor(batch: Any, name: str) -> Tensor | None:
 
 @dataclass(frozen=True)
 class GraphNodes:
-    """One collection of a PyG batch. Tensors are `[N, ...]`, or `[E, ...]` for edges. `ptr` is on the CPU."""
+    """One collection of a PyG batch. Tensors are `[N, ...]`, or `[E, ...]` for edges."""
 
     tensors: Mapping[str, Tensor]
     batch: Tensor
@@ -85,10 +85,10 @@ class GraphNodes:
         return result
 
     def _run_padded(self, network: Network, x: Tensor) -> tuple[Tensor, Tensor]:
-        lengths = self.ptr.diff()
+        lengths = self.ptr.cpu().diff()
         # The last graph with nodes is the padding of `fixed_shapes`, which may be far longer than any event.
         lengths = lengths if self.mask is None else lengths[: int(lengths.nonzero()[-1])]
-        mask = torch.arange(lengths.max().item()) < lengths[:, None]
+        mask = torch.arange(lengths.max().item(), device="cpu") < lengths[:, None]
         where = tuple(mask.nonzero().T.to(x.device))
         real = x if self.mask is None else x[: len(where[0])]
         padded = x.new_zeros(*mask.shape, x.shape[1]).index_put(where, real)
@@ -183,7 +183,8 @@ def nodes_of(batch: Any, name: str | None, channels_first: bool | Collection[str
                 tensors[key] = tensors[key].transpose(1, 2)
         return DenseNodes(tensors, store["mask"])
     tensors = {key: store[key] for key in ("x", "pos", "y", "weight") if key in store}
-    ptr = host_ptr(batch, name)
+    # Batches of fixed shapes are copied into one another, which leaves the host's copy of `ptr` stale.
+    ptr = store.ptr if is_padded(batch) else host_ptr(batch, name)
     stores = [batch] if name is None else [batch[key] for key in batch.edge_types if key[0] == key[2] == name]
     edges = _joined([each for each in stores if "edge_index" in each])
     masks = []

@@ -58,7 +58,7 @@ def test_events_are_awkward_chunks_after_define_and_cut(path, events):
 
 def test_transform_adds_fields_before_expressions(path, events):
     def add(chunk):
-        assert chunk.fields == ["e"]
+        assert chunk.fields == ["e", "u", "entry"]
         return ak.with_field(chunk, ak.sort(chunk.e), "ordered")
 
     data = EventDataModule(val=path, nodes={"x": "ordered + u"}, transform=add, columns=["e"])

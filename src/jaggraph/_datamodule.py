@@ -42,7 +42,7 @@ from jaggraph._scan.team import Team
 from jaggraph._serve.description import describe
 from jaggraph._serve.entries import batch_of_entries
 from jaggraph._serve.server import Server
-from jaggraph._sources.chunks import Transform
+from jaggraph._sources.transform import Transform
 
 _STAGES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -88,7 +88,8 @@ class EventDataModule(LightningDataModule):
             `0` does everything in the caller.
         cache: A local folder for prepared events. The first epoch fills it, and later ones read no source.
         storage_options: Passed to fsspec, and never saved or shown.
-        transform: A deterministic function that adds fields to a chunk of awkward events.
+        transform: A deterministic function of a chunk of awkward events. It gets every column that the
+            settings name, and the fields that it returns are added or replace those.
         columns: The columns that `transform` reads.
         augment: A function `(batch, torch.Generator) -> batch` for training, run before edges are built.
             `False` trains on without the one that a checkpoint had.

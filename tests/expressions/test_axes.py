@@ -138,25 +138,24 @@ MASK = "barcode[:, None] == parent[None, :]"
 
 
 @pytest.mark.parametrize("fixed", [True, False])
-@pytest.mark.parametrize("of_event", [False, True])
 @pytest.mark.parametrize(
     ("tracks", "pad"),
     [({"cut": "pt > 1"}, None), ({"sort_by": "-pt"}, None), ({"limit": 2}, None), ({}, {"side": "left"})],
 )
-def test_pairs_whose_second_axis_is_another_collection_that_moves_are_refused(tracks, pad, of_event, fixed):
+def test_pairs_whose_second_axis_is_another_collection_that_moves_are_refused(tracks, pad, fixed):
     events = HADRONS if fixed else ak.from_regular(HADRONS, axis=None)
     nodes = {
-        "hadron": {"x": "barcode", "extra": {} if of_event else {"m": MASK}},
+        "hadron": {"x": "barcode", "extra": {"m": MASK}},
         "track": {"x": "pt"} | tracks,
     }
-    data = EventDataModule(test=events, nodes=nodes, event={"m": MASK} if of_event else None, pad=pad)
+    data = EventDataModule(test=events, nodes=nodes, pad=pad)
     with pytest.raises(DataError, match='keep the order that the nodes of "track" have in the file'):
         data.preview("test")
 
 
 def test_pairs_of_nodes_that_are_padded_in_front_are_refused():
     nodes = {"x": "pt", "extra": {"m": "parent[:, None] == parent[None, :]"}}
-    with pytest.raises(DataError, match='side="left" move only its first axis'):
+    with pytest.raises(DataError, match='move only its first axis, as does side="left"'):
         EventDataModule(test=HADRONS, nodes=nodes, pad={"length": 5, "side": "left"}).preview("test")
 
 

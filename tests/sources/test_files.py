@@ -1,7 +1,9 @@
+import json
 import os
 import re
 import shutil
 import sys
+from itertools import product
 
 import awkward as ak
 import duckdb
@@ -90,8 +92,10 @@ def test_data_whose_name_starts_with_an_underscore_is_read(tmp_path, numbered, l
     assert events(located(tmp_path) + source, "n") == [0, 1, 2]
 
 
-@pytest.mark.parametrize("name", [".b.parquet", ".b.parquet.Xy12Ab", "a.parquet.bak", "a.parquet~"])
-@pytest.mark.parametrize("source", ["", "/*"])
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [(".b.parquet", ""), (".b.parquet.Xy12Ab", ""), *product(["a.parquet.bak", "a.parquet~"], ["", "/*"])],
+)
 def test_what_may_be_a_draft_or_a_backup_is_an_error(tmp_path, numbered, located, name, source):
     numbered("a.parquet", name)
     folder = located(tmp_path)
@@ -101,13 +105,40 @@ def test_what_may_be_a_draft_or_a_backup_is_an_error(tmp_path, numbered, located
     assert events([f"{folder}/a.parquet", f"{folder}/{name}"], "n") == [0, 1]
 
 
-@pytest.mark.parametrize("name", ["_b.npz", "b.npz", "b.jsonl", "b.parquet.gz", "x/part-1"])
+@pytest.mark.parametrize("source", ["/*", "/*.parquet", "/**/*.parquet"])
+def test_a_wildcard_does_not_match_a_leading_dot(tmp_path, numbered, located, source):
+    numbered("a.parquet", ".a.parquet", ".b.parquet.Xy12Ab")
+    assert events(located(tmp_path) + source, "n") == [0]
+
+
+@pytest.mark.parametrize("source", ["", "/*", "/**"])
+def test_files_of_no_format_that_we_read_are_passed_over(tmp_path, numbered, located, source):
+    numbered("a.parquet", "x/b.parquet")
+    np.save(tmp_path / "stats.npy", np.ones(3))
+    np.savez(tmp_path / "_b.npz", np.ones(3))
+    names = ["scaler.pkl", "model.pt", "job.o123", "job.e123", "slurm-7.out", "files.txt", "b.jsonl", "core"]
+    for name in [*names, "a.parquet:Zone.Identifier", "x/run.sbatch", "x/code.tar.gz"]:
+        (tmp_path / name).write_text("[ZoneTransfer]\n")
+    assert events(located(tmp_path) + source, "n") == [0, 1]
+
+
+@pytest.mark.parametrize("table", ["truth.csv", "truth.parquet"])
+@pytest.mark.parametrize("source", ["", "/*"])
+def test_a_table_that_the_source_joins_holds_no_events(tmp_path, numbered, source, table):
+    numbered("a.parquet", "b.parquet")
+    truth = pl.DataFrame({"n": [1, 0], "y": [7, 5]})
+    (truth.write_csv if table.endswith("csv") else truth.write_parquet)(tmp_path / table)
+    join = {"truth": {"files": tmp_path / table, "key": "n"}}
+    assert events({"files": f"{tmp_path}{source}", "join": join}, "truth.y") == [5, 7]
+
+
+@pytest.mark.parametrize("name", ["b.parquet.gz", "b.csv.zip", "x/part-1"])
 def test_a_file_that_may_hold_events_is_never_skipped(tmp_path, numbered, located, name):
-    numbered("x/a.parquet")
+    numbered("x/part-0" if "part" in name else "x/a.parquet")
     (tmp_path / name).write_text("n\n1\n")
     with pytest.raises(DataError, match=f"{name} may hold events") as error:
         events(located(tmp_path), "n")
-    assert events(suggested(error), "n") == [0]
+    assert events(suggested(error) or f"{tmp_path}/x/part-0", "n") == [0]
 
 
 @pytest.mark.parametrize("kind", ["feather", "stream", "ttree", "hdf5"])
@@ -206,6 +237,29 @@ def test_a_table_with_a_transaction_log_is_not_read_as_a_folder(tmp_path, number
         with pytest.raises(DataError, match=f"{table} table"):
             events(folder, "n")
     assert events(tmp_path / "t/*.parquet", "n") == [0]
+
+
+LOGS = {
+    "Delta Lake": ("_delta_log/00000000000000000001.json", {"remove": {"path": "part-0.parquet"}}),
+    "Iceberg": ("metadata/v2.metadata.json", {"snapshots": [{"summary": {"operation": "overwrite"}}]}),
+    "Hudi": (".hoodie/20240101.replacecommit", {}),
+}
+
+
+@pytest.mark.parametrize("table", LOGS)
+@pytest.mark.parametrize("folder", ["", "year=2024/", "data/"])
+def test_a_glob_gives_no_rows_that_a_log_has_removed(tmp_path, numbered, located, table, folder):
+    numbered(f"t/{folder}part-0.parquet", f"t/{folder}part-1.parquet")
+    name, content = LOGS[table]
+    (tmp_path / "t" / name).parent.mkdir()
+    (tmp_path / "t" / name).write_text(json.dumps(content))
+    if table == "Delta Lake":
+        (tmp_path / "t/_delta_log/00000000000000000000.json").write_text('{"add": {}}')
+    root = located(tmp_path)
+    for source in (f"t/{folder}*.parquet", "t/**/*.parquet", "*/**/part-*"):
+        with pytest.raises(DataError, match=f"{table} table"):
+            events(f"{root}/{source}", "n")
+    assert events([f"{root}/t/{folder}part-1.parquet"], "n") == [1]
 
 
 HIVE_WRITERS = {

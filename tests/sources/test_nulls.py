@@ -71,7 +71,8 @@ def test_a_null_inner_list_is_a_row_of_nulls(tmp_path):
         nodes(path, "a")
 
 
-def test_a_null_list_beside_a_full_one_is_an_error(tmp_path):
+def test_a_null_list_beside_a_full_one_is_a_null_for_each_node(tmp_path):
     path = write(tmp_path / "a.parquet", {"a": [[1], [2]], "b": [[1], None]})
-    with pytest.raises(DataError, match=r"row 1 of .*different lengths"):
+    with pytest.raises(DataError, match=r"row 1 of .*null"):
         nodes(path, ["a", "b"])
+    assert nodes(path, ["a", "b"], missing=-1) == [[[1, 1]], [[2, -1]]]

@@ -1,5 +1,8 @@
 """Hits that span row groups and files, with side tables of every kind, against pandas."""
 
+import errno
+import fcntl
+import warnings
 from itertools import chain, islice
 from pathlib import Path
 
@@ -234,7 +237,50 @@ def test_a_large_table_is_read_in_place_unless_it_is_in_another_order(
     assert ("y" in decoded) != shuffled
 
 
-def test_a_folder_that_cannot_hold_the_keys_is_named(write, refused, monkeypatch):
-    monkeypatch.setattr(side_table, "MEMORY_ROWS", 0)
-    monkeypatch.setenv("JAGGRAPH_CACHE", write("a.parquet", {"id": [1], "y": [1]}))
-    assert "JAGGRAPH_CACHE" in refused(Source("a.parquet", join={"t": Join("a.parquet", "id")}), "t.y")
+def assert_all_events(source, expected):
+    batches = checked(EventDataModule(test=source, **RECIPE).test_dataloader(), expected)
+    assert list(chain(*batches)) == list(range(len(expected)))
+
+
+def fail_to_lock(number):
+    def lock(*arguments):
+        raise OSError(number, "no locks here")
+
+    return lock
+
+
+@pytest.mark.parametrize("fault", ["no folder", errno.ENOLCK, 524])
+@pytest.mark.parametrize("seed", [1, 2])
+def test_large_tables_need_no_index_folder_and_no_lock(fault, seed, write, monkeypatch):
+    source, expected = random_source(seed, monkeypatch)
+    if fault == "no folder":
+        # Permissions would not stop root.
+        monkeypatch.setenv("JAGGRAPH_CACHE", write("a file", "text"))
+    else:
+        monkeypatch.setenv("JAGGRAPH_CACHE", "index")
+        for name in ("flock", "lockf"):
+            monkeypatch.setattr(fcntl, name, fail_to_lock(fault))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*JAGGRAPH_CACHE")
+        assert_all_events(source, expected)
+
+
+@pytest.mark.parametrize("damage", ["empty", "half", "last byte", "zeros"])
+def test_a_damaged_table_in_the_index_is_made_again(damage, monkeypatch):
+    monkeypatch.setenv("JAGGRAPH_CACHE", "index")
+    source, expected = random_source(1, monkeypatch)
+    assert_all_events(source, expected)
+    files = [path for path in Path("index").rglob("*") if "join-" in str(path) and path.is_file()]
+    assert files
+    for path in files:
+        whole = path.read_bytes()
+        half = whole[: len(whole) // 2]
+        damaged = {
+            "empty": b"",
+            "half": half,
+            "last byte": whole[:-1],
+            "zeros": half.ljust(len(whole), b"\0"),
+        }
+        path.unlink()  # The first module may still have it mapped.
+        path.write_bytes(damaged[damage])
+    assert_all_events(source, expected)

@@ -67,8 +67,7 @@ def test_without_file_among_the_keys_an_id_in_two_files_is_never_passed_over(wri
     message = refused(Source("in", group_by="id"), "t")
     assert all(part in message for part in ("a.parquet", "b.parquet", "id 0", "file()"))
     write("in/a.parquet", {"id": [0, 1], "t": [1, 2]})
-    with pytest.warns(UserWarning, match="id 0 is in both .*a.parquet and .*b.parquet"):
-        assert read(Source("in", group_by="id"), "t") == [([1],), ([2],), ([3],)]
+    assert "id 0 is in both" in refused(Source("in", group_by="id"), "t")
     join = {"truth": Join(write("truth.parquet", {"id": [0, 1], "y": [0, 1]}), "id")}
     assert "id 0 is in both" in refused(Source("in", group_by="id", join=join), "truth.y")
 

@@ -61,6 +61,18 @@ class Term:
             return (self.value,)
         return tuple(dict.fromkeys(path for arg in self.args for path in arg.columns))
 
+    @cached_property
+    def filled_columns(self) -> frozenset[Path]:
+        """The columns whose nulls the term deals with, in `fill` or `isnull`."""
+        return frozenset(path for part in self.uses("fill", "isnull") for path in part.args[0].columns)
+
+    @cached_property
+    def hashed_columns(self) -> frozenset[Path]:
+        """The columns that reach `hash` in their own type, and not through `int`."""
+        hashed = [part.args[0] for part in self.uses("hash")]
+        converted = {path for term in hashed for part in term.uses("int") for path in part.columns}
+        return frozenset(path for term in hashed for path in term.columns) - converted
+
     def inputs(self, is_input: Callable[["Term"], bool] = lambda _: False) -> list["Term"]:
         """What the term's arithmetic starts from, left to right.
 

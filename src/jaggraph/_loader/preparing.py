@@ -117,6 +117,8 @@ class Preparer:
     def _read(self, number: int, rows: Rows, skip: int, turn: int, stop: Event) -> Iterator[Prepared]:
         schedule = self.schedule
         salt = derived(schedule.mixer.seed, NODES, turn) if schedule.split.name == "train" else 0
+        if schedule.split.dataset.reader(number).inputs:  # A small side table is held in memory.
+            self._check_unchanged(number, stop)
         entries, done = self._entries(number), 0  # `done` counts the events given or passed over
         if entries:
             done = entries.before(skip) if schedule.mixer.budget else max(skip, 0)

@@ -150,7 +150,8 @@ def make_schedule(
 def _left_by(lanes: list[Lane], split: Split) -> int:
     """The bytes that a window may take while each lane has a row group open."""
     paths = split.reader.stored(split.program.paths)
-    lists = sum(bool(split.dataset.common(path).shape) for path in paths)
+    leaves = (split.dataset.locate(split.dataset.reader(0), path) for path in paths)
+    lists = sum(bool(leaf and leaf.shape) for leaf in leaves)
     held = np.minimum(2 * split.dataset.sizes(paths), lists * _OPEN_BYTES)
     return (_HELD_BYTES - sum(int(held[lane.row_groups].max()) for lane in lanes)) // 2
 

@@ -99,7 +99,7 @@ def _has_one_class(split: Split, labels: Labels, number: int) -> bool:
     """Whether that is known without decoding the row group, as it is for most files of one class."""
     expressions = [expression for each in labels for expression in each]
     return not any(expression.term.uses("entry", "subentry") for expression in expressions) and all(
-        not split.reader.is_made(path) and split.dataset.is_constant(number, path)
+        not split.reader.is_transformed(path) and split.dataset.is_constant(number, path)
         for path in columns_of(expressions)
     )
 

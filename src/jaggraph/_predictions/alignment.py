@@ -26,26 +26,33 @@ from jaggraph._prepare.weights import Fitted
 from jaggraph._scan.split import Split
 from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.memory import to_arrow
+from jaggraph._tables.arrays import field_in, pruned
 
 _GROUP_BYTES = 16 << 20
+_TRIAL_ROWS = 1024
 _ENTRY = pa.field("entry", pa.int64(), nullable=False)
 
 
 class Copied:
-    """The input columns that go along. `schema` has types that hold them in every file."""
+    """The input columns that go along. `schema` has types that hold them in every file.
+
+    A column that `transform` replaces is copied as the function returns it, in the order of the outputs.
+    """
 
     def __init__(self, split: Split, names: Sequence[str]) -> None:
-        self._dataset = dataset = split.dataset
+        self._reader, self._dataset = split.reader, split.dataset
+        dataset = split.dataset
         left_out = set(split.left_out)
         try:
             self.paths = list(dict.fromkeys(path for name in names for path in _paths(dataset, name)))
-            # One row of each kind of file shows its types.
+            # The first rows of each kind of file show its types.
             kinds = {
                 dataset.readers[file].schema: number
                 for number, file in enumerate(dataset.file.tolist())
                 if file not in left_out
             }
-            schemas = [next(self._read(number, 1)).schema for number in kinds.values()]
+            rows = _TRIAL_ROWS if any(map(split.reader.is_transformed, self.paths)) else 1
+            schemas = [next(self._read(number, rows)).schema for number in kinds.values()]
             self.schema = pa.unify_schemas(schemas or [self._without_rows()], promote_options="permissive")
         except (DataError, pa.ArrowException) as error:
             raise DataError(f"PredictionWriter columns: {error}") from None
@@ -56,7 +63,7 @@ class Copied:
         """The schema of files with no row to show it. Lists and structs get the null type, which fits any."""
         leaves = map(self._dataset.common, self.paths)
         return pa.schema(
-            {leaf.path[0]: pa.null() if leaf.shape or leaf.path[1:] else leaf.type for leaf in leaves}
+            {leaf.column: pa.null() if leaf.shape or leaf.path[1:] else leaf.type for leaf in leaves}
         )
 
     def _read(self, number: int, rows: int) -> Iterator[Any]:
@@ -64,10 +71,27 @@ class Copied:
         leaves = [leaf for path in self.paths if (leaf := self._dataset.locate(reader, path))]
         # Parquet holds a duration as a plain integer.
         times = {leaf.name: leaf.type for leaf in leaves if leaf.kind == "time" and not leaf.shape}
-        for batch in self._dataset.read(number, self.paths, rows):
-            batch = to_arrow(batch, (leaf.path for leaf in leaves)) if isinstance(batch, ak.Array) else batch
-            names = dict.fromkeys(leaf.path[0] for leaf in leaves)
-            yield pa.table({name: batch[name].cast(times.get(name, batch[name].type)) for name in names})
+        file, start = int(self._dataset.file[number]), int(self._dataset.first[number])
+        for stored in self._dataset.read(number, self._reader.stored(self.paths), rows):
+            batch = (
+                to_arrow(stored, (leaf.path for leaf in leaves)) if isinstance(stored, ak.Array) else stored
+            )
+            columns = {}
+            for leaf in leaves:
+                column = batch[leaf.path[0]]
+                columns[leaf.column] = (
+                    column if leaf.path == leaf.named_path else field_in(column, leaf.path[1:2])
+                )
+            columns = {name: column.cast(times.get(name, column.type)) for name, column in columns.items()}
+            if any(map(self._reader.is_transformed, self.paths)):
+                made = to_arrow(
+                    self._reader.changes(stored, file, start), (leaf.named_path for leaf in leaves)
+                )
+                columns |= dict(zip(made.schema.names, made.columns, strict=True))
+            start += len(stored)
+            # A struct that `transform` gets whole has more fields than are copied.
+            table = pa.table(columns)
+            yield table.cast(pa.schema(pruned(table.schema, [leaf.named_path for leaf in leaves])))
 
     def columns(self, number: int, rows: int) -> Iterator[dict[str, Any]]:
         for table in self._read(number, rows):
@@ -82,7 +106,7 @@ def _paths(dataset: Dataset, name: str) -> list[Path]:
     matches = [
         leaf.name
         for leaf in leaves
-        if any(fnmatchcase(prefix, name) for prefix in accumulate(leaf.path, "{}.{}".format))
+        if any(fnmatchcase(prefix, name) for prefix in accumulate(leaf.named_path, "{}.{}".format))
     ]
     if not matches:
         raise DataError(f'no column matches "{name}". {did_you_mean(name, (leaf.name for leaf in leaves))}')

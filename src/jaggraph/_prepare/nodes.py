@@ -11,7 +11,7 @@ import numpy as np
 from jaggraph._errors import blaming
 from jaggraph._expressions import lists
 from jaggraph._expressions.arithmetic import passing
-from jaggraph._expressions.buffers import Values, array_of, innermost, values_of
+from jaggraph._expressions.buffers import Values, array_of, innermost, take, values_of, without_nulls
 from jaggraph._expressions.evaluator import ENTRY, SUBENTRY, Evaluator
 from jaggraph._expressions.lists import check_lengths, counts_of, filtered, grouped, unpacked
 from jaggraph._expressions.matching import sort_keys
@@ -110,7 +110,7 @@ class NodeItems(Items):
             with blaming(subject):
                 value, is_list = self.evaluator(term), self._is_list(term)
                 if is_list and self.evaluator.type(term).sizes[0] != 1:
-                    starts, counts, items = unpacked(value)
+                    starts, counts, items = unpacked(self._with_null_nodes(value))
                     check_lengths(self.stored, counts)
                     parallel.setdefault(starts.tobytes(), {})[term] = items
                 else:
@@ -120,6 +120,16 @@ class NodeItems(Items):
                 items, self._flattened(np.frombuffer(key, np.int64), list(items.values())), strict=True
             )
         return fetched
+
+    def _with_null_nodes(self, lists: ak.Array) -> ak.Array:
+        """`lists`, with a null for each of the event's nodes in place of a null list."""
+        null = without_nulls(lists)[1]
+        if null is None or not self.stored[null].any():
+            return lists
+        starts, counts, items = unpacked(lists)
+        counts = np.where(null, self.stored, counts)
+        positions = np.where(null.repeat(counts), -1, ranges(starts, counts))
+        return grouped(take(ak.Array(items), positions), counts)
 
     def _repeated(self, of_events: ak.Array) -> Fetched:
         if of_events.ndim == 1 and not of_events.layout.is_option and innermost(of_events).is_numpy:

@@ -218,12 +218,21 @@ class Program:
         for expression in filter(None, (nodes.cut, nodes.sort_by)):
             if len(types[expression].sizes) > (expression in lists):
                 self._refuse(expression, several_values("node"))
-        found = self._blank.lengths_from(min(lists, key=lambda each: types[each].sizes[0] == 1).term)
+        # A list of the fixed size 1 is repeated to fit the others, and one that a file lacks is null there.
+        candidates = [
+            self._blank.lengths_from(expression.term, self._is_in_every_row)
+            for expression in lists
+            if types[expression].sizes[0] != 1
+        ] or [self._blank.lengths_from(lists[0].term)]
+        found = next(filter(self._is_in_every_row, candidates), candidates[0])
         if found.uses("reindex"):
             raise DataError(
                 f"{next(iter(types))}: reindex cannot decide what the nodes are. Name a list before it."
             )
         return found
+
+    def _is_in_every_row(self, term: Term) -> bool:
+        return not any(map(self._reader.may_be_absent, term.columns))
 
     def _pos_in_x(self, nodes: NodeRecipe) -> list[int] | None:
         x, pos = nodes.outputs.get("x"), nodes.outputs.get("pos")

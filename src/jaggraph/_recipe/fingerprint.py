@@ -50,4 +50,6 @@ def _plain(value: Any) -> Any:
             return sorted(value)
         case list() | tuple():
             return [_plain(item) for item in value]
-    return [_plain(getattr(value, each.name)) for each in fields(value)] if is_dataclass(value) else value
+    if is_dataclass(value):
+        return [_plain(getattr(value, each.name)) for each in fields(value) if each.compare]
+    return value

@@ -50,11 +50,20 @@ class _Parser(Parser):
         self.rules: dict[str, Missing] = {"all": "raise"}
         self.rules |= {name: rule for name, rule in given.items() if rule is not None}
         self._tensors = ["all"]
+        self.expecting_nulls: set[Expression] = set()
 
     def rule(self, owner: str | None, tensor: str) -> Missing:
         """The rule for a tensor of a named collection or relation, or of none."""
         self._tensors += (names := [_dotted(owner, tensor) if owner else tensor, tensor, "all"])
         return next(self.rules[name] for name in names if name in self.rules)
+
+    def output(
+        self, owner: str | None, tensor: str, expressions: Sequence[Expression], matrix: bool
+    ) -> Output:
+        rule = self.rule(owner, tensor)
+        if rule != "raise" and self.rules.keys() & {tensor, f"{owner}.{tensor}"}:
+            self.expecting_nulls.update(expressions)
+        return Output(tuple(expressions), matrix, all_float64(expressions), rule)
 
     def refuse_unused_rules(self) -> None:
         for name in sorted(self.rules.keys() - self._tensors):
@@ -103,6 +112,7 @@ def make_recipe(
         weighting=None if reweight is None else _weighting(parser, checked(Reweight, reweight, "reweight")),
         defined=parser.defined,
         constants=frozenset(parser.constants),
+        expecting_nulls=frozenset(parser.expecting_nulls),
     )
     parser.refuse_unused_rules()
     check_recipe(recipe)
@@ -158,11 +168,10 @@ def _outputs(
     for name, texts in given.items():
         where = f"{argument}.{name}"
         if isinstance(texts, str):
-            expression = parser.parse(where, texts)
-            outputs[name] = Output((expression,), False, all_float64([expression]), parser.rule(owner, name))
+            outputs[name] = parser.output(owner, name, [parser.parse(where, texts)], matrix=False)
         elif texts is not None:
             expressions = tuple(parser.parse(f"{where}[{i}]", text) for i, text in enumerate(texts))
-            outputs[name] = Output(expressions, True, all_float64(expressions), parser.rule(owner, name))
+            outputs[name] = parser.output(owner, name, expressions, matrix=True)
     return outputs
 
 

@@ -1,11 +1,11 @@
 """The recipe: what a batch holds, with every expression parsed."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
-from jaggraph._expressions.terms import Expression
+from jaggraph._expressions.terms import Expression, Path
 from jaggraph._recipe.settings import (
     Edges,
     Pad,
@@ -127,6 +127,7 @@ class Recipe:
         split_cuts: The whole cut of each split that has one of its own.
         pads: Empty for graphs.
         missing: The rule of the tensors that were given none of their own.
+        expecting_nulls: The expressions of the tensors whose own rule of `missing` accepts nulls.
     """
 
     nodes: dict[str, NodeRecipe]
@@ -141,6 +142,7 @@ class Recipe:
     pads: dict[str, Pad]
     missing: Missing
     weighting: Weighting | None
+    expecting_nulls: frozenset[Expression] = field(default=frozenset(), compare=False)
 
     def expressions(self) -> Iterator[Expression]:
         for nodes in self.nodes.values():
@@ -150,6 +152,20 @@ class Recipe:
             yield from (*relation.index, *relation.edge_expressions())
         yield from self.weighting.all_expressions() if self.weighting else ()
         yield from filter(None, [self.cut, *self.split_cuts.values()])
+
+    def optional_columns(self) -> set[Path]:
+        """The columns that a file may lack, since every expression that reads them expects nulls.
+
+        A rule of `missing` for all tensors does not count. It would hide a column that was renamed.
+        """
+        expected = {path for each in self.defined.values() for path in each.term.filled_columns}
+        needed: set[Path] = set()
+        for expression in self.expressions():
+            columns = set(expression.term.columns)
+            handled = columns if expression in self.expecting_nulls else expression.term.filled_columns
+            expected |= handled
+            needed |= columns - handled
+        return expected - needed
 
     def for_split(self, split: str) -> "Recipe":
         return replace(self, cut=self.split_cuts.get(split, self.cut), split_cuts={})

@@ -39,6 +39,12 @@ class _Csv(Settings):
     column_names: list[str] | None = None
     null_values: list[str] | None = None
     column_types: dict[str, str] | None = None
+    timestamp_parsers: list[str] | None = None
+
+    @field_validator("timestamp_parsers", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
 
 
 class Join(_Files):
@@ -47,8 +53,8 @@ class Join(_Files):
     Attributes:
         files: The table's files, given as for a split.
         key: A column or a list of them, or `{ours: theirs}`. A key of the event gives values, and a key of
-            the hit gives lists. `"file()"` among them joins the files in pairs. Without a key, rows are
-            matched by place.
+            the hit gives lists. `"file()"` among them joins the files in pairs. Without a key, files are
+            paired by name, and their rows are matched in order.
         many: The table has any number of rows for a key, and they become lists.
         required: A key that the table lacks is an error. With `False`, it gives nulls.
     """
@@ -84,14 +90,15 @@ class Source(_Files):
             makes each file one event.
         join: `{name: Join}`: side tables, which are joined in order.
         define: `{name: expression or constant}`: columns that these files alone get, after the joins.
-        csv: Options for reading CSV files, such as `{"skip_rows": 2}`.
+        csv: Options for reading CSV files, such as `{"skip_rows": 2}`. If it is set, even to `{}`, files with
+            an unknown suffix are read as CSV.
     """
 
     files: Any
     group_by: Texts | None = None
     join: dict[str, Join] = Field(default={})
     define: dict[str, str | bool | int | float] = Field(default={})
-    csv: dict[str, Any] = Field(default={})
+    csv: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -114,8 +121,8 @@ class Source(_Files):
 
     @field_validator("csv")
     @classmethod
-    def _check_csv(cls, options: dict[str, Any]) -> dict[str, Any]:
-        return _Csv(**options).model_dump(exclude_unset=True)
+    def _check_csv(cls, options: dict[str, Any] | None) -> dict[str, Any] | None:
+        return None if options is None else _Csv(**options).model_dump(exclude_unset=True)
 
     @field_validator("define")
     @classmethod

@@ -3,14 +3,14 @@
 import os
 import uuid
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
 from jaggraph._disk import tables
 from jaggraph._errors import DataError, did_you_mean
-from jaggraph._expressions.terms import columns_of
+from jaggraph._expressions.terms import Path, columns_of
 from jaggraph._offsets import Array
 from jaggraph._order.lanes import Index
 from jaggraph._prepare.program import declare
@@ -25,8 +25,12 @@ from jaggraph._scan.overlap import has_files_of, refuse_overlap
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import Team
 from jaggraph._scan.unlabelled import without_absent_targets
-from jaggraph._sources.chunks import ChunkReader, Transform
+from jaggraph._sources.chunks import ChunkReader
+from jaggraph._sources.csv import CsvReader
 from jaggraph._sources.dataset import Dataset
+from jaggraph._sources.reader import files_behind
+from jaggraph._sources.schema import Leaf, saved_leaf
+from jaggraph._sources.transform import Transform
 from jaggraph._tables.opening import open_dataset
 
 
@@ -56,6 +60,7 @@ class Catalog:
         self._fitted: Fitted | None = None
         self._restored = self._weights_unchecked = False
         self._saved_groups: list[str] = []
+        self._saved_inputs: Mapping[str, Any] = {}  # the columns' types in a checkpoint's training
         self._left_out: list[int] = []  # the files of predict that are not read
         # The source of train, as the hyperparameters have it.
         self._train = saved(sources["train"]) if "train" in sources else None
@@ -139,10 +144,16 @@ class Catalog:
                 self._storage_options,
                 overlap=overlap,
                 array_name=self._array_name,
+                texts=self._saved_texts(),
             )
+            dataset.allow_absence(self.recipe.optional_columns())
             refuse_overlap(dataset, self.sources, self._opened, self.recipe, self._storage_options)
             self._opened[origin] = dataset
         return self._opened[origin]
+
+    def _saved_texts(self) -> list[str]:
+        """The columns that a checkpoint's model got as text. CSV and XYZ files give them as text again."""
+        return [name for name, column in self._saved_inputs.items() if column["dtype"] == "text"]
 
     def leave_out(self, files: list[int]) -> None:
         """From here on, predict does without the files that have those numbers."""
@@ -152,7 +163,9 @@ class Catalog:
             self._indexes = {key: index for key, index in self._indexes.items() if key[0] != "predict"}
 
     def _open(self, name: str, dataset: Dataset) -> Split:
-        reader, recipe = ChunkReader(dataset, self.transform, self.wanted()), self.recipe.for_split(name)
+        reader = ChunkReader(dataset, self.transform, self.wanted(), stand_ins=self._stand_ins(dataset))
+        recipe = self.recipe.for_split(name)
+        self._check_hashed(dataset)
         if name != "predict" or not ("train" in self.sources or self._restored):
             declare(reader, [*recipe.defined.values(), *recipe.expressions()])
         if name == "predict":
@@ -172,6 +185,46 @@ class Catalog:
             check_first_rows=not (self.options.cache or self._array_name),
             left_out=self._left_out if name == "predict" else (),
         )
+
+    def _stand_ins(self, dataset: Dataset) -> dict[Path, Leaf]:
+        """The types of the optional columns that all files of a split lack. Nowhere to be found is a typo."""
+        stand_ins = {}
+        for path in self.recipe.optional_columns():
+            if not dataset.has(path):
+                for _, leaf in self._types_elsewhere(dataset, path, self.sources):
+                    stand_ins[path] = leaf
+                    break
+        return stand_ins
+
+    def _check_hashed(self, dataset: Dataset) -> None:
+        """Raises if `hash` gets a column as text here and as numbers elsewhere, or the reverse."""
+        # The type of a CSV column depends on its cells, so for those it is worth opening the other splits.
+        is_from_cells = any(isinstance(reader, CsvReader) for reader in files_behind(dataset.readers))
+        splits = self.sources if is_from_cells else list(self._opened)
+        for expression in self.recipe.expressions():
+            for path in filter(dataset.has, expression.term.hashed_columns):
+                kind = dataset.common(path).kind
+                for place, other in self._types_elsewhere(dataset, path, splits):
+                    if {kind, other.kind} == {"text", "int"}:
+                        here, name = dataset.readers[0].name, ".".join(path)
+                        text, numbers = (here, place) if kind == "text" else (place, here)
+                        raise DataError(
+                            f'{expression}: "{name}" is text in {text} and numbers in {numbers}, so one '
+                            f"value would have two hashes. Use hash(int({name})), or for CSV files set the "
+                            f'csv option column_types, as in {{"{name}": "string"}}.'
+                        )
+
+    def _types_elsewhere(
+        self, dataset: Dataset, path: Path, splits: Iterable[str]
+    ) -> Iterator[tuple[str, Leaf]]:
+        """Each other place that has the column, with its type there: a checkpoint, and those splits."""
+        name = ".".join(path)
+        if name in self._saved_inputs:
+            yield "the files of the checkpoint", saved_leaf(name, self._saved_inputs[name])
+        for split in splits:
+            with suppress(DataError):  # It lacks the column, or its files are on another machine.
+                if (other := self.dataset(split)) is not dataset:
+                    yield other.readers[0].name, other.common(path)
 
     def index(self, name: str, workers: int, team: Team | None = None) -> Index:
         """With a `team`, all its ranks must call this together."""
@@ -259,6 +312,10 @@ class Catalog:
         before, self._saved_groups, self._restored = self.group_order(), state["groups"], True
         if self.group_order() != before:
             self._forget_splits()
+        self._saved_inputs = (state.get("types") or {}).get("inputs", {})
+        leaves = (leaf for dataset in self._opened.values() for leaf in dataset.leaves())
+        if {leaf.name for leaf in leaves if leaf.kind != "text"}.intersection(self._saved_texts()):
+            self._forget()  # They are opened again, with those columns as text.
         self.restore_held_out(state["held_out"])
         self.statistics = statistics.still_usable(state["statistics"], self.recipe)
         self._fitted, self._weights_unchecked = None, "reweight" in self.statistics

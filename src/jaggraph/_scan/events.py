@@ -1,6 +1,7 @@
 """A split's events as awkward arrays, for looking at."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import awkward as ak
 import numpy as np
@@ -14,7 +15,9 @@ from jaggraph._prepare.pipeline import cut, explode, naming_the_row
 from jaggraph._prepare.program import Program, declare
 from jaggraph._scan.split import Split
 from jaggraph._sources.dataset import NoColumn
-from jaggraph._sources.memory import to_awkward
+from jaggraph._sources.memory import schema_of
+from jaggraph._sources.reader import check_unchanged
+from jaggraph._sources.user_arrays import user_array
 
 
 def awkward_chunks(split: Split) -> Iterator[ak.Array]:
@@ -32,15 +35,32 @@ def awkward_chunks(split: Split) -> Iterator[ak.Array]:
     for expression in defined.values():
         program.type(expression)
     paths = list(dict.fromkeys([*program.paths, *columns_of(defined.values())]))
-    direct = [split.dataset.common(path).path for path in reader.stored(paths)]
-    of_transform = [reader.types[path].path for path in paths if reader.is_made(path)]
+    unchanged: set[int] = set()
     for number, rows in enumerate(split.chunk_rows(paths).tolist()):
+        check_unchanged(split.dataset.reader(number), unchanged)
         for chunk, stored, made in reader.read(number, paths, rows, split.group_of(number)):
-            parts = [to_awkward(*each) for each in ((stored, direct), (made, of_transform)) if each[1]]
-            columns = {name: part[name] for part in parts for name in part.fields}
-            exploded = [reader.types[path].path for path in paths if path in program.exploded]
+            columns = _columns(split, number, stored, made, paths)
+            exploded = [reader.types[path].named_path for path in paths if path in program.exploded]
             first = int(chunk[ENTRY][0])
             yield from _shown(split.own_rows(chunk), program, defined, columns, exploded, first)
+
+
+def _columns(
+    split: Split, number: int, stored: Any, made: ak.Array | None, paths: list[Path]
+) -> dict[str, ak.Array]:
+    """The columns at `paths` and those that `transform` reads, with its changes."""
+    reader, dataset = split.reader, split.dataset
+    direct = [path for path in paths if dataset.has(path) or not reader.is_made(path)]
+    parts = [
+        reader.as_user_array(
+            stored, direct if made is None else direct + reader.transform_columns, int(dataset.file[number])
+        )
+    ]
+    if made is not None:
+        changed = schema_of(made)
+        leaves = [leaf for path in paths for leaf in changed.find(path)]
+        parts.append(user_array(made, leaves))
+    return {name: part[name] for part in parts for name in part.fields}
 
 
 @naming_the_row

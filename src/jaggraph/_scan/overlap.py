@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from jaggraph._errors import DataError
 from jaggraph._recipe.options import Groups, Sources
 from jaggraph._recipe.recipe import Recipe
-from jaggraph._recipe.source import paths_of
 from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.file import File
-from jaggraph._sources.files import find_files
 from jaggraph._sources.reader import file_readers
+from jaggraph._tables.opening import event_files
 
 
 def refuse_overlap(
@@ -64,6 +64,6 @@ def _files(dataset: Dataset) -> Iterator[File]:
 
 def _listed(name: str, groups: Groups, storage_options: Mapping[str, Any] | None) -> Iterator[File]:
     """A split that is not in use may be on another machine. One that is in use reports that itself."""
-    for source in (path for items in groups.values() for path in paths_of(items)):
+    for item in chain(*groups.values()):
         with suppress(DataError):
-            yield from find_files([source], name, storage_options)
+            yield from event_files(name, [item], storage_options)

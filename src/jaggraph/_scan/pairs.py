@@ -22,18 +22,17 @@ class PairCheck:
     def __init__(self, program: Program) -> None:
         self._program, self._events = program, 0
         recipe = program.recipe
-        outputs = [recipe.event, *(nodes.outputs for nodes in recipe.nodes.values())]
         self._candidates = [
             (expression, collection)
-            for own in outputs
-            for expression in expressions_of(own)
+            for nodes in recipe.nodes.values()
+            for expression in expressions_of(nodes.outputs)
             for collection in recipe.nodes
             if _moves_nodes(recipe, collection) and self._may_pair(expression, collection)
         ]
         self._lengths: dict[str, set[int]] = {collection: set() for _, collection in self._candidates}
 
     def _may_pair(self, expression: Expression, collection: str) -> bool:
-        """Whether a list becomes an inner axis, as in `b[None, :]`, and its type allows it to be the nodes."""
+        """Whether a list becomes an inner axis, as in `b[None, :]`, and its type lets it be the nodes."""
         program = self._program
         nodes_vary = program.term_type(program.node_lists[collection]).length is None
         for term in expression.term.uses("index"):
@@ -65,10 +64,10 @@ class PairCheck:
             if is_as_long and _moves_nodes(recipe, collection, length):
                 whose = f'the nodes of "{collection}"' if recipe.named else "the nodes"
                 raise DataError(
-                    f"{expression} in {file}: it has a value for each pair of nodes, but cut, sort_by, limit "
-                    f'and side="left" move only its first axis. The second would keep the order that {whose} '
-                    "have in the file. Unset those, or reduce the pairs with axis=-1. If the second axis is "
-                    "another list, write reshape(b, [1, -1]) for b[None, :]."
+                    f"{expression} in {file}: it has a value for each pair of nodes, but cut, sort_by and "
+                    'limit move only its first axis, as does side="left". The second would keep the order '
+                    f"that {whose} have in the file. Unset those, or reduce the pairs with axis=-1. If the "
+                    "second axis is another list, write reshape(b, [1, -1]) for b[None, :]."
                 )
 
 

@@ -125,7 +125,7 @@ class Split:
     def identities(self, paths: Iterable[Path]) -> list[str | None] | None:
         """What changes whenever those columns do; `None` if nothing would, as for an array or `transform`."""
         files = [reader.identity for reader in self.dataset.readers]
-        return None if None in files or any(map(self.reader.is_made, paths)) else files
+        return None if None in files or any(map(self.reader.is_transformed, paths)) else files
 
     @cached_property
     def rows(self) -> Array:

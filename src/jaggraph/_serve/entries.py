@@ -17,6 +17,7 @@ from jaggraph._prepare.pipeline import explode, prepare
 from jaggraph._recipe.settings import plain
 from jaggraph._scan.catalog import Catalog
 from jaggraph._scan.split import Split
+from jaggraph._sources.reader import check_unchanged
 
 
 def batch_of_entries(catalog: Catalog, name: str, entries: Any, seed: int) -> Any:
@@ -59,7 +60,9 @@ def _checked(split: Split, entries: Any) -> Array:
 def _rows(split: Split, wanted: Array) -> Iterator[ak.Array]:
     """The rows `wanted`, which rise. A row group is decoded only as far as its last wanted row."""
     numbers = split.dataset.first.searchsorted(wanted, "right") - 1
+    unchanged: set[int] = set()
     for number in np.unique(numbers).tolist():
+        check_unchanged(split.dataset.reader(number), unchanged)
         own = wanted[numbers == number]
         with closing(split.chunks(number, split.program.paths)) as chunks:
             for chunk in chunks:

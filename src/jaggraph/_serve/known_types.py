@@ -3,23 +3,12 @@
 from dataclasses import replace
 from typing import Any, TypedDict
 
-import pyarrow as pa
-
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Expression, columns_of
 from jaggraph._prepare.program import Program
 from jaggraph._recipe.recipe import Recipe
 from jaggraph._scan.split import Split
-from jaggraph._sources.schema import Leaf
-
-_LEAVES = {
-    "bool": ("bool", pa.bool_()),
-    "int64": ("int", pa.int64()),
-    "float32": ("float", pa.float32()),
-    "float64": ("float", pa.float64()),
-    "time": ("time", pa.timestamp("ns")),
-    "text": ("text", pa.large_string()),
-}
+from jaggraph._sources.schema import Leaf, saved_leaf
 
 
 class KnownTypes(TypedDict):
@@ -81,8 +70,10 @@ def typed(leaf: Leaf, name: str, known: KnownTypes) -> Leaf:
     before = known["inputs"].get(name)
     if leaf.kind != "null" or before is None or len(before["shape"]) < len(leaf.shape):
         return leaf
-    kind, arrow_type = _LEAVES[before["dtype"]]
-    return replace(leaf, kind=kind, type=arrow_type, shape=(*leaf.shape, *before["shape"][len(leaf.shape) :]))
+    saved = saved_leaf(name, before)
+    return replace(
+        leaf, kind=saved.kind, type=saved.type, shape=(*leaf.shape, *saved.shape[len(leaf.shape) :])
+    )
 
 
 def fixed_lengths(known: KnownTypes) -> dict[str, int | None]:

@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-from collections.abc import Collection
 from typing import Any
 
 import awkward as ak
@@ -23,10 +22,10 @@ from jaggraph._serve.known_types import (
     typed,
     types_of,
 )
-from jaggraph._sources.chunks import ChunkReader, inputs_of
+from jaggraph._sources.chunks import ChunkReader
 from jaggraph._sources.dataset import Dataset
-from jaggraph._sources.memory import to_awkward
-from jaggraph._sources.schema import Leaf
+from jaggraph._sources.schema import Leaf, saved_leaf
+from jaggraph._sources.user_arrays import user_array
 from jaggraph._tables.opening import open_dataset
 
 NAME = "events"  # what errors call the array
@@ -36,10 +35,13 @@ _MOST_FORMS = 64
 class _ArrayReader(ChunkReader):
     """Reads one array, whose columns that have no type get the one they had in the files."""
 
-    def __init__(
-        self, dataset: Dataset, made: ak.Array | None, wanted: Collection[str], known: KnownTypes
-    ) -> None:
-        super().__init__(dataset, None, wanted, made)
+    def __init__(self, dataset: Dataset, made: ak.Array | None, catalog: Catalog, known: KnownTypes) -> None:
+        stand_ins = {
+            path: saved_leaf(name, known["inputs"][name])
+            for path in catalog.recipe.optional_columns()
+            if (name := ".".join(path)) in known["inputs"] and not dataset.has(path)
+        }
+        super().__init__(dataset, None, catalog.wanted(), made, stand_ins)
         self._known = known
 
     def declare(self, path: Path) -> Leaf:
@@ -84,7 +86,9 @@ class Server:
         fitted = self._catalog.fitted(self._catalog.options.num_workers or 0, predicting=True)
         known, made = self.known_types(), None
         if transform := self._catalog.transform:
-            made = transform(to_awkward(events, inputs_of(transform, self._no_rows_of(events))), NAME)
+            dataset = self._no_rows_of(events)
+            leaves = [dataset.common(path) for path in transform.inputs(dataset, self._catalog.wanted())]
+            made = transform.changes(user_array(events, leaves), 0, NAME)
         key = "".join(each.layout.form.to_json() for each in (events, made) if each is not None)
         if (bound := self._bound.get(key)) is None:
             self._bound = self._bound if len(self._bound) < _MOST_FORMS else {}
@@ -103,7 +107,7 @@ class Server:
         self, dataset: Dataset, made: ak.Array | None, known: KnownTypes
     ) -> tuple[Program, ChunkReader]:
         catalog = self._catalog
-        reader = _ArrayReader(dataset, made, catalog.wanted(), known)
+        reader = _ArrayReader(dataset, made, catalog, known)
         recipe, absent = without_absent_targets(catalog.recipe.for_split("predict"), reader, has_group=False)
         program = Program(recipe, reader, False, fixed_lengths(known))
         program.checks_rounding = False  # The model was trained on values that were rounded alike.

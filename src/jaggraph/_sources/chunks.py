@@ -3,8 +3,8 @@
 A chunk is an `ak.Array` with a record for each row. It has a field for each column, and `ENTRY` and `GROUP`.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from threading import Event
 from typing import Any
@@ -16,26 +16,15 @@ from jaggraph._errors import DataError, Unusable, blaming, did_you_mean, located
 from jaggraph._expressions.buffers import records
 from jaggraph._expressions.evaluator import ENTRY, GROUP, field_of
 from jaggraph._expressions.terms import Path
-from jaggraph._sources.columns import column_of, empty_column
+from jaggraph._sources.columns import column_of, empty_column, null_column
 from jaggraph._sources.dataset import Dataset, NoColumn
-from jaggraph._sources.memory import schema_of, to_awkward
+from jaggraph._sources.memory import schema_of
 from jaggraph._sources.row_groups import Rows
-from jaggraph._sources.schema import Leaf, Schema
+from jaggraph._sources.schema import Leaf, Schema, can_hold
+from jaggraph._sources.transform import Transform
+from jaggraph._sources.user_arrays import user_array
 
-
-@dataclass(frozen=True)
-class Transform:
-    function: Callable[[Any], Any]
-    columns: Sequence[str]
-
-    def __call__(self, events: ak.Array, file: str) -> ak.Array:
-        made = self.function(events)
-        if not isinstance(made, ak.Array) or not made.fields or len(made) != len(events):
-            raise DataError(
-                f"transform must return an ak.Array of the {len(events)} events it was given from {file}, "
-                "with more fields. To drop events, use cut."
-            )
-        return made
+_TRIAL_ROWS = 1024
 
 
 def place_in(chunk: ak.Array) -> Callable[[int | None], str]:
@@ -45,12 +34,16 @@ def place_in(chunk: ak.Array) -> Callable[[int | None], str]:
 
 
 class ChunkReader:
-    """A dataset whose columns are its own and those that `transform` gives, which come first.
+    """A dataset whose columns are its own, except where `transform` adds or changes one.
 
-    `made` is some of what `transform` gives. Without it, that is tried on the first rows.
+    Args:
+        wanted: The columns that the settings name.
+        made: Some of what `transform` changes. Without it, the function is tried on the first rows.
+        stand_ins: The types of columns that no file of the dataset has, and that are to be read as nulls.
 
     Attributes:
         types: The type of each column that has been declared.
+        transform_columns: The leaves that the argument `columns` names.
     """
 
     def __init__(
@@ -59,45 +52,68 @@ class ChunkReader:
         transform: Transform | None,
         wanted: Collection[str],
         made: ak.Array | None = None,
+        stand_ins: Mapping[Path, Leaf] | None = None,
     ) -> None:
-        self.dataset, self._transform = dataset, transform
+        self.dataset, self._transform, self._stand_ins = dataset, transform, stand_ins or {}
         self.types: dict[Path, Leaf] = {}
-        self._inputs: list[Path] = []
+        self.transform_columns = [] if transform is None else transform.own_inputs(dataset)
+        self._inputs = [] if transform is None else transform.inputs(dataset, wanted)
+        self._input_names = {".".join(path).removeprefix(".") for path in self._inputs}
         if transform is not None and made is None and len(dataset):
-            self._inputs = inputs_of(transform, dataset)
-            rows = min(1024, int(dataset.chunk_rows(self._inputs)[0]))
-            made = self._transformed(next(dataset.read(0, self._inputs, rows)), 0)
+            rows = min(_TRIAL_ROWS, int(dataset.chunk_rows(self._inputs)[0]))
+            made = self.changes(next(dataset.read(0, self._inputs, rows)), int(dataset.file[0]), 0)
         self._made = None if made is None else schema_of(made, wanted)
 
     def declare(self, path: Path) -> Leaf:
         """Finds a column's type in the schema. `read` then holds the column to it."""
-        if made := self._made and self._made.find(path):
-            leaf = made[0]
-        else:
-            try:
-                leaf = self.dataset.common(path)
-            except NoColumn as error:
-                if self._made is None:
-                    raise
-                names = did_you_mean(".".join(path), self._made.actual.names)
-                raise NoColumn(f"{error} transform does not give it either. {names}") from None
+        made = self._made.find(path) if self._made else []
+        leaf = self._in_all_files(made[0], path) if made else self._stored_type(path)
         if leaf.kind == "map":
             raise DataError(f'"{leaf.name}" is part of a map. Store it as a list of structs.')
         self.types[path] = leaf
         return leaf
+
+    def _stored_type(self, path: Path) -> Leaf:
+        try:
+            leaf = self._stand_ins.get(path) or self.dataset.common(path)
+        except NoColumn as error:
+            if self._made is None:
+                raise
+            names = did_you_mean(".".join(path), (leaf.name for leaf in self._made.leaves))
+            raise NoColumn(f"{error} transform does not give it either. {names}") from None
+        _refuse_dropped(leaf, self._made)
+        return leaf
+
+    def _in_all_files(self, made: Leaf, path: Path) -> Leaf:
+        """The type of a column that `transform` gave for the first file.
+
+        If that is the type that it got, it will give those of the other files too, which may be wider.
+        """
+        first = self.dataset.locate(self.dataset.reader(0), path) if len(self.dataset) else None
+        if first is None or (first.kind, first.dtype, first.shape) != (made.kind, made.dtype, made.shape):
+            return made
+        return replace(self.dataset.common(path), path=made.path)
 
     def leaves(self) -> list[Leaf]:
         """Every column that can be declared."""
         return [*(self._made.leaves if self._made else ()), *self.dataset.leaves()]
 
     def is_made(self, path: Path) -> bool:
-        """Whether the column comes from `transform`."""
+        """Whether `transform` was seen to add or change the column."""
         return bool(self._made and self._made.find(path))
+
+    def is_transformed(self, path: Path) -> bool:
+        """Whether the column passes through `transform`, which may change it in any chunk."""
+        return self.is_made(path) or ".".join(path).removeprefix(".") in self._input_names
+
+    def may_be_absent(self, path: Path) -> bool:
+        """Whether some rows are known to lack the column."""
+        return path in self._stand_ins or self.dataset.is_partial(path)
 
     def stored(self, paths: Collection[Path]) -> list[Path]:
         """The columns that must be decoded to give `paths`."""
-        direct = [path for path in paths if not self.is_made(path)]
-        return direct if len(direct) == len(paths) else list(dict.fromkeys(direct + self._inputs))
+        direct = [path for path in paths if not self.is_transformed(path)]
+        return direct if len(direct) == len(paths) else direct + self._inputs
 
     def empty(self, group: int | None) -> ak.Array:
         """No rows, with the types of all declared columns."""
@@ -113,12 +129,30 @@ class ChunkReader:
         stop: Event | None = None,
         hold: bool = True,
     ) -> Iterator[tuple[ak.Array, Any, ak.Array | None]]:
-        """Row group `number`, `rows` at a time: each chunk, what was stored, and what `transform` made."""
-        start, transformed = int(self.dataset.first[number]), any(map(self.is_made, paths))
+        """Row group `number`, `rows` at a time: each chunk, what was stored, and what `transform` changed."""
+        file, start = int(self.dataset.file[number]), int(self.dataset.first[number])
+        transformed = any(map(self.is_transformed, paths))
         for stored in self.dataset.read(number, self.stored(paths), rows, stop, hold):
-            made = self._transformed(stored, number) if transformed else None
-            yield self.chunk(stored, made, paths, int(self.dataset.file[number]), start, group), stored, made
+            made = self.changes(stored, file, start) if transformed else None
+            yield self.chunk(stored, made, paths, file, start, group), stored, made
             start += len(stored)
+
+    def as_user_array(self, stored: Any, paths: Collection[Path], file: int) -> ak.Array:
+        """Those columns of rows that were read from file number `file`. Columns that it lacks are null."""
+        reader = self.dataset.readers[file]
+        leaves = {path: self.dataset.locate(reader, path) for path in paths}
+        events = user_array(stored, [leaf for leaf in leaves.values() if leaf], reader.base.schema)
+        for path, leaf in leaves.items():
+            if leaf is None and len(path) == 1:
+                absent = self._stand_ins.get(path) or self.dataset.common(path)
+                events = ak.with_field(events, null_column(len(events), absent), path[0])
+        return events
+
+    def changes(self, stored: Any, file: int, start: int) -> ak.Array:
+        """The fields that `transform` adds to or changes in the rows from `entry` number `start` on."""
+        assert self._transform is not None
+        events = self.as_user_array(stored, self._inputs, file)
+        return self._transform.changes(events, start, self.dataset.readers[file].name)
 
     def chunk(
         self,
@@ -131,42 +165,45 @@ class ChunkReader:
     ) -> ak.Array:
         """The chunk of rows from `entry` number `start` on, which are an Arrow batch or awkward events."""
         reader, file_start = self.dataset.readers[file], int(self.dataset.file_start[file])
-        schema, columns = None if made is None else schema_of(made), {}
+        entries = range(start, start + len(stored))
+        changed, columns = None if made is None else schema_of(made), {}
         for path in paths:
-            if schema and self.is_made(path):
-                source, leaf = made, self._as_at_first(schema, path, reader.name)
+            declared = self.types[path]
+            leaf: Leaf | None
+            if found := changed and changed.find(path):
+                source, leaf = made, found[0]
             else:
-                source, leaf = stored, self.dataset.locate(reader, path)  # type: ignore[assignment]
-            convert = partial(_column, source, leaf, self.types[path])
+                source, leaf = stored, self.dataset.locate(reader, path)
+                _refuse_dropped(leaf, changed)
+            if found or self.is_made(path):
+                _check_as_at_first(leaf, declared, reader.name)
+            if leaf is None:
+                columns[field_of(path)] = null_column(len(stored), declared).layout
+                continue
+            convert = partial(_column, source, leaf, declared)
             try:
                 columns[field_of(path)] = convert(None)
             except Unusable as error:
-                rows = _chunk({}, range(start, start + len(stored)), None, reader.name, file_start)
+                rows = _chunk({}, entries, None, reader.name, file_start)
                 raise located(error, convert, len(stored), place_in(rows)) from None
-        return _chunk(columns, range(start, start + len(stored)), group, reader.name, file_start)
-
-    def _transformed(self, stored: Any, number: int) -> ak.Array:
-        assert self._transform is not None
-        return self._transform(to_awkward(stored, self._inputs), self.dataset.reader(number).name)
-
-    def _as_at_first(self, made: Schema, path: Path, file: str) -> Leaf:
-        leaf, first = next(iter(made.find(path)), None), self.types[path]
-        if leaf is None or (
-            leaf.kind != "null" and (leaf.kind, len(leaf.shape)) != (first.kind, len(first.shape))
-        ):
-            raise DataError(
-                f'transform gave "{first.name}" as {first.describe()} at first, but as '
-                f"{leaf.describe() if leaf else 'nothing'} for {file}. Give it one type."
-            )
-        return leaf
+        return _chunk(columns, entries, group, reader.name, file_start)
 
 
-def inputs_of(transform: Transform, dataset: Dataset) -> list[Path]:
-    """The columns that `transform` reads."""
-    try:
-        return [path for name in transform.columns for path in dataset.under(name)]
-    except DataError as error:
-        raise DataError(f"columns: {error}") from None
+def _refuse_dropped(stored: Leaf | None, changed: Schema | None) -> None:
+    """Raises if `transform` replaced a struct by one without that field, which may no longer fit it."""
+    if stored and changed and stored.column in changed.actual.names:
+        raise DataError(
+            f'transform returns "{stored.column}" without "{stored.name}". What it returns replaces what it '
+            "got, so keep that field, as ak.with_field does, or give the result another name."
+        )
+
+
+def _check_as_at_first(leaf: Leaf | None, first: Leaf, file: str) -> None:
+    if leaf is None or not can_hold(first, leaf):
+        raise DataError(
+            f'transform gave "{first.name}" as {first.describe()} at first, but as '
+            f"{leaf.describe() if leaf else 'nothing'} for {file}. Give it one type."
+        )
 
 
 def _column(stored: Any, leaf: Leaf, common: Leaf, rows: slice | None) -> Any:

@@ -28,6 +28,7 @@ from jaggraph._expressions.buffers import (
 from jaggraph._expressions.lists import WrongSize, grouped, unpacked, with_sizes
 from jaggraph._offsets import Array
 from jaggraph._sources.schema import Leaf, is_list
+from jaggraph._sources.uuids import uuid_texts
 
 
 def column_of(stored: Any, leaf: Leaf, common: Leaf) -> Any:
@@ -50,6 +51,11 @@ def empty_column(leaf: Leaf, depth: int = 0) -> ak.Array:
     for size in reversed(leaf.shape[depth:]):
         column = grouped(column, np.empty(0, np.int64), size)
     return column
+
+
+def null_column(count: int, leaf: Leaf, depth: int = 0) -> ak.Array:
+    """So many nulls in place of a column, or of its lists that many levels down."""
+    return with_nulls(empty_column(leaf, depth), np.ones(count, bool) if count else None)
 
 
 def _from_awkward(array: ak.Array, leaf: Leaf, common: Leaf) -> ak.Array:
@@ -89,17 +95,19 @@ def _from_arrow(array: Any, names: tuple[str, ...], leaf: Leaf, common: Leaf) ->
         offsets, values = np.subtract(ends, ends[0], dtype=np.int64), array.values[ends[0] : ends[-1]]
     items = _from_arrow(values, names, leaf, common)
     if leaf.tensor is not None and items.purelist_depth == 1:
-        return _tensors(ak.Array(items), np.diff(offsets), leaf.tensor).layout
+        return tensors(ak.Array(items), np.diff(offsets), leaf.tensor).layout
     return ak.contents.ListOffsetArray(ak.index.Index64(offsets), items)
 
 
 def _nulls(count: int, leaf: Leaf, common: Leaf) -> ak.Array:
     """A column of nothing but nulls may have fewer levels than it has in other files."""
-    return with_nulls(empty_column(common, len(leaf.shape)), np.ones(count, bool))
+    return null_column(count, common, len(leaf.shape))
 
 
 def _values(array: Any, leaf: Leaf, common: Leaf) -> Any:
     """The layout of Arrow values that have no nulls."""
+    if leaf.is_uuid:
+        array = uuid_texts(array)
     if leaf.kind == "text":
         try:
             return strings(array.cast(pa.large_string()))
@@ -108,7 +116,7 @@ def _values(array: Any, leaf: Leaf, common: Leaf) -> Any:
     if leaf.kind == "time":
         array = _nanoseconds(array, leaf.type)
     elif pa.types.is_decimal(array.type):
-        return _numbers(_decimals(array), common)
+        return _numbers(decimals(array), common)
     return _numbers(array.to_numpy(zero_copy_only=False), common)
 
 
@@ -125,7 +133,8 @@ def _numbers(data: Array, common: Leaf) -> Any:
     return ak.contents.NumpyArray(data.astype(common.dtype, copy=False))
 
 
-def _decimals(array: Any) -> Array:
+def decimals(array: Any) -> Array:
+    """Arrow decimals as floats; or as integers if they have no fraction."""
     if array.type.scale == 0:
         with suppress(pa.ArrowInvalid):
             return np.asarray(array.cast(pa.int64()).to_numpy())
@@ -145,7 +154,7 @@ def _nanoseconds(array: Any, meant: Any) -> Any:
         raise Unusable(f"times are int64 nanoseconds, which span the years 1678 to 2261 ({error})") from None
 
 
-def _tensors(items: ak.Array, counts: Array, tensor: Any) -> ak.Array:
+def tensors(items: ak.Array, counts: Array, tensor: Any) -> ak.Array:
     """Turns flat lists, each an `arrow.fixed_shape_tensor`, into a level for each axis."""
     if (counts != math.prod(tensor.shape)).any():
         raise Unusable(f"a tensor does not have the {math.prod(tensor.shape)} values of its shape")

@@ -15,7 +15,14 @@ from jaggraph._offsets import Array, offsets_of
 from jaggraph._sources.files import refuse_repeats
 from jaggraph._sources.formats import stem
 from jaggraph._sources.hive import folder_leaves, folder_value
-from jaggraph._sources.reader import FileReader, Reader, decoded_bytes, file_readers, refuse_sources
+from jaggraph._sources.reader import (
+    FileReader,
+    Reader,
+    decoded_bytes,
+    file_readers,
+    files_behind,
+    refuse_sources,
+)
 from jaggraph._sources.row_groups import Rows, stretches
 from jaggraph._sources.schema import Leaf, Schema, agree
 
@@ -68,6 +75,7 @@ class Dataset:
         # The types of a file with no rows are ignored.
         self._typed = [reader for reader in self.readers if reader.rows.any()] or self.readers[:1]
         self._folders = folder_leaves(reader.partitions for reader in self._typed)
+        self._optional: set[str] = set()
         self._common: dict[Path, Leaf] = {}
         self._sizes: dict[frozenset[Path], Array] = {}
 
@@ -133,12 +141,28 @@ class Dataset:
             self._common[path] = self._unify(path)
         return self._common[path]
 
+    def allow_absence(self, paths: Collection[Path]) -> None:
+        """Lets some of the files lack those columns. A `ChunkReader` gives nulls there."""
+        self._optional.update(".".join(path) for path in paths)
+
+    def has(self, path: Path) -> bool:
+        """Whether any file has the column, readable or not."""
+        name = ".".join(path)
+        return name in self.unreadable() or any(self.locate(reader, path) for reader in self._typed)
+
+    def is_partial(self, path: Path) -> bool:
+        """Whether some files, or some rows of a file, are known to lack the column."""
+        name = ".".join(path)
+        if name in self._optional and not all(self.locate(reader, path) for reader in self._typed):
+            return True
+        return any(name in reader.partial for reader in file_readers(self._typed))
+
     def in_use(self) -> list[Leaf]:
         """The columns whose type has been asked for."""
         return list(self._common.values())
 
     def _unify(self, path: Path) -> Leaf:
-        name = ".".join(path)
+        name = ".".join(path).removeprefix(".")
         alike: dict[tuple[Schema, bool], Reader] = {}
         for reader in self._typed:
             alike.setdefault((reader.schema, name in reader.partitions), reader)
@@ -148,11 +172,13 @@ class Dataset:
             reader.schema.refuse_unreadable(name, reader.name)
         having = [(reader, leaf) for reader, leaf in found if leaf]
         if not having:
-            raise NoColumn(f'no column "{name}" in {self._typed[0].name}. {self._suggest(name)}')
-        if lacking:
+            advice = "".join(reader.advice_on_names for reader in file_readers(self._typed[:1]))
+            raise NoColumn(f'no column "{name}" in {self._typed[0].name}. {self._suggest(name)}{advice}')
+        if lacking and name not in self._optional:
             raise DataError(
                 f'the column "{name}" is missing from {lacking[0].name}, though {having[0][0].name} has it. '
-                "Add it, or leave that file out."
+                "Add it, or leave that file out. To read it as null there, use it inside fill or isnull, or "
+                'give its tensor a rule of its own, as in missing={"y": "keep"}.'
             )
         first, common = having[0]
         for reader, leaf in having[1:]:
@@ -160,7 +186,7 @@ class Dataset:
             if merged is None:
                 raise DataError(
                     f'the column "{name}" is {common.describe()} in {first.name} but {leaf.describe()} in '
-                    f"{reader.name}. Write both with one type."
+                    f"{reader.name}. Write both with one type.{advice_on_types([first, reader])}"
                 )
             first, common = reader if merged.type != common.type else first, merged
         return common
@@ -171,7 +197,7 @@ class Dataset:
             return f"It is a struct; name one of its fields: {', '.join(inside[:8])}."
         if odd := [other for other in names if re.match(rf"{re.escape(name)}[^\w.]", other)]:
             return f'Did you mean col("{odd[0]}")?'
-        return did_you_mean(name, names)
+        return did_you_mean(name, [*names, *self.unreadable()])
 
     def sizes(self, paths: Collection[Path]) -> Array:
         """The decoded bytes of those columns in each row group, from the files' own counts of values."""
@@ -235,6 +261,11 @@ class Dataset:
             each = np.array(labels)[self.file]
             levels.append(offsets_of((each[1:] != each[:-1]) | (np.diff(self.group) != 0)))
         return [*levels, self.group]
+
+
+def advice_on_types(readers: Sequence[Reader]) -> str:
+    """What to add to the error for a column that has other types in those files."""
+    return max((reader.advice_on_types for reader in files_behind(readers)), default="")
 
 
 def _file_name(reader: Reader) -> str:

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from uuid import uuid4
 
 import pyarrow as pa
+import xxhash
 from fsspec.implementations.local import LocalFileSystem
 
 from jaggraph._recipe.secrets import without_secrets
@@ -19,6 +20,7 @@ from jaggraph._sources import stores
 from jaggraph._sources.remote import RangeFile, ask
 
 _DIGESTED = 1 << 13
+_BLOCK = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,13 @@ class File:
         """A checksum of the size and of both ends, where formats keep their identifiers and indexes."""
         ends = self.head(_DIGESTED) + self.ranges().between(max(self.size - _DIGESTED, 0), self.size)
         return hashlib.blake2b(b"%d:%b" % (self.size, ends), digest_size=8).hexdigest()
+
+    def checksum(self) -> str:
+        """A checksum of all the bytes."""
+        checksum, stream = xxhash.xxh3_64(), self.ranges()
+        for start in range(0, self.size, _BLOCK):
+            checksum.update(stream.between(start, start + _BLOCK))
+        return checksum.hexdigest()
 
     def refreshed(self, stop: Event | None = None) -> "File":
         """The same file as it is now."""

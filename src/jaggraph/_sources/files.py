@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from glob import has_magic
-from typing import Any
+from typing import Any, NamedTuple
 
 import fsspec
 from fsspec.implementations.cached import CachingFileSystem
@@ -18,6 +18,7 @@ from jaggraph._sources.file import File as File
 from jaggraph._sources.file import describe
 from jaggraph._sources.formats import SUFFIXES
 from jaggraph._sources.hugging_face import saved_files
+from jaggraph._sources.lake_tables import refuse_tables
 from jaggraph._sources.listing import Listing, fixed_part, glob, walk
 from jaggraph._sources.remote import ask, attempt
 
@@ -26,10 +27,26 @@ _TREE = re.compile(r"(?<!:):(?!//)([^:]+)(?=::|$)")
 _ARCHIVES = re.compile(r"\b(zip|tar|libarchive)(://.*?)?::.*\*")
 
 
+class Search(NamedTuple):
+    """What a `Source` says about the files in its folders and globs.
+
+    Attributes:
+        tables: The `File.place` of the files that it joins, which hold no events.
+        may_be_csv: Whether its `csv` is set.
+    """
+
+    tables: Collection[Any] = frozenset()
+    may_be_csv: bool = False
+
+
+PLAIN = Search()  # for files that are in no `Source`
+
+
 def find_files(
     sources: Iterable[str],
     argument: str,
     storage_options: Mapping[str, Any] | None = None,
+    search: Search = PLAIN,
 ) -> list[File]:
     """The files of each file, folder, glob or URL in turn; a folder or glob is sorted by path.
 
@@ -39,7 +56,7 @@ def find_files(
     files: list[File] = []
     for source in sources:
         try:
-            found = _with_trees(source, dict(storage_options or {}))
+            found = _with_trees(source, dict(storage_options or {}), search)
         except Exception as error:  # Each file system has its own types.
             reason = without_secrets(str(error) or repr(error), storage_options, source)
             raise_alone(DataError(f'{argument}: cannot list "{without_secrets(source)}": {reason}'))
@@ -66,7 +83,7 @@ def refuse_repeats(argument: str, files: Iterable[tuple[File, str | None]]) -> N
         seen.add(key)
 
 
-def _with_trees(source: str, options: dict[str, Any]) -> list[File]:
+def _with_trees(source: str, options: dict[str, Any], search: Search) -> list[File]:
     """Reads `a.root:Events` or `folder:Events` as a tree of those files, unless the colon is in a name."""
     readings: list[tuple[str, str | None]] = [(source, None)]
     for colon in _TREE.finditer(source):
@@ -78,12 +95,12 @@ def _with_trees(source: str, options: dict[str, Any]) -> list[File]:
         likely = re.search(r"(?i)\.root[.\d*]*(\?.*)?$", before) and not os.path.exists(source)
         readings.insert(0 if likely else len(readings), (before + after, colon[1]))
     for path, tree in readings:
-        if found := _expand(path, options):
+        if found := _expand(path, options, search):
             return [replace(file, name=f"{file.name}:{tree}", tree=tree) for file in found] if tree else found
     return []
 
 
-def _expand(source: str, options: dict[str, Any]) -> list[File]:
+def _expand(source: str, options: dict[str, Any], search: Search) -> list[File]:
     if _ARCHIVES.search(without_secrets(source)):
         # Older versions of fsspec would open just the first.
         raise ValueError("a glob cannot match several archives. List each archive.")
@@ -103,6 +120,11 @@ def _expand(source: str, options: dict[str, Any]) -> list[File]:
         if matches[path]["type"] != "directory":
             file = describe(fs, path, matches[path])
             return [replace(file, relative=file.name.rpartition("/")[2], copies=copies)]
+    dots = path not in matches and path.rpartition("/")[2].startswith(".")
+    if not dots and path not in matches:  # As in a shell, a wildcard does not match a leading dot.
+        matches = {
+            name: info for name, info in matches.items() if not name.rpartition("/")[2].startswith(".")
+        }
     listed: Listing = {}
     for name, info in matches.items():
         listed |= walk(fs, name, info)
@@ -112,8 +134,14 @@ def _expand(source: str, options: dict[str, Any]) -> list[File]:
         for name, info in sorted(saved_files(fs, listed).items())
         if not NEVER_DATA.search(name)
     ]
-    dots = path not in matches and path.rpartition("/")[2].startswith(".")
-    return data_files(files, partial(_globs_for, source, matches), dots)
+    events = [file for file in files if file.place not in search.tables] if search.tables else files
+    globs_for = partial(_globs_for, source, matches)
+    data = data_files(events, globs_for, dots, search.may_be_csv)
+    if not data and search.tables:  # One file may hold both the events and a table.
+        data = data_files(files, globs_for, dots, search.may_be_csv)
+    folders = [name.rstrip("/") for name, info in matches.items() if info["type"] == "directory"]
+    refuse_tables(fs, [file.path for file in data], folders)
+    return data
 
 
 def _below(root: str, path: str) -> str:

@@ -1,15 +1,15 @@
 """Tells the file formats apart, and opens a file with the reader of its format."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from importlib.util import find_spec
 from itertools import chain
-from typing import Any
 
 from jaggraph._errors import DataError, needs_extra
 from jaggraph._sources.csv import CODECS, CsvReader
 from jaggraph._sources.file import File
 from jaggraph._sources.parquet import ParquetReader
 from jaggraph._sources.reader import FileReader, naming
+from jaggraph._sources.text_options import TextOptions
 
 SUFFIXES = {
     "Parquet": (".parquet", ".parq", ".pq", ".pqt"),
@@ -44,10 +44,15 @@ def format_by_start(file: File) -> str | None:
     return next((kind for kind, starts in _STARTS.items() if head.startswith(starts)), None)
 
 
-def open_file(file: File, wanted: Collection[str] | None = None, csv: Mapping[str, Any] = {}) -> FileReader:
+def open_file(
+    file: File, wanted: Collection[str] | None = None, options: TextOptions | None = None
+) -> FileReader:
     """Reads the schema and row groups of `file`. `wanted` names the columns to be read; `None` means all."""
     with naming(file):
         kind, named = format_by_start(file), format_by_name(file)
+    options = options or TextOptions()
+    if named is None and options.csv is not None:
+        named = "CSV"
     if not file.size:
         raise DataError(f"{file.name} is cut short: it has no bytes. Copy or write it again.")
     # An HDF5 file may begin with a block of the user's own, as MATLAB's do.
@@ -56,13 +61,14 @@ def open_file(file: File, wanted: Collection[str] | None = None, csv: Mapping[st
             "an Arrow IPC" if named == "Arrow" else f"a {named or 'Parquet, ROOT, Arrow, HDF5, XYZ or CSV'}"
         )
         old = " If it is a legacy stream or Feather 1, write it again with pyarrow." * (named == "Arrow")
-        raise DataError(f"{file.name} is not {expected} file. Leave it out of the source.{old}")
+        other = "" if named else ' If it is CSV, say so: {"files": FILES, "csv": {}}.'
+        raise DataError(f"{file.name} is not {expected} file. Leave it out of the source.{old}{other}")
     if file.tree is not None and kind != "ROOT":
         raise DataError(f"{file.name} is not a ROOT file, so it has no trees. Name the file alone.")
     if kind == "Parquet":
         return ParquetReader(file, wanted)
     if kind is None and named == "CSV":
-        return CsvReader(file, wanted, csv)
+        return CsvReader(file, wanted, options)
     # The other readers are imported here, because their libraries are optional or slow to import.
     if kind == "Arrow":
         from jaggraph._sources.ipc import IpcReader
@@ -75,7 +81,7 @@ def open_file(file: File, wanted: Collection[str] | None = None, csv: Mapping[st
     if kind == "XYZ":
         from jaggraph._sources.xyz import XyzReader
 
-        return XyzReader(file, wanted)
+        return XyzReader(file, wanted, options)
     if kind == "HDF5":
         from jaggraph._sources.hdf5 import Hdf5Reader
 

@@ -12,9 +12,6 @@ from jaggraph._sources.remote import ask
 
 Listing = dict[str, dict[str, Any]]  # what the file system says of each path
 
-_TABLE_LOGS = {"_delta_log": "a Delta Lake", ".hoodie": "a Hudi"}
-_ICEBERG_LOG = re.compile(r"/metadata/[^/]*\.metadata\.json(\.gz)?$")
-
 
 def fixed_part(pattern: str) -> str:
     """The folder above a glob's first wildcard."""
@@ -46,20 +43,11 @@ def walk(fs: Any, path: str, info: dict[str, Any]) -> Listing:
         return {path: info}
     children = {child["name"].rstrip("/"): child for child in ask(fs, "ls", path, detail=True)}
     children.pop(path.rstrip("/"), None)
-    names = {name.rpartition("/")[2] for name in children}
     files: Listing = {}
     for name, child in children.items():
         is_folder = os.path.isdir(name) if child.get("islink") else child["type"] == "directory"
         if not (is_folder and is_hidden(name.rpartition("/")[2])):
             files |= walk(fs, child["name"], child)
-    tables = [_TABLE_LOGS[name] for name in names if name in _TABLE_LOGS]
-    if "metadata" in names and any(_ICEBERG_LOG.match(name, len(path.rstrip("/"))) for name in files):
-        tables.append("an Iceberg")
-    if tables:
-        raise ValueError(
-            f"{path} is {tables[0]} table, whose files may hold rows that were since deleted or replaced. "
-            "Export it as plain Parquet, or if it was only ever appended to, name its files with a glob."
-        )
     return files
 
 

@@ -19,24 +19,7 @@ from jaggraph._sources.schema import Leaf, Schema, is_named
 
 def to_arrow(events: Any, paths: Iterable[Path]) -> Any:
     """Those leaves of `events` as an Arrow batch."""
-    return _batch(_chosen(events, paths))
-
-
-def to_awkward(stored: Any, paths: Iterable[Path]) -> Any:
-    """Those leaves of an Arrow batch or of awkward events, with option types only where there are nulls."""
-
-    def usual(layout: Any, continuation: Callable[[], Any], **_: Any) -> Any:
-        layout = continuation()
-        if layout.is_option and not layout.mask_as_bool(valid_when=False).any():
-            layout = layout.project()
-        # Several of awkward's functions, such as `sort`, fail on Arrow's 32-bit offsets.
-        return layout.to_ListOffsetArray64(False) if layout.is_list and not layout.is_regular else layout
-
-    if isinstance(stored, ak.Array):
-        columns = _chosen(stored, paths)
-    else:
-        columns = {name: ak.from_arrow(stored[name]) for name in dict.fromkeys(path[0] for path in paths)}
-    return ak.Array({name: ak.transform(usual, column) for name, column in columns.items()})
+    return _batch(chosen_columns(events, paths))
 
 
 def schema_of(events: Any, wanted: Collection[str] | None = None) -> Schema:
@@ -55,7 +38,8 @@ def schema_of(events: Any, wanted: Collection[str] | None = None) -> Schema:
     )
 
 
-def _chosen(events: Any, paths: Iterable[Path]) -> dict[str, Any]:
+def chosen_columns(events: Any, paths: Iterable[Path]) -> dict[str, Any]:
+    """The fields of `events`, with only the leaves at `paths`."""
     # Where every list is empty, a struct above a leaf may have no fields at all.
     wanted = {path[:depth] for path in paths for depth in range(1, len(path) + 1)}
     names = [name for name in events.fields if (name,) in wanted]
@@ -89,7 +73,9 @@ def _pruned(layout: Any, path: Path, keep: Callable[[Path, Any], Any]) -> Any:
     if layout.is_record:
         fields = {name: _pruned(layout.content(name), (*path, name), keep) for name in layout.fields}
         kept = {name: content for name, content in fields.items() if content is not None}
-        return ak.contents.RecordArray([*kept.values()], [*kept], layout.length) if kept else None
+        if not kept:
+            return None
+        return ak.contents.RecordArray([*kept.values()], [*kept], layout.length, parameters=layout.parameters)
     if layout.is_union or not (layout.is_list or layout.is_option or layout.is_indexed):
         return keep(path, layout)
     content = _pruned(layout.content, path, keep)

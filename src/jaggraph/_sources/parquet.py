@@ -34,7 +34,12 @@ class ParquetReader(FileReader):
     def _describe(self, wanted: frozenset[str] | None) -> None:
         metadata, stored, _, signed = _footer(self.file)
         actual = leaf_reader(pa.BufferReader(b""), metadata).schema_arrow.remove_metadata()
-        self.schema: Schema = shared_schema(actual, stored and base64.b64decode(stored))
+        if stored:
+            meant = base64.b64decode(stored)
+        else:  # Only Parquet's own types tell a UUID from any other 16 bytes.
+            typed = leaf_reader(pa.BufferReader(b""), metadata, extensions=True).schema_arrow
+            meant = typed.remove_metadata().serialize().to_pybytes()
+        self.schema: Schema = shared_schema(actual, meant)
         groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
         self.rows = np.array([group.num_rows for group in groups], np.int64)
         self._encrypted = self._find_encrypted() if signed and groups else set()

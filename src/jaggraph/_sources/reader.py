@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from threading import Event
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import pyarrow as pa
 
@@ -59,7 +59,12 @@ class Reader(Protocol):
 
 def decoded_bytes(reader: Reader, leaves: Iterable[Leaf]) -> Array:
     """About how many bytes those leaves take in each row group, once they are decoded."""
-    each = (reader.values.get(leaf.index, reader.rows) * leaf.width for leaf in leaves)
+    # A field that was not measured, since no expression names it, is taken to be like another of its struct.
+    of_structs = {reader.schema.leaves[index].path[0]: values for index, values in reader.values.items()}
+    each = (
+        reader.values.get(leaf.index, of_structs.get(leaf.path[0], reader.rows)) * leaf.width
+        for leaf in leaves
+    )
     total: Array = sum(each, 8 * reader.rows)
     return total
 
@@ -88,6 +93,10 @@ class FileReader(ABC):
     Attributes:
         tree: The tree that is read from a ROOT file.
         trees: All the trees of a ROOT file.
+        partial: The columns that some of its rows lack, as the frames of an XYZ file can.
+        checksum: A checksum of all its bytes, if the format is read whole anyway. `digest` has only some.
+        opening: For such a format, a checksum of the text of its first rows.
+        advice_on_names, advice_on_types: What to add to the error for a missing column or another type.
         sources: The other files from which the wanted columns take values, as virtual HDF5 datasets do.
     """
 
@@ -96,6 +105,10 @@ class FileReader(ABC):
     values: dict[int, Array]
     tree: str | None = None
     trees: Sequence[str] = ()
+    partial: Collection[str] = ()
+    checksum: str | None = None
+    opening: str | None = None
+    advice_on_names = advice_on_types = ""
     sources: Sequence[File] = ()
     inputs: Sequence[Any] = ()
 
@@ -122,6 +135,10 @@ class FileReader(ABC):
     @property
     def base(self) -> Reader:
         return self
+
+    @classmethod  # noqa: B027
+    def agree_on_types(cls, readers: Sequence[Self]) -> None:
+        """For a format that stores no types: gives each column the type that all the files show together."""
 
     def read_stored(self, group: int, names: Sequence[str], rows: int) -> Iterator[Any]:
         """Like `read`, but gives whole top-level columns, in the types of `stored_schema`."""
@@ -185,9 +202,35 @@ class FileReader(ABC):
         if now.stamp == self._stamp and now.version:
             return
         # A new link, owner or mode moves only the change time. So does a copy that keeps the old time.
-        if now.stamp[:2] != self._stamp[:2] or self._digest(now) != self._fingerprint:
+        if now.stamp[:2] != self._stamp[:2] or self._has_other_bytes(now):
             raise DataError(f"{self.name} has changed since it was opened. Create the data module again.")
         self._stamp = now.stamp
+
+    def _has_other_bytes(self, now: File) -> bool:
+        if self.checksum and now.version:
+            return now.checksum() != self.checksum
+        return self._digest(now) != self._fingerprint
+
+
+def files_behind(readers: Iterable[Any]) -> list[FileReader]:
+    """The readers of all the files that those take values from, side tables too, each once."""
+    found: dict[int, Any] = {}
+    waiting = list(readers)[::-1]
+    while waiting:
+        if id(reader := waiting.pop()) not in found:
+            found[id(reader)] = reader
+            waiting += reversed(reader.inputs)
+    return [reader for reader in found.values() if isinstance(reader, FileReader)]
+
+
+def agree_on_types(readers: Iterable[Reader]) -> None:
+    """Has the files of each format agree on the types of their columns."""
+    by_format: dict[type[FileReader], list[FileReader]] = {}
+    for reader in readers:
+        if isinstance(reader, FileReader):
+            by_format.setdefault(type(reader), []).append(reader)
+    for kind, own in by_format.items():
+        kind.agree_on_types(own)
 
 
 def check_unchanged(reader: Any, checked: set[int], stop: Event | None = None) -> None:

@@ -11,7 +11,16 @@ from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Path
 
 UNFIT = "its type ({}) does not fit in a column"
+UNNAMED = ""  # the only column of a file that awkward wrote from a list of records
 _NUMBERS = ("bool", "int", "float")
+_SAVED_TYPES = {
+    "bool": ("bool", pa.bool_()),
+    "int64": ("int", pa.int64()),
+    "float32": ("float", pa.float32()),
+    "float64": ("float", pa.float64()),
+    "time": ("time", pa.timestamp("ns")),
+    "text": ("text", pa.large_string()),
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +44,20 @@ class Leaf:
 
     @property
     def name(self) -> str:
-        return ".".join(self.path)
+        return ".".join(self.named_path)
+
+    @property
+    def column(self) -> str:
+        """The name of the outermost struct, or its own if it lies in none."""
+        return self.named_path[0]
+
+    @property
+    def named_path(self) -> Path:
+        return self.path[1:] if self.path[0] == UNNAMED and len(self.path) > 1 else self.path
+
+    @property
+    def is_uuid(self) -> bool:
+        return isinstance(self.type, pa.UuidType)
 
     @cached_property
     def dtype(self) -> str:
@@ -100,7 +122,8 @@ class Schema:
     def _by_name(self) -> dict[str, list[Leaf]]:
         named: dict[str, list[Leaf]] = {}
         for leaf in self.leaves:
-            named.setdefault(leaf.name, []).append(leaf)
+            for name in {leaf.name, ".".join(leaf.path)}:
+                named.setdefault(name, []).append(leaf)
         return named
 
     def find(self, path: Path) -> list[Leaf]:
@@ -166,6 +189,23 @@ def agree(a: Leaf, b: Leaf) -> Leaf | None:
     return replace(widest, shape=(*outer, *(next(iter(size), None) for size in sizes[1:])))
 
 
+def can_hold(wide: Leaf, narrow: Leaf) -> bool:
+    """Whether the values of `narrow` can be read as `wide`: booleans as integers, and those as floats."""
+    if narrow.kind == "null":
+        return True
+    if len(narrow.shape) != len(wide.shape):
+        return False
+    if wide.kind in _NUMBERS and narrow.kind in _NUMBERS:
+        return _NUMBERS.index(narrow.kind) <= _NUMBERS.index(wide.kind)
+    return narrow.kind == wide.kind
+
+
+def saved_leaf(name: str, saved: Mapping[str, Any]) -> Leaf:
+    """A column of which a checkpoint knows the `dtype` and the `shape`."""
+    kind, arrow_type = _SAVED_TYPES[saved["dtype"]]
+    return Leaf((name,), -1, kind, tuple(saved["shape"]), arrow_type)
+
+
 def _clock(kind: Any) -> tuple[bool, bool]:
     """Tells durations, times of day and instants apart, which as integers would look alike."""
     return pa.types.is_duration(kind), pa.types.is_time(kind)
@@ -180,6 +220,9 @@ def _leaves(path: Path, actual: Any, stored: Any, shape: tuple[int | None, ...])
     if isinstance(stored, pa.FixedShapeTensorType) and is_list(actual):
         sizes = [stored.shape[axis] for axis in stored.permutation or range(len(stored.shape))]
         yield Leaf(path, 0, _kind(actual.value_type), (*shape, *sizes), actual.value_type, stored)
+        return
+    if isinstance(stored, pa.UuidType):
+        yield Leaf(path, 0, "text", shape, stored)
         return
     while isinstance(stored, pa.BaseExtensionType):
         stored = stored.storage_type

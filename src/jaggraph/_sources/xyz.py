@@ -1,10 +1,11 @@
-"""The reader of an extended XYZ file. It finds where the frames begin, and ASE reads each."""
+"""The reader of an extended XYZ file. It finds where the frames begin, and the type of each column."""
 
 import io
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from threading import Event
-from typing import Any
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,44 +13,65 @@ from ase.io import extxyz
 
 from jaggraph._disk import tables
 from jaggraph._errors import DataError
-from jaggraph._offsets import Array, offsets_of
-from jaggraph._recipe.fingerprint import fingerprint
+from jaggraph._offsets import offsets_of
+from jaggraph._recipe.fingerprint import digest, fingerprint
+from jaggraph._sources.file import File
 from jaggraph._sources.reader import Batches, FileReader
 from jaggraph._sources.row_groups import Rows, stretches
 from jaggraph._sources.schema import Leaf, shared_schema
+from jaggraph._sources.text_options import TextOptions
+from jaggraph._sources.xyz_frame import Frame, Value, read_frame
 
 GROUP_BYTES = 1 << 20  # Saved loader states depend on the row groups, and so on this.
 _KINDS = "bifU"  # NumPy's, in the order in which one holds another
 _TYPES = (pa.bool_(), pa.int64(), pa.float64(), pa.large_string())
-_ATOM = ("species", "symbols", "Z", "numbers", "pos", "positions")  # ASE makes numbers and positions of these
+_BOOLEAN, _TEXT = _KINDS.index("b"), _KINDS.index("U")
+_SHORTEST_ATOM = len("H 0 0 0\n")
 
-Frame = dict[str, tuple[Array, bool]]  # each value, and whether it has a row for each atom
+Column = list[Any]  # its place in `_KINDS`, and then the size of each axis, or `None` where that varies
 
 
 class XyzReader(FileReader):
     """The file is read once to find its frames and their keys, which are kept on disk."""
 
+    def __init__(self, file: File, wanted: Collection[str] | None, options: TextOptions) -> None:
+        super().__init__(file, wanted)
+        self._file_identity = self.identity
+        self._read_as_text(options.texts)
+
     def _describe(self, wanted: frozenset[str] | None) -> None:
-        file = self.file
-        found = tables.remembered(
-            file.version and fingerprint(["xyz", file.place, file.stamp, self._fingerprint]), self._survey
-        )
-        self._columns: dict[str, list[Any]] = found["columns"]
-        self._starts, (self.rows, atoms) = (
-            found["starts"],
-            np.array(found["groups"], np.int64).reshape(-1, 2).T,
-        )
+        file, self._wanted = self.file, wanted
+        key = file.version and fingerprint(["xyz", file.place, file.stamp, self._fingerprint])
+        found = tables.remembered(key, self._survey)
+        self._columns: dict[str, Column] = found["columns"]
+        self._keys, self._unreadable, self._starts = found["keys"], found["unreadable"], found["starts"]
+        self.rows, self._atoms = np.array(found["groups"], np.int64).reshape(-1, 2).T
+        self.partial, self.checksum, self.opening = found["partial"], found["checksum"], found["opening"]
+
+    @classmethod
+    def agree_on_types(cls, readers: Sequence[Self]) -> None:
+        kinds: dict[str, set[int]] = {}
+        for reader in readers:
+            for name, (kind, *_) in reader._columns.items():
+                kinds.setdefault(name, set()).add(kind)
+        texts = [name for name, own in kinds.items() if _must_be_text(own)]
+        for reader in readers:
+            reader._read_as_text(texts)
+
+    def _read_as_text(self, names: Collection[str]) -> None:
+        """Makes those of the frames' keys text, and sets the schema."""
+        self._columns |= {name: [_TEXT] for name in names if name in self._columns and name in self._keys}
         types = {}
         for name, (kind, *shape) in self._columns.items():
             types[name] = _TYPES[kind]
             for size in reversed(shape):
                 types[name] = pa.large_list(types[name]) if size is None else pa.list_(types[name], size)
-        self.schema = shared_schema(pa.schema(types), None, found["unreadable"])
-        self.values = {
-            leaf.index: (atoms if None in leaf.shape else self.rows)
-            * int(np.prod(list(filter(None, leaf.shape))))
-            for leaf in self.schema.under(wanted)
-        }
+        self.schema = shared_schema(pa.schema(types), None, self._unreadable)
+        self.values = {}
+        for leaf in self.schema.under(self._wanted):
+            items = self._atoms if None in leaf.shape else self.rows
+            self.values[leaf.index] = items * int(np.prod(list(filter(None, leaf.shape))))
+        self.identity = self._file_identity and f"{self._file_identity}:{digest(self._columns.items())}"
 
     def _read(
         self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None, hold: bool
@@ -65,26 +87,37 @@ class XyzReader(FileReader):
     def _survey(self) -> dict[str, Any]:
         starts: list[tuple[int, int]] = []
         groups: list[list[int]] = []
-        columns: dict[str, list[Any]] = {}
+        columns: dict[str, Column] = {}
         unreadable: dict[str, str] = {}
+        keys: set[str] = set()
+        frames_with: Counter[str] = Counter()
+        opening = None
         for byte, line, frame in self._frames(0, 1, None):
             if not starts or byte - starts[-1][0] >= GROUP_BYTES:
                 starts.append((byte, line))
                 groups.append([0, 0])
-            groups[-1] = [groups[-1][0] + 1, groups[-1][1] + len(frame["numbers"][0])]
-            for name, (value, of_atoms) in frame.items():
-                own = [
-                    _KINDS.find(value.dtype.kind),
-                    *([None, *value.shape[1:]] if of_atoms else value.shape),
-                ]
-                if (both := _common(columns.get(name, own), own)) is None:
-                    unreadable.setdefault(
-                        name, f"in the frame at line {line}, it is no number, text or array like the others"
-                    )
+            groups[-1] = [groups[-1][0] + 1, groups[-1][1] + len(frame["numbers"].data)]
+            opening = opening or digest(value.text or value.data.tolist() for value in frame.values())
+            frames_with.update(frame.keys())
+            for name, value in frame.items():
+                if value.text is not None:
+                    keys.add(name)
+                own = _column_of(value)
+                if (both := _common(columns.get(name, own), own, name in keys)) is None:
+                    reason = f"in the frame at line {line}, it is no number, text or array like the others"
+                    unreadable.setdefault(name, reason)
                 else:
                     columns[name] = both
-        readable = {name: each for name, each in columns.items() if name not in unreadable}
-        return {"starts": starts, "groups": groups, "columns": readable, "unreadable": unreadable}
+        return {
+            "starts": starts,
+            "groups": groups,
+            "columns": {name: each for name, each in columns.items() if name not in unreadable},
+            "keys": sorted(keys),
+            "unreadable": unreadable,
+            "partial": [name for name in columns if frames_with[name] < frames_with["numbers"]],
+            "checksum": self.file.checksum(),
+            "opening": opening,
+        }
 
     def _frames(self, byte: int, line: int, stop: Event | None) -> Iterator[tuple[int, int, Frame]]:
         """The frames from that place on, each with its byte and line. ASE would stop at an empty line."""
@@ -94,13 +127,16 @@ class XyzReader(FileReader):
             lines = [first]
             if first.strip():
                 try:
-                    lines += islice(stream, int(first.decode("utf-8-sig")) + 1)
-                    # Another dialect gives the cell in lines after the atoms.
-                    while (after := stream.readline()).lstrip().startswith(b"VEC"):
-                        lines.append(after)
-                    stream.seek(-len(after), io.SEEK_CUR)
-                    frame = _frame(b"".join(lines).decode("utf-8-sig"))
-                except (ValueError, LookupError, TypeError, RuntimeError, extxyz.XYZError) as error:
+                    lines += self._rest_of_frame(stream, int(first.decode("utf-8-sig")))
+                    frame = read_frame([each.decode("utf-8-sig") for each in lines])
+                except (
+                    ValueError,
+                    LookupError,
+                    TypeError,
+                    RuntimeError,
+                    OverflowError,
+                    extxyz.XYZError,
+                ) as error:
                     raise DataError(
                         f"{self.name}: the frame at line {line} cannot be read ({error!r}). A frame is its "
                         "number of atoms, a line of keys, and a line for each atom."
@@ -108,42 +144,46 @@ class XyzReader(FileReader):
                 yield byte, line, frame
             byte, line = byte + sum(map(len, lines)), line + len(lines)
 
-
-def _frame(text: str) -> Frame:
-    """ASE is shown only the structure. It would rename other keys, or make constraints of them."""
-    keys: dict[str, Any] = {}
-    renamed: dict[str, str] = {}
-
-    def structure(line: str) -> dict[str, Any]:
-        keys.update(extxyz.key_val_str_to_dict(line) if "=" in line else {"comment": line})
-        shown = {name: keys.pop(name) for name in ("Lattice", "pbc", "Properties") if name in keys}
-        fields = shown.get("Properties", "species:S:1:pos:R:3").split(":")
-        for place, name in enumerate(fields[::3]):
-            if name not in _ATOM:
-                fields[3 * place] = renamed[name] = f"own{place}_"
-        return shown | {"Properties": ":".join(fields)}
-
-    atoms = next(extxyz.read_xyz(io.StringIO(text), 0, structure))
-    of_atoms = {"numbers": atoms.numbers, "positions": atoms.positions}
-    of_atoms |= {name: atoms.arrays[own] for name, own in renamed.items()}
-    own = {"cell": atoms.cell.array, "pbc": atoms.pbc}
-    # A key of the frame may have the name of one of the atoms, as `charge` often does.
-    own |= {f"info.{k}" if k in (*of_atoms, *own) else k: v for k, v in (atoms.info | keys).items()}
-    texts = {name: value.astype(str) for name, value in of_atoms.items() if value.dtype == object}
-    frame = {name: (value, True) for name, value in (of_atoms | texts).items()}
-    return frame | {name: (np.asarray(value), False) for name, value in own.items()}
+    def _rest_of_frame(self, stream: BinaryIO, atoms: int) -> list[bytes]:
+        """The lines that follow a frame's number of atoms."""
+        room = (self.file.size - stream.tell()) // _SHORTEST_ATOM
+        if not 0 <= atoms <= room:
+            raise ValueError(f"it has {atoms:,} atoms, and the rest of the file sets a limit of {room:,}")
+        lines = list(islice(stream, atoms + 1))
+        if len(lines) <= atoms:
+            raise ValueError(f"the file ends before its {atoms:,} atoms do")
+        # Another dialect gives the cell in lines after the atoms.
+        while (after := stream.readline()).lstrip().startswith(b"VEC"):
+            lines.append(after)
+        stream.seek(-len(after), io.SEEK_CUR)
+        return lines
 
 
-def _common(a: list[Any], b: list[Any]) -> list[Any] | None:
-    """The kind and shape that hold two values. ASE reads a list of one number as that number."""
-    kind = max(a[0], b[0])
-    if min(a[0], b[0]) < 0 or (a[1:] != b[1:] and max(len(a), len(b)) > 2):
+def _column_of(value: Value) -> Column:
+    shape = [None, *value.data.shape[1:]] if value.of_atoms else value.data.shape
+    return [_KINDS.find(value.data.dtype.kind), *shape]
+
+
+def _must_be_text(kinds: set[int]) -> bool:
+    """Whether a key whose values look like those kinds is text, as one with `F` and `7` is."""
+    return _TEXT in kinds or (_BOOLEAN in kinds and len(kinds) > 1)
+
+
+def _common(a: Column, b: Column, is_key: bool) -> Column | None:
+    """The kind and shape that hold two values. A list of one number looks like that number."""
+    if min(a[0], b[0]) < 0:
         return None
-    return [kind, *(a[1:] if a[1:] == b[1:] else [None])]
+    if is_key and _must_be_text({a[0], b[0]}):
+        return [_TEXT]
+    if a[1:] == b[1:]:
+        return [max(a[0], b[0]), *a[1:]]
+    return [max(a[0], b[0]), None] if max(len(a), len(b)) <= 2 else None
 
 
 def _column(frames: list[Frame], name: str, kind: int, *shape: int | None) -> Any:
-    values = [frame[name][0].reshape(-1) for frame in frames if name in frame]
+    if kind == _TEXT and not shape:
+        return pa.array([frame[name].text if name in frame else None for frame in frames], _TYPES[kind])
+    values = [frame[name].data.reshape(-1) for frame in frames if name in frame]
     dtype = (bool, np.int64, np.float64, str)[kind]
     array = pa.array(
         np.concatenate([np.empty(0, dtype), *(each.astype(dtype) for each in values)]), _TYPES[kind]

@@ -26,6 +26,9 @@ class Defining:
         self.inputs = columns_of(self.expressions.values())
 
     def events(self, dataset: Dataset) -> Dataset:
+        terms = [expression.term for expression in self.expressions.values()]
+        needed = {path for term in terms for path in set(term.columns) - term.filled_columns}
+        dataset.allow_absence(self.inputs.keys() - needed)
         reader, file = ChunkReader(dataset, None, ()), dataset.readers[0].name
         for name in self._constants.intersection(leaf.name for leaf in dataset.leaves()):
             raise DataError(f'"{name}" is both a column and a constant. Write col("{name}") or np.{name}.')

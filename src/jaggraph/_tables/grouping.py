@@ -90,13 +90,13 @@ class Grouping:
                     "convert puts it together."
                 )
 
-    def scattered(self) -> str | None:
-        """Words a key that two events in different files have, if there is one."""
+    def refuse_scattered(self) -> None:
+        """Raises if the rows of one key lie in several files, and do not just run on into the next."""
         spans = sorted((each.lowest, each.highest) for each in self._surveys.values())
         pairs = [(before[1], after[0]) for before, after in pairwise(spans)]
         ordered = all(a <= b for a, b in pairs) and sum(a == b for a, b in pairs) == len(self.carried)
         if self._apart or ordered:
-            return None
+            return
 
         def runs() -> Iterator[Runs]:
             for file in self._surveys:
@@ -109,12 +109,15 @@ class Grouping:
                 first, second = (self._dataset.reader_of_row(row).name for row in rows)
                 return (
                     f"{self._keys.shown(key)} is in both {first} and {second}. If those rows are one event, "
-                    "sort the rows of all files by that key; if each file numbers its own events, add "
+                    "sort the rows of all files by that key, or list the files in the order of their rows: a "
+                    "folder has part10 before part2. If each file numbers its own events, add "
                     '"file()" to the keys.'
                 )
             return None
 
-        return tables.remembered(self._cache_key(Contents(self._dataset.readers).identity, "all"), message)
+        key = self._cache_key(Contents(self._dataset.readers).identity, "all")
+        if found := tables.remembered(key, message):
+            raise DataError(found)
 
     def _row_groups(self, file: int) -> tuple[Array, Array, list[int]]:
         """The events in each new row group, the rows between which those lie, and the later files in it."""

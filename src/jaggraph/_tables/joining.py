@@ -14,12 +14,12 @@ from jaggraph._errors import DataError
 from jaggraph._expressions.terms import FILE, Path
 from jaggraph._offsets import Array
 from jaggraph._recipe.source import Join
-from jaggraph._sources.dataset import Dataset
-from jaggraph._sources.reader import Reader
-from jaggraph._sources.schema import is_list
+from jaggraph._sources.dataset import Dataset, advice_on_types
+from jaggraph._sources.reader import Reader, file_readers
+from jaggraph._sources.schema import is_list, is_named, unreadable_error
 from jaggraph._tables.arrays import like, list_lengths, lists_of, schema_of_fields, unified
 from jaggraph._tables.derived import Contents, Extended
-from jaggraph._tables.keys import Keys, combined, conformed, distinct_keys, null_key, unknown
+from jaggraph._tables.keys import Keys, combined, conformed, distinct_keys, null_key, nulled_beyond, unknown
 from jaggraph._tables.pairing import partners
 from jaggraph._tables.side_table import Cursor, SideTable
 
@@ -27,6 +27,22 @@ from jaggraph._tables.side_table import Cursor, SideTable
 def column_keys(join: Join) -> dict[str, str]:
     """Our key columns and the table's, without the `file()` that pairs the files."""
     return {ours: theirs for ours, theirs in join._keys().items() if (ours, theirs) != (FILE, FILE)}
+
+
+def _check_rows(events: Dataset, table: Dataset) -> None:
+    """Raises unless a table without a key has a row for each event. Paired files are counted one by one."""
+    is_paired = len(file_readers(events.readers)) == len(file_readers(table.readers)) == len(events.readers)
+    if is_paired:
+        sides = [[(each.name, each.rows.sum()) for each in side.readers] for side in (events, table)]
+    else:
+        sides = [[(f"the files of {side.readers[0].name}", side.first[-1])] for side in (events, table)]
+    for (ours, events_count), (theirs, rows_count) in zip(*sides, strict=True):
+        if events_count != rows_count:
+            raise DataError(
+                f"{table.argument}: there are {rows_count:,} rows in {theirs}, but {events_count:,} events "
+                f"in {ours}. Without a key, rows are matched by place. Name the files that belong together, "
+                "or give a key."
+            )
 
 
 class Joining:
@@ -47,12 +63,9 @@ class Joining:
         self._partners = None
         if keys != join._keys():
             self._partners = partners(dataset.readers, table.readers, join.required)
-        elif not keys and dataset.first[-1] != table.first[-1]:
-            raise DataError(
-                f"{table.argument}: there are {table.first[-1]:,} rows, such as in {table.readers[0].name}, "
-                f"but {dataset.first[-1]:,} events, such as in {dataset.readers[0].name}. Without a key, "
-                "rows are matched by place. Name the files that belong together, or give a key."
-            )
+        elif not keys:
+            _check_rows(dataset, table)
+        self.ours.meet(self.theirs)
         # The levels of lists above each key. A key that is a list in both tables is compared as a whole.
         pairs = zip(self.ours.leaves, self.theirs.leaves, strict=True)
         self.depths = [len(ours.shape) - len(theirs.shape) for ours, theirs in pairs] or [0]
@@ -72,7 +85,15 @@ class Joining:
                 if f.name in names
             ]
 
-        unreadable = {names[name]: why for name, why in schema.unreadable.items() if name in names}
+        unreadable = {}
+        for reader in reversed(table.readers):  # so that the first file with a fault is named
+            for name, why in reader.schema.unreadable.items():
+                if wanted is not None and is_named(name, wanted):
+                    raise unreadable_error(name, reader.name, why)
+                unreadable[name] = f"in {reader.name}, {why}"
+        unreadable = {
+            names[name]: unreadable.get(name, why) for name, why in schema.unreadable.items() if name in names
+        }
         self.added = schema_of_fields(nested(actual), nested(schema.stored or []), unreadable)
         usual = [
             leaf.path
@@ -204,17 +225,21 @@ class _Joined(Extended):
         """The keys that are not null, as one column of the table's type; and which are null, if any is."""
         joining = self._joining
         parts = joining.ours.widened(stored, number) if len(stored[0]) else [("", pa.array([], pa.int64()))]
+        other, must_match = joining.table_name(self._file), joining.join.required and not joining.join.many
+        types = {}
+        if table.stop > table.start:
+            types = dict(zip(joining.ours.names, joining.theirs.types, strict=True))
+        if not must_match:
+            parts = [(name, nulled_beyond(part, types.get(name, part.type))) for name, part in parts]
         nulls = {name: null for name, part in parts if (null := unknown(part)) is not None}
-        if nulls and joining.join.required and not joining.join.many:
+        if nulls and must_match:
             raise null_key(min(nulls), self.name)
         null = reduce(pc.or_, nulls.values()) if nulls else None
-        types = (
-            dict(zip(joining.ours.names, joining.theirs.types, strict=True))
-            if table.stop > table.start
-            else {}
-        )
         known = ((name, part if null is None else part.filter(pc.invert(null))) for name, part in parts)
-        other = joining.table_name(self._file)
-        return combined(
-            [conformed(k, types.get(name, k.type), name, self.name, other) for name, k in known]
-        ), null
+        try:
+            columns = [
+                conformed(part, types.get(name, part.type), name, self.name, other) for name, part in known
+            ]
+        except DataError as error:
+            raise DataError(f"{error}{advice_on_types([self])}") from None
+        return combined(columns), null

@@ -1,6 +1,6 @@
 """The key columns of a table, in a form that compares exactly, whatever types the files gave them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from typing import Any
 
@@ -9,12 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaggraph._errors import DataError
+from jaggraph._expressions.times import iso_times
 from jaggraph._offsets import Array
 from jaggraph._sources.dataset import Dataset, NoColumn
+from jaggraph._sources.uuids import uuid_texts
 from jaggraph._tables.arrays import field_in, list_lengths
 from jaggraph._tables.derived import arrow_batches
 
 _TEXT = pa.large_binary()
+# Keys are sorted as items of one size, so every key takes as much memory as the longest.
+MOST_KEY_BYTES = 1024
 
 Runs = tuple[Array, Array]  # keys from `sortable`; and the row at which each begins, and then the last ends
 
@@ -35,6 +39,24 @@ class Keys:
             hint = ' An unnamed pandas index is a key by the name "index".' * ("__index_level" in str(error))
             raise DataError(f"{error}{hint}") from None
         self.types = [self._widest(leaf.name, leaf.type) for leaf in self.leaves]
+        self._decoders: dict[str, Callable[[Any], Any]] = {}  # for those that another table spells otherwise
+
+    def meet(self, other: "Keys") -> None:
+        """Prepares both sides of a join for keys that one stores as text, and the other as UUIDs or times."""
+        for place in range(len(self.names)):
+            for text, typed in ((self, other), (other, self)):
+                if text.leaves[place].type not in (pa.string(), pa.large_string()):
+                    continue
+                if typed.leaves[place].is_uuid:
+                    typed._decoders[typed.names[place]] = uuid_texts
+                    text._decoders[text.names[place]] = pc.ascii_lower
+                elif pa.types.is_timestamp(typed.types[place]):
+                    text._decoders[text.names[place]] = iso_times
+                    text.types[place] = typed.types[place]
+
+    def forms(self) -> list[str]:
+        """What the keys' values depend on, besides the files."""
+        return [*map(str, self.types), *sorted(self._decoders)]
 
     def refuse_type(self, name: str, kind: Any) -> DataError:
         return DataError(
@@ -60,10 +82,26 @@ class Keys:
                     raise self.refuse_type(name, column.type)
                 own = [pc.list_element(column, place) for place in range(sizes[0])]
             try:
-                parts += [(name, each.cast(kind)) for each in own]
+                own = [self._plain(name, each, kind) for each in own]
             except pa.ArrowException as error:
                 raise DataError(f'the key "{name}" of {file} does not fit its type ({error}).') from None
+            longest = max(pc.max(pc.binary_length(each)).as_py() or 0 for each in own) if kind == _TEXT else 0
+            if longest > MOST_KEY_BYTES:
+                raise DataError(
+                    f'the key "{name}" of {file} has a value of {longest:,} bytes, and the limit is '
+                    f"{MOST_KEY_BYTES:,}. Use a shorter key, such as a checksum of that text."
+                )
+            parts += [(name, each) for each in own]
         return parts
+
+    def _plain(self, name: str, keys: Any, kind: Any) -> Any:
+        """`keys` in the type `kind`, in which equal keys have equal bytes."""
+        keys = keys.storage if isinstance(keys, pa.ExtensionArray) else keys
+        if name in self._decoders and not pa.types.is_null(keys.type):
+            keys = self._decoders[name](keys)
+        keys = keys.cast(kind)
+        # Adding zero turns -0.0 into 0.0.
+        return pc.add(keys, pa.scalar(0, kind)) if pa.types.is_floating(kind) else keys
 
     def checked(self, batch: Any, number: int) -> list[Any]:
         """The plain columns of a table that has a key in every row."""
@@ -106,7 +144,7 @@ class Keys:
             return pa.uint64() if kind == pa.uint64() else pa.int64()
         if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
             return pa.timestamp("us" if pa.types.is_date(kind) else kind.unit)
-        if "string" in str(kind) or "binary" in str(kind):
+        if isinstance(kind, pa.UuidType) or "string" in str(kind) or "binary" in str(kind):
             return _TEXT
         raise self.refuse_type(name, kind)
 
@@ -127,6 +165,16 @@ def starts_of(columns: Sequence[Any], before: Sequence[Any]) -> Array:
     changes = reduce(pc.or_, (pc.not_equal(each[1:], each[:-1]) for each in columns))
     starts: Array = pc.indices_nonzero(changes).to_numpy().astype(np.int64) + 1
     return starts if [each[:1] for each in columns] == list(before) else np.append(0, starts)
+
+
+def nulled_beyond(keys: Any, to: Any) -> Any:
+    """`keys` with nulls for the numbers that the integer type `to` lacks, and that so match no row."""
+    is_number = pa.types.is_integer(keys.type) or pa.types.is_floating(keys.type)
+    if keys.type == to or not is_number or not pa.types.is_integer(to):
+        return keys
+    values, limits = keys.fill_null(0).to_numpy(), np.iinfo(to.to_pandas_dtype())
+    fits = (values >= limits.min) & (values <= limits.max) & (values % 1 == 0)
+    return pc.if_else(fits, keys, None)
 
 
 def conformed(keys: Any, to: Any, name: str, file: str, other: str) -> Any:

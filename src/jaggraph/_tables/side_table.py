@@ -56,7 +56,7 @@ class SideTable:
             if self._index is None and self.stop - self.start <= MEMORY_ROWS:
                 self._index = np.concatenate(list(self._sorted()) or [np.empty(0)]), None
             elif self._index is None:
-                name = self._name("keys", self._keys.names, list(map(str, self._keys.types)), self._many)
+                name = self._name("keys", self._keys.names, self._keys.forms(), self._many)
                 content = mapped(
                     self._folder, name, lambda file: key_index.write_entries(self._sorted(), file)
                 )

@@ -19,7 +19,9 @@ from jaggraph._recipe.source import Source, listed, paths_of
 from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.files import find_files
 from jaggraph._sources.reader import file_readers
+from jaggraph._sources.text_options import TextOptions
 from jaggraph._tables.derived import arrow_batches
+from jaggraph._tables.opening import search_of
 from jaggraph._tables.pandas_index import UNNAMED
 
 # Writers describe their columns under these keys, and their readers trust that over the columns.
@@ -55,13 +57,15 @@ def run(args: argparse.Namespace) -> None:
     if args.row_group_size < 1:
         raise ValueError(f"--row-group-size must be at least 1, not {args.row_group_size}.")
     source = source_of(args.sources, args)
-    found = [find_files([text], MAIN) for text in args.sources]
-    tables = (path for join in source.join.values() for path in paths_of(join.files, with_tables=True))
-    outputs = output_paths(
-        found, args.output, [file for path in tables for file in find_files([path], "--join")]
-    )
+    search = search_of(source)
+    found = [find_files([text], MAIN, None, search) for text in args.sources]
+    paths = [path for join in source.join.values() for path in paths_of(join.files, with_tables=True)]
+    tables = [
+        file for path in paths for file in find_files([path], "--join", None, search._replace(tables=()))
+    ]
+    outputs = output_paths(found, args.output, tables)
     with scratch_folder(Path(args.output), outputs, args.overwrite) as scratch:
-        dataset = StoredOpener(source, args, scratch).events(MAIN, source, None, {})
+        dataset = StoredOpener(source, args, scratch).events(MAIN, source, None, TextOptions())
         staged = [scratch / f".{number}.tmp" for number in range(len(outputs))]
         with tqdm(desc="Converting", total=int(dataset.first[-1]), unit="event", unit_scale=True) as bar:
             for file, (reader, path) in enumerate(zip(dataset.readers, staged, strict=True)):

@@ -3,10 +3,9 @@
 import argparse
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from jaggraph._cli.arguments import separated
 from jaggraph._cli.convert.stored import Stored, chosen_columns
@@ -18,7 +17,8 @@ from jaggraph._recipe.source import Join, Source, listed
 from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.file import File
 from jaggraph._sources.formats import format_by_start, open_file
-from jaggraph._sources.reader import Reader
+from jaggraph._sources.reader import FileReader, Reader, agree_on_types
+from jaggraph._sources.text_options import TextOptions
 from jaggraph._tables.grouping import Grouping
 from jaggraph._tables.joining import column_keys
 from jaggraph._tables.opening import Opener, Wanted
@@ -37,7 +37,7 @@ class StoredOpener(Opener):
         self._flagged = list(source.join)[: len(args.join)]
 
     def of_files(
-        self, argument: str, files: Sequence[File], wanted: Wanted, csv: Mapping[str, Any]
+        self, argument: str, files: Sequence[File], wanted: Wanted, options: TextOptions
     ) -> list[Reader]:
         source, tree = self._source, self._args.tree if argument == MAIN else None
         patterns = self._args.columns if argument == MAIN else None
@@ -48,26 +48,30 @@ class StoredOpener(Opener):
             files = [replace(file, tree=file.tree or tree) if file in roots else file for file in files]
         chosen: set[str] = set()
 
-        def opened(file: File) -> Reader:
-            chosen.update(columns := chosen_columns(open_file(file, (), csv), patterns, keys))
+        def opened(file: File) -> tuple[FileReader, list[str]]:
+            columns = chosen_columns(open_file(file, (), options), patterns, keys)
             # Now that the reader knows the columns, it measures them and tries those that may be unreadable.
-            base = open_file(file, None if patterns is None else columns, csv)
+            return open_file(file, None if patterns is None else columns, options), columns
+
+        bases = list(with_progress(opened, files, 0, "Opening"))
+        agree_on_types(base for base, _ in bases)
+        readers: list[Reader] = []
+        for base, columns in bases:
+            chosen.update(columns)
             named = {*keys, *separated(patterns or [], columns)}
             stored = Stored(base, columns, named, plain=bool(source.group_by or source.join or source.define))
-            if file.tree is None and (others := ", ".join(name for name in base.trees if name != base.tree)):
+            others = ", ".join(name for name in base.trees if name != base.tree)
+            if base.file.tree is None and others:
                 self.tell(f'reading the tree "{base.tree}", not {others}. --tree chooses another.')
             for name, reason in stored.left_out.items():
                 self.tell(f'left out the column "{name}": {reason}.')
-            return stored
-
-        readers = list(with_progress(opened, files, 0, "Opening"))
+            readers.append(stored)
         if argument == MAIN and self._args.event_per_file:
             _check_alike(readers)
         return with_indexes(Dataset(argument, {None: readers}), sorted(chosen - {UNNAMED})).readers
 
-    def check(self, grouping: Grouping, hits: Dataset, source: Source) -> None:
-        if message := grouping.scattered():
-            raise DataError(message)
+    def check(self, grouping: Grouping, hits: Dataset) -> None:
+        grouping.refuse_scattered()
         for file, owner in grouping.carried.items():
             self.tell(f"the last event of {hits.readers[owner].name} goes on in {hits.readers[file].name}.")
 

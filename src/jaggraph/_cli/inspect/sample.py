@@ -16,11 +16,11 @@ from jaggraph._expressions.lists import joined
 from jaggraph._recipe.source import Source
 from jaggraph._sources.columns import column_of
 from jaggraph._sources.dataset import Dataset
-from jaggraph._sources.files import find_files
 from jaggraph._sources.formats import open_file
 from jaggraph._sources.sample import Draw, draw_sample
 from jaggraph._sources.schema import Leaf
-from jaggraph._tables.opening import open_dataset
+from jaggraph._sources.text_options import TextOptions
+from jaggraph._tables.opening import event_files, open_dataset
 from jaggraph._workers import Workers, default_workers
 
 SAMPLE_BYTES = 128 << 20
@@ -48,10 +48,10 @@ def open_source(source: Source) -> Dataset:
     try:
         return open_dataset("FILES", {None: [source]})
     except DataError as first:
-        files, errors = find_files(source.files, "FILES"), []
+        files, errors = list(event_files("FILES", [source])), []
         for file in files:
             try:
-                open_file(file, None, source.csv)
+                open_file(file, None, TextOptions(source.csv))
             except DataError as error:
                 errors.append(printable(str(error)))
         if len(errors) < 2:

@@ -11,7 +11,8 @@ from jaggraph._cli.inspect.names import shared_start, words
 from jaggraph._errors import DataError
 from jaggraph._recipe.secrets import without_secrets
 from jaggraph._recipe.source import Source, saved_items
-from jaggraph._sources.files import find_files
+from jaggraph._sources.files import Search, find_files
+from jaggraph._tables.opening import search_of
 
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
@@ -31,7 +32,7 @@ def written_source(source: Source, files: Sequence[str], is_whole: bool) -> Any:
     settings = _anchored(saved_items([source]))
     # Files are paired by what the wildcards stand for, so those stay as they are.
     if not (is_whole and source._keeps_files_apart()):
-        settings["files"] = _shortest_source(files, source.files)
+        settings["files"] = _shortest_source(files, source.files, search_of(source))
     return settings if len(settings) > 1 else settings["files"]
 
 
@@ -47,7 +48,7 @@ def _anchored(saved: Any) -> Any:
     return saved | {"files": _anchored(saved["files"])} | joins
 
 
-def _shortest_source(files: Sequence[str], given: Sequence[str]) -> str | list[str]:
+def _shortest_source(files: Sequence[str], given: Sequence[str], search: Search) -> str | list[str]:
     """A folder or glob that names exactly those files, or else their list."""
     if len(files) == 1:
         return _quoted(files[0])
@@ -61,7 +62,7 @@ def _shortest_source(files: Sequence[str], given: Sequence[str]) -> str | list[s
     beside = [[pattern]] if all("/" not in file[len(start) :] for file in files) else []
     for sources in (*inside, *beside, [text.replace("${", "$[{]") for text in whole]):
         with suppress(DataError):
-            if [file.name for file in find_files(sources, "FILES")] == list(files):
+            if [file.name for file in find_files(sources, "FILES", None, search)] == list(files):
                 return sources[0] if len(sources) == 1 else sources
     return list(map(_quoted, files))
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from jaggraph import DataError, EventDataModule, PredictionWriter, periodic_graph
+from jaggraph import DataError, EventDataModule, PredictionWriter, periodic_graph, to_graphs
 from tests.lightning.recorder import Recorder, quiet_trainer
 from tests.neighbors.test_periodic import as_events, brute_force, listed, random_crystals
 from tests.reference import as_rank
@@ -69,3 +69,37 @@ def test_a_cell_is_never_left_out_as_a_label_would_be(path):
     assert batch.edge_index.equal(periodic_graph(batch.pos, 3, batch.cell, ptr=batch.ptr, pbc=batch.pbc)[0])
     with pytest.raises(DataError, match='no column "cell"'):
         data.to_batch(as_events(EVENTS)[["pos", "pbc"]])
+
+
+SLAB = {"pos": [[0.0, 0, 0]], "cell": np.diag([3.0, 3, 3]).tolist()}
+BY_DEFAULT = {"nodes": {"pos": "pos"}, "edges": {"radius": 3.1, "cell": "cell"}}
+
+
+def test_the_column_pbc_is_the_default(tmp_path):
+    slabs = ak.Array([SLAB | {"pbc": [True, True, False]}, SLAB | {"pbc": [False, False, True]}])
+    ak.to_parquet(slabs, tmp_path / "a.parquet")
+    data = EventDataModule(test=tmp_path, **BY_DEFAULT)
+    for batch in (data.preview("test"), data.to_batch(slabs), to_graphs(slabs, **BY_DEFAULT)):
+        assert batch.pbc.tolist() == slabs.pbc.to_list()
+        assert batch.edge_index[1].bincount().tolist() == [4, 2]
+    assert "pbc" in data.describe()["inputs"]
+    assert data.to_batch(ak.Array([SLAB])).num_edges == 6
+    chosen = {"nodes": {"pos": "pos"}, "edges": BY_DEFAULT["edges"] | {"pbc": True}}
+    assert to_graphs(slabs, **chosen).num_edges == 12
+
+
+def test_the_pbc_of_an_xyz_file_or_a_definition_is_the_default(tmp_path):
+    (tmp_path / "a.xyz").write_text('1\nLattice="3 0 0 0 3 0 0 0 3" pbc="T T F"\nH 0 0 0\n')
+    data = EventDataModule(test=tmp_path, nodes={"pos": "positions"}, edges=BY_DEFAULT["edges"])
+    assert data.preview("test").num_edges == 4
+    assert to_graphs(ak.Array([SLAB]), define={"pbc": "concat(1, 0, 0)"}, **BY_DEFAULT).num_edges == 2
+
+
+@pytest.mark.parametrize("regular", [False, True])
+def test_a_file_without_pbc_is_periodic_along_all_axes(tmp_path, regular):
+    slab = ak.Array([SLAB | {"pbc": [True, True, False]}])
+    slab["pbc"] = ak.to_regular(slab.pbc) if regular else slab.pbc
+    ak.to_parquet(slab, tmp_path / "a.parquet")
+    ak.to_parquet(ak.Array([SLAB]), tmp_path / "b.parquet")
+    batch = EventDataModule(test=tmp_path, **BY_DEFAULT).preview("test")
+    assert batch.pbc.tolist() == [[True, True, False], [True, True, True]]

@@ -99,10 +99,17 @@ def make_recipe(
     cuts = _cuts(parser, cut)
     relations = tuple(_relations(parser, _by_name(Edges, edges, "edges"), node_recipes))
     patterns: str | list[str] = checked(str | list[str], explode or [], "explode")
+    event_outputs = _event(parser, event, standardize)
+    periodic = _periodic_relation(relations, event_outputs)
+    stored_pbc = None
+    if periodic:
+        event_outputs |= _cell_outputs(parser, periodic, node_recipes)
+        if periodic.settings.pbc is None:
+            stored_pbc = _pbc_output(parser, periodic, "pbc", may_be_absent=True)
     recipe = Recipe(
         nodes=node_recipes,
         named=named,
-        event=_with_cell(parser, _event(parser, event, standardize), relations, node_recipes),
+        event=event_outputs,
         explode=(patterns,) if isinstance(patterns, str) else tuple(patterns),
         cut=cuts.pop("all", None),
         split_cuts=cuts,
@@ -113,6 +120,7 @@ def make_recipe(
         defined=parser.defined,
         constants=frozenset(parser.constants),
         expecting_nulls=frozenset(parser.expecting_nulls),
+        stored_pbc=stored_pbc,
     )
     parser.refuse_unused_rules()
     check_recipe(recipe)
@@ -191,37 +199,48 @@ def _event(parser: _Parser, event: Any, standardize: Any) -> dict[str, Output]:
     return outputs
 
 
-def _with_cell(
-    parser: _Parser, event: dict[str, Output], relations: Sequence[Relation], nodes: Mapping[str, NodeRecipe]
-) -> dict[str, Output]:
-    """The event's tensors, and `cell` and `pbc` if a relation has a cell."""
+def _periodic_relation(relations: Sequence[Relation], event: Mapping[str, Output]) -> Relation | None:
+    """The first relation that has a cell. Any others must have the same."""
     periodic = [relation for relation in relations if relation.settings.cell is not None]
     if not periodic:
-        return event
-    first, settings = periodic[0], periodic[0].settings
-    for other in (
-        each for each in periodic if (each.settings.cell, each.settings.pbc) != (settings.cell, settings.pbc)
-    ):
-        raise ValueError(
-            f"{other.argument}: an event has one cell, so give the cell and pbc of {first.argument}"
-        )
-    for name in (name for name in CELL if name in event):
+        return None
+    first = periodic[0]
+    for other in periodic:
+        if (other.settings.cell, other.settings.pbc) != (first.settings.cell, first.settings.pbc):
+            raise ValueError(
+                f"{other.argument}: an event has one cell, so give the cell and pbc of {first.argument}"
+            )
+    if taken := event.keys() & CELL:
+        name = min(taken)
         raise ValueError(f'event.{name}: {first.argument}.cell adds the tensor "{name}" itself. Leave it out')
-    is_wide = nodes[first.target].outputs["pos"].float64
-    pbc = (
-        f"concat{tuple(settings.pbc)}"
-        if isinstance(settings.pbc, list)
-        else str(settings.pbc is None or settings.pbc)
-    )
-    forms = {
-        "cell": (str(settings.cell), f"float{64 if is_wide else 32}(reshape(({{}}), [3, 3]))"),
-        "pbc": (pbc, "reshape(concat(True, True, True) and ({}) != 0, [3])"),
+    return first
+
+
+def _cell_outputs(parser: _Parser, relation: Relation, nodes: Mapping[str, NodeRecipe]) -> dict[str, Output]:
+    """The event tensors `cell` and `pbc`. The cell has the type of the positions."""
+    text, pbc = str(relation.settings.cell), relation.settings.pbc
+    is_wide = nodes[relation.target].outputs["pos"].float64
+    shaped = f"float{64 if is_wide else 32}(reshape(({text}), [3, 3]))"
+    cell = _standing_for(parser, f"{relation.argument}.cell", text, shaped)
+    if isinstance(pbc, list):
+        pbc = f"concat{tuple(pbc)}"
+    return {
+        "cell": Output((cell,), False, is_wide, parser.rule(None, "cell")),
+        "pbc": _pbc_output(parser, relation, "True" if pbc is None else str(pbc)),
     }
-    for name, (text, form) in forms.items():
-        written = parser.parse(f"{first.argument}.{name}", text)
-        expression = replace(written, term=parser.parse(written.argument, form.format(text)).term)
-        event = event | {name: Output((expression,), False, is_wide, parser.rule(None, name))}
-    return event
+
+
+def _pbc_output(parser: _Parser, relation: Relation, text: str, may_be_absent: bool = False) -> Output:
+    shaped = f"reshape(concat(True, True, True) and ({text}) != 0, [3])"
+    if may_be_absent:
+        shaped = f"fill({shaped}, True)"
+    pbc = _standing_for(parser, f"{relation.argument}.pbc", text, shaped)
+    return Output((pbc,), False, missing=parser.rule(None, "pbc"))
+
+
+def _standing_for(parser: Parser, argument: str, written: str, computed: str) -> Expression:
+    """An expression that errors show as the user wrote it."""
+    return replace(parser.parse(argument, written), term=parser.parse(argument, computed).term)
 
 
 def _node_recipe(parser: _Parser, collection: str | None, nodes: Nodes, pad: Pad | None) -> NodeRecipe:

@@ -1,6 +1,6 @@
 """The recipe: what a batch holds, with every expression parsed."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
@@ -128,6 +128,7 @@ class Recipe:
         pads: Empty for graphs.
         missing: The rule of the tensors that were given none of their own.
         expecting_nulls: The expressions of the tensors whose own rule of `missing` accepts nulls.
+        stored_pbc: If `Edges.pbc` is unset, the tensor `pbc` for files that have a column of that name.
     """
 
     nodes: dict[str, NodeRecipe]
@@ -143,6 +144,7 @@ class Recipe:
     missing: Missing
     weighting: Weighting | None
     expecting_nulls: frozenset[Expression] = field(default=frozenset(), compare=False)
+    stored_pbc: Output | None = field(default=None, compare=False)
 
     def expressions(self) -> Iterator[Expression]:
         for nodes in self.nodes.values():
@@ -169,6 +171,12 @@ class Recipe:
 
     def for_split(self, split: str) -> "Recipe":
         return replace(self, cut=self.split_cuts.get(split, self.cut), split_cuts={})
+
+    def for_columns(self, names: Collection[str]) -> "Recipe":
+        """The recipe for files that have those columns."""
+        if self.stored_pbc is None or not ("pbc" in names or "pbc" in self.defined):
+            return self
+        return replace(self, event=self.event | {"pbc": self.stored_pbc})
 
     @cached_property
     def reindexed(self) -> set[str | None]:

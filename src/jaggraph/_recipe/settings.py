@@ -127,7 +127,8 @@ class Edges(Settings):
         period: For each `pos` column, `None`, a number or `"2*pi"`. Only the nearest image counts.
         cell: An expression for the event's 3 x 3 cell, whose rows are its lattice vectors. Every image within
             `radius` is then a neighbour, and the batch gets `edge_shift`, `cell` and `pbc`.
-        pbc: Which of the cell's axes are periodic: three booleans, or an expression. By default all.
+        pbc: Which of the cell's axes are periodic: three booleans, or an expression. By default the files'
+            column `pbc`, or all three if they have none.
         cut: The edges to keep. Here, in `attr` and in `extra`, nodes' values are
             `source(a)` and `target(a)`.
         attr: The columns of `edge_attr`: expressions, `"distance"` and `"delta"` (neighbour minus centre).

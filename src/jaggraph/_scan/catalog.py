@@ -125,7 +125,8 @@ class Catalog:
 
     def wanted(self) -> list[str]:
         """Every column that an expression or `transform` names."""
-        paths = columns_of([*self.recipe.expressions(), *self.recipe.defined.values()])
+        recipe = self.recipe.for_columns(["pbc"])
+        paths = columns_of([*recipe.expressions(), *recipe.defined.values()])
         return [*(".".join(path) for path in paths), *(self.transform.columns if self.transform else ())]
 
     def dataset(self, name: str) -> Dataset:
@@ -146,7 +147,7 @@ class Catalog:
                 array_name=self._array_name,
                 texts=self._saved_texts(),
             )
-            dataset.allow_absence(self.recipe.optional_columns())
+            dataset.allow_absence(self.recipe.for_columns(["pbc"]).optional_columns())
             refuse_overlap(dataset, self.sources, self._opened, self.recipe, self._storage_options)
             self._opened[origin] = dataset
         return self._opened[origin]
@@ -164,7 +165,7 @@ class Catalog:
 
     def _open(self, name: str, dataset: Dataset) -> Split:
         reader = ChunkReader(dataset, self.transform, self.wanted(), stand_ins=self._stand_ins(dataset))
-        recipe = self.recipe.for_split(name)
+        recipe = self.recipe.for_split(name).for_columns([leaf.name for leaf in reader.leaves()])
         self._check_hashed(dataset)
         if name != "predict" or not ("train" in self.sources or self._restored):
             declare(reader, [*recipe.defined.values(), *recipe.expressions()])

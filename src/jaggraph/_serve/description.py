@@ -32,10 +32,10 @@ _UNKNOWN_INPUT = dict.fromkeys(("dtype", "shape", "exploded", "from_transform"))
 
 
 def describe(catalog: Catalog, server: Server) -> dict[str, Any]:
-    recipe = catalog.recipe
-    check_length(recipe.expressions())
+    check_length(catalog.recipe.expressions())
     catalog.fitted(catalog.options.num_workers or 0)
     known = server.known_types()
+    recipe = catalog.recipe.for_columns(known["inputs"])
     if any(expression_key(each) not in known["formulas"] for each in _of_tensors(recipe)):
         # With neither the files nor a checkpoint that has the types, those are given as null.
         for split in catalog.sources:
@@ -43,6 +43,7 @@ def describe(catalog: Catalog, server: Server) -> dict[str, Any]:
                 catalog.split(split)
                 break
         known = server.known_types()
+        recipe = catalog.recipe.for_columns(known["inputs"])
     scales, transform = catalog.statistics, catalog.transform
     description: dict[str, Any] = {
         "version": VERSION,

@@ -108,7 +108,8 @@ class Server:
     ) -> tuple[Program, ChunkReader]:
         catalog = self._catalog
         reader = _ArrayReader(dataset, made, catalog, known)
-        recipe, absent = without_absent_targets(catalog.recipe.for_split("predict"), reader, has_group=False)
+        recipe = catalog.recipe.for_split("predict").for_columns([leaf.name for leaf in reader.leaves()])
+        recipe, absent = without_absent_targets(recipe, reader, has_group=False)
         program = Program(recipe, reader, False, fixed_lengths(known))
         program.checks_rounding = False  # The model was trained on values that were rounded alike.
         list(prepare(program.no_rows(), program, Fitted()))  # to find the sizes that it needs

@@ -175,11 +175,38 @@ def taken_in(text, key):
         ({f"is_{name}": n == CLASSES for n, name in enumerate("abc")}, "is_*"),
     ],
 )
-def test_a_label_that_is_not_plainly_named_is_asked_for(inspect, write, hits, columns, offered):
-    message = inspect.refusal(write(hits | columns), "--config")
-    assert "needs --label" in message
-    assert f"It might be: {offered}" in message
-    assert inspect.json("events.parquet")["label"] is None
+def test_a_label_that_is_not_plainly_named_is_only_offered(inspect, start, write, hits, columns, offered):
+    path = write(hits | columns)
+    assert f"It might be: {offered}" in unwrapped(inspect.text(path, "--config"))
+    assert inspect.json(path)["label"] is None
+    assert "y" not in start(path).preview()
+
+
+def unwrapped(config):
+    """The config with each of its notes on one line."""
+    return re.sub(r"\n *#   ", " ", config)
+
+
+def test_a_table_with_no_label_gets_a_config_without_y(start, write, rng):
+    batch = start(write({"a": rng.random(200), "b": rng.random(200)})).preview()
+    assert set(batch) == {"features", "entry"} and batch["features"].shape[1] == 2
+
+
+@pytest.mark.parametrize("cell", ['Lattice="4 0 0 0 4 0 0 0 4"', ""])
+@pytest.mark.parametrize("sizes", [[3], [2, 5, 4]])
+def test_atoms_get_their_numbers_positions_and_cell_and_never_their_forces(
+    inspect, start, tmp_path, rng, cell, sizes
+):
+    with (tmp_path / "a.xyz").open("w") as file:
+        for atoms in sizes * 30:
+            file.write(f"{atoms}\n{cell} Properties=species:S:1:pos:R:3:forces:R:3 energy={rng.random()}\n")
+            for symbol in rng.choice(["H", "O"], atoms):
+                file.write(f"{symbol} {' '.join(map(str, rng.random(6)))}\n")
+    config = inspect.config(tmp_path / "a.xyz", "--label", "energy")
+    assert (config["nodes"]["x"], config["nodes"]["pos"]) == (["numbers"], "positions")
+    assert (config["event"]["y"], config["edges"]["cell"]) == ("energy", "cell" if cell else None)
+    batch = start(tmp_path / "a.xyz", "--label", "energy").preview()
+    assert batch.num_edges > 0 and ("edge_shift" in batch) == bool(cell)
 
 
 def test_only_floats_with_harmless_names_are_features_and_the_rest_is_offered(
@@ -223,7 +250,7 @@ def test_jets_and_spanet_get_their_labels(inspect, real):
         str(real / f"jets/{split}_*.parquet") for split in ("train", "val")
     ]
     assert (jets["event"]["y"], jets["nodes"]["pos"]) == ("label", ["part_deta", "part_dphi"])
-    assert "jets.role" in inspect.refusal(real / "physics/spanet_ttbar.parquet", "--config")
+    assert "jets.role" in unwrapped(inspect.text(real / "physics/spanet_ttbar.parquet", "--config"))
     spanet = inspect.config(real / "physics/spanet_ttbar.parquet", "--label", "jets.role")
     assert (spanet["nodes"]["extra"], spanet["edges"]["period"]) == ({"y": "jets.role"}, [None, "2*pi"])
     assert "role" not in str(spanet["nodes"]["x"])
@@ -234,13 +261,20 @@ def test_every_real_source_gives_batches_or_says_why_not(inspect, start, real, c
         path for folder in ("format", "physics", "sequences") for path in real.glob(f"{folder}/*.parquet")
     ]
     configured = 0
-    for path in [*files, real / "jets", real / "hits/mc_truth", real / "hits/total"]:
+    for path in [
+        *files,
+        real / "jets",
+        real / "hits/mc_truth",
+        real / "hits/total",
+        *real.glob("crystals/*.xyz"),
+    ]:
         status = main(["inspect", str(path), "--config"])
-        message = capsys.readouterr().err
-        offered = re.search(r"It might be: ([^,]+?)(,|\. )", message)
+        config, message = capsys.readouterr()
+        offered = re.search(r"It might be: ([^,]+?)(,|\. )", unwrapped(config))
         label = ["--label", offered[1]] if offered else []
-        if status and (not label or main(["inspect", str(path), "--config", *label])):
-            message += capsys.readouterr().err
+        if label and main(["inspect", str(path), "--config", *label]):
+            label = []  # It was only a candidate.
+        if status:
             assert re.search("needs --label|is encrypted|no events|no column is left", message), path
             continue
         capsys.readouterr()

@@ -23,6 +23,7 @@ BATCH_NODES = 16_384
 BATCH_EVENTS = 128
 HIGHEST_SIZE = 1024
 MOST_FEATURES = 64
+ATOM_RADIUS = 5.0  # the usual cutoff of interatomic potentials, in angstroms
 _COORDINATES = (("deta", "dphi"), ("eta", "phi"), ("x", "y", "z"), ("x", "y"))
 _EDGES: dict[str, Any] = {
     "k": 8,
@@ -52,18 +53,26 @@ def starter_config(findings: Findings, hazards: Sequence[Hazard], limit: int | N
     dataset, label = findings.sample.dataset, findings.label
     if not findings.sample.events:
         raise DataError(f"--config: there are no events in {dataset.readers[0].name}.")
-    if label is None:
-        raise _no_label(findings, hazards)
+    for hazard in hazards:
+        if label is None and hazard.kind == "hit_table":
+            raise DataError(f"--config needs --label if each row is an event. {hazard.message}")
     splits = find_splits([reader.name for reader in dataset.readers])
     training = set(splits["train"])
     events = sum(int(reader.rows.sum()) for reader in dataset.readers if reader.name in training)
-    nodes = label.nodes or _largest(findings.collections, label)
-    if nodes and limit is None and nodes.percentile(100) > HIGHEST_SIZE:
+    atoms = _atoms(findings)
+    nodes = (label and label.nodes) or atoms or _largest(findings.collections, label)
+    if nodes and nodes is not atoms and limit is None and nodes.percentile(100) > HIGHEST_SIZE:
         limit = HIGHEST_SIZE
     usable = [
         column for column in (nodes.columns if nodes else findings.event_columns) if _is_usable(column, label)
     ]
-    if not (chosen := _chosen(usable, findings.spelt_out)):
+    if atoms and nodes is atoms:
+        # The other columns of atoms are most often results, such as forces, which would give the label away.
+        chosen = [column for column in usable if column.name in ("numbers", *findings.spelt_out)]
+        chosen = [column for column in chosen if column.name != "positions"]
+    else:
+        chosen = _chosen(usable, findings.spelt_out)
+    if not chosen:
         raise DataError("--config: no column is left to use as a feature. Run without --config to see them.")
     size = float(np.minimum(nodes.sizes, limit or np.inf).mean()) if nodes else 1
     gaps = [column.name for column in chosen if column.nulls or column.not_finite]
@@ -73,7 +82,7 @@ def starter_config(findings: Findings, hazards: Sequence[Hazard], limit: int | N
         *_splits(splits, findings.source, events),
         *_set("explode", None),
         *_set("define", {}),
-        *_set("cut", label.test if label.gaps and not label.nodes else None),
+        *_set("cut", label.test if label and label.gaps and not label.nodes else None),
         *(_nodes(findings, nodes, chosen, usable, limit) if nodes else ()),
         *_event(findings, [] if nodes else chosen),
         *_set("pad", None),
@@ -92,28 +101,26 @@ def starter_config(findings: Findings, hazards: Sequence[Hazard], limit: int | N
     return "\n".join(lines)
 
 
-def _no_label(findings: Findings, hazards: Sequence[Hazard]) -> DataError:
-    for hazard in (hazard for hazard in hazards if hazard.kind == "hit_table"):
-        return DataError(f"--config needs --label if each row is an event. {hazard.message}")
-    found = candidates(findings.sample.columns)
-    return DataError(
-        "--config needs --label, as no single column is plainly named as the label. "
-        + (f"It might be: {', '.join(found[:12])}{', ...' if found[12:] else '.'} " if found else "")
-        + "Name a column, or give a pattern for one-hot columns. If each file holds one class, name any "
-        "column and then write train as named groups, with group() as y."
-    )
+def _atoms(findings: Findings) -> Collection | None:
+    """The collection with the columns that XYZ files give their atoms."""
+    for collection in findings.collections:
+        shapes = {column.name: column.shape[1:] for column in collection.columns}
+        if shapes.get("numbers") == () and shapes.get("positions") == (3,):
+            return collection
+    return None
 
 
-def _largest(collections: Sequence[Collection], label: Label) -> Collection | None:
+def _largest(collections: Sequence[Collection], label: Label | None) -> Collection | None:
     """The collection with the most values that could be features."""
     values = [sum(len(c.values) for c in each.columns if _is_usable(c, label)) for each in collections]
     return collections[int(np.argmax(values))] if any(values) else None
 
 
-def _is_usable(column: Profile, label: Label) -> bool:
+def _is_usable(column: Profile, label: Label | None) -> bool:
     """Whether a column holds numbers, equally many for each node or event."""
     is_number = column.kind in ("bool", "int", "float") and len(column.valid) > 0
-    return is_number and column not in label.columns and None not in column.shape[1:]
+    is_label = label is not None and column in label.columns
+    return is_number and not is_label and None not in column.shape[1:]
 
 
 def _chosen(columns: Sequence[Profile], spelt_out: Sequence[str]) -> list[Profile]:
@@ -139,12 +146,16 @@ def _splits(splits: dict[str, list[str]], source: Source, events: int) -> Lines:
 def _nodes(
     findings: Findings, nodes: Collection, chosen: list[Profile], usable: list[Profile], limit: int | None
 ) -> Lines:
-    label, pos = findings.label, _coordinates(usable)
+    label, pos, are_atoms = findings.label, _coordinates(usable), nodes is _atoms(findings)
     if others := [each.name for each in findings.collections if each is not nodes]:
         yield from _note(f"The nodes are {nodes.name}. Choose others with --columns: {_some(others)}.")
     yield "nodes:"
+    if are_atoms:
+        usable = [column for column in usable if column.name != "positions"]
     yield from _features("x", chosen, usable)
-    if pos:
+    if are_atoms:
+        yield from _set("pos", "positions", 2)
+    elif pos:
         yield from _set("pos", [reference(column.name) for column in pos], 2)
     else:
         yield from _note(
@@ -178,6 +189,9 @@ def _nodes(
         )
     for key, value in {"sort_by": None, "limit": limit, "keep": "first", "standardize": True}.items():
         yield from _set(key, value, 2)
+    if are_atoms:
+        yield from _edges_of_atoms(findings)
+        return
     periods = ["2*pi" if words(column.name)[-1] == "phi" else None for column in pos]
     found = {"k": 16 if nodes.percentile(50) > 32 else 8, "period": periods if any(periods) else None}
     yield from _set("edges", _EDGES | found if pos else None)
@@ -186,11 +200,19 @@ def _nodes(
         yield from _offer("edges", {"index": index})
 
 
+def _edges_of_atoms(findings: Findings) -> Lines:
+    has_cell = any(column.name == "cell" and column.valid.any() for column in findings.columns)
+    yield from _note("The radius is in the units of the positions.")
+    found = {"k": None, "radius": ATOM_RADIUS, "cell": "cell" if has_cell else None, "attr": ["distance"]}
+    yield from _set("edges", _EDGES | found)
+
+
 def _event(findings: Findings, chosen: list[Profile]) -> Lines:
     label = findings.label
-    assert label is not None
     yield "event:"
-    if not label.nodes:
+    if label is None:
+        yield from _note(_about_no_label(findings), 2)
+    elif not label.nodes:
         yield from (*_note(_about(label), 2), *_set("y", label.expression, 2))
     yield from _features("features", chosen, [c for c in findings.event_columns if _is_usable(c, label)])
 
@@ -236,6 +258,16 @@ def _about(label: Label) -> str:
     task = "a number to regress" if label.form == "numbers" else counted(len(label.classes), "class")
     marked = " -1 marks a node with none." * bool(label.nodes and label.gaps and label.form != "numbers")
     return f"y is the label, per {'node' if label.nodes else 'event'}: {task}.{marked}"
+
+
+def _about_no_label(findings: Findings) -> str:
+    found = candidates(findings.sample.columns)
+    return (
+        "There is no y, as no single column is plainly named as the label. To have one, give --label a "
+        "column, or a pattern for one-hot columns. "
+        + (f"It might be: {_some(found)}. " if found else "")
+        + "If each file holds one class, write train as named groups, with group() as y."
+    )
 
 
 def _some(names: Sequence[str]) -> str:

@@ -17,12 +17,11 @@ define:
     90: -10.87, 91: -14.33, 92: -12.75, 93: -15.43, 94: -16.50})
 event:
   energy: float64(energy - sum(reference))
-  # Symmetry makes many values nearly equal. float32(...) accepts that they become equal.
-  stress: float32(stress)
+  stress: stress
 nodes:
   x: numbers
-  pos: float32(positions)
-  extra: {forces: float32(forces)}
+  pos: positions
+  extra: {forces: forces}
   cut: null
   sort_by: null
   limit: null

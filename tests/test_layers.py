@@ -4,8 +4,8 @@ from pathlib import Path
 import jaggraph
 
 LAYERS = "_errors _offsets _hashing _jit _workers _expressions _recipe _order _disk _sources _tables "
-LAYERS += "_migrations _prepare _cache _scan _neighbors _collate _loader _lightning _predictions _serve "
-LAYERS += "_arrays _datamodule plot models _cli _train"
+LAYERS += "_migrations _respelling _prepare _cache _scan _neighbors _collate _loader _lightning "
+LAYERS += "_predictions _serve _arrays _datamodule plot models _cli _train"
 
 
 def test_imports_run_one_way():

@@ -8,19 +8,20 @@ from os import PathLike
 from typing import Any, Literal, Self
 
 import torch
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities import AttributeDict
 
 from jaggraph._cache.folder import Cache
 from jaggraph._collate.device import move
 from jaggraph._collate.fixed import check_recipe
 from jaggraph._collate.scaling import unscaled
-from jaggraph._errors import NO_DATA_SETTINGS, did_you_mean
+from jaggraph._errors import NO_DATA_SETTINGS, DataError, did_you_mean
 from jaggraph._lightning.counters import mend
 from jaggraph._lightning.host import TrainerHost, team_of
 from jaggraph._lightning.internals import (
     NoLoaders,
     ValidationHook,
+    call_after_restoring,
     log_hyperparameters,
     read_checkpoint,
     restored_fit_loop,
@@ -29,15 +30,17 @@ from jaggraph._lightning.internals import (
 from jaggraph._lightning.precision import cast
 from jaggraph._loader.epoch import Augment
 from jaggraph._loader.loader import Loader
-from jaggraph._migrations import STATE_VERSION, module_state, saved_states
+from jaggraph._migrations import STATE_VERSION, module_state, saved_state, stored_state
 from jaggraph._predictions.callback import leave_out_finished
-from jaggraph._recipe.making import make_recipe
+from jaggraph._recipe.feature_order import features_of, refuse_moved
+from jaggraph._recipe.making import Respellings, make_recipe
 from jaggraph._recipe.options import DEFAULT_BATCH, SPLITS, NoSource, Options, make_sources, saved
 from jaggraph._recipe.settings import Edges, Nodes, Pad, Reweight, checked, plain
 from jaggraph._recipe.summary import summary
 from jaggraph._scan.catalog import Catalog
 from jaggraph._scan.cutflow import Cutflow, count_cutflow
 from jaggraph._scan.events import awkward_chunks
+from jaggraph._scan.meanings import with_meanings
 from jaggraph._scan.team import Team
 from jaggraph._serve.description import describe
 from jaggraph._serve.entries import batch_of_entries
@@ -167,11 +170,14 @@ class EventDataModule(LightningDataModule):
         change = Transform(transform, names) if transform and names else None
         self._catalog = Catalog(sources, recipe, options, change, plain(storage_options))
         self._server = Server(self._catalog)
+        self._settings, self._features = content, features_of(recipe)
+        self._respellings: list[list[str]] | None = None  # an old checkpoint's: argument, old text, new text
         self._host, self._augment = TrainerHost(self), augment or None
         self._augment_is_chosen, self._augment_is_lost = augment is not None, False
         self._cache = Cache(options.cache) if options.cache else None
         self._loaders: dict[tuple[str, str | None], Loader] = {}
         self._loaded_version: int | None = None
+        self._failed_setup: tuple[str | None, DataError] | None = None  # its stage, and why
         self._before_evaluating: tuple[int, dict[str, Any]] | None = None  # a model's id, and our own state
         # Not `save_hyperparameters`, which would take in functions and credentials.
         self.hparams.update({name: saved(source) for name, source in sources.items()}, **content, **order)
@@ -197,9 +203,19 @@ class EventDataModule(LightningDataModule):
             # Lightning shows a state without its hyperparameters, and only to the very class that saved it.
             if place is not None:
                 checkpoint_path.seek(place)
-            for state in saved_states(read_checkpoint(checkpoint_path, kwargs.get("weights_only"))):
-                module._restore(state)
+            if state := saved_state(read_checkpoint(checkpoint_path, kwargs.get("weights_only"))):
+                module._restore(with_meanings(state, module._settings, module._catalog))
         return module
+
+    @property
+    def trainer(self) -> Trainer | None:
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        self._trainer = trainer
+        if isinstance(trainer, Trainer):
+            call_after_restoring(trainer)
 
     @property
     def hparams_initial(self) -> AttributeDict:
@@ -293,17 +309,34 @@ class EventDataModule(LightningDataModule):
             self._host.start_fit()
         if stage == "predict" and (trainer := self._host.trainer):
             leave_out_finished(trainer, self._catalog)
-        for split in _STAGES[stage] if stage else self._catalog.sources:
-            if (stage, split) != ("fit", "val") or "val" in self._catalog.sources:
-                loaders = list(self._groups(split).values())
-                workers, team = loaders[0]._workers(), team_of(self._host.trainer)
-                self._catalog.index(split, workers, team)
-                self._catalog.total_weights(split, workers, team)
-                for loader in loaders:
-                    self._host.check_steps(split, loader)
-                    # A Trainer restores its checkpoint after this, and that may hold out other rows.
-                    if self._catalog.origin(split) == split or not self._host.trainer:
-                        len(loader)  # raises if there are too few events
+        try:
+            self._index_splits(stage)
+        except DataError as error:
+            if self._host.trainer is None:
+                raise
+            # The Trainer has yet to restore its checkpoint. An old one may give the expression a meaning.
+            self._failed_setup = stage, error
+        else:
+            self._check_loaders(stage)
+
+    def _splits_of(self, stage: str | None) -> list[str]:
+        if stage == "fit" and "val" not in self._catalog.sources:
+            return ["train"]
+        return list(_STAGES[stage] if stage else self._catalog.sources)
+
+    def _index_splits(self, stage: str | None) -> None:
+        for split in self._splits_of(stage):
+            workers, team = self._workers(split), team_of(self._host.trainer)
+            self._catalog.index(split, workers, team)
+            self._catalog.total_weights(split, workers, team)
+
+    def _check_loaders(self, stage: str | None) -> None:
+        for split in self._splits_of(stage):
+            for loader in self._groups(split).values():
+                self._host.check_steps(split, loader)
+                # A Trainer restores its checkpoint after this, and that may hold out other rows.
+                if self._catalog.origin(split) == split or not self._host.trainer:
+                    len(loader)  # raises if there are too few events
 
     def _forget_evaluated(self, model: Any) -> None:
         """A checkpoint that a Trainer only evaluated has no part in another model's training."""
@@ -372,6 +405,8 @@ class EventDataModule(LightningDataModule):
             "groups": catalog.group_order(),
             "held_out": catalog.held_out_state(trained=loader is not None and loader._made is not None),
             "types": self._server.known_types(),
+            "features": self._features,
+            "respellings": self._respellings,
         }
         if loader is not None and trainer and (self._host.fitting or trainer.train_dataloader is not None):
             length = trainer.num_training_batches
@@ -382,6 +417,7 @@ class EventDataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state = module_state(state_dict, restored_hparams(self._host.trainer))
+        state = with_meanings(state, self._settings, self._catalog)
         if (trainer := self._host.trainer) and not self._host.fitting:
             own = self._before_evaluating[1] if self._before_evaluating else self.state_dict()
             self._before_evaluating = id(trainer.lightning_module), own
@@ -402,13 +438,38 @@ class EventDataModule(LightningDataModule):
 
             self._host.watch(mend(loop, state, length, carry_on))
 
+    def _after_restoring(self, checkpoint: Mapping[str, Any]) -> None:
+        # Lightning keeps a state under the name of its class, and restores nothing under another name.
+        if type(self).__qualname__ not in checkpoint and (state := stored_state(checkpoint)):
+            # A subclass's own method would look for what only its own `state_dict` saves.
+            EventDataModule.load_state_dict(self, state)
+        failed, self._failed_setup = self._failed_setup, None
+        if failed:
+            stage, error = failed
+            if self._respellings is None:
+                raise error
+            self._index_splits(stage)
+            self._check_loaders(stage)
+
     def _restore(self, state: dict[str, Any]) -> None:
         if state["transform"] and self._catalog.transform is None:
             raise ValueError(
                 "this checkpoint was made with a transform, which is never saved. Pass transform=..."
             )
+        refuse_moved(state["features"], self._features)
+        self._respell(state["respellings"])
         self._augment_is_lost = state["augment"] and not self._augment_is_chosen
         self._catalog.restore(state)
         self._server.restore(state.get("types"))
         if "seed" in state.get("order", {}):
             self._host.use_seed(state["order"]["seed"])
+
+    def _respell(self, changes: list[list[str]] | None) -> None:
+        """Gives the expressions that an old checkpoint was trained on the meaning that they had."""
+        if changes == self._respellings:
+            return
+        respellings: Respellings | None = None
+        if changes is not None:
+            respellings = {(argument, old): new for argument, old, new in changes}
+        self._catalog.use_recipe(make_recipe(**self._settings, respellings=respellings))
+        self._server, self._respellings = Server(self._catalog), changes

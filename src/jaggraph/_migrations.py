@@ -1,6 +1,12 @@
 """Opens the states that earlier releases saved.
 
-State 1 is of release 0.1, and state 2 of 0.2. They differ from today's in these ways:
+State 1 is of release 0.1, state 2 of 0.2, and state 3 of 0.3. All three differ from today's in these ways:
+
+- Some expressions had another meaning, which `_respelling.py` keeps.
+- The order of the features is only among the hyperparameters.
+- No row group was read from several places.
+
+States 1 and 2 also differ in these:
 
 - They follow order version 1 or 2. That counts as a change of layout, like another number of ranks: the old
   plan says which events remain, and what follows them comes in today's order.
@@ -11,7 +17,7 @@ State 1 is of release 0.1, and state 2 of 0.2. They differ from today's in these
 
 import copy
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
@@ -27,7 +33,7 @@ from jaggraph._recipe.secrets import without_secrets
 from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.reader import describe_files
 
-STATE_VERSION = 3
+STATE_VERSION = 4
 ORDER_VERSION = 3
 
 
@@ -64,8 +70,12 @@ def loader_state(saved: Mapping[str, Any]) -> dict[str, Any]:
             f"the saved state has format version {version}, but this jaggraph reads versions up to "
             f"{STATE_VERSION}. Upgrade jaggraph."
         )
-    if version == STATE_VERSION:
-        return state
+    if saved["version"] < 3:
+        state = _loader_state_3(state)
+    return state | {"version": STATE_VERSION}
+
+
+def _loader_state_3(state: dict[str, Any]) -> dict[str, Any]:
     order, earlier = state.get("order", {}), state.pop("earlier", {"layouts": []})
     order |= {"the order version": state.pop("order_version", 1), "fixed_shapes": False}
     shared = {
@@ -86,18 +96,25 @@ def loader_state(saved: Mapping[str, Any]) -> dict[str, Any]:
     }
     if "the val and test fractions" in order:
         numbered["fractions"] = order["the val and test fractions"] or [0, 0]
-    return state | {
-        "version": STATE_VERSION,
-        "layouts": layouts,
-        "held_out": {"files": [], "numbered": numbered},
-    }
+    return state | {"layouts": layouts, "held_out": {"files": [], "numbered": numbered}}
 
 
 def module_state(saved: Mapping[str, Any], hparams: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of a data module's state, in today's version. `hparams` are the checkpoint's, if known."""
+    """A copy of a data module's state, in today's version. `hparams` are the checkpoint's, if known.
+
+    That of an old release has `"old settings"` in place of `"features"` and `"respellings"`, which the data
+    module finds from them.
+    """
     state = loader_state(saved)
-    if saved["version"] == STATE_VERSION:
-        return state
+    if saved["version"] < 3:
+        state = _module_state_3(state, hparams)
+    if saved["version"] < 4:
+        state["old settings"] = dict(hparams)
+        state["held_out"].setdefault("train", _scrubbed(hparams.get("train")))
+    return state
+
+
+def _module_state_3(state: dict[str, Any], hparams: Mapping[str, Any]) -> dict[str, Any]:
     order, numbered = state.get("order", {}), state["held_out"]["numbered"]
     groups = next((list(hparams[split]) for split in SPLITS if isinstance(hparams.get(split), Mapping)), [])
     train = _scrubbed(hparams.get("train"))
@@ -114,11 +131,21 @@ def module_state(saved: Mapping[str, Any], hparams: Mapping[str, Any]) -> dict[s
     return state | {"groups": groups, "augment": False, "stepped": False, "opening": False}
 
 
-def saved_states(checkpoint: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """The data module's state in a checkpoint, whatever its class was called, in today's version."""
-    for each in checkpoint.values():
-        if isinstance(each, dict) and each.keys() >= {"version", "transform", "statistics"}:
-            yield module_state(each, checkpoint.get("datamodule_hyper_parameters", {}))
+def stored_state(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The data module's state in a checkpoint, whatever its class was called.
+
+    A subclass may have put it into a dict of its own.
+    """
+    outer = [each for each in checkpoint.values() if isinstance(each, dict)]
+    inner = [each for state in outer for each in state.values() if isinstance(each, dict)]
+    states = (each for each in outer + inner if each.keys() >= {"version", "transform", "statistics"})
+    return next(states, None)
+
+
+def saved_state(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
+    """`stored_state` in today's version."""
+    state = stored_state(checkpoint)
+    return state and module_state(state, checkpoint.get("datamodule_hyper_parameters", {}))
 
 
 def _scrubbed(source: Any) -> Any:

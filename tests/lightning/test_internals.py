@@ -76,3 +76,24 @@ def test_training_without_val_raises_no_warning(path, validates):
         quiet_trainer(max_epochs=2, enable_progress_bar=True).fit(model, data)
     assert [str(each.message) for each in caught if issubclass(each.category, UserWarning)] == []
     assert (len(model.trained), model.validated, data.val_dataloader()) == (10, [], [])
+
+
+def test_the_data_module_is_called_between_setup_and_the_loaders_with_the_checkpoint(path, tmp_path):
+    calls = []
+
+    class Watching(EventDataModule):
+        def setup(self, stage):
+            calls.append("setup")
+
+        def _after_restoring(self, checkpoint):
+            calls.append(checkpoint.get("global_step"))
+
+        def train_dataloader(self):
+            calls.append("loader")
+            return super().train_dataloader()
+
+    data, trainer = Watching(**sized_module(train=path).hparams), quiet_trainer(max_steps=1)
+    trainer.fit(Recorder(), data)
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    quiet_trainer(max_steps=2).fit(Recorder(), data, ckpt_path=tmp_path / "a.ckpt")
+    assert calls == ["setup", None, "loader", "setup", 1, "loader"]

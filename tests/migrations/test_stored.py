@@ -107,8 +107,8 @@ def test_the_weights_follow_other_files_and_the_scaling_does_not(release):
 
 
 def test_a_later_version_is_refused():
-    with pytest.raises(DataError, match="format version 4"):
-        module().load_state_dict({"version": 4})
+    with pytest.raises(DataError, match="format version 5"):
+        module().load_state_dict({"version": 5})
 
 
 @each_numbering_release

@@ -4,7 +4,7 @@ tests/lightning/test_internals.py has a test for each, which fails by name when 
 """
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from lightning.fabric.utilities.cloud_io import _load
@@ -36,6 +36,22 @@ def read_checkpoint(source: Any, weights_only: bool | None) -> dict[str, Any]:
     """A checkpoint's contents, from whatever `load_from_checkpoint` takes."""
     checkpoint: dict[str, Any] = _load(source, "cpu", weights_only)
     return checkpoint
+
+
+def call_after_restoring(trainer: Trainer) -> None:
+    """Has the Trainer call its data module's `_after_restoring` with the checkpoint, or `{}` if it has none.
+
+    That is after `setup`, and before the loops' counters are restored. Lightning has no such hook.
+    """
+    connector: Any = trainer._checkpoint_connector
+    # Unlike a closure, a partial can be pickled for a spawned process.
+    connector.restore_datamodule = partial(_restore_datamodule, connector)
+
+
+def _restore_datamodule(connector: Any) -> None:
+    type(connector).restore_datamodule(connector)
+    if hook := getattr(connector.trainer.datamodule, "_after_restoring", None):
+        hook(connector._loaded_checkpoint)
 
 
 def restored_hparams(trainer: Trainer | None) -> dict[str, Any]:

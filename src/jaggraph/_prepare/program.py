@@ -73,7 +73,6 @@ class Program:
         results: The type of each expression of a tensor that has been computed, for one node, edge or event.
         with_places: Whether a flat also tells where its nodes were in the file.
         is_scan: Whether it comes from `only`.
-        checks_rounding: Whether it refuses values that float32 cannot tell apart.
         weighed: The collection whose nodes get `weight`, if the events do not.
     """
 
@@ -86,7 +85,6 @@ class Program:
     ) -> None:
         self.recipe, self._reader, self._file = recipe, reader, reader.dataset.readers[0].name
         self._has_group, self.with_places, self.is_scan = has_group, False, False
-        self.checks_rounding = True
         self.paths = declare(reader, recipe.expressions())
         for name in recipe.constants.intersection(leaf.name for leaf in reader.dataset.leaves()):
             raise DataError(f'"{name}" is both a column and a constant. Write col("{name}") or np.{name}.')

@@ -141,7 +141,9 @@ class Items(ABC):
                 out = self._allocated(output, columns, scale)
             if is_float(out):
                 missing = "keep" if self.program.is_scan else output.missing
-                _write_floats(out[rows], expressions, columns, scale, missing, self.program.checks_rounding)
+                _write_floats(
+                    out[rows], expressions, columns, scale, missing, self.program.recipe.checks_rounding
+                )
             else:
                 with blaming(expressions[0]):
                     out[rows] = whole_numbers(columns[0])

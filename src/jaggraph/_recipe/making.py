@@ -36,12 +36,14 @@ from jaggraph._recipe.settings import (
 from jaggraph._recipe.source import listed
 
 S = TypeVar("S", bound=Settings)
+Respellings = dict[tuple[str, str], str]  # for an argument and its text, the text to parse in its place
 
 
 class _Parser(Parser):
-    """Also knows the `rules` of `missing`, by tensor."""
+    """Also knows the `rules` of `missing`, by tensor, and notes the `texts` that it was given."""
 
-    def __init__(self, define: Mapping[str, str], missing: Any) -> None:
+    def __init__(self, define: Mapping[str, str], missing: Any, respellings: Respellings) -> None:
+        self._respellings, self.texts = respellings, list[tuple[str, str]]()
         super().__init__(define)
         if isinstance(missing, Mapping):
             given: dict[str, Any] = checked(dict[str, Missing | None], missing, "missing")
@@ -51,6 +53,16 @@ class _Parser(Parser):
         self.rules |= {name: rule for name, rule in given.items() if rule is not None}
         self._tensors = ["all"]
         self.expecting_nulls: set[Expression] = set()
+
+    def spelling(self, argument: str, text: str) -> str:
+        self.texts.append((argument, text))
+        return self._respellings.get((argument, text), text)
+
+    def parse(self, argument: str, text: str, depth: int = 0) -> Expression:
+        return super().parse(argument, self.spelling(argument, text), depth)
+
+    def condition(self, argument: str, text: str) -> Expression:
+        return super().condition(argument, self.spelling(argument, text))
 
     def rule(self, owner: str | None, tensor: str) -> Missing:
         """The rule for a tensor of a named collection or relation, or of none."""
@@ -84,10 +96,16 @@ def make_recipe(
     missing: Any = None,
     reweight: Any = None,
     standardize: Any = None,
+    respellings: Respellings | None = None,
 ) -> Recipe:
-    """Checks everything that can be checked without the files."""
+    """Checks everything that can be checked without the files.
+
+    `respellings` is given for a model that was trained before release 0.4: see `_respelling.py`. Those
+    releases also took no `pbc` from the files, and judged rounding in another way.
+    """
     definitions: dict[str, Any] = checked(dict[str, str | int | float | None], define or {}, "define")
-    parser = _Parser({name: str(text) for name, text in definitions.items() if text is not None}, missing)
+    texts = {name: str(text) for name, text in definitions.items() if text is not None}
+    parser = _Parser(texts, missing, respellings or {})
     collections = _by_name(Nodes, nodes, "nodes")
     named = None not in collections and bool(collections)
     names = [name or SOLE for name in collections]
@@ -104,7 +122,7 @@ def make_recipe(
     stored_pbc = None
     if periodic:
         event_outputs |= _cell_outputs(parser, periodic, node_recipes)
-        if periodic.settings.pbc is None:
+        if periodic.settings.pbc is None and respellings is None:
             stored_pbc = _pbc_output(parser, periodic, "pbc", may_be_absent=True)
     recipe = Recipe(
         nodes=node_recipes,
@@ -121,6 +139,8 @@ def make_recipe(
         constants=frozenset(parser.constants),
         expecting_nulls=frozenset(parser.expecting_nulls),
         stored_pbc=stored_pbc,
+        texts=tuple(parser.texts),
+        checks_rounding=respellings is None,
     )
     parser.refuse_unused_rules()
     check_recipe(recipe)
@@ -218,7 +238,8 @@ def _periodic_relation(relations: Sequence[Relation], event: Mapping[str, Output
 
 def _cell_outputs(parser: _Parser, relation: Relation, nodes: Mapping[str, NodeRecipe]) -> dict[str, Output]:
     """The event tensors `cell` and `pbc`. The cell has the type of the positions."""
-    text, pbc = str(relation.settings.cell), relation.settings.pbc
+    text = parser.spelling(f"{relation.argument}.cell", str(relation.settings.cell))
+    pbc = relation.settings.pbc
     is_wide = nodes[relation.target].outputs["pos"].float64
     shaped = f"float{64 if is_wide else 32}(reshape(({text}), [3, 3]))"
     cell = _standing_for(parser, f"{relation.argument}.cell", text, shaped)
@@ -231,6 +252,7 @@ def _cell_outputs(parser: _Parser, relation: Relation, nodes: Mapping[str, NodeR
 
 
 def _pbc_output(parser: _Parser, relation: Relation, text: str, may_be_absent: bool = False) -> Output:
+    text = parser.spelling(f"{relation.argument}.pbc", text)
     shaped = f"reshape(concat(True, True, True) and ({text}) != 0, [3])"
     if may_be_absent:
         shaped = f"fill({shaped}, True)"

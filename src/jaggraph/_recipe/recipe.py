@@ -129,6 +129,8 @@ class Recipe:
         missing: The rule of the tensors that were given none of their own.
         expecting_nulls: The expressions of the tensors whose own rule of `missing` accepts nulls.
         stored_pbc: If `Edges.pbc` is unset, the tensor `pbc` for files that have a column of that name.
+        texts: Each expression as it was given, after its argument.
+        checks_rounding: Whether values that float32 cannot tell apart are refused.
     """
 
     nodes: dict[str, NodeRecipe]
@@ -145,6 +147,16 @@ class Recipe:
     weighting: Weighting | None
     expecting_nulls: frozenset[Expression] = field(default=frozenset(), compare=False)
     stored_pbc: Output | None = field(default=None, compare=False)
+    texts: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    checks_rounding: bool = field(default=True, compare=False)
+
+    def outputs(self) -> Iterator[Output]:
+        """Every tensor that expressions give."""
+        for nodes in self.nodes.values():
+            yield from nodes.outputs.values()
+        yield from self.event.values()
+        for relation in self.relations:
+            yield from relation.outputs.values()
 
     def expressions(self) -> Iterator[Expression]:
         for nodes in self.nodes.values():

@@ -81,6 +81,10 @@ class Catalog:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_opened": {}, "_splits": {}, "_indexes": {}}
 
+    def use_recipe(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self._forget_splits()
+
     def origin(self, name: str) -> str:
         """The argument that names a split's files."""
         if name not in SPLITS:

@@ -19,7 +19,6 @@ from jaggraph._recipe.recipe import (
     Relation,
     Weighting,
     all_float64,
-    expressions_of,
 )
 from jaggraph._recipe.settings import Pad, periods
 from jaggraph._scan.catalog import Catalog
@@ -68,8 +67,7 @@ def describe(catalog: Catalog, server: Server) -> dict[str, Any]:
 
 
 def _of_tensors(recipe: Recipe) -> Iterable[Expression]:
-    outputs = [recipe.event, *(each.outputs for each in (*recipe.nodes.values(), *recipe.relations))]  # type: ignore[attr-defined]
-    return (expression for each in outputs for expression in expressions_of(each))
+    return (expression for output in recipe.outputs() for expression in output.expressions)
 
 
 def _inputs(recipe: Recipe, known: KnownTypes) -> dict[str, Any]:

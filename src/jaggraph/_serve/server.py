@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import awkward as ak
@@ -110,8 +111,9 @@ class Server:
         reader = _ArrayReader(dataset, made, catalog, known)
         recipe = catalog.recipe.for_split("predict").for_columns([leaf.name for leaf in reader.leaves()])
         recipe, absent = without_absent_targets(recipe, reader, has_group=False)
+        # The model was trained on values that were rounded alike.
+        recipe = replace(recipe, checks_rounding=False)
         program = Program(recipe, reader, False, fixed_lengths(known))
-        program.checks_rounding = False  # The model was trained on values that were rounded alike.
         list(prepare(program.no_rows(), program, Fitted()))  # to find the sizes that it needs
         take_sizes(program, known)
         if not self._warned.issuperset(absent):

@@ -8,8 +8,9 @@ from lightning.pytorch import LightningModule
 from omegaconf import DictConfig
 
 from jaggraph import EventDataModule
-from jaggraph._migrations import saved_states
+from jaggraph._migrations import saved_state
 from jaggraph._scan import statistics
+from jaggraph._scan.meanings import with_meanings
 from jaggraph._train import modules, settings
 from jaggraph._train.settings import Settings
 from jaggraph.models import EventModel
@@ -39,20 +40,24 @@ def model_factory(config: DictConfig, saved: Settings) -> "partial[Any]":
 def take_scaling(data: EventDataModule, checkpoint: Mapping[str, Any]) -> None:
     """Inputs are scaled as the weights expect. The rows that they were trained on are never held out."""
     needed, target = statistics.wanted(data._catalog.recipe), statistics.key_of((None, "y"))
-    for state in saved_states(checkpoint):
-        scales = {key: each for key, each in state["statistics"].items() if key != "reweight"}
-        inputs = needed.keys() - statistics.given(data._catalog.recipe).keys()
-        for key in sorted((inputs - scales.keys() | scales.keys() - needed.keys()) - {target, "reweight"}):
-            raise ValueError(
-                f"init_from: the model was trained {'with' if key in scales else 'without'} standardize for "
-                f'"{key[len("standardize.") :]}", so its weights would get other inputs. Set it as it was.'
-            )
-        # Another target has other statistics, and other groups are other classes.
-        scales = {key: each for key, each in scales.items() if key != target or each["of"] == needed.get(key)}
-        groups = state["groups"] if set(state["groups"]) == set(data._catalog.group_order()) else []
-        data._restore(
-            state | {"statistics": scales, "groups": groups, "order": {}, "types": None, "augment": False}
+    if (state := saved_state(checkpoint)) is None:
+        return
+    scales = {key: each for key, each in state["statistics"].items() if key != "reweight"}
+    inputs = needed.keys() - statistics.given(data._catalog.recipe).keys()
+    only_one_has = (inputs - scales.keys() | scales.keys() - needed.keys()) - {target, "reweight"}
+    if only_one_has:
+        key = min(only_one_has)
+        raise ValueError(
+            f"init_from: the model was trained {'with' if key in scales else 'without'} standardize for "
+            f'"{key[len("standardize.") :]}", so its weights would get other inputs. Set it as it was.'
         )
+    # Another target has other statistics, and other groups are other classes.
+    scales = {key: each for key, each in scales.items() if key != target or each["of"] == needed.get(key)}
+    groups = state["groups"] if set(state["groups"]) == set(data._catalog.group_order()) else []
+    state = with_meanings(state, data._settings, data._catalog)
+    data._restore(
+        state | {"statistics": scales, "groups": groups, "order": {}, "types": None, "augment": False}
+    )
 
 
 def take_weights(model: LightningModule, saved: Mapping[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import os
+from itertools import permutations
 
 import awkward as ak
 import numpy as np
@@ -23,9 +24,9 @@ def _two_files(tmp_path, monkeypatch):
     write_sized("b.parquet", [2] * 10, first=100, label=1)
 
 
-def trained(data):
+def trained(data, model=None):
     trainer = quiet_trainer(max_steps=1, limit_val_batches=0)
-    trainer.fit(Recorder(), data)
+    trainer.fit(model or Recorder(), data)
     trainer.save_checkpoint("last.ckpt")
     return data
 
@@ -166,3 +167,61 @@ def test_a_checkpoint_that_was_only_evaluated_does_not_reach_another_model_s_tra
     assert data.preview().x.mean() > 5
     quiet_trainer(max_epochs=1).fit(model := Recorder(), data)
     assert model.trained[0][3] == pytest.approx(0, abs=1e-4)
+
+
+class Wide(Recorder):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(3, 2)
+
+
+class Plain(EventDataModule):
+    pass
+
+
+class WithState(EventDataModule):
+    def state_dict(self):
+        return {"base": super().state_dict(), "own": 1}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state["base"])
+
+
+@pytest.mark.parametrize(("saving", "loading"), permutations([EventDataModule, Plain, WithState], 2))
+def test_a_state_is_restored_whichever_class_saved_it(saving, loading):
+    settings = {"train": "a.parquet", "test": 0.2, "nodes": SCALED | {"x": ["e"]}, "batch_size": 4}
+    whole, stopped = Recorder(), quiet_trainer(max_steps=2)
+    quiet_trainer(max_epochs=1).fit(whole, saving(**settings, seed=5))
+    stopped.fit(Recorder(), saving(**settings, seed=5))
+    stopped.save_checkpoint("last.ckpt")
+    # Only the state knows the seed, and the held-out rows under another name.
+    os.rename("a.parquet", "renamed.parquet")
+    settings["train"], resumed = "renamed.parquet", Recorder()
+    quiet_trainer(max_epochs=1).fit(resumed, loading(**settings), ckpt_path="last.ckpt")
+    assert resumed.trained == whole.trained[2:]
+    data = loading(**settings | {"train": None, "test": None, "predict": "b.parquet"})
+    (scores, *_) = quiet_trainer().predict(Recorder(), data, ckpt_path="last.ckpt")
+    assert scores["node"].min() > 5  # by the scaling of the first file
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"nodes": SCALED | {"x": ["id", "e", "2 * e"]}},
+        {"nodes": SCALED | {"x": ["2*e", "e + 1", "id + 1"]}},
+        {"event": {"y": ["id", "label"]}},
+    ],
+)
+def test_features_in_another_order_are_refused(change):
+    settings = {"nodes": SCALED | {"x": ["e", "id", "2 * e"]}, "event": {"y": ["label", "id"]}}
+    trained(sized_module(train="a.parquet", **settings), Wide())
+    with pytest.raises(ValueError, match="has moved"):
+        load("last.ckpt", **change)
+    with pytest.raises(ValueError, match="has moved"):
+        quiet_trainer().validate(Wide(), sized_module(val="a.parquet", **settings | change), "last.ckpt")
+
+
+def test_features_can_be_swapped_on_purpose():
+    trained(sized_module(train="a.parquet", nodes={"x": ["e"]}, event={"y": ["label", "id"]}))
+    data = load("last.ckpt", define={"first": "id", "second": "label"}, event={"y": ["first", "second"]})
+    assert not data.preview().y[:, 1].any()

@@ -245,6 +245,7 @@ class EventDataModule(LightningDataModule):
 
     def events(self, split: str = "train") -> Iterator[Any]:
         """Awkward chunks in file order, after `define` and `cut`, with `entry` and the columns named."""
+        self._catalog.check_apart(split, self._workers(split), Team())
         return awkward_chunks(self._catalog.split(split))
 
     def preview(self, split: str = "train", entries: Any = None) -> Any:
@@ -329,6 +330,8 @@ class EventDataModule(LightningDataModule):
             workers, team = self._workers(split), team_of(self._host.trainer)
             self._catalog.index(split, workers, team)
             self._catalog.total_weights(split, workers, team)
+            if split == "train" and self._host.fitting:
+                self._catalog.mark_rows(workers, team)
 
     def _check_loaders(self, stage: str | None) -> None:
         for split in self._splits_of(stage):

@@ -3,6 +3,7 @@
 State 1 is of release 0.1, state 2 of 0.2, and state 3 of 0.3. All three differ from today's in these ways:
 
 - Some expressions had another meaning, which `_respelling.py` keeps.
+- They have no marks by which to see that a file's rows have moved.
 - The order of the features is only among the hyperparameters.
 - No row group was read from several places.
 

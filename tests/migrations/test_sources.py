@@ -3,9 +3,12 @@
 import json
 import shutil
 
+import awkward as ak
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
-from jaggraph import EventDataModule
+from jaggraph import DataError, EventDataModule
 from tests.migrations.record import trainer
 from tests.migrations.record_sources import FOLDER, RUNS, Model, settings_of, summary, values_of
 
@@ -54,3 +57,37 @@ def test_the_program_that_saved_it_carries_on_with_the_same_meaning(name):
     assert summary(model.trained) == RELEASED[name]["rest"]
     trainer().test(model, EventDataModule(**settings_of(name)), ckpt_path="later.ckpt", verbose=False)
     assert_as_released(model.tested, name, "test")
+
+
+def test_features_in_another_order_are_refused():
+    with pytest.raises(ValueError, match="has moved"):
+        EventDataModule.load_from_checkpoint(
+            "fixed list.ckpt", nodes={"x": ["pos * origin", "moved"], "standardize": True}
+        )
+
+
+def test_only_the_expressions_that_it_was_trained_on_keep_their_old_meaning():
+    nodes = settings_of("fixed list")["nodes"] | {"extra": {"new": "pos - origin"}}
+    data, events = (
+        EventDataModule.load_from_checkpoint("fixed list.ckpt", nodes=nodes),
+        ak.from_parquet("points.parquet"),
+    )
+    assert (
+        data.to_batch(events[:1]).new.tolist()
+        == (np.array(events.pos[0]) - np.array(events.origin[0])).tolist()
+    )
+    assert "origin[..., None]" in json.dumps(data.describe())
+
+
+def test_a_program_with_the_upgraded_spelling_finishes_the_epoch():
+    upgraded = {"define": {"size": "np.max(np.abs(pos), axis=0)"}, "cut": "np.max(flatten(pos)) > 1"}
+    model, data = Model(), EventDataModule(**settings_of("numpy reducer") | upgraded)
+    trainer(max_epochs=1).fit(model, data, ckpt_path="numpy reducer.ckpt")
+    assert summary(model.trained) == RELEASED["numpy reducer"]["rest"][: len(model.trained)] != []
+
+
+@pytest.mark.parametrize("rows", [np.arange(70)[::-1], np.delete(np.arange(70), 40), np.r_[69, :70]])
+def test_a_file_whose_rows_have_moved_is_named(rows):
+    pq.write_table(pq.read_table("parquet/a.parquet").take(rows), "parquet/a.parquet")
+    with pytest.raises(DataError, match=r"a\.parquet are not where they were"):
+        EventDataModule.load_from_checkpoint("parquet.ckpt").test_dataloader()

@@ -1,6 +1,7 @@
 """Which rows a fraction holds out, and which files two splits may share."""
 
 import os
+from itertools import product
 
 import awkward as ak
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 from jaggraph import DataError, EventDataModule
 from tests.lightning.recorder import Recorder, quiet_trainer
 from tests.reference import sized_module, write_sized
+from tests.sources.formats import write_as
 
 
 @pytest.fixture(autouse=True)
@@ -35,9 +37,11 @@ def trained(**settings):
 
 
 def test_the_rows_of_a_fraction_never_change():
-    data = sized_module(train=write("data/a.parquet", 0, 70), val=0.1, test=0.1)
-    assert sorted(ids(data, "val")) == [3, 5, 11, 16, 18, 19, 22, 34]
-    assert sorted(ids(data, "test")) == [4, 7, 13, 14, 26, 27, 29, 30, 33, 48]
+    data = sized_module(train=write("data/a.parquet", 0, 10_000), val=0.1, test=0.1)
+    assert sorted(ids(data, "val"))[:8] == [3, 5, 11, 16, 18, 19, 22, 34]
+    assert sorted(ids(data, "test"))[:10] == [4, 7, 13, 14, 26, 27, 29, 30, 33, 48]
+    data = sized_module(train=write("data/a.parquet", 0, 70), val=0.1)
+    assert sorted(ids(data, "val")) == [32, 36, 44, 59, 62]
     assert ids(sized_module(train=ak.from_parquet("data/a.parquet")[:10], val=0.3), "val") == {0, 1, 9}
 
 
@@ -228,3 +232,125 @@ def test_a_larger_fraction_is_refused_for_the_same_events_however_their_file_has
         write("a.parquet", 400)  # and the later checkpoint still knows the first file
     with pytest.raises(DataError, match=r"test=0\.3 has rows of .* trained on"):
         module(0.3, state).test_dataloader()
+
+
+@pytest.mark.parametrize("rows", [20, 300, 10_000])
+def test_the_same_rows_are_held_out_however_the_source_is_spelled(rows):
+    qcd, top = write("data/qcd/events.parquet", 0, rows), write("data/top/events.parquet", rows, rows)
+    before = ids(sized_module(train="data", test=0.1), "test")
+    groups = {"top": "data/top", "qcd": "data/qcd"}
+    for train in (["data/qcd", "data/top"], [top, qcd], groups, "data/*/*.parquet", "d*", {"files": "."}):
+        assert ids(sized_module(train=train, test=0.1), "test") == before, train
+    assert ids(sized_module(train="data/top", test=0.1), "test") == {n for n in before if n >= rows}
+
+
+@pytest.mark.parametrize("kind", ["parquet", "ttree", "hdf5", "csv"])
+def test_small_files_of_one_name_hold_out_other_rows_each(kind):
+    folders = [f"run{number}" for number in range(60)]
+    for number, folder in enumerate(folders):
+        values = {"id": np.arange(70) + 70 * number}
+        if kind == "csv":
+            os.mkdir(folder)
+            np.savetxt(f"{folder}/events.csv", values["id"], "%d", header="id", comments="")
+        else:
+            write_as(kind, f"{folder}/events", values)
+    held = ids(EventDataModule(train=folders, val=0.02, event={"id": "id"}), "val")
+    assert 55 < len(held) < 115 and len({number % 70 for number in held}) > 30
+
+
+SHUFFLED = np.random.default_rng(0).permutation(400)
+MOVES = {
+    "loses its first row": SHUFFLED[1:],
+    "loses a row": np.delete(SHUFFLED, 200),
+    "loses a row and gains one": np.append(np.delete(SHUFFLED, 200), 900),
+    "is sorted": np.arange(400),
+    "is sorted after its first rows": np.append(SHUFFLED[:40], np.sort(SHUFFLED[40:])),
+    "has two rows swapped": SHUFFLED[np.r_[:100, 101, 100, 102:400]],
+    "gets rows in front": np.append(np.arange(900, 930), SHUFFLED),
+    "gets rows inside": np.insert(SHUFFLED, 200, np.arange(900, 930)),
+}
+
+
+def write_rows(path, numbers, scale=1.0):
+    os.makedirs("data", exist_ok=True)
+    e = ak.unflatten(scale * numbers.repeat(2), 2)
+    ak.to_parquet(ak.Array({"id": numbers, "label": 0 * numbers, "e": e}), path, row_group_size=150)
+
+
+@pytest.mark.parametrize(("move", "name"), product(MOVES, ["a", "renamed"]))
+def test_a_file_whose_rows_have_moved_is_named(move, name):
+    write_rows("data/a.parquet", SHUFFLED), write_rows("data/b.parquet", np.arange(400, 500))
+    trained(train="data", test=0.1)
+    os.remove("data/a.parquet")
+    write_rows(f"data/{name}.parquet", MOVES[move])
+    with pytest.raises(DataError, match=rf"rows of \S*{name}.parquet are not where they were"):
+        EventDataModule.load_from_checkpoint("last.ckpt").test_dataloader()
+
+
+def test_files_that_were_merged_or_trained_on_after_a_move_hold_out_nothing():
+    write_rows("data/a.parquet", SHUFFLED), write_rows("data/b.parquet", np.arange(400, 500))
+    trained(train="data", test=0.1)
+    os.remove("data/b.parquet")
+    write_rows("data/a.parquet", np.append(SHUFFLED, np.arange(400, 500)))
+    data = EventDataModule.load_from_checkpoint("last.ckpt")
+    with pytest.raises(DataError, match=r"a\.parquet are not where they were"):
+        data.test_dataloader()
+    list(data.train_dataloader())
+    later = sized_module(train="data", test=0.1)
+    later.load_state_dict(data.state_dict())
+    with pytest.raises(DataError, match=r"has rows of \S*a\.parquet"):
+        later.test_dataloader()
+
+
+def test_a_file_with_new_values_for_the_same_rows_keeps_them():
+    write_rows("data/a.parquet", SHUFFLED)
+    before = ids(trained(train="data", test=0.1), "test")
+    write_rows("data/a.parquet", SHUFFLED, scale=1.05)
+    assert ids(EventDataModule.load_from_checkpoint("last.ckpt"), "test") == before
+
+
+def test_a_run_that_held_out_nothing_gives_no_fraction_of_a_changed_file():
+    write_rows("data/a.parquet", SHUFFLED)
+    trained(train="data")
+    write_rows("data/a.parquet", MOVES["gets rows in front"])
+    with pytest.raises(DataError, match=r"a\.parquet"):
+        EventDataModule.load_from_checkpoint("last.ckpt", test=0.1).test_dataloader()
+
+
+@pytest.mark.parametrize(
+    ("sources", "cut", "shared"),
+    [
+        ({"train": "data", "val": "data/val"}, {"train": "id % 7 != 0"}, 343),
+        ({"train": "data", "val": "data/val"}, {"val": "id > 700"}, 99),
+        ({"train": "data", "test": "data/val"}, {"train": "id < 401"}, 1),
+        ({"train": "data", "val": "data"}, {"train": "id % 5 != 0", "val": "id % 5 == 1"}, 160),
+        ({"val": "data", "test": "data"}, {"val": "id % 5 == 0", "test": "id % 2 == 0"}, 80),
+        ({"train": "data", "val": 0.5, "test": "data/val"}, {"train": "id < 400", "test": "id > 0"}, r"\d+"),
+    ],
+)
+@pytest.mark.parametrize("use", ["setup", "loader", "events"])
+def test_cuts_that_do_not_part_shared_files_are_refused(sources, cut, shared, use):
+    write("data/a.parquet", 0), write("data/val/b.parquet", 400, row_group_size=90)
+    data, split = sized_module(**sources, cut=cut), list(sources)[-1]
+    uses = {
+        "setup": data.setup,
+        "loader": lambda: ids(data, split),
+        "events": lambda: list(data.events(split)),
+    }
+    with pytest.raises(DataError, match=rf"share {shared} event.* row \d+ of \S*[ab]\.parquet"):
+        uses[use]()
+
+
+def test_folds_of_an_array_or_of_exploded_items_are_compared_too():
+    events = ak.Array({"id": np.arange(50), "e": ak.unflatten(np.arange(100), 2)})
+
+    def set_up(train, val, **more):
+        cut = {"train": train, "val": val}
+        EventDataModule(train=events, val=events, event={"id": "id"}, cut=cut, **more).setup()
+
+    set_up("id % 5 != 0", "id % 5 == 0")
+    set_up("e % 2 == 0", "e % 2 == 1", explode="e")
+    with pytest.raises(DataError, match="share 10 event"):
+        set_up("id % 5 != 0", "id % 5 == 1")
+    with pytest.raises(DataError, match="share 17 event"):
+        set_up("e % 2 == 0", "e % 3 == 0", explode="e")

@@ -22,6 +22,8 @@ from jaggraph._scan import statistics
 from jaggraph._scan.counting import count_events, total_weights
 from jaggraph._scan.held_out import HeldOut
 from jaggraph._scan.overlap import has_files_of, refuse_overlap
+from jaggraph._scan.row_hashes import columns_to_mark
+from jaggraph._scan.shared_rows import refuse_shared_rows
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import Team
 from jaggraph._scan.unlabelled import without_absent_targets
@@ -65,18 +67,20 @@ class Catalog:
         # The source of train, as the hyperparameters have it.
         self._train = saved(sources["train"]) if "train" in sources else None
         val, test = (each if isinstance(each := sources.get(name), float) else 0 for name in ("val", "test"))
-        self.held_out = HeldOut(val, test)
+        self.held_out = HeldOut(val, test, self._train)
         self._forget()
 
     def _forget(self) -> None:
         self._process = os.getpid()
         self._opened: dict[str, Dataset] = {}
+        self._parted_by_cuts: set[frozenset[str]] = set()  # pairs of splits that share files
         self._forget_splits()
 
     def _forget_splits(self) -> None:
         self._splits: dict[str, Split] = {}
         self._indexes: dict[tuple[str, int | None], Index] = {}
         self._totals: dict[str, Array] = {}
+        self._found_apart: set[frozenset[str]] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_opened": {}, "_splits": {}, "_indexes": {}}
@@ -152,7 +156,8 @@ class Catalog:
                 texts=self._saved_texts(),
             )
             dataset.allow_absence(self.recipe.for_columns(["pbc"]).optional_columns())
-            refuse_overlap(dataset, self.sources, self._opened, self.recipe, self._storage_options)
+            pairs = refuse_overlap(dataset, self.sources, self._opened, self.recipe, self._storage_options)
+            self._parted_by_cuts.update(map(frozenset, pairs))
             self._opened[origin] = dataset
         return self._opened[origin]
 
@@ -239,8 +244,26 @@ class Catalog:
             if files != seen[0][0]:
                 raise DataError(f"{name}: rank 0 finds {seen[0][0]}, but rank {rank} finds {files}.")
         if not all(known for _, known in seen):
+            self.check_apart(name, workers, team)
             self._indexes[key] = count_events(self.split(name), self.options, team, workers)
         return self._indexes[key]
+
+    def check_apart(self, name: str, workers: int, team: Team) -> None:
+        """Raises if the split has an event of another whose files it shares. A `team` must call together."""
+        self.dataset(name)
+        for other in SPLITS:
+            pair = frozenset([name, other])
+            if any(team.gather(pair in self._parted_by_cuts - self._found_apart)):
+                team.each(partial(self._open_only, other))
+                refuse_shared_rows(self.split(name), self.split(other), team, workers)
+                self._found_apart.add(pair)
+
+    def _open_only(self, name: str) -> None:
+        self.split(name)
+
+    def mark_rows(self, workers: int, team: Team) -> None:
+        """Reads what a checkpoint will keep of the training files' rows. A `team` must call together."""
+        self.held_out.mark_rows(self.split("train").dataset, self._marked_columns(), team, workers)
 
     def fitted(self, workers: int, predicting: bool = False) -> Fitted:
         """The statistics. Every rank fits the same sample in the same order, so they agree.
@@ -304,10 +327,16 @@ class Catalog:
 
     def held_out_state(self, trained: bool) -> dict[str, Any]:
         """What a checkpoint keeps of the held-out rows. `trained` says that `train` has been trained on."""
-        return self.held_out.after_training(self.split("train").dataset) if trained else self.held_out.saved
+        if not trained:
+            return self.held_out.saved
+        return self.held_out.after_training(self.split("train").dataset, self._marked_columns())
+
+    def _marked_columns(self) -> list[str]:
+        train = self.split("train")
+        return columns_to_mark(train.dataset, train.reader.stored(train.program.paths))
 
     def restore_held_out(self, state: Mapping[str, Any]) -> None:
-        self.held_out = HeldOut(self.held_out.val, self.held_out.test, state)
+        self.held_out = self.held_out.with_saved(state)
         shared = [split for split in self._splits.values() if split.share]
         if any(split.share != self.held_out.share(split.name, split.dataset) for split in shared):
             self._forget_splits()

@@ -1,98 +1,50 @@
-"""The rows that a fraction for `val` or `test` takes out of `train`.
+"""Which rows of `train` are held out, given what a checkpoint says of the files that were trained on.
 
-Each row has a lot: a number from 0 to 1 that comes from its place in its file and from the file's name.
-`val` takes the lowest lots and `test` the highest. So no row moves when a file is added, or when the other
-fraction changes. A checkpoint also records its files, so that renaming or rewriting one moves no row either.
+A checkpoint records its files. So renaming or rewriting one moves no row to another split, and rows that
+have moved within their files are noticed.
 """
 
 import copy
-from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass
-from itertools import pairwise
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import awkward as ak
 import numpy as np
 
 from jaggraph._errors import DataError, Unusable
-from jaggraph._hashing import scrambled
-from jaggraph._migrations import numbered_files, numbered_split
-from jaggraph._offsets import Array
+from jaggraph._migrations import numbered_files
 from jaggraph._recipe.fingerprint import digest
+from jaggraph._scan.lots import Key, Share, new_key
+from jaggraph._scan.moved_rows import Trained, moved_files
+from jaggraph._scan.row_hashes import Marks, marks_of
+from jaggraph._scan.team import Team
 from jaggraph._sources.columns import column_of
 from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.reader import FileReader, Reader
-from jaggraph._workers import Workers
+from jaggraph._workers import with_progress
 
-_LOTS = 1 << 53  # Lots are whole numbers below this, so that no rounding can move one.
-_FEW_ROWS = 64
+_THREADS = 8
 _FIRST = 16  # the rows by whose values a file is recognised
-
-# What a file's lots come from: its name, and how many of its rows have evenly spaced lots. For a run that
-# began before there were lots: the number of its first row among all files, and the two fractions.
-Key = list[Any]
-
-
-@dataclass(frozen=True)
-class Share:
-    """One split's rows. `starts` has the `entry` of each file's first row, and `keys` each file's key."""
-
-    split: str
-    val: float
-    test: float
-    starts: tuple[int, ...]
-    keys: tuple[Key, ...]
-
-    def chosen(self, start: int, stop: int) -> Array:
-        """Which of the rows from `start` to `stop`, all of one file, are the split's."""
-        file = bisect_right(self.starts, start) - 1
-        lots = _lots(self.keys[file], np.arange(start, stop) - self.starts[file])
-        number = ("val", "train", "test").index(self.split)
-        low, high = _edges(self.val, self.test)[number : number + 2]
-        chosen: Array = (low <= lots) & (lots < high)
-        return chosen
-
-    def count(self, start: int, stop: int) -> int:
-        """How many of those rows are the split's."""
-        return sum(int(self.chosen(a, b).sum()) for a, b in pairwise([*range(start, stop, 1 << 15), stop]))
-
-
-def _edges(val: float, test: float) -> Array:
-    """Where the lots of val, train and test begin, and where those of test end."""
-    return np.array([0, int(val * _LOTS), _LOTS - int(test * _LOTS), _LOTS])
-
-
-def _lots(key: Key, rows: Array) -> Array:
-    """The lots of some rows of a file. Users' held-out rows depend on this, so it must never change."""
-    if not isinstance(key[0], str):
-        first, val, test = key
-        split, edges = numbered_split(rows + first, val, test), _edges(val, test)
-        lots: Array = edges[split] + scrambled(rows + first) % np.diff(edges)[split]
-        return lots
-    salt, spaced = int(digest(key[:1])[:15], 16), key[1]
-    lots = scrambled(rows + salt) & (_LOTS - 1)
-    if spaced:
-        places, step = scrambled(np.arange(spaced) + salt).argsort(), _LOTS // spaced
-        lots[rows < spaced] = places[rows[rows < spaced]] * step + salt % step
-    return lots
 
 
 class Record(NamedTuple):
     """A file, with the key of its lots, and the fractions of it that were never trained on.
 
     `first` shows the same events in a file that has grown or been rewritten: the names of some columns, a
-    number of rows, and a checksum of those columns in the first so many rows.
+    number of rows, and a checksum of those columns in the first so many rows. `marks` are its
+    `Marks`, if there were fractions. `key` is `None` until the file has been looked for in a checkpoint.
     """
 
     contents: str
     name: str
     rows: int
-    key: Key
+    key: Key | None = None
     val: float = 1
     test: float = 1
     first: list[Any] | None = None
+    marks: Sequence[Any] | None = None
 
     @classmethod
     def of(cls, reader: Reader) -> "Record":
@@ -102,11 +54,19 @@ class Record(NamedTuple):
             contents, name = str(base.digest), base.file.relative
         else:
             contents, name = base.glimpse(), ""  # type: ignore[attr-defined]
-        if rows >= _FEW_ROWS:
-            return cls(contents, name, rows, [name, 0])
-        # By chance, a fraction of a few rows would often be none, so their lots are evenly spaced. And many
-        # such files may share a name, and would all fall alike, so their contents count too.
-        return cls(contents, name, rows, [name and f"{name} {contents}", rows])
+        return cls(contents, name, rows)
+
+
+def _version(reader: Reader) -> tuple[Any, ...]:
+    """Tells a file, as it is now, from the others that a data module has seen."""
+    return reader.identity, *Record.of(reader)[:3]
+
+
+class _Match(NamedTuple):
+    """A file's record, with the key and the fractions that it takes from the `saved` one, if there is any."""
+
+    record: Record
+    saved: Record | None
 
 
 # How a file is recognised in a checkpoint, from the surest sign to the weakest: as it was, renamed,
@@ -141,18 +101,28 @@ class HeldOut:
     """Shares out the rows of `train`, given what a checkpoint says of the files that were trained on.
 
     `saved["files"]` has a `Record` of each of those. An old state has `saved["numbered"]` in their place.
+    `source` is that of `train`, as the hyperparameters have it; and `saved["train"]` is the checkpoint's.
     """
 
-    def __init__(self, val: float, test: float, saved: Mapping[str, Any] | None = None) -> None:
-        self.val, self.test = val, test
-        self.saved: dict[str, Any] = copy.deepcopy(dict(saved or {"files": []}))
+    def __init__(self, val: float, test: float, source: Any) -> None:
+        self.val, self.test, self._source = val, test, source
+        self.saved: dict[str, Any] = {"files": []}
+        # What has been read from the files, by their `_version`.
         self._read: dict[Any, list[Any] | None] = {}
+        self._new_keys: dict[Any, Key] = {}
+        self._marks: dict[Any, Marks | None] = {}
+        self._moved: dict[Any, set[int]] = {}
+
+    def with_saved(self, saved: Mapping[str, Any]) -> "HeldOut":
+        restored = copy.copy(self)
+        restored.saved, restored._moved = copy.deepcopy(dict(saved)), {}
+        return restored
 
     def share(self, split: str, dataset: Dataset) -> Share | None:
         """`None` if there are no fractions."""
         if not self.val and not self.test:
             return None
-        keys = tuple(record.key for record in self._matched(dataset)[0])
+        keys = tuple(record.key or [] for record, _ in self._matched(dataset)[0])
         return Share(split, self.val, self.test, tuple(dataset.file_start[:-1].tolist()), keys)
 
     def check(self, split: str, dataset: Dataset, has_files_of: Callable[[Any], bool]) -> None:
@@ -167,68 +137,145 @@ class HeldOut:
                 f"began with a release that chose rows by their number in all files ({lost['files']}), so "
                 f"the rows that it held out cannot be found. Use those very files, or {remedy}."
             )
-        for reader, record in zip(dataset.readers, self._matched(dataset)[0], strict=True):
+        for reader, (record, _) in zip(dataset.readers, self._matched(dataset)[0], strict=True):
             if (kept := getattr(record, split)) < fraction:
                 smaller = f"Use {split}={kept:g} or less, or" if kept else "To measure on unseen events,"
                 raise DataError(
                     f"{split}={fraction:g} has rows of {reader.name} that the checkpoint's model was trained "
                     f"on, as it held out {kept:g} for {split}. {smaller} {remedy}."
                 )
+        if moved := self._moved_files(dataset):
+            raise DataError(
+                f"the rows of {dataset.readers[min(moved)].name} are not where they were when the "
+                "checkpoint's model was trained, as when a file is sorted, loses rows or gets rows in "
+                f"front. So {split}={fraction:g} would have rows that it was trained on. Use the files as "
+                f"they were, or {remedy}."
+            )
 
-    def after_training(self, dataset: Dataset) -> dict[str, Any]:
+    def mark_rows(self, dataset: Dataset, columns: list[str], team: Team, workers: int) -> list[Marks | None]:
+        """Each file's `Marks`. Without a fraction, no row is held out that could move."""
+        if not self.val and not self.test:
+            return [None] * len(dataset.readers)
+        keys = [(_version(reader), *columns) for reader in dataset.readers]
+        if not all(team.gather(self._marks.keys() >= set(keys))):
+            mark = partial(marks_of, dataset, columns=columns)
+            found = team.map(mark, range(len(keys)), workers, "Noting the held-out rows")
+            self._marks.update(zip(keys, found, strict=True))
+        return [self._marks[key] for key in keys]
+
+    def after_training(self, dataset: Dataset, marked_columns: list[str]) -> dict[str, Any]:
         """What to save once `dataset` has been trained on too."""
-        records, absent = self._matched(dataset)
+        matches, absent = self._matched(dataset)
         # Floats tell events apart best. Ids and labels may begin alike in every file.
         names = [leaf.name for leaf in sorted(dataset.in_use(), key=lambda leaf: leaf.kind != "float")[:2]]
         unread = {
-            file: [names, min(each.rows, _FIRST)] for file, each in enumerate(records) if not each.first
+            file: [names, min(record.rows, _FIRST)]
+            for file, (record, _) in enumerate(matches)
+            if not record.first
         }
-        firsts = self._firsts(dataset, unread)
-        records = [
-            each._replace(
-                val=min(each.val, self.val), test=min(each.test, self.test), first=each.first or firsts[file]
-            )
-            for file, each in enumerate(records)
-        ]
-        state = {"files": [list(each) for each in records + absent], "lost": self._lost(dataset)}
-        return copy.deepcopy(state)
+        firsts, moved = self._firsts(dataset, unread), self._moved_files(dataset)
+        marks = self.mark_rows(dataset, marked_columns, Team(), _THREADS)
+        records = []
+        for file, (record, _) in enumerate(matches):
+            val, test = (0, 0) if file in moved else (min(record.val, self.val), min(record.test, self.test))
+            first, own_marks = record.first or firsts[file], marks[file]
+            records.append(record._replace(val=val, test=test, first=first, marks=own_marks and [*own_marks]))
+        files = [list(each) for each in records + absent]
+        return copy.deepcopy({"files": files, "lost": self._lost(dataset), "train": self._source})
 
-    def _matched(self, dataset: Dataset) -> tuple[list[Record], list[Record]]:
-        """Each file's record, with the key and fractions that were saved for it; and the other saved ones."""
-        records = [Record.of(reader) for reader in dataset.readers]
+    def _moved_files(self, dataset: Dataset) -> set[int]:
+        """The files that have rows which were trained on, under other row numbers than they had then."""
+        if not self.val and not self.test:
+            return set()
+        key = tuple(map(_version, dataset.readers))
+        if key not in self._moved:
+            matches, absent = self._matched(dataset)
+            files = {id(saved): file for file, (_, saved) in enumerate(matches) if saved}
+            records = {id(each): each for each in [*(saved for _, saved in matches if saved), *absent]}
+            trained = [
+                Trained(Marks(*each.marks), each.rows, files.get(id(each)))
+                for each in records.values()
+                if each.marks
+            ]
+            self._moved[key] = moved_files(dataset, trained) if trained else set()
+            self._moved[key] |= {file for file, match in enumerate(matches) if self._seems_moved(match)}
+        return self._moved[key]
+
+    def _seems_moved(self, match: _Match) -> bool:
+        """What the records alone tell. That is all there is for a file of which no marks were saved."""
+        record, saved = match
+        if saved is None or saved.contents == record.contents or not saved.first:
+            return False
+        if record.first == saved.first:
+            return record.rows < saved.rows
+        is_in_its_place = (
+            bool(record.name) and record.name == saved.name and self._source == self.saved.get("train")
+        )
+        return is_in_its_place and not saved.marks
+
+    def _matched(self, dataset: Dataset) -> tuple[list[_Match], list[Record]]:
+        """A match for each file; and the saved records of files that are absent, or may hold other events."""
+        matches = [_Match(Record.of(reader), None) for reader in dataset.readers]
         saved = [Record(*each) for each in self.saved["files"]] + self._numbered(dataset)
-        unknown, absent = list(range(len(records))), dict(enumerate(saved))
+        unknown, absent = list(range(len(matches))), dict(enumerate(saved))
         left: dict[int, Record] = {}  # saved records whose lots went to a file that may hold other events
         for place, (sign, sure) in enumerate(_SIGNS):
-            if place == _BY_VALUES and (
-                asked := {each.name: each.first for each in absent.values() if each.first}
-            ):
+            asked = {each.name: each.first for each in absent.values() if each.first}
+            if place == _BY_VALUES and asked:
                 usual = max(asked.values(), key=lambda first: first[1])
-                wanted = {file: asked.get(records[file].name, usual)[:2] for file in unknown}
+                wanted = {file: asked.get(matches[file].record.name, usual)[:2] for file in unknown}
                 for file, first in self._firsts(dataset, wanted).items():
-                    records[file] = records[file]._replace(first=first)
+                    matches[file] = _Match(matches[file].record._replace(first=first), None)
             alike: dict[Any, list[int]] = {}
             for number, record in reversed(absent.items()):
                 alike.setdefault(sign(record), []).append(number)
             waiting, unknown = unknown, []
             for file in waiting:
-                if not (value := sign(records[file])) or not alike.get(value):
+                record = matches[file].record
+                if not (value := sign(record)) or not alike.get(value):
                     unknown.append(file)
                     continue
-                found = absent.pop(number := alike[value].pop())
-                kept: dict[str, Any] = {"val": found.val, "test": found.test} if sure else {}
-                kept |= {"first": found.first} if found.contents == records[file].contents else {}
-                records[file] = records[file]._replace(key=found.key, **kept)
-                left |= {} if sure else {number: found}
-        return records, list((absent | left).values())
+                number = alike[value].pop()
+                found = absent.pop(number)
+                record = record._replace(key=found.key)
+                if sure:
+                    record = record._replace(val=found.val, test=found.test)
+                else:
+                    left[number] = found
+                if found.contents == record.contents:
+                    record = record._replace(first=found.first)
+                elif found.first and place < _BY_VALUES:
+                    record = record._replace(first=self._firsts(dataset, {file: found.first[:2]})[file])
+                matches[file] = _Match(record, found)
+        return self._with_keys(dataset, matches), list((absent | left).values())
+
+    def _with_keys(self, dataset: Dataset, matches: list[_Match]) -> list[_Match]:
+        """Gives a key to each file that has taken none from a checkpoint, if there are fractions."""
+        if not self.val and not self.test:
+            return matches
+        versions = list(map(_version, dataset.readers))
+        keyless = [file for file, (record, _) in enumerate(matches) if record.key is None]
+        new = [file for file in keyless if versions[file] not in self._new_keys]
+        threads = _THREADS if len(new) > 1 else 0
+
+        def key_of(file: int) -> Key:
+            record = matches[file].record
+            return new_key(dataset.readers[file], record.name, record.contents)
+
+        keys = with_progress(key_of, new, threads, None)
+        self._new_keys.update(zip([versions[file] for file in new], keys, strict=True))
+        for file in keyless:
+            record, saved = matches[file]
+            matches[file] = _Match(record._replace(key=self._new_keys[versions[file]]), saved)
+        return matches
 
     def _firsts(self, dataset: Dataset, wanted: Mapping[int, list[Any]]) -> dict[int, list[Any] | None]:
         """`Record.first` of some files, each for those columns and that number of rows. Each is read once."""
-        keys = {file: (Record.of(dataset.readers[file])[:3], repr(own)) for file, own in wanted.items()}
+        keys = {file: (_version(dataset.readers[file]), repr(own)) for file, own in wanted.items()}
         new = [file for file in wanted if keys[file] not in self._read]
-        with closing(Workers(min(len(new), 8) * (len(new) > 1), "first rows", give_way=False)) as pool:
-            found = pool.map(lambda file: _first_rows(dataset, file, *wanted[file]), new, len(new))
-            self._read |= {keys[file]: first for file, first in zip(new, found, strict=True)}
+        threads = _THREADS if len(new) > 1 else 0
+        found = with_progress(lambda file: _first_rows(dataset, file, *wanted[file]), new, threads, None)
+        self._read |= {keys[file]: first for file, first in zip(new, found, strict=True)}
         return {file: self._read[keys[file]] for file in wanted}
 
     def _numbered(self, dataset: Dataset) -> list[Record]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
-from typing import Any
+from itertools import chain, product
+from typing import Any, NamedTuple
 
 from jaggraph._errors import DataError
 from jaggraph._recipe.options import Groups, Sources
@@ -21,29 +21,82 @@ def refuse_overlap(
     opened: Mapping[str, Dataset],
     recipe: Recipe,
     storage_options: Mapping[str, Any] | None,
-) -> None:
-    """Compares one split's files with those of the other `sources`, some of which are `opened`.
+) -> list[tuple[str, str]]:
+    """Compares one source's files with those of the other `sources`, some of which are `opened`.
 
-    Two splits may have all the same files, which nobody does by accident, or different cuts to part them.
+    Two splits may have all the same files, which nobody does by accident, unless both have cuts of their own
+    that are meant to part them. This gives the pairs of splits that only their cuts can keep apart.
     """
-    name, own = dataset.argument, list(_files(dataset))
-    for other, groups in sources.items() if own else ():
-        cuts = {cut and cut.term.digest for cut in (recipe.for_split(each).cut for each in (name, other))}
-        if other == name or "predict" in (name, other) or len(cuts) > 1 or isinstance(groups, float):
+    origin, parted_by_cuts = dataset.argument, []
+    for other, groups in sources.items():
+        if other == origin or "predict" in (origin, other) or isinstance(groups, float):
             continue
-        trees: dict[Any, set[str | None]] = {}
-        for file in _files(opened[other]) if other in opened else _listed(other, groups, storage_options):
-            trees.setdefault(file.place, set()).add(file.tree)
-        # A source that names no tree may read any.
-        shared = [file for file in own if trees.get(file.place, set()) & {None, file.tree}]
-        named = {each.file.place for each in file_readers(dataset.readers)}
-        if shared and trees.keys() not in (named, {file.place for file in own}):
-            raise DataError(
-                f"{name} and {other} share {len(shared)} of their files, such as {shared[0].name}, so the "
-                "same events would be in both. A folder also means the folders inside it. Name the files "
-                "apart, or part their events with a cut for each split, as in "
-                f'cut={{"{name}": ..., "{other}": ...}}.'
-            )
+        found = _shared(dataset, other, groups, opened.get(other), storage_options)
+        if found is None:
+            continue
+        for pair in product(_splits_of(origin, sources), _splits_of(other, sources)):
+            cuts = {cut and cut.term.digest for cut in (recipe.for_split(each).cut for each in pair)}
+            both_have_own_cuts = all(each in recipe.split_cuts for each in pair)
+            if found.is_whole and (len(cuts) == 1 or not both_have_own_cuts):
+                continue
+            if len(cuts) == 1 or found.is_virtual:
+                raise DataError(
+                    f"{origin} and {other} share {len(found.names)} of their files, such as "
+                    f"{found.names[0]}, so the same events would be in both. A folder also means the folders "
+                    "inside it. Name the files apart, or part their events with a cut for each split, "
+                    f'as in cut={{"{origin}": ..., "{other}": ...}}.'
+                )
+            parted_by_cuts.append(pair)
+    return parted_by_cuts
+
+
+class _Shared(NamedTuple):
+    """The files or arrays that two sources share.
+
+    Attributes:
+        is_whole: They have no others.
+        is_virtual: A file that one of them has is only the source of a virtual file.
+    """
+
+    names: list[str]
+    is_whole: bool
+    is_virtual: bool = False
+
+
+def _shared(
+    dataset: Dataset,
+    other: str,
+    groups: Groups,
+    opened: Dataset | None,
+    storage_options: Mapping[str, Any] | None,
+) -> _Shared | None:
+    own = list(_files(dataset))
+    if not own:
+        arrays = {id(reader.base.events) for reader in dataset.readers}  # type: ignore[attr-defined]
+        theirs = set(map(id, chain(*groups.values())))
+        return _Shared([dataset.readers[0].name], arrays == theirs) if arrays & theirs else None
+    trees: dict[Any, set[str | None]] = {}
+    for file in _files(opened) if opened else _listed(other, groups, storage_options):
+        trees.setdefault(file.place, set()).add(file.tree)
+    # A source that names no tree may read any.
+    shared = [file for file in own if trees.get(file.place, set()) & {None, file.tree}]
+    if not shared:
+        return None
+    named = _named_places(dataset)
+    named_by_both = named & _named_places(opened) if opened else named
+    is_whole = trees.keys() in (named, {file.place for file in own})
+    is_virtual = not is_whole and any(file.place not in named_by_both for file in shared)
+    return _Shared([file.name for file in shared], is_whole, is_virtual)
+
+
+def _named_places(dataset: Dataset) -> set[Any]:
+    return {reader.file.place for reader in file_readers(dataset.readers)}
+
+
+def _splits_of(origin: str, sources: Sources) -> list[str]:
+    """The splits whose rows come from the files of `origin`."""
+    fractions = [name for name, source in sources.items() if isinstance(source, float)]
+    return [origin, *fractions] if origin == "train" else [origin]
 
 
 def has_files_of(dataset: Dataset, storage_options: Mapping[str, Any] | None, source: Any) -> bool:

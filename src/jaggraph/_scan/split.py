@@ -19,7 +19,7 @@ from jaggraph._prepare.pipeline import prepare
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.weights import Fitted
 from jaggraph._recipe.recipe import Recipe
-from jaggraph._scan.held_out import Share
+from jaggraph._scan.lots import Share
 from jaggraph._scan.pairs import PairCheck
 from jaggraph._sources.chunks import ChunkReader
 from jaggraph._sources.reader import describe_files

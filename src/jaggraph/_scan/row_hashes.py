@@ -1,0 +1,131 @@
+"""Recognises a file's events by a few of their values, wherever in a file they lie."""
+
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+import awkward as ak
+import numpy as np
+
+from jaggraph._disk import tables
+from jaggraph._errors import DataError, Unusable
+from jaggraph._expressions.arithmetic import hashed
+from jaggraph._expressions.buffers import values_of
+from jaggraph._expressions.terms import Path
+from jaggraph._hashing import Integers, scrambled
+from jaggraph._recipe.fingerprint import digest
+from jaggraph._sources.columns import column_of
+from jaggraph._sources.dataset import Dataset
+from jaggraph._sources.reader import FileReader
+from jaggraph._sources.schema import Leaf
+
+_SAMPLES = 8
+_OPENING_ROWS = 16
+_OPENING_COLUMNS = 4  # of floats, and as many of other kinds
+_KINDS = ("float", "int", "text", "time", "bool")  # from those that tell events apart best
+
+
+class Marks(NamedTuple):
+    """What a checkpoint keeps of a file, to see later whether its rows have moved.
+
+    Attributes:
+        columns: The names of the columns that the rows' hashes are of.
+        in_any_order: The sum of the hashes.
+        in_order: A checksum of the hashes that changes with their order.
+        samples: The number and the hash of a few rows, each of which no other row is like.
+    """
+
+    columns: list[str]
+    in_any_order: int
+    in_order: int
+    samples: list[list[int]]
+
+    @classmethod
+    def of(cls, columns: Sequence[str], hashes: Integers) -> "Marks":
+        _, first_rows, counts = np.unique(hashes, return_index=True, return_counts=True)
+        unique_rows = np.sort(first_rows[counts == 1])
+        chosen = np.linspace(0, len(unique_rows) - 1, min(len(unique_rows), _SAMPLES)).astype(int)
+        samples = [[int(row), int(hashes[row])] for row in unique_rows[chosen]]
+        in_order = scrambled(hashes + np.arange(len(hashes))).sum()
+        return cls(list(columns), int(hashes.sum()), int(in_order), samples)
+
+
+def columns_to_mark(dataset: Dataset, paths: Collection[Path]) -> list[str]:
+    """Of the columns in use, a few that are quick to read and that tell events apart."""
+    leaves = [dataset.common(path) for path in paths if dataset.has(path) and not dataset.is_partial(path)]
+    leaves = [leaf for leaf in leaves if leaf.kind in _KINDS and leaf.index >= 0]
+    leaves.sort(key=lambda leaf: (_KINDS.index(leaf.kind), leaf.name))
+    chosen = [leaf for leaf in leaves if not leaf.shape][:2]
+    if not any(leaf.kind == "float" for leaf in chosen):
+        chosen += [leaf for leaf in leaves if leaf.shape][:1]
+    return [leaf.name for leaf in chosen]
+
+
+def marks_of(dataset: Dataset, file: int, columns: Sequence[str]) -> Marks | None:
+    """The file is read once for each of its versions. `None` if it lacks those columns."""
+
+    def compute() -> Marks | None:
+        hashes = row_hashes(dataset, file, columns)
+        return None if hashes is None else Marks.of(columns, hashes)
+
+    identity = dataset.readers[file].identity
+    found = tables.remembered(identity and digest(["marks", identity, list(columns)]), compute)
+    return found and Marks(*found)
+
+
+def row_hashes(dataset: Dataset, file: int, columns: Sequence[str]) -> Integers | None:
+    """A hash of those columns in each row of a file; `None` if it lacks one, or they cannot be read."""
+    with suppress(DataError, Unusable):
+        leaves = [leaf for name in columns if (leaf := dataset.locate(dataset.readers[file], (name,)))]
+        if leaves and len(leaves) == len(columns):
+            return np.concatenate([np.empty(0, np.int64), *_chunks_of_hashes(dataset, file, leaves)])
+    return None
+
+
+def opening_of(reader: FileReader) -> str:
+    """A checksum of a file's first rows, whatever the settings.
+
+    Users' held-out rows depend on this, so it must never change.
+    """
+    if reader.opening is not None:
+        return reader.opening
+
+    def compute() -> str:
+        leaves = sorted(reader.schema.leaves, key=lambda leaf: leaf.name)
+        floats = [leaf for leaf in leaves if leaf.kind == "float"][:_OPENING_COLUMNS]
+        others = [leaf for leaf in leaves if leaf.kind in _KINDS[1:]][:_OPENING_COLUMNS]
+        hashes: list[int] = []
+        chunks = _chunks_of_hashes(Dataset(reader.name, {None: [reader]}), 0, floats + others, _OPENING_ROWS)
+        with suppress(DataError, Unusable), closing(chunks):
+            for chunk in chunks:
+                hashes += chunk.tolist()
+                if len(hashes) >= _OPENING_ROWS:
+                    break
+        return digest(hashes[:_OPENING_ROWS])
+
+    return tables.remembered(reader.identity and digest(["opening", reader.identity]), compute)
+
+
+def _chunks_of_hashes(
+    dataset: Dataset, file: int, leaves: Sequence[Leaf], rows: int | None = None
+) -> Generator[Integers, None, None]:
+    paths = [leaf.path for leaf in leaves]
+    for number in dataset.row_groups(file):
+        for stored in dataset.read(number, paths, rows or int(dataset.chunk_rows(paths, number))):
+            hashes = np.zeros(len(stored), np.int64)
+            for leaf in leaves:
+                for numbers in _telling_numbers(ak.Array(column_of(stored, leaf, leaf))):
+                    hashes = scrambled(hashes + numbers)
+            yield hashes
+
+
+def _telling_numbers(column: ak.Array) -> Iterator[Integers]:
+    """Of a list, its length and its first value. Floats are rounded, so that their type does not count."""
+    while column.ndim > 1:
+        yield ak.to_numpy(ak.fill_none(ak.num(column), 0))
+        column = ak.firsts(column)
+    data = values_of(column).data
+    if data.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            data = np.nan_to_num(data.astype(np.float32)).view(np.int32)
+    yield hashed(data)

@@ -92,6 +92,9 @@ def test_each_output_is_row_for_row_with_its_input(suffix, size, monkeypatch):
             values = [row, passed, *(made if passed else [nan, absent, absent, [] if flat else None])]
             for column, value in zip(expected.values(), [*values, event["id"], event["kind"]], strict=True):
                 column.append(value)
+        if suffix == ".root":
+            x = expected.pop("x")
+            expected |= {f"x_{n}": [[node[n] for node in nodes] for nodes in x] for n in range(2)}
         found = read(f"out/{name}_scores{suffix}")
         assert repr(sorted(found.items())) == repr(
             sorted((k, v) for k, v in expected.items() if flat or k != "passed")
@@ -130,6 +133,59 @@ def test_what_a_format_cannot_hold_is_refused_at_the_first_batch():
     with pytest.raises(ValueError, match='"passed" says which'):
         predict(data, lambda b: steps.append(1) or {"passed": b.entry}, "{stem}.h5")
     assert len(steps) == 2 and [path.name for path in Path().iterdir()] == ["in"]
+
+
+def test_root_gets_branches_that_it_can_draw():
+    pq.write_table(
+        pa.table({"e": [[1.0, -1], [2]], "q": pa.array([[1, -1], [0]], pa.list_(pa.int8()))}), "in/a.parquet"
+    )
+    data = EventDataModule(predict="in", nodes={"x": "e"})
+
+    def outputs(batch):
+        tensor = batch.x[:, None, None] * torch.arange(4).reshape(2, 2)
+        return {"tagged": batch.x > 0, "tensor": tensor, "first": batch.entry == 0}
+
+    predict(data, outputs, "p.root", per_node=["tagged", "tensor"], columns=["q"])
+    with uproot.open("p.root") as file:
+        types = file["Events"].typenames()
+        assert str(file["jaggraph_predictions"]) == "2"
+    assert (types["tagged"], types["q"], types["first"]) == ("int32_t[]", "int32_t[]", "int32_t")
+    assert types["tensor_1_0"] == "float[]" and "tensor" not in types
+    found = read("p.root")
+    assert (found["tagged"], found["tensor_1_0"]) == ([[1, 0], [1]], [[2, -2], [4]])
+
+
+@pytest.mark.parametrize("suffix", [".root", ".h5"])
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"o": [1], "/o": [2]},
+        {"/o": [2]},
+        {"dE": [1], "dE/dx": [2]},
+        {"a//b": [1]},
+        {"entry/x": [1]},
+        {"raw": [b"\xff\xfe"]},
+        {"raw": [b"a\0b"]},
+        {"raw": [b"text", b"\xff"]},
+    ],
+)
+def test_a_column_that_the_format_would_change_is_named(suffix, columns):
+    pq.write_table(pa.table(columns), "in/a.parquet")
+    data, name = EventDataModule(predict="in", event={"y": "entry()"}), list(columns)[-1]
+    with pytest.raises(ValueError, match=f'cannot hold "{name}"'):
+        predict(data, lambda b: b["y"], f"p{suffix}", columns=list(columns))
+    assert not Path(f"p{suffix}").exists()
+    predict(data, lambda b: b["y"], "p.parquet", columns=list(columns))
+    assert read("p.parquet")[name] == columns[name]
+
+
+@pytest.mark.parametrize("name", ["...parquet", "..parquet", ".parquet"])
+def test_a_stem_never_leads_out_of_the_folder(name):
+    with pytest.raises(DataError, match="another folder"):
+        predict(
+            sized_module(predict=write_sized(f"in/{name}", [1])), lambda b: b.entry, "out/{stem}/p.parquet"
+        )
+    assert not list(Path().rglob("p.parquet"))
 
 
 def test_inputs_with_one_stem_keep_the_folders_that_tell_them_apart():
@@ -177,12 +233,14 @@ def test_a_job_carries_on_without_reading_what_is_done(suffix, monkeypatch):
         ParquetReader, "read", lambda self, *more: opened.add(self.name[-9]) or original(self, *more)
     )
     predict(data := module(), lambda b: b.entry, path, skip_existing=True)
-    assert opened == {"2", "3"}
+    assert len(opened - {"2", "3"}) == 1  # whose first batch is computed again
     scores = [score for n in range(4) for score in read(f"out/{n}{suffix}")["prediction"]]
     assert [score for score in scores if score not in (None, -1)] == list(range(1, 20, 2)) and len(
         scores
     ) == 20
-    predict(module(), lambda b: 1 / 0, path, skip_existing=True)
+    steps = []
+    predict(module(), lambda b: steps.append(1) or b.entry, path, skip_existing=True)
+    assert len(steps) == 1
     assert len(data.predict_dataloader()) == 5
     for settings in ({"seed": 1}, {"columns": ["id"]}):
         with pytest.raises(DataError, match=f"0{suffix} was not made by this model"):

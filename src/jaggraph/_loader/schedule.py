@@ -21,6 +21,7 @@ from jaggraph._recipe.fingerprint import digest
 from jaggraph._recipe.options import DEFAULT_BATCH, Options
 from jaggraph._scan.counting import weighing
 from jaggraph._scan.split import Split
+from jaggraph._sources.reader import files_behind
 
 BUFFER_EVENTS = 100_000
 BUFFER_BYTES = 256 << 20
@@ -129,6 +130,7 @@ def make_schedule(
         job_batches=max(min(min(_JOB_EVENTS, window // 16) * units // (batch * divisor), _JOB_BATCHES), 1),
         terms={
             "the files": split.describe(),
+            "the text of the files": _checksum_of_texts(split),
             "the world size": world,
             "the order version": ORDER_VERSION,
             "cut short": rules.cut_short,
@@ -145,6 +147,12 @@ def make_schedule(
             "the nodes kept": digest(weighing(split))[:8] if options.node_budget or bucketed else None,
         },
     )
+
+
+def _checksum_of_texts(split: Split) -> str | None:
+    """CSV and XYZ files are read whole anyway, so a change anywhere in them is seen."""
+    checksums = [reader.checksum for reader in files_behind(split.dataset.readers) if reader.checksum]
+    return digest(checksums)[:8] if checksums else None
 
 
 def _left_by(lanes: list[Lane], split: Split) -> int:

@@ -52,7 +52,8 @@ class Copied:
                 if file not in left_out
             }
             rows = _TRIAL_ROWS if any(map(split.reader.is_transformed, self.paths)) else 1
-            schemas = [next(self._read(number, rows)).schema for number in kinds.values()]
+            self.first_rows = [next(self._read(number, rows)) for number in kinds.values()]
+            schemas = [table.schema for table in self.first_rows]
             self.schema = pa.unify_schemas(schemas or [self._without_rows()], promote_options="permissive")
         except (DataError, pa.ArrowException) as error:
             raise DataError(f"PredictionWriter columns: {error}") from None

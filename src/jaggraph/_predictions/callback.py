@@ -10,9 +10,9 @@ from lightning.pytorch.utilities import CombinedLoader
 from jaggraph._lightning.host import team_of
 from jaggraph._loader.loader import Loader
 from jaggraph._predictions.destination import Destination
+from jaggraph._predictions.finished import Finished, finished_outputs
 from jaggraph._predictions.outputs import Names
 from jaggraph._predictions.run import Contents, Run
-from jaggraph._predictions.targets import existing_outputs, targets_of
 from jaggraph._recipe.settings import checked, plain
 from jaggraph._scan.catalog import Catalog
 from jaggraph._scan.split import Split
@@ -41,8 +41,9 @@ class PredictionWriter(Callback):
             (or `RELATION_source` and `RELATION_target`), which hold the file's own node numbers.
         per_pair: The outputs of dense batches that are `[B, L, L, ...]`, given as for `per_node`. They become
             lists of lists, both in the file's own node order.
-        skip_existing: With `{stem}`, do not read the inputs whose output is there. It is an error if that was
-            made by another model, with other settings or from another input.
+        skip_existing: With `{stem}`, pass over the inputs whose output is there, unless they are newer than
+            it. It is an error if an output was made by another model, with other settings or from another
+            input. To see changes of code, one finished batch is computed again.
         storage_options: Passed to fsspec for `path`, and never saved or shown.
     """
 
@@ -77,7 +78,7 @@ class PredictionWriter(Callback):
         )
         self._under_way: bool = False
         self._run: Run | None = None
-        self._existing: dict[int, str] | None = None  # from `existing_outputs`
+        self._existing: dict[int, Finished] | None = None
         self._narrowed: Catalog | None = None  # the catalog that leaves out their inputs
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -151,10 +152,10 @@ def leave_out_finished(trainer: Trainer, catalog: Catalog) -> None:
         if len(writers) > 1:
             raise ValueError("PredictionWriter: with skip_existing, there can be only one writer.")
         team = team_of(trainer)
-        targets = team.each(lambda: targets_of(catalog.dataset("predict"), per_input=True))[0]
-        writer._existing = existing_outputs(targets, writer._destination, team)
+        team.each(lambda: len(catalog.dataset("predict")))  # If one rank cannot open the files, all raise.
+        writer._existing = finished_outputs(catalog.dataset("predict"), writer._destination, team)
         writer._narrowed = catalog
-        catalog.leave_out(list(writer._existing))
+        catalog.leave_out([number for number, output in writer._existing.items() if not output.is_stale])
 
 
 def _split_of(loaders: list[Any], batches: Sequence[float]) -> Split:

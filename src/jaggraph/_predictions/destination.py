@@ -13,7 +13,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem, make_path_posix
 
 from jaggraph._errors import DataError
-from jaggraph._predictions.formats import format_of, read_stamp
+from jaggraph._predictions.formats import Stamp, format_of, read_stamp
 from jaggraph._predictions.sources import would_read
 from jaggraph._recipe.secrets import raise_alone, without_secrets
 from jaggraph._sources.files import File
@@ -85,10 +85,21 @@ class Destination:
                 )
             return True
 
-    def stamp(self, stem: str) -> str | None:
+    def stamp(self, stem: str) -> Stamp:
         """What an output that exists says it was made from."""
         with self._file_system() as (fs, path), fs.open(_with_stem(path, stem), "rb") as file:
-            return read_stamp(self.format, file)
+            try:
+                return read_stamp(self.format, file)
+            except Exception as error:  # Each library has its own types.
+                reason = without_secrets(" ".join(str(error).split()), self._options, self._url)
+                raise DataError(
+                    f"PredictionWriter: {self.name_of(stem)} is cut short or damaged ({reason}), so "
+                    "skip_existing cannot keep it. Delete it."
+                ) from None
+
+    def modified(self, stem: str) -> float | None:
+        with self._file_system() as (fs, path):
+            return modified(fs, _with_stem(path, stem))
 
     def check_not_read(
         self, stems: Sequence[str], sources: Iterable[tuple[str, str]], inputs: Sequence[File]
@@ -158,6 +169,14 @@ class Destination:
                 else:
                     fs.rm(self._folder, recursive=True)
         self._folder = None
+
+
+def modified(fs: Any, path: str) -> float | None:
+    """When a file was written, in seconds; `None` if its file system does not tell."""
+    try:
+        return float(fs.modified(path).timestamp())
+    except NotImplementedError:
+        return None
 
 
 def _with_stem(path: str, stem: str) -> str:

@@ -1,13 +1,17 @@
 """Writes tables of predictions as Parquet, ROOT or HDF5. A stamp says what a file was made from."""
 
+import io
 import math
+import re
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from importlib.util import find_spec
-from itertools import chain
+from itertools import accumulate, chain, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import awkward as ak
 import numpy as np
@@ -16,15 +20,24 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from jaggraph._errors import needs_extra
+from jaggraph._expressions.buffers import innermost, sizes_of
 from jaggraph._sources.formats import EXTRAS, SUFFIXES
 from jaggraph._sources.schema import is_list
 from jaggraph._tables.arrays import field_in, list_lengths
 
-FORMAT = {"jaggraph.predictions": "1"}
+VERSIONS = {"Parquet": 1, "HDF5": 1, "ROOT": 2}
 PASSED = "passed"
 TREE = "Events"
-_STAMP = "jaggraph.made_from"
-_ROOT_STAMP = "jaggraph_made_from"
+_VERSION_KEY = "jaggraph.predictions"
+_STAMP_KEYS = ("jaggraph.made_from", "jaggraph.checks")
+_NOT_IN_BRANCHES = re.compile(r"[/:\[\]\0]")  # ROOT takes these for a branch's type, leaves and shape
+
+
+class Stamp(NamedTuple):
+    """What an output says of how it was made. `finished.py` writes and reads the two texts."""
+
+    made_from: str | None
+    checks: str | None
 
 
 def format_of(name: str) -> str:
@@ -39,10 +52,12 @@ def format_of(name: str) -> str:
 
 
 def write_tables(
-    kind: str, tables: Iterator[Any], copies: Collection[str], stamp: str | None, file: Any
+    kind: str, tables: Iterator[Any], copies: Collection[str], stamp: Stamp | None, file: Any
 ) -> None:
     """Writes one or more tables of one schema. `copies` names the columns that are the input's."""
-    first, metadata = next(tables), FORMAT | ({_STAMP: stamp} if stamp else {})
+    first, metadata = next(tables), {_VERSION_KEY: str(VERSIONS[kind])}
+    if stamp:
+        metadata |= dict(zip(_STAMP_KEYS, map(str, stamp), strict=True))
     if kind == "Parquet":
         with pq.ParquetWriter(file, first.schema.with_metadata(metadata), compression="zstd") as writer:
             for table in chain([first], tables):
@@ -56,39 +71,83 @@ def write_tables(
             shutil.copyfileobj(written, file)
 
 
-def read_stamp(kind: str, file: Any) -> str | None:
+def check_copies(kind: str, table: Any) -> None:
+    """Raises if the format cannot hold some rows of the input's columns."""
+    if kind != "Parquet":
+        _flat_columns(kind, table, table.column_names)
+
+
+def read_stamp(kind: str, file: Any) -> Stamp:
+    """Raises if the file is cut short."""
     if kind == "Parquet":
-        return (pq.read_metadata(file).metadata or {}).get(_STAMP.encode(), b"").decode() or None
+        metadata = pq.read_metadata(file).metadata or {}
+        return Stamp(*(metadata.get(key.encode(), b"").decode() or None for key in _STAMP_KEYS))
     if kind == "ROOT":
         import uproot
 
+        size = file.seek(0, io.SEEK_END)
         with uproot.open(file) as root:
-            return str(root[_ROOT_STAMP]) if _ROOT_STAMP in root else None
+            if size < root.file.fEND:
+                raise OSError(f"it has {size:,} of its {root.file.fEND:,} bytes")
+            keys = [key.replace(".", "_") for key in _STAMP_KEYS]
+            return Stamp(*(str(root[key]) if key in root else None for key in keys))
     import h5py
 
     with h5py.File(file, "r") as root:
-        stamp: str | None = root.attrs.get(_STAMP)
-        return stamp
+        return Stamp(*map(root.attrs.get, _STAMP_KEYS))
 
 
 def _flat_columns(kind: str, table: Any, copies: Collection[str]) -> dict[str, ak.Array]:
     """The columns without structs and nulls, and with at most one level of lists whose length varies."""
-    columns = {}
+    columns: list[tuple[str, ak.Array]] = []
     for top in table.column_names:
+        is_output = top not in (*copies, PASSED)
         for path in _paths(table[top].type):
-            name, array = ".".join((top, *path)), table[top].combine_chunks()
-            name = name.replace(".", "_") if kind == "ROOT" else name
-            if name in columns:
-                raise ValueError(f'PredictionWriter: two columns would be called "{name}". Leave one out.')
+            name = ".".join((top, *path))
             try:
-                columns[name] = ak.Array(
-                    _filled(field_in(array, path), top not in (*copies, PASSED), may_vary=True)
+                column = ak.Array(
+                    _filled(field_in(table[top].combine_chunks(), path), is_output, may_vary=True)
                 )
             except TypeError as error:
-                raise ValueError(
-                    f'PredictionWriter: {kind} cannot hold "{name}": {error}. Write Parquet.'
-                ) from None
-    return columns
+                raise _cannot_hold(kind, name, str(error)) from None
+            columns += _branches(name, column) if kind == "ROOT" else [(name, column)]
+    _check_names(kind, [name for name, _ in columns])
+    return dict(columns)
+
+
+def _branches(name: str, column: ak.Array) -> list[tuple[str, ak.Array]]:
+    """A column as branches that `TTree::Draw` and `RDataFrame` read."""
+    name = name.replace(".", "_")
+    if _is_text(column):
+        return [(name, column)]
+    if innermost(column).dtype in (np.int8, np.uint8):  # which ROOT takes for text
+        column = ak.values_astype(column, np.int32)
+    first, *inner = sizes_of(column) or [0]
+    if first is not None or not inner:
+        return [(name, column)]
+    # RDataFrame crashes on a branch such as `scores[n][3]`.
+    places = product(*(range(size or 0) for size in inner))
+    return [("_".join([name, *map(str, place)]), column[:, :, *place]) for place in places]
+
+
+def _check_names(kind: str, names: list[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f'PredictionWriter: two columns would be called "{name}". Leave one out.')
+        if kind == "ROOT" and (mark := _NOT_IN_BRANCHES.search(name)):
+            raise _cannot_hold(kind, name, f"the name of a branch cannot have {mark[0]!r}")
+        # In HDF5, "dE/dx" is the dataset "dx" in the group "dE".
+        parts = name.split("/")
+        if {"", "."}.intersection(parts) or "\0" in name:
+            raise _cannot_hold(kind, name, "that is no name of a dataset")
+        if groups := set(accumulate(parts[:-1], "{}/{}".format)).intersection(names):
+            raise _cannot_hold(kind, name, f'it needs a group "{min(groups)}", and that is a column too')
+
+
+def _cannot_hold(kind: str, name: str, reason: str) -> ValueError:
+    return ValueError(
+        f'PredictionWriter: {kind} cannot hold "{name}": {reason}. Leave it out, or write Parquet.'
+    )
 
 
 def _paths(kind: Any) -> Iterator[tuple[str, ...]]:
@@ -123,10 +182,18 @@ def _filled(array: Any, is_output: bool, may_vary: bool) -> Any:
             raise TypeError(f"it has a null, and its type ({kind}) has no -1")
         array = array.fill_null(-1) if array.null_count else array
     elif may_vary and kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
-        return ak.drop_none(ak.from_arrow(pc.fill_null(array.cast(pa.large_string()), ""))).layout
+        return ak.drop_none(ak.from_arrow(_as_text(array))).layout
     else:
         raise TypeError(f"it has {'' if may_vary else 'lists of '}{kind}")
     return ak.contents.NumpyArray(array.to_numpy(zero_copy_only=False))
+
+
+def _as_text(array: Any) -> Any:
+    with suppress(pa.ArrowInvalid):
+        text = array.cast(pa.large_string()).fill_null("")
+        if not pc.match_substring(text, "\0").true_count:
+            return text
+    raise TypeError("it has bytes that are not text")
 
 
 def _write_root(tables: Iterator[dict[str, ak.Array]], metadata: dict[str, str], path: Path) -> None:

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from itertools import pairwise
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +16,12 @@ from jaggraph._predictions.alignment import Copied, aligned
 from jaggraph._predictions.destination import Destination
 from jaggraph._predictions.drafts import Draft, Drafts
 from jaggraph._predictions.extra_step import rows_of_no_events
-from jaggraph._predictions.formats import PASSED, write_tables
+from jaggraph._predictions.finished import Finished, context_stamp, foreign, model_stamp, stamp_of
+from jaggraph._predictions.formats import PASSED, Stamp, check_copies, write_tables
 from jaggraph._predictions.outputs import Names, listed, to_rows
 from jaggraph._predictions.padding import padding_check
-from jaggraph._predictions.targets import Target, foreign, model_stamp, targets_of
+from jaggraph._predictions.probe import Probe, predicts_alike
+from jaggraph._predictions.targets import Target, targets_of
 from jaggraph._recipe.options import Sources
 from jaggraph._recipe.source import paths_of
 from jaggraph._scan.catalog import Catalog
@@ -41,7 +43,7 @@ class Contents(NamedTuple):
 
 
 class Run:
-    """Making one checks all that it can. `existing` has the model's stamp in each output that is skipped."""
+    """Making one checks all that it can. `existing` has the outputs that `skip_existing` found."""
 
     def __init__(
         self,
@@ -50,15 +52,12 @@ class Run:
         split: Split,
         destination: Destination,
         contents: Contents,
-        existing: Mapping[int, str],
+        existing: Mapping[int, Finished],
         overwrite: bool,
     ) -> None:
-        self._trainer, self._split, self._destination, self._overwrite = (
-            trainer,
-            split,
-            destination,
-            overwrite,
-        )
+        self._trainer, self._split, self._destination = trainer, split, destination
+        self._overwrite = overwrite
+        self._stale = {number for number, output in existing.items() if output.is_stale}
         per_node, per_edge, per_pair, columns = contents
         self._lists = listed(
             per_node or [], per_edge, per_pair, split.recipe, destination.format != "Parquet"
@@ -70,18 +69,51 @@ class Run:
         self._firsts = np.array([target.first for target in targets])
         events = offsets_of(catalog.index(split.name, 0).events)
         self._lacking = [int(events[each.numbers.stop] - events[each.numbers.start]) for each in targets]
-        self._done, self._whole, self._stamp = set(existing), list[int](), ""
+        self._done, self._whole, self._stamp = existing.keys() - self._stale, list[int](), ""
         if destination.per_input:
             self._stamp = model_stamp(trainer.lightning_module, split, self._fitted.scales, contents)
-        for number in (number for number, stamp in existing.items() if stamp != self._stamp):
-            raise foreign(destination.name_of(targets[number].stem), "by this model with these settings")
+        self._check_finished(existing)
+        for table in self._copied.first_rows:
+            check_copies(destination.format, table)
         files = [reader.file for reader in file_readers(split.dataset.readers)]
         destination.check_not_read([target.stem for target in targets], _paths(catalog.sources), files)
         self._inputs: dict[int, list[File]] = {}  # by size, so that an output is compared with few of them
         for file in files:
             self._inputs.setdefault(file.size, []).append(file)
-        for number in (number for number in range(len(targets)) if number not in existing):
+        for number in sorted(set(range(len(targets))) - existing.keys()):
             self._check_free(number)
+
+    def _context(self, number: int) -> str:
+        columns = [
+            ".".join(path)
+            for path in (*self._split.reader.stored(self._split.program.paths), *self._copied.paths)
+        ]
+        return context_stamp(self._trainer.lightning_module, self._split.dataset, number, columns)
+
+    def _check_finished(self, existing: Mapping[int, Finished]) -> None:
+        """Raises unless this run would write the outputs that it keeps just as they are."""
+        probes = {}
+        for number, output in existing.items():
+            is_kept = number not in self._stale
+            if output.model != self._stamp or (
+                is_kept and output.context not in (None, self._context(number))
+            ):
+                raise self._foreign(number, "by this model with these settings")
+            if is_kept and output.probe:
+                probes[number] = Probe(*output.probe)
+        if probes:
+            # Best is one whose events have kept their `entry`, and that has many.
+            number = max(
+                probes, key=lambda n: (probes[n].first == self._targets[n].first, len(probes[n].rows))
+            )
+            target = self._targets[number]
+            if not predicts_alike(
+                probes[number], target, self._trainer, self._split, self._fitted, self._lists
+            ):
+                raise self._foreign(number, "by this code, which predicts other values for its first events")
+
+    def _foreign(self, number: int, how: str) -> DataError:
+        return foreign(self._destination.name_of(self._targets[number].stem), how)
 
     def add(self, outputs: Any, batch: Any, loader: int, replica: int) -> None:
         rows = to_rows(outputs, batch, self._split.recipe, self._lists)
@@ -122,7 +154,7 @@ class Run:
     def _check_free(self, number: int, in_this_run: bool = True) -> None:
         """With `in_this_run`, the output may be there because a quicker rank has written it."""
         destination, stem = self._destination, self._targets[number].stem
-        taken = destination.exists(stem, self._inputs) and not self._overwrite
+        taken = destination.exists(stem, self._inputs) and not (self._overwrite or number in self._stale)
         if taken and not (in_this_run and destination.has(f"{number}.ours")):
             skip = "skip_existing or " * destination.per_input
             name = destination.name_of(stem)
@@ -140,20 +172,24 @@ class Run:
                 raise ValueError(
                     f'PredictionWriter: "{PASSED}" says which events passed the cut. Rename yours.'
                 )
-            self._write(Target("", range(0), 0, ""), [rows[:0]], io.BytesIO())
+            self._write(Target("", range(0), 0, ""), [rows[:0]], None, io.BytesIO())
 
     def _publish(self, number: int) -> None:
         target, destination = self._targets[number], self._destination
+        batches = self.drafts.take(number)
+        head, stamp = list(islice(batches, 2)), None  # a batch of no rows, and the first one
+        if destination.per_input:
+            probe = Probe.of(head[1], target.first) if len(head) > 1 else None
+            stamp = stamp_of(self._stamp, target.made_from, self._context(number), probe)
         with destination.open(f"{number}.whole", "wb") as file:
-            self._write(target, self.drafts.take(number), file)
+            self._write(target, chain(head, batches), stamp, file)
         self._check_free(number, in_this_run=False)
         destination.open(f"{number}.ours", "wb").close()
         destination.publish(f"{number}.whole", target.stem)
         self._done.add(number)
 
-    def _write(self, target: Target, batches: Iterable[Any], file: Any) -> None:
+    def _write(self, target: Target, batches: Iterable[Any], stamp: Stamp | None, file: Any) -> None:
         tables = aligned(self._split, target, batches, self._lists, self._copied)
-        stamp = self._stamp and f"{self._stamp} {target.made_from}"
         write_tables(self._destination.format, tables, self._copied.schema.names, stamp, file)
 
 

@@ -87,7 +87,8 @@ class CsvReader(FileReader):
                 types[name] = kind
         self.schema = shared_schema(pa.schema(types), None, unreadable)
         self.values = {leaf.index: self.rows for leaf in self.schema.under(self._wanted)}
-        how = digest([*self._options.items(), *map(str, types.values())])
+        self.parsing = digest(sorted(self._options.items()))
+        how = digest([self.parsing, *map(str, types.values())])
         self.identity = self._file_identity and f"{self._file_identity}:{how}"
 
     def _read(

@@ -96,6 +96,7 @@ class FileReader(ABC):
         partial: The columns that some of its rows lack, as the frames of an XYZ file can.
         checksum: A checksum of all its bytes, if the format is read whole anyway. `digest` has only some.
         opening: For such a format, a checksum of the text of its first rows.
+        parsing: For such a format, a checksum of the options that it is read with.
         advice_on_names, advice_on_types: What to add to the error for a missing column or another type.
         sources: The other files from which the wanted columns take values, as virtual HDF5 datasets do.
     """
@@ -108,6 +109,7 @@ class FileReader(ABC):
     partial: Collection[str] = ()
     checksum: str | None = None
     opening: str | None = None
+    parsing: str | None = None
     advice_on_names = advice_on_types = ""
     sources: Sequence[File] = ()
     inputs: Sequence[Any] = ()

@@ -28,6 +28,7 @@ SUITES = [
     "scale",
     "memory",
     "drawing",
+    "sorted_rows",
 ]
 
 

@@ -40,7 +40,7 @@ def files(
     return [
         stored(
             folder / f"class_{n:04}.parquet",
-            partial(_jets, n, rows, layout),
+            partial(columns, n, rows, layout),
             group or rows,
             layout == "nullable",
         )
@@ -51,14 +51,14 @@ def files(
 def stored(path: Path, make: Callable[[], Mapping[str, Any]], group: int, nullable: bool = False) -> Path:
     """Writes the columns that `make` gives, as `ak.to_parquet` does by default, unless the file is there."""
     if not path.exists():
-        columns = {name: pa.array(values) for name, values in make().items()}
-        kinds = {name: array.type for name, array in columns.items()}
+        arrays = {name: pa.array(values) for name, values in make().items()}
+        kinds = {name: array.type for name, array in arrays.items()}
         if nullable:
             kinds |= {k: pa.large_list(v.value_type) for k, v in kinds.items() if pa.types.is_large_list(v)}
         schema = pa.schema(pa.field(name, kind, nullable) for name, kind in kinds.items())
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_suffix(".part")
-        pq.write_table(pa.table(columns, schema), draft, group, compression="zstd", use_dictionary=False)
+        pq.write_table(pa.table(arrays, schema), draft, group, compression="zstd", use_dictionary=False)
         draft.rename(path)
     return path
 
@@ -70,7 +70,7 @@ def lists(sizes: Any, values: Any) -> Any:
     return pa.LargeListArray.from_arrays(np.concatenate([[0], sizes.cumsum()]), values, kind)
 
 
-def _jets(label: int, rows: int, layout: str) -> dict[str, Any]:
+def columns(label: int, rows: int, layout: str) -> dict[str, Any]:
     rng = np.random.default_rng(label)
     sizes = rng.gamma(9, 55 / 9, rows).round().clip(2, MOST_PARTICLES).astype(np.int64)
 

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
 # Each use of the seed has its own number, so that no two draw alike.
-LANE, WINDOW, REMAINDER, NODES, AUGMENT, SAMPLE, DRAW = range(7)
+LANE, WINDOW, REMAINDER, NODES, AUGMENT, SAMPLE, DRAW, SPREAD = range(8)
 
 
 def generator(seed: int, use: int, a: int = 0, b: int = 0, c: int = 0) -> np.random.Generator:

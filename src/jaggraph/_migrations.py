@@ -5,7 +5,7 @@ State 1 is of release 0.1, state 2 of 0.2, and state 3 of 0.3. All three differ 
 - Some expressions had another meaning, which `_respelling.py` keeps.
 - They have no marks by which to see that a file's rows have moved.
 - The order of the features is only among the hyperparameters.
-- No row group was read from several places.
+- Every row group was read from front to back, sorted or not.
 
 States 1 and 2 also differ in these:
 
@@ -36,6 +36,7 @@ from jaggraph._sources.reader import describe_files
 
 STATE_VERSION = 4
 ORDER_VERSION = 3
+SPREAD_TERM = "the row groups that are spread"
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,9 @@ def loader_state(saved: Mapping[str, Any]) -> dict[str, Any]:
         )
     if saved["version"] < 3:
         state = _loader_state_3(state)
+    if saved["version"] < 4:
+        state.get("order", {})[SPREAD_TERM] = []
+        state["layouts"] = [layout | {"spread": []} for layout in state.get("layouts", [])]
     return state | {"version": STATE_VERSION}
 
 

@@ -2,6 +2,7 @@
 
 from itertools import chain, islice
 
+import awkward as ak
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -42,14 +43,85 @@ def halves(rows, classes=2):
         ),
     ],
 )
-def test_large_row_groups_that_are_sorted_by_class_are_refused(
-    tmp_path, rows, files, classes, world, settings
-):
+def test_large_row_groups_that_are_sorted_by_class_are_mixed(tmp_path, rows, files, classes, world, settings):
     train = [labelled(tmp_path / f"{n}.parquet", halves(rows, classes)) for n in range(files)]
-    for _ in range(2):  # the second time, from the cache
-        data = as_rank(EventDataModule(train=train, **{"event": {"y": "label"}} | settings), 0, world)
-        with pytest.raises(DataError, match=r"is sorted inside .*\.parquet.* convert.* shuffle_buffer"):
-            data.setup("fit")
+    settings = {"event": {"y": "label"}, "batch_size": 200} | settings
+    for rank in (0, world - 1):  # the second time, from the index
+        data = as_rank(EventDataModule(train=train, **settings), rank, world)
+        loader = data.train_dataloader()
+        batches = [batch["entry"].numpy() for _ in range(1 + 200 // len(loader)) for batch in loader]
+        assert_mixed([halves(rows, classes)[batch % rows] for batch in batches])
+
+
+def assert_mixed(labels):
+    """The manual's promise: class shares stray at most 1.25 times as far as after a perfect shuffle."""
+    batches = np.array([batch for batch in labels if len(batch) == len(labels[0])], int)
+    shares = np.array([(batches == label).mean(axis=1) for label in range(batches.max() + 1)])
+    by_chance = shares.mean(axis=1) * (1 - shares.mean(axis=1)) / batches.shape[1]
+    assert len(shares) > 1 and (shares.var(axis=1).sum() / by_chance.sum()) ** 0.5 < 1.25
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"event": {"y": "energy"}},
+        {"event": {"y": ["1000 * noise", "energy"]}},
+        {"event": {"target": "energy", "id": "id"}},
+        {"nodes": {"x": "e", "extra": {"y": "kind"}}},
+        {"nodes": {"x": "e", "extra": {"kind": "kind"}}},
+        {"nodes": {"x": "e"}, "reweight": {"by": "kind"}},
+        {"event": {"y": "kind"}, "explode": "kind"},
+    ],
+)
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_any_sorted_label_is_mixed_and_other_files_are_read_in_order(tmp_path, settings, is_sorted):
+    rng, count = np.random.default_rng(0), 20_000
+    energy = np.sort(rng.exponential(1, count)) if is_sorted else rng.exponential(1, count)
+    high = energy > np.median(energy)
+    kind = ak.unflatten(high.repeat(2) & (rng.random(2 * count) < 0.8), 2)
+    events = {"id": np.arange(count), "energy": energy, "noise": rng.random(count), "kind": 1 * kind}
+    ak.to_parquet(ak.Array(events | {"e": 1.0 * kind}), tmp_path / "a.parquet")
+    loader = EventDataModule(
+        train=tmp_path, shuffle_buffer=2000, batch_size=100, **settings
+    ).train_dataloader()
+    batches = entries(loader)
+    assert_mixed([high[batch] for batch in batches])
+    assert (max(batches[0]) > 4000) == is_sorted
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_sorted_row_groups_give_every_event_once_and_resume_anywhere(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    sizes, world = rng.integers(0, 6, 5000), int(rng.choice([1, 2, 3]))
+    path = write_sized(tmp_path / "a.parquet", sizes, int(rng.choice([2600, 5000])))
+    settings = {"train": path, "event": {"y": "id / 2"}, "shuffle_buffer": int(rng.choice([150, 400]))}
+    settings |= [{"batch_size": 50}, {"node_budget": 120}, {"batch_size": 50, "epoch_size": 4500}][seed % 3]
+    settings |= {"cut": rng.choice(["id >= 0", "id % 7 != 0"]), "num_workers": 2 * (seed % 2)}
+    settings |= {"cache": tmp_path / "cache"} if seed % 4 == 3 else {}
+    passing = sum(n % 7 != 0 or "%" not in settings["cut"] for n in range(5000))
+    settings |= {"epoch_size": passing // 300 * 300} if "epoch_size" in settings else {}
+
+    def loaders(world, state=None):
+        found = [as_rank(sized_module(**settings), rank, world).train_dataloader() for rank in range(world)]
+        for loader in found if state else ():
+            loader.load_state_dict(state)
+        return found
+
+    epoch = [list(loader) for loader in loaders(world)]
+    for batch in chain(*epoch):
+        assert batch.x[:, 0].tolist() == batch.entry.repeat_interleave(batch.ptr.diff()).tolist()
+        assert batch.ptr.diff().tolist() == sizes[batch.entry].tolist()
+    seen = [entry for batches in epoch for entry in chain(*entries(batches))]
+    assert passing - 300 < len(seen) == len(set(seen)) and np.ptp(epoch[0][0].entry.numpy()) > 1500
+    step, (stopped, *_) = int(rng.integers(1, len(epoch[0]))), loaders(world)
+    list(islice(stopped, step))
+    for loader, batches in zip(loaders(world, stopped.state_dict()), epoch, strict=True):
+        assert entries(loader) == entries(batches[step:])
+    before = [entry for batches in epoch for entry in chain(*entries(batches[:step]))]
+    after = [
+        entry for loader in loaders(world % 3 + 1, stopped.state_dict()) for entry in chain(*entries(loader))
+    ]
+    assert passing - 450 < len(before + after) == len({*before, *after})
 
 
 @pytest.mark.parametrize(
@@ -173,16 +245,12 @@ def test_after_an_epoch_is_cut_short_the_later_ones_are_whole_and_resume_exactly
 
 
 @pytest.mark.parametrize("share", [0.01, 0.12])
-def test_a_rare_class_at_the_end_of_a_row_group_is_refused_and_one_that_is_spread_is_not(tmp_path, share):
-    def module(label):
-        return EventDataModule(
-            train=labelled(tmp_path / "a.parquet", label), event={"y": "label"}, shuffle_buffer=10_000
-        )
-
+def test_a_rare_class_at_the_end_of_a_row_group_comes_throughout_the_epoch(tmp_path, share):
     label = np.arange(40_000) >= 40_000 * (1 - share)
-    with pytest.raises(DataError, match="is sorted inside"):
-        module(label).setup("fit")
-    module(np.random.default_rng(0).permutation(label)).setup("fit")
+    data = EventDataModule(
+        train=labelled(tmp_path / "a.parquet", label), event={"y": "label"}, shuffle_buffer=10_000
+    )
+    assert_mixed([batch["y"] for batch in data.train_dataloader()])
 
 
 @pytest.mark.parametrize("classes", [2, 10])

@@ -17,7 +17,7 @@ import time
 import uuid
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -28,7 +28,7 @@ from jaggraph._cache import trimming
 from jaggraph._disk import entry
 from jaggraph._disk.entry import VERSION
 from jaggraph._offsets import Array
-from jaggraph._prepare.flat import Flat, Ragged
+from jaggraph._prepare.flat import Flat
 
 _RENEW_SECONDS = 60
 _GROWTH = 0.05  # by which the folder may grow before it is trimmed again
@@ -128,7 +128,7 @@ class Entries:
         for name in sorted((each for each in self._known if each[0] <= event < each[1]), key=lambda n: -n[1]):
             if arrays := entry.read(*self._place(name)):
                 units, *rest = arrays
-                return _like(self._blank, iter(rest)).starting_at(event - name[0]), units[event - name[0] :]
+                return self._blank.with_arrays(rest).starting_at(event - name[0]), units[event - name[0] :]
         return None
 
     def store(self, start: int, flat: Flat, units: Array) -> None:
@@ -145,15 +145,3 @@ class Entries:
         """A file's path, and the label that its checksum covers."""
         path = self._folder / "-".join(map(str, name))
         return path, "/".join(path.parts[-3:])
-
-
-def _like(blank: Flat, arrays: Iterator[Array]) -> Flat:
-    """The reverse of `Flat.arrays`."""
-
-    def ragged(like: dict[Any, Ragged]) -> dict[Any, Ragged]:
-        return {
-            key: Ragged(next(arrays), {name: next(arrays) for name in own.arrays})
-            for key, own in like.items()
-        }
-
-    return Flat({name: next(arrays) for name in blank.event}, ragged(blank.nodes), ragged(blank.edges))

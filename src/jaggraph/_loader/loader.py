@@ -18,9 +18,10 @@ from jaggraph._loader.epoch import Augment, Progress, run_epoch
 from jaggraph._loader.preparing import Preparer
 from jaggraph._loader.reading import even_out
 from jaggraph._loader.schedule import Schedule, make_schedule
-from jaggraph._loader.sorted_rows import refuse_sorted
+from jaggraph._loader.sorted_rows import sorted_row_groups
 from jaggraph._migrations import (
     ORDER_VERSION,
+    SPREAD_TERM,
     STATE_VERSION,
     is_handed_over,
     loader_state,
@@ -40,6 +41,7 @@ _LAYOUT = {
     "shuffle_buffer": "shuffle_buffer",
     "order_version": "the order version",
     "cut_short": "cut short",
+    "spread": SPREAD_TERM,
 }
 
 
@@ -51,6 +53,7 @@ class Layout(NamedTuple):
     shuffle_buffer: int | None
     order_version: int
     cut_short: bool
+    spread: list[int]
     epoch: int
     stop: int
 
@@ -242,8 +245,8 @@ class Loader:
             stopped = [(plan, layout.stop) for plan, layout in zip(plans, earlier, strict=False)]
             plan = RestPlan(schedules[0].plan_of, stopped, now.plan, spare)
             batches = range(earlier[0].epoch * plan.steps + plan.first, (earlier[0].epoch + 1) * plan.steps)
-        # The windows are of the lanes that the first ranks read.
-        schedule = replace(now, plan=plan, lanes=schedules[0].lanes)
+        # The windows are of the lanes that the first ranks read, in the order in which they read them.
+        schedule = replace(now, plan=plan, lanes=schedules[0].lanes, spread=frozenset(earlier[0].spread))
         self._resumed = (now, list(earlier)), (schedule, batches)
         return schedule, batches
 
@@ -263,7 +266,9 @@ class Loader:
             assemble(split.blank, split.program)  # shows bad padding or edge settings early
             schedule = self._make_schedule(rank, world)
             if self._split == "train":
-                refuse_sorted(schedule, self._workers())
+                spread = sorted_row_groups(schedule, self._workers())
+                terms = schedule.terms | {SPREAD_TERM: spread}
+                schedule = replace(schedule, spread=frozenset(spread), terms=terms)
             else:
                 even_out(schedule)
             self._made = key, schedule

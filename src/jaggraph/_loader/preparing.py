@@ -15,9 +15,10 @@ import numpy as np
 from jaggraph._cache.folder import Cache, Entries
 from jaggraph._collate.found_edges import searched, with_edges
 from jaggraph._errors import DataError
-from jaggraph._hashing import NODES, derived
+from jaggraph._hashing import NODES, SPREAD, derived
 from jaggraph._loader.cache_keys import row_group_key, settings_key
 from jaggraph._loader.schedule import Schedule
+from jaggraph._loader.spreading import Piles, Spread
 from jaggraph._offsets import Array
 from jaggraph._order.lanes import MOST_LANES
 from jaggraph._order.packing import capacity, next_fit
@@ -30,6 +31,7 @@ from jaggraph._sources.reader import check_unchanged
 from jaggraph._sources.row_groups import Rows
 
 _FEWEST_ROWS = 1024  # below this, the fixed cost of a chunk shows
+_CHUNKS_AT_A_TIME = 4  # the most that is read back from a scratch file, in chunks
 
 Until = Callable[[], float]  # gives the share of a row group that the windows so far have asked for
 
@@ -99,11 +101,10 @@ class Preparer:
         """
         schedule = self.schedule
         total, most = int(schedule.split.dataset.rows[number]), int(schedule.chunk_rows[number])
-
+        if number in schedule.spread:
+            return self._spread(number, skip, until, turn, stop)
         if schedule.retained[number]:
-            if number not in self._kept:
-                self._kept[number] = list(self._read(number, _evenly(total, most), -1, turn, stop))
-            return iter(self._kept[number])
+            return self._whole(number, turn, stop)
 
         def rows(before: int) -> int:
             end = min(math.ceil(until() * total), total)
@@ -113,6 +114,46 @@ class Preparer:
 
         mixed = schedule.mixer.shuffle or len(schedule.lanes) > 1
         return self._read(number, rows if mixed else _evenly(total, most), skip, turn, stop)
+
+    def _whole(self, number: int, turn: int, stop: Event) -> Iterator[Prepared]:
+        """All of a row group, in file order."""
+        schedule = self.schedule
+        if number in self._kept:
+            return iter(self._kept[number])
+        rows = _evenly(int(schedule.split.dataset.rows[number]), int(schedule.chunk_rows[number]))
+        chunks = self._read(number, rows, -1, turn, stop)
+        if schedule.retained[number]:
+            self._kept[number] = list(chunks)
+            return iter(self._kept[number])
+        return chunks
+
+    def _spread(self, number: int, skip: int, until: Until, turn: int, stop: Event) -> Iterator[Prepared]:
+        """A sorted row group in the order of `spreading.py`. The positions there are given as the units."""
+        schedule = self.schedule
+        count, rows = int(schedule.index.units[number]), int(schedule.split.dataset.rows[number])
+        # Under a budget, the last unit may go on in the next row group, so it stays last.
+        moving = count - 1 if schedule.mixer.budget else count
+        spread = Spread(moving, derived(schedule.mixer.seed, SPREAD, turn, number) % max(moving, 1))
+        chunk_units = max(int(schedule.chunk_rows[number]) * count // rows, 1)
+        start, reach = max(skip, -1), self._reach(number)
+        while start < count:
+            wanted = range(start, min(start + reach, count))
+            chunks = (chunk[:2] for chunk in self._whole(number, turn, stop))
+            piles = Piles(chunks, spread, wanted, on_disk=not schedule.retained[number])
+            while start < wanted.stop:
+                asked = max(math.ceil(until() * count) - start, chunk_units // 8, 1)
+                end = min(start + _evenly(asked, _CHUNKS_AT_A_TIME * chunk_units), wanted.stop)
+                if taken := piles.take(start, end):
+                    yield Prepared(*taken)
+                start = end
+
+    def _reach(self, number: int) -> int:
+        """The most units that this rank takes in a row from the lane of a row group, with some to spare."""
+        schedule = self.schedule
+        if schedule.weights is not None:  # Draws are counted from the row group's start.
+            return int(schedule.index.units[number]) + 1
+        lane = next(lane for lane in schedule.lanes if number in lane.row_groups)
+        return lane.units // schedule.plan.pace.world + len(schedule.lanes) + 2
 
     def _read(self, number: int, rows: Rows, skip: int, turn: int, stop: Event) -> Iterator[Prepared]:
         schedule = self.schedule

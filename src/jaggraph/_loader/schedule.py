@@ -9,7 +9,7 @@ import numpy as np
 from jaggraph._collate.fixed import Shapes
 from jaggraph._errors import DataError
 from jaggraph._jit import row_bytes
-from jaggraph._migrations import ORDER_VERSION
+from jaggraph._migrations import ORDER_VERSION, SPREAD_TERM
 from jaggraph._offsets import Array
 from jaggraph._order.draws import by_weight, with_draws
 from jaggraph._order.lanes import Index, Lane, cut_lanes, whole_lane
@@ -40,6 +40,7 @@ class Schedule:
         chunk_rows: For each row group, the most rows to decode at a time.
         retained: For each row group, whether it stays in memory once it is prepared.
         job_batches: The batches that a worker builds in one go.
+        spread: The row groups that are sorted, and so are not read from front to back.
         terms: What the order depends on, by the names that a user knows.
     """
 
@@ -57,6 +58,7 @@ class Schedule:
     retained: Array
     job_batches: int
     terms: dict[str, Any]
+    spread: frozenset[int] = frozenset()
 
 
 def make_schedule(
@@ -133,6 +135,7 @@ def make_schedule(
             "the text of the files": _checksum_of_texts(split),
             "the world size": world,
             "the order version": ORDER_VERSION,
+            SPREAD_TERM: [],
             "cut short": rules.cut_short,
             "seed": rules.seed,
             **options.model_dump(include={"node_budget", "fixed_shapes", "mix", "epoch_size"}),

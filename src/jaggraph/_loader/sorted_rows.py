@@ -1,18 +1,21 @@
-"""Refuses training files whose rows are sorted by class inside row groups that a window cannot span.
+"""Finds training files whose rows are sorted by label, inside row groups that a window cannot span.
 
-A row group can only be read from front to back, so its batches would have one class after another.
+Read from front to back, such a row group would give batches of one class after another. `spreading.py` reads
+it in another order.
 """
 
 import math
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from jaggraph._disk import tables
-from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Expression, columns_of
 from jaggraph._loader.schedule import Schedule
-from jaggraph._offsets import Array
+from jaggraph._offsets import Array, lengths_of
+from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.weights import Fitted
 from jaggraph._recipe.fingerprint import digest
@@ -21,134 +24,195 @@ from jaggraph._scan.counting import cache_key
 from jaggraph._scan.split import Split
 from jaggraph._workers import with_progress
 
-_SMALL_ROWS = 10_000  # `jaggraph convert` writes row groups of this size, so it is no remedy for them
-_MOST_CLASSES = 1000
+_FEWEST_EVENTS = 1000  # in a row group that is judged
+_SAMPLED_EVENTS = 50_000  # of each row group
+_MOST_CLASSES = 1000  # A label with more values is cut into bins, which stand for classes.
+_BINS = 10
+_MOST_COLUMNS = 8  # of a label whose columns are also judged one by one
 _MOST_PARTS = 256
-_TOLERATED = 0.25  # the share of a window's events that would have to change class to make it a fair one
-# The share of a class that would have to move to spread it evenly; and the rarest class that counts.
-_TOLERATED_IN_CLASS, _RAREST = 0.4, 0.005
-
-Labels = list[tuple[Expression, ...]]  # the expressions of each tensor that may be the label
+_TOLERATED = 0.03  # the share of a window's events that would have to change class to make it a fair one
+_TOLERATED_IN_CLASS = 0.2  # the share of one class that would have to move to spread it evenly
+_RAREST = 0.005  # the rarest class that counts
 
 
-def refuse_sorted(schedule: Schedule, workers: int) -> None:
-    """Reads the labels of each lane's longest row group, and compares its start, middle and end."""
+class Label(NamedTuple):
+    """A tensor that may be the label.
+
+    Attributes:
+        collection: The nodes that it is of, or `None` for the event.
+        may_be_id: Whether it is of integers, and nothing says that it is a label.
+    """
+
+    collection: str | None
+    expressions: tuple[Expression, ...]
+    may_be_id: bool = False
+
+
+class _LongRowGroups(NamedTuple):
+    """The row groups that outlast a window.
+
+    Attributes:
+        shares: For each lane's longest one, the share of a window that the lane's long ones give.
+        parts: About how many windows those last.
+    """
+
+    numbers: list[int]
+    shares: dict[int, float]
+    parts: int
+
+
+class _Sample(NamedTuple):
+    """Some events of a row group: the part that each lies in, and each label as `[events, columns]`."""
+
+    parts: Array
+    labels: list[Array]
+
+
+def sorted_row_groups(schedule: Schedule, workers: int) -> list[int]:
+    """The row groups to spread. Unless its labels are constant, each lane's longest one is read."""
     split, labels = schedule.split, _labels(schedule.split)
     if not schedule.mixer.shuffle or not labels:
-        return
-    shares, parts = _long_row_groups(schedule)
-    varied = sum(share for number, share in shares.items() if not _has_one_class(split, labels, number))
-    # A single class can be judged only if these row groups hold most of it.
-    by_class = bool(2 * schedule.index.events[list(shares)].sum() > schedule.index.events.sum())
-    if varied <= (0 if by_class else _TOLERATED):
-        return
-    outputs = {f"label {n}": Output(each, matrix=True).unrounded() for n, each in enumerate(labels)}
-    program = split.program.only(event=outputs)
+        return []
+    long = _long_row_groups(schedule)
+    varied = [number for number in long.numbers if not _has_one_class(split, labels, number)]
+    if not varied:
+        return []
+    program, events = _program(split, labels), schedule.index.events
+    # A single class can be judged only if the long row groups hold most of it.
+    by_class = bool(2 * events[long.numbers].sum() > events.sum())
+
+    def is_sorted() -> bool:
+        sample = partial(_sample, schedule, program, labels, long.parts)
+        samples = list(with_progress(sample, list(long.shares), workers, "Looking for sorted rows"))
+        return any(_is_sorted_by(labels, place, samples, long, by_class) for place in range(len(labels)))
+
     key = cache_key(split, program.paths, None)
-    key = key and digest([key, "sorted", shares, parts, [[f.term.digest for f in each] for each in labels]])
-    unfair = tables.load(key) if key else None
-    if unfair is None:
-        count = partial(_count_classes, split, program, parts)
-        counts = list(with_progress(count, list(shares), workers, None))
-        unfair = np.array(
-            [_unfairness([each[n] for each in counts], shares, by_class) for n in range(len(labels))]
-        )
-        if key:
-            tables.save(key, unfair)
-    if unfair.max() > 1:
-        number = max(shares, key=lambda each: int(split.dataset.rows[each]))
-        raise DataError(
-            f"train: {labels[int(unfair.argmax())][0]} is sorted inside large row groups, such as one of "
-            f"{split.dataset.rows[number]} rows in {split.dataset.reader(number).name}. A row group is read "
-            "from front to back, so batches would not mix the classes. Write smaller row groups "
-            "with jaggraph convert; or on one rank, raise shuffle_buffer to the number of events. "
-            "shuffle_buffer=0 trains in file order."
-        )
+    digests = [[expression.term.digest for expression in label.expressions] for label in labels]
+    key = key and digest([key, "sorted", long.shares, long.parts, by_class, digests])
+    return varied if tables.remembered(key, is_sorted) else []
 
 
-def _labels(split: Split) -> Labels:
-    """`y` if there is one, and else every event tensor; and the class of `reweight`."""
-    event, weighting = split.recipe.event, None if split.program.weighed else split.recipe.weighting
-    names = ["y"] if "y" in event else [name for name in event if name not in ("weight", *CELL)]
-    labels = [event[name].expressions for name in names] + ([weighting.expressions[:1]] if weighting else [])
-    return [each for each in labels if not any(expression.term.uses("reindex") for expression in each)]
+def _labels(split: Split) -> list[Label]:
+    """Each `y`, or if there is none, whatever might stand for it; and the class of `reweight`."""
+    recipe = split.recipe
+    tensors = {None: recipe.event} | {name: nodes.outputs for name, nodes in recipe.nodes.items()}
+    labels = [Label(owner, outputs["y"].expressions) for owner, outputs in tensors.items() if "y" in outputs]
+    if not labels:
+        for owner, outputs in tensors.items():
+            for name in sorted(outputs.keys() - {"x", "pos", "weight", *CELL}):
+                expressions = outputs[name].expressions
+                is_float = any("float" in split.program.type(each).dtype for each in expressions)
+                # The floats of nodes are mostly inputs, and are slow to read.
+                if owner is None or not is_float:
+                    labels.append(Label(owner, expressions, may_be_id=not is_float))
+    if recipe.weighting:
+        labels.append(Label(split.program.weighed, recipe.weighting.expressions[:1]))
+    return [label for label in labels if not any(each.term.uses("reindex") for each in label.expressions)]
 
 
-def _long_row_groups(schedule: Schedule) -> tuple[dict[int, float], int]:
-    """Each lane's longest row group that outlasts a window, and about how many windows they last.
-
-    Each comes with the share of a window that its lane's long row groups give.
-    """
+def _long_row_groups(schedule: Schedule) -> _LongRowGroups:
     window, events = next(schedule.plan_of(0).portions(0)).window, schedule.index.events
-    taken = np.bincount(
-        [span.lane for span in window.spans], [span.stop - span.start for span in window.spans]
-    )
-    shares, lasting = {}, []
-    for lane, units in zip(schedule.lanes, taken, strict=False):
+    taken = np.zeros(len(schedule.lanes))  # the units that one window takes from each lane
+    for span in window.spans:
+        taken[span.lane] += span.stop - span.start
+    numbers, shares, lasting = [], {}, []
+    for lane, units in zip(schedule.lanes, taken, strict=True):
         own = events[lane.row_groups]
         windows = own / own.sum() * lane.units / max(units, 1)
-        long = (windows > 1) & (schedule.split.dataset.rows[lane.row_groups] > _SMALL_ROWS)
-        if units and long.any():
-            longest = int(np.argmax(own * long))
-            shares[int(lane.row_groups[longest])] = float(units / taken.sum() * own[long].sum() / own.sum())
+        is_long = (windows > 1) & (own >= _FEWEST_EVENTS)
+        if units and is_long.any():
+            longest = int(np.argmax(own * is_long))
+            numbers += lane.row_groups[is_long].tolist()
+            shares[int(lane.row_groups[longest])] = float(
+                units / taken.sum() * own[is_long].sum() / own.sum()
+            )
             lasting.append(windows[longest])
-    return shares, min(math.ceil(np.median(lasting or [1])), _MOST_PARTS)
+    return _LongRowGroups(numbers, shares, min(math.ceil(np.median(lasting or [1])), _MOST_PARTS))
 
 
-def _has_one_class(split: Split, labels: Labels, number: int) -> bool:
+def _has_one_class(split: Split, labels: list[Label], number: int) -> bool:
     """Whether that is known without decoding the row group, as it is for most files of one class."""
-    expressions = [expression for each in labels for expression in each]
-    return not any(expression.term.uses("entry", "subentry") for expression in expressions) and all(
-        not split.reader.is_transformed(path) and split.dataset.is_constant(number, path)
-        for path in columns_of(expressions)
-    )
+    expressions = [expression for label in labels for expression in label.expressions]
+    if any(expression.term.uses("entry", "subentry") for expression in expressions):
+        return False
+    paths = columns_of(expressions)
+    return all(not split.reader.is_made(path) and split.dataset.is_constant(number, path) for path in paths)
 
 
-def _count_classes(
-    split: Split, program: Program, parts: int, number: int
-) -> list[dict[float, Array] | None]:
-    """For each label, each class's events in each part of a row group; None if it has too many values."""
-    labels = list(program.recipe.event)
-    first, rows = split.dataset.first[number], split.dataset.rows[number]
-    counts: list[dict[float, Array] | None] = [{} for _ in labels]
-    for flat in split.flats(number, program, Fitted()):
-        part = (flat.event["entry"] - first) * parts // rows
-        for place, own in enumerate(counts):
-            if own is None or not len(part):
+def _program(split: Split, labels: list[Label]) -> Program:
+    """A program whose tensors are the labels, named by their places in the list."""
+    outputs: dict[str | None, dict[str, Output]] = {}
+    for place, label in enumerate(labels):
+        outputs.setdefault(label.collection, {})[str(place)] = Output(label.expressions, True).unrounded()
+    nodes = {
+        name: replace(split.recipe.nodes[name], outputs=own, sort_by=None, limit=None)
+        for name, own in outputs.items()
+        if name is not None
+    }
+    return split.program.only(nodes, outputs.get(None))
+
+
+def _sample(schedule: Schedule, program: Program, labels: list[Label], parts: int, number: int) -> _Sample:
+    dataset, rng = schedule.split.dataset, np.random.default_rng(number)
+    share = _SAMPLED_EVENTS / schedule.index.events[number]
+    entries, values = [], []
+    for flat in filter(len, schedule.split.flats(number, program, Fitted())):
+        chosen = rng.random(len(flat)) < share
+        entries.append(flat.event["entry"][chosen])
+        values.append([_per_event(flat, label, str(place))[chosen] for place, label in enumerate(labels)])
+    rows = np.concatenate(entries) - dataset.first[number]
+    return _Sample(rows * parts // dataset.rows[number], list(map(np.concatenate, zip(*values, strict=True))))
+
+
+def _per_event(flat: Flat, label: Label, name: str) -> Array:
+    """A label's columns, and first a number that tells its rows apart. Those of nodes are averaged."""
+    arrays = flat.event if label.collection is None else flat.nodes[label.collection].arrays
+    columns = np.nan_to_num(arrays[name], posinf=0, neginf=0)
+    if columns.shape[1] != 1:
+        combined = columns @ np.sqrt(np.arange(columns.shape[1]) + np.pi)
+        columns = (
+            np.column_stack([combined, columns]) if columns.shape[1] <= _MOST_COLUMNS else combined[:, None]
+        )
+    if label.collection is None:
+        return columns
+    counts = lengths_of(flat.nodes[label.collection].offsets)
+    events = np.repeat(np.arange(len(counts)), counts)
+    sums = np.column_stack([np.bincount(events, column, len(counts)) for column in columns.T])
+    return sums / np.maximum(counts, 1)[:, None]
+
+
+def _is_sorted_by(
+    labels: list[Label], place: int, samples: list[_Sample], long: _LongRowGroups, by_class: bool
+) -> bool:
+    parts = np.concatenate([sample.parts for sample in samples])
+    # Lanes advance together, so each row group counts by its share of a window.
+    sizes = [len(sample.parts) for sample in samples]
+    weights = np.repeat(np.array(list(long.shares.values())) / np.maximum(sizes, 1), sizes)
+    for values in np.concatenate([sample.labels[place] for sample in samples]).T:
+        distinct, classes = np.unique(values, return_inverse=True)
+        if len(distinct) > min(_MOST_CLASSES, len(values) // _BINS):
+            if labels[place].may_be_id and (distinct % 1 == 0).all():
                 continue
-            classes, owners = np.unique(_classes(flat.event[labels[place]]), return_inverse=True)
-            if len(own.keys() | set(classes.tolist())) > _MOST_CLASSES:
-                counts[place] = None
-                continue
-            table = np.bincount(owners * parts + part, minlength=len(classes) * parts).reshape(-1, parts)
-            for label, line in zip(classes.tolist(), table, strict=True):
-                own[label] = own.get(label, 0) + line
-        if all(own is None for own in counts):
-            break
-    return counts
+            classes = np.digitize(values, np.quantile(values, np.arange(1, _BINS) / _BINS), right=True)
+        cells = (classes.max() + 1) * long.parts
+        table = np.bincount(classes * long.parts + parts, weights, cells).reshape(-1, long.parts)
+        if _is_unfair(table, weights.sum() ** 2 / np.square(weights).sum(), by_class):
+            return True
+    return False
 
 
-def _classes(values: Array) -> Array:
-    """One number for each row of a label's values that tells the rows apart, as for a one-hot label."""
-    classes: Array = (
-        np.nan_to_num(values, posinf=0, neginf=0) * np.sqrt(np.arange(values.shape[1]) + np.pi)
-    ).sum(1)
-    return classes
+def _is_unfair(table: Array, events: float, by_class: bool) -> bool:
+    """Whether windows are further from a fair mixture than chance explains.
 
-
-def _unfairness(counts: list[dict[float, Array] | None], shares: dict[int, float], by_class: bool) -> float:
-    """How far windows are from a fair mixture, beyond chance: above 1 is too far. Lanes advance together."""
-    mixed: dict[float, Array] = {}
-    events = 0
-    for own, share in zip(counts, shares.values(), strict=True):
-        if own is None:
-            return 0.0
-        total = sum(int(line.sum()) for line in own.values())
-        mixed |= {label: mixed.get(label, 0) + line * (share / total) for label, line in own.items()}
-        events += total
-    table = np.array(list(mixed.values()))  # [classes, parts]
-    fair = np.outer(table.sum(1), table.sum(0)) / table.sum()
-    moved, sizes = np.abs(table - fair).sum(1) / 2, table.sum(1)
-    chance = np.sqrt(sizes * table.shape[1] / events) / 2
-    of_classes = ((moved - chance) / sizes)[sizes >= _RAREST].max(initial=0) if by_class else 0
-    return float(max((moved - chance).sum() / _TOLERATED, of_classes / _TOLERATED_IN_CLASS))
+    `table` is `[classes, parts]`, in shares of the dataset. It comes from a sample of that many `events`.
+    """
+    sizes = table.sum(axis=1)
+    fair = np.outer(sizes, table.sum(axis=0)) / table.sum()
+    moved = np.abs(table - fair).sum(axis=1) / 2
+    # This is two and a half times what a perfect shuffle gives on average.
+    chance = np.sqrt(sizes * table.sum() * table.shape[1] / events)
+    beyond_chance = np.maximum(moved - chance, 0)
+    if beyond_chance.sum() > _TOLERATED:
+        return True
+    counted = sizes >= _RAREST
+    return by_class and bool((beyond_chance[counted] > _TOLERATED_IN_CLASS * sizes[counted]).any())

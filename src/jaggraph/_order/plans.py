@@ -13,7 +13,7 @@ from jaggraph._hashing import REMAINDER, generator
 from jaggraph._order.lanes import apportion
 
 Range = tuple[int, int]  # a start and a stop
-_GOLDEN = (5**0.5 - 1) / 2  # Its multiples fill the interval from 0 to 1 more evenly than any other's.
+GOLDEN = (5**0.5 - 1) / 2  # Its multiples fill the interval from 0 to 1 more evenly than any other's.
 
 
 class Span(NamedTuple):
@@ -137,7 +137,7 @@ def shifted(part: Range, size: int, turn: int) -> list[Range]:
 
     Pass 0 begins at the first unit, so that the first batch waits for no rows to be passed over.
     """
-    start, stop = (each + int(turn * _GOLDEN % 1 * size) for each in part)
+    start, stop = (each + int(turn * GOLDEN % 1 * size) for each in part)
     halves = (start, min(stop, size)), (max(start, size) - size, stop - size)
     return [(low, high) for low, high in halves if high > low]
 

@@ -1,7 +1,8 @@
 """Prepared events: plain arrays with offsets, which a batch only has to wrap or pad."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,18 @@ class Flat:
         yield from self.event.values()
         for ragged in (*self.nodes.values(), *self.edges.values()):
             yield from (ragged.offsets, *ragged.arrays.values())
+
+    def with_arrays(self, arrays: Iterable[Array]) -> "Flat":
+        """A flat with the same names, of other arrays, which come in the order of `arrays`."""
+        given = iter(arrays)
+
+        def ragged(like: dict[Any, Ragged]) -> dict[Any, Ragged]:
+            return {
+                key: Ragged(next(given), {name: next(given) for name in own.arrays})
+                for key, own in like.items()
+            }
+
+        return Flat({name: next(given) for name in self.event}, ragged(self.nodes), ragged(self.edges))
 
     def node_counts(self, limits: Mapping[str, int | None]) -> Array:
         """For each event, its nodes in those collections, with at most so many in each."""

@@ -122,8 +122,8 @@ def _sorted_groups(findings: Findings) -> Iterator[Hazard]:
         yield Hazard(
             "sorted_row_group",
             f"{dataset.reader(number).name} has a row group of {dataset.rows[number]:,} events "
-            f'sorted by "{label.columns[0].name}". A row group is read in order, so unless shuffle_buffer '
-            "holds all of it, training sees one class after another. For smaller row groups, run: "
+            f'sorted by "{label.columns[0].name}". Training mixes it through a scratch file, so each epoch '
+            "waits until all of it is decoded. For smaller row groups, run: "
             + _convert(findings, "--row-group-size", size),
         )
 

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import CancelledError
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import chain
 from threading import Event
 from typing import NamedTuple
@@ -14,6 +14,8 @@ import numpy as np
 
 from jaggraph._cache.folder import Cache, Entries
 from jaggraph._collate.found_edges import searched, with_edges
+from jaggraph._disk import tables
+from jaggraph._disk.mapped import scratch_file
 from jaggraph._errors import DataError
 from jaggraph._hashing import NODES, SPREAD, derived
 from jaggraph._loader.cache_keys import row_group_key, settings_key
@@ -139,13 +141,14 @@ class Preparer:
         while start < count:
             wanted = range(start, min(start + reach, count))
             chunks = (chunk[:2] for chunk in self._whole(number, turn, stop))
-            piles = Piles(chunks, spread, wanted, on_disk=not schedule.retained[number])
-            while start < wanted.stop:
-                asked = max(math.ceil(until() * count) - start, chunk_units // 8, 1)
-                end = min(start + _evenly(asked, _CHUNKS_AT_A_TIME * chunk_units), wanted.stop)
-                if taken := piles.take(start, end):
-                    yield Prepared(*taken)
-                start = end
+            with nullcontext() if schedule.retained[number] else scratch_file(tables.folder()) as file:
+                piles = Piles(chunks, spread, wanted, file)
+                while start < wanted.stop:
+                    asked = max(math.ceil(until() * count) - start, chunk_units // 8, 1)
+                    end = min(start + _evenly(asked, _CHUNKS_AT_A_TIME * chunk_units), wanted.stop)
+                    if taken := piles.take(start, end):
+                        yield Prepared(*taken)
+                    start = end
 
     def _reach(self, number: int) -> int:
         """The most units that this rank takes in a row from the lane of a row group, with some to spare."""

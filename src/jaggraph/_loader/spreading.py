@@ -9,20 +9,15 @@ fall more evenly than any other's. With 10 units, a step of 7 and a start of 0, 
 """
 
 import math
-import mmap
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from jaggraph._collate.pool import Pool
-from jaggraph._disk import tables
-from jaggraph._disk.mapped import release, scratch_file
 from jaggraph._offsets import Array
 from jaggraph._order.plans import GOLDEN
 from jaggraph._prepare.flat import Flat
-
-_ALIGNMENT = 8
 
 Chunk = tuple[Flat, Array]  # some events, and the unit or the position of each
 
@@ -44,57 +39,51 @@ class Spread(NamedTuple):
 
 
 class Piles:
-    """The events that have the `wanted` positions. Each chunk is a pile, in the order of its positions."""
+    """The events that have the `wanted` positions. Each chunk makes a pile, in the order of its positions.
 
-    def __init__(self, chunks: Iterable[Chunk], spread: Spread, wanted: range, on_disk: bool) -> None:
-        piles = _piles(chunks, spread, wanted)
-        self._mapping: mmap.mmap | None = None
-        self._piles = self._written(piles) if on_disk else list(piles)
+    They are kept in the scratch `file`, or without one in memory.
+    """
+
+    def __init__(
+        self, chunks: Iterable[Chunk], spread: Spread, wanted: range, file: IO[bytes] | None
+    ) -> None:
+        self._piles: list[Chunk] = []
+        for flat, units in chunks:
+            positions = spread.positions(units)
+            events = np.flatnonzero((positions >= wanted.start) & (positions < wanted.stop))
+            events = events[np.argsort(positions[events], kind="stable")]
+            (pile,) = Pool.of([flat]).take([events])
+            if file is not None:
+                stored: list[Any] = [_StoredArray(array, file) for array in pile.arrays()]
+                pile = pile.with_arrays(stored)
+            self._piles.append((pile, positions[events]))
 
     def take(self, start: int, stop: int) -> Chunk | None:
-        """A copy of the events with the positions from `start` to `stop`, in that order, if there are any."""
-        events, found = [], []
-        for flat, positions in self._piles:
+        """The events with the positions from `start` to `stop`, in that order, if there are any."""
+        slices, found = [], []
+        for pile, positions in self._piles:
             low, high = positions.searchsorted((start, stop)).tolist()
             if high > low:
-                events.append((flat, low, high))
+                slices.append(pile.between(low, high))
                 found.append(positions[low:high])
-        if not events:
+        if not slices:
             return None
         positions = np.concatenate(found)
         order = np.argsort(positions, kind="stable")
-        (flat,) = Pool(events).take([order])
-        release(self._mapping)
-        return flat, positions[order]
-
-    def _written(self, piles: Iterator[Chunk]) -> list[Chunk]:
-        """The same piles, as views of a scratch file. It is gone once they are."""
-        places: list[list[Any]] = []  # for each array of each pile, its type, shape and first byte
-        like = None
-        with scratch_file(tables.folder()) as file:
-            for like, positions in piles:
-                places.append([])
-                for array in (positions, *like.arrays()):
-                    places[-1].append((array.dtype, array.shape, file.tell()))
-                    file.write(array.reshape(-1).view(np.uint8).data)
-                    file.write(bytes(-array.nbytes % _ALIGNMENT))
-            if like is None:
-                return []
-            file.flush()
-            self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        mapped = []
-        for own in places:
-            positions, *arrays = (
-                np.ndarray(shape, dtype, self._mapping, start) for dtype, shape, start in own
-            )
-            mapped.append((like.with_arrays(arrays), positions))
-        return mapped
+        return Pool.of(slices).take([order])[0], positions[order]
 
 
-def _piles(chunks: Iterable[Chunk], spread: Spread, wanted: range) -> Iterator[Chunk]:
-    for flat, units in chunks:
-        positions = spread.positions(units)
-        events = np.flatnonzero((positions >= wanted.start) & (positions < wanted.stop))
-        events = events[np.argsort(positions[events], kind="stable")]
-        if len(events):
-            yield Pool.of([flat]).take([events])[0], positions[events]
+class _StoredArray:
+    """An array at the end of a file. A slice reads its rows: mapped, the file would swell the process."""
+
+    def __init__(self, array: Array, file: IO[bytes]) -> None:
+        self._file, self._first_byte = file, file.tell()
+        self._dtype, self._row_shape = array.dtype, array.shape[1:]
+        self._row_bytes = array.itemsize * math.prod(self._row_shape)
+        file.write(array.reshape(-1).view(np.uint8).data)
+
+    def __getitem__(self, rows: slice) -> Array:
+        count = rows.stop - rows.start
+        self._file.seek(self._first_byte + rows.start * self._row_bytes)
+        content = self._file.read(count * self._row_bytes)
+        return np.frombuffer(content, self._dtype).reshape(count, *self._row_shape)

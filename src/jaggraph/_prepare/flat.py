@@ -18,6 +18,11 @@ class Ragged:
     offsets: Array
     arrays: dict[str, Array]
 
+    def between(self, start: int, stop: int) -> "Ragged":
+        offsets = self.offsets[start : stop + 1]
+        first, last = int(offsets[0]), int(offsets[-1])
+        return Ragged(offsets - first, {name: array[first:last] for name, array in self.arrays.items()})
+
 
 @dataclass(frozen=True)
 class Flat:
@@ -59,6 +64,14 @@ class Flat:
         """For each event, its nodes in those collections, with at most so many in each."""
         counts = (np.diff(self.nodes[name].offsets).clip(0, limit) for name, limit in limits.items())
         return sum(counts, np.zeros(len(self), np.int64))
+
+    def between(self, start: int, stop: int) -> "Flat":
+        """The events from `start` to `stop`. Each array is sliced once."""
+        return Flat(
+            {name: array[start:stop] for name, array in self.event.items()},
+            {name: nodes.between(start, stop) for name, nodes in self.nodes.items()},
+            {key: edges.between(start, stop) for key, edges in self.edges.items()},
+        )
 
     def starting_at(self, event: int) -> "Flat":
         """A view without the first events, for a `Pool`. Its offsets need not start at 0."""

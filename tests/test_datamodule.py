@@ -133,7 +133,7 @@ def test_a_module_from_hydra_saves_a_checkpoint_of_plain_values(path, tmp_path):
     trainer = quiet_trainer(max_epochs=1)
     trainer.fit(Recorder(), data)
     trainer.save_checkpoint(tmp_path / "last.ckpt")
-    assert torch.load(tmp_path / "last.ckpt", weights_only=True)["EventDataModule"]["version"] == 3
+    assert torch.load(tmp_path / "last.ckpt", weights_only=True)["EventDataModule"]["version"] == 4
     assert_same(
         EventDataModule.load_from_checkpoint(tmp_path / "last.ckpt").preview("val"), data.preview("val")
     )

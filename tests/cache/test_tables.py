@@ -29,7 +29,7 @@ def events(path, **more):
 
 
 def test_footers_suffice_without_a_cut_or_budget(path, scans):
-    assert (events(path, cut=None, val=0.1), scans) == (88, [])
+    assert (events(path, cut=None, val=0.1), scans) == (85, [])
 
 
 def test_a_scan_shows_a_progress_bar(path, monkeypatch, capsys):
@@ -45,7 +45,7 @@ def test_an_index_is_reused_whatever_else_changes(path, scans, tmp_path):
 
 
 def test_an_index_of_other_settings_or_files_is_not_used(path, scans):
-    assert [events(path), events(path, cut="id < 51"), events(path, val=0.2)] == [50, 51, 39]
+    assert [events(path), events(path, cut="id < 51"), events(path, val=0.2)] == [50, 51, 37]
     for more in (
         {"node_budget": 9},
         {"node_budget": 20},

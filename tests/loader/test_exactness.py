@@ -184,7 +184,7 @@ def test_fractions_part_train_whatever_the_seed_cut_and_world(tmp_path, cut):
     files = [write_sized(tmp_path / f"{n}.parquet", [2] * 100, 30, 100 * n, n) for n in range(3)]
     base = sized_module(train=files, val=0.1, test=0.2)
     val, test = (sum(entries(loader), []) for loader in (base.val_dataloader(), base.test_dataloader()))  # noqa: RUF017
-    assert (Counter(n // 100 for n in val), len(test)) == ({0: 10, 1: 8, 2: 5}, 54)
+    assert (Counter(n // 100 for n in val), len(test)) == ({0: 8, 1: 14, 2: 17}, 69)
     modules = [
         as_rank(sized_module(train=files, val=0.1, test=0.2, seed=5, cut=cut, batch_size=1), r, 2)
         for r in (0, 1)

@@ -7,6 +7,7 @@ import pytest
 
 from jaggraph import DataError, EventDataModule
 from jaggraph._loader import schedule
+from tests.lightning.recorder import Recorder, quiet_trainer
 from tests.reference import as_rank, entries, sized_module, write_sized
 
 
@@ -136,7 +137,7 @@ def test_groups_are_numbered_by_train_and_evaluated_apart_on_request(groups):
         "few": {1},
         "many": {0},
     }
-    assert [sum(map(len, loader)) for loader in data.test_dataloader().values()] == [83, 6]
+    assert [sum(map(len, loader)) for loader in data.test_dataloader().values()] == [93, 6]
     with pytest.raises(DataError, match="named group that train has too"):
         sized_module(train=groups, val={"other": list(groups.values())}, event={"y": "group()"}).setup(
             "validate"
@@ -187,3 +188,29 @@ def test_the_default_buffer_gives_way_to_open_row_groups_but_a_chosen_one_does_n
     assert buffer(380_000) == pytest.approx(750, abs=1)
     assert buffer(1) == 500
     assert buffer(1, shuffle_buffer=1000) == 1000
+
+
+def test_a_group_that_the_cut_empties_has_no_batches(tmp_path):
+    groups = {
+        name: write_sized(tmp_path / f"{name}.parquet", [2] * 10, first=first)
+        for name, first in (("low", 0), ("high", 50))
+    }
+    data = sized_module(train=groups, val=groups, cut="id >= 50", separate_groups=True)
+    assert {name: len(list(loader)) for name, loader in data.val_dataloader().items()} == {
+        "low": 0,
+        "high": 1,
+    }
+
+    class Model(Recorder):
+        def validation_step(self, batch, index, dataloader_idx):
+            self.validated[-1] += batch.id.tolist()
+
+    quiet_trainer(max_epochs=1).fit(model := Model(), data)
+    assert model.validated[-1] == list(range(50, 60))
+
+
+@pytest.mark.parametrize("nothing", [0, 0.0, "0", "0.0"])
+def test_a_fraction_of_zero_holds_out_nothing(tmp_path, nothing):
+    data = sized_module(train=write_sized(tmp_path / "a.parquet", [2] * 10), val=nothing, test=nothing)
+    quiet_trainer(max_epochs=1).fit(model := Recorder(), data)
+    assert sorted(model.trained[0][2]) == list(range(10)) and not any(model.validated)

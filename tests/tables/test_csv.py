@@ -200,3 +200,9 @@ def test_other_times_have_an_order_once_their_format_is_given(write):
     with pytest.raises(DataError, match="timestamp_parsers"):
         in_order()
     assert in_order(timestamp_parsers=["%m/%d/%Y %H:%M"]) == [1, 2, 3]
+
+
+def test_a_name_that_comes_twice_stops_only_those_who_use_it(write, read, refused):
+    write("a.csv", "id,note,t,note\n1,a,2,b\n")
+    assert read("a.csv", "id", "t") == [(1, 2)]
+    assert 'several columns named "note"' in refused("a.csv", "note")

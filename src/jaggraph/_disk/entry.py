@@ -21,7 +21,7 @@ import xxhash
 from jaggraph._disk import owners
 from jaggraph._offsets import Array
 
-VERSION = 1
+VERSION = 2
 _ALIGNMENT = 64
 _CHECKSUM, _HEADER = 16, 24  # where each ends and starts
 _SMALL = 1 << 16  # A process can map only so many files, so small ones are read.

@@ -16,7 +16,7 @@ from jaggraph._disk import entry, owners
 from jaggraph._offsets import Array
 
 T = TypeVar("T")
-VERSION = 3
+VERSION = 4
 _MOST_BYTES = 10**9
 _INDEX = re.compile(r"index-\d+-[0-9a-f]{32}(\.npz)?")  # Older versions are never read, and so go first.
 
@@ -54,8 +54,10 @@ def save(key: str, table: Array, trim: bool = True) -> None:
     try:
         entry.write(_path(key), key, [table])
     except OSError as error:
+        # The text is the same for every table, so that Python shows it once.
+        reason = f"{folder()} cannot be written to ({error.strerror})"
         warnings.warn(
-            f"The index is not cached: {error}. Set JAGGRAPH_CACHE to a writable folder.", stacklevel=1
+            f"The index is not cached: {reason}. Set JAGGRAPH_CACHE to a writable folder.", stacklevel=1
         )
         return
     if trim:

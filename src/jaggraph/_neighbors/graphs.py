@@ -179,8 +179,15 @@ def _search(
     return find(plan(pos, _offsets(len(pos), batch, ptr), k=k, radius=r, loop=loop, period=period))[0]
 
 
+def _is_capturing() -> bool:
+    try:
+        return torch.cuda.is_current_stream_capturing()
+    except RuntimeError:  # in a build of torch without CUDA
+        return False
+
+
 def _refuse_capture(pos: Tensor) -> None:
-    if pos.is_cuda and torch.cuda.is_current_stream_capturing():
+    if pos.is_cuda and _is_capturing():
         raise RuntimeError(
             "a search for neighbours cannot be captured in a CUDA graph: it plans its work on the host, so "
             "every replay would use the first batch's offsets. Let the data module build the edges, or use "

@@ -97,6 +97,11 @@ def _first_rows(dataset: Dataset, file: int, names: Sequence[str], count: int) -
     return None
 
 
+def without_marks(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """`HeldOut.saved`, such that a file's events are not looked for in other files."""
+    return {**saved, "files": [list(Record(*each)._replace(marks=None)) for each in saved["files"]]}
+
+
 class HeldOut:
     """Shares out the rows of `train`, given what a checkpoint says of the files that were trained on.
 

@@ -72,8 +72,12 @@ class CsvReader(FileReader):
     def _set_types(self, in_all_files: dict[str, Evidence]) -> None:
         types, unreadable = {}, {}
         beside_commas = "," in self._marks and "decimal_point" not in self._options
+        counts = Counter(name.strip() for name in self._header)
+        objection: str | None
         for name, evidence in self._evidence.items():
-            if name in self._types:
+            if counts[name] > 1:
+                kind, objection = None, f'there are several columns named "{name}". Give each its own name'
+            elif name in self._types:
                 kind = pa.type_for_alias(self._types[name])
                 objection = evidence.misspelt and f"it must be {kind}. {evidence.misspelt}. Correct it"
             elif name in self._texts:
@@ -145,9 +149,6 @@ class CsvReader(FileReader):
                 f"{self.name} begins with numbers. Add a first line that names its columns, or set the csv "
                 "option column_names. If that line is a header, also set skip_rows to 1."
             )
-        for name, count in Counter(names).most_common(1):
-            if count > 1:
-                raise DataError(f'{self.name} has several columns named "{name}". Give each its own name.')
         return names
 
     def _read_header(self) -> None:

@@ -10,6 +10,7 @@ from omegaconf import DictConfig
 from jaggraph import EventDataModule
 from jaggraph._migrations import saved_state
 from jaggraph._scan import statistics
+from jaggraph._scan.held_out import without_marks
 from jaggraph._scan.meanings import with_meanings
 from jaggraph._train import modules, settings
 from jaggraph._train.settings import Settings
@@ -54,10 +55,11 @@ def take_scaling(data: EventDataModule, checkpoint: Mapping[str, Any]) -> None:
     # Another target has other statistics, and other groups are other classes.
     scales = {key: each for key, each in scales.items() if key != target or each["of"] == needed.get(key)}
     groups = state["groups"] if set(state["groups"]) == set(data._catalog.group_order()) else []
+    # Fine-tuning on a selection of the old events, in new files, is the user's choice.
+    held_out = without_marks(state["held_out"])
+    changes = {"statistics": scales, "groups": groups, "held_out": held_out}
     state = with_meanings(state, data._settings, data._catalog)
-    data._restore(
-        state | {"statistics": scales, "groups": groups, "order": {}, "types": None, "augment": False}
-    )
+    data._restore(state | changes | {"order": {}, "types": None, "augment": False})
 
 
 def take_weights(model: LightningModule, saved: Mapping[str, Any]) -> None:

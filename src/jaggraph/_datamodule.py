@@ -327,7 +327,8 @@ class EventDataModule(LightningDataModule):
 
     def _index_splits(self, stage: str | None) -> None:
         for split in self._splits_of(stage):
-            workers, team = self._workers(split), team_of(self._host.trainer)
+            workers = self._workers(split)
+            team = team_of(self._host.trainer)
             self._catalog.index(split, workers, team)
             self._catalog.total_weights(split, workers, team)
             if split == "train" and self._host.fitting:

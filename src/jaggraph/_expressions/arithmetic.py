@@ -141,7 +141,8 @@ def ordering(function: Callable[..., Any]) -> Elementwise:
 
     def call(first: Values, second: Values, by_characters: bool = False) -> Values:
         if first.data.dtype == second.data.dtype == TEXT and not by_characters:
-            first, second = in_order(first), in_order(second)
+            first = in_order(first)
+            second = in_order(second)
         return compare(first, second)
 
     return call

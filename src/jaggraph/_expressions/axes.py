@@ -37,7 +37,8 @@ def goes_last(short: Shape, deep: Shape) -> bool:
 
 def both_spellings(short_text: str, short: Shape, deep_text: str, deep: Shape) -> str:
     """The message for operands that are ambiguous."""
-    own, new = ", ".join([":"] * len(short)), ", ".join(["None"] * (len(deep) - len(short)))
+    own = ", ".join([":"] * len(short))
+    new = ", ".join(["None"] * (len(deep) - len(short)))
     return (
         f"{short_text} has the shape {list(short)}, which fits both the first and the last axes of "
         f"{deep_text}, {list(deep)}. For the last, as in NumPy, write {short_text}[{new}, {own}]. For the "

@@ -226,7 +226,8 @@ class Evaluator:
         same_events = self.is_of_row(part) == self.is_of_row(term)
         if self._blank is None or not same_events:
             return False
-        own, whole = self.type(part), self.type(term)
+        own = self.type(part)
+        whole = self.type(term)
         return (own.sizes, own.inner) == (whole.sizes, whole.inner) and not own.matches_inner_axes
 
     def one_hot(self, term: Term, depth: int) -> ak.Array:

@@ -132,12 +132,14 @@ class Preparer:
     def _spread(self, number: int, skip: int, until: Until, turn: int, stop: Event) -> Iterator[Prepared]:
         """A sorted row group in the order of `spreading.py`. The positions there are given as the units."""
         schedule = self.schedule
-        count, rows = int(schedule.index.units[number]), int(schedule.split.dataset.rows[number])
+        count = int(schedule.index.units[number])
+        rows = int(schedule.split.dataset.rows[number])
         # Under a budget, the last unit may go on in the next row group, so it stays last.
         moving = count - 1 if schedule.mixer.budget else count
         spread = Spread(moving, derived(schedule.mixer.seed, SPREAD, turn, number) % max(moving, 1))
         chunk_units = max(int(schedule.chunk_rows[number]) * count // rows, 1)
-        start, reach = max(skip, -1), self._reach(number)
+        start = max(skip, -1)
+        reach = self._reach(number)
         while start < count:
             wanted = range(start, min(start + reach, count))
             chunks = (chunk[:2] for chunk in self._whole(number, turn, stop))

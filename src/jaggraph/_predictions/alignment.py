@@ -72,7 +72,8 @@ class Copied:
         leaves = [leaf for path in self.paths if (leaf := self._dataset.locate(reader, path))]
         # Parquet holds a duration as a plain integer.
         times = {leaf.name: leaf.type for leaf in leaves if leaf.kind == "time" and not leaf.shape}
-        file, start = int(self._dataset.file[number]), int(self._dataset.first[number])
+        file = int(self._dataset.file[number])
+        start = int(self._dataset.first[number])
         for stored in self._dataset.read(number, self._reader.stored(self.paths), rows):
             batch = (
                 to_arrow(stored, (leaf.path for leaf in leaves)) if isinstance(stored, ak.Array) else stored

@@ -55,7 +55,8 @@ def write_tables(
     kind: str, tables: Iterator[Any], copies: Collection[str], stamp: Stamp | None, file: Any
 ) -> None:
     """Writes one or more tables of one schema. `copies` names the columns that are the input's."""
-    first, metadata = next(tables), {_VERSION_KEY: str(VERSIONS[kind])}
+    first = next(tables)
+    metadata = {_VERSION_KEY: str(VERSIONS[kind])}
     if stamp:
         metadata |= dict(zip(_STAMP_KEYS, map(str, stamp), strict=True))
     if kind == "Parquet":

@@ -51,7 +51,8 @@ class Probe(NamedTuple):
             return False
         differs = np.zeros(count, bool)
         for name in self.sums:
-            own, theirs = np.array(self.sums[name]), np.array(other.sums[name][:count])
+            own = np.array(self.sums[name])
+            theirs = np.array(other.sums[name][:count])
             differs |= (np.abs(own - theirs) > tolerance * own[:, 1].mean()).any(axis=1)
         return bool(differs.mean() <= _SHARE_THAT_MAY_DIFFER)
 

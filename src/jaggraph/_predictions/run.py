@@ -69,7 +69,9 @@ class Run:
         self._firsts = np.array([target.first for target in targets])
         events = offsets_of(catalog.index(split.name, 0).events)
         self._lacking = [int(events[each.numbers.stop] - events[each.numbers.start]) for each in targets]
-        self._done, self._whole, self._stamp = existing.keys() - self._stale, list[int](), ""
+        self._done = existing.keys() - self._stale
+        self._whole = list[int]()
+        self._stamp = ""
         if destination.per_input:
             self._stamp = model_stamp(trainer.lightning_module, split, self._fitted.scales, contents)
         self._check_finished(existing)

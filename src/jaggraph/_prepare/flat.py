@@ -20,7 +20,8 @@ class Ragged:
 
     def between(self, start: int, stop: int) -> "Ragged":
         offsets = self.offsets[start : stop + 1]
-        first, last = int(offsets[0]), int(offsets[-1])
+        first = int(offsets[0])
+        last = int(offsets[-1])
         return Ragged(offsets - first, {name: array[first:last] for name, array in self.arrays.items()})
 
 

@@ -29,7 +29,8 @@ def check_rounding(data: Array, null: Array | None, text: str) -> None:
         sizes = np.abs(piece.astype(np.float64, copy=False))
         large = piece[(sizes > _LARGE) & (sizes <= np.finfo(np.float32).max)]
         if len(large) and _is_blurred(large):
-            lowest, highest = large.min(), large.max()
+            lowest = large.min()
+            highest = large.max()
             exact = f"float64({text})" if large.dtype.kind == "f" else text
             origin = f"- {int(lowest)}" if lowest > 0 else f"+ {-int(lowest)}"
             raise TooCoarse(
@@ -42,7 +43,8 @@ def check_rounding(data: Array, null: Array | None, text: str) -> None:
 def _is_blurred(large: Array) -> bool:
     values = large.astype(np.float64)
     largest = np.abs(values).max()
-    step, deviation = float(np.spacing(np.float32(largest))), values.std()
+    step = float(np.spacing(np.float32(largest)))
+    deviation = values.std()
     if step <= _COARSEST * deviation:
         return False
     # Floats that differ by a few roundings of float64 were meant to be equal.

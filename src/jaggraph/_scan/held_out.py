@@ -178,7 +178,8 @@ class HeldOut:
             for file, (record, _) in enumerate(matches)
             if not record.first
         }
-        firsts, moved = self._firsts(dataset, unread), self._moved_files(dataset)
+        firsts = self._firsts(dataset, unread)
+        moved = self._moved_files(dataset)
         marks = self.mark_rows(dataset, marked_columns, Team(), _THREADS)
         records = []
         for file, (record, _) in enumerate(matches):
@@ -222,7 +223,8 @@ class HeldOut:
         """A match for each file; and the saved records of files that are absent, or may hold other events."""
         matches = [_Match(Record.of(reader), None) for reader in dataset.readers]
         saved = [Record(*each) for each in self.saved["files"]] + self._numbered(dataset)
-        unknown, absent = list(range(len(matches))), dict(enumerate(saved))
+        unknown = list(range(len(matches)))
+        absent = dict(enumerate(saved))
         left: dict[int, Record] = {}  # saved records whose lots went to a file that may hold other events
         for place, (sign, sure) in enumerate(_SIGNS):
             asked = {each.name: each.first for each in absent.values() if each.first}

@@ -78,7 +78,8 @@ def new_key(reader: Reader, path: str, contents: str) -> Key:
     Many small files may share a name. With the same lots, a small fraction could miss every one of them, so
     what they hold counts too.
     """
-    name, rows = path.rpartition("/")[2], int(reader.rows.sum())
+    name = path.rpartition("/")[2]
+    rows = int(reader.rows.sum())
     if rows < _FEW_ROWS:
         # By chance, a fraction of a few rows would often be none, so their lots are evenly spaced.
         return [name and f"{name} {contents}", rows]

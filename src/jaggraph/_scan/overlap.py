@@ -76,14 +76,15 @@ def _shared(
         theirs = set(map(id, chain(*groups.values())))
         return _Shared([dataset.readers[0].name], arrays == theirs) if arrays & theirs else None
     trees: dict[Any, set[str | None]] = {}
-    for file in _files(opened) if opened else _listed(other, groups, storage_options):
+    other_files = _listed(other, groups, storage_options) if opened is None else _files(opened)
+    for file in other_files:
         trees.setdefault(file.place, set()).add(file.tree)
     # A source that names no tree may read any.
     shared = [file for file in own if trees.get(file.place, set()) & {None, file.tree}]
     if not shared:
         return None
     named = _named_places(dataset)
-    named_by_both = named & _named_places(opened) if opened else named
+    named_by_both = named if opened is None else named & _named_places(opened)
     is_whole = trees.keys() in (named, {file.place for file in own})
     is_virtual = not is_whole and any(file.place not in named_by_both for file in shared)
     return _Shared([file.name for file in shared], is_whole, is_virtual)

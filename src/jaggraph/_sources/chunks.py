@@ -130,7 +130,8 @@ class ChunkReader:
         hold: bool = True,
     ) -> Iterator[tuple[ak.Array, Any, ak.Array | None]]:
         """Row group `number`, `rows` at a time: each chunk, what was stored, and what `transform` changed."""
-        file, start = int(self.dataset.file[number]), int(self.dataset.first[number])
+        file = int(self.dataset.file[number])
+        start = int(self.dataset.first[number])
         transformed = any(map(self.is_transformed, paths))
         for stored in self.dataset.read(number, self.stored(paths), rows, stop, hold):
             made = self.changes(stored, file, start) if transformed else None

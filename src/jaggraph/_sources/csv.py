@@ -118,7 +118,8 @@ class CsvReader(FileReader):
     def _survey(self) -> dict[str, Any]:
         self._read_header()
         self._check_quotes()
-        spelling, columns = Spelling.of(self._options), {name: Evidence() for name in self._names()}
+        spelling = Spelling.of(self._options)
+        columns = {name: Evidence() for name in self._names()}
         rows, opening = 0, list[Any]()
         for block in self._blocks():
             first_rows = (cells[: max(_OPENING_ROWS - rows, 0)].to_pylist() for cells in block.values())

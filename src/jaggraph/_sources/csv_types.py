@@ -37,7 +37,8 @@ class Spelling(NamedTuple):
     def of(cls, options: Mapping[str, Any]) -> Self:
         given = ["", *map(str, options.get("null_values", ()))]
         nulls = given if "null_values" in options else csv.ConvertOptions().null_values
-        point, formats = options.get("decimal_point", "."), options.get("timestamp_parsers", [])
+        point = options.get("decimal_point", ".")
+        formats = options.get("timestamp_parsers", [])
         return cls(point, options.get("thousands"), pa.array(nulls), pa.array(given), formats)
 
     def plain(self, cells: Any) -> Any:
@@ -194,8 +195,10 @@ class Evidence:
             return pa.string()  # As numbers, the keys 1.1 and 1.10 would be one.
         if self.fitting:
             return pa.type_for_alias(self.fitting[0])
+        if self.is_time and self.is_date:
+            return pa.date32()
         if self.is_time:
-            return pa.date32() if self.is_date else UTC if self.has_zone else pa.timestamp("ns")
+            return UTC if self.has_zone else pa.timestamp("ns")
         return pa.string()
 
     def objection(self, in_all_files: "Evidence", beside_commas: bool) -> str | None:

@@ -91,7 +91,8 @@ class File:
 
     def checksum(self) -> str:
         """A checksum of all the bytes."""
-        checksum, stream = xxhash.xxh3_64(), self.ranges()
+        checksum = xxhash.xxh3_64()
+        stream = self.ranges()
         for start in range(0, self.size, _BLOCK):
             checksum.update(stream.between(start, start + _BLOCK))
         return checksum.hexdigest()

@@ -219,7 +219,8 @@ def files_behind(readers: Iterable[Any]) -> list[FileReader]:
     found: dict[int, Any] = {}
     waiting = list(readers)[::-1]
     while waiting:
-        if id(reader := waiting.pop()) not in found:
+        reader = waiting.pop()
+        if id(reader) not in found:
             found[id(reader)] = reader
             waiting += reversed(reader.inputs)
     return [reader for reader in found.values() if isinstance(reader, FileReader)]

@@ -25,7 +25,8 @@ from jaggraph._sources.xyz_frame import Frame, Value, read_frame
 GROUP_BYTES = 1 << 20  # Saved loader states depend on the row groups, and so on this.
 _KINDS = "bifU"  # NumPy's, in the order in which one holds another
 _TYPES = (pa.bool_(), pa.int64(), pa.float64(), pa.large_string())
-_BOOLEAN, _TEXT = _KINDS.index("b"), _KINDS.index("U")
+_BOOLEAN = _KINDS.index("b")
+_TEXT = _KINDS.index("U")
 _SHORTEST_ATOM = len("H 0 0 0\n")
 
 Column = list[Any]  # its place in `_KINDS`, and then the size of each axis, or `None` where that varies

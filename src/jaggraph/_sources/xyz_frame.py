@@ -44,7 +44,8 @@ Frame = dict[str, Value]
 
 def read_frame(lines: list[str]) -> Frame:
     """The columns of a frame, given its lines."""
-    count, comment = int(lines[0]), lines[1].strip()
+    count = int(lines[0])
+    comment = lines[1].strip()
     has_keys = "=" in comment and len(lines) == 2 + count  # The dialect with VEC lines has a plain comment.
     keys = _keys(comment) if has_keys else {}
     structure = {name: keys.pop(name) for name in _STRUCTURE.values() if name in keys}
@@ -64,9 +65,11 @@ def read_frame(lines: list[str]) -> Frame:
     for name, kind, _ in properties:
         if name in own:
             data = atoms.arrays[own[name]]
-            frame[name] = Value(
-                _logical(data) if kind == "L" else data.astype(str) if kind == "S" else data, True
-            )
+            if kind == "S":
+                data = data.astype(str)
+            elif kind == "L":
+                data = _logical(data)
+            frame[name] = Value(data, of_atoms=True)
     frame |= {"cell": Value(atoms.cell.array), "pbc": Value(atoms.pbc)}
     of_frame = {name: _value(name, text) for name, text in keys.items()}
     if not has_keys and (comment or len(lines) > 2 + count):

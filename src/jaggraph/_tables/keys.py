@@ -172,7 +172,8 @@ def nulled_beyond(keys: Any, to: Any) -> Any:
     is_number = pa.types.is_integer(keys.type) or pa.types.is_floating(keys.type)
     if keys.type == to or not is_number or not pa.types.is_integer(to):
         return keys
-    values, limits = keys.fill_null(0).to_numpy(), np.iinfo(to.to_pandas_dtype())
+    values = keys.fill_null(0).to_numpy()
+    limits = np.iinfo(to.to_pandas_dtype())
     fits = (values >= limits.min) & (values <= limits.max) & (values % 1 == 0)
     return pc.if_else(fits, keys, None)
 

@@ -41,7 +41,8 @@ def open_dataset(
 
     `texts` is as for `TextOptions`.
     """
-    opener, options = Opener(storage_options, index_folder(), array_name), TextOptions(texts=frozenset(texts))
+    opener = Opener(storage_options, index_folder(), array_name)
+    options = TextOptions(texts=frozenset(texts))
     readers = {}
     for name, items in groups.items():
         readers[name] = opener.readers(
@@ -161,7 +162,8 @@ class Opener:
         tables = search_of(source, self._storage_options, Search(tables, options.csv is not None)).tables
         readers = self.readers(argument, source.files, wanted and own(wanted), options, tables)
         dataset = with_indexes(Dataset(argument, {None: readers}), own(keys))
-        joins, opened = dict(source.join), dict[str, Dataset]()
+        joins = dict(source.join)
+        opened = dict[str, Dataset]()
         for name, join in source.join.items() if group_by else ():
             if join.key is None:
                 opened[name] = self._table(argument, name, join, dataset, opened, wanted, options)

@@ -21,8 +21,10 @@ def in_order_of(readers: Sequence[Reader], tables: Sequence[Reader]) -> list[Rea
     If the table is cut into another number of files, there is nothing to pair. Its rows then just follow one
     another, which needs an order of the files that is beyond doubt.
     """
-    ours, theirs = file_readers(readers), file_readers(tables)
-    our_rows, their_rows = _row_counts(ours), _row_counts(theirs)
+    ours = file_readers(readers)
+    theirs = file_readers(tables)
+    our_rows = _row_counts(ours)
+    their_rows = _row_counts(theirs)
     is_cut_alike = len(ours) == len(theirs) or (our_rows == their_rows and len(our_rows) > 1)
     if is_cut_alike and len(ours) > 1:
         found = partners(readers, tables, required=True)
@@ -100,7 +102,8 @@ def _by_differences(ours: list[File], theirs: list[File]) -> dict[int, int]:
 
     It gives no pairs unless every file of both sides has exactly one.
     """
-    own_names, other_names = _differences(ours), _differences(theirs)
+    own_names = _differences(ours)
+    other_names = _differences(theirs)
     if len(set(own_names)) != len(ours) or sorted(own_names) != sorted(other_names):
         return {}
     places = {name: number for number, name in enumerate(other_names)}

@@ -146,7 +146,9 @@ def _splits(splits: dict[str, list[str]], source: Source, events: int) -> Lines:
 def _nodes(
     findings: Findings, nodes: Collection, chosen: list[Profile], usable: list[Profile], limit: int | None
 ) -> Lines:
-    label, pos, are_atoms = findings.label, _coordinates(usable), nodes is _atoms(findings)
+    label = findings.label
+    pos = _coordinates(usable)
+    are_atoms = nodes is _atoms(findings)
     if others := [each.name for each in findings.collections if each is not nodes]:
         yield from _note(f"The nodes are {nodes.name}. Choose others with --columns: {_some(others)}.")
     yield "nodes:"

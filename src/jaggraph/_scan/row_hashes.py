@@ -1,7 +1,7 @@
 """Recognises a file's events by a few of their values, wherever in a file they lie."""
 
 from collections.abc import Collection, Generator, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 import awkward as ak
@@ -16,7 +16,7 @@ from jaggraph._hashing import Integers, scrambled
 from jaggraph._recipe.fingerprint import digest
 from jaggraph._sources.columns import column_of
 from jaggraph._sources.dataset import Dataset
-from jaggraph._sources.reader import FileReader
+from jaggraph._sources.reader import FileReader, Reader, check_unchanged
 from jaggraph._sources.schema import Leaf
 
 _SAMPLES = 8
@@ -75,11 +75,12 @@ def marks_of(dataset: Dataset, file: int, columns: Sequence[str]) -> Marks | Non
 
 def row_hashes(dataset: Dataset, file: int, columns: Sequence[str]) -> Integers | None:
     """A hash of those columns in each row of a file; `None` if it lacks one, or they cannot be read."""
-    with suppress(DataError, Unusable):
+    hashes = None
+    with _unless_unreadable(dataset.readers[file]):
         leaves = [leaf for name in columns if (leaf := dataset.locate(dataset.readers[file], (name,)))]
         if leaves and len(leaves) == len(columns):
-            return np.concatenate([np.empty(0, np.int64), *_chunks_of_hashes(dataset, file, leaves)])
-    return None
+            hashes = np.concatenate([np.empty(0, np.int64), *_chunks_of_hashes(dataset, file, leaves)])
+    return hashes
 
 
 def opening_of(reader: FileReader) -> str:
@@ -96,7 +97,7 @@ def opening_of(reader: FileReader) -> str:
         others = [leaf for leaf in leaves if leaf.kind in _KINDS[1:]][:_OPENING_COLUMNS]
         hashes: list[int] = []
         chunks = _chunks_of_hashes(Dataset(reader.name, {None: [reader]}), 0, floats + others, _OPENING_ROWS)
-        with suppress(DataError, Unusable), closing(chunks):
+        with _unless_unreadable(reader), closing(chunks):
             for chunk in chunks:
                 hashes += chunk.tolist()
                 if len(hashes) >= _OPENING_ROWS:
@@ -104,6 +105,15 @@ def opening_of(reader: FileReader) -> str:
         return digest(hashes[:_OPENING_ROWS])
 
     return tables.remembered(reader.identity and digest(["opening", reader.identity]), compute)
+
+
+@contextmanager
+def _unless_unreadable(reader: Reader) -> Iterator[None]:
+    """Passes over a column that can never be read. A file that is out of reach just now is an error."""
+    try:
+        yield
+    except (DataError, Unusable):
+        check_unchanged(reader, set())
 
 
 def _chunks_of_hashes(

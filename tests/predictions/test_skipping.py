@@ -73,6 +73,15 @@ def test_an_input_or_table_that_is_newer_than_its_output_is_scored_again(suffix,
     assert (os.stat("out/b.parquet").st_ino == kept) == (changed == "in/a")
 
 
+def test_an_input_whose_store_tells_no_time_keeps_its_output():
+    write("in/a.parquet", rows=100)
+    source = f"zip://*.parquet::{shutil.make_archive('inputs', 'zip', 'in')}"
+    predict(predict=source)
+    kept = os.stat("out/a.parquet").st_ino
+    predict(predict=source)
+    assert os.stat("out/a.parquet").st_ino == kept
+
+
 def test_a_text_file_that_changed_and_kept_its_time_is_refused():
     write("in/a.csv")
     predict()

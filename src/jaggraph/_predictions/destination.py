@@ -17,6 +17,7 @@ from jaggraph._predictions.formats import Stamp, format_of, read_stamp
 from jaggraph._predictions.sources import would_read
 from jaggraph._recipe.secrets import raise_alone, without_secrets
 from jaggraph._sources.files import File
+from jaggraph._sources.remote import ask
 
 STEM = "{stem}"
 _OTHER_FORMAT = re.compile(
@@ -174,7 +175,7 @@ class Destination:
 def modified(fs: Any, path: str) -> float | None:
     """When a file was written, in seconds; `None` if its file system does not tell."""
     try:
-        return float(fs.modified(path).timestamp())
+        return float(ask(fs, "modified", path).timestamp())
     except NotImplementedError:
         return None
 

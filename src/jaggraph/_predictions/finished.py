@@ -17,7 +17,7 @@ from jaggraph._recipe.fingerprint import digest, plain_digest
 from jaggraph._scan.split import Split
 from jaggraph._scan.team import Team
 from jaggraph._sources.dataset import Dataset
-from jaggraph._sources.reader import FileReader, files_behind
+from jaggraph._sources.reader import FileReader, files_behind, naming
 
 
 class Finished(NamedTuple):
@@ -46,7 +46,8 @@ def finished_outputs(dataset: Dataset, destination: Destination, team: Team) -> 
 
     @cache  # Many inputs may share a table.
     def written_at(reader: FileReader) -> float | None:
-        return modified(reader.file.fs, reader.file.path)
+        with naming(reader.file):
+            return modified(reader.file.fs, reader.file.path)
 
     def finished(number: int) -> Finished | None:
         target = targets[number]

@@ -12,7 +12,15 @@ from fsspec.implementations.local import LocalFileSystem
 from jaggraph._sources.sharing import borrowed
 
 ATTEMPTS = 8
-_FINAL = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, ValueError, TypeError)
+_FINAL = (
+    FileNotFoundError,
+    PermissionError,
+    IsADirectoryError,
+    NotADirectoryError,
+    ValueError,
+    TypeError,
+    NotImplementedError,
+)
 _ABSENT, _BUSY = (404, 410), (408, 425, 429)
 
 

@@ -24,12 +24,12 @@ from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.pipeline import prepare
 from jaggraph._prepare.weights import Fitted
 from jaggraph._scan.split import Split
+from jaggraph._sources.chunks import TRIAL_ROWS
 from jaggraph._sources.dataset import Dataset
 from jaggraph._sources.memory import to_arrow
 from jaggraph._tables.arrays import field_in, pruned
 
 _GROUP_BYTES = 16 << 20
-_TRIAL_ROWS = 1024
 _ENTRY = pa.field("entry", pa.int64(), nullable=False)
 
 
@@ -51,7 +51,7 @@ class Copied:
                 for number, file in enumerate(dataset.file.tolist())
                 if file not in left_out
             }
-            rows = _TRIAL_ROWS if any(map(split.reader.is_transformed, self.paths)) else 1
+            rows = TRIAL_ROWS if any(map(split.reader.is_transformed, self.paths)) else 1
             self.first_rows = [next(self._read(number, rows)) for number in kinds.values()]
             schemas = [table.schema for table in self.first_rows]
             self.schema = pa.unify_schemas(schemas or [self._without_rows()], promote_options="permissive")

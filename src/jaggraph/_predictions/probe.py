@@ -3,15 +3,12 @@
 Those are changes of code: of `transform`, say, or of the model's `forward`.
 """
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import awkward as ak
 import numpy as np
 from lightning.pytorch import Trainer
 
 from jaggraph._collate.assembly import one_batch
-from jaggraph._expressions.evaluator import ENTRY
 from jaggraph._predictions.extra_step import extra_step
 from jaggraph._predictions.outputs import Lists, to_rows
 from jaggraph._predictions.targets import Target
@@ -70,7 +67,7 @@ def predicts_alike(
     tolerance = _TOLERANCE_IN_16_BITS if "16" in str(trainer.precision) else _TOLERANCE
 
     def predicted(rows: list[int]) -> Probe:
-        batch = one_batch(list(_chunks_of(split, target, rows)), split.program, fitted)
+        batch = one_batch(split.rows_at(target.first + np.unique(rows)), split.program, fitted)
         return Probe.of(to_rows(*extra_step(trainer, batch), split.recipe, lists), target.first)
 
     now = predicted(stored.rows)
@@ -81,17 +78,3 @@ def predicts_alike(
     # A model that draws random numbers, or that looks at the rest of the batch, cannot be judged.
     half = stored.rows[: (len(stored.rows) + 1) // 2]
     return not predicted(half).agrees_with(now, tolerance)
-
-
-def _chunks_of(split: Split, target: Target, rows: list[int]) -> Iterator[ak.Array]:
-    """Those rows of an input, which the split itself leaves out."""
-    entries, paths = target.first + np.array(rows), split.program.paths
-    for number in target.numbers:
-        if split.dataset.first[number + 1] <= entries[0]:
-            continue
-        for chunk, *_ in split.reader.read(
-            number, paths, int(split.chunk_rows(paths)[number]), split.group_of(number)
-        ):
-            yield chunk[np.isin(ak.to_numpy(chunk[ENTRY]), entries)]
-            if chunk[ENTRY][-1] >= entries[-1]:
-                return

@@ -118,6 +118,10 @@ class HeldOut:
         self._marks: dict[Any, Marks | None] = {}
         self._moved: dict[Any, set[int]] = {}
 
+    @property
+    def _has_fractions(self) -> bool:
+        return bool(self.val or self.test)
+
     def with_saved(self, saved: Mapping[str, Any]) -> "HeldOut":
         restored = copy.copy(self)
         restored.saved, restored._moved = copy.deepcopy(dict(saved)), {}
@@ -125,7 +129,7 @@ class HeldOut:
 
     def share(self, split: str, dataset: Dataset) -> Share | None:
         """`None` if there are no fractions."""
-        if not self.val and not self.test:
+        if not self._has_fractions:
             return None
         keys = tuple(record.key or [] for record, _ in self._matched(dataset)[0])
         return Share(split, self.val, self.test, tuple(dataset.file_start[:-1].tolist()), keys)
@@ -159,7 +163,7 @@ class HeldOut:
 
     def mark_rows(self, dataset: Dataset, columns: list[str], team: Team, workers: int) -> list[Marks | None]:
         """Each file's `Marks`. Without a fraction, no row is held out that could move."""
-        if not self.val and not self.test:
+        if not self._has_fractions:
             return [None] * len(dataset.readers)
         keys = [(_version(reader), *columns) for reader in dataset.readers]
         if not all(team.gather(self._marks.keys() >= set(keys))):
@@ -191,7 +195,7 @@ class HeldOut:
 
     def _moved_files(self, dataset: Dataset) -> set[int]:
         """The files that have rows which were trained on, under other row numbers than they had then."""
-        if not self.val and not self.test:
+        if not self._has_fractions:
             return set()
         key = tuple(map(_version, dataset.readers))
         if key not in self._moved:
@@ -258,7 +262,7 @@ class HeldOut:
 
     def _with_keys(self, dataset: Dataset, matches: list[_Match]) -> list[_Match]:
         """Gives a key to each file that has taken none from a checkpoint, if there are fractions."""
-        if not self.val and not self.test:
+        if not self._has_fractions:
             return matches
         versions = list(map(_version, dataset.readers))
         keyless = [file for file, (record, _) in enumerate(matches) if record.key is None]

@@ -1,6 +1,6 @@
 """One split: a dataset, the share of its rows that belongs to the split, and the recipe bound to it."""
 
-from collections.abc import Collection, Generator, Iterable, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
@@ -22,7 +22,7 @@ from jaggraph._recipe.recipe import Recipe
 from jaggraph._scan.lots import Share
 from jaggraph._scan.pairs import PairCheck
 from jaggraph._sources.chunks import ChunkReader
-from jaggraph._sources.reader import describe_files
+from jaggraph._sources.reader import check_unchanged, describe_files
 from jaggraph._sources.row_groups import Rows
 
 _FIRST_ROWS = 32
@@ -73,6 +73,26 @@ class Split:
         )
         for chunk, *_ in self.reader.read(number, paths, rows, group, stop, hold):
             yield self.own_rows(chunk)
+
+    def rows_at(self, entries: Array) -> Iterator[ak.Array]:
+        """The rows with those rising numbers, even of files that are left out.
+
+        A row group is decoded only as far as its last wanted row.
+        """
+        paths = self.program.paths
+        numbers = self.dataset.first.searchsorted(entries, "right") - 1
+        unchanged: set[int] = set()
+        for number in np.unique(numbers).tolist():
+            check_unchanged(self.dataset.reader(number), unchanged)
+            wanted = entries[numbers == number]
+            rows = int(self.dataset.chunk_rows(self.reader.stored(paths), number))
+            for chunk, *_ in self.reader.read(number, paths, rows, self.group_of(number)):
+                found = ak.to_numpy(chunk[ENTRY])
+                keep = np.isin(found, wanted)
+                if keep.any():
+                    yield chunk[keep]
+                if found[-1] >= wanted[-1]:
+                    break
 
     def flats(
         self, number: int, program: Program, fitted: Fitted, rows: int | None = None

@@ -1,7 +1,5 @@
 """The batch of chosen rows of a split."""
 
-from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -17,14 +15,13 @@ from jaggraph._prepare.pipeline import explode, prepare
 from jaggraph._recipe.settings import plain
 from jaggraph._scan.catalog import Catalog
 from jaggraph._scan.split import Split
-from jaggraph._sources.reader import check_unchanged
 
 
 def batch_of_entries(catalog: Catalog, name: str, entries: Any, seed: int) -> Any:
     """The events of the rows numbered `entries`, in that order. `seed` is that of the split's loader."""
     split = catalog.split(name)
     wanted = _checked(split, entries)
-    chunks = list(_rows(split, np.unique(wanted)))
+    chunks = list(split.rows_at(np.unique(wanted)))
     fitted = catalog.fitted(catalog.options.num_workers or 0, predicting=name == "predict")
     salt = derived(seed, NODES, 0) if name == "train" else 0  # as in the first pass
     pool = Pool.of(flat for chunk in chunks for flat in prepare(chunk, split.program, fitted, salt))
@@ -55,18 +52,3 @@ def _checked(split: Split, entries: Any) -> Array:
                     f'preview("{other}", entries=...).'
                 )
     return np.array(numbers, np.int64)
-
-
-def _rows(split: Split, wanted: Array) -> Iterator[ak.Array]:
-    """The rows `wanted`, which rise. A row group is decoded only as far as its last wanted row."""
-    numbers = split.dataset.first.searchsorted(wanted, "right") - 1
-    unchanged: set[int] = set()
-    for number in np.unique(numbers).tolist():
-        check_unchanged(split.dataset.reader(number), unchanged)
-        own = wanted[numbers == number]
-        with closing(split.chunks(number, split.program.paths)) as chunks:
-            for chunk in chunks:
-                if (keep := np.isin(entries := ak.to_numpy(chunk[ENTRY]), own)).any():
-                    yield chunk[keep]
-                if own[-1] in entries:
-                    break

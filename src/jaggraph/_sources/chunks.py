@@ -24,7 +24,7 @@ from jaggraph._sources.schema import Leaf, Schema, can_hold
 from jaggraph._sources.transform import Transform
 from jaggraph._sources.user_arrays import user_array
 
-_TRIAL_ROWS = 1024
+TRIAL_ROWS = 1024  # on which `transform` is tried, to learn the types that it gives
 
 
 def place_in(chunk: ak.Array) -> Callable[[int | None], str]:
@@ -60,7 +60,7 @@ class ChunkReader:
         self._inputs = [] if transform is None else transform.inputs(dataset, wanted)
         self._input_names = {".".join(path).removeprefix(".") for path in self._inputs}
         if transform is not None and made is None and len(dataset):
-            rows = min(_TRIAL_ROWS, int(dataset.chunk_rows(self._inputs)[0]))
+            rows = min(TRIAL_ROWS, int(dataset.chunk_rows(self._inputs)[0]))
             made = self.changes(next(dataset.read(0, self._inputs, rows)), int(dataset.file[0]), 0)
         self._made = None if made is None else schema_of(made, wanted)
 

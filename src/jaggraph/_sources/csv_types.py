@@ -175,7 +175,6 @@ class Evidence:
             is_time=self.is_time and other.is_time,
             is_date=self.is_date and other.is_date,
             has_zone=self.has_zone or other.has_zone,
-            decimal_marks="".join(sorted({*self.decimal_marks, *other.decimal_marks})),
             decimals=sorted({*self.decimals, *other.decimals}),
             ends_in_zero=self.ends_in_zero or other.ends_in_zero,
         )

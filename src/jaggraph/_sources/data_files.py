@@ -47,10 +47,10 @@ def data_files(
             others.append(file)
     if may_be_csv and formats.keys() <= {"CSV"}:
         texts = [file for file in others if not _NOTE.search(file.name)]
+        others = [file for file in others if _NOTE.search(file.name)]
         if not texts and not formats:  # as for the glob `*.log`
-            texts = others
+            texts, others = others, []
         formats["CSV"] = sorted(formats.get("CSV", []) + texts, key=lambda file: file.path)
-        others = [file for file in others if file not in texts]
     globs = " or ".join(map(globs_for, formats.values()))
     if len(formats) > 1:
         examples = " and ".join(f"{kind} files ({found[0].name})" for kind, found in formats.items())

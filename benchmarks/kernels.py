@@ -13,10 +13,9 @@ import torch
 
 from benchmarks import jets
 from benchmarks.timing import ratio, scaled, table, turns
-from jaggraph._collate.pool import Pool
 from jaggraph._offsets import offsets_of
 from jaggraph._prepare import tensors
-from jaggraph._prepare.flat import Flat, Ragged
+from jaggraph._prepare.flat import Flat, Pool, Ragged
 
 
 def _taken(self: Pool, selections: Sequence[Any]) -> list[Flat]:

@@ -21,7 +21,7 @@ from torch_geometric.data import Batch, Data
 from benchmarks.processes import peak
 from benchmarks.timing import cores, ratio, scaled, table, turns, typical
 from jaggraph import EventDataModule, Join, Source
-from jaggraph._cli.main import main as jaggraph
+from jaggraph._apps.main import main as jaggraph
 
 _EVENTS = 25_000  # in each file
 _FILES = 8

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from jaggraph import DataError, EventDataModule
-from tests.lightning.recorder import Recorder, noise, quiet_trainer
+from tests.loader.lightning.recorder import Recorder, noise, quiet_trainer
 from tests.reference import assert_same, sized_module, write_sized
 
 load = EventDataModule.load_from_checkpoint

@@ -9,7 +9,7 @@ from lightning.pytorch.tuner import Tuner
 from omegaconf import OmegaConf
 
 from jaggraph import DataError, EventDataModule
-from tests.lightning.recorder import Recorder, quiet_trainer
+from tests.loader.lightning.recorder import Recorder, quiet_trainer
 from tests.reference import assert_same, entries, random_events, sized_module, write_events, write_sized
 
 NODES = {"x": ["e"], "pos": ["u", "v"], "extra": {"kind": "kind"}}

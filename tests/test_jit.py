@@ -97,7 +97,7 @@ def test_two_signatures_saved_at_once_are_both_sound(fresh, monkeypatch, step):
 
 def test_a_new_process_runs_cached_kernels_without_importing_the_compiler(tmp_path):
     script = (
-        "import sys, numpy as np; from jaggraph._order.packing import pack; weights = np.array([3, 3, 1, 1]);"
+        "import sys, numpy as np; from jaggraph._order.mixing import pack; weights = np.array([3, 3, 1, 1]);"
         "batches = pack(weights, np.array([0, 1, 0, 1]), 2, 4, np.random.default_rng(0), True, None);"
         "print([weights[each].tolist() for each in batches], 'numba.np.linalg' in sys.modules)"
     )

@@ -13,9 +13,9 @@ from contextlib import chdir, redirect_stdout
 from pathlib import Path
 
 from docs.tools import PAGES
-from jaggraph._cli.main import main as jaggraph
-from jaggraph._train.main import main as jaggraph_train
-from jaggraph._train.toy import toy_jets
+from jaggraph._apps.main import main as jaggraph
+from jaggraph._apps.train.main import main as jaggraph_train
+from jaggraph._apps.train.toy import toy_jets
 
 COMMANDS = {"jaggraph": jaggraph, "jaggraph-train": jaggraph_train}
 BLOCK = re.compile(

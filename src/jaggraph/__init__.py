@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaggraph._arrays import to_graphs, to_padded
-    from jaggraph._collate.fixed import packed
+    from jaggraph._batch.fixed import packed
     from jaggraph._datamodule import EventDataModule
     from jaggraph._errors import DataError
     from jaggraph._neighbors import knn_graph, periodic_graph, radius_graph
-    from jaggraph._predictions.callback import PredictionWriter
-    from jaggraph._recipe.settings import Edges, Nodes, Pad, Reweight
-    from jaggraph._recipe.source import Join, Source
+    from jaggraph._outputs.callback import PredictionWriter
+    from jaggraph._settings.public import Edges, Nodes, Pad, Reweight
+    from jaggraph._settings.source import Join, Source
 
 __all__ = [
     "DataError",
@@ -34,16 +34,16 @@ __all__ = [
 # Names load on first use, so that `jaggraph inspect` does not wait for torch and Lightning.
 _HOMES = {
     "DataError": "_errors",
-    "Edges": "_recipe.settings",
+    "Edges": "_settings.public",
     "EventDataModule": "_datamodule",
-    "Join": "_recipe.source",
-    "Nodes": "_recipe.settings",
-    "Pad": "_recipe.settings",
-    "PredictionWriter": "_predictions.callback",
-    "Reweight": "_recipe.settings",
-    "Source": "_recipe.source",
+    "Join": "_settings.source",
+    "Nodes": "_settings.public",
+    "Pad": "_settings.public",
+    "PredictionWriter": "_outputs.callback",
+    "Reweight": "_settings.public",
+    "Source": "_settings.source",
     "knn_graph": "_neighbors",
-    "packed": "_collate.fixed",
+    "packed": "_batch.fixed",
     "periodic_graph": "_neighbors",
     "radius_graph": "_neighbors",
     "to_graphs": "_arrays",

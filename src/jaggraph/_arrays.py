@@ -6,12 +6,12 @@ from typing import Any
 
 import awkward as ak
 
-from jaggraph._collate.assembly import one_batch
-from jaggraph._recipe.making import make_recipe
-from jaggraph._recipe.options import Options
-from jaggraph._recipe.recipe import Recipe
-from jaggraph._recipe.settings import Edges, Nodes, Pad
-from jaggraph._scan.catalog import Catalog
+from jaggraph._batch.assembly import one_batch
+from jaggraph._settings.options import Options
+from jaggraph._settings.parsing import make_recipe
+from jaggraph._settings.public import Edges, Nodes, Pad
+from jaggraph._settings.recipe import Recipe
+from jaggraph._splits.catalog import Catalog
 
 
 def to_graphs(

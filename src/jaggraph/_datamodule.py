@@ -11,41 +11,38 @@ import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities import AttributeDict
 
-from jaggraph._cache.folder import Cache
-from jaggraph._collate.device import move
-from jaggraph._collate.fixed import check_recipe
-from jaggraph._collate.scaling import unscaled
+from jaggraph._batch.description import describe
+from jaggraph._batch.device import move
+from jaggraph._batch.fixed import check_recipe
+from jaggraph._batch.scaling import unscaled
+from jaggraph._batch.serving import Server, batch_of_entries
+from jaggraph._dataset.transform import Transform
 from jaggraph._errors import NO_DATA_SETTINGS, DataError, did_you_mean
-from jaggraph._lightning.counters import mend
-from jaggraph._lightning.host import TrainerHost, team_of
-from jaggraph._lightning.internals import (
+from jaggraph._loader.cache import Cache
+from jaggraph._loader.epoch import Augment
+from jaggraph._loader.lightning_host import TrainerHost, cast, team_of
+from jaggraph._loader.lightning_internals import (
     NoLoaders,
     ValidationHook,
     call_after_restoring,
     log_hyperparameters,
+    mend,
     read_checkpoint,
     restored_fit_loop,
     restored_hparams,
 )
-from jaggraph._lightning.precision import cast
-from jaggraph._loader.epoch import Augment
 from jaggraph._loader.loader import Loader
-from jaggraph._migrations import STATE_VERSION, module_state, saved_state, stored_state
-from jaggraph._predictions.callback import leave_out_finished
-from jaggraph._recipe.feature_order import features_of, refuse_moved
-from jaggraph._recipe.making import Respellings, make_recipe
-from jaggraph._recipe.options import DEFAULT_BATCH, SPLITS, NoSource, Options, make_sources, saved
-from jaggraph._recipe.settings import Edges, Nodes, Pad, Reweight, checked, plain
-from jaggraph._recipe.summary import summary
-from jaggraph._scan.catalog import Catalog
-from jaggraph._scan.cutflow import Cutflow, count_cutflow
-from jaggraph._scan.events import awkward_chunks
-from jaggraph._scan.meanings import with_meanings
-from jaggraph._scan.team import Team
-from jaggraph._serve.description import describe
-from jaggraph._serve.entries import batch_of_entries
-from jaggraph._serve.server import Server
-from jaggraph._sources.transform import Transform
+from jaggraph._outputs.callback import leave_out_finished
+from jaggraph._respelling import with_meanings
+from jaggraph._settings.options import DEFAULT_BATCH, SPLITS, NoSource, Options, make_sources, saved
+from jaggraph._settings.parsing import Respellings, make_recipe
+from jaggraph._settings.public import Edges, Nodes, Pad, Reweight, checked, plain
+from jaggraph._settings.summary import summary
+from jaggraph._splits.catalog import Catalog
+from jaggraph._splits.cutflow import Cutflow, count_cutflow
+from jaggraph._splits.events import awkward_chunks
+from jaggraph._state import STATE_VERSION, features_of, module_state, refuse_moved, saved_state, stored_state
+from jaggraph._workers import Team
 
 _STAGES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 

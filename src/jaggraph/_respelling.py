@@ -6,24 +6,31 @@ Up to release 0.3:
 - Any text had an order. Today that needs `alphabetical(a)`.
 - In `pos - origin`, a list of fixed size was matched with the nodes. Today that is `origin[..., None]`.
 - A tensor given as a list of columns was never float64. Today it is, if all are `float64(...)`.
+
+Completes the state of an old release with what its settings meant, which needs the columns' types.
 """
 
 import ast
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import awkward as ak
 import numpy as np
 
-from jaggraph._errors import Unusable
+from jaggraph._dataset.columns import empty_column
+from jaggraph._dataset.schema import Leaf, saved_leaf
+from jaggraph._errors import DataError, Unusable
 from jaggraph._expressions.evaluator import ENTRY, GROUP, SUBENTRY, Evaluator, Type, field_of
 from jaggraph._expressions.parser import Parser
 from jaggraph._expressions.terms import Term
 from jaggraph._expressions.text import ALPHABETICAL
-from jaggraph._recipe.making import Respellings
-from jaggraph._recipe.recipe import Recipe
-from jaggraph._sources.columns import empty_column
-from jaggraph._sources.schema import Leaf
+from jaggraph._settings.options import SPLITS
+from jaggraph._settings.parsing import Respellings, make_recipe
+from jaggraph._settings.recipe import Recipe
+from jaggraph._splits.catalog import Catalog
+from jaggraph._state import features_of
 
 
 def respellings(recipe: Recipe, columns: Mapping[str, Leaf]) -> Respellings:
@@ -148,3 +155,40 @@ def _with_last_axes(node: ast.expr, count: int) -> ast.expr:
     if count == 0:
         return node
     return ast.Subscript(node, ast.Tuple([ast.Constant(...), *[ast.Constant(None)] * count]))
+
+
+def with_meanings(state: dict[str, Any], own: Mapping[str, Any], catalog: Catalog) -> dict[str, Any]:
+    """`state` with its "features" and "respellings".
+
+    `own` has the arguments of today's recipe. They stand in if the checkpoint's are not known.
+    """
+    if "old settings" not in state:
+        return state
+    state = dict(state)
+    settings = {name: value for name, value in state.pop("old settings").items() if name in own}
+    recipe = make_recipe(**settings or own)
+    changes = respellings(recipe, _columns(state.get("types"), catalog))
+    state["features"] = features_of(recipe)
+    state["respellings"] = [[argument, old, new] for (argument, old), new in changes.items()]
+    if changes:
+        # These hold the old spelling. What a state does not tell is taken to be as it is now.
+        fitted_on = state["statistics"].get("reweight", {}).get("on", {})
+        for terms in (state.get("order", {}), fitted_on):
+            for name in ("cut", "events", "the nodes kept"):
+                terms.pop(name, None)
+    return state
+
+
+def _columns(types: Mapping[str, Any] | None, catalog: Catalog) -> dict[str, Leaf]:
+    """The type of each column in one event. Release 0.1 saved none, so then the files tell."""
+    columns = {}
+    if types is not None:
+        for name, saved in types["inputs"].items():
+            leaf = saved_leaf(name, saved)
+            columns[name] = replace(leaf, shape=leaf.shape[1:]) if saved["exploded"] else leaf
+        return columns
+    for split in reversed(SPLITS):
+        with suppress(DataError):  # Its files are on another machine.
+            if split in catalog.sources:
+                return {leaf.name: leaf for leaf in catalog.dataset(split).leaves()}
+    return columns

@@ -14,8 +14,8 @@ import torch
 from pyarrow import feather
 
 from jaggraph import DataError, EventDataModule, to_graphs
+from jaggraph._dataset.dataset import Dataset
 from jaggraph._expressions import lists
-from jaggraph._sources.dataset import Dataset
 from tests.expressions import reference
 
 EVENT = {"a": [1, 2], "b": [10, 20, 30], "n": [[1, 2], [], [3]], "s": 7, "w": "text", "f": [0.5]}

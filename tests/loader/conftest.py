@@ -1,6 +1,6 @@
 import pytest
 
-from jaggraph._sources.parquet import ParquetReader
+from jaggraph._formats.parquet import ParquetReader
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from jaggraph import DataError, EventDataModule, PredictionWriter, periodic_graph, to_graphs
-from tests.lightning.recorder import Recorder, quiet_trainer
+from tests.loader.lightning.recorder import Recorder, quiet_trainer
 from tests.neighbors.test_periodic import as_events, brute_force, listed, random_crystals
 from tests.reference import as_rank
 

@@ -11,11 +11,11 @@ import pyarrow as pa
 import pytest
 
 from jaggraph import DataError, PredictionWriter
-from jaggraph._sources import row_groups
-from jaggraph._tables.opening import open_dataset
-from tests.lightning.recorder import Recorder, quiet_trainer
+from jaggraph._dataset import row_groups
+from jaggraph._formats.opening import open_dataset
+from tests.formats.formats import SUFFIXES, serving, sized, write_as
+from tests.loader.lightning.recorder import Recorder, quiet_trainer
 from tests.reference import as_rank, entries, sized_module
-from tests.sources.formats import SUFFIXES, serving, sized, write_as
 
 SIZES = np.random.default_rng(0).integers(0, 6, 150)
 PASSING = [n for n in range(len(SIZES)) if n % 7]

@@ -7,7 +7,7 @@ import pytest
 
 from jaggraph import DataError, EventDataModule
 from jaggraph._loader import schedule
-from tests.lightning.recorder import Recorder, quiet_trainer
+from tests.loader.lightning.recorder import Recorder, quiet_trainer
 from tests.reference import as_rank, entries, sized_module, write_sized
 
 

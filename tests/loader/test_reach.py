@@ -10,7 +10,7 @@ import pytest
 from lightning import seed_everything
 
 from jaggraph import DataError, EventDataModule
-from tests.lightning.recorder import Recorder, quiet_trainer
+from tests.loader.lightning.recorder import Recorder, quiet_trainer
 from tests.reference import as_rank, entries, sized_module, write_sized
 
 

@@ -17,8 +17,8 @@ import s3fs
 import torch
 
 from jaggraph import DataError
-from jaggraph._sources import remote
-from tests.lightning.recorder import Recorder, quiet_trainer
+from jaggraph._files import remote
+from tests.loader.lightning.recorder import Recorder, quiet_trainer
 from tests.reference import entries, sized_module, write_sized
 
 SECRET = "dummy-secret-5f2a"

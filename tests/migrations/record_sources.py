@@ -18,8 +18,8 @@ import torch
 from lightning.pytorch import LightningModule
 
 from jaggraph import EventDataModule, PredictionWriter
+from tests.formats.formats import SUFFIXES, write_as
 from tests.migrations.record import STORED, trainer
-from tests.sources.formats import SUFFIXES, write_as
 
 FOLDER = STORED / "sources"
 HITS = {"files": "hits/*.csv", "group_by": "id", "join": {"truth": {"files": "truth.csv", "key": "id"}}}

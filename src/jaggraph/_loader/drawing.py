@@ -5,11 +5,11 @@ from threading import Event
 
 import numpy as np
 
-from jaggraph._collate.pool import Events, Pool
 from jaggraph._errors import DataError
 from jaggraph._hashing import DRAW, generator
 from jaggraph._loader.preparing import Prepared, Preparer, Until
 from jaggraph._order.draws import in_lots
+from jaggraph._prepare.flat import Events, Pool
 
 # Copies are spread over the draws of this many events. It is fixed, so that the order does not depend on
 # how a file happens to be cut into chunks.

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from jaggraph._collate.assembly import assemble
-from jaggraph._collate.device import pinned
-from jaggraph._collate.pool import Events, Pool
+from jaggraph._batch.assembly import assemble
+from jaggraph._batch.device import pinned
 from jaggraph._hashing import AUGMENT, derived
 from jaggraph._loader.preparing import Preparer
 from jaggraph._loader.reading import OpenLanes, Part, Taken
@@ -18,6 +17,7 @@ from jaggraph._loader.schedule import Schedule
 from jaggraph._offsets import Array, offsets_of
 from jaggraph._order.plans import Portion, Window
 from jaggraph._order.stream import StreamPlan
+from jaggraph._prepare.flat import Events, Pool
 from jaggraph._workers import Workers
 
 Augment = Callable[[Any, torch.Generator], Any]

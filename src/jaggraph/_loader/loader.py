@@ -11,15 +11,19 @@ from weakref import WeakSet
 
 import torch
 
-from jaggraph._cache.folder import Cache
-from jaggraph._collate.assembly import assemble
+from jaggraph._batch.assembly import assemble
 from jaggraph._errors import DataError
+from jaggraph._loader.cache import Cache
 from jaggraph._loader.epoch import Augment, Progress, run_epoch
 from jaggraph._loader.preparing import Preparer
 from jaggraph._loader.reading import even_out
 from jaggraph._loader.schedule import Schedule, make_schedule
 from jaggraph._loader.sorted_rows import sorted_row_groups
-from jaggraph._migrations import (
+from jaggraph._order.plans import Rules
+from jaggraph._order.rest import RestPlan
+from jaggraph._order.stream import StreamPlan
+from jaggraph._splits.catalog import Catalog
+from jaggraph._state import (
     ORDER_VERSION,
     SPREAD_TERM,
     STATE_VERSION,
@@ -28,10 +32,6 @@ from jaggraph._migrations import (
     rules_of,
     tells_spare,
 )
-from jaggraph._order.plans import Rules
-from jaggraph._order.rest import RestPlan
-from jaggraph._order.stream import StreamPlan
-from jaggraph._scan.catalog import Catalog
 from jaggraph._workers import default_workers
 
 # The terms of the order that can change with no event repeated, by the fields of a `Layout`.

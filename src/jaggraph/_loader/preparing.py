@@ -12,25 +12,24 @@ from typing import NamedTuple
 import awkward as ak
 import numpy as np
 
-from jaggraph._cache.folder import Cache, Entries
-from jaggraph._collate.found_edges import searched, with_edges
-from jaggraph._disk import tables
-from jaggraph._disk.mapped import scratch_file
+from jaggraph._batch.cached_edges import searched, with_edges
+from jaggraph._dataset.reader import check_unchanged
+from jaggraph._dataset.row_groups import Rows
 from jaggraph._errors import DataError
+from jaggraph._files import store
+from jaggraph._files.mapped import scratch_file
 from jaggraph._hashing import NODES, SPREAD, derived
-from jaggraph._loader.cache_keys import row_group_key, settings_key
+from jaggraph._loader.cache import Cache, Entries, row_group_key, settings_key
 from jaggraph._loader.schedule import Schedule
 from jaggraph._loader.spreading import Piles, Spread
 from jaggraph._offsets import Array
 from jaggraph._order.lanes import MOST_LANES
-from jaggraph._order.packing import capacity, next_fit
+from jaggraph._order.mixing import capacity, next_fit
 from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.nodes import can_thin, random_collections, thinned
 from jaggraph._prepare.pipeline import prepare
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.weights import Fitted
-from jaggraph._sources.reader import check_unchanged
-from jaggraph._sources.row_groups import Rows
 
 _FEWEST_ROWS = 1024  # below this, the fixed cost of a chunk shows
 _CHUNKS_AT_A_TIME = 4  # the most that is read back from a scratch file, in chunks
@@ -143,7 +142,7 @@ class Preparer:
         while start < count:
             wanted = range(start, min(start + reach, count))
             chunks = (chunk[:2] for chunk in self._whole(number, turn, stop))
-            with nullcontext() if schedule.retained[number] else scratch_file(tables.folder()) as file:
+            with nullcontext() if schedule.retained[number] else scratch_file(store.folder()) as file:
                 piles = Piles(chunks, spread, wanted, file)
                 while start < wanted.stop:
                     asked = max(math.ceil(until() * count) - start, chunk_units // 8, 1)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaggraph._collate.pool import Events
 from jaggraph._hashing import LANE, generator
 from jaggraph._loader.drawing import drawn
 from jaggraph._loader.preparing import Prepared, Preparer
@@ -17,6 +16,7 @@ from jaggraph._loader.schedule import Schedule
 from jaggraph._offsets import Array, offsets_of
 from jaggraph._order.draws import draws_before
 from jaggraph._order.plans import PassPlan, Span, Window
+from jaggraph._prepare.flat import Events
 from jaggraph._prepare.weights import Fitted
 from jaggraph._workers import Workers
 

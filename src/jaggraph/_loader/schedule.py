@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from jaggraph._collate.fixed import Shapes
+from jaggraph._batch.fixed import Shapes
+from jaggraph._dataset.reader import files_behind
 from jaggraph._errors import DataError
 from jaggraph._jit import row_bytes
-from jaggraph._migrations import ORDER_VERSION, SPREAD_TERM
 from jaggraph._offsets import Array
 from jaggraph._order.draws import by_weight, with_draws
 from jaggraph._order.lanes import Index, Lane, cut_lanes, whole_lane
@@ -17,11 +17,11 @@ from jaggraph._order.mixing import Mixer
 from jaggraph._order.plans import Pace, PassPlan, Plan, Rules
 from jaggraph._order.stream import StreamPlan
 from jaggraph._prepare.nodes import random_collections
-from jaggraph._recipe.fingerprint import digest
-from jaggraph._recipe.options import DEFAULT_BATCH, Options
-from jaggraph._scan.counting import weighing
-from jaggraph._scan.split import Split
-from jaggraph._sources.reader import files_behind
+from jaggraph._settings.fingerprint import digest
+from jaggraph._settings.options import DEFAULT_BATCH, Options
+from jaggraph._splits.counting import weighing
+from jaggraph._splits.split import Split
+from jaggraph._state import ORDER_VERSION, SPREAD_TERM
 
 BUFFER_EVENTS = 100_000
 BUFFER_BYTES = 256 << 20

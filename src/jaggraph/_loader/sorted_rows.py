@@ -11,17 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaggraph._disk import tables
 from jaggraph._expressions.terms import Expression, columns_of
+from jaggraph._files import store
 from jaggraph._loader.schedule import Schedule
 from jaggraph._offsets import Array, lengths_of
 from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.weights import Fitted
-from jaggraph._recipe.fingerprint import digest
-from jaggraph._recipe.recipe import CELL, Output
-from jaggraph._scan.counting import cache_key
-from jaggraph._scan.split import Split
+from jaggraph._settings.fingerprint import digest
+from jaggraph._settings.recipe import CELL, Output
+from jaggraph._splits.counting import cache_key
+from jaggraph._splits.split import Split
 from jaggraph._workers import with_progress
 
 _FEWEST_EVENTS = 1000  # in a row group that is judged
@@ -89,7 +89,7 @@ def sorted_row_groups(schedule: Schedule, workers: int) -> list[int]:
     key = cache_key(split, program.paths, None)
     digests = [[expression.term.digest for expression in label.expressions] for label in labels]
     key = key and digest([key, "sorted", long.shares, long.parts, by_class, digests])
-    return varied if tables.remembered(key, is_sorted) else []
+    return varied if store.remembered(key, is_sorted) else []
 
 
 def _labels(split: Split) -> list[Label]:

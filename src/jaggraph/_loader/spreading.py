@@ -14,10 +14,9 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from jaggraph._collate.pool import Pool
 from jaggraph._offsets import Array
 from jaggraph._order.plans import GOLDEN
-from jaggraph._prepare.flat import Flat
+from jaggraph._prepare.flat import Flat, Pool
 
 Chunk = tuple[Flat, Array]  # some events, and the unit or the position of each
 

@@ -18,7 +18,7 @@ from jaggraph._prepare.flat import Flat, Ragged
 from jaggraph._prepare.nodes import NodeItems
 from jaggraph._prepare.program import EACH_EDGE, Program, several_values
 from jaggraph._prepare.tensors import Fetched, Items
-from jaggraph._recipe.recipe import Relation
+from jaggraph._settings.recipe import Relation
 
 R = TypeVar("R")
 # Beside each input goes an int8 flag, since a flat has neither nulls nor integers beyond int64.

@@ -23,7 +23,7 @@ from jaggraph._offsets import Array, offsets_of, ranges
 from jaggraph._prepare.flat import Flat, Ragged
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.tensors import Fetched, Items
-from jaggraph._recipe.recipe import Recipe
+from jaggraph._settings.recipe import Recipe
 
 
 class TooManyNodes(Exception):

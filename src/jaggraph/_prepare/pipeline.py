@@ -12,6 +12,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 import awkward as ak
 import numpy as np
 
+from jaggraph._dataset.chunks import place_in
 from jaggraph._errors import Unusable, blaming, located
 from jaggraph._expressions import lists
 from jaggraph._expressions.arithmetic import passing
@@ -24,7 +25,6 @@ from jaggraph._prepare.nodes import NodeItems, TooManyNodes, select
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.tensors import EventItems
 from jaggraph._prepare.weights import Fitted, weight_tensors
-from jaggraph._sources.chunks import place_in
 
 P = ParamSpec("P")
 R = TypeVar("R")

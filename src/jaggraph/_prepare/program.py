@@ -11,13 +11,13 @@ from typing import NamedTuple
 import awkward as ak
 import numpy as np
 
+from jaggraph._dataset.chunks import ChunkReader
+from jaggraph._dataset.schema import Leaf
 from jaggraph._errors import DataError, Unusable, did_you_mean
 from jaggraph._expressions.evaluator import SUBENTRY, Evaluator, Sizes, Type, field_of, kept_field
 from jaggraph._expressions.functions import REDUCERS
 from jaggraph._expressions.terms import ENDS, Expression, Path, Term, columns_of
-from jaggraph._recipe.recipe import NodeRecipe, Output, Recipe, Relation, expressions_of
-from jaggraph._sources.chunks import ChunkReader
-from jaggraph._sources.schema import Leaf
+from jaggraph._settings.recipe import NodeRecipe, Output, Recipe, Relation, expressions_of
 
 PER_NODE = (
     "it has a value for each node, where one for each event is needed. Reduce it with sum, max, any or [0], "

@@ -24,7 +24,7 @@ from jaggraph._expressions.terms import Expression, Term
 from jaggraph._offsets import Array
 from jaggraph._prepare.floats import check_rounding, write_columns
 from jaggraph._prepare.program import PER_NODE, Program
-from jaggraph._recipe.recipe import Output
+from jaggraph._settings.recipe import Output
 
 BLOCK_VALUES = 1 << 18
 Scale = tuple[Array, Array]  # the means and deviations of a tensor's columns, float64

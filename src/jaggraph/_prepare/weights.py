@@ -11,7 +11,7 @@ from jaggraph._expressions.arithmetic import either, numbers, reals
 from jaggraph._expressions.terms import Expression
 from jaggraph._offsets import Array
 from jaggraph._prepare.tensors import Items, Scale, whole_numbers
-from jaggraph._recipe.recipe import Tensor
+from jaggraph._settings.recipe import Tensor
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from jaggraph._collate.graphs import host_ptr, is_padded, real_events
+from jaggraph._batch.graphs import host_ptr, is_padded, real_events
 from jaggraph.models._graph import DeepSets, EdgeConvNet
 from jaggraph.models._padded import GRU, Transformer
 

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
 
 from jaggraph import EventDataModule
-from jaggraph._collate.graphs import is_padded
+from jaggraph._batch.graphs import is_padded
 from jaggraph.models._batches import (
     Network,
     NodeSet,

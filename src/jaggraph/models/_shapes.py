@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaggraph import EventDataModule
-from jaggraph._recipe.recipe import SOLE
+from jaggraph._settings.recipe import SOLE
 from jaggraph.models._batches import as_columns, dotted, edge_columns, features_of, nodes_of
 
 

@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 from torchmetrics import MetricCollection
 
 from jaggraph import DataError
-from jaggraph._collate.scaling import unscaled
+from jaggraph._batch.scaling import unscaled
 from jaggraph.models._metrics import HistogramAUC, RootOfMean, WeightedMean
 
 UNLABELLED = -1

@@ -16,8 +16,7 @@ from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.pipeline import with_positions
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.weights import Fitted
-from jaggraph._scan.sample import sampled
-from jaggraph._scan.split import Split
+from jaggraph._splits.split import Split, sampled
 
 R = TypeVar("R")
 _SAMPLE_BYTES = 32 << 20

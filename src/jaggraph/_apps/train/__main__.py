@@ -1,0 +1,5 @@
+import sys
+
+from jaggraph._apps.train.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Flat tensors become a PyG batch or a dict of padded tensors."""

@@ -1,0 +1,173 @@
+"""Turns awkward arrays into the batches that `predict` would give, without the files.
+
+The batch of chosen rows of a split.
+"""
+
+import copy
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import awkward as ak
+import numpy as np
+
+from jaggraph._batch.assembly import assemble, one_batch
+from jaggraph._dataset.chunks import ChunkReader
+from jaggraph._dataset.dataset import Dataset
+from jaggraph._dataset.schema import Leaf, saved_leaf
+from jaggraph._dataset.user_arrays import user_array
+from jaggraph._expressions.evaluator import ENTRY
+from jaggraph._expressions.terms import Path
+from jaggraph._formats.opening import open_dataset
+from jaggraph._hashing import NODES, derived
+from jaggraph._offsets import Array, ranges
+from jaggraph._prepare.flat import Pool
+from jaggraph._prepare.pipeline import explode, prepare
+from jaggraph._prepare.program import Program
+from jaggraph._prepare.weights import Fitted
+from jaggraph._settings.public import plain
+from jaggraph._splits.catalog import Catalog
+from jaggraph._splits.known_types import (
+    KnownTypes,
+    fixed_lengths,
+    merged,
+    nothing_known,
+    take_sizes,
+    typed,
+    types_of,
+)
+from jaggraph._splits.split import Split
+from jaggraph._splits.unlabelled import without_absent_targets
+
+NAME = "events"  # what errors call the array
+_MOST_FORMS = 64
+
+
+class _ArrayReader(ChunkReader):
+    """Reads one array, whose columns that have no type get the one they had in the files."""
+
+    def __init__(self, dataset: Dataset, made: ak.Array | None, catalog: Catalog, known: KnownTypes) -> None:
+        stand_ins = {
+            path: saved_leaf(name, known["inputs"][name])
+            for path in catalog.recipe.optional_columns()
+            if (name := ".".join(path)) in known["inputs"] and not dataset.has(path)
+        }
+        super().__init__(dataset, None, catalog.wanted(), made, stand_ins)
+        self._known = known
+
+    def declare(self, path: Path) -> Leaf:
+        self.types[path] = typed(super().declare(path), ".".join(path), self._known)
+        return self.types[path]
+
+
+class Server:
+    """Serves one data module. Binding a recipe takes longer than running it, so programs are kept by form."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._saved = self._known = nothing_known()
+        self._known_from: str | None = None
+        self._bound: dict[str, tuple[Program, ChunkReader]] = {}
+        self._warned: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_bound": {}}
+
+    def known_types(self) -> KnownTypes:
+        """What the checkpoint and the open files tell. This opens none. The training files count most."""
+        split = self._catalog.first_open()
+        if split is not None and split.name != self._known_from:
+            found = types_of(split, self._catalog.recipe)
+            self._known = merged(self._saved, found) if split.name == "train" else merged(found, self._saved)
+            self._known_from, self._bound = split.name, {}
+        return self._known
+
+    def restore(self, saved: KnownTypes | None) -> None:
+        """Takes over the types in a checkpoint, if it has any."""
+        if saved is not None and saved["explode"] == list(self._catalog.recipe.explode):
+            self._saved = self._known = copy.deepcopy(saved)
+            self._known_from, self._bound = None, {}
+
+    def to_batch(self, events: Any) -> Any:
+        if not isinstance(events, ak.Array):
+            raise ValueError(
+                f"events must be an ak.Array, not a {type(events).__name__}. For one event of an array, "
+                "pass events[i : i + 1]."
+            )
+        fitted = self._catalog.fitted(self._catalog.options.num_workers or 0, predicting=True)
+        known, made = self.known_types(), None
+        if transform := self._catalog.transform:
+            dataset = self._no_rows_of(events)
+            leaves = [dataset.common(path) for path in transform.inputs(dataset, self._catalog.wanted())]
+            made = transform.changes(user_array(events, leaves), 0, NAME)
+        key = "".join(each.layout.form.to_json() for each in (events, made) if each is not None)
+        if (bound := self._bound.get(key)) is None:
+            self._bound = self._bound if len(self._bound) < _MOST_FORMS else {}
+            bound = self._bound[key] = self._bind(self._no_rows_of(events), made, known)
+        # Sizes that these events show must not hold for the next call, or for another thread's.
+        program, reader = copy.copy(bound[0]), bound[1]
+        program.sizes, program.results = copy.deepcopy(program.sizes), dict(program.results)
+        return one_batch([reader.chunk(events, made, program.paths, 0, 0, None)], program, fitted)
+
+    def _no_rows_of(self, events: ak.Array) -> Dataset:
+        """A dataset of the same form. A program bound to it keeps none of the caller's memory alive."""
+        none = ak.Array(events.layout.form.length_zero_array())
+        return open_dataset(NAME, {None: [none]}, self._catalog.wanted(), array_name=NAME)
+
+    def _bind(
+        self, dataset: Dataset, made: ak.Array | None, known: KnownTypes
+    ) -> tuple[Program, ChunkReader]:
+        catalog = self._catalog
+        reader = _ArrayReader(dataset, made, catalog, known)
+        recipe = catalog.recipe.for_split("predict").for_columns([leaf.name for leaf in reader.leaves()])
+        recipe, absent = without_absent_targets(recipe, reader, has_group=False)
+        # The model was trained on values that were rounded alike.
+        recipe = replace(recipe, checks_rounding=False)
+        program = Program(recipe, reader, False, fixed_lengths(known))
+        list(prepare(program.no_rows(), program, Fitted()))  # to find the sizes that it needs
+        take_sizes(program, known)
+        if not self._warned.issuperset(absent):
+            self._warned.update(absent)
+            warnings.warn(
+                f"to_batch: events lack the columns of {', '.join(absent)}, so batches do too. This is said "
+                "only once.",
+                stacklevel=1,
+            )
+        return program, reader
+
+
+def batch_of_entries(catalog: Catalog, name: str, entries: Any, seed: int) -> Any:
+    """The events of the rows numbered `entries`, in that order. `seed` is that of the split's loader."""
+    split = catalog.split(name)
+    wanted = _checked(split, entries)
+    chunks = list(split.rows_at(np.unique(wanted)))
+    fitted = catalog.fitted(catalog.options.num_workers or 0, predicting=name == "predict")
+    salt = derived(seed, NODES, 0) if name == "train" else 0  # as in the first pass
+    pool = Pool.of(flat for chunk in chunks for flat in prepare(chunk, split.program, fitted, salt))
+    starts, stops = (pool.values("entry").searchsorted(wanted, side) for side in ("left", "right"))
+    for entry in wanted[starts == stops]:
+        if any(entry in ak.to_numpy(explode(chunk, split.program)[ENTRY]) for chunk in chunks):
+            raise ValueError(f"entries: entry {entry} does not pass {split.recipe.cut}, so no batch has it.")
+        raise ValueError(f"entries: entry {entry} has no event, as its lists of explode are empty.")
+    return assemble(pool.take([ranges(starts, stops - starts)])[0], split.program)
+
+
+def _checked(split: Split, entries: Any) -> Array:
+    numbers = entries.tolist() if hasattr(entries, "tolist") else plain(entries)
+    if not isinstance(numbers, list) or not numbers or any(type(each) is not int for each in numbers):
+        raise ValueError("entries must be a list of one or more integers, such as a batch's entry.")
+    total = int(split.dataset.first[-1])
+    if outside := [number for number in numbers if not 0 <= number < total]:
+        raise ValueError(
+            f"entries: there is no entry {outside[0]}. The files of {split.name} have {total} rows, numbered "
+            "from 0."
+        )
+    if split.share:
+        for other in sorted({"train", "val", "test"} - {split.name}):
+            share = replace(split.share, split=other)
+            if held := [number for number in numbers if share.count(number, number + 1)]:
+                raise ValueError(
+                    f"entries: entry {held[0]} belongs to {other}, not to {split.name}. Use "
+                    f'preview("{other}", entries=...).'
+                )
+    return np.array(numbers, np.int64)

@@ -1,1 +1,0 @@
-"""What is kept on disk to spare later epochs and runs work: prepared events, indexes and statistics."""

@@ -1,1 +1,0 @@
-"""The flat type becomes a PyG batch or a dense dict."""

@@ -1,0 +1,1 @@
+"""What a reader gives, and the files of a split as one dataset that is read in chunks."""

@@ -1,0 +1,222 @@
+"""Reads chosen columns of a dataset as chunks, through the user's `transform`.
+
+A chunk is an `ak.Array` with a record for each row. It has a field for each column, and `ENTRY` and `GROUP`.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from threading import Event
+from typing import Any
+
+import awkward as ak
+import numpy as np
+
+from jaggraph._dataset.columns import column_of, empty_column, null_column
+from jaggraph._dataset.dataset import Dataset, NoColumn
+from jaggraph._dataset.memory import schema_of
+from jaggraph._dataset.row_groups import Rows
+from jaggraph._dataset.schema import Leaf, Schema, can_hold
+from jaggraph._dataset.transform import Transform
+from jaggraph._dataset.user_arrays import user_array
+from jaggraph._errors import DataError, Unusable, blaming, did_you_mean, located
+from jaggraph._expressions.buffers import records
+from jaggraph._expressions.evaluator import ENTRY, GROUP, field_of
+from jaggraph._expressions.terms import Path
+
+TRIAL_ROWS = 1024  # on which `transform` is tried, to learn the types that it gives
+
+
+def place_in(chunk: ak.Array) -> Callable[[int | None], str]:
+    """Words where one of a chunk's rows is, or with `None` the chunk."""
+    file, start = chunk.attrs["file"], chunk.attrs["file_start"]
+    return lambda row: file if row is None else f"row {chunk[ENTRY][row] - start} of {file}"
+
+
+class ChunkReader:
+    """A dataset whose columns are its own, except where `transform` adds or changes one.
+
+    Args:
+        wanted: The columns that the settings name.
+        made: Some of what `transform` changes. Without it, the function is tried on the first rows.
+        stand_ins: The types of columns that no file of the dataset has, and that are to be read as nulls.
+
+    Attributes:
+        types: The type of each column that has been declared.
+        transform_columns: The leaves that the argument `columns` names.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        transform: Transform | None,
+        wanted: Collection[str],
+        made: ak.Array | None = None,
+        stand_ins: Mapping[Path, Leaf] | None = None,
+    ) -> None:
+        self.dataset, self._transform, self._stand_ins = dataset, transform, stand_ins or {}
+        self.types: dict[Path, Leaf] = {}
+        self.transform_columns = [] if transform is None else transform.own_inputs(dataset)
+        self._inputs = [] if transform is None else transform.inputs(dataset, wanted)
+        self._input_names = {".".join(path).removeprefix(".") for path in self._inputs}
+        if transform is not None and made is None and len(dataset):
+            rows = min(TRIAL_ROWS, int(dataset.chunk_rows(self._inputs)[0]))
+            made = self.changes(next(dataset.read(0, self._inputs, rows)), int(dataset.file[0]), 0)
+        self._made = None if made is None else schema_of(made, wanted)
+
+    def declare(self, path: Path) -> Leaf:
+        """Finds a column's type in the schema. `read` then holds the column to it."""
+        made = self._made.find(path) if self._made else []
+        leaf = self._in_all_files(made[0], path) if made else self._stored_type(path)
+        if leaf.kind == "map":
+            raise DataError(f'"{leaf.name}" is part of a map. Store it as a list of structs.')
+        self.types[path] = leaf
+        return leaf
+
+    def _stored_type(self, path: Path) -> Leaf:
+        try:
+            leaf = self._stand_ins.get(path) or self.dataset.common(path)
+        except NoColumn as error:
+            if self._made is None:
+                raise
+            names = did_you_mean(".".join(path), (leaf.name for leaf in self._made.leaves))
+            raise NoColumn(f"{error} transform does not give it either. {names}") from None
+        _refuse_dropped(leaf, self._made)
+        return leaf
+
+    def _in_all_files(self, made: Leaf, path: Path) -> Leaf:
+        """The type of a column that `transform` gave for the first file.
+
+        If that is the type that it got, it will give those of the other files too, which may be wider.
+        """
+        first = self.dataset.locate(self.dataset.reader(0), path) if len(self.dataset) else None
+        if first is None or (first.kind, first.dtype, first.shape) != (made.kind, made.dtype, made.shape):
+            return made
+        return replace(self.dataset.common(path), path=made.path)
+
+    def leaves(self) -> list[Leaf]:
+        """Every column that can be declared."""
+        return [*(self._made.leaves if self._made else ()), *self.dataset.leaves()]
+
+    def is_made(self, path: Path) -> bool:
+        """Whether `transform` was seen to add or change the column."""
+        return bool(self._made and self._made.find(path))
+
+    def is_transformed(self, path: Path) -> bool:
+        """Whether the column passes through `transform`, which may change it in any chunk."""
+        return self.is_made(path) or ".".join(path).removeprefix(".") in self._input_names
+
+    def may_be_absent(self, path: Path) -> bool:
+        """Whether some rows are known to lack the column."""
+        return path in self._stand_ins or self.dataset.is_partial(path)
+
+    def stored(self, paths: Collection[Path]) -> list[Path]:
+        """The columns that must be decoded to give `paths`."""
+        direct = [path for path in paths if not self.is_transformed(path)]
+        return direct if len(direct) == len(paths) else direct + self._inputs
+
+    def empty(self, group: int | None) -> ak.Array:
+        """No rows, with the types of all declared columns."""
+        columns = {field_of(path): empty_column(leaf).layout for path, leaf in self.types.items()}
+        return _chunk(columns, range(0), group, self.dataset.readers[0].name, 0)
+
+    def read(
+        self,
+        number: int,
+        paths: Collection[Path],
+        rows: Rows,
+        group: int | None,
+        stop: Event | None = None,
+        hold: bool = True,
+    ) -> Iterator[tuple[ak.Array, Any, ak.Array | None]]:
+        """Row group `number`, `rows` at a time: each chunk, what was stored, and what `transform` changed."""
+        file = int(self.dataset.file[number])
+        start = int(self.dataset.first[number])
+        transformed = any(map(self.is_transformed, paths))
+        for stored in self.dataset.read(number, self.stored(paths), rows, stop, hold):
+            made = self.changes(stored, file, start) if transformed else None
+            yield self.chunk(stored, made, paths, file, start, group), stored, made
+            start += len(stored)
+
+    def as_user_array(self, stored: Any, paths: Collection[Path], file: int) -> ak.Array:
+        """Those columns of rows that were read from file number `file`. Columns that it lacks are null."""
+        reader = self.dataset.readers[file]
+        leaves = {path: self.dataset.locate(reader, path) for path in paths}
+        events = user_array(stored, [leaf for leaf in leaves.values() if leaf], reader.base.schema)
+        for path, leaf in leaves.items():
+            if leaf is None and len(path) == 1:
+                absent = self._stand_ins.get(path) or self.dataset.common(path)
+                events = ak.with_field(events, null_column(len(events), absent), path[0])
+        return events
+
+    def changes(self, stored: Any, file: int, start: int) -> ak.Array:
+        """The fields that `transform` adds to or changes in the rows from `entry` number `start` on."""
+        assert self._transform is not None
+        events = self.as_user_array(stored, self._inputs, file)
+        return self._transform.changes(events, start, self.dataset.readers[file].name)
+
+    def chunk(
+        self,
+        stored: Any,
+        made: ak.Array | None,
+        paths: Collection[Path],
+        file: int,
+        start: int,
+        group: int | None,
+    ) -> ak.Array:
+        """The chunk of rows from `entry` number `start` on, which are an Arrow batch or awkward events."""
+        reader, file_start = self.dataset.readers[file], int(self.dataset.file_start[file])
+        entries = range(start, start + len(stored))
+        changed, columns = None if made is None else schema_of(made), {}
+        for path in paths:
+            declared = self.types[path]
+            leaf: Leaf | None
+            if found := changed and changed.find(path):
+                source, leaf = made, found[0]
+            else:
+                source, leaf = stored, self.dataset.locate(reader, path)
+                _refuse_dropped(leaf, changed)
+            if found or self.is_made(path):
+                _check_as_at_first(leaf, declared, reader.name)
+            if leaf is None:
+                columns[field_of(path)] = null_column(len(stored), declared).layout
+                continue
+            convert = partial(_column, source, leaf, declared)
+            try:
+                columns[field_of(path)] = convert(None)
+            except Unusable as error:
+                rows = _chunk({}, entries, None, reader.name, file_start)
+                raise located(error, convert, len(stored), place_in(rows)) from None
+        return _chunk(columns, entries, group, reader.name, file_start)
+
+
+def _refuse_dropped(stored: Leaf | None, changed: Schema | None) -> None:
+    """Raises if `transform` replaced a struct by one without that field, which may no longer fit it."""
+    if stored and changed and stored.column in changed.actual.names:
+        raise DataError(
+            f'transform returns "{stored.column}" without "{stored.name}". What it returns replaces what it '
+            "got, so keep that field, as ak.with_field does, or give the result another name."
+        )
+
+
+def _check_as_at_first(leaf: Leaf | None, first: Leaf, file: str) -> None:
+    if leaf is None or not can_hold(first, leaf):
+        raise DataError(
+            f'transform gave "{first.name}" as {first.describe()} at first, but as '
+            f"{leaf.describe() if leaf else 'nothing'} for {file}. Give it one type."
+        )
+
+
+def _column(stored: Any, leaf: Leaf, common: Leaf, rows: slice | None) -> Any:
+    with blaming(f'the column "{leaf.name}"'):
+        return column_of(stored if rows is None else stored[rows], leaf, common)
+
+
+def _chunk(
+    layouts: Mapping[str, Any], entries: range, group: int | None, file: str, file_start: int
+) -> ak.Array:
+    numbers = {ENTRY: np.arange(entries.start, entries.stop)}
+    if group is not None:
+        numbers[GROUP] = np.full(len(entries), group)
+    fields = {**layouts, **{name: ak.contents.NumpyArray(each) for name, each in numbers.items()}}
+    return records(fields, len(entries), {"file": file, "file_start": file_start})

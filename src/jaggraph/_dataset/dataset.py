@@ -1,0 +1,311 @@
+"""The files of one split laid end to end, as numbered row groups with one type per column.
+
+The columns that `key=value` folders stand for.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from threading import Event
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from jaggraph._dataset.reader import (
+    FileReader,
+    Reader,
+    decoded_bytes,
+    file_readers,
+    files_behind,
+    refuse_sources,
+)
+from jaggraph._dataset.row_groups import Rows, stretches
+from jaggraph._dataset.schema import Leaf, Schema, agree
+from jaggraph._errors import DataError, did_you_mean
+from jaggraph._expressions.terms import FILE, Path
+from jaggraph._files.finding import refuse_repeats
+from jaggraph._files.formats import stem
+from jaggraph._offsets import Array, offsets_of
+
+CHUNK_BYTES = 8 << 20
+CHUNK_ROWS = 8192
+_FILE = Leaf((FILE,), -1, "text", (), pa.string())
+
+
+class NoColumn(DataError):
+    """No file has the column."""
+
+
+class Dataset:
+    """The files of one split. Their row groups, less the empty ones, are numbered from the first file on.
+
+    Each attribute below is an array with a value for each row group.
+
+    Attributes:
+        file: The file, as an index into `readers`.
+        group: The named group, as an index into `names`; 0 where there are none.
+        rows: The number of rows.
+        first: The `entry` of the first row, and at the end the total.
+    """
+
+    def __init__(
+        self, argument: str, groups: Mapping[str | None, Sequence[Reader]], *, overlap: bool = False
+    ) -> None:
+        """`argument` names the dataset in errors.
+
+        With `overlap`, named groups may share files, as those that are evaluated apart can.
+        """
+        self.argument, self.names = argument, list(groups)
+        self.readers: list[Reader] = []
+        self.file_group: list[int] = []  # the named group of each file
+        for number, (name, readers) in enumerate(groups.items()):
+            _refuse_repeats(argument if name is None else f"{argument}.{name}", readers)
+            self.readers += readers
+            self.file_group += [number] * len(readers)
+        if not overlap:
+            _refuse_repeats(argument, self.readers)
+        rows = np.concatenate([reader.rows for reader in self.readers])
+        self._held = rows > 0
+        self.rows = rows[self._held]
+        counts = [len(reader.rows) for reader in self.readers]
+        self.file = np.repeat(np.arange(len(counts)), counts)[self._held]
+        self._within = np.concatenate([np.arange(count) for count in counts])[self._held]
+        self.group = np.array(self.file_group)[self.file]
+        self.first = offsets_of(self.rows)
+        self.file_start = offsets_of(np.array([reader.rows.sum() for reader in self.readers]))
+        # The types of a file with no rows are ignored.
+        self._typed = [reader for reader in self.readers if reader.rows.any()] or self.readers[:1]
+        self._folders = folder_leaves(reader.partitions for reader in self._typed)
+        self._optional: set[str] = set()
+        self._common: dict[Path, Leaf] = {}
+        self._sizes: dict[frozenset[Path], Array] = {}
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def reader(self, number: int) -> Reader:
+        """The reader of the file that holds row group `number`."""
+        return self.readers[int(self.file[number])]
+
+    def reader_of_row(self, entry: int) -> Reader:
+        return self.readers[int(self.file_start.searchsorted(entry, "right")) - 1]
+
+    def row_groups(self, file: int) -> range:
+        """The numbers of a file's row groups."""
+        return range(*self.file.searchsorted([file, file + 1]).tolist())
+
+    def of(self, readers: Sequence[Reader]) -> "Dataset":
+        """A dataset of other readers, under the same name."""
+        return Dataset(self.argument, {None: readers})
+
+    def leaves(self) -> list[Leaf]:
+        """The first file's leaves, then those that later files add, then the `key=value` folders."""
+        return self._leaves
+
+    @cached_property
+    def _leaves(self) -> list[Leaf]:
+        found: dict[str, Leaf] = {}
+        for schema in dict.fromkeys(reader.schema for reader in self._typed):
+            found |= {leaf.name: leaf for leaf in schema.leaves if leaf.name not in found}
+        leaves = [*found.values(), *(leaf for name, leaf in self._folders.items() if name not in found)]
+        # One file's null-typed column may be a struct in another.
+        structs = {leaf.path[:depth] for leaf in leaves for depth in range(1, len(leaf.path))}
+        return [leaf for leaf in leaves if leaf.kind != "null" or leaf.path not in structs]
+
+    def unreadable(self) -> dict[str, str]:
+        """The columns that some file has but that cannot be read, each with the reason."""
+        schemas = dict.fromkeys(reader.schema for reader in self._typed)
+        return {name: reason for schema in schemas for name, reason in schema.unreadable.items()}
+
+    def under(self, name: str) -> list[Path]:
+        """The leaf `name`, or all the leaves of the struct `name`."""
+        paths = [leaf.path for leaf in self.leaves() if leaf.within(name)] or [(name,)]
+        for path in paths:
+            self.common(path)
+        for reader in self._typed:
+            reader.schema.refuse_unreadable(name, reader.name)
+        return paths
+
+    def locate(self, reader: Reader, path: Path) -> Leaf | None:
+        """The leaf of `reader` that `path` names."""
+        matches = reader.schema.find(path)
+        if len(matches) > 1:
+            raise DataError(f'{reader.name} has several columns named "{matches[0].name}". Rename them.')
+        name = ".".join(path)
+        if name == FILE and not matches and isinstance(reader.base, FileReader):
+            return _FILE
+        return matches[0] if matches else self._folders[name] if name in reader.partitions else None
+
+    def common(self, path: Path) -> Leaf:
+        """The type that a column has in all files."""
+        if path not in self._common:
+            self._common[path] = self._unify(path)
+        return self._common[path]
+
+    def allow_absence(self, paths: Collection[Path]) -> None:
+        """Lets some of the files lack those columns. A `ChunkReader` gives nulls there."""
+        self._optional.update(".".join(path) for path in paths)
+
+    def has(self, path: Path) -> bool:
+        """Whether any file has the column, readable or not."""
+        name = ".".join(path)
+        return name in self.unreadable() or any(self.locate(reader, path) for reader in self._typed)
+
+    def is_partial(self, path: Path) -> bool:
+        """Whether some files, or some rows of a file, are known to lack the column."""
+        name = ".".join(path)
+        if name in self._optional and not all(self.locate(reader, path) for reader in self._typed):
+            return True
+        return any(name in reader.partial for reader in file_readers(self._typed))
+
+    def in_use(self) -> list[Leaf]:
+        """The columns whose type has been asked for."""
+        return list(self._common.values())
+
+    def _unify(self, path: Path) -> Leaf:
+        name = ".".join(path).removeprefix(".")
+        alike: dict[tuple[Schema, bool], Reader] = {}
+        for reader in self._typed:
+            alike.setdefault((reader.schema, name in reader.partitions), reader)
+        found = [(reader, self.locate(reader, path)) for reader in alike.values()]
+        lacking = [reader for reader, leaf in found if not leaf]
+        for reader in lacking:
+            reader.schema.refuse_unreadable(name, reader.name)
+        having = [(reader, leaf) for reader, leaf in found if leaf]
+        if not having:
+            advice = "".join(reader.advice_on_names for reader in file_readers(self._typed[:1]))
+            raise NoColumn(f'no column "{name}" in {self._typed[0].name}. {self._suggest(name)}{advice}')
+        if lacking and name not in self._optional:
+            raise DataError(
+                f'the column "{name}" is missing from {lacking[0].name}, though {having[0][0].name} has it. '
+                "Add it, or leave that file out. To read it as null there, use it inside fill or isnull, or "
+                'give its tensor a rule of its own, as in missing={"y": "keep"}.'
+            )
+        first, common = having[0]
+        for reader, leaf in having[1:]:
+            merged = agree(common, leaf)
+            if merged is None:
+                raise DataError(
+                    f'the column "{name}" is {common.describe()} in {first.name} but {leaf.describe()} in '
+                    f"{reader.name}. Write both with one type.{advice_on_types([first, reader])}"
+                )
+            first, common = reader if merged.type != common.type else first, merged
+        return common
+
+    def _suggest(self, name: str) -> str:
+        names = [leaf.name for leaf in self.leaves()]
+        if inside := [leaf.name for leaf in self.leaves() if leaf.within(name)]:
+            return f"It is a struct; name one of its fields: {', '.join(inside[:8])}."
+        if odd := [other for other in names if re.match(rf"{re.escape(name)}[^\w.]", other)]:
+            return f'Did you mean col("{odd[0]}")?'
+        return did_you_mean(name, [*names, *self.unreadable()])
+
+    def sizes(self, paths: Collection[Path]) -> Array:
+        """The decoded bytes of those columns in each row group, from the files' own counts of values."""
+        if (key := frozenset(paths)) not in self._sizes:
+            self._sizes[key] = self._add_up(key)
+        return self._sizes[key]
+
+    def _add_up(self, paths: Collection[Path]) -> Array:
+        sizes = []
+        for reader in self.readers:
+            leaves = {leaf for path in paths if reader.rows.any() and (leaf := self.locate(reader, path))}
+            sizes.append(decoded_bytes(reader, leaves))
+        total: Array = np.concatenate(sizes)[self._held]
+        return total
+
+    def values_per_row(self, path: Path) -> float:
+        """About how many values a column has in a row."""
+        leaves = ((reader, reader.schema.find(path)) for reader in self._typed)
+        counts = (reader.values.get(found[0].index, reader.rows).sum() for reader, found in leaves if found)
+        return max(float(sum(counts)) / max(int(self.first[-1]), 1), 1)
+
+    def chunk_rows(self, paths: Collection[Path], number: int | slice = slice(None)) -> Array:
+        """How many rows of each row group, or of one, to decode at a time."""
+        rows: Array = np.clip(CHUNK_BYTES * self.rows[number] // self.sizes(paths)[number], 1, CHUNK_ROWS)
+        return rows
+
+    def read(
+        self, number: int, paths: Collection[Path], rows: Rows, stop: Event | None = None, hold: bool = True
+    ) -> Iterator[Any]:
+        """Row group `number` as Arrow batches that hold just those leaves, or as slices of an array."""
+        reader, total = self.reader(number), int(self.rows[number])
+        leaves = {leaf for path in paths if (leaf := self.locate(reader, path))}
+        if stored := [leaf for leaf in leaves if leaf.index >= 0]:
+            batches = reader.read(int(self._within[number]), stored, rows, stop, hold)
+        else:
+            lengths = (end - start for start, end in stretches(total, rows))
+            batches = (pa.record_batch({"": pa.nulls(n)}).select([]) for n in lengths)
+        for batch in batches:
+            for leaf in leaves.difference(stored):
+                value = _file_name(reader) if leaf is _FILE else folder_value(leaf, reader.partitions)
+                batch = batch.append_column(leaf.name, pa.repeat(value, batch.num_rows))
+            yield batch
+
+    def is_constant(self, number: int, path: Path) -> bool:
+        """Whether a column is known to have one value throughout row group `number`. This decodes nothing."""
+        reader = self.reader(number)
+        leaf = self.locate(reader, path)
+        if leaf is None or leaf.index < 0:
+            return leaf is not None
+        return isinstance(reader, FileReader) and reader.is_constant(int(self._within[number]), leaf)
+
+    def strata(self) -> list[Array]:
+        """Ways to number runs of row groups that probably share a class, finest first.
+
+        By file; by name less its last number (`HToBB_007`); by folder; by named group.
+        """
+        names = [reader.name for reader in self.readers]
+        stems = [re.sub(r"\d+(?=[^\d/]*$)", "", re.sub(r"\.(h|hdf)5$", "", name)) for name in names]
+        levels = [self.file]
+        for labels in (stems, [name.rpartition("/")[0] for name in names]):
+            each = np.array(labels)[self.file]
+            levels.append(offsets_of((each[1:] != each[:-1]) | (np.diff(self.group) != 0)))
+        return [*levels, self.group]
+
+
+def advice_on_types(readers: Sequence[Reader]) -> str:
+    """What to add to the error for a column that has other types in those files."""
+    return max((reader.advice_on_types for reader in files_behind(readers)), default="")
+
+
+def _file_name(reader: Reader) -> str:
+    return stem(file_readers([reader])[0].file)
+
+
+def _refuse_repeats(argument: str, readers: Sequence[Reader]) -> None:
+    of_files = file_readers(readers)
+    refuse_repeats(argument, ((each.file, each.tree) for each in of_files))
+    refuse_sources(argument, of_files)
+
+
+# An exponent needs a point or a sign, because a name such as `1e5` is more often a hash than a number.
+_FORMS = (
+    (r"-?\d{1,18}", "int", pa.int64()),
+    # float64 would round a longer integer.
+    (r"-?\d{1,15}|-?\d{1,18}(\.\d+([eE][-+]?\d+)?|[eE][-+]\d+)", "float", pa.float64()),
+    ("true|false", "bool", pa.bool_()),
+    ("(?s).*", "text", pa.string()),
+)
+
+
+def folder_leaves(partitions: Iterable[Mapping[str, str | None]]) -> dict[str, Leaf]:
+    """A leaf for each key of some files. It is a number or boolean if every value is written as one."""
+    values: dict[str, set[str | None]] = {}
+    for folders in partitions:
+        for key, value in folders.items():
+            values.setdefault(key, set()).add(value)
+    return {
+        key: next(
+            Leaf((key,), -1, kind, (), arrow)
+            for form, kind, arrow in _FORMS
+            if all(text is None or re.fullmatch(form, text, re.ASCII) for text in texts)
+        )
+        for key, texts in values.items()
+    }
+
+
+def folder_value(leaf: Leaf, partitions: Mapping[str, str | None]) -> Any:
+    """One file's value of `leaf`, as an Arrow scalar."""
+    return pa.scalar(partitions[leaf.name], pa.string()).cast(leaf.type)

@@ -1,0 +1,121 @@
+"""Awkward arrays in and out of Arrow, and the reader of an `ak.Array`."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from threading import Event
+from typing import Any
+
+import awkward as ak
+import numpy as np
+import pyarrow as pa
+
+from jaggraph._dataset.reader import Reader
+from jaggraph._dataset.row_groups import Rows, stretches
+from jaggraph._dataset.schema import Leaf, Schema, is_named
+from jaggraph._errors import DataError
+from jaggraph._expressions.terms import Path
+from jaggraph._offsets import Array
+from jaggraph._settings.fingerprint import digest
+
+
+def to_arrow(events: Any, paths: Iterable[Path]) -> Any:
+    """Those leaves of `events` as an Arrow batch."""
+    return _batch(chosen_columns(events, paths))
+
+
+def schema_of(events: Any, wanted: Collection[str] | None = None) -> Schema:
+    """The leaves of `events`. Those that Arrow cannot hold are left out, or an error if `wanted`."""
+
+    def plain(path: Path, layout: Any) -> Any:
+        if not layout.is_union and not (layout.is_numpy and layout.dtype.kind == "c"):
+            return layout
+        name = ".".join(path)
+        if is_named(name, wanted or ()):
+            raise DataError(f'the field "{name}" is of type {layout.form.type}. Give it one real type.')
+        return None
+
+    return Schema(
+        _batch(_kept(ak.Array(events.layout.form.length_zero_array()), events.fields, plain)).schema
+    )
+
+
+def chosen_columns(events: Any, paths: Iterable[Path]) -> dict[str, Any]:
+    """The fields of `events`, with only the leaves at `paths`."""
+    # Where every list is empty, a struct above a leaf may have no fields at all.
+    wanted = {path[:depth] for path in paths for depth in range(1, len(path) + 1)}
+    names = [name for name in events.fields if (name,) in wanted]
+    return _kept(events, names, lambda path, layout: layout if path in wanted else None)
+
+
+def _kept(events: Any, names: Iterable[str], keep: Callable[[Path, Any], Any]) -> dict[str, Any]:
+    layouts = {name: _pruned(events[name].layout, (name,), keep) for name in names}
+    return {name: ak.to_packed(layout) for name, layout in layouts.items() if layout is not None}
+
+
+def _batch(columns: Mapping[str, Any]) -> Any:
+    return pa.RecordBatch.from_pydict(
+        {name: ak.to_arrow(_convertible(a.layout), extensionarray=False) for name, a in columns.items()}
+    )
+
+
+def _convertible(layout: Any) -> Any:
+    """Awkward cannot convert lists or structs that are all null, unless a mask marks the nulls."""
+    if layout.is_record:
+        return layout.copy(contents=[_convertible(content) for content in layout.contents])
+    if not (layout.is_list or layout.is_option or layout.is_indexed):
+        return layout
+    if layout.is_option and layout.length and not layout.content.length and not layout.content.is_unknown:
+        layout = layout.to_ByteMaskedArray(True)
+    return layout.copy(content=_convertible(layout.content))
+
+
+def _pruned(layout: Any, path: Path, keep: Callable[[Path, Any], Any]) -> Any:
+    """`layout` less the leaves for which `keep` gives `None`; `None` if none is left."""
+    if layout.is_record:
+        fields = {name: _pruned(layout.content(name), (*path, name), keep) for name in layout.fields}
+        kept = {name: content for name, content in fields.items() if content is not None}
+        if not kept:
+            return None
+        return ak.contents.RecordArray([*kept.values()], [*kept], layout.length, parameters=layout.parameters)
+    if layout.is_union or not (layout.is_list or layout.is_option or layout.is_indexed):
+        return keep(path, layout)
+    content = _pruned(layout.content, path, keep)
+    if content is not None and layout.is_indexed:
+        # This drops the mark of a categorical, with which awkward cannot convert an empty array.
+        return layout.copy(content=content, parameters=None)
+    return None if content is None else layout.copy(content=content)
+
+
+class MemoryReader:
+    """The `Reader` of an `ak.Array`, cut into row groups so that lanes can mix it."""
+
+    def __init__(self, events: Any, name: str, wanted: Collection[str] | None) -> None:
+        if not events.fields and len(events):
+            raise DataError(f"{name} has no fields. Use ak.Array({{'name': values}}).")
+        self.events, self.name, self.schema = events, name, schema_of(events, wanted)
+        self.partitions: Mapping[str, str | None] = {}
+        self.identity: str | None = None
+        self.inputs: Sequence[Any] = ()
+        self.digest: str | None = None
+        self._step = max(1024, len(events) // 64)
+        self.rows = np.diff([*range(0, len(events), self._step), len(events)]).astype(np.int64)
+        self.values: dict[int, Array] = {}
+        for leaf in self.schema.leaves:
+            if len(events) and (wanted is None or any(map(leaf.within, wanted))):
+                sample = events[leaf.path][:: max(1, len(events) // 256)]
+                count = ak.count(sample, axis=None) if leaf.shape and leaf.kind != "text" else len(sample)
+                self.values[leaf.index] = self.rows * max(int(count), len(sample)) // len(sample)
+
+    @property
+    def base(self) -> Reader:
+        return self
+
+    def glimpse(self) -> str:
+        """A checksum of the length and of the first and last few values, which tells most arrays apart."""
+        return digest([len(self.events), *(str(self.events[name]) for name in self.events.fields[:16])])
+
+    def read(
+        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None = None, hold: bool = True
+    ) -> Iterator[Any]:
+        events = self.events[group * self._step : (group + 1) * self._step]
+        for start, end in stretches(len(events), rows):
+            yield events[start:end]

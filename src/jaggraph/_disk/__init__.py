@@ -1,1 +1,0 @@
-"""Files of our own on the local disk, which can always be made again."""

@@ -1,1 +1,0 @@
-"""Dealings with a Trainer."""

@@ -1,0 +1,173 @@
+"""Finds, loads and stores the prepared chunks of row groups.
+
+    FOLDER/v1/SETTINGS/ROW_GROUP/START-STOP-UNIT
+    FOLDER/v1/SETTINGS/.in-use-OWNER
+
+A file holds the events `START:STOP` of its row group, of which the first is in unit `UNIT`. Files may
+overlap or leave gaps, because each rank stores just the chunks that it reads. `.in-use-OWNER` is a
+claim: an empty folder by which a running job keeps those settings from being deleted. It is hidden, so that a
+source whose folder holds the cache does not look into it just as it goes.
+
+What prepared events depend on. Two runs share entries only if all of it is the same.
+"""
+
+import gc
+import math
+import os
+import shutil
+import time
+import uuid
+import warnings
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+from jaggraph._files import store
+from jaggraph._files.store import VERSION
+from jaggraph._loader import cache_trimming
+from jaggraph._offsets import Array
+from jaggraph._prepare.flat import Flat
+from jaggraph._prepare.weights import Fitted
+from jaggraph._settings.fingerprint import digest, fingerprint
+from jaggraph._splits.split import Split
+
+_RENEW_SECONDS = 60
+_GROWTH = 0.05  # by which the folder may grow before it is trimmed again
+_LOCK = Lock()
+
+
+class Cache:
+    """The cache folder of one data module. Making one touches no file."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder).expanduser().absolute()
+        self._temporary: Path | None = None
+        self.writable = True
+        self._limit = cache_trimming.size_limit()
+        self._claims: dict[Path, Path] = {}  # by the folder of their settings
+        self._renewed = 0.0
+        self._until_trim = 0.0  # the bytes that may be written before the folder is trimmed
+        self._collected = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_temporary": None, "_claims": {}}
+
+    def folder(self, lasting: bool) -> Path:
+        """Where entries go. Those that are not `lasting` are deleted with this object."""
+        with _LOCK:
+            if not lasting and self._temporary is None:
+                self._temporary = self._folder / f"temporary-{uuid.uuid4().hex}"
+                self._at_end(partial(shutil.rmtree, self._temporary, ignore_errors=True))
+        return self._folder / f"v{VERSION}" if lasting or not self._temporary else self._temporary
+
+    def claim(self, settings: Path) -> None:
+        """Keeps those settings' entries while this object lives, and renews its other claims."""
+        if settings not in self._claims:
+            claim = self._claims.setdefault(settings, cache_trimming.new_claim(settings))
+            self._at_end(partial(cache_trimming.remove_if_empty, claim))
+        if os.path.exists(self._claims[settings]) and time.monotonic() - self._renewed < _RENEW_SECONDS:
+            return
+        self._renewed = time.monotonic()
+        for claim in list(self._claims.values()):
+            with suppress(OSError):  # The folder may be another user's, which can still be read.
+                claim.mkdir(parents=True, exist_ok=True)
+                os.utime(claim)
+
+    def _at_end(self, action: Callable[[], None]) -> None:
+        weakref.finalize(self, _in_process, os.getpid(), action)
+
+    def grew(self, size: int) -> None:
+        """Trims the folder after the first entry is written, and now and then after that."""
+        with _LOCK:
+            self._until_trim -= size
+            if self._until_trim > 0:
+                return
+            self._until_trim = math.inf  # so that no other thread trims too
+        held = cache_trimming.trim(self._folder, self._limit)
+        if held > self._limit and not self._collected:
+            # A data module that was dropped, as in a notebook, keeps its claims until it is collected.
+            self._collected = True
+            gc.collect()
+            held = cache_trimming.trim(self._folder, self._limit)
+        with _LOCK:
+            self._until_trim = _GROWTH * max(held, self._limit)
+
+    def give_up(self, error: OSError) -> None:
+        """Stops writing, with one warning."""
+        with _LOCK:
+            first, self.writable = self.writable, False
+        if first:
+            warnings.warn(
+                f"cache: nothing more is written to {self._folder}: {error.strerror}. What it holds is still "
+                "used, and the rest is read from the source. Free some space, or choose another folder.",
+                stacklevel=1,
+            )
+
+
+def _in_process(process: int, action: Callable[[], None]) -> None:
+    if process == os.getpid():  # and not a forked child, whose parent still needs the files
+        action()
+
+
+class Entries:
+    """The entries of one row group. `blank` has the names of a flat's arrays."""
+
+    def __init__(self, cache: Cache, folder: Path, blank: Flat) -> None:
+        self._cache, self._folder, self._blank = cache, folder, blank
+        cache.claim(folder.parent)
+        self._known: list[tuple[int, ...]] = []
+        with suppress(OSError):
+            names = filter(None, map(cache_trimming.ENTRY.fullmatch, os.listdir(folder)))
+            self._known = [tuple(map(int, name.groups())) for name in names]
+
+    def before(self, unit: int) -> int:
+        """An event that is known to come before `unit`, as late as possible; or else event 0."""
+        return max((start for start, _, first in self._known if first < unit), default=0)
+
+    def load(self, event: int) -> tuple[Flat, Array] | None:
+        """Some events from number `event` on, and their units; `None` if no sound file has it."""
+        for name in sorted((each for each in self._known if each[0] <= event < each[1]), key=lambda n: -n[1]):
+            if arrays := store.read(*self._place(name)):
+                units, *rest = arrays
+                return self._blank.with_arrays(rest).starting_at(event - name[0]), units[event - name[0] :]
+        return None
+
+    def store(self, start: int, flat: Flat, units: Array) -> None:
+        if self._cache.writable:
+            path, label = self._place((start, start + len(flat), int(units[0])))
+            try:
+                self._cache.grew(store.write(path, label, [units, *flat.arrays()]))
+            except FileNotFoundError:
+                pass  # Someone deleted the folder just now. The next entry makes it again.
+            except OSError as error:
+                self._cache.give_up(error)
+
+    def _place(self, name: tuple[int, ...]) -> tuple[Path, str]:
+        """A file's path, and the label that its checksum covers."""
+        path = self._folder / "-".join(map(str, name))
+        return path, "/".join(path.parts[-3:])
+
+
+def settings_key(split: Split, fitted: Fitted, budget: int | None, with_edges: bool, all_nodes: bool) -> str:
+    """The part that all row groups of a split share. With `all_nodes`, a random limit is still to come."""
+    # Padding comes after the cache, except that its length limits the nodes, which `nodes` has.
+    recipe = replace(split.recipe, defined={}, pads={})
+    types = [split.reader.types[path].describe() for path in split.program.paths]
+    widths = [array.shape for array in split.blank.arrays()]
+    packing = budget and (budget, split.name == "train")
+    # Other files get a folder of their own, so that the old one can be deleted when the cache is full.
+    files = split.identities(split.program.paths)
+    return fingerprint([files, recipe, types, widths, split.share, fitted, packing, with_edges, all_nodes])
+
+
+def row_group_key(split: Split, number: int, carry: int) -> str:
+    """The part that is a row group's own. `carry` is its entry in the index."""
+    dataset = split.dataset
+    place = dataset.first[number], dataset.file_start[dataset.file[number]], dataset.rows[number]
+    group = split.numbers[dataset.group[number]]
+    return digest([dataset.reader(number).identity or (split.name, number), *map(int, place), group, carry])

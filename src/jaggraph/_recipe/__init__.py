@@ -1,1 +1,0 @@
-"""Arguments become validated settings and parsed expressions."""

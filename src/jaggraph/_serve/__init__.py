@@ -1,1 +1,0 @@
-"""Serves a trained model: arrays to batches without files, chosen events, and the recipe as JSON."""

@@ -1,0 +1,1 @@
+"""The arguments: checked, parsed into a recipe, and shown."""

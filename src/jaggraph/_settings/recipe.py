@@ -1,0 +1,214 @@
+"""The recipe: what a batch holds, with every expression parsed."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+from jaggraph._expressions.terms import Expression, Path
+from jaggraph._settings.public import (
+    Edges,
+    Pad,
+    Reweight,
+    Scaling,
+)
+
+Missing = Literal["raise", "keep"] | float
+Tensor = tuple[str | None, str]  # a collection, or `None` for the event; and the name of one of its tensors
+
+CELL = ("cell", "pbc")  # the event tensors that `Edges.cell` adds
+SOLE = "nodes"  # the name of the collection when there is just one, unnamed
+
+
+@dataclass(frozen=True)
+class Output:
+    """One tensor: a matrix with a column per expression, or a single expression as it is.
+
+    Attributes:
+        float64: Whether floats stay float64.
+        missing: What a null, NaN or infinity among them does.
+        standardize: Whether it is standardised, or the statistics that were given for that.
+    """
+
+    expressions: tuple[Expression, ...]
+    matrix: bool
+    float64: bool = False
+    missing: Missing = "raise"
+    standardize: bool | Scaling = False
+
+    def unrounded(self) -> "Output":
+        """The same values as one float64 matrix, for a scan."""
+        return Output(self.expressions, matrix=True, float64=True, missing="keep")
+
+
+def all_float64(columns: Iterable[Expression | str]) -> bool:
+    """Whether a tensor stays float64: each of its columns is `float64(...)`."""
+    return all(isinstance(column, Expression) and column.term.op == "float64" for column in columns)
+
+
+def expressions_of(outputs: Mapping[str, Output]) -> Iterator[Expression]:
+    return (expression for output in outputs.values() for expression in output.expressions)
+
+
+@dataclass(frozen=True)
+class NodeRecipe:
+    outputs: dict[str, Output]
+    cut: Expression | None
+    sort_by: Expression | None
+    limit: int | None
+    keep: str
+
+    def expressions(self) -> Iterator[Expression]:
+        yield from expressions_of(self.outputs)
+        yield from filter(None, (self.cut, self.sort_by))
+
+
+@dataclass(frozen=True)
+class Relation:
+    """One kind of edge.
+
+    Attributes:
+        index: The two expressions of edges stored in the file, or nothing.
+        attr: The columns of `edge_attr`: expressions, and the names in `GEOMETRY`.
+        extra: The other tensors with a value for each edge.
+        missing: The rule of `edge_attr`.
+    """
+
+    argument: str
+    source: str
+    name: str
+    target: str
+    settings: Edges
+    index: tuple[Expression, ...]
+    cut: Expression | None
+    attr: tuple[Expression | str, ...]
+    extra: dict[str, Output]
+    missing: Missing
+
+    @cached_property
+    def geometry(self) -> list[str]:
+        return [each for each in self.attr if isinstance(each, str)]
+
+    @cached_property
+    def outputs(self) -> dict[str, Output]:
+        """The tensors that expressions give. Its `edge_attr` lacks the columns of `geometry`."""
+        attr = tuple(each for each in self.attr if isinstance(each, Expression))
+        if not attr:
+            return dict(self.extra)
+        return {"edge_attr": Output(attr, True, all_float64(self.attr), self.missing)} | self.extra
+
+    def edge_expressions(self) -> Iterator[Expression]:
+        """The expressions with a value for each edge."""
+        yield from filter(None, [self.cut])
+        yield from expressions_of(self.outputs)
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.source, self.name, self.target
+
+
+@dataclass(frozen=True)
+class Weighting:
+    expressions: tuple[Expression, ...]  # the class, then the flattened expressions
+    base: Expression | None
+    settings: Reweight
+
+    def all_expressions(self) -> list[Expression]:
+        return [*self.expressions, *filter(None, [self.base])]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a batch holds, as far as it is known without the files.
+
+    Attributes:
+        named: Whether the collections of nodes have names.
+        cut: The cut of all splits; or after `for_split`, all that applies to that split.
+        split_cuts: The whole cut of each split that has one of its own.
+        pads: Empty for graphs.
+        missing: The rule of the tensors that were given none of their own.
+        expecting_nulls: The expressions of the tensors whose own rule of `missing` accepts nulls.
+        stored_pbc: If `Edges.pbc` is unset, the tensor `pbc` for files that have a column of that name.
+        texts: Each expression as it was given, after its argument.
+        checks_rounding: Whether values that float32 cannot tell apart are refused.
+    """
+
+    nodes: dict[str, NodeRecipe]
+    named: bool
+    event: dict[str, Output]
+    defined: dict[str, Expression]
+    constants: frozenset[str]
+    explode: tuple[str, ...]
+    cut: Expression | None
+    split_cuts: dict[str, Expression]
+    relations: tuple[Relation, ...]
+    pads: dict[str, Pad]
+    missing: Missing
+    weighting: Weighting | None
+    expecting_nulls: frozenset[Expression] = field(default=frozenset(), compare=False)
+    stored_pbc: Output | None = field(default=None, compare=False)
+    texts: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    checks_rounding: bool = field(default=True, compare=False)
+
+    def outputs(self) -> Iterator[Output]:
+        """Every tensor that expressions give."""
+        for nodes in self.nodes.values():
+            yield from nodes.outputs.values()
+        yield from self.event.values()
+        for relation in self.relations:
+            yield from relation.outputs.values()
+
+    def expressions(self) -> Iterator[Expression]:
+        for nodes in self.nodes.values():
+            yield from nodes.expressions()
+        yield from expressions_of(self.event)
+        for relation in self.relations:
+            yield from (*relation.index, *relation.edge_expressions())
+        yield from self.weighting.all_expressions() if self.weighting else ()
+        yield from filter(None, [self.cut, *self.split_cuts.values()])
+
+    def optional_columns(self) -> set[Path]:
+        """The columns that a file may lack, since every expression that reads them expects nulls.
+
+        A rule of `missing` for all tensors does not count. It would hide a column that was renamed.
+        """
+        expected = {path for each in self.defined.values() for path in each.term.filled_columns}
+        needed: set[Path] = set()
+        for expression in self.expressions():
+            columns = set(expression.term.columns)
+            handled = columns if expression in self.expecting_nulls else expression.term.filled_columns
+            expected |= handled
+            needed |= columns - handled
+        return expected - needed
+
+    def for_split(self, split: str) -> "Recipe":
+        return replace(self, cut=self.split_cuts.get(split, self.cut), split_cuts={})
+
+    def for_columns(self, names: Collection[str]) -> "Recipe":
+        """The recipe for files that have those columns."""
+        if self.stored_pbc is None or not ("pbc" in names or "pbc" in self.defined):
+            return self
+        return replace(self, event=self.event | {"pbc": self.stored_pbc})
+
+    @cached_property
+    def reindexed(self) -> set[str | None]:
+        """The collections that `reindex` names; `None` stands for the only one."""
+        return {term.value for expression in self.expressions() for term in expression.term.uses("reindex")}
+
+    @property
+    def has_cell(self) -> bool:
+        return any(relation.settings.cell is not None for relation in self.relations)
+
+    @property
+    def standardized(self) -> dict[Tensor, Output]:
+        owners = {None: self.event} | {name: nodes.outputs for name, nodes in self.nodes.items()}
+        return {
+            (owner, k): v for owner, outputs in owners.items() for k, v in outputs.items() if v.standardize
+        }
+
+    @property
+    def limits(self) -> dict[str, int | None]:
+        return {name: nodes.limit for name, nodes in self.nodes.items()}
+
+    def collection(self, name: str | None) -> str:
+        return name or next(iter(self.nodes))

@@ -1,0 +1,197 @@
+"""The public settings that say how files make events: `Source` and `Join`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from os import PathLike
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from jaggraph._expressions.terms import ENDS, FILE
+from jaggraph._files.secrets import without_secrets
+from jaggraph._settings.public import Settings, Texts, checked
+
+if TYPE_CHECKING:
+    from jaggraph._expressions.parser import Parser
+
+
+_Character = Annotated[str, Field(min_length=1, max_length=1)]
+
+
+class _Files(Settings):
+    files: Any
+
+    @field_validator("files")
+    @classmethod
+    def _as_items(cls, value: Any) -> list[Any]:
+        return items_of("files", value)
+
+
+class _Csv(Settings):
+    delimiter: _Character | None = None
+    quote_char: _Character | Literal[False] = '"'
+    escape_char: _Character | None = None
+    decimal_point: _Character | None = None
+    thousands: _Character | None = None
+    skip_rows: NonNegativeInt = 0
+    skip_rows_after_names: NonNegativeInt = 0
+    block_size: PositiveInt | None = None
+    encoding: str | None = None
+    column_names: list[str] | None = None
+    null_values: list[str] | None = None
+    column_types: dict[str, str] | None = None
+    timestamp_parsers: list[str] | None = None
+
+    @field_validator("timestamp_parsers", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
+
+
+class Join(_Files):
+    """A side table. Joined under the name `truth`, its column `energy` is `truth.energy`.
+
+    Attributes:
+        files: The table's files, given as for a split.
+        key: A column or a list of them, or `{ours: theirs}`. A key of the event gives values, and a key of
+            the hit gives lists. `"file()"` among them joins the files in pairs. Without a key, files are
+            paired by name, and their rows are matched in order.
+        many: The table has any number of rows for a key, and they become lists.
+        required: A key that the table lacks is an error. With `False`, it gives nulls.
+    """
+
+    files: Any
+    key: Texts | Annotated[dict[str, str], Field(min_length=1)] | None = None
+    many: bool = False
+    required: bool = True
+
+    def __init__(
+        self, files: Any = None, key: Any = None, many: bool = False, required: bool = True, **unknown: Any
+    ) -> None:
+        super().__init__(**{"files": files, "key": key, "many": many, "required": required, **unknown})
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.key is None and (self.many or not self.required):
+            raise ValueError("many and required need a key. Without one, each row has one row of the table")
+        return self
+
+    def _keys(self) -> dict[str, str]:
+        """Each of our key columns, with the table's."""
+        return self.key if isinstance(self.key, dict) else {name: name for name in listed(self.key)}
+
+
+class Source(_Files):
+    """Files, and how they make events. It can stand wherever files can, and so can a dict with `files`.
+
+    Attributes:
+        files: A file, folder, glob or URL, a list of those, or an `ak.Array`.
+        group_by: A column or a list of them. Consecutive rows with one key are an event, and every other
+            column becomes a list. With `"file()"` among them, no event goes on in the next file; alone, it
+            makes each file one event.
+        join: `{name: Join}`: side tables, which are joined in order.
+        define: `{name: expression or constant}`: columns that these files alone get, after the joins.
+        csv: Options for reading CSV files, such as `{"skip_rows": 2}`. If it is set, even to `{}`, files with
+            an unknown suffix are read as CSV.
+    """
+
+    files: Any
+    group_by: Texts | None = None
+    join: dict[str, Join] = Field(default={})
+    define: dict[str, str | bool | int | float] = Field(default={})
+    csv: dict[str, Any] | None = None
+
+    def __init__(
+        self,
+        files: Any = None,
+        *,
+        group_by: Any = None,
+        join: Any = None,
+        define: Any = None,
+        csv: Any = None,
+        **unknown: Any,
+    ) -> None:
+        super().__init__(
+            **{"files": files, "group_by": group_by, "join": join, "define": define, "csv": csv, **unknown}
+        )
+
+    @field_validator("join", "define", "csv", mode="before")
+    @classmethod
+    def _drop_unset_items(cls, given: Any) -> Any:
+        return {k: v for k, v in given.items() if v is not None} if isinstance(given, Mapping) else given
+
+    @field_validator("csv")
+    @classmethod
+    def _check_csv(cls, options: dict[str, Any] | None) -> dict[str, Any] | None:
+        return None if options is None else _Csv(**options).model_dump(exclude_unset=True)
+
+    @field_validator("define")
+    @classmethod
+    def _check_define(cls, define: dict[str, Any]) -> dict[str, Any]:
+        if define:
+            definitions(define)
+        return define
+
+    def _keeps_files_apart(self) -> bool:
+        """Whether ids may restart in each file."""
+        return FILE in listed(self.group_by) or any(FILE in join._keys() for join in self.join.values())
+
+
+def definitions(define: Mapping[str, Any]) -> "Parser":
+    """A source's `define`, parsed."""
+    # Imported here, so that `jaggraph convert` does not wait for awkward.
+    from jaggraph._expressions.parser import Parser
+
+    parser = Parser({name: str(text) for name, text in define.items()})
+    for expression in parser.defined.values():
+        for term in expression.term.uses("entry", "subentry", "group", "reindex", *ENDS):
+            raise ValueError(f"{expression}: {term.op} stands only in the data module's own define.")
+    return parser
+
+
+def listed(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names or ()))
+
+
+def is_source(value: Any) -> bool:
+    return isinstance(value, Source) or (isinstance(value, Mapping) and "files" in value)
+
+
+def is_array(value: Any) -> bool:
+    """Whether `value` is an `ak.Array`. `jaggraph convert` does not wait for awkward to be imported."""
+    return any(each.__module__ + each.__name__ == "awkward.highlevelArray" for each in type(value).__mro__)
+
+
+def items_of(argument: str, value: Any) -> list[Any]:
+    """What names some files, as a list of paths, `Source`s and arrays."""
+    items = list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+    if all(map(is_array, items)):
+        return items
+    if all(is_source(item) or (isinstance(item, str | PathLike) and str(item)) for item in items):
+        return [checked(Source, item, argument) if is_source(item) else str(item) for item in items]
+    raise ValueError(
+        f"{argument} must be a file, folder, glob or URL, a Source, a list of those, or an ak.Array, "
+        f"not this {type(value).__name__}"
+    )
+
+
+def paths_of(items: Sequence[Any], with_tables: bool = False) -> Iterator[str]:
+    """The files, folders, globs and URLs that have the events, and if asked those of the side tables."""
+    for item in items:
+        if isinstance(item, str):
+            yield item
+        elif isinstance(item, Source):
+            for each in (item, *(item.join.values() if with_tables else ())):
+                yield from paths_of(each.files, with_tables)
+
+
+def saved_items(items: Sequence[Any]) -> Any:
+    """Items as they may be shown or saved: in plain types, without credentials, and without arrays."""
+
+    def saved(settings: Source | Join) -> dict[str, Any]:
+        values = {"files": saved_items(settings.files)}
+        values |= settings.model_dump(exclude_defaults=True, exclude={"files", "join"})
+        joins = settings.join if isinstance(settings, Source) else {}
+        return values | ({"join": {name: saved(join) for name, join in joins.items()}} if joins else {})
+
+    kept = [without_secrets(i) if isinstance(i, str) else saved(i) for i in items if not is_array(i)]
+    return kept[0] if len(kept) == 1 else kept

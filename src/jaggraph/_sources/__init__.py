@@ -1,1 +1,0 @@
-"""Files become chunks of columns in one normal form."""

@@ -1,0 +1,1 @@
+"""The splits of a data module, their held-out rows, and scans over them."""

@@ -1,5 +1,0 @@
-import sys
-
-from jaggraph._train.main import main
-
-sys.exit(main())

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import AttributeDict
 
 from jaggraph._batch.description import describe
 from jaggraph._batch.device import move
-from jaggraph._batch.fixed import check_recipe
+from jaggraph._batch.fixed import check_fixed_shapes
 from jaggraph._batch.scaling import unscaled
 from jaggraph._batch.serving import Server, batch_of_entries
 from jaggraph._dataset.transform import Transform
@@ -37,6 +37,7 @@ from jaggraph._respelling import with_meanings
 from jaggraph._settings.options import DEFAULT_BATCH, SPLITS, NoSource, Options, make_sources, saved
 from jaggraph._settings.parsing import Respellings, make_recipe
 from jaggraph._settings.public import Edges, Nodes, Pad, Reweight, checked, plain
+from jaggraph._settings.recipe import Recipe
 from jaggraph._settings.summary import summary
 from jaggraph._splits.catalog import Catalog
 from jaggraph._splits.cutflow import Cutflow, count_cutflow
@@ -145,7 +146,7 @@ class EventDataModule(LightningDataModule):
         if options.node_budget and not recipe.nodes:
             raise ValueError("node_budget needs nodes. For a flat table, use batch_size.")
         if options.fixed_shapes and options.node_budget:
-            check_recipe(recipe, options.node_budget)
+            check_fixed_shapes(recipe, options.node_budget)
         if (
             options.node_budget
             and "train" in sources
@@ -239,6 +240,12 @@ class EventDataModule(LightningDataModule):
         nodes = self._catalog.any_split().blank.nodes
         widths = {k: math.prod(v.arrays["x"].shape[1:]) if "x" in v.arrays else 0 for k, v in nodes.items()}
         return widths if self._catalog.recipe.named else sum(widths.values())
+
+    # What the layers above the core use of a data module: see `core.py`.
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._catalog.recipe
 
     def events(self, split: str = "train") -> Iterator[Any]:
         """Awkward chunks in file order, after `define` and `cut`, with `entry` and the columns named."""

@@ -1,11 +1,12 @@
 """Offsets: list `i` of some flat values is `values[offsets[i]:offsets[i + 1]]`."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Number = TypeVar("Number", int, Array)
 
 
 def offsets_of(counts: Array) -> Array:
@@ -26,3 +27,8 @@ def ranges(starts: Array, counts: Array) -> Array:
     numbers: Array = (starts - offsets_of(counts)[:-1]).repeat(counts)
     numbers += np.arange(len(numbers))
     return numbers
+
+
+def ceil_div(dividend: Number, divisor: Number | int) -> Number:
+    """Division that rounds up, of integers or arrays of them. It is exact, as it uses no floats."""
+    return -(-dividend // divisor)

@@ -1,5 +1,6 @@
 """A flat as a dict of padded tensors."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from jaggraph import _jit
 from jaggraph._errors import DataError
 from jaggraph._jit import address, kernel, row_bytes
-from jaggraph._offsets import Array, lengths_of
+from jaggraph._offsets import Array, ceil_div, lengths_of
 from jaggraph._prepare.flat import Flat, Ragged
 from jaggraph._prepare.program import Program
 from jaggraph._settings.public import Pad
@@ -25,61 +26,75 @@ def to_dense(flat: Flat, program: Program) -> dict[str, Any]:
 
 
 def _to_dense(flat: Flat, program: Program) -> dict[str, Any]:
-    recipe, batch = program.recipe, dict[str, Any]()
-    masks = {name: _mask(flat.nodes[name].offsets, pad) for name, pad in recipe.pads.items()}
+    recipe = program.recipe
     if recipe.reindexed:
-        gaps = {
-            name: mask.shape[1] - lengths
-            for name, (mask, lengths) in masks.items()
-            if recipe.pads[name].side == "left"
-        }
-        _shift_places(program, recipe.event, flat.event, gaps, np.arange(len(flat)))
-        for name, nodes in flat.nodes.items():
-            events = np.arange(len(flat)).repeat(masks[name][1])
-            _shift_places(program, recipe.nodes[name].outputs, nodes.arrays, gaps, events)
+        _shift_reindexed(flat, program)
+    batch: dict[str, Any] = {}
     for name, nodes in flat.nodes.items():
-        padded = _padded(nodes, recipe.nodes[name], recipe.pads[name], *masks[name])
-        batch |= {name: padded} if recipe.named else padded
+        tensors = _padded(nodes, recipe.nodes[name], recipe.pads[name])
+        if recipe.named:
+            batch[name] = tensors
+        else:
+            batch |= tensors
     return batch | {name: torch.from_numpy(array) for name, array in flat.event.items()}
 
 
-def _shift_places(
-    program: Program,
-    outputs: dict[str, Output],
-    arrays: dict[str, Array],
-    gaps: dict[str, Array],
-    events: Array,
-) -> None:
-    """Moves the results of `reindex` past the padding in front. `gaps` has its length for each event."""
-    for name, output in outputs.items():
-        start = 0
-        for expression in output.expressions:
-            stop, term = start + program.width(expression), expression.term
-            if term.op == "reindex" and (gap := gaps.get(program.recipe.collection(term.value))) is not None:
-                places = arrays[name].reshape(len(events), row_bytes(arrays[name]) // arrays[name].itemsize)[
-                    :, start:stop
-                ]
-                places += (places >= 0) * gap[events, None]
-            start = stop
+def _shift_reindexed(flat: Flat, program: Program) -> None:
+    """With `side="left"`, moves the results of `reindex` past the padding in front of the nodes they name."""
+    recipe = program.recipe
+    gaps = {}  # the length of that padding in each event
+    for name, pad in recipe.pads.items():
+        if pad.side == "left":
+            lengths = lengths_of(flat.nodes[name].offsets)
+            gaps[name] = _padded_length(lengths, pad) - lengths
+
+    def shift(outputs: dict[str, Output], arrays: dict[str, Array], event_of_row: Array) -> None:
+        for name, output in outputs.items():
+            array = arrays[name]
+            matrix = array.reshape(len(event_of_row), math.prod(array.shape[1:]))
+            start = 0
+            for expression in output.expressions:
+                stop = start + program.width(expression)
+                term = expression.term
+                if term.is_reindex and recipe.collection(term.value) in gaps:
+                    gap = gaps[recipe.collection(term.value)][event_of_row, None]
+                    places = matrix[:, start:stop]
+                    places += np.where(places >= 0, gap, 0)
+                start = stop
+
+    events = np.arange(len(flat))
+    shift(recipe.event, flat.event, events)
+    for name, nodes in flat.nodes.items():
+        shift(recipe.nodes[name].outputs, nodes.arrays, events.repeat(lengths_of(nodes.offsets)))
 
 
-def _padded(nodes: Ragged, recipe: NodeRecipe, pad: Pad, mask: Array, lengths: Array) -> dict[str, Any]:
-    length, wrap, left, arrays = mask.shape[1], pad.mode == "wrap", pad.side == "left", {}
+def _padded(nodes: Ragged, recipe: NodeRecipe, pad: Pad) -> dict[str, Any]:
+    """A collection's tensors, with `mask` and `lengths`."""
+    lengths = lengths_of(nodes.offsets)
+    length = _padded_length(lengths, pad)
+    wrap = pad.mode == "wrap"
+    left = pad.side == "left"
+
+    arrays = {}
     for name, array in nodes.arrays.items():
         if not array.flags.c_contiguous or len(array) < nodes.offsets[-1]:
             raise RuntimeError(f'"{name}" does not fit its offsets. Please report this.')
         output = recipe.outputs.get(name)  # The nodes' `weight` has none.
         value = _filling(pad, name, array.dtype) if output else array.dtype.type(0)
         if pad.channels_first and output and output.matrix:
-            arrays[name] = np.empty((len(lengths), array.shape[1], length), array.dtype)
-            _pad_channels(array, nodes.offsets, value, wrap, left, arrays[name])
+            padded = np.empty((len(lengths), array.shape[1], length), array.dtype)
+            _pad_channels(array, nodes.offsets, value, wrap, left, padded)
         else:
-            arrays[name] = np.empty((len(lengths), length, *array.shape[1:]), array.dtype)
-            filler = np.full(arrays[name].shape[1:], value).reshape(-1).view(np.uint8)
-            _pad_rows(
-                address(array), nodes.offsets, row_bytes(array), filler, wrap, left, address(arrays[name])
-            )
-    arrays |= {"mask": mask, "lengths": lengths}
+            padded = np.empty((len(lengths), length, *array.shape[1:]), array.dtype)
+            filler = np.full(padded.shape[1:], value).reshape(-1).view(np.uint8)
+            _pad_rows(address(array), nodes.offsets, row_bytes(array), filler, wrap, left, address(padded))
+        arrays[name] = padded
+
+    slots = np.arange(length, dtype=np.int32)
+    if left:
+        slots = np.ascontiguousarray(slots[::-1])
+    arrays["mask"] = slots < lengths.astype(np.int32)[:, None]
+    arrays["lengths"] = lengths
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
@@ -94,31 +109,30 @@ def _filling(pad: Pad, name: str, dtype: Any) -> Any:
     return dtype.type(value)
 
 
-def _mask(offsets: Array, pad: Pad) -> tuple[Array, Array]:
-    """`mask` and `lengths`."""
-    lengths = lengths_of(offsets)
-    places = np.arange(-(-(pad.length or lengths.max(initial=0)) // pad.multiple) * pad.multiple)
-    places = np.ascontiguousarray(places[::-1] if pad.side == "left" else places, np.int32)
-    return places < lengths.astype(np.int32)[:, None], lengths
+def _padded_length(lengths: Array, pad: Pad) -> int:
+    """`L`, for events of those lengths."""
+    longest = pad.length or int(lengths.max(initial=0))
+    return ceil_div(longest, pad.multiple) * pad.multiple
 
 
 @kernel
 def _pad_channels(nodes: Array, offsets: Array, value: float, wrap: bool, left: bool, out: Array) -> None:
+    """Writes `nodes`, `[N, F]`, to `out`, `[B, F, L]`."""
     length = np.uint64(out.shape[2])
     for event in range(len(out)):
-        own = nodes[offsets[event] : offsets[event + 1]]
-        count = min(np.uint64(len(own)), length)
+        rows = nodes[offsets[event] : offsets[event + 1]]
+        count = min(np.uint64(len(rows)), length)
         for channel in range(out.shape[1]):
             line = out[event, channel]
             if left:
-                gap = len(line) - len(own)
-                for slot in range(len(own)):
-                    line[gap + slot] = own[slot, channel]
+                gap = len(line) - len(rows)
+                for slot in range(len(rows)):
+                    line[gap + slot] = rows[slot, channel]
                 for slot in range(gap - 1, -1, -1):
-                    line[slot] = line[slot + len(own)] if wrap and count else value
+                    line[slot] = line[slot + len(rows)] if wrap and count else value
                 continue
             for slot in range(count):
-                line[slot] = own[slot, channel]
+                line[slot] = rows[slot, channel]
             if wrap and count:
                 for slot in range(count, length):
                     line[slot] = line[slot - count]
@@ -128,23 +142,31 @@ def _pad_channels(nodes: Array, offsets: Array, value: float, wrap: bool, left: 
 
 
 @kernel
-def _pad_rows(source: int, offsets: Array, row: int, filler: Array, wrap: bool, left: bool, out: int) -> None:
+def _pad_rows(
+    source: int, offsets: Array, row_size: int, filler: Array, wrap: bool, left: bool, out: int
+) -> None:
     """From the address `out` on, writes each event's rows, padded to the length of `filler`.
 
-    With `left`, the event's own rows come last.
+    All sizes are in bytes. With `left`, the event's rows come last.
     """
-    size = len(filler)
+    padded_size = len(filler)
     for event in range(len(offsets) - 1):
-        target, origin = out + event * size, source + offsets[event] * row
-        own = min((offsets[event + 1] - offsets[event]) * row, size)
-        if wrap and own:
-            lead = size % own if left else 0
-            _jit.move(target, origin + own - lead, lead)
-            for done in range(lead, size, own):
-                _jit.move(target + done, origin, min(own, size - done))
+        origin = source + offsets[event] * row_size
+        target = out + event * padded_size
+        size = min((offsets[event + 1] - offsets[event]) * row_size, padded_size)
+        gap = padded_size - size
+        if wrap and size:
+            # On the left, the copy that does not fit whole comes first, so that the last one ends the row.
+            partial = padded_size % size if left else 0
+            _jit.move(target, origin + size - partial, partial)
+            for done in range(partial, padded_size, size):
+                _jit.move(target + done, origin, min(size, padded_size - done))
+        elif left:
+            _jit.move(target, np.int64(filler.ctypes.data), gap)
+            _jit.move(target + gap, origin, size)
         else:
-            _jit.move(target + (size - own if left else 0), origin, own)
-            _jit.move(target + (0 if left else own), np.int64(filler.ctypes.data), size - own)
+            _jit.move(target, origin, size)
+            _jit.move(target + size, np.int64(filler.ctypes.data), gap)
 
 
 MOST_BYTES = 2 << 30
@@ -152,6 +174,8 @@ MOST_PADDING = 0.9
 
 
 class _Size(NamedTuple):
+    """What a collection takes once it is padded to `length`."""
+
     bytes: int
     length: int
     collection: str
@@ -178,10 +202,12 @@ def check_size(flat: Flat, recipe: Recipe) -> None:
 
 def too_large(flat: Flat, recipe: Recipe, reason: str, name: str | None = None) -> DataError:
     """The error for the collection `name`, or else for the largest."""
-    size = max(_size(flat, recipe, each) for each in ([name] if name else recipe.pads))
+    candidates = [name] if name else list(recipe.pads)
+    size = max(_size(flat, recipe, candidate) for candidate in candidates)
+    argument = f"pad.{size.collection}" if recipe.named else "pad"
     counts = lengths_of(flat.nodes[size.collection].offsets)
     return DataError(
-        f"pad{f'.{size.collection}' if recipe.named else ''}: {len(flat):,} events padded to {size.length:,} "
+        f"{argument}: {len(flat):,} events padded to {size.length:,} "
         f"nodes take {size.bytes / 2**30:,.1f} GiB. {reason}. The longest, with {counts.max():,} nodes, is "
         f"entry {flat.event['entry'][counts.argmax()]}. Keep fewer nodes with Pad's length or Nodes' limit, "
         "drop such events with cut, or use smaller batches or graphs. A length that you set is never refused "
@@ -190,11 +216,12 @@ def too_large(flat: Flat, recipe: Recipe, reason: str, name: str | None = None) 
 
 
 def _size(flat: Flat, recipe: Recipe, name: str) -> _Size:
-    nodes, pad = flat.nodes[name], recipe.pads[name]
-    length = pad.length or int(lengths_of(nodes.offsets).max(initial=0))
-    length = -(-length // pad.multiple) * pad.multiple
+    nodes = flat.nodes[name]
+    length = _padded_length(lengths_of(nodes.offsets), recipe.pads[name])
     per_node = 1 + sum(map(row_bytes, nodes.arrays.values()))  # with `mask`
     for relation in recipe.relations:
-        if relation.target == name:  # int64 `neighbors`, and about one float32 for each value of an edge
-            per_node += (relation.settings.k or 0) * (8 + 4 * (len(relation.attr) + len(relation.extra)))
+        if relation.target == name:
+            # An edge has an int64 in `neighbors`, and about one float32 for each of its values.
+            per_edge = 8 + 4 * (len(relation.attr) + len(relation.extra))
+            per_node += (relation.settings.k or 0) * per_edge
     return _Size(len(flat) * length * per_node, length, name)

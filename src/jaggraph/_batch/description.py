@@ -12,7 +12,7 @@ from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Expression, columns_of
 from jaggraph._expressions.writing import check_length, written
 from jaggraph._settings.options import SPLITS
-from jaggraph._settings.public import Pad, periods
+from jaggraph._settings.public import Pad
 from jaggraph._settings.recipe import (
     Missing,
     NodeRecipe,
@@ -121,7 +121,7 @@ def _edges(relation: Relation, recipe: Recipe, known: KnownTypes) -> dict[str, A
         "source": relation.source,
         "target": relation.target,
         **relation.settings.model_dump(include={"k", "radius", "loop", "undirected"}),
-        "period": periods(relation.settings),
+        "period": relation.periods,
         "cell": relation.settings.cell is not None,
         "index": [written(expression) for expression in relation.index] or None,
         "cut": written(relation.cut),

@@ -9,10 +9,10 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch_geometric.data.data import BaseData
 
-from jaggraph._batch.edges import add_edges, has_edges, layouts
+from jaggraph._batch.edges import add_edges, real_nodes
 from jaggraph._batch.fixed import pad_edges
 from jaggraph._batch.graphs import is_padded
-from jaggraph._batch.view import batches_in, each_tensor
+from jaggraph._batch.view import each_tensor, views_in
 from jaggraph._settings.recipe import Recipe
 
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16}  # NumPy has no bfloat16 or float8
@@ -42,17 +42,26 @@ def _pinned_copy(tensor: Tensor) -> Tensor:
 def move(value: Any, recipe: Recipe, device: torch.device) -> Any:
     """`value` on `device`. It is a batch or a container of batches, and each gets its `on_device` edges."""
     on_device = [relation for relation in recipe.relations if relation.settings.on_device]
-    waiting = []
-    for batch in batches_in(value, recipe) if on_device else ():
-        relations = [relation for relation in on_device if not has_edges(batch, recipe, relation)]
-        waiting.append((relations, layouts(batch, recipe, relations)))
-    value = apply_to_collection(value, (Tensor, BaseData, _Movable), _moved, device)
-    for (relations, layout), batch in zip(waiting, batches_in(value, recipe), strict=False):
+    if not on_device:
+        return _all_moved(value, device)
+
+    # Where the nodes are is read before the move, so that nothing has to wait for the device afterwards.
+    pending = []
+    for view in views_in(value, recipe):
+        relations = [relation for relation in on_device if not view.has_edges(relation.key)]
+        pending.append((relations, real_nodes(view, relations)))
+
+    value = _all_moved(value, device)
+    for view, (relations, nodes) in zip(views_in(value, recipe), pending, strict=False):
         for relation in relations:
-            add_edges(batch, recipe, relation, layout)
-            if is_padded(batch):
-                pad_edges(batch, recipe, relation, ["edge_attr"] * bool(relation.attr))
+            add_edges(view, relation, nodes)
+            if is_padded(view.batch):
+                pad_edges(view, relation, ["edge_attr"] if relation.attr else [])
     return value
+
+
+def _all_moved(value: Any, device: torch.device) -> Any:
+    return apply_to_collection(value, (Tensor, BaseData, _Movable), _moved, device)
 
 
 def _moved(item: Any, device: torch.device) -> Any:

@@ -1,210 +1,279 @@
 """Adds edges to a batch of either kind, on whatever device it is."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from jaggraph._batch.cached_edges import search, unpacked
-from jaggraph._batch.graphs import edge_offsets, is_padded, real_offsets, set_edges
-from jaggraph._batch.view import store_of
+from jaggraph._batch.graphs import edge_offsets, set_edges
+from jaggraph._batch.view import BatchView, DenseView
 from jaggraph._errors import DataError
-from jaggraph._neighbors import Connections, edge_attributes, periodic, symmetrize
-from jaggraph._neighbors.cuts import Keep
-from jaggraph._neighbors.lattice import BadEvent
-from jaggraph._neighbors.transfer import upload
-from jaggraph._offsets import Array, offsets_of
+from jaggraph._neighbors import (
+    BadEvent,
+    Connections,
+    Keep,
+    connect,
+    connect_periodic,
+    edge_attributes,
+    symmetrize,
+    upload,
+)
+from jaggraph._offsets import Array
 from jaggraph._prepare.edges import EdgeValues
-from jaggraph._prepare.flat import Flat
-from jaggraph._settings.public import periods
-from jaggraph._settings.recipe import Recipe, Relation
+from jaggraph._prepare.flat import EdgePart, Flat
+from jaggraph._settings.recipe import Relation
 
 
-class Layout(NamedTuple):
-    """A collection's offsets, and in a dense batch its real nodes' places in `[B * L]`. Both on the host."""
+class RealNodes(NamedTuple):
+    """Where a collection's real nodes are. It is on the host, so that building edges waits for no device.
+
+    Attributes:
+        offsets: Of the events, `[B + 1]`.
+        slots: In a dense batch, each real node's position in the flattened `[B * L]`.
+    """
 
     offsets: Array
     slots: Array | None
 
 
-def layouts(batch: Any, recipe: Recipe, relations: Iterable[Relation]) -> dict[str, Layout]:
-    """What building edges must know on the host, from a batch that is still there."""
-    found = {}
-    for name in {end for relation in relations for end in (relation.source, relation.target)}:
-        store = store_of(batch, recipe, name)
-        if recipe.pads:
-            mask = store["mask"].numpy(force=True)
-            found[name] = Layout(offsets_of(mask.sum(axis=1)), np.flatnonzero(mask))
-        else:
-            found[name] = Layout(real_offsets(batch, store["ptr"]), None)
-    return found
+class Points(NamedTuple):
+    """The positions of a collection's real nodes, `[N, D]`, and the offsets of its events."""
+
+    pos: Tensor
+    offsets: Array
 
 
-def has_edges(batch: Any, recipe: Recipe, relation: Relation) -> bool:
-    if recipe.pads:
-        return dense_name("neighbors", relation) in store_of(batch, recipe, relation.target)
-    if recipe.named:
-        return relation.key in batch.edge_types and "edge_index" in batch[relation.key]
-    return "edge_index" in batch
+def real_nodes(view: BatchView, relations: Iterable[Relation]) -> dict[str, RealNodes]:
+    """For each collection that the relations join, from a batch that is still on the host."""
+    nodes = {}
+    for name in {end for relation in relations for end in relation.ends}:
+        slots = np.flatnonzero(view.host_mask(name)) if isinstance(view, DenseView) else None
+        nodes[name] = RealNodes(view.offsets(name), slots)
+    return nodes
 
 
-def add_stored_edges(batch: Any, recipe: Recipe, relation: Relation, flat: Flat, values: EdgeValues) -> None:
-    """The edges that are stored in the file, with every tensor of theirs that does not depend on `pos`."""
-    stored, ends = flat.edges[*relation.key, "edge"], [flat.nodes[end].offsets for end in relation.key[::2]]
-    shifts = np.stack([end[:-1] for end in ends]).repeat(np.diff(stored.offsets), axis=1)
-    index, offsets = shifts + stored.arrays["index"].T, stored.offsets
+def add_stored_edges(batch: Any, relation: Relation, flat: Flat, values: EdgeValues) -> None:
+    """Adds the edges that are stored in the file, with those of their tensors that do not need `pos`."""
+    stored = flat.edges[EdgePart(relation.key, "edge")]
+    node_offsets = [flat.nodes[end].offsets for end in relation.ends]
+    first_nodes = np.stack([offsets[:-1] for offsets in node_offsets])
+    index = first_nodes.repeat(np.diff(stored.offsets), axis=1) + stored.arrays["index"].T
+    offsets = stored.offsets
     origins = np.arange(offsets[-1])  # which stored edge each edge is, or is the reverse of
+
     if relation.settings.undirected:
-        own = (array for name, array in stored.arrays.items() if name != "index")
-        index, offsets, origins = with_reverses(index, offsets, own)
+        carried = [array for name, array in stored.arrays.items() if name != "index"]
+        index, offsets, origins = with_reverses(index, offsets, carried)
     if relation.cut:
         kept = np.flatnonzero(values.passing(index, origins))
-        index, origins, offsets = index[:, kept], origins[kept], kept.searchsorted(offsets)
-    tensors = _from_numpy({"edge_index": np.ascontiguousarray(index), **values.tensors(index, origins)})
-    set_edges(batch, relation.key if recipe.named else None, tensors, offsets, ends)
+        index = index[:, kept]
+        origins = origins[kept]
+        offsets = kept.searchsorted(offsets)
+
+    arrays = {"edge_index": np.ascontiguousarray(index), **values.tensors(index, origins)}
+    set_edges(batch, relation.key, _from_numpy(arrays), offsets, node_offsets)
 
 
 def add_edges(
-    batch: Any,
-    recipe: Recipe,
+    view: BatchView,
     relation: Relation,
-    layout: dict[str, Layout],
+    nodes: dict[str, RealNodes],
     values: EdgeValues | None = None,
+    cached: Connections | None = None,
 ) -> None:
-    """What depends on `pos`: the edges, unless they are stored, and their distances and deltas.
+    """Adds what depends on `pos`: the edges, unless they are stored, and their distances and deltas.
 
-    A relation that has expressions needs `values`.
+    Args:
+        values: Computes the relation's expressions, if it has any.
+        cached: The edges, if they were searched for before the shuffle.
     """
-    key = relation.key if recipe.named else None
     if relation.index and not relation.geometry:
         return
-    ends = [layout[relation.source].offsets, layout[relation.target].offsets]
-    known = values and unpacked(values.flat, relation)
-    values = values if relation.cut or relation.outputs else None
+    if values is not None and not relation.index:
+        _check_nodes(values.flat, relation, nodes)
+    targets = _points(view, relation.target, nodes)
+    sources = targets if relation.is_within_one_collection else _points(view, relation.source, nodes)
+
+    # 1. The edges, with their geometry.
+    keep = values.passing if values is not None and relation.cut else None
     if relation.index:
-        known = store_of(batch, recipe, key)["edge_index"], edge_offsets(batch, key)
-    elif values:
-        _check_nodes(values.flat, relation, ends)
-    positions = {name: _positions(batch, recipe, name, layout) for name in {relation.source, relation.target}}
-    pos = [positions[relation.source], positions[relation.target]]
-    keep, tensors = values.passing if values and relation.cut else None, {}
-    if known:
-        found = Connections(*known, _geometry(relation, known[0], pos))
+        stored = Connections(
+            view.edges(relation.key)["edge_index"], edge_offsets(view.batch, relation.key), None
+        )
+        edges = _with_geometry(stored, relation, sources, targets)
+    elif cached is not None:
+        edges = _with_geometry(cached, relation, sources, targets)
     elif relation.settings.cell is None:
-        found = search(relation, pos, ends, keep, relation.geometry)
+        edges = search(relation, sources, targets, keep, relation.geometry)
     else:
-        found, tensors["edge_shift"] = _images(batch, relation, pos, ends, keep)
-    if values and not relation.index:
-        tensors |= _from_numpy(values.tensors(found.index.numpy()))
+        edges = _search_images(view, relation, sources, targets, keep)
+
+    # 2. Their tensors. Stored edges have those of their expressions already.
+    tensors = {} if edges.shifts is None else {"edge_shift": edges.shifts}
+    if values is not None and not relation.index:
+        tensors |= _from_numpy(values.tensors(edges.index.numpy()))
     elif "edge_attr" in relation.outputs:
-        tensors = {"edge_attr": store_of(batch, recipe, key)["edge_attr"]}
-    if found.attr is not None:
-        computed = tensors.get("edge_attr")
-        tensors["edge_attr"] = (
-            _joined(values, computed, found.attr) if values and computed is not None else found.attr
-        )
-    if recipe.pads:
-        _set_neighbors(batch, recipe, relation, layout, found.index, tensors)
+        tensors["edge_attr"] = view.edges(relation.key)["edge_attr"]
+    if edges.attr is not None:
+        if values is not None and "edge_attr" in tensors:
+            tensors["edge_attr"] = _joined_attr(values, tensors["edge_attr"], edges.attr)
+        else:
+            tensors["edge_attr"] = edges.attr
+
+    # 3. Into the batch.
+    if isinstance(view, DenseView):
+        _set_neighbors(view, relation, nodes, edges.index, tensors)
     else:
-        set_edges(batch, key, {"edge_index": found.index, **tensors}, found.ptr, ends)
+        tensors = {"edge_index": edges.index, **tensors}
+        set_edges(view.batch, relation.key, tensors, edges.ptr, [sources.offsets, targets.offsets])
 
 
-def _images(
-    batch: Any, relation: Relation, pos: list[Tensor], ends: list[Array], keep: Keep | None
-) -> tuple[Connections, Tensor]:
-    """The edges in the batch's own `cell`, which `augment` may have changed, and their shifts."""
-    settings, source = relation.settings, None if relation.source == relation.target else (pos[0], ends[0])
-    assert settings.radius is not None
-    try:
-        crystals = periodic.Crystals.of(pos[1], ends[1], batch["cell"], batch["pbc"], source)
-        edges = periodic.find(
-            crystals, settings.radius, pos[1].dtype, settings.k, settings.loop, settings.undirected
+def search(
+    relation: Relation, sources: Points, targets: Points, keep: Keep | None, attr: list[str]
+) -> Connections:
+    """The edges of a relation that has no cell."""
+    settings = relation.settings
+    with _naming(relation):
+        return connect(
+            targets.pos,
+            targets.offsets,
+            k=settings.k,
+            radius=settings.radius,
+            loop=settings.loop,
+            undirected=settings.undirected,
+            period=relation.periods,
+            attr=attr,
+            source=None if relation.is_within_one_collection else sources,
+            keep=keep,
         )
-    except BadEvent as error:
-        raise DataError(
-            f"{relation.argument}: entry {int(batch['entry'][error.event])}: {error.reason}."
-        ) from None
+
+
+def _search_images(
+    view: BatchView, relation: Relation, sources: Points, targets: Points, keep: Keep | None
+) -> Connections:
+    """The edges in the batch's own `cell`, which `augment` may have changed."""
+    settings = relation.settings
+    assert settings.radius is not None
+    with _naming(relation):
+        try:
+            return connect_periodic(
+                targets.pos,
+                targets.offsets,
+                cell=view.batch["cell"],
+                pbc=view.batch["pbc"],
+                radius=settings.radius,
+                k=settings.k,
+                loop=settings.loop,
+                undirected=settings.undirected,
+                attr=relation.geometry,
+                source=None if relation.is_within_one_collection else sources,
+                keep=keep,
+            )
+        except BadEvent as error:
+            entry = int(view.batch["entry"][error.event])
+            raise DataError(f"{relation.argument}: entry {entry}: {error.reason}.") from None
+
+
+def _with_geometry(edges: Connections, relation: Relation, sources: Points, targets: Points) -> Connections:
+    """Edges that are known already, with the distances and deltas that `attr` asks for."""
+    if not relation.geometry:
+        return edges
+    source_pos = None if relation.is_within_one_collection else sources.pos
+    with _naming(relation):
+        attr = edge_attributes(edges.index, targets.pos, source_pos, relation.geometry, relation.periods)
+    return edges._replace(attr=attr)
+
+
+@contextmanager
+def _naming(relation: Relation) -> Iterator[None]:
+    """Puts the relation's argument before the message of a search."""
+    try:
+        yield
+    except DataError:
+        raise
     except ValueError as error:
         raise ValueError(f"{relation.argument}: {error}") from None
-    if keep and len(edges.shifts):
-        edges = edges.where(keep(edges.index))
-    attr = crystals.attributes(edges, relation.geometry) if relation.geometry else None
-    return Connections(torch.from_numpy(edges.index), edges.ptr, attr), torch.from_numpy(edges.shifts)
+
+
+def _points(view: BatchView, name: str, nodes: dict[str, RealNodes]) -> Points:
+    offsets, slots = nodes[name]
+    pos = view.node_tensor(name, "pos")
+    if slots is not None:
+        pos = pos.flatten(0, 1).index_select(0, upload(slots, pos.device))
+    elif view.node_mask(name) is not None:
+        pos = pos[: offsets[-1]]
+    return Points(pos, offsets)
 
 
 def _from_numpy(arrays: dict[str, Array]) -> dict[str, Tensor]:
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def _check_nodes(flat: Flat, relation: Relation, ends: list[Array]) -> None:
-    """Raises unless the batch, whose ends have those offsets, still has the nodes of the flat."""
-    for name, offsets in zip(relation.key[::2], ends, strict=True):
-        if not np.array_equal(offsets, flat.nodes[name].offsets):
+def _check_nodes(flat: Flat, relation: Relation, nodes: dict[str, RealNodes]) -> None:
+    """Raises unless the batch still has the nodes of the flat."""
+    for name in relation.ends:
+        if not np.array_equal(nodes[name].offsets, flat.nodes[name].offsets):
             raise ValueError(
                 f"{relation.argument}: augment added or dropped nodes, so source and target no longer know "
                 "their values. Drop nodes with Nodes.cut or limit."
             )
 
 
-def _joined(values: EdgeValues, computed: Tensor, geometry: Tensor) -> Tensor:
+def _joined_attr(values: EdgeValues, computed: Tensor, geometry: Tensor) -> Tensor:
     """`edge_attr`: the columns of the expressions and those of the geometry, in the order of `attr`."""
-    relation, deltas = values.relation, values.relation.geometry.count("delta")
-    widths = {"distance": 1, "delta": (geometry.shape[1] - len(relation.geometry) + deltas) // (deltas or 1)}
-    own = iter(computed.split(list(map(values.program.width, relation.outputs["edge_attr"].expressions)), 1))
-    other = iter(geometry.split([widths[name] for name in relation.geometry], 1))
-    return torch.cat([next(other if isinstance(each, str) else own) for each in relation.attr], 1)
+    relation = values.relation
+    computed_widths = [
+        values.program.width(expression) for expression in relation.outputs["edge_attr"].expressions
+    ]
+    # A distance is one column, and the deltas share the rest.
+    delta_columns = geometry.shape[1] - relation.geometry.count("distance")
+    delta_width = delta_columns // max(relation.geometry.count("delta"), 1)
+    geometry_widths = [1 if name == "distance" else delta_width for name in relation.geometry]
 
-
-def _geometry(relation: Relation, index: Tensor, pos: list[Tensor]) -> Tensor | None:
-    if not relation.geometry:
-        return None
-    source = None if relation.source == relation.target else pos[0]
-    try:
-        return edge_attributes(index, pos[1], source, relation.geometry, periods(relation.settings))
-    except ValueError as error:
-        raise ValueError(f"{relation.argument}: {error}") from None
-
-
-def _positions(batch: Any, recipe: Recipe, name: str, layout: dict[str, Layout]) -> Tensor:
-    pos: Tensor = store_of(batch, recipe, name)["pos"]
-    if (slots := layout[name].slots) is None:
-        return pos[: layout[name].offsets[-1]] if is_padded(batch) else pos
-    if recipe.pads[name].channels_first and recipe.nodes[name].outputs["pos"].matrix:
-        pos = pos.transpose(1, 2)
-    return pos.flatten(0, 1).index_select(0, upload(slots, pos.device))
-
-
-def dense_name(name: str, relation: Relation) -> str:
-    return name if relation.source == relation.target else f"{name}_{relation.source}"
+    computed_parts = iter(computed.split(computed_widths, dim=1))
+    geometry_parts = iter(geometry.split(geometry_widths, dim=1))
+    parts = [next(geometry_parts if isinstance(column, str) else computed_parts) for column in relation.attr]
+    return torch.cat(parts, dim=1)
 
 
 def _set_neighbors(
-    batch: Any,
-    recipe: Recipe,
+    view: DenseView,
     relation: Relation,
-    layout: dict[str, Layout],
+    nodes: dict[str, RealNodes],
     index: Tensor,
     tensors: dict[str, Tensor],
 ) -> None:
-    """`[B, L, k]` places in the source's padded axis. Where there is none, -1, and 0 in `tensors`."""
-    store, device, k = store_of(batch, recipe, relation.target), index.device, relation.settings.k
-    sources, targets = layout[relation.source].slots, layout[relation.target].slots
-    assert k is not None and sources is not None and targets is not None
-    shape, (neighbors, centres) = (*store["mask"].shape, k), index
-    first = torch.searchsorted(centres, torch.arange(len(targets), device=device))
-    # Edges come grouped by centre, so an edge's place is its centre's, plus how far it is into the group.
-    places = (upload(targets * k, device) - first).index_select(0, centres)
-    places += torch.arange(len(centres), device=device)
-    length = max(store_of(batch, recipe, relation.source)["mask"].shape[1], 1)
+    """Writes edges as `neighbors`, `[B, L, k]`: slots on the source's padded axis, or -1 for no edge.
+
+    The edges' `tensors` become `[B, L, k, ...]`, with 0 for no edge.
+    """
+    k = relation.settings.k
+    source_slots = nodes[relation.source].slots
+    target_slots = nodes[relation.target].slots
+    assert k is not None and source_slots is not None and target_slots is not None
+    device = index.device
+    neighbors, centres = index
+    shape = (*view.node_mask(relation.target).shape, k)
+
+    # Edges come grouped by centre. So an edge goes to its centre's row, as far in as it is into its group.
+    first_edges = torch.searchsorted(centres, torch.arange(len(target_slots), device=device))
+    positions = (upload(target_slots * k, device) - first_edges).index_select(0, centres)
+    positions += torch.arange(len(centres), device=device)
+
+    source_length = max(view.node_mask(relation.source).shape[1], 1)
+    slots_in_event = upload(source_slots % source_length, device)
     table = torch.full(shape, -1, device=device)
-    table.view(-1).index_copy_(0, places, upload(sources % length, device).index_select(0, neighbors))
-    store[dense_name("neighbors", relation)] = table
+    table.view(-1).index_copy_(0, positions, slots_in_event.index_select(0, neighbors))
+
+    store = view.edges(relation.key)
+    store["neighbors"] = table
     for name, tensor in tensors.items():
         padded = tensor.new_zeros(*shape, *tensor.shape[1:])
-        padded.flatten(0, 2).index_copy_(0, places, tensor)
-        store[dense_name(name, relation)] = padded
+        padded.flatten(0, 2).index_copy_(0, positions, tensor)
+        store[name] = padded
 
 
 def with_reverses(index: Array, offsets: Array, values: Iterable[Array]) -> tuple[Array, Array, Array]:
@@ -218,26 +287,33 @@ def with_reverses(index: Array, offsets: Array, values: Iterable[Array]) -> tupl
     if np.bincount(origins.numpy(), minlength=index.shape[1]).all():  # It merged no edges.
         return both.numpy(), new_offsets, origins.numpy()
 
-    ends, forward = np.sort(index, axis=0).T, index[0] < index[1]
-    lone = np.flatnonzero(index[0] != index[1])
-    for keys in (_numbers([ends, *values]), _numbers([ends])):
-        lone = lone[_unpaired(keys[lone], forward[lone])]
-    edges = np.hstack([index, index[::-1, lone]])
-    order = edges[1].argsort(stable=True)
-    return edges[:, order], offsets + lone.searchsorted(offsets), np.r_[: index.shape[1], lone][order]
+    pairs = np.sort(index, axis=0).T  # which are the same for an edge and its reverse
+    is_forward = index[0] < index[1]
+    unpaired = np.flatnonzero(index[0] != index[1])
+    for keys in (_row_numbers([pairs, *values]), _row_numbers([pairs])):
+        unpaired = unpaired[_unpaired(keys[unpaired], is_forward[unpaired])]
+
+    edges = np.hstack([index, index[::-1, unpaired]])
+    edge_origins = np.concatenate([np.arange(index.shape[1]), unpaired])
+    by_centre = edges[1].argsort(stable=True)
+    return edges[:, by_centre], offsets + unpaired.searchsorted(offsets), edge_origins[by_centre]
 
 
-def _numbers(arrays: list[Array]) -> Array:
+def _row_numbers(arrays: list[Array]) -> Array:
     """A number for each row, which is the same for rows that are the same in every array."""
     rows = np.hstack([np.ascontiguousarray(each.reshape(len(each), -1)).view(np.uint8) for each in arrays])
     return np.unique(rows.view(f"V{rows.shape[1]}").ravel(), return_inverse=True)[1]
 
 
-def _unpaired(keys: Array, forward: Array) -> Array:
+def _unpaired(keys: Array, is_forward: Array) -> Array:
     """Which edges are left when those of one key pair up, in order, with those that go the other way."""
-    groups, opposite = 2 * keys + forward, 2 * keys + ~forward
+    groups = 2 * keys + is_forward
+    opposite_groups = 2 * keys + ~is_forward
     order = groups.argsort(stable=True)
-    ranked = groups[order]
-    place_in_group = order.argsort() - ranked.searchsorted(groups)
-    left: Array = place_in_group >= ranked.searchsorted(opposite, "right") - ranked.searchsorted(opposite)
-    return left
+    sorted_groups = groups[order]
+    place_in_group = order.argsort() - sorted_groups.searchsorted(groups)
+    num_opposite = sorted_groups.searchsorted(opposite_groups, "right") - sorted_groups.searchsorted(
+        opposite_groups
+    )
+    is_left: Array = place_in_group >= num_opposite
+    return is_left

@@ -11,25 +11,28 @@ import torch
 from torch import Tensor
 
 from jaggraph._batch import graphs
-from jaggraph._batch.view import store_of
-from jaggraph._neighbors.limit import MOST_EDGES
+from jaggraph._batch.view import BatchView, GraphView
+from jaggraph._neighbors import MOST_EDGES
 from jaggraph._offsets import Array, lengths_of
 from jaggraph._settings.public import LONGEST_AXIS
-from jaggraph._settings.recipe import Recipe, Relation
+from jaggraph._settings.recipe import Recipe, Relation, RelationKey
 
 MASKS = ("node_mask", "edge_mask", "event_mask")
-# A padding edge joins two of them. If it had no length, its gradients would be NaN even under a mask.
+# The fewest padding nodes. A padding edge joins two of them.
+# If it had no length, its gradients would be NaN even under a mask.
 _SPARE_NODES = 2
 
+_Owner = str | RelationKey | None  # a collection, a relation, or the events
 
-class Shapes(NamedTuple):
+
+class FixedShapes(NamedTuple):
     """The most events and nodes that a batch has before it is padded."""
 
     events: int
     nodes: int
 
 
-def check_recipe(recipe: Recipe, node_budget: int) -> None:
+def check_fixed_shapes(recipe: Recipe, node_budget: int) -> None:
     """Raises if the recipe's batches cannot have fixed shapes."""
     if node_budget > LONGEST_AXIS:
         raise ValueError(
@@ -38,17 +41,18 @@ def check_recipe(recipe: Recipe, node_budget: int) -> None:
         )
     if recipe.pads:
         raise ValueError("fixed_shapes is for graphs. For dense batches of one shape, give pad a length.")
-    outputs = [each.outputs for each in recipe.nodes.values()] + [each.outputs for each in recipe.relations]
-    names = set(recipe.event).union(*outputs)
-    for name in sorted(names.intersection(MASKS)):
-        raise ValueError(f'fixed_shapes adds the tensor "{name}". Give yours another name.')
+    taken = set(recipe.event)
+    for owner in [*recipe.nodes.values(), *recipe.relations]:
+        taken.update(owner.outputs)  # type: ignore[attr-defined]
+    if clashes := taken.intersection(MASKS):
+        raise ValueError(f'fixed_shapes adds the tensor "{min(clashes)}". Give yours another name.')
     for relation in recipe.relations:
         if relation.index or not relation.settings.k:
             raise ValueError(
                 f"{relation.argument}: fixed_shapes needs edges that are searched for with k, since that "
                 "bounds their number."
             )
-        edges = relation.settings.k * node_budget * (2 if relation.settings.undirected else 1)
+        edges = _most_edges(relation, node_budget)
         if edges > MOST_EDGES:
             raise ValueError(
                 f"{relation.argument}: fixed_shapes would pad every batch to {edges:,} edges, and the limit "
@@ -57,90 +61,126 @@ def check_recipe(recipe: Recipe, node_budget: int) -> None:
 
 
 def pad_graph(
-    batch: Any, recipe: Recipe, shapes: Shapes, relations: list[Relation], weighed: str | None
+    view: BatchView,
+    recipe: Recipe,
+    shapes: FixedShapes,
+    relations: list[Relation],
+    weighted_collection: str | None,
 ) -> None:
     """Pads a batch on the CPU, which has the edges of those `relations`."""
-    events, size = batch.num_graphs, shapes.events + 1
-    counts = {name: len(store_of(batch, recipe, name).batch) for name in recipe.nodes}
-    lengths = {
-        name: min(shapes.nodes, (limit or shapes.nodes) * shapes.events) + _SPARE_NODES
-        for name, limit in recipe.limits.items()
-    }
-    if events >= size or any(counts[name] + _SPARE_NODES > lengths[name] for name in counts):
-        raise ValueError("augment added more events or nodes than fixed_shapes has room for.")
-    kinds = _kinds(batch, recipe, relations, weighed)
+    batch = view.batch
+    num_events = batch.num_graphs
+    padded_events = shapes.events + 1
+    padded_nodes = {}
+    for name, limit in recipe.limits.items():
+        most_nodes = shapes.nodes if limit is None else min(shapes.nodes, limit * shapes.events)
+        padded_nodes[name] = most_nodes + _SPARE_NODES
+        if num_events > shapes.events or len(view.nodes(name).batch) > most_nodes:
+            raise ValueError("augment added more events or nodes than fixed_shapes has room for.")
 
+    tensors_of = _tensors_by_owner(view, recipe, relations, weighted_collection)
     graphs.copy_tables(batch)
-    for name in kinds[None]:
-        batch[name] = _extended(batch[name], size, -1 if name in ("entry", "subentry") else 0)
-    batch.event_mask = torch.from_numpy(np.arange(size) < events)
-    graphs.set_events(batch, size, [*kinds[None], "event_mask"])
-    graphs.set_real_events(batch, events)
 
-    for name, length in lengths.items():
-        store = store_of(batch, recipe, name)
-        for key in kinds[name]:
-            store[key] = _extended(store[key], length, 0)
+    for name in tensors_of[None]:
+        filler = -1 if name in ("entry", "subentry") else 0
+        batch[name] = _extended(batch[name], padded_events, filler)
+    batch.event_mask = torch.from_numpy(np.arange(padded_events) < num_events)
+    graphs.set_events(batch, padded_events, [*tensors_of[None], "event_mask"])
+    graphs.set_real_events(batch, num_events)
+
+    for name, length in padded_nodes.items():
+        store = view.nodes(name)
+        num_nodes = len(store.batch)
+        for tensor in tensors_of[name]:
+            store[tensor] = _extended(store[tensor], length, 0)
         if "pos" in store:
-            _writable(store.pos)[counts[name] + 1 :: 2] = _spacing(recipe)
-        store.batch = _extended(store.batch, length, events)
-        store.node_mask = torch.from_numpy(np.arange(length) < counts[name])
-        offsets = _with_padding(store.ptr.numpy(), size, length)
-        graphs.set_nodes(batch, name if recipe.named else None, [*kinds[name], "node_mask"], offsets)
+            _writable(store.pos)[num_nodes + 1 :: 2] = _spacing(recipe)
+        store.batch = _extended(store.batch, length, num_events)
+        store.node_mask = torch.from_numpy(np.arange(length) < num_nodes)
+        offsets = _with_padding(store.ptr.numpy(), padded_events, length)
+        graphs.set_nodes(batch, name, [*tensors_of[name], "node_mask"], offsets)
 
     for relation in relations:
-        pad_edges(batch, recipe, relation, kinds[relation.key])
+        pad_edges(view, relation, tensors_of[relation.key])
 
 
-def pad_edges(batch: Any, recipe: Recipe, relation: Relation, names: list[str]) -> None:
+def pad_edges(view: BatchView, relation: Relation, names: list[str]) -> None:
     """Pads `edge_index` and the tensors `names`, on any device. The nodes have been padded already."""
-    ends = [graphs.host_ptr(batch, name if recipe.named else None).numpy() for name in relation.key[::2]]
-    store, key = store_of(batch, recipe, relation.key), relation.key if recipe.named else None
-    count, device, events = store.edge_index.shape[1], store.edge_index.device, graphs.real_events(batch)
-    length = (relation.settings.k or 0) * int(ends[1][-1]) * (1 + relation.settings.undirected)
+    batch = view.batch
+    store = view.edges(relation.key)
+    sources = graphs.host_ptr(batch, relation.source).numpy()
+    targets = graphs.host_ptr(batch, relation.target).numpy()
+    device = store.edge_index.device
+    num_real = store.edge_index.shape[1]
+    length = _most_edges(relation, int(targets[-1]))
+    num_padding = length - num_real
+
     index = store.edge_index.new_empty(2, length)
-    rows, places = (
-        _writable(index),
-        np.arange(length) if index.is_cpu else torch.arange(length, device=device),
-    )
-    rows[:, :count] = _writable(store.edge_index)
-    # The edges are spread over the padding nodes, since sums into one node would wait for each other.
-    steps = (
-        places[: length - count] * (min(int(end[-1] - end[events]) for end in ends) - 1) // (length - count)
-    )
-    rows[0, count:], rows[1, count:] = steps + int(ends[0][events]) + 1, steps + int(ends[1][events])
-    tensors = {name: _extended(store[name], length, int(name == "edge_attr")) for name in names}
-    tensors |= {"edge_index": index, "edge_mask": torch.as_tensor(places < count, device=device)}
-    offsets = _with_padding(graphs.edge_offsets(batch, key), len(ends[0]) - 1, length)
-    graphs.set_edges(batch, key, tensors, offsets, ends)
+    rows = _writable(index)
+    rows[:, :num_real] = _writable(store.edge_index)
+    numbers = np.arange(length) if index.is_cpu else torch.arange(length, device=device)
+
+    # A padding edge goes from one padding node to the one before it. The edges are spread over those nodes,
+    # since sums into one node would wait for each other.
+    first_source = int(sources[view.num_events])
+    first_target = int(targets[view.num_events])
+    spare_nodes = min(int(sources[-1]) - first_source, int(targets[-1]) - first_target)
+    steps = numbers[:num_padding] * (spare_nodes - 1) // num_padding
+    rows[0, num_real:] = first_source + steps + 1
+    rows[1, num_real:] = first_target + steps
+
+    tensors = {name: _extended(store[name], length, 1 if name == "edge_attr" else 0) for name in names}
+    tensors["edge_index"] = index
+    tensors["edge_mask"] = torch.as_tensor(numbers < num_real, device=device)
+    offsets = _with_padding(graphs.edge_offsets(batch, relation.key), len(sources) - 1, length)
+    graphs.set_edges(batch, relation.key, tensors, offsets, [sources, targets])
 
 
-def _kinds(
-    batch: Any, recipe: Recipe, relations: list[Relation], weighed: str | None
-) -> dict[Any, list[str]]:
-    """The names of the tensors of each collection and relation, and under `None` those of the events.
+def _most_edges(relation: Relation, num_nodes: int) -> int:
+    assert relation.settings.k is not None
+    directions = 2 if relation.settings.undirected else 1
+    return relation.settings.k * num_nodes * directions
 
-    A tensor that `augment` added goes by its length.
+
+def _tensors_by_owner(
+    view: BatchView, recipe: Recipe, relations: list[Relation], weighted_collection: str | None
+) -> dict[_Owner, list[str]]:
+    """The names of the tensors that have a row for each node, edge or event of each owner.
+
+    A tensor that `augment` added goes to the first owner in its store that has as many rows.
     """
-    known: dict[Any, set[str]] = {name: set(nodes.outputs) for name, nodes in recipe.nodes.items()}
-    lengths: dict[Any, int] = {name: len(store_of(batch, recipe, name).batch) for name in known}
-    for relation in relations:
-        known[relation.key] = {"edge_attr", "edge_shift", *relation.outputs}
-        lengths[relation.key] = store_of(batch, recipe, relation.key).edge_index.shape[1]
+    batch = view.batch
     if sum("edge_index" in store for store in batch.stores) > len(relations):
         raise ValueError("augment added edges, whose number fixed_shapes cannot know. Use edges with k.")
-    known[None], lengths[None] = {*recipe.event, "entry", "subentry"}, batch.num_graphs
-    known[weighed].add("weight")
-    kinds: dict[Any, list[str]] = {owner: [] for owner in known}
-    stores = {each: batch.stores[0] if each is None or not recipe.named else batch[each] for each in known}
+
+    ours: dict[_Owner, set[str]] = {}  # the tensors that the recipe gives
+    rows: dict[_Owner, int] = {}
+    for name, nodes in recipe.nodes.items():
+        ours[name] = set(nodes.outputs)
+        rows[name] = len(view.nodes(name).batch)
+    for relation in relations:
+        ours[relation.key] = {"edge_attr", "edge_shift", *relation.outputs}
+        rows[relation.key] = view.edges(relation.key).edge_index.shape[1]
+    ours[None] = {*recipe.event, "entry", "subentry"}
+    rows[None] = batch.num_graphs
+    ours[weighted_collection].add("weight")
+
+    def store_of(owner: _Owner) -> Any:
+        if owner is None or not view.is_named:
+            return batch.stores[0]
+        return view.nodes(owner) if isinstance(owner, str) else view.edges(owner)
+
+    tensors_of: dict[_Owner, list[str]] = {owner: [] for owner in ours}
     for store in batch.stores:
-        owners = [owner for owner, own in stores.items() if own is store]
+        owners = [owner for owner in ours if store_of(owner) is store]
         for name, tensor in store.items():
-            if isinstance(tensor, Tensor) and name not in ("batch", "ptr", "edge_index"):
-                fitting = [owner for owner in owners if tensor.shape[:1] == (lengths[owner],)]
-                for owner in ([owner for owner in fitting if name in known[owner]] or fitting)[:1]:
-                    kinds[owner].append(name)
-    return kinds
+            if not isinstance(tensor, Tensor) or name in ("batch", "ptr", "edge_index"):
+                continue
+            fitting = [owner for owner in owners if tensor.shape[:1] == (rows[owner],)]
+            if fitting:
+                owner = next((owner for owner in fitting if name in ours[owner]), fitting[0])
+                tensors_of[owner].append(name)
+    return tensors_of
 
 
 def _spacing(recipe: Recipe) -> float:
@@ -153,10 +193,11 @@ def _with_padding(offsets: Array, size: int, length: int) -> Array:
     return np.append(offsets, np.full(size + 1 - len(offsets), length))
 
 
-def _extended(tensor: Tensor, length: int, value: int) -> Tensor:
+def _extended(tensor: Tensor, length: int, filler: int) -> Tensor:
     longer = tensor.new_empty(length, *tensor.shape[1:])
     rows = _writable(longer)
-    rows[: len(tensor)], rows[len(tensor) :] = _writable(tensor.detach()), value
+    rows[: len(tensor)] = _writable(tensor.detach())
+    rows[len(tensor) :] = filler
     return longer
 
 
@@ -178,16 +219,16 @@ def packed(batch: Any, name: str | None = None) -> tuple[Tensor, int]:
     """
     if isinstance(batch, Mapping):
         raise ValueError('packed takes a batch of graphs. A dense batch has "mask" for attention.')
-    names = getattr(batch, "node_types", [None])
-    if name is None and len(names) == 1:
-        name = names[0]
-    if name not in names:
-        raise ValueError(
-            f"packed: name one of the collections {', '.join(names)}."
-            if names != [None]
-            else f'packed: the batch has one unnamed collection, so leave out "{name}".'
-        )
-    store = batch if name is None else batch[name]
+    view = GraphView(batch)
+    if not view.is_named and name is not None:
+        raise ValueError(f'packed: the batch has one unnamed collection, so leave out "{name}".')
+    if name is None and len(view.collections) == 1:
+        name = view.collections[0]
+    if name is None or name not in view.collections:
+        raise ValueError(f"packed: name one of the collections {', '.join(view.collections)}.")
+
+    store = view.nodes(name)
     if graphs.is_padded(batch):
         return store.ptr.int(), store.batch.shape[0]
-    return store.ptr.int(), int(lengths_of(graphs.host_ptr(batch, name).numpy()).max(initial=0))
+    lengths = lengths_of(view.host_ptr(name).numpy())
+    return store.ptr.int(), int(lengths.max(initial=0))

@@ -15,7 +15,8 @@ from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.data.storage import AttrType
 
 from jaggraph._offsets import Array, lengths_of, offsets_of
-from jaggraph._prepare.flat import Flat, Key
+from jaggraph._prepare.flat import Flat
+from jaggraph._settings.recipe import RelationKey
 
 # Calling `Batch` works out this class anew each time, which costs more than the rest of a small batch.
 _CLASSES = {False: type(Batch(_base_cls=Data)), True: type(Batch(_base_cls=HeteroData))}
@@ -24,25 +25,32 @@ _CLASSES = {False: type(Batch(_base_cls=Data)), True: type(Batch(_base_cls=Heter
 def to_graph(flat: Flat, named: bool) -> Any:
     """The nodes and event tensors of a batch, which shares the flat's memory."""
     batch = type.__call__(_CLASSES[named])
-    size = len(flat)
-    zeros, each = map(torch.from_numpy, _event_tables(size))
-    slices: dict[Any, Any] = {}
-    increments: dict[Any, Any] = {}
+    num_events = len(flat)
+    no_increments = torch.from_numpy(np.zeros(num_events, np.int64))
+    batch._num_graphs = num_events
+    batch._slice_dict = {}
+    batch._inc_dict = {}
+
     for name, nodes in flat.nodes.items():
-        store = batch[name] if named else batch._store
-        store._mapping.update((key, torch.from_numpy(array)) for key, array in nodes.arrays.items())
-        if "x" not in nodes.arrays and "pos" not in nodes.arrays:
-            store._num_nodes, store.num_nodes = lengths_of(nodes.offsets).tolist(), int(nodes.offsets[-1])
-        owners, ptr = map(
-            torch.from_numpy, (np.arange(size).repeat(lengths_of(nodes.offsets)), nodes.offsets.copy())
-        )
-        store._mapping.update(batch=owners, ptr=ptr)
-        for table, value in ((slices, torch.from_numpy(nodes.offsets)), (increments, zeros)):
-            (table.setdefault(name, {}) if named else table).update(dict.fromkeys(nodes.arrays, value))
+        store, slices, increments = _tables(batch, name)
+        offsets = torch.from_numpy(nodes.offsets)
+        counts = lengths_of(nodes.offsets)
+        for key, array in nodes.arrays.items():
+            store._mapping[key] = torch.from_numpy(array)
+            slices[key] = offsets
+            increments[key] = no_increments
+        if "x" not in nodes.arrays and "pos" not in nodes.arrays:  # from which PyG would count the nodes
+            store._num_nodes = counts.tolist()
+            store.num_nodes = int(nodes.offsets[-1])
+        store._mapping["batch"] = torch.from_numpy(np.arange(num_events).repeat(counts))
+        store._mapping["ptr"] = torch.from_numpy(nodes.offsets.copy())
+
     store = batch._global_store if named else batch._store
+    one_row_each = torch.from_numpy(np.arange(num_events + 1))
     for name, array in flat.event.items():
-        store._mapping[name], slices[name], increments[name] = torch.from_numpy(array), each, zeros
-    batch._num_graphs, batch._slice_dict, batch._inc_dict = size, slices, increments
+        store._mapping[name] = torch.from_numpy(array)
+        batch._slice_dict[name] = one_row_each
+        batch._inc_dict[name] = no_increments
     return batch
 
 
@@ -54,14 +62,12 @@ def tell_kinds(batch: Any, of_events: Iterable[str], of_edges: Iterable[str]) ->
     if isinstance(batch, HeteroData):
         for store in batch.node_stores:
             store._cached_attr = defaultdict(set, {AttrType.OTHER: {"ptr"}})
-    else:
-        other, edges = {"ptr", "num_nodes", *of_events}, {"edge_index", *of_edges}
-        kinds = {
-            AttrType.OTHER: other,
-            AttrType.EDGE: edges,
-            AttrType.NODE: set(batch.keys()) - other - edges,
-        }
-        batch._store._cached_attr = defaultdict(set, kinds)
+        return
+    other = {"ptr", "num_nodes", *of_events}
+    edges = {"edge_index", *of_edges}
+    nodes = set(batch.keys()) - other - edges
+    kinds = {AttrType.OTHER: other, AttrType.EDGE: edges, AttrType.NODE: nodes}
+    batch._store._cached_attr = defaultdict(set, kinds)
 
 
 def copy_tables(batch: Any) -> None:
@@ -71,18 +77,21 @@ def copy_tables(batch: Any) -> None:
         setattr(batch, name, {key: dict(own) if isinstance(own, dict) else own for key, own in table.items()})
 
 
-def set_events(batch: Any, size: int, names: Iterable[str]) -> None:
-    """Makes the batch one of `size` events, each with a row of the tensors `names`."""
-    zeros, each = map(torch.from_numpy, _event_tables(size))
-    batch._num_graphs = size
+def set_events(batch: Any, num_events: int, names: Iterable[str]) -> None:
+    """Makes the batch one of `num_events` events, each with a row of the tensors `names`."""
+    one_row_each = torch.from_numpy(np.arange(num_events + 1))
+    no_increments = torch.from_numpy(np.zeros(num_events, np.int64))
+    batch._num_graphs = num_events
     for name in names:
-        batch._slice_dict[name], batch._inc_dict[name] = each, zeros
+        batch._slice_dict[name] = one_row_each
+        batch._inc_dict[name] = no_increments
 
 
 def set_real_events(batch: Any, count: int) -> None:
     """Notes that the graphs after the first `count` are padding."""
-    # Compiled code that only asks whether there is padding must not depend on the count.
-    batch._is_padded, batch._real_events = True, count
+    # These are two, since compiled code that only asks whether there is padding must not depend on the count.
+    batch._is_padded = True
+    batch._real_events = count
 
 
 def is_padded(batch: Any) -> bool:
@@ -93,68 +102,81 @@ def real_events(batch: Any) -> int:
     return int(batch._real_events if is_padded(batch) else batch.num_graphs)
 
 
-def real_offsets(batch: Any, ptr: Tensor) -> Array:
-    """A collection's `ptr` without the graphs that are padding."""
-    return ptr.numpy(force=True)[: real_events(batch) + 1 if is_padded(batch) else None]
-
-
-def set_nodes(batch: Any, collection: str | None, names: Iterable[str], offsets: Array) -> None:
+def set_nodes(batch: Any, collection: str, names: Iterable[str], offsets: Array) -> None:
     """Gives a collection the offsets, in `ptr` and for its tensors `names` and any that PyG slices alike."""
     store, slices, increments = _tables(batch, collection)
-    names, zeros = set(names), torch.from_numpy(_event_tables(len(offsets) - 1)[0])
+    node_tensors = {name for name in names if name in store}
     for name in list(slices):
         if name not in store:
             del slices[name]
-        elif name not in names and np.array_equal(slices[name], store.ptr) and store.is_node_attr(name):
-            names.add(name)
-    for name in filter(store.__contains__, names):
-        slices[name], increments[name] = torch.from_numpy(offsets), zeros
+        elif (
+            name not in node_tensors and np.array_equal(slices[name], store.ptr) and store.is_node_attr(name)
+        ):
+            node_tensors.add(name)
+
+    no_increments = torch.from_numpy(np.zeros(len(offsets) - 1, np.int64))
+    for name in node_tensors:
+        slices[name] = torch.from_numpy(offsets)
+        increments[name] = no_increments
     store.ptr = torch.from_numpy(offsets.copy())
     if "num_nodes" in store:
-        store._num_nodes, store.num_nodes = lengths_of(offsets).tolist(), int(offsets[-1])
+        store._num_nodes = lengths_of(offsets).tolist()
+        store.num_nodes = int(offsets[-1])
 
 
-def drop_node_tensor(batch: Any, collection: str | None, name: str) -> None:
+def drop_node_tensor(batch: Any, collection: str, name: str) -> None:
     for table in _tables(batch, collection):
         table.pop(name, None)
 
 
-def _tables(batch: Any, key: str | Key | None) -> tuple[Any, dict[Any, Any], dict[Any, Any]]:
+def _tables(batch: Any, key: str | RelationKey) -> tuple[Any, dict[Any, Any], dict[Any, Any]]:
     """The store of a collection or a relation, and where `batch[i]` looks up its slices and increments."""
-    if key is None:
+    if not isinstance(batch, HeteroData):
         return batch._store, batch._slice_dict, batch._inc_dict
-    return batch[key], batch._slice_dict.setdefault(key, {}), batch._inc_dict.setdefault(key, {})
+    pyg_key = key if isinstance(key, str) else tuple(key)
+    return batch[pyg_key], batch._slice_dict.setdefault(pyg_key, {}), batch._inc_dict.setdefault(pyg_key, {})
 
 
 def set_edges(
-    batch: Any, key: Key | None, tensors: dict[str, Tensor], offsets: Array, ends: list[Array]
+    batch: Any, key: RelationKey, tensors: dict[str, Tensor], offsets: Array, node_offsets: list[Array]
 ) -> None:
-    """Puts in `edge_index` and its like, given the offsets of the edges and of their two ends."""
+    """Puts in `edge_index` and its like. `node_offsets` are those of the source and of the target."""
     store, slices, increments = _tables(batch, key)
-    shift, zeros = ends[0][:-1].copy(), np.zeros(len(ends[0]) - 1, np.int64)
-    if key is not None:
-        shift = np.stack([end[:-1] for end in ends], axis=1)[:, :, None]
+    # PyG subtracts each event's first nodes from `edge_index` when it takes that event out of the batch.
+    if isinstance(batch, HeteroData):
+        first_nodes = np.stack([end[:-1] for end in node_offsets], axis=1)[:, :, None]
+    else:
+        first_nodes = node_offsets[0][:-1].copy()
+    no_increments = np.zeros(len(first_nodes), np.int64)
     for name, tensor in tensors.items():
-        store[name], slices[name] = tensor, torch.from_numpy(offsets)
-        increments[name] = torch.from_numpy(shift if name == "edge_index" else zeros)
+        store[name] = tensor
+        slices[name] = torch.from_numpy(offsets)
+        increments[name] = torch.from_numpy(first_nodes if name == "edge_index" else no_increments)
 
 
-def host_ptr(batch: Any, name: str | None) -> Tensor:
+def host_ptr(batch: Any, collection: str) -> Tensor:
     """A collection's `ptr` on the CPU. PyG leaves a copy there when it moves a batch, which spares a wait."""
     slices = getattr(batch, "_slice_dict", {})
-    slices, store = (slices, batch) if name is None else (slices.get(name, {}), batch[name])
-    ptr: Tensor | None = next((slices[key] for key in ("x", "pos") if key in slices), None)
-    if ptr is None and (counts := getattr(store if name else batch._store, "_num_nodes", None)) is not None:
-        return torch.from_numpy(offsets_of(np.array(counts, np.int64)))
-    return (store.ptr if ptr is None else ptr).cpu()
+    if isinstance(batch, HeteroData):
+        store = batch[collection]
+        slices = slices.get(collection, {})
+    else:
+        store = batch._store
+
+    ptr: Tensor
+    if "x" in slices:
+        ptr = slices["x"]
+    elif "pos" in slices:
+        ptr = slices["pos"]
+    elif getattr(store, "_num_nodes", None) is not None:
+        ptr = torch.from_numpy(offsets_of(np.array(store._num_nodes, np.int64)))
+    else:
+        ptr = store.ptr
+    return ptr.cpu()
 
 
-def edge_offsets(batch: Any, key: Key | None) -> Array:
+def edge_offsets(batch: Any, key: RelationKey) -> Array:
     """The offsets that `set_edges` was given."""
-    offsets: Array = (batch._slice_dict if key is None else batch._slice_dict[key])["edge_index"].numpy()
+    _, slices, _ = _tables(batch, key)
+    offsets: Array = slices["edge_index"].numpy()
     return offsets
-
-
-def _event_tables(size: int) -> tuple[Array, Array]:
-    """The increments and the slices of a tensor that has a row for each event."""
-    return np.zeros(size, np.int64), np.arange(size + 1)

@@ -41,6 +41,10 @@ class Term:
         """Whether this is `argmax([a, b])`. The reducer `argmax(a)` has its axis as `value`."""
         return self.op == "argmax" and self.value is None
 
+    @property
+    def is_reindex(self) -> bool:
+        return self.op == "reindex"
+
     @cached_property
     def is_constant(self) -> bool:
         return self.elementwise and all(arg.is_constant for arg in self.args)

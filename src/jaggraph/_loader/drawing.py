@@ -9,7 +9,7 @@ from jaggraph._errors import DataError
 from jaggraph._hashing import DRAW, generator
 from jaggraph._loader.preparing import Prepared, Preparer, Until
 from jaggraph._order.draws import in_lots
-from jaggraph._prepare.flat import Events, Pool
+from jaggraph._prepare.flat import EventRange, Pool
 
 # Copies are spread over the draws of this many events. It is fixed, so that the order does not depend on
 # how a file happens to be cut into chunks.
@@ -47,7 +47,7 @@ def drawn(
 
 def _pools(chunks: Iterator[Prepared]) -> Iterator[Pool]:
     """The chunks' events, `_EVENTS` at a time."""
-    held: list[Events] = []
+    held: list[EventRange] = []
     room = _EVENTS
     for flat, *_ in chunks:
         start = 0

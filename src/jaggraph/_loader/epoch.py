@@ -17,7 +17,7 @@ from jaggraph._loader.schedule import Schedule
 from jaggraph._offsets import Array, offsets_of
 from jaggraph._order.plans import Portion, Window
 from jaggraph._order.stream import StreamPlan
-from jaggraph._prepare.flat import Events, Pool
+from jaggraph._prepare.flat import EventRange, Pool
 from jaggraph._workers import Workers
 
 Augment = Callable[[Any, torch.Generator], Any]
@@ -143,7 +143,7 @@ def _draws(pool: Pool, parts: list[Part]) -> tuple[Array, Array]:
 
 
 def _jobs(loaded: Iterator[tuple[Shuffled, Portion]], step: int, most: int) -> Iterator[Job]:
-    begun: list[Events] = []  # a batch that spans windows, which only the rest of a resumed epoch has
+    begun: list[EventRange] = []  # a batch that spans windows, which only the rest of a resumed epoch has
     for shuffled, portion in loaded:
         batches = [shuffled.order[a:b] for a, b in pairwise(shuffled.offsets[portion.bounds].tolist())]
         unfinished = [batches.pop()] if portion.unfinished else []
@@ -162,7 +162,7 @@ def _jobs(loaded: Iterator[tuple[Shuffled, Portion]], step: int, most: int) -> I
         del shuffled  # or the window would stay in memory while the next one is awaited
 
 
-def _copied(pool: Pool, events: Array) -> list[Events]:
+def _copied(pool: Pool, events: Array) -> list[EventRange]:
     return [(pool.take([events])[0], 0, len(events))]
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import awkward as ak
 import numpy as np
 
-from jaggraph._batch.cached_edges import searched, with_edges
+from jaggraph._batch.cached_edges import cacheable_relations, with_edges
 from jaggraph._dataset.reader import check_unchanged
 from jaggraph._dataset.row_groups import Rows
 from jaggraph._errors import DataError
@@ -38,7 +38,7 @@ Until = Callable[[], float]  # gives the share of a row group that the windows s
 
 
 class Prepared(NamedTuple):
-    """Events, and the unit of each within its row group; -1 is a unit that began in an earlier one.
+    """EventRange, and the unit of each within its row group; -1 is a unit that began in an earlier one.
 
     If events are drawn by weight, `units` numbers the draws, and `picks` has each draw's event in `flat`.
     """
@@ -78,7 +78,7 @@ class Preparer:
             cache = None
         self._cache = cache
         self._thinned_later = bool(cache) and varies
-        self._with_edges = bool(cache and searched(split.recipe)) and not augmented and not varies
+        self._with_edges = bool(cache and cacheable_relations(split.recipe)) and not augmented and not varies
         if cache:
             (self._blank,) = map(self._finished, prepare(split.program.no_rows(), split.program, fitted))
             lasting = split.identities(split.program.paths) is not None

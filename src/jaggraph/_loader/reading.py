@@ -16,7 +16,7 @@ from jaggraph._loader.schedule import Schedule
 from jaggraph._offsets import Array, offsets_of
 from jaggraph._order.draws import draws_before
 from jaggraph._order.plans import PassPlan, Span, Window
-from jaggraph._prepare.flat import Events
+from jaggraph._prepare.flat import EventRange
 from jaggraph._prepare.weights import Fitted
 from jaggraph._workers import Workers
 
@@ -29,7 +29,7 @@ class Part(NamedTuple):
         picks: If they are drawn by weight, each draw's number among `events`.
     """
 
-    events: Events
+    events: EventRange
     units: Array
     picks: Array | None
 

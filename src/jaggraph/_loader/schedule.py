@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaggraph._batch.fixed import Shapes
+from jaggraph._batch.fixed import FixedShapes
 from jaggraph._dataset.reader import files_behind
 from jaggraph._errors import DataError
 from jaggraph._jit import row_bytes
@@ -52,7 +52,7 @@ class Schedule:
     plan: Plan
     plan_of: Callable[[int], Plan]
     mixer: Mixer
-    shapes: Shapes | None
+    shapes: FixedShapes | None
     bucketed: list[str]
     chunk_rows: Array
     retained: Array
@@ -115,7 +115,9 @@ def make_schedule(
     shapes = None
     if options.fixed_shapes and options.node_budget:
         # Events in file order fill two units at most. Shuffled ones that would not fit are packed otherwise.
-        shapes = Shapes(min(2 * int(index.fullest.max(initial=1)), options.node_budget), options.node_budget)
+        shapes = FixedShapes(
+            min(2 * int(index.fullest.max(initial=1)), options.node_budget), options.node_budget
+        )
     return Schedule(
         split=split,
         index=index,

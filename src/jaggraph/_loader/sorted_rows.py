@@ -106,7 +106,7 @@ def _labels(split: Split) -> list[Label]:
                 if owner is None or not is_float:
                     labels.append(Label(owner, expressions, may_be_id=not is_float))
     if recipe.weighting:
-        labels.append(Label(split.program.weighed, recipe.weighting.expressions[:1]))
+        labels.append(Label(split.program.weighted_collection, recipe.weighting.expressions[:1]))
     return [label for label in labels if not any(each.term.uses("reindex") for each in label.expressions)]
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from jaggraph._neighbors import uncapped
+from jaggraph._neighbors import periodic, uncapped
 from jaggraph._neighbors.attributes import edge_attributes, in_one_precision
 from jaggraph._neighbors.backends import find
 from jaggraph._neighbors.cuts import Keep, cut
@@ -20,6 +21,7 @@ class Connections(NamedTuple):
     index: Tensor  # type: ignore[assignment]  # int64 [2, E]: neighbours, centres
     ptr: Integers  # [B + 1] edge offsets, on the host
     attr: Tensor | None  # float32 [E, A]
+    shifts: Tensor | None = None
 
 
 def connect(
@@ -66,3 +68,26 @@ def connect(
 def _detached(pos: Tensor) -> Tensor:
     """Even a torch call that does nothing hands over the GIL, so this makes none that it can avoid."""
     return pos.detach() if pos.requires_grad else pos
+
+
+def connect_periodic(
+    pos: Tensor,
+    ptr: Integers,
+    *,
+    cell: Tensor,
+    pbc: Tensor,
+    radius: float,
+    k: int | None,
+    loop: bool,
+    undirected: bool,
+    attr: Sequence[str],
+    source: tuple[Tensor, Integers] | None = None,
+    keep: Keep | None = None,
+) -> Connections:
+    """Like `connect`, with every image in each event's `cell`."""
+    crystals = periodic.Crystals.of(pos, ptr, cell, pbc, source)
+    edges = periodic.find(crystals, radius, pos.dtype, k, loop, undirected)
+    if keep and len(edges.shifts):
+        edges = edges.where(keep(edges.index))
+    values = crystals.attributes(edges, attr) if attr else None
+    return Connections(torch.from_numpy(edges.index), edges.ptr, values, torch.from_numpy(edges.shifts))

@@ -23,7 +23,7 @@ from jaggraph._offsets import Array, offsets_of, ranges
 from jaggraph._outputs.formats import PASSED
 from jaggraph._outputs.outputs import Lists
 from jaggraph._outputs.targets import Target
-from jaggraph._prepare.flat import Flat, Pool
+from jaggraph._prepare.flat import PLACE, Flat, Pool
 from jaggraph._prepare.pipeline import prepare
 from jaggraph._prepare.weights import Fitted
 from jaggraph._splits.split import Split
@@ -157,7 +157,7 @@ def _tables(
     split: Split, target: Target, predictions: _Predictions, lists: Lists, copied: Copied
 ) -> Iterator[Any]:
     recipe = split.recipe
-    collections = {*lists.per_node.values(), *(each.key[::2][end] for each, end in lists.ends.values())}
+    collections = {*lists.per_node.values(), *(each.ends[end] for each, end in lists.ends.values())}
     # The cut, sort and limit are worked out again: in evaluation they never vary.
     program = split.program.only({name: replace(recipe.nodes[name], outputs={}) for name in collections})
     program.with_places = True
@@ -183,7 +183,7 @@ def _tables(
                 for name, collection in lists.per_node.items():
                     outputs[name] = _in_file_order(outputs[name], flat, collection, name in lists.per_pair)
                 for name, (relation, end) in lists.ends.items():
-                    outputs[name] = _in_file_numbers(outputs[name], flat, relation.key[::2][end])
+                    outputs[name] = _in_file_numbers(outputs[name], flat, relation.ends[end])
             own = {PASSED: pa.array(order >= 0)} if lists.fixed else {}
             own |= {name: array.take(pa.array(order, mask=order < 0)) for name, array in outputs.items()}
             if recipe.explode:
@@ -205,10 +205,10 @@ def _order(found: Any, first: int, offsets: Array, exploded: bool) -> Array:
 
 def _in_file_order(lists: Any, flat: Flat, collection: str, pairs: bool) -> Any:
     """A value for each kept node as one for each stored node; or with `pairs`, for each pair of them."""
-    kept, stored = flat.nodes[collection], flat.event[f"{collection} stored"]
+    kept, stored = flat.nodes[collection], flat.stored_counts[collection]
     if not np.array_equal(lists.value_lengths(), counts := np.diff(kept.offsets)):
         raise ValueError("per_node: a batch's nodes were added to or dropped, so they cannot be put back.")
-    items, places = lists.flatten(), kept.arrays["place"]
+    items, places = lists.flatten(), kept.arrays[PLACE]
     if pairs:
         own, starts = counts.repeat(counts), kept.offsets[:-1].repeat(counts)
         items = _spread(items.flatten(), places[ranges(starts, own)], own, stored.repeat(counts))
@@ -232,5 +232,5 @@ def _in_file_numbers(lists: Any, flat: Flat, collection: str) -> Any:
     )
     if len(counts) != len(flat) or ((numbers < 0) | (numbers >= np.diff(kept.offsets).repeat(counts))).any():
         raise ValueError("per_edge: a batch's nodes were added to, so its edges cannot be put back.")
-    stored = kept.arrays["place"][numbers + kept.offsets[:-1].repeat(counts)]
+    stored = kept.arrays[PLACE][numbers + kept.offsets[:-1].repeat(counts)]
     return pa.LargeListArray.from_arrays(offsets_of(counts), stored)

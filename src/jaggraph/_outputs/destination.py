@@ -13,7 +13,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem, make_path_posix
 
 from jaggraph._errors import DataError
-from jaggraph._files.finding import File
+from jaggraph._files.location import File
 from jaggraph._files.remote import ask
 from jaggraph._files.secrets import raise_alone, without_secrets
 from jaggraph._outputs.formats import Stamp, format_of, read_stamp

@@ -8,9 +8,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from jaggraph._batch.edges import dense_name
-from jaggraph._batch.graphs import is_padded, real_events, real_offsets
-from jaggraph._batch.view import store_of
+from jaggraph._batch.graphs import is_padded, real_events
+from jaggraph._batch.view import BatchView
 from jaggraph._errors import did_you_mean
 from jaggraph._offsets import Array, offsets_of
 from jaggraph._settings.recipe import Recipe, Relation
@@ -103,8 +102,7 @@ def to_rows(outputs: Any, batch: Any, recipe: Recipe, lists: Lists) -> Any:
     named = by_name(outputs)
     for name in lists.shifts:
         relation = lists.per_edge[name]
-        store = store_of(batch, recipe, relation.target if recipe.pads else relation.key)
-        named[name] = store[dense_name("edge_shift", relation) if recipe.pads else "edge_shift"].int()
+        named[name] = BatchView.of(batch).edges(relation.key)["edge_shift"].int()
     for argument, names in (("per_node", lists.per_node), ("per_edge", lists.per_edge)):
         if absent := names.keys() - named.keys():
             name = min(absent)
@@ -172,16 +170,16 @@ class _Places(NamedTuple):
 def _nodes(batch: Any, recipe: Recipe, collection: str) -> _Places:
     nodes = batch[collection] if recipe.named else batch
     if not recipe.pads:
-        return _Places(real_offsets(batch, nodes["ptr"]), None, int(nodes["ptr"][-1]))
+        return _Places(BatchView.of(batch).offsets(collection), None, int(nodes["ptr"][-1]))
     mask = nodes["mask"].numpy(force=True)
     return _Places(offsets_of(mask.sum(axis=1)), mask)
 
 
 def _edges(batch: Any, recipe: Recipe, relation: Relation) -> tuple[_Places, list[Array]]:
     """A relation's places, and each edge's source and target as numbers within its event."""
-    sources, targets = (_nodes(batch, recipe, name) for name in relation.key[::2])
+    sources, targets = (_nodes(batch, recipe, name) for name in relation.ends)
     if sources.mask is not None and targets.mask is not None:
-        table = (batch[relation.target] if recipe.named else batch)[dense_name("neighbors", relation)]
+        table = BatchView.of(batch).edges(relation.key)["neighbors"]
         real = (table := table.numpy(force=True)) >= 0
         events, centres, _ = real.nonzero()
         ends = [sources.mask.cumsum(1)[events, table[real]] - 1, targets.mask.cumsum(1)[events, centres] - 1]

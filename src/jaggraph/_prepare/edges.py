@@ -14,7 +14,7 @@ from jaggraph._expressions.evaluator import Evaluator
 from jaggraph._expressions.lists import check_lengths, filtered, wrapped
 from jaggraph._expressions.terms import Term
 from jaggraph._offsets import Array, offsets_of
-from jaggraph._prepare.flat import Flat, Ragged
+from jaggraph._prepare.flat import EdgePart, Flat, Ragged
 from jaggraph._prepare.nodes import NodeItems
 from jaggraph._prepare.program import EACH_EDGE, Program, several_values
 from jaggraph._prepare.tensors import Fetched, Items
@@ -25,18 +25,22 @@ R = TypeVar("R")
 _NULL, _UNSIGNED = 1, 2
 
 
-def carried_to_edges(program: Program, nodes: Mapping[str, NodeItems]) -> dict[tuple[str, ...], Ragged]:
+def carried_to_edges(program: Program, nodes: Mapping[str, NodeItems]) -> dict[EdgePart, Ragged]:
     """For each relation, what goes with its stored "edge"s and with its "source" and "target" nodes."""
-    carried: dict[tuple[str, ...], Ragged] = {}
+    carried: dict[EdgePart, Ragged] = {}
     for relation in program.recipe.relations:
         places = {"source": nodes[relation.source], "target": nodes[relation.target]}
         if relation.index:
             places["edge"], index = _stored_edges(relation, *places.values())
-            carried[*relation.key, "edge"] = Ragged(offsets_of(places["edge"].counts), {"index": index})
+            carried[EdgePart(relation.key, "edge")] = Ragged(
+                offsets_of(places["edge"].counts), {"index": index}
+            )
         for number, (place, term, expression) in enumerate(program.edge_inputs[relation.key].values()):
             with blaming(expression):
                 values, flags = _packed(places[place].values(expression, term))
-            own = carried.setdefault((*relation.key, place), Ragged(offsets_of(places[place].counts), {}))
+            own = carried.setdefault(
+                EdgePart(relation.key, place), Ragged(offsets_of(places[place].counts), {})
+            )
             own.arrays.update({f"values {number}": values, f"flags {number}": flags})
     return carried
 
@@ -104,7 +108,7 @@ class EdgeValues:
         """What travelled with the events, and the place that each has an item for."""
         inputs = {}
         for number, (term, own) in enumerate(self.program.edge_inputs[self.relation.key].items()):
-            arrays = self.flat.edges[*self.relation.key, own.place].arrays
+            arrays = self.flat.edges[EdgePart(self.relation.key, own.place)].arrays
             inputs[term] = (
                 array_of(_unpacked(arrays[f"values {number}"], arrays[f"flags {number}"])),
                 own.place,

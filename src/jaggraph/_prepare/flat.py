@@ -1,12 +1,11 @@
 """Prepared events: plain arrays with offsets, which a batch only has to wrap or pad.
 
-Numbers the events of several flats as one, and copies any selection of them out in one pass.
-
-The kernels take raw addresses. `Pool` checks the arrays first, and keeps them alive.
+A `Flat` holds the events of one chunk or of one batch. A `Pool` numbers the events of several flats as one,
+and copies any selection of them out in one pass. That copy is the shuffle.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numba
@@ -18,8 +17,22 @@ from numba.extending import intrinsic
 from jaggraph import _jit
 from jaggraph._jit import address, kernel, row_bytes
 from jaggraph._offsets import Array, lengths_of, offsets_of
+from jaggraph._settings.recipe import RelationKey
 
-Key = tuple[str, str, str]  # source, relation name, target
+PLACE = "place()"  # the array that has each node's place in the file's list. No tensor has such a name.
+
+
+class EdgePart(NamedTuple):
+    """One kind of thing that events take along for a relation's edges.
+
+    Attributes:
+        place: What its arrays have a row for. "source" and "target" are the nodes at those ends, and "edge"
+            the edges that are stored in the file (see `edges.py`). "found" is for edges that were searched
+            before the shuffle, and has a row for each of their bytes (see `_batch/cached_edges.py`).
+    """
+
+    relation: RelationKey
+    place: str
 
 
 @dataclass(frozen=True)
@@ -43,110 +56,122 @@ class Flat:
     Attributes:
         event: Arrays `[B, ...]`, with `entry` among them.
         nodes: Each collection.
-        edges: What the edges will be made from, by a relation's key and a place (see `edges.py`). Edges
-            that are stored in the file have an array `index`, `[E, 2]`, of node numbers within the event.
+        edges: What the edges will be made from. Edges that are stored in the file have an array `index`,
+            `[E, 2]`, of node numbers within the event.
+        stored_counts: For each collection, how many nodes each event has in the file, `[B]`.
+            Only a program `with_places` fills it, and then each collection also has the array `PLACE`.
     """
 
     event: dict[str, Array]
     nodes: dict[str, Ragged]
-    edges: dict[tuple[str, ...], Ragged]
+    edges: dict[EdgePart, Ragged]
+    stored_counts: dict[str, Array] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.event["entry"])
 
+    def map(self, of_events: Callable[[Array], Array], of_ragged: Callable[[Ragged], Ragged]) -> "Flat":
+        """A flat with the same names, in which each of `parts` has been changed, in that order."""
+        return Flat(
+            {name: of_events(array) for name, array in self.event.items()},
+            {name: of_ragged(ragged) for name, ragged in self.nodes.items()},
+            {part: of_ragged(ragged) for part, ragged in self.edges.items()},
+            {name: of_events(array) for name, array in self.stored_counts.items()},
+        )
+
+    def parts(self) -> Iterator[Array | Ragged]:
+        """The arrays that have a row for each event, and the raggeds, in the order of `map`."""
+        for group in (self.event, self.nodes, self.edges, self.stored_counts):
+            yield from group.values()
+
+    def part_names(self) -> list[str]:
+        """The name of each of `parts`, for messages."""
+        return [str(name) for name in (*self.event, *self.nodes, *self.edges, *self.stored_counts)]
+
     def arrays(self) -> Iterator[Array]:
         """Every array, offsets included, in a fixed order."""
-        yield from self.event.values()
-        for ragged in (*self.nodes.values(), *self.edges.values()):
-            yield from (ragged.offsets, *ragged.arrays.values())
+        for part in self.parts():
+            if isinstance(part, Ragged):
+                yield part.offsets
+                yield from part.arrays.values()
+            else:
+                yield part
 
     def with_arrays(self, arrays: Iterable[Array]) -> "Flat":
         """A flat with the same names, of other arrays, which come in the order of `arrays`."""
         given = iter(arrays)
 
-        def ragged(like: dict[Any, Ragged]) -> dict[Any, Ragged]:
-            return {
-                key: Ragged(next(given), {name: next(given) for name in own.arrays})
-                for key, own in like.items()
-            }
+        def next_ragged(like: Ragged) -> Ragged:
+            offsets = next(given)
+            return Ragged(offsets, {name: next(given) for name in like.arrays})
 
-        return Flat({name: next(given) for name in self.event}, ragged(self.nodes), ragged(self.edges))
+        return self.map(lambda _: next(given), next_ragged)
 
     def node_counts(self, limits: Mapping[str, int | None]) -> Array:
         """For each event, its nodes in those collections, with at most so many in each."""
-        counts = (np.diff(self.nodes[name].offsets).clip(0, limit) for name, limit in limits.items())
-        return sum(counts, np.zeros(len(self), np.int64))
+        total = np.zeros(len(self), np.int64)
+        for name, limit in limits.items():
+            total += lengths_of(self.nodes[name].offsets).clip(0, limit)
+        return total
 
     def between(self, start: int, stop: int) -> "Flat":
         """The events from `start` to `stop`. Each array is sliced once."""
-        return Flat(
-            {name: array[start:stop] for name, array in self.event.items()},
-            {name: nodes.between(start, stop) for name, nodes in self.nodes.items()},
-            {key: edges.between(start, stop) for key, edges in self.edges.items()},
-        )
+        return self.map(lambda array: array[start:stop], lambda ragged: ragged.between(start, stop))
 
     def starting_at(self, event: int) -> "Flat":
         """A view without the first events, for a `Pool`. Its offsets need not start at 0."""
-        return Flat(
-            {name: array[event:] for name, array in self.event.items()},
-            {name: Ragged(own.offsets[event:], own.arrays) for name, own in self.nodes.items()},
-            {key: Ragged(own.offsets[event:], own.arrays) for key, own in self.edges.items()},
+        return self.map(
+            lambda array: array[event:], lambda ragged: Ragged(ragged.offsets[event:], ragged.arrays)
         )
 
 
-Events = tuple[Flat, int, int]  # a prepared chunk, and the start and stop of the events to use
-
-
-class _Table(NamedTuple):
-    """Arrays that share their offsets: the row shape and type of each, and its address in each chunk."""
-
-    kinds: dict[str, tuple[tuple[int, ...], Any]]
-    places: Array  # [chunks], the address of the offsets; 0 where an event has one row
-    counts: Array  # [events], the rows of each; empty where an event has one row
-    values: list[list[int]]  # [arrays][chunks]
-    rows: list[int]  # [arrays], in bytes
-
-
-def _table(chunks: Sequence[Events], held: Sequence[tuple[dict[str, Array], Array | None]]) -> _Table:
-    """`held` has each chunk's arrays and their offsets. The kernels check nothing, so this does."""
-    kinds = {name: (array.shape[1:], array.dtype) for name, array in held[0][0].items()}
-    for (_, start, stop), (arrays, offsets) in zip(chunks, held, strict=True):
-        sound = 0 <= start <= stop and (
-            offsets is None
-            or (offsets.dtype == np.int64 and offsets.flags.c_contiguous and stop < len(offsets))
-        )
-        end = offsets[stop] if sound and offsets is not None else stop
-        for name, kind in kinds.items():
-            array = arrays[name]
-            if not sound or (array.shape[1:], array.dtype) != kind or end > len(array):
-                raise RuntimeError(f'"{name}" differs in shape or type between chunks. Please report this.')
-            if not array.flags.c_contiguous:
-                raise RuntimeError(f'"{name}" is not contiguous in memory. Please report this.')
-    places = np.array([0 if offsets is None else address(offsets) for _, offsets in held])
-    values = [[address(arrays[name]) for arrays, _ in held] for name in kinds]
-    each = (
-        lengths_of(own[a : b + 1])
-        for (_, a, b), (_, own) in zip(chunks, held, strict=True)
-        if own is not None
-    )
-    counts = np.concatenate([np.empty(0, np.int64), *each])
-    return _Table(kinds, places, counts, values, [row_bytes(array) for array in held[0][0].values()])
+EventRange = tuple[Flat, int, int]  # a flat, and the start and stop of the events to use
 
 
 class Pool:
-    """The events of some chunks, numbered from 0 in the order given. Nothing is copied until `take`."""
+    """The events of some flats, numbered from 0 in the order given. Nothing is copied until `take`.
 
-    def __init__(self, chunks: Sequence[Events]) -> None:
-        self._chunks = chunks  # owns the memory that the tables point to
-        starts, stops = np.array([chunk[1:] for chunk in chunks]).T
-        self._owners = np.repeat(np.arange(len(chunks)), stops - starts)
-        self._shifts = stops - np.cumsum(stops - starts)  # from an event's number here to that in its chunk
-        self._event = _table(chunks, [(flat.event, None) for flat, _, _ in chunks])
-        self._nodes, self._edges = self._tables("nodes"), self._tables("edges")
-        tables = [self._event, *self._nodes.values(), *self._edges.values()]
-        self._places = np.array([table.places for table in tables for _ in table.rows])
-        self._values = np.array([each for table in tables for each in table.values])
-        self._rows = np.array([row for table in tables for row in table.rows])
+    The kernel `gather` takes raw addresses and checks nothing. So the pool checks the arrays first, and keeps
+    them alive.
+    """
+
+    def __init__(self, ranges: Sequence[EventRange]) -> None:
+        self._ranges = ranges
+        starts = np.array([start for _, start, _ in ranges])
+        stops = np.array([stop for _, _, stop in ranges])
+        self._flat_of_event = np.repeat(np.arange(len(ranges)), stops - starts)
+        # For each flat, what to add to an event's number in the pool to get its number in the flat.
+        self._shifts = stops - np.cumsum(stops - starts)
+
+        # These three have a line for each array of a flat, and the first two a column for each flat.
+        offset_addresses: list[list[int]] = []
+        value_addresses: list[list[int]] = []
+        row_sizes: list[int] = []
+        self._counts: dict[int, Array] = {}  # by the id of a ragged of the first flat, the rows of each event
+
+        for part_name, *parts in zip(
+            ranges[0][0].part_names(), *(flat.parts() for flat, _, _ in ranges), strict=True
+        ):
+            if isinstance(parts[0], Ragged):
+                self._counts[id(parts[0])] = _checked_counts(part_name, parts, ranges)
+                offsets = [address(ragged.offsets) for ragged in parts]
+                rows_needed = [
+                    ragged.offsets[stop] for ragged, (_, _, stop) in zip(parts, ranges, strict=True)
+                ]
+                tensors = {name: [ragged.arrays[name] for ragged in parts] for name in parts[0].arrays}
+            else:
+                offsets = [0] * len(ranges)
+                rows_needed = stops.tolist()
+                tensors = {part_name: parts}
+            for name, arrays in tensors.items():
+                _check_arrays(name, arrays, rows_needed)
+                offset_addresses.append(offsets)
+                value_addresses.append([address(array) for array in arrays])
+                row_sizes.append(row_bytes(arrays[0]))
+
+        if ((starts < 0) | (stops < starts)).any():
+            raise RuntimeError("a range of events is not within its chunk. Please report this.")
+        self._layout = np.array(offset_addresses), np.array(value_addresses), np.array(row_sizes)
 
     @classmethod
     def of(cls, flats: Iterable[Flat]) -> "Pool":
@@ -154,47 +179,71 @@ class Pool:
         return cls([(flat, 0, len(flat)) for flat in flats])
 
     def __len__(self) -> int:
-        return len(self._owners)
-
-    def _tables(self, field: str) -> dict[Any, _Table]:
-        held = [getattr(flat, field) for flat, _, _ in self._chunks]
-        return {
-            name: _table(self._chunks, [(each[name].arrays, each[name].offsets) for each in held])
-            for name in held[0]
-        }
+        return len(self._flat_of_event)
 
     def values(self, name: str) -> Array:
         """The event tensor of that name, for all events."""
-        return np.concatenate([flat.event[name][start:stop] for flat, start, stop in self._chunks])
+        return np.concatenate([flat.event[name][start:stop] for flat, start, stop in self._ranges])
 
     def sizes(self, collections: Sequence[str]) -> Array:
         """The number of nodes that each event has in those collections."""
-        return sum((self._nodes[name].counts for name in collections), np.zeros(len(self), np.int64))
+        first_flat, _, _ = self._ranges[0]
+        total = np.zeros(len(self), np.int64)
+        for name in collections:
+            total += self._counts[id(first_flat.nodes[name])]
+        return total
 
     def take(self, selections: Sequence[Array]) -> list[Flat]:
         """A fresh, writable copy of each selection of events."""
-        targets: list[int] = []
-
-        def room(table: _Table, length: int) -> dict[str, Array]:
-            arrays = {name: np.empty((length, *shape), dtype) for name, (shape, dtype) in table.kinds.items()}
-            targets.extend(map(address, arrays.values()))
-            return arrays
-
-        def ragged(tables: dict[Any, _Table], events: Array) -> dict[Any, Ragged]:
-            each = {name: offsets_of(table.counts[events]) for name, table in tables.items()}
-            return {name: Ragged(offsets, room(tables[name], offsets[-1])) for name, offsets in each.items()}
-
         selections = [np.ascontiguousarray(events, np.int64) for events in selections]
-        flats = [
-            Flat(room(self._event, len(events)), ragged(self._nodes, events), ragged(self._edges, events))
-            for events in selections
-        ]
+        targets: list[int] = []
+        flats = [self._allocate(events, targets) for events in selections]
         wanted = np.array([(address(events), len(events)) for events in selections])
-        gather(wanted, self._owners, self._shifts, self._places, self._values, self._rows, np.array(targets))
+        gather(wanted, self._flat_of_event, self._shifts, *self._layout, np.array(targets))
         return flats
 
+    def _allocate(self, events: Array, targets: list[int]) -> Flat:
+        """A flat with room for those events. The address of each of its arrays is added to `targets`."""
 
-_AHEAD, _PREFETCHED = 2, 2048  # how many events ahead to prefetch, and how many bytes of each
+        def allocate(like: Array, length: int = len(events)) -> Array:
+            array = np.empty((length, *like.shape[1:]), like.dtype)
+            targets.append(address(array))
+            return array
+
+        def allocate_ragged(like: Ragged) -> Ragged:
+            offsets = offsets_of(self._counts[id(like)][events])
+            return Ragged(
+                offsets, {name: allocate(array, offsets[-1]) for name, array in like.arrays.items()}
+            )
+
+        first_flat, _, _ = self._ranges[0]
+        return first_flat.map(allocate, allocate_ragged)
+
+
+def _checked_counts(name: str, raggeds: Sequence[Ragged], ranges: Sequence[EventRange]) -> Array:
+    """The number of rows of each event of a pool, from offsets that the kernel can use."""
+    counts = []
+    for ragged, (_, start, stop) in zip(raggeds, ranges, strict=True):
+        offsets = ragged.offsets
+        if offsets.dtype != np.int64 or not offsets.flags.c_contiguous or stop >= len(offsets):
+            raise RuntimeError(f'the offsets of "{name}" do not fit its events. Please report this.')
+        counts.append(lengths_of(offsets[start : stop + 1]))
+    return np.concatenate(counts)
+
+
+def _check_arrays(name: str, arrays: Sequence[Array], rows_needed: Sequence[int]) -> None:
+    """Raises unless the kernel can copy from these arrays, which are one tensor in each of the flats."""
+    first = arrays[0]
+    for array, rows in zip(arrays, rows_needed, strict=True):
+        if array.shape[1:] != first.shape[1:] or array.dtype != first.dtype or len(array) < rows:
+            raise RuntimeError(f'"{name}" differs in shape or type between chunks. Please report this.')
+        if not array.flags.c_contiguous:
+            raise RuntimeError(f'"{name}" is not contiguous in memory. Please report this.')
+
+
+_PREFETCH_EVENTS_AHEAD = 2
+_PREFETCH_BYTES = 2048  # of each event
+_CACHE_LINE = 64
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -212,31 +261,48 @@ def _prefetch(_: Any, location: Any) -> Any:
 
 @kernel
 def gather(
-    wanted: Array, owners: Array, shifts: Array, places: Array, values: Array, rows: Array, targets: Array
+    wanted: Array,
+    flat_of_event: Array,
+    shifts: Array,
+    offset_addresses: Array,
+    value_addresses: Array,
+    row_sizes: Array,
+    targets: Array,
 ) -> None:
     """Copies every array of a pool, for each selection of events, to the next address of `targets`.
 
-    `wanted` has each selection's address and length. `places` and `values` are `[arrays, chunks]`: the
-    addresses of the offsets, or 0 if an event has one row, and of the values, in rows of `rows` bytes.
+    Args:
+        wanted: The address and the length of each selection.
+        offset_addresses: `[arrays, flats]`, with 0 for an array that has one row for each event.
+        value_addresses: `[arrays, flats]`.
+        row_sizes: `[arrays]`, in bytes.
     """
-    for number in range(len(wanted)):
-        events = numba.carray(_jit.pointer(wanted[number, 0]), wanted[number, 1], np.int64)
-        origins, sizes = np.empty(len(events), np.int64), np.empty(len(events), np.int64)
-        for array, row in enumerate(rows):
+    for selection in range(len(wanted)):
+        events = numba.carray(_jit.pointer(wanted[selection, 0]), wanted[selection, 1], np.int64)
+        origins = np.empty(len(events), np.int64)
+        sizes = np.empty(len(events), np.int64)
+        for array, row_size in enumerate(row_sizes):
+            # 1. Find where each event's bytes lie.
             for slot, event in enumerate(events):
-                if not 0 <= event < len(owners):
+                if not 0 <= event < len(flat_of_event):
                     raise IndexError("the pool has no such event")
-                chunk = owners[event]
-                start, count = event + shifts[chunk], 1
-                if places[array, chunk]:
-                    own = numba.carray(_jit.pointer(places[array, chunk] + 8 * start), 2, np.int64)
-                    start, count = own[0], own[1] - own[0]
-                origins[slot], sizes[slot] = values[array, chunk] + start * row, count * row
-            target = targets[number * len(rows) + array]
+                flat = flat_of_event[event]
+                first_row = event + shifts[flat]
+                num_rows = 1
+                if offset_addresses[array, flat]:
+                    bounds = numba.carray(
+                        _jit.pointer(offset_addresses[array, flat] + 8 * first_row), 2, np.int64
+                    )
+                    first_row = bounds[0]
+                    num_rows = bounds[1] - bounds[0]
+                origins[slot] = value_addresses[array, flat] + first_row * row_size
+                sizes[slot] = num_rows * row_size
+
+            # 2. Copy them. Events are too short for the processor to see the next one coming, so it is told.
+            target = targets[selection * len(row_sizes) + array]
             for slot in range(len(events)):
-                # Events are too short for the processor to see the next one coming.
-                ahead = min(slot + _AHEAD, len(events) - 1)
-                for line in range(0, min(sizes[ahead], _PREFETCHED), 64):
+                ahead = min(slot + _PREFETCH_EVENTS_AHEAD, len(events) - 1)
+                for line in range(0, min(sizes[ahead], _PREFETCH_BYTES), _CACHE_LINE):
                     _prefetch(origins[ahead] + line)
                 _jit.move(target, origins[slot], sizes[slot])
                 target += sizes[slot]

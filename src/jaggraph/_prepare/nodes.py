@@ -20,7 +20,7 @@ from jaggraph._expressions.terms import Term
 from jaggraph._expressions.text import ALPHABETICAL
 from jaggraph._hashing import scrambled
 from jaggraph._offsets import Array, offsets_of, ranges
-from jaggraph._prepare.flat import Flat, Ragged
+from jaggraph._prepare.flat import EdgePart, Flat, Ragged
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.tensors import Fetched, Items
 from jaggraph._settings.recipe import Recipe
@@ -241,7 +241,7 @@ def random_collections(recipe: Recipe) -> list[str]:
 def can_thin(recipe: Recipe) -> bool:
     """False if some tensor holds the numbers of such nodes, which thinning would leave stale."""
     numbered = {recipe.collection(name) for name in recipe.reindexed}
-    numbered |= {end for relation in recipe.relations if relation.index for end in relation.key[::2]}
+    numbered |= {end for relation in recipe.relations if relation.index for end in relation.ends}
     return numbered.isdisjoint(random_collections(recipe))
 
 
@@ -256,7 +256,7 @@ def thinned(flat: Flat, program: Program, salt: int) -> Flat:
         nodes[name] = _taken(nodes[name], kept)
         for relation in recipe.relations:
             for end in ("source", "target"):
-                if getattr(relation, end) == name and (key := (*relation.key, end)) in edges:
+                if getattr(relation, end) == name and (key := EdgePart(relation.key, end)) in edges:
                     edges[key] = _taken(edges[key], kept)
     return replace(flat, nodes=nodes, edges=edges)
 

@@ -5,6 +5,7 @@ A chunk is an `ak.Array` of records, with a field for each column that is read. 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import wraps
 from itertools import pairwise
 from typing import Concatenate, ParamSpec, TypeVar
@@ -20,7 +21,7 @@ from jaggraph._expressions.buffers import records, take
 from jaggraph._expressions.evaluator import ENTRY, SUBENTRY, Evaluator, field_of, kept_field
 from jaggraph._offsets import Array, offsets_of
 from jaggraph._prepare.edges import carried_to_edges
-from jaggraph._prepare.flat import Flat, Ragged
+from jaggraph._prepare.flat import PLACE, Flat, Ragged
 from jaggraph._prepare.nodes import NodeItems, TooManyNodes, select
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.tensors import EventItems
@@ -67,14 +68,14 @@ def prepare(rows: ak.Array, program: Program, fitted: Fitted, salt: int | None =
         flat = Flat({}, {}, carried_to_edges(program, nodes))
         for name, kept in nodes.items():
             arrays = kept.tensors(program.node_outputs(name), fitted.scales_of(name))  # ak.flatten
-            arrays |= weight_tensors(kept, fitted) if name == program.weighed else {}
+            arrays |= weight_tensors(kept, fitted) if name == program.weighted_collection else {}
             flat.nodes[name] = Ragged(offsets_of(kept.counts), arrays)  # ak.num
             if program.with_places:
-                arrays["place"], flat.event[f"{name} stored"] = kept.flat_places, kept.stored
+                arrays[PLACE], flat.stored_counts[name] = kept.flat_places, kept.stored
 
         own = EventItems(evaluator, program)
         flat.event.update(own.tensors(recipe.event, fitted.scales_of(None)))
-        flat.event.update({} if program.weighed else weight_tensors(own, fitted))
+        flat.event.update({} if program.weighted_collection else weight_tensors(own, fitted))
         flat.event["entry"] = evaluator.numbers(ENTRY)
         if recipe.explode:
             flat.event["subentry"] = evaluator.numbers(SUBENTRY)
@@ -117,7 +118,7 @@ def with_positions(flat: Flat, program: Program) -> Flat:
         x = nodes[name].arrays["x"]
         pos = _columns(x, columns)
         nodes[name] = Ragged(nodes[name].offsets, {"x": x, "pos": pos} | nodes[name].arrays)
-    return Flat(flat.event, nodes, flat.edges)
+    return replace(flat, nodes=nodes)
 
 
 def _columns(x: Array, columns: Sequence[int]) -> Array:

@@ -97,7 +97,7 @@ class Program:
         self._blank = Evaluator(self._no_events(), self.sizes, exploded, lengths=lengths)
         self.node_lists = {name: self._node_lists(nodes) for name, nodes in recipe.nodes.items()}
         self.pos_in_x = {name: found for name, own in recipe.nodes.items() if (found := self._pos_in_x(own))}
-        self.weighed = self._weighed()
+        self.weighted_collection = self._weighed()
         self._check_event()
         self.edge_inputs = {relation.key: self._edge_inputs(relation) for relation in recipe.relations}
 
@@ -128,8 +128,10 @@ class Program:
         """A program for a scan: the same events, with just those tensors, and no value refused as missing."""
         program, recipe = copy.copy(self), self.recipe
         program.pos_in_x, program.is_scan = {}, True
-        if weighted and self.weighed:
-            nodes = {self.weighed: replace(recipe.nodes[self.weighed], outputs={})} | dict(nodes or {})
+        if weighted and self.weighted_collection:
+            nodes = {
+                self.weighted_collection: replace(recipe.nodes[self.weighted_collection], outputs={})
+            } | dict(nodes or {})
         program.recipe = replace(
             recipe,
             nodes=dict(nodes or {}),
@@ -280,7 +282,7 @@ class Program:
                         raise Unusable(PER_NODE)
         weighed = recipe.weighting.all_expressions() if recipe.weighting else []
         for expression in filter(None, [recipe.cut, *weighed]):
-            of_nodes = self.weighed is not None and expression is not recipe.cut
+            of_nodes = self.weighted_collection is not None and expression is not recipe.cut
             if len((own := self.type(expression)).sizes) > (of_nodes and own.has_nodes):
                 self._refuse(expression, several_values("node") if of_nodes else PER_NODE)
         if weighed and self.type(weighed[0]).dtype.startswith("float"):

@@ -23,6 +23,7 @@ from jaggraph._settings.public import (
 )
 from jaggraph._settings.recipe import (
     CELL,
+    DEFAULT_RELATION,
     SOLE,
     Missing,
     NodeRecipe,
@@ -323,7 +324,16 @@ def _relations(
             extra = _outputs(parser, f"{argument}.extra", edges.extra, name)
             rule = parser.rule(name, "edge_attr") if edges.attr else "raise"
             yield Relation(
-                argument, ends[0], name or "to", ends[1], edges, tuple(index), cut, tuple(attr), extra, rule
+                argument,
+                ends[0],
+                name or DEFAULT_RELATION,
+                ends[1],
+                edges,
+                tuple(index),
+                cut,
+                tuple(attr),
+                extra,
+                rule,
             )
 
 

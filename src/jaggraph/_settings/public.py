@@ -270,10 +270,3 @@ def _one_reason(messages: list[str]) -> str:
         )
     wanted = (message.removeprefix(_SHOULD_BE).partition(", unable")[0] for message in messages)
     return "it must be " + " or ".join(dict.fromkeys(wanted))
-
-
-def periods(edges: Edges) -> list[float | None] | None:
-    """`edges.period` as numbers."""
-    if edges.period is None:
-        return None
-    return [math.tau if isinstance(period, str) else period for period in edges.period]

@@ -1,9 +1,10 @@
 """The recipe: what a batch holds, with every expression parsed."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from jaggraph._expressions.terms import Expression, Path
 from jaggraph._settings.public import (
@@ -18,6 +19,15 @@ Tensor = tuple[str | None, str]  # a collection, or `None` for the event; and th
 
 CELL = ("cell", "pbc")  # the event tensors that `Edges.cell` adds
 SOLE = "nodes"  # the name of the collection when there is just one, unnamed
+DEFAULT_RELATION = "to"  # the name of a relation that was given none
+
+
+class RelationKey(NamedTuple):
+    """Names a relation, as an edge type does in PyG."""
+
+    source: str
+    name: str
+    target: str
 
 
 @dataclass(frozen=True)
@@ -97,14 +107,35 @@ class Relation:
             return dict(self.extra)
         return {"edge_attr": Output(attr, True, all_float64(self.attr), self.missing)} | self.extra
 
+    @property
+    def has_expressions(self) -> bool:
+        """Whether anything is computed for each edge, besides its geometry."""
+        return bool(self.cut or self.outputs)
+
+    @property
+    def is_within_one_collection(self) -> bool:
+        return self.source == self.target
+
+    @cached_property
+    def periods(self) -> list[float | None] | None:
+        """`Edges.period` as numbers."""
+        if self.settings.period is None:
+            return None
+        return [math.tau if isinstance(period, str) else period for period in self.settings.period]
+
     def edge_expressions(self) -> Iterator[Expression]:
         """The expressions with a value for each edge."""
         yield from filter(None, [self.cut])
         yield from expressions_of(self.outputs)
 
     @property
-    def key(self) -> tuple[str, str, str]:
-        return self.source, self.name, self.target
+    def key(self) -> RelationKey:
+        return RelationKey(self.source, self.name, self.target)
+
+    @property
+    def ends(self) -> tuple[str, str]:
+        """The collections of the source and of the target."""
+        return self.source, self.target
 
 
 @dataclass(frozen=True)
@@ -198,6 +229,21 @@ class Recipe:
     @property
     def has_cell(self) -> bool:
         return any(relation.settings.cell is not None for relation in self.relations)
+
+    @property
+    def gives_graphs(self) -> bool:
+        """Whether batches are PyG's. If not, they are dicts: of padded tensors, or of a flat table's."""
+        return bool(self.nodes) and not self.pads
+
+    @cached_property
+    def channels_first(self) -> frozenset[tuple[str, str]]:
+        """The collection and the name of each tensor that is padded as `[B, F, L]`."""
+        return frozenset(
+            (collection, name)
+            for collection, pad in self.pads.items()
+            for name, output in self.nodes[collection].outputs.items()
+            if pad.channels_first and output.matrix
+        )
 
     @property
     def standardized(self) -> dict[Tensor, Output]:

@@ -52,7 +52,7 @@ def count_cutflow(split: Split, team: Team, workers: int) -> Cutflow:
     """One scan of the columns that the cut and the weight need, cached as the index is."""
     recipe, dataset = split.recipe, split.dataset
     steps = recipe.cut.steps if recipe.cut else ()
-    base = recipe.weighting.base if recipe.weighting and not split.program.weighed else None
+    base = recipe.weighting.base if recipe.weighting and not split.program.weighted_collection else None
     program = split.program.only(weighted=base is not None)
     key = cache_key(split, program.paths, None)
     key = key and digest([key, "cutflow", [each and each.term.digest for each in (base, *steps)]])

@@ -50,7 +50,7 @@ class PairCheck:
         """Takes in events that were prepared `with_places`."""
         self._events += len(flat)
         for collection, lengths in self._lengths.items():
-            stored = flat.event[f"{collection} stored"]
+            stored = flat.stored_counts[collection]
             lengths.update(np.unique(stored[stored > 0]).tolist())
 
     def finish(self, file: str) -> None:

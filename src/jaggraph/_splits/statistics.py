@@ -80,7 +80,9 @@ def fit(
     if key == "reweight":
         assert train.recipe.weighting is not None
         values = _weights(train, mix, seed, workers) | {"settings": _settings(train.recipe.weighting)}
-        values |= {"collection": train.program.weighed} if train.program.weighed else {}
+        values |= (
+            {"collection": train.program.weighted_collection} if train.program.weighted_collection else {}
+        )
     else:
         values = _scale(train, _tensor_of(key), mix, drawn_by, seed, workers)
     return {"of": wanted(train.recipe)[key], **values}
@@ -262,7 +264,7 @@ def _totals(
 
     def histogram(flat: Flat) -> tuple[Array, Array, Array, int, int]:
         classes, bins, base = (
-            _values(flat, (train.program.weighed, name)) for name in ("class", "bin", "base")
+            _values(flat, (train.program.weighted_collection, name)) for name in ("class", "bin", "base")
         )
         labels, rows = np.unique(classes, return_inverse=True)
         cells, owners = np.unique(rows * width + bins, return_inverse=True)

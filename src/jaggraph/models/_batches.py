@@ -184,7 +184,7 @@ def nodes_of(batch: Any, name: str | None, channels_first: bool | Collection[str
         return DenseNodes(tensors, store["mask"])
     tensors = {key: store[key] for key in ("x", "pos", "y", "weight") if key in store}
     # Batches of fixed shapes are copied into one another, which leaves the host's copy of `ptr` stale.
-    ptr = store.ptr if is_padded(batch) else host_ptr(batch, name)
+    ptr = store.ptr if is_padded(batch) else host_ptr(batch, name or "")
     stores = [batch] if name is None else [batch[key] for key in batch.edge_types if key[0] == key[2] == name]
     edges = _joined([each for each in stores if "edge_index" in each])
     masks = []

@@ -39,7 +39,7 @@ def shapes_of(data: EventDataModule, split: str, per_edge: bool | str | None = N
         "edge_features": edge_widths if named else edge_widths.get(None, 0),
         "channels_first": transposed,
     }
-    weighed = list(filter(None, [data._catalog.split(split).program.weighed]))
+    weighed = list(filter(None, [data._catalog.split(split).program.weighted_collection]))
     labelled = [name for name in collections if "y" in tensors[name]]
     with_edge_labels = [name for name, view in views.items() if "edge_label" in view.tensors]
     if with_edge_labels and per_edge is not False:

@@ -49,7 +49,7 @@ def features(
     if weighted and part.recipe.weighting is None and "weight" not in part.recipe.event:
         raise ValueError('weighted=True needs the event tensor "weight". Set reweight, or add it to event.')
     per_node = tensor not in part.blank.event
-    if weighted and part.program.weighed not in (None, name if per_node else None):
+    if weighted and part.program.weighted_collection not in (None, name if per_node else None):
         raise ValueError(
             f"weighted=True needs a weight for each row of {tensor}, but reweight gives one to other nodes."
         )

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from jaggraph import EventDataModule
-from jaggraph._batch import cached_edges as found_edges
+from jaggraph._batch import edges as batch_edges
 from jaggraph._dataset.dataset import Dataset
 from jaggraph._files import store as entry
 from jaggraph._loader import preparing
@@ -60,7 +60,7 @@ SETTINGS = {
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
     monkeypatch.setattr(preparing, "_FEWEST_ROWS", 1)
-    monkeypatch.setattr(found_edges, "_SEARCHED_NODES", 40)
+    monkeypatch.setattr(batch_edges, "_SEARCHED_NODES", 40)
 
 
 @pytest.fixture
@@ -110,9 +110,9 @@ def test_batches_are_the_same_and_a_later_run_reads_no_source(module, name, tmp_
     reads.clear()
     if name not in ("random nodes", "augment"):
         monkeypatch.setattr(
-            found_edges,
+            batch_edges,
             "connect",
-            lambda pos, *args, f=found_edges.connect, **more: (
+            lambda pos, *args, f=batch_edges.connect, **more: (
                 pytest.fail("searched") if len(pos) else f(pos, *args, **more)
             ),
         )

@@ -1,11 +1,22 @@
-"""Randomness that is a function of position."""
+"""Hashes, and randomness that is a function of position."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
 # Each use of the seed has its own number, so that no two draw alike.
-LANE, WINDOW, REMAINDER, NODES, AUGMENT, SAMPLE, DRAW, SPREAD = range(8)
+LANE = 0  # the order of a lane's row groups
+WINDOW = 1  # the shuffle
+REMAINDER = 2  # the window that leaves out what does not fill a batch
+NODES = 3  # keep="random"
+AUGMENT = 4
+SAMPLE = 5  # the rows that statistics are fitted on
+DRAW = 6  # Reweight.sample
+SPREAD = 7  # where a sorted row group is entered
 
 
 def generator(seed: int, use: int, a: int = 0, b: int = 0, c: int = 0) -> np.random.Generator:
@@ -28,3 +39,8 @@ def scrambled(numbers: Integers) -> Integers:
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
     hashes: Integers = (mixed ^ (mixed >> np.uint64(31))).view(np.int64)
     return hashes
+
+
+def digest(items: Iterable[Any]) -> str:
+    """A short name for a list of plain values. Checkpoints store some, so it must never change."""
+    return hashlib.blake2b(repr(list(items)).encode(), digest_size=16).hexdigest()

@@ -3,7 +3,6 @@
 import hashlib
 import math
 import pickle
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,19 +16,22 @@ from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 from numba.extending import intrinsic
 
+from jaggraph._files import drafts
 from jaggraph._offsets import Array
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., Any])
+
+_DIGEST_BYTES = 32  # of SHA-256
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: F) -> F:
     """Compile at the first call, run without the GIL, and keep the machine code on disk.
 
     It is compiled again when its own file changes, or a file of ours that it imports as a module. So a kernel
     calls into another file as `module.name`, and never through `from module import name`.
     """
     if numba.config.DISABLE_JIT:
-        return cast(Function, _refuse_to_interpret)
+        return cast(F, _refuse_to_interpret)
     compiled: Any = numba.njit(function, nogil=True)
     # This would import the Numba extensions of every installed package, which only compiling needs.
     compiled._compilation_chain_init_hook = lambda: None
@@ -38,7 +40,7 @@ def kernel(function: Function) -> Function:
         version = numba.__version__, cache._impl.locator.get_source_stamp(), _imported(function)
         cache._cache_file = _CacheFiles(Path(cache.cache_path), cache._impl.filename_base, version)
         compiled._cache = cache
-    return cast(Function, compiled)
+    return cast(F, compiled)
 
 
 def _refuse_to_interpret(*_: Any) -> None:
@@ -51,15 +53,15 @@ def _imported(function: Callable[..., Any]) -> list[object]:
     """What Numba may build into a kernel from other files: integer constants, and our modules."""
     values = function.__globals__.values()
     modules = [
-        each for each in values if isinstance(each, ModuleType) and each.__name__.startswith("jaggraph.")
+        value for value in values if isinstance(value, ModuleType) and value.__name__.startswith("jaggraph.")
     ]
     sources = [hashlib.sha256(Path(str(module.__file__)).read_bytes()).digest() for module in modules]
-    return [*sources, *(each for each in values if type(each) is int)]
+    return [*sources, *(value for value in values if type(value) is int)]
 
 
-def inline(function: Function) -> Function:
+def inline(function: F) -> F:
     """A step of an inner loop, pasted into the kernels that call it to spare the counting of references."""
-    return cast(Function, numba.njit(function, inline="always"))
+    return cast(F, numba.njit(function, inline="always"))
 
 
 # Kernels take arrays by address, so that one compilation serves every type and width. Their callers keep the
@@ -76,8 +78,11 @@ def row_bytes(array: Array) -> int:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def move(_: Any, target: Any, source: Any, size: Any) -> Any:
+    """In a kernel, copies `size` bytes from the address `source` to the address `target`."""
+
     def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
-        to, origin = (builder.inttoptr(arg, cgutils.voidptr_t) for arg in args[:2])
+        to = builder.inttoptr(args[0], cgutils.voidptr_t)
+        origin = builder.inttoptr(args[1], cgutils.voidptr_t)
         cgutils.raw_memcpy(builder, to, origin, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), generate
@@ -85,6 +90,8 @@ def move(_: Any, target: Any, source: Any, size: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def pointer(_: Any, location: Any) -> Any:
+    """In a kernel, an address as the pointer that `numba.carray` takes."""
+
     def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], cgutils.voidptr_t)
 
@@ -104,14 +111,16 @@ class _Cache(FunctionCache):  # type: ignore[misc]
 
 
 class _CacheFiles:
-    """A kernel's machine code on disk, with one file for each signature.
+    """A kernel's machine code on disk, with one file for value signature.
 
     Numba's own store numbers its files through a shared index, so two processes that save at once can
     leave one signature pointing at the code of another.
     """
 
     def __init__(self, folder: Path, name: str, version: object) -> None:
-        self.folder, self.name, self.version = folder, name, repr(version).encode()
+        self.folder = folder
+        self.name = name
+        self.version = repr(version).encode()
 
     def _path(self, key: object) -> Path:
         variant = repr((key, numba.config.BOUNDSCHECK)).encode()
@@ -126,12 +135,10 @@ class _CacheFiles:
             content = self._path(key).read_bytes()
         except OSError:
             return None
-        return pickle.loads(content[32:]) if content[:32] == self._digest(content[32:]) else None
+        code = content[_DIGEST_BYTES:]
+        return pickle.loads(code) if content[:_DIGEST_BYTES] == self._digest(code) else None
 
     def save(self, key: object, data: object) -> None:
-        code, partial = dumps(data), self.folder / f"{uuid.uuid4().hex}.tmp"
-        try:
-            partial.write_bytes(self._digest(code) + code)
-            partial.replace(self._path(key))
-        finally:
-            partial.unlink(missing_ok=True)
+        code = dumps(data)
+        with drafts.atomic(self._path(key)) as draft:
+            draft.write_bytes(self._digest(code) + code)

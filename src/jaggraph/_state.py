@@ -171,7 +171,7 @@ def numbered_files(numbered: Mapping[str, Any], dataset: Dataset) -> dict[int, i
     The state has only a checksum of them all. So this finds them if they still follow one another, whatever
     was added before and after, and whatever the order of the named groups. Otherwise it finds none.
     """
-    if numbered["train"] == [] and [reader.digest for reader in dataset.readers] == [None]:
+    if numbered["train"] == [] and [reader.reads_array for reader in dataset.readers] == [True]:
         return {0: 0}  # Nothing tells whether an array is the old one with more rows.
     saved, names = numbered["groups"], dataset.names
     groups = [saved.index(names[n]) if names[n] in saved else n + len(saved) for n in dataset.file_group]

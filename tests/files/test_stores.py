@@ -86,7 +86,7 @@ def test_threads_that_share_an_archive_get_their_own_bytes(tmp_path, monkeypatch
 @pytest.mark.parametrize("kind", ["tar", "zip"])
 def test_a_forked_process_does_not_move_its_parents_place_in_an_archive(tmp_path, kind):
     (file,) = find_files([packed(twin(tmp_path / "in", 1), "all", kind)], "train")
-    start, descriptor = file.head(), file.fs.fo.fileno()
+    start, descriptor = file.head(4), file.fs.fo.fileno()
     before = os.lseek(descriptor, 0, os.SEEK_CUR)
     child = multiprocessing.get_context("fork").Process(
         target=lambda: os._exit(file.ranges().read()[-4:] != start)
@@ -118,7 +118,7 @@ def test_a_replaced_remote_file_is_not_served_from_the_cache(tmp_path, hosts, ke
         hosts["one"] = twin(tmp_path, n).read_bytes(), {key: n if versioned else 1}
         assert middle("hosted://one/a.parquet", cache=str(tmp_path / "cache")) == [n]
     (reader,) = open_dataset("test", {None: ["hosted://one/a.parquet"]}).readers
-    assert (reader.identity is not None) == versioned
+    assert (reader.version_id is not None) == versioned
 
 
 def test_hosts_with_like_files_each_give_their_own(tmp_path, hosts):

@@ -8,8 +8,8 @@ import pytest
 
 from jaggraph import DataError, EventDataModule
 from jaggraph._dataset import row_groups
+from jaggraph._dataset.reader import open_file
 from jaggraph._files.finding import find_files
-from jaggraph._files.formats import open_file
 from tests.formats.reference import events, nodes
 
 

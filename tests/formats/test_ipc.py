@@ -6,8 +6,8 @@ from pyarrow import feather
 
 from jaggraph import DataError
 from jaggraph._dataset import row_groups
+from jaggraph._dataset.reader import open_file
 from jaggraph._files.finding import find_files
-from jaggraph._files.formats import open_file
 from tests.formats.formats import write_table
 from tests.formats.reference import events, nodes
 

@@ -9,7 +9,7 @@ import uproot
 
 from jaggraph import DataError, EventDataModule
 from jaggraph._dataset import row_groups
-from jaggraph._files import formats
+from jaggraph._dataset.reader import open_file
 from jaggraph._files.finding import find_files
 from jaggraph._formats import ttree
 from tests.formats.formats import BY_ROOT, sized, write_as
@@ -17,7 +17,7 @@ from tests.formats.reference import events, nodes
 
 
 def reader_of(source, wanted=None):
-    return formats.open_file(find_files([str(source)], "source")[0], wanted)
+    return open_file(find_files([str(source)], "source")[0], wanted)
 
 
 def write_trees(path, **trees):

@@ -6,7 +6,6 @@ A chunk is an `ak.Array` with a record for each row. It has a field for each col
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from threading import Event
 from typing import Any
 
 import awkward as ak
@@ -126,14 +125,12 @@ class ChunkReader:
         paths: Collection[Path],
         rows: Rows,
         group: int | None,
-        stop: Event | None = None,
-        hold: bool = True,
     ) -> Iterator[tuple[ak.Array, Any, ak.Array | None]]:
         """Row group `number`, `rows` at a time: each chunk, what was stored, and what `transform` changed."""
         file = int(self.dataset.file[number])
         start = int(self.dataset.first[number])
         transformed = any(map(self.is_transformed, paths))
-        for stored in self.dataset.read(number, self.stored(paths), rows, stop, hold):
+        for stored in self.dataset.read(number, self.stored(paths), rows):
             made = self.changes(stored, file, start) if transformed else None
             yield self.chunk(stored, made, paths, file, start, group), stored, made
             start += len(stored)

@@ -6,7 +6,6 @@ The columns that `key=value` folders stand for.
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from threading import Event
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,6 @@ from jaggraph._dataset.schema import Leaf, Schema, agree
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._expressions.terms import FILE, Path
 from jaggraph._files.finding import refuse_repeats
-from jaggraph._files.formats import stem
 from jaggraph._offsets import Array, offsets_of
 
 CHUNK_BYTES = 8 << 20
@@ -226,14 +224,12 @@ class Dataset:
         rows: Array = np.clip(CHUNK_BYTES * self.rows[number] // self.sizes(paths)[number], 1, CHUNK_ROWS)
         return rows
 
-    def read(
-        self, number: int, paths: Collection[Path], rows: Rows, stop: Event | None = None, hold: bool = True
-    ) -> Iterator[Any]:
+    def read(self, number: int, paths: Collection[Path], rows: Rows) -> Iterator[Any]:
         """Row group `number` as Arrow batches that hold just those leaves, or as slices of an array."""
         reader, total = self.reader(number), int(self.rows[number])
         leaves = {leaf for path in paths if (leaf := self.locate(reader, path))}
         if stored := [leaf for leaf in leaves if leaf.index >= 0]:
-            batches = reader.read(int(self._within[number]), stored, rows, stop, hold)
+            batches = reader.read(int(self._within[number]), stored, rows)
         else:
             lengths = (end - start for start, end in stretches(total, rows))
             batches = (pa.record_batch({"": pa.nulls(n)}).select([]) for n in lengths)
@@ -271,7 +267,7 @@ def advice_on_types(readers: Sequence[Reader]) -> str:
 
 
 def _file_name(reader: Reader) -> str:
-    return stem(file_readers([reader])[0].file)
+    return file_readers([reader])[0].file.stem
 
 
 def _refuse_repeats(argument: str, readers: Sequence[Reader]) -> None:

@@ -1,20 +1,25 @@
 """Awkward arrays in and out of Arrow, and the reader of an `ak.Array`."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from threading import Event
+from functools import cached_property
 from typing import Any
 
 import awkward as ak
 import numpy as np
 import pyarrow as pa
 
-from jaggraph._dataset.reader import Reader
+from jaggraph._dataset.reader import Origin, Reader, Wanted
 from jaggraph._dataset.row_groups import Rows, stretches
 from jaggraph._dataset.schema import Leaf, Schema, is_named
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Path
+from jaggraph._hashing import digest
 from jaggraph._offsets import Array
-from jaggraph._settings.fingerprint import digest
+
+# Saved loader states depend on the row groups, and so on these two numbers.
+_ROW_GROUPS = 64
+_FEWEST_GROUP_ROWS = 1024
+_SAMPLED_ROWS = 256  # to estimate the length of a column's lists
 
 
 def to_arrow(events: Any, paths: Iterable[Path]) -> Any:
@@ -25,7 +30,7 @@ def to_arrow(events: Any, paths: Iterable[Path]) -> Any:
 def schema_of(events: Any, wanted: Collection[str] | None = None) -> Schema:
     """The leaves of `events`. Those that Arrow cannot hold are left out, or an error if `wanted`."""
 
-    def plain(path: Path, layout: Any) -> Any:
+    def if_convertible(path: Path, layout: Any) -> Any:
         if not layout.is_union and not (layout.is_numpy and layout.dtype.kind == "c"):
             return layout
         name = ".".join(path)
@@ -33,9 +38,8 @@ def schema_of(events: Any, wanted: Collection[str] | None = None) -> Schema:
             raise DataError(f'the field "{name}" is of type {layout.form.type}. Give it one real type.')
         return None
 
-    return Schema(
-        _batch(_kept(ak.Array(events.layout.form.length_zero_array()), events.fields, plain)).schema
-    )
+    no_events = ak.Array(events.layout.form.length_zero_array())
+    return Schema(_batch(_kept(no_events, events.fields, if_convertible)).schema)
 
 
 def chosen_columns(events: Any, paths: Iterable[Path]) -> dict[str, Any]:
@@ -47,13 +51,17 @@ def chosen_columns(events: Any, paths: Iterable[Path]) -> dict[str, Any]:
 
 
 def _kept(events: Any, names: Iterable[str], keep: Callable[[Path, Any], Any]) -> dict[str, Any]:
+    """Those fields of `events`, less the leaves for which `keep` gives `None`."""
     layouts = {name: _pruned(events[name].layout, (name,), keep) for name in names}
     return {name: ak.to_packed(layout) for name, layout in layouts.items() if layout is not None}
 
 
 def _batch(columns: Mapping[str, Any]) -> Any:
     return pa.RecordBatch.from_pydict(
-        {name: ak.to_arrow(_convertible(a.layout), extensionarray=False) for name, a in columns.items()}
+        {
+            name: ak.to_arrow(_convertible(column.layout), extensionarray=False)
+            for name, column in columns.items()
+        }
     )
 
 
@@ -88,34 +96,41 @@ def _pruned(layout: Any, path: Path, keep: Callable[[Path, Any], Any]) -> Any:
 class MemoryReader:
     """The `Reader` of an `ak.Array`, cut into row groups so that lanes can mix it."""
 
-    def __init__(self, events: Any, name: str, wanted: Collection[str] | None) -> None:
+    reads_array = True
+    version_id: str | None = None
+    inputs: Sequence[Origin] = ()
+
+    def __init__(self, events: Any, name: str, wanted: Wanted) -> None:
         if not events.fields and len(events):
             raise DataError(f"{name} has no fields. Use ak.Array({{'name': values}}).")
-        self.events, self.name, self.schema = events, name, schema_of(events, wanted)
+        self.events = events
+        self.name = name
+        self.schema = schema_of(events, wanted)
         self.partitions: Mapping[str, str | None] = {}
-        self.identity: str | None = None
-        self.inputs: Sequence[Any] = ()
-        self.digest: str | None = None
-        self._step = max(1024, len(events) // 64)
-        self.rows = np.diff([*range(0, len(events), self._step), len(events)]).astype(np.int64)
+        self._group_rows = max(_FEWEST_GROUP_ROWS, len(events) // _ROW_GROUPS)
+        self.rows = np.diff([*range(0, len(events), self._group_rows), len(events)]).astype(np.int64)
         self.values: dict[int, Array] = {}
-        for leaf in self.schema.leaves:
-            if len(events) and (wanted is None or any(map(leaf.within, wanted))):
-                sample = events[leaf.path][:: max(1, len(events) // 256)]
-                count = ak.count(sample, axis=None) if leaf.shape and leaf.kind != "text" else len(sample)
-                self.values[leaf.index] = self.rows * max(int(count), len(sample)) // len(sample)
+        if len(events):
+            leaves = self.schema.under(None if wanted is None else frozenset(wanted))
+            self.values = {leaf.index: self._estimate_values(leaf) for leaf in leaves}
+
+    def _estimate_values(self, leaf: Leaf) -> Array:
+        if not leaf.shape or leaf.kind == "text":
+            return self.rows
+        sample = self.events[leaf.path][:: max(1, len(self.events) // _SAMPLED_ROWS)]
+        count = max(int(ak.count(sample, axis=None)), len(sample))
+        return self.rows * count // len(sample)
 
     @property
     def base(self) -> Reader:
         return self
 
-    def glimpse(self) -> str:
+    @cached_property
+    def content_id(self) -> str:
         """A checksum of the length and of the first and last few values, which tells most arrays apart."""
         return digest([len(self.events), *(str(self.events[name]) for name in self.events.fields[:16])])
 
-    def read(
-        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None = None, hold: bool = True
-    ) -> Iterator[Any]:
-        events = self.events[group * self._step : (group + 1) * self._step]
-        for start, end in stretches(len(events), rows):
-            yield events[start:end]
+    def read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Iterator[Any]:
+        events = self.events[group * self._group_rows : (group + 1) * self._group_rows]
+        for start, stop in stretches(len(events), rows):
+            yield events[start:stop]

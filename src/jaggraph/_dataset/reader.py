@@ -1,28 +1,80 @@
-"""What the rest of the package needs from a file, whatever its format, and what all readers share.
+"""The protocol between the core and the file formats.
 
-What decides how CSV and XYZ files are read, besides the files themselves.
+A `Reader` gives a schema, the sizes of its row groups, and any columns of a row group as Arrow batches. To
+write one for a new format, subclass `FileReader` and give it `_describe` and `_read`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from threading import Event
 from typing import Any, Protocol, Self
 
 import pyarrow as pa
 
-from jaggraph._dataset.row_groups import Rows
+from jaggraph._dataset.row_groups import Rows, rechunked
 from jaggraph._dataset.schema import Leaf, Schema
 from jaggraph._errors import DataError
+from jaggraph._files.formats import FORMATS, Format, format_names
 from jaggraph._files.location import File
 from jaggraph._files.remote import NoRanges
 from jaggraph._files.secrets import raise_alone
+from jaggraph._hashing import digest
 from jaggraph._offsets import Array
-from jaggraph._settings.fingerprint import digest
+
+Wanted = Collection[str] | None  # the columns that will be read, or the structs above them; `None` for all
+Batches = Generator[Any, None, None]
+
+_ENTRY_BYTES = 8  # of a row's number
 
 
-class Reader(Protocol):
+@dataclass(frozen=True)
+class TextOptions:
+    """These formats store no types, so whatever else is known of a column counts.
+
+    Attributes:
+        csv: `Source.csv`. If it is set, even to `{}`, a file of no other format is CSV.
+        keys: The columns by which rows are grouped or joined.
+        key_types: For a joined table, the types that the events' files store for its keys.
+        texts: The columns that were text when a checkpoint's model was trained.
+    """
+
+    csv: Mapping[str, Any] | None = None
+    keys: frozenset[str] = frozenset()
+    key_types: Mapping[str, str] = field(default_factory=dict)
+    texts: frozenset[str] = frozenset()
+
+    def within_source(self, csv: Mapping[str, Any] | None, keys: list[str]) -> Self:
+        """The options for the files of a `Source` that has those."""
+        merged = self.csv if csv is None else {**(self.csv or {}), **csv}
+        return replace(self, csv=merged, keys=self.keys.union(keys))
+
+    def within_join(self, name: str, keys: list[str], key_types: Mapping[str, str]) -> Self:
+        """The options for the table that is joined under that name."""
+        prefix = f"{name}."
+        texts = (text.removeprefix(prefix) for text in self.texts if text.startswith(prefix))
+        return replace(self, keys=frozenset(keys), key_types=key_types, texts=frozenset(texts))
+
+
+class Origin(Protocol):
+    """Something that rows come from: a reader, or several that are held together.
+
+    Attributes:
+        content_id: Identifies the contents, wherever the files are copied to. Checkpoints store it.
+        version_id: Changes when a file is moved or rewritten. It is `None` if nothing would show that.
+        reads_array: Whether any of it is an `ak.Array` in memory, and not a file.
+        inputs: What it is made from, if anything.
+    """
+
+    version_id: str | None
+    reads_array: bool
+    inputs: Sequence["Origin"]
+
+    @property
+    def content_id(self) -> str: ...
+
+
+class Reader(Origin, Protocol):
     """One file, or one array in memory: a schema, row groups, and a row group as Arrow batches.
 
     A reader keeps no file open between reads, so several threads and forked processes can share it.
@@ -32,10 +84,8 @@ class Reader(Protocol):
         base: The reader of the file or array itself, before any grouping or joining.
         partitions: The values of the `key=value` folders that the file lies in.
         rows: The number of rows in each row group.
-        values: For each wanted leaf, by its index, about how many values each row group holds.
-        digest: Identifies the contents wherever the file is copied to; `None` for an array.
-        identity: Changes when the file is moved or rewritten; `None` for an array.
-        inputs: The readers that it is made from, if any. Those that many share may be held together.
+        values: For a wanted leaf, by its index, about how many values each row group holds. That sizes the
+            chunks. A leaf that is left out is taken to have one value in each row.
     """
 
     name: str
@@ -43,21 +93,15 @@ class Reader(Protocol):
     partitions: Mapping[str, str | None]
     rows: Array
     values: dict[int, Array]
-    digest: str | None
-    identity: str | None
-    inputs: Sequence[Any]
 
     @property
     def base(self) -> "Reader": ...
 
-    def read(
-        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None = None, hold: bool = True
-    ) -> Iterator[Any]:
+    def read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Iterator[Any]:
         """Those leaves of row group `group`, as Arrow batches of `rows` rows; the last may be shorter.
 
-        The columns are plain lists and structs, without extension types. An array gives slices of itself.
-        Setting `stop` ends any wait for
-        a remote file. Without `hold`, no file stays open between batches.
+        The columns are plain lists and structs, without extension types. Only an array in memory gives
+        slices of itself in place of Arrow, since a copy would lose its behaviours and take time.
         """
 
 
@@ -65,11 +109,10 @@ def decoded_bytes(reader: Reader, leaves: Iterable[Leaf]) -> Array:
     """About how many bytes those leaves take in each row group, once they are decoded."""
     # A field that was not measured, since no expression names it, is taken to be like another of its struct.
     of_structs = {reader.schema.leaves[index].path[0]: values for index, values in reader.values.items()}
-    each = (
-        reader.values.get(leaf.index, of_structs.get(leaf.path[0], reader.rows)) * leaf.width
-        for leaf in leaves
-    )
-    total: Array = sum(each, 8 * reader.rows)
+    total: Array = _ENTRY_BYTES * reader.rows
+    for leaf in leaves:
+        values = reader.values.get(leaf.index, of_structs.get(leaf.path[0], reader.rows))
+        total = total + values * leaf.width
     return total
 
 
@@ -78,156 +121,197 @@ def describe_files(readers: Sequence[Reader], groups: Sequence[int]) -> str:
 
     `groups` has the number of each file's named group.
     """
-    rows = [each.rows[each.rows > 0].tolist() for each in readers]
-    sizes = [size for own in rows for size in own]
-    numbers = [group for group, own in zip(groups, rows, strict=True) for _ in own]
-    checksum = digest([[each.digest for each in readers], sizes, numbers])[:8]
+    ids = [None if reader.reads_array else reader.content_id for reader in readers]
+    sizes: list[int] = []  # of each row group that has rows
+    numbers: list[int] = []  # of its named group
+    for reader, group in zip(readers, groups, strict=True):
+        rows = reader.rows[reader.rows > 0].tolist()
+        sizes += rows
+        numbers += [group] * len(rows)
+    checksum = digest([ids, sizes, numbers])[:8]
     return f"{sum(sizes)} rows in {len(readers)} file(s), checksum {checksum}"
 
 
-Batches = Generator[Any, None, None]
-
-
 class FileReader(ABC):
-    """A `Reader` of a file. It can also give whole columns in the types that the writer stored.
+    """What the readers of all formats share. It names the file in errors, and notices if the file changes.
 
-    `wanted` names the columns, or the structs above them, that the caller means to read; `None` means all.
-    Other columns can be read too, but the reader has not measured or tried them.
+    Columns that are not `wanted` can be read too, but the reader has not measured or tried them.
 
     Attributes:
         tree: The tree that is read from a ROOT file.
         trees: All the trees of a ROOT file.
         partial: The columns that some of its rows lack, as the frames of an XYZ file can.
-        checksum: A checksum of all its bytes, if the format is read whole anyway. `digest` has only some.
+        sources: The other files from which the wanted columns take values, as virtual HDF5 datasets do.
+        checksum: A checksum of all its bytes, if the format is read whole anyway.
         opening: For such a format, a checksum of the text of its first rows.
         parsing: For such a format, a checksum of the options that it is read with.
+        guesses_types: Whether a column's type comes from how its cells look, as in CSV.
         advice_on_names, advice_on_types: What to add to the error for a missing column or another type.
-        sources: The other files from which the wanted columns take values, as virtual HDF5 datasets do.
     """
 
     schema: Schema
     rows: Array
-    values: dict[int, Array]
     tree: str | None = None
     trees: Sequence[str] = ()
     partial: Collection[str] = ()
+    sources: Sequence[File] = ()
     checksum: str | None = None
     opening: str | None = None
     parsing: str | None = None
-    advice_on_names = advice_on_types = ""
-    sources: Sequence[File] = ()
-    inputs: Sequence[Any] = ()
+    guesses_types = False
+    advice_on_names = ""
+    advice_on_types = ""
+    reads_array = False
+    inputs: Sequence[Origin] = ()
 
-    def __init__(self, file: File, wanted: Collection[str] | None) -> None:
-        self.file, self.name = file, file.name
+    def __init__(self, file: File, wanted: Wanted, options: TextOptions) -> None:
+        self.file = file
+        self.name = file.name
         self.partitions: Mapping[str, str | None] = file.partitions()
-        with naming(self.file):
+        self.values: dict[int, Array] = {}
+        with naming(file):
             # A server may describe a file differently in a listing and when it is asked about that file.
-            now = file if file.local else file.refreshed()
-            self._stamp = now.stamp
-            self._fingerprint = self._digest(file)
+            self._last_seen = file if file.local else file.refreshed()
+            self._file_content_id = self._content_id_of(file)
             self._describe(None if wanted is None else frozenset(wanted))
-        self.digest: str | None = self._fingerprint + (f":{self.tree}" if self.tree else "")
-        self.identity: str | None = None
-        if now.version:
+
+        self.content_id = f"{self._file_content_id}:{self.tree}" if self.tree else self._file_content_id
+        self.version_id: str | None = None
+        if self._last_seen.version_id:
             # The name counts too, because its `key=value` folders are columns.
-            self.identity = f"{file.name}:{file.place}:{file.size}:{now.version}:{self.digest}"
+            self.version_id = digest([file.name, self._last_seen.version_id, self.content_id])
 
-    def read(
-        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None = None, hold: bool = True
-    ) -> Iterator[Any]:
-        return self._checked(group, self._read(group, leaves, rows, stop, hold), stop)
+    # What a format must give
 
-    @property
-    def base(self) -> Reader:
-        return self
+    @abstractmethod
+    def _describe(self, wanted: frozenset[str] | None) -> None:
+        """Sets `schema` and `rows`, and `values` for the wanted leaves that are lists or text."""
+
+    @abstractmethod
+    def _read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
+        """Those leaves of a row group, in Arrow batches of any size. They are cut to `rows` afterwards."""
+
+    # What a format may give
 
     @classmethod  # noqa: B027
     def agree_on_types(cls, readers: Sequence[Self]) -> None:
         """For a format that stores no types: gives each column the type that all the files show together."""
 
-    def read_stored(self, group: int, names: Sequence[str], rows: int) -> Iterator[Any]:
-        """Like `read`, but gives whole top-level columns, in the types of `stored_schema`."""
-        return self._checked(group, self._read_stored(group, names, rows), None)
-
     def is_constant(self, group: int, leaf: Leaf) -> bool:
         """Whether the file's own statistics show that `leaf` has one value throughout a row group."""
         return False
-
-    def check_unchanged(self, stop: Event | None = None) -> None:
-        """Raises if the file is no longer the one that was opened."""
-        with naming(self.file):
-            self._compare(stop)
 
     def stored_schema(self) -> Any:
         """The Arrow schema of the readable columns as the writer meant them, with the file's metadata."""
         return self.schema.actual if self.schema.stored is None else self.schema.stored
 
-    @abstractmethod
-    def _describe(self, wanted: frozenset[str] | None) -> None:
-        """Sets `schema`, `rows` and `values`."""
-
-    @abstractmethod
-    def _read(
-        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None, hold: bool
-    ) -> Batches: ...
-
-    def _read_stored(self, group: int, names: Sequence[str], rows: int) -> Batches:
-        leaves = [leaf for leaf in self.schema.leaves if leaf.path[0] in names]
-        for batch in self._read(group, leaves, rows, None, True):
-            schema = pa.schema([self.schema.actual.field(name) for name in batch.schema.names])
-            yield pa.RecordBatch.from_arrays(batch.columns, schema=schema)
-
-    def _digest(self, file: File) -> str:
+    def _content_id_of(self, file: File) -> str:
         """Identifies the contents of `file` without reading all of it."""
-        return file.digest()
+        return file.content_id()
 
-    def _checked(self, group: int, batches: Batches, stop: Event | None) -> Iterator[Any]:
-        seen, total = 0, int(self.rows[group])
-        with naming(self.file), closing(batches):
+    # What all formats get
+
+    @property
+    def base(self) -> Reader:
+        return self
+
+    def read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Iterator[Any]:
+        total = int(self.rows[group])
+        seen = 0
+        with naming(self.file), closing(self._read(group, leaves, rows)) as blocks:
             if self.file.local:
-                self._compare(stop)
+                self._raise_if_rewritten()
             try:
-                for batch in batches:
-                    seen += batch.num_rows
+                for batch in rechunked(blocks, rows):
                     # Asking a server takes a request, so a remote file is checked at each end of a row group.
-                    if self.file.local or seen in (batch.num_rows, total):
-                        self._compare(stop)
+                    is_at_an_end = seen == 0 or seen + len(batch) == total
+                    if self.file.local or is_at_an_end:
+                        self._raise_if_rewritten()
+                    seen += len(batch)
                     yield batch
             except Exception as error:
                 # A rewritten file looks like a damaged one to the decoder.
                 if self.file.local or not isinstance(error, ConnectionError):
-                    self._compare(stop)
+                    self._raise_if_rewritten()
                 raise
             if seen != total:
                 raise OSError(f"row group {group} gave {seen} rows where the file promises {total}")
 
-    def _compare(self, stop: Event | None) -> None:
-        now = self.file.refreshed(stop)
-        # Where there is no version, only the bytes can show a change.
-        if now.stamp == self._stamp and now.version:
-            return
-        # A new link, owner or mode moves only the change time. So does a copy that keeps the old time.
-        if now.stamp[:2] != self._stamp[:2] or self._has_other_bytes(now):
+    def read_stored(self, group: int, names: Sequence[str], rows: int) -> Iterator[Any]:
+        with naming(self.file):
+            yield from self._read_stored(group, names, rows)
+
+    def _read_stored(self, group: int, names: Sequence[str], rows: int) -> Batches:
+        leaves = [leaf for leaf in self.schema.leaves if leaf.path[0] in names]
+        for batch in self.read(group, leaves, rows):
+            schema = pa.schema([self.schema.actual.field(name) for name in batch.schema.names])
+            yield pa.RecordBatch.from_arrays(batch.columns, schema=schema)
+
+    def check_unchanged(self) -> None:
+        """Raises if the file is no longer the one that was opened."""
+        with naming(self.file):
+            self._raise_if_rewritten()
+
+    def _raise_if_rewritten(self) -> None:
+        now = self.file.refreshed()
+        if self._last_seen.is_rewritten(now, self._has_other_bytes):
             raise DataError(f"{self.name} has changed since it was opened. Create the data module again.")
-        self._stamp = now.stamp
+        self._last_seen = now
 
     def _has_other_bytes(self, now: File) -> bool:
-        if self.checksum and now.version:
+        # Without a version this is asked at every check, which is too often to read a whole file.
+        if self.checksum and now.version_id:
             return now.checksum() != self.checksum
-        return self._digest(now) != self._fingerprint
+        return self._content_id_of(now) != self._file_content_id
 
 
-def files_behind(readers: Iterable[Any]) -> list[FileReader]:
+def open_file(file: File, wanted: Wanted = None, options: TextOptions | None = None) -> FileReader:
+    """Reads the schema and the row groups of a file, with the reader of its format."""
+    options = options or TextOptions()
+    row = _format_of(file, may_be_csv=options.csv is not None)
+    if file.tree is not None and not row.has_trees:
+        raise DataError(f"{file} is not a ROOT file, so it has no trees. Name the file alone.")
+    if message := row.missing_extra(f"Reading {file}"):
+        raise DataError(message)
+    reader: FileReader = row.open(file, wanted, options)
+    return reader
+
+
+def _format_of(file: File, may_be_csv: bool) -> Format:
+    if not file.size:
+        raise DataError(f"{file} is cut short: it has no bytes. Copy or write it again.")
+    with naming(file):
+        by_magic = file.format_by_magic()
+    if by_magic is not None:
+        return by_magic
+
+    by_suffix = file.format_by_suffix()
+    if by_suffix is None and may_be_csv:
+        return FORMATS["CSV"]
+    if by_suffix is None:
+        raise DataError(
+            f"{file} is not a {format_names()} file. Leave it out of the source. "
+            'If it is CSV, say so: {"files": FILES, "csv": {}}.'
+        )
+    if by_suffix.magic and not by_suffix.may_lack_magic:
+        reason = by_suffix.if_not_it or f"is not a {by_suffix.name} file. Leave it out of the source."
+        raise DataError(f"{file} {reason}")
+    return by_suffix
+
+
+def files_behind(readers: Iterable[Origin]) -> list[FileReader]:
     """The readers of all the files that those take values from, side tables too, each once."""
-    found: dict[int, Any] = {}
-    waiting = list(readers)[::-1]
-    while waiting:
-        reader = waiting.pop()
-        if id(reader) not in found:
-            found[id(reader)] = reader
-            waiting += reversed(reader.inputs)
-    return [reader for reader in found.values() if isinstance(reader, FileReader)]
+    seen: dict[int, Origin] = {}
+
+    def visit(origin: Origin) -> None:
+        if id(origin) not in seen:
+            seen[id(origin)] = origin
+            for inner in origin.inputs:
+                visit(inner)
+
+    for reader in readers:
+        visit(reader)
+    return [origin for origin in seen.values() if isinstance(origin, FileReader)]
 
 
 def agree_on_types(readers: Iterable[Reader]) -> None:
@@ -236,18 +320,19 @@ def agree_on_types(readers: Iterable[Reader]) -> None:
     for reader in readers:
         if isinstance(reader, FileReader):
             by_format.setdefault(type(reader), []).append(reader)
-    for kind, own in by_format.items():
-        kind.agree_on_types(own)
+    for reader_class, alike in by_format.items():
+        reader_class.agree_on_types(alike)
 
 
-def check_unchanged(reader: Any, checked: set[int], stop: Event | None = None) -> None:
-    """Raises if a file that `reader` reads has changed. `checked` has the ids of those found unchanged."""
-    if id(reader) not in checked:
-        if isinstance(reader, FileReader):
-            reader.check_unchanged(stop)
-        for each in reader.inputs:
-            check_unchanged(each, checked, stop)
-        checked.add(id(reader))
+def check_unchanged(origin: Origin, checked: set[int]) -> None:
+    """Raises if a file that `origin` reads has changed. `checked` has the ids of those found unchanged."""
+    if id(origin) in checked:
+        return
+    if isinstance(origin, FileReader):
+        origin.check_unchanged()
+    for inner in origin.inputs:
+        check_unchanged(inner, checked)
+    checked.add(id(origin))
 
 
 def file_readers(readers: Iterable[Reader]) -> list[FileReader]:
@@ -276,36 +361,9 @@ def naming(file: File) -> Iterator[None]:
         raise_alone(error)
     except Exception as error:  # Decoders raise nearly any type on a damaged file.
         text = " ".join([str(error) or repr(error), *getattr(error, "__notes__", [])])
-        reason = " ".join(file.scrub(text).split()).rstrip(".")
+        reason = " ".join(file.source.scrub(text).split()).rstrip(".")
         # These two are about the way to the file, and say what to do themselves.
         advice = (
             "" if isinstance(error, PermissionError | NoRanges) else " Check that it is whole and reachable."
         )
         raise_alone(DataError(f"{file.name} cannot be read: {reason}.{advice}"))
-
-
-@dataclass(frozen=True)
-class TextOptions:
-    """These formats store no types, so whatever else is known of a column counts.
-
-    Attributes:
-        csv: `Source.csv`. If it is set, even to `{}`, a file of no other format is CSV.
-        keys: The columns by which rows are grouped or joined.
-        key_types: For a joined table, the types that the events' files store for its keys.
-        texts: The columns that were text when a checkpoint's model was trained.
-    """
-
-    csv: Mapping[str, Any] | None = None
-    keys: frozenset[str] = frozenset()
-    key_types: Mapping[str, str] = field(default_factory=dict)
-    texts: frozenset[str] = frozenset()
-
-    def within_source(self, csv: Mapping[str, Any] | None, keys: list[str]) -> Self:
-        """The options for the files of a `Source` that has those."""
-        merged = self.csv if csv is None else {**(self.csv or {}), **csv}
-        return replace(self, csv=merged, keys=self.keys.union(keys))
-
-    def within_join(self, name: str, keys: list[str], key_types: Mapping[str, str]) -> Self:
-        """The options for the table that is joined under that name."""
-        texts = (text.removeprefix(f"{name}.") for text in self.texts if text.startswith(f"{name}."))
-        return replace(self, keys=frozenset(keys), key_types=key_types, texts=frozenset(texts))

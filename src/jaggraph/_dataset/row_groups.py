@@ -22,11 +22,12 @@ def next_rows(rows: Rows, before: int) -> int:
 
 
 def stretches(total: int, rows: Rows) -> Iterator[tuple[int, int]]:
-    """The start and stop of each batch of a row group."""
-    stop = 0
-    while stop < total:
-        start, stop = stop, min(stop + next_rows(rows, stop), total)
+    """The start and stop of each batch of a row group that has `total` rows."""
+    start = 0
+    while start < total:
+        stop = min(start + next_rows(rows, start), total)
         yield start, stop
+        start = stop
 
 
 def group_rows(row_bytes: float) -> int:
@@ -37,40 +38,48 @@ def group_rows(row_bytes: float) -> int:
 def merged(edges: Array, fewest: int) -> Array:
     """Some of the sorted `edges`, the first and last among them, that lie at least `fewest` rows apart.
 
-    Only the last two may be closer.
+    Only the last two may be closer. `[0, 4, 8, 12, 14]` with `fewest=7` gives `[0, 8, 14]`.
     """
     kept = [0]
     while edges[kept[-1]] < edges[-1]:
-        kept.append(min(int(edges.searchsorted(edges[kept[-1]] + fewest)), len(edges) - 1))
+        next_edge = int(edges.searchsorted(edges[kept[-1]] + fewest))
+        kept.append(min(next_edge, len(edges) - 1))
     return edges[kept]
 
 
 def rechunked(blocks: Iterable[Any], rows: Rows) -> Iterator[Any]:
     """The same Arrow batches, cut and joined so that all but the last have `rows` rows."""
-    held: list[Any] = []
-    before = lacking = 0
+    pieces: list[Any] = []  # of the batch that is being filled
+    rows_before = 0
+    lacking = 0  # the rows that the batch still needs
     for block in blocks:
         start = 0
         while start < len(block):
-            lacking = lacking or next_rows(rows, before)
-            held.append(block.slice(start, lacking))
-            taken = len(held[-1])
-            start, before, lacking = start + taken, before + taken, lacking - taken
             if not lacking:
-                yield _joined(held)
+                lacking = next_rows(rows, rows_before)
+            taken = min(lacking, len(block) - start)
+            pieces.append(block.slice(start, taken))
+            start += taken
+            rows_before += taken
+            lacking -= taken
+            if not lacking:
+                yield _joined(pieces)
         del block  # or it would stay in memory while the next is decoded
-    if held:
-        yield _joined(held)
+    if pieces:
+        yield _joined(pieces)
 
 
 def side_by_side(streams: Iterable[Iterable[Any]], rows: Rows) -> Iterator[Any]:
     """Batches of `rows` rows, from streams of batches that each have other columns and their own lengths."""
-    for batches in zip(*(rechunked(blocks, rows) for blocks in streams), strict=True):
-        yield pa.RecordBatch.from_pydict({name: each[name] for each in batches for name in each.schema.names})
+    even_streams = [rechunked(blocks, rows) for blocks in streams]
+    for batches in zip(*even_streams, strict=True):
+        yield pa.RecordBatch.from_pydict(
+            {name: batch[name] for batch in batches for name in batch.schema.names}
+        )
 
 
-def _joined(held: list[Any]) -> Any:
-    """Empties `held` into one batch."""
-    whole = held[0] if len(held) == 1 else pa.concat_batches(held)
-    held.clear()
+def _joined(pieces: list[Any]) -> Any:
+    """Empties `pieces` into one batch."""
+    whole = pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces)
+    pieces.clear()
     return whole

@@ -1,6 +1,6 @@
 """Finds the files that a source names.
 
-Picks the data among the files of a folder or glob. What is left is plainly not data, or an error.
+Among the files of a folder or glob, it picks the data. What is left is plainly not data, or an error.
 """
 
 import os
@@ -10,26 +10,26 @@ from dataclasses import replace
 from functools import partial
 from glob import has_magic
 from pathlib import PurePosixPath
+from posixpath import basename
 from typing import Any, NamedTuple
 
-import fsspec
 from fsspec.implementations.cached import CachingFileSystem
 
 from jaggraph._errors import DataError
-from jaggraph._files.formats import SUFFIXES, format_by_name, format_by_start
+from jaggraph._files.formats import Format, format_by_suffix, format_names
 from jaggraph._files.lake_tables import refuse_tables
-from jaggraph._files.listing import Listing, fixed_part, glob, saved_files, walk
+from jaggraph._files.listing import Listing, fixed_part, glob, walk, without_hugging_face_leftovers
 from jaggraph._files.location import File as File
-from jaggraph._files.location import describe
-from jaggraph._files.remote import ask, attempt
-from jaggraph._files.secrets import raise_alone, without_secrets
+from jaggraph._files.location import Location
+from jaggraph._files.remote import ask
+from jaggraph._files.secrets import raise_alone
 
 # A single colon, and what follows it to the end of the source or of one link of a chain.
 _TREE = re.compile(r"(?<!:):(?!//)([^:]+)(?=::|$)")
 _ARCHIVES = re.compile(r"\b(zip|tar|libarchive)(://.*?)?::.*\*")
 
 
-class Search(NamedTuple):
+class FileFilter(NamedTuple):
     """What a `Source` says about the files in its folders and globs.
 
     Attributes:
@@ -41,14 +41,14 @@ class Search(NamedTuple):
     may_be_csv: bool = False
 
 
-PLAIN = Search()  # for files that are in no `Source`
+NO_FILTER = FileFilter()  # for files that are in no `Source`
 
 
 def find_files(
     sources: Iterable[str],
     argument: str,
     storage_options: Mapping[str, Any] | None = None,
-    search: Search = PLAIN,
+    file_filter: FileFilter = NO_FILTER,
 ) -> list[File]:
     """The files of each file, folder, glob or URL in turn; a folder or glob is sorted by path.
 
@@ -57,19 +57,18 @@ def find_files(
     """
     files: list[File] = []
     for source in sources:
+        location = Location(source, storage_options)
         try:
-            found = _with_trees(source, dict(storage_options or {}), search)
+            matches = _files_with_trees(location, file_filter)
         except Exception as error:  # Each file system has its own types.
-            reason = without_secrets(str(error) or repr(error), storage_options, source)
-            raise_alone(DataError(f'{argument}: cannot list "{without_secrets(source)}": {reason}'))
-        if not found:
-            _, *kinds, last = SUFFIXES
+            reason = location.scrub(str(error) or repr(error))
+            raise_alone(DataError(f'{argument}: cannot list "{location}": {reason}'))
+        if not matches:
             raise DataError(
-                f'{argument}: no Parquet file matches "{without_secrets(source)}", nor any '
-                f"{', '.join(kinds)} or {last} file. "
+                f'{argument}: no Parquet file matches "{location}", nor any {format_names(skip=1)} file. '
                 f"Check the path; a relative one starts from {os.getcwd()}."
             )
-        files += [replace(file, source=source, storage_options=storage_options) for file in found]
+        files += [replace(file, source=location) for file in matches]
     refuse_repeats(argument, ((file, file.tree) for file in files))
     return files
 
@@ -85,92 +84,119 @@ def refuse_repeats(argument: str, files: Iterable[tuple[File, str | None]]) -> N
         seen.add(key)
 
 
-def _with_trees(source: str, options: dict[str, Any], search: Search) -> list[File]:
+def _files_with_trees(location: Location, file_filter: FileFilter) -> list[File]:
     """Reads `a.root:Events` or `folder:Events` as a tree of those files, unless the colon is in a name."""
-    readings: list[tuple[str, str | None]] = [(source, None)]
-    for colon in _TREE.finditer(source):
-        before, after = source[: colon.start()], source[colon.end() :]
-        is_port = re.search("://[^/]*$", before) and not colon[1][0].isalpha()
-        if is_port or colon[0] not in without_secrets(source):
+    url = location.url
+    readings: list[tuple[str, str | None]] = [(url, None)]  # each a URL and a tree
+    for colon in _TREE.finditer(url):
+        before = url[: colon.start()]
+        tree = colon[1]
+        is_port = re.search("://[^/]*$", before) and not tree[0].isalpha()
+        is_in_credentials = colon[0] not in str(location)
+        if is_port or is_in_credentials:
             continue
         # A server may refuse a name that it does not have, so the likelier reading comes first.
-        likely = re.search(r"(?i)\.root[.\d*]*(\?.*)?$", before) and not os.path.exists(source)
-        readings.insert(0 if likely else len(readings), (before + after, colon[1]))
+        is_likely = re.search(r"(?i)\.root[.\d*]*(\?.*)?$", before) and not os.path.exists(url)
+        readings.insert(0 if is_likely else len(readings), (before + url[colon.end() :], tree))
+
     for path, tree in readings:
-        if found := _expand(path, options, search):
-            return [replace(file, name=f"{file.name}:{tree}", tree=tree) for file in found] if tree else found
+        files = _expand(replace(location, url=path), file_filter)
+        if files and tree:
+            return [replace(file, name=f"{file.name}:{tree}", tree=tree) for file in files]
+        if files:
+            return files
     return []
 
 
-def _expand(source: str, options: dict[str, Any], search: Search) -> list[File]:
-    if _ARCHIVES.search(without_secrets(source)):
+def _expand(location: Location, file_filter: FileFilter) -> list[File]:
+    """The file that a location names, or the data among the files of its folder or glob."""
+    if _ARCHIVES.search(str(location)):
         # Older versions of fsspec would open just the first.
         raise ValueError("a glob cannot match several archives. List each archive.")
     try:
-        fs, path = attempt(lambda: fsspec.core.url_to_fs(source, **options))
+        fs, path = location.file_system()
     except FileNotFoundError:  # of an archive
         return []
-    copies = None
+    # We keep the copies of `filecache::` ourselves: see `File._local_copy`.
+    copy_folder = None
     while isinstance(fs, CachingFileSystem):
-        fs, copies = fs.fs, fs.storage[-1]
+        copy_folder = fs.storage[-1]
+        fs = fs.fs
     fs.invalidate_cache()
+
+    # 1. What the location matches. A name that exists is no glob, whatever characters it has.
+    wants_hidden = False
     try:
         matches = {path: ask(fs, "info", path)}
     except FileNotFoundError:
         matches = glob(fs, path) if has_magic(path) else {}
+        wants_hidden = basename(path).startswith(".")
+        if not wants_hidden:  # As in a shell, a wildcard does not match a leading dot.
+            matches = {name: info for name, info in matches.items() if not basename(name).startswith(".")}
     else:
         if matches[path]["type"] != "directory":
-            file = describe(fs, path, matches[path])
-            return [replace(file, relative=file.name.rpartition("/")[2], copies=copies)]
-    dots = path not in matches and path.rpartition("/")[2].startswith(".")
-    if not dots and path not in matches:  # As in a shell, a wildcard does not match a leading dot.
-        matches = {
-            name: info for name, info in matches.items() if not name.rpartition("/")[2].startswith(".")
-        }
-    listed: Listing = {}
+            file = File.listed(fs, path, matches[path])
+            return [replace(file, relative=file.base_name, copy_folder=copy_folder)]
+
+    # 2. All the files in that.
+    listing: Listing = {}
     for name, info in matches.items():
-        listed |= walk(fs, name, info)
+        listing |= walk(fs, name, info)
     root = path if path in matches else fixed_part(path)
     files = [
-        replace(describe(fs, name, info), relative=_below(root, name), copies=copies)
-        for name, info in sorted(saved_files(fs, listed).items())
-        if not NEVER_DATA.search(name)
+        replace(File.listed(fs, name, info), relative=_relative(root, name), copy_folder=copy_folder)
+        for name, info in sorted(without_hugging_face_leftovers(fs, listing).items())
+        if not _NEVER_DATA.search(name)
     ]
-    events = [file for file in files if file.place not in search.tables] if search.tables else files
-    globs_for = partial(_globs_for, source, matches)
-    data = data_files(events, globs_for, dots, search.may_be_csv)
-    if not data and search.tables:  # One file may hold both the events and a table.
-        data = data_files(files, globs_for, dots, search.may_be_csv)
+
+    # 3. The data among them.
+    pick = partial(
+        _data_files,
+        globs_for=partial(_globs_for, location, matches),
+        wants_hidden=wants_hidden,
+        may_be_csv=file_filter.may_be_csv,
+    )
+    data = []
+    if file_filter.tables:
+        data = pick([file for file in files if file.place not in file_filter.tables])
+    if not data:  # One file may hold both the events and a table.
+        data = pick(files)
     folders = [name.rstrip("/") for name, info in matches.items() if info["type"] == "directory"]
     refuse_tables(fs, [file.path for file in data], folders)
     return data
 
 
-def _below(root: str, path: str) -> str:
-    return without_secrets(path).removeprefix(without_secrets(root)).lstrip("/")
+def _relative(root: str, path: str) -> str:
+    # On the web, a path is a whole URL, with any credentials.
+    return str(Location(path)).removeprefix(str(Location(root))).lstrip("/")
 
 
-def _globs_for(source: str, matches: Listing, files: list[File]) -> str:
+def _globs_for(location: Location, matches: Listing, files: list[File]) -> str:
     """Advice on how to name just `files`: a narrower source for each of their suffixes."""
-    links = without_secrets(source).split("::")
-    at = next((at for at, link in enumerate(links[:-1]) if "://" in link), len(links) - 1)
-    depth = "**/" if any("/" in file.relative for file in files) else ""
+    # In a chain such as `zip://*::s3://b/a.zip`, the first link with a path is the one that names the files.
+    links = str(location).split("::")
+    number = next((number for number, link in enumerate(links[:-1]) if "://" in link), len(links) - 1)
+    link = links[number]
+    subfolders = "**/" if any("/" in file.relative for file in files) else ""
+
     globs = set()
     for file in files:
         suffix = os.path.splitext(file.name)[1]
-        if suffix and (file.path not in matches or links[at].endswith("**")):
-            pattern = f"{links[at].removesuffix('**').removesuffix('/')}/{depth}*{suffix}"
-        elif suffix and links[at].endswith("*"):
-            pattern = links[at].removesuffix(".*") + suffix
+        is_from_folder = file.path not in matches or link.endswith("**")
+        if suffix and is_from_folder:
+            folder = link.removesuffix("**").removesuffix("/")
+            pattern = f"{folder}/{subfolders}*{suffix}"
+        elif suffix and link.endswith("*"):
+            pattern = link.removesuffix(".*") + suffix
         else:
             return f"a list of files such as {file.name}"
-        globs.add("::".join([*links[:at], pattern, *links[at + 1 :]]))
-    return " with ".join(f'"{each}"' for each in sorted(globs))
+        globs.add("::".join([*links[:number], pattern, *links[number + 1 :]]))
+    return " with ".join(f'"{pattern}"' for pattern in sorted(globs))
 
 
 # These are never opened. Some begin as Parquet does: its summaries, and what NFS keeps of a deleted file.
 # The last is a draft of our own cache, which may be gone at any moment.
-NEVER_DATA = re.compile(
+_NEVER_DATA = re.compile(
     r"(^|/)(_metadata|_common_metadata|\.nfs[0-9a-f]+|\.#[^/]*|[^/]*\.crc|\.[0-9a-f]{8}-\d+-[0-9a-f]{32})$"
 )
 # Under `Source.csv`, any file of no known format is CSV, unless its name shows it to be one of these.
@@ -188,56 +214,55 @@ _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst|lz4|zip)$", re.IGNORECASE)
 _NO_DATA = 'Name other files; or if it is CSV, say so: {"files": FILES, "csv": {}}.'
 
 
-def data_files(
-    files: list[File], globs_for: Callable[[list[File]], str], dots: bool, may_be_csv: bool
+def _data_files(
+    files: list[File], globs_for: Callable[[list[File]], str], wants_hidden: bool, may_be_csv: bool
 ) -> list[File]:
     """The files that hold data, which must be of one format. Files of no format that we read are passed over.
 
     Args:
         globs_for: Says how to name some of the files.
-        dots: Whether the source asks for hidden files.
+        wants_hidden: Whether the source asks for hidden files.
         may_be_csv: Whether `Source.csv` is set.
     """
-    formats: dict[str, list[File]] = {}
+    by_format: dict[str, list[File]] = {}
     others = []
     for file in files:
-        if kind := _format(file):
-            formats.setdefault(kind, []).append(file)
+        if row := _format_of(file):
+            by_format.setdefault(row.name, []).append(file)
         else:
             others.append(file)
-    if may_be_csv and formats.keys() <= {"CSV"}:
+
+    if may_be_csv and by_format.keys() <= {"CSV"}:
         texts = [file for file in others if not _NOTE.search(file.name)]
         others = [file for file in others if _NOTE.search(file.name)]
-        if not texts and not formats:  # as for the glob `*.log`
+        if not texts and not by_format:  # as for the glob `*.log`
             texts, others = others, []
-        formats["CSV"] = sorted(formats.get("CSV", []) + texts, key=lambda file: file.path)
-    globs = " or ".join(map(globs_for, formats.values()))
-    if len(formats) > 1:
-        examples = " and ".join(f"{kind} files ({found[0].name})" for kind, found in formats.items())
+        by_format["CSV"] = sorted(by_format.get("CSV", []) + texts, key=lambda file: file.path)
+
+    globs = " or ".join(map(globs_for, by_format.values()))
+    if len(by_format) > 1:
+        examples = " and ".join(f"{name} files ({group[0].name})" for name, group in by_format.items())
         raise ValueError(
             f"it has {examples}, and one may be a copy of the other. Name one format: {globs}. "
             "To read several, list them."
         )
-    data = next(iter(formats.values()), [])
+    data = next(iter(by_format.values()), [])
     if unread := _may_hold_events(others, data):
-        *kinds, last = SUFFIXES
-        raise ValueError(
-            f"{unread.name} may hold events, but is not a {', '.join(kinds)} or {last} file. "
-            + (f"To leave it out, move it or name {globs}." if data else _NO_DATA)
-        )
-    _refuse_leftovers(data, dots)
+        advice = f"To leave it out, move it or name {globs}." if data else _NO_DATA
+        raise ValueError(f"{unread.name} may hold events, but is not a {format_names()} file. {advice}")
+    _refuse_leftovers(data, wants_hidden)
     return data
 
 
-def _format(file: File) -> str | None:
-    """The name of the file's format, if it is one that we read."""
-    name = _base_name(file).lower()
-    if name.startswith("._"):  # macOS keeps the attributes of `a.parquet` in `._a.parquet`
-        return format_by_start(file)
-    if (named := format_by_name(file)) in ("Parquet", "CSV"):
-        return named
+def _format_of(file: File) -> Format | None:
+    """The file's format, if it is one that we read."""
+    if file.base_name.startswith("._"):  # macOS keeps the attributes of `a.parquet` in `._a.parquet`
+        return file.format_by_magic()
+    by_suffix = file.format_by_suffix()
+    if by_suffix and by_suffix.trusts_suffix:
+        return by_suffix
     # What a file holds counts before its name, which matters only if it is damaged.
-    return format_by_start(file) or named
+    return file.format_by_magic() or by_suffix
 
 
 def _may_hold_events(others: list[File], data: list[File]) -> File | None:
@@ -246,22 +271,22 @@ def _may_hold_events(others: list[File], data: list[File]) -> File | None:
         return next((file for file in others if not _NOTE.search(file.name)), None)
     patterns = {_without_numbers(file) for file in data}
     for file in others:
-        unpacked = replace(file, name=_COMPRESSED.sub("", file.name))
-        is_hidden = _base_name(file).startswith(".")
-        if not is_hidden and (format_by_name(unpacked) or _without_numbers(file) in patterns):
+        unpacked_name = _COMPRESSED.sub("", file.name)
+        is_hidden = file.base_name.startswith(".")
+        if not is_hidden and (format_by_suffix(unpacked_name) or _without_numbers(file) in patterns):
             return file
     return None
 
 
 def _without_numbers(file: File) -> str:
-    return re.sub(r"\d+", "0", _base_name(file))
+    return re.sub(r"\d+", "0", file.base_name)
 
 
-def _refuse_leftovers(files: list[File], dots: bool) -> None:
+def _refuse_leftovers(files: list[File], wants_hidden: bool) -> None:
     """Raises for the names that programs give to drafts and backups, whose events would come twice."""
     names = {file.name for file in files}
     for file in files:
-        if _base_name(file).startswith(".") and not dots:
+        if file.base_name.startswith(".") and not wants_hidden:
             raise ValueError(
                 f"{file.name} is hidden, so it may be an unfinished copy. Rename it or list it to read it. "
                 'To leave it out, move it or use a glob that starts with "[!.]".'
@@ -272,7 +297,3 @@ def _refuse_leftovers(files: list[File], dots: bool) -> None:
                 f"{file.name} may be a copy of {original}. Move it, or use a glob that leaves it out. "
                 "To read both, list them."
             )
-
-
-def _base_name(file: File) -> str:
-    return file.name.rpartition("/")[2]

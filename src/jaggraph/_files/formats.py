@@ -1,94 +1,148 @@
-"""Tells the file formats apart, and opens a file with the reader of its format."""
+"""The table of file formats. To add a format, write its reader and give it a row here.
 
-from collections.abc import Collection
+Everything that depends on a file's format reads this table: listing a folder, opening a file, `file()`, and
+the messages that name the formats.
+"""
+
+from collections.abc import Callable
 from importlib.util import find_spec
-from itertools import chain
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
 
-from jaggraph._dataset.reader import FileReader, TextOptions, naming
-from jaggraph._errors import DataError, needs_extra
-from jaggraph._files.location import File
-from jaggraph._formats.csv import CODECS, CsvReader
-from jaggraph._formats.parquet import ParquetReader
+from jaggraph._errors import needs_extra
 
-SUFFIXES = {
-    "Parquet": (".parquet", ".parq", ".pq", ".pqt"),
-    "ROOT": (".root",),
-    "Arrow": (".arrow", ".arrows", ".feather", ".ipc"),
-    "HDF5": (".h5", ".hdf5", ".hdf", ".he5"),
-    "XYZ": (".xyz", ".extxyz"),
-    "CSV": tuple(base + end for base in (".csv", ".tsv") for end in ("", *(f".{each}" for each in CODECS))),
-}
-EXTRAS = {"ROOT": ("uproot", "root"), "HDF5": ("h5py", "hdf5"), "XYZ": ("ase", "xyz")}  # module, extra
-_STARTS = {
-    "Parquet": (b"PAR1", b"PARE"),
-    "ROOT": (b"root\0",),
-    "Arrow": (b"ARROW1", b"\xff\xff\xff\xff"),
-    "HDF5": (b"\x89HDF\r\n\x1a\n",),
-}
+MAGIC_BYTES = 8  # the longest `magic`
+CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}  # pyarrow's name for each suffix
 
 
-def format_by_name(file: File) -> str | None:
-    name = file.name.removesuffix(f":{file.tree}").lower()
-    return next((kind for kind, suffixes in SUFFIXES.items() if name.endswith(suffixes)), None)
+class Extra(NamedTuple):
+    """An optional dependency: the module to import, and the extra of ours that installs it."""
+
+    module: str
+    name: str
 
 
-def stem(file: File) -> str:
-    """A file's name without its folders and the suffixes of its format."""
-    name = file.name.removesuffix(f":{file.tree}").rpartition("/")[2]
-    return next((name[: -len(end)] for end in chain(*SUFFIXES.values()) if name.lower().endswith(end)), name)
+class Format(NamedTuple):
+    """One file format.
+
+    Attributes:
+        name: For messages.
+        suffixes: In lower case, with their dots.
+        magic: The bytes that a file can begin with. A format without any is known by its suffix alone.
+        open: `open(file, wanted, options)` gives a `FileReader`: see `_dataset/reader.py`.
+        extra: What must be installed to read it.
+        is_text: Whether opening a file reads all of it, to find its types.
+        has_trees: Whether a source can name a part of a file, as in `a.root:Events`.
+        may_lack_magic: Whether the magic may come later, so that the suffix is enough to try the reader.
+        trusts_suffix: Whether listing a folder takes the suffix for proof, which saves a request for each
+            file. Otherwise what a file begins with counts first.
+        if_not_it: The message for a file that has the suffix but not the magic, if more is to be said.
+    """
+
+    name: str
+    suffixes: tuple[str, ...]
+    magic: tuple[bytes, ...]
+    open: Callable[..., Any]
+    extra: Extra | None = None
+    is_text: bool = False
+    has_trees: bool = False
+    may_lack_magic: bool = False
+    trusts_suffix: bool = False
+    if_not_it: str | None = None
+
+    def missing_extra(self, action: str) -> str | None:
+        """If the format's library is not installed, the message for an `action` such as "Reading a.root"."""
+        if self.extra is None or find_spec(self.extra.module) is not None:
+            return None
+        return needs_extra(action, self.extra.name)
 
 
-def format_by_start(file: File) -> str | None:
-    head = file.head(8)
-    return next((kind for kind, starts in _STARTS.items() if head.startswith(starts)), None)
+def _plug_in(name: str) -> Callable[..., Any]:
+    """Imports a reader when it is first called, because its library may be absent or slow to import."""
+
+    def open_file(*args: Any) -> Any:
+        return resolve_name(f"jaggraph._formats.{name}")(*args)
+
+    return open_file
 
 
-def open_file(
-    file: File, wanted: Collection[str] | None = None, options: TextOptions | None = None
-) -> FileReader:
-    """Reads the schema and row groups of `file`. `wanted` names the columns to be read; `None` means all."""
-    with naming(file):
-        kind, named = format_by_start(file), format_by_name(file)
-    options = options or TextOptions()
-    if named is None and options.csv is not None:
-        named = "CSV"
-    if not file.size:
-        raise DataError(f"{file.name} is cut short: it has no bytes. Copy or write it again.")
-    # An HDF5 file may begin with a block of the user's own, as MATLAB's do.
-    if kind is None and named not in ("HDF5", "XYZ", "CSV"):
-        expected = (
-            "an Arrow IPC" if named == "Arrow" else f"a {named or 'Parquet, ROOT, Arrow, HDF5, XYZ or CSV'}"
-        )
-        old = " If it is a legacy stream or Feather 1, write it again with pyarrow." * (named == "Arrow")
-        other = "" if named else ' If it is CSV, say so: {"files": FILES, "csv": {}}.'
-        raise DataError(f"{file.name} is not {expected} file. Leave it out of the source.{old}{other}")
-    if file.tree is not None and kind != "ROOT":
-        raise DataError(f"{file.name} is not a ROOT file, so it has no trees. Name the file alone.")
-    if kind == "Parquet":
-        return ParquetReader(file, wanted)
-    if kind is None and named == "CSV":
-        return CsvReader(file, wanted, options)
-    # The other readers are imported here, because their libraries are optional or slow to import.
-    if kind == "Arrow":
-        from jaggraph._formats.ipc import IpcReader
+def _also_compressed(*suffixes: str) -> tuple[str, ...]:
+    return (*suffixes, *(f"{suffix}.{codec}" for suffix in suffixes for codec in CODECS))
 
-        return IpcReader(file, wanted)
-    kind = kind or named
-    module, extra = EXTRAS[str(kind)]
-    if find_spec(module) is None:
-        raise DataError(needs_extra(f"Reading {file.name}", extra))
-    if kind == "XYZ":
-        from jaggraph._formats.xyz import XyzReader
 
-        return XyzReader(file, wanted, options)
-    if kind == "HDF5":
-        from jaggraph._formats.hdf5 import Hdf5Reader
+_ROWS = [
+    Format(
+        "Parquet",
+        (".parquet", ".parq", ".pq", ".pqt"),
+        (b"PAR1", b"PARE"),
+        _plug_in("parquet:ParquetReader"),
+        trusts_suffix=True,
+    ),
+    Format(
+        "ROOT",
+        (".root",),
+        (b"root\0",),
+        _plug_in("root:open_root"),
+        Extra("uproot", "root"),
+        has_trees=True,
+    ),
+    Format(
+        "Arrow",
+        (".arrow", ".arrows", ".feather", ".ipc"),
+        (b"ARROW1", b"\xff\xff\xff\xff"),
+        _plug_in("ipc:IpcReader"),
+        if_not_it="is not an Arrow IPC file. Leave it out of the source. If it is a legacy stream or "
+        "Feather 1, write it again with pyarrow.",
+    ),
+    Format(
+        "HDF5",
+        (".h5", ".hdf5", ".hdf", ".he5"),
+        (b"\x89HDF\r\n\x1a\n",),
+        _plug_in("hdf5:Hdf5Reader"),
+        Extra("h5py", "hdf5"),
+        may_lack_magic=True,  # A block of the user's own may come first, as in MATLAB's files.
+    ),
+    Format(
+        "XYZ",
+        (".xyz", ".extxyz"),
+        (),
+        _plug_in("xyz:XyzReader"),
+        Extra("ase", "xyz"),
+        is_text=True,
+    ),
+    Format(
+        "CSV",
+        _also_compressed(".csv", ".tsv"),
+        (),
+        _plug_in("csv:CsvReader"),
+        is_text=True,
+        trusts_suffix=True,
+    ),
+]
+FORMATS = {row.name: row for row in _ROWS}
 
-        return Hdf5Reader(file, wanted)
-    from jaggraph._formats.rntuple import NTupleReader
-    from jaggraph._formats.root_file import is_ttree, open_tree
-    from jaggraph._formats.ttree import TreeReader
 
-    with naming(file):
-        tree = open_tree(file).tree
-    return (TreeReader if is_ttree(tree) else NTupleReader)(file, wanted)
+def format_by_suffix(name: str) -> Format | None:
+    return next((row for row in FORMATS.values() if name.lower().endswith(row.suffixes)), None)
+
+
+def format_by_magic(head: bytes) -> Format | None:
+    return next((row for row in FORMATS.values() if head.startswith(row.magic)), None)
+
+
+def all_suffixes() -> list[str]:
+    return [suffix for row in FORMATS.values() for suffix in row.suffixes]
+
+
+def without_suffix(name: str) -> str:
+    """A file's name less the suffix of its format: `a` for `a.csv.gz`."""
+    for suffix in all_suffixes():
+        if name.lower().endswith(suffix):
+            return name[: -len(suffix)]
+    return name
+
+
+def format_names(skip: int = 0) -> str:
+    """Such as "Parquet, ROOT or CSV", without the first `skip` of them."""
+    *names, last = list(FORMATS)[skip:]
+    return f"{', '.join(names)} or {last}"

@@ -19,7 +19,7 @@ def refuse_tables(fs: Any, files: Collection[str], named_folders: Collection[str
     `named_folders` are those that the source names as a whole.
     """
     for folder in sorted(_possible_roots(files)):
-        is_named_whole = any(f"{folder}/".startswith(f"{each}/") for each in named_folders)
+        is_named_whole = any(f"{folder}/".startswith(f"{named}/") for named in named_folders)
         with suppress(FileNotFoundError, PermissionError, NotADirectoryError):
             _refuse_table(fs, folder, files, is_named_whole)
 
@@ -38,11 +38,14 @@ def _possible_roots(files: Iterable[str]) -> set[str]:
 
 def _refuse_table(fs: Any, folder: str, files: Collection[str], is_named_whole: bool) -> None:
     if delta := _names(fs, f"{folder}/_delta_log"):
-        kind, only_appended = "a Delta Lake", _delta_only_appended(fs, delta)
+        kind = "a Delta Lake"
+        only_appended = _delta_only_appended(fs, delta)
     elif hudi := _names(fs, f"{folder}/.hoodie"):
-        kind, only_appended = "a Hudi", _hudi_only_appended(hudi, files)
+        kind = "a Hudi"
+        only_appended = _hudi_only_appended(hudi, files)
     elif iceberg := list(filter(_ICEBERG_LOG.search, _names(fs, f"{folder}/metadata"))):
-        kind, only_appended = "an Iceberg", _iceberg_only_appended(fs, iceberg)
+        kind = "an Iceberg"
+        only_appended = _iceberg_only_appended(fs, iceberg)
     else:
         return
     if is_named_whole or not only_appended:
@@ -70,7 +73,7 @@ def _delta_only_appended(fs: Any, paths: list[str]) -> bool:
 
 
 def _hudi_only_appended(paths: list[str], files: Collection[str]) -> bool:
-    ids = [found[1] for file in files if (found := _HUDI_FILE.fullmatch(file))]
+    ids = [match[1] for file in files if (match := _HUDI_FILE.fullmatch(file))]
     replaces = any(path.endswith((".replacecommit", ".deltacommit")) for path in paths)
     return len(set(ids)) == len(ids) and not replaces
 

@@ -1,7 +1,4 @@
-"""Lists the files in a folder, or in what a glob matches.
-
-The folders that Hugging Face's `save_to_disk` writes.
-"""
+"""Lists the files in a folder, or in what a glob matches."""
 
 import json
 import os
@@ -9,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from itertools import chain
 from posixpath import basename, dirname, join
 from typing import Any
 
@@ -34,7 +32,8 @@ def glob(fs: Any, pattern: str) -> Listing:
     for path, info in ask(fs, "glob", pattern, detail=True).items():
         names = path[len(root) :].split("/")
         folders = names if info["type"] == "directory" else names[:-1]
-        if all(any(_enters(part, name) for part in parts) for name in folders if is_hidden(name)):
+        hidden = filter(is_hidden, folders)
+        if all(any(_enters(part, folder) for part in parts) for folder in hidden):
             matches[path] = info
     return matches
 
@@ -43,7 +42,8 @@ def walk(fs: Any, path: str, info: dict[str, Any]) -> Listing:
     """The file `path`, or the files at any depth below it, but not those in hidden folders."""
     if info.get("islink"):
         info = _local_info(fs, path)
-        if f"{os.path.realpath(os.path.dirname(path))}/".startswith(f"{os.path.realpath(path)}/"):
+        parent = os.path.realpath(os.path.dirname(path))
+        if f"{parent}/".startswith(f"{os.path.realpath(path)}/"):
             raise ValueError(f"{path} links to a folder that holds it. Remove the link, or use a glob.")
     if info["type"] != "directory":
         return {path: info}
@@ -85,6 +85,7 @@ def _local_info(fs: Any, path: str) -> dict[str, Any]:
 
 
 def _enters(part: str, folder: str) -> bool:
+    """Whether one part of a glob, between two slashes, leads into a folder of that name."""
     return fnmatchcase(folder, part) and (is_hidden(part) or not is_hidden(folder))
 
 
@@ -93,11 +94,13 @@ def is_hidden(name: str) -> bool:
     return name.startswith(("_", ".")) and "=" not in name
 
 
+# The folders that Hugging Face's `save_to_disk` writes
+
 # `map` leaves its results in the folder, and an earlier save may have left more shards.
 _LEFTOVER = re.compile(r"cache-.*\.arrow|data-\d+-of-\d+\.arrow|tmp\w{8}")
 
 
-def saved_files(fs: Any, files: Listing) -> Listing:
+def without_hugging_face_leftovers(fs: Any, files: Listing) -> Listing:
     """`files`, less what a saved `Dataset` does not count as its own. They may come from one split only."""
     folders = sorted(
         {dirname(path) for path in files if basename(path) == "state.json" or path.endswith(".arrow")}
@@ -105,20 +108,20 @@ def saved_files(fs: Any, files: Listing) -> Listing:
     for parent, count in Counter(map(dirname, folders)).items():
         if count > 1:
             _refuse_splits(fs, parent)
-    own: dict[str, list[str]] = {}
+
+    shards: dict[str, list[str]] = {}  # of each folder that is a saved `Dataset`
     for folder in folders:
-        if listed := _json(fs, join(folder, "state.json"), "_data_files"):
-            own[folder] = [join(folder, each["filename"]) for each in listed]
-            for path in own[folder]:
-                if path not in files and not ask(fs, "exists", path):
-                    raise ValueError(
-                        f"state.json lists {path}, which is missing. Copy or save the folder again."
-                    )
-    return {
-        path: info
-        for path, info in files.items()
-        if path in own.get(dirname(path), [path]) or not _LEFTOVER.fullmatch(basename(path))
-    }
+        if entries := _json(fs, join(folder, "state.json"), "_data_files"):
+            shards[folder] = [join(folder, entry["filename"]) for entry in entries]
+    for path in chain.from_iterable(shards.values()):
+        if path not in files and not ask(fs, "exists", path):
+            raise ValueError(f"state.json lists {path}, which is missing. Copy or save the folder again.")
+
+    def is_leftover(path: str) -> bool:
+        is_unlisted = dirname(path) in shards and path not in shards[dirname(path)]
+        return is_unlisted and bool(_LEFTOVER.fullmatch(basename(path)))
+
+    return {path: info for path, info in files.items() if not is_leftover(path)}
 
 
 def _refuse_splits(fs: Any, folder: str) -> None:

@@ -9,7 +9,6 @@ import os
 import re
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -21,7 +20,7 @@ from jaggraph._errors import DataError
 from jaggraph._files import drafts
 
 VERSION = 2
-_UNUSED_SECONDS = 30 * 24 * 3600
+_UNUSED_SECONDS = 30 * drafts.DAY
 _NAME = re.compile(r"join-\d+-[0-9a-f]{32}(\.lock)?")
 _CHECKSUM_BYTES = 8
 _BLOCK_BYTES = 1 << 20
@@ -32,7 +31,8 @@ Write = Callable[[IO[bytes]], None]
 def mapped(folder: Path, key: str, write: Write | None) -> mmap.mmap | None:
     """The file that is kept under `key`. If there is none, `write` makes it; or without that, `None`."""
     path = folder / f"join-{VERSION}-{key}"
-    if (content := _opened(path)) is not None or write is None:
+    content = _opened(path)
+    if content is not None or write is None:
         return content
     with suppress(OSError), _locked(path):
         content = _opened(path) or _kept(path, write)
@@ -103,16 +103,10 @@ def _opened(path: Path) -> mmap.mmap | None:
 
 
 def _kept(path: Path, write: Write) -> mmap.mmap:
-    """Writes the file under its name, where it appears whole or not at all."""
-    _delete_unused(path.parent)
-    draft = path.with_name(f".{drafts.new_name()}")
-    try:
-        with draft.open("w+b") as file:
-            content = _written(file, write)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    return content
+    """Writes the file under its name, and first deletes those that have long been unused."""
+    drafts.sweep(drafts.kept_files(path.parent, _NAME), most_seconds=_UNUSED_SECONDS)
+    with drafts.atomic(path) as draft, draft.open("w+b") as file:
+        return _written(file, write)
 
 
 def _written(file: IO[bytes], write: Write) -> mmap.mmap:
@@ -130,11 +124,3 @@ def _checksum(file: IO[bytes], size: int) -> bytes:
     for start in range(0, size, _BLOCK_BYTES):
         checksum.update(file.read(min(_BLOCK_BYTES, size - start)))
     return checksum.digest()
-
-
-def _delete_unused(folder: Path) -> None:
-    for other in folder.iterdir():
-        with suppress(OSError):  # Another job is deleting too.
-            unused = _NAME.fullmatch(other.name) and time.time() - other.stat().st_mtime > _UNUSED_SECONDS
-            if unused or (drafts.DRAFT.fullmatch(other.name) and drafts.abandoned(other)):
-                other.unlink()

@@ -1,12 +1,15 @@
-"""Range reads from files, with bounded retries for remote ones.
+"""Fetches bytes and listings from any fsspec file system, with bounded retries for remote ones.
 
-Lets threads and forked processes use one fsspec file system.
+Two things about a read are up to whoever started it, however many readers lie in between: whether it has been
+cancelled, and whether it may keep a file open. `reading` sets both, for the thread that it is used in.
 """
 
 import io
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from threading import Event, RLock
 from typing import Any
 
@@ -16,7 +19,7 @@ from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 ATTEMPTS = 8
-_FINAL = (
+_FINAL = (  # the failures that waiting cannot mend
     FileNotFoundError,
     PermissionError,
     IsADirectoryError,
@@ -25,23 +28,54 @@ _FINAL = (
     TypeError,
     NotImplementedError,
 )
-_ABSENT, _BUSY = (404, 410), (408, 425, 429)
+_ABSENT = (404, 410)
+_DENIED = (401, 403)
+_BUSY = (408, 425, 429)
+
+_cancel: ContextVar[Event | None] = ContextVar("cancel", default=None)
+_may_hold_open: ContextVar[bool] = ContextVar("may_hold_open", default=True)
+
+
+@contextmanager
+def reading(cancel: Event, hold_open: bool) -> Iterator[None]:
+    """Within this block, setting `cancel` ends any wait for a remote file.
+
+    Without `hold_open`, no file stays open between two batches. A generator follows the block in which it is
+    advanced, not the one in which it was made.
+    """
+    cancel_token = _cancel.set(cancel)
+    hold_token = _may_hold_open.set(hold_open)
+    try:
+        yield
+    finally:
+        _may_hold_open.reset(hold_token)
+        _cancel.reset(cancel_token)
+
+
+def may_hold_open() -> bool:
+    return _may_hold_open.get()
+
+
+def raise_if_cancelled() -> None:
+    cancel = _cancel.get()
+    if cancel is not None and cancel.is_set():
+        raise CancelledError
 
 
 class NoRanges(ValueError):
     """The server can only send whole files."""
 
 
-def patiently(call: Callable[..., Any], *args: Any, stop: Event | None = None, **kwargs: Any) -> Any:
+def patiently(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls `call` up to `ATTEMPTS` times, with about a minute of waiting, then raises `ConnectionError`.
 
-    A failure that waiting cannot mend is raised at once. Setting `stop` ends the waiting.
+    A failure that waiting cannot mend is raised at once. Cancelling ends the waiting: see `reading`.
     """
-    stop = stop or Event()
+    cancel = _cancel.get() or Event()
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda e: isinstance(e, Exception) and not isinstance(e, _FINAL)),
-        stop=tenacity.stop_after_attempt(ATTEMPTS) | tenacity.stop_when_event_set(stop),
-        sleep=tenacity.sleep_using_event(stop),
+        retry=tenacity.retry_if_exception(_may_pass),
+        stop=tenacity.stop_after_attempt(ATTEMPTS) | tenacity.stop_when_event_set(cancel),
+        sleep=tenacity.sleep_using_event(cancel),
         wait=tenacity.wait_exponential(multiplier=0.5),
     )
     try:
@@ -52,14 +86,18 @@ def patiently(call: Callable[..., Any], *args: Any, stop: Event | None = None, *
         ) from None
 
 
-def ask(fs: Any, method: str, *args: Any, stop: Event | None = None, **kwargs: Any) -> Any:
+def _may_pass(error: BaseException) -> bool:
+    return isinstance(error, Exception) and not isinstance(error, _FINAL)
+
+
+def ask(fs: Any, method: str, *args: Any, **kwargs: Any) -> Any:
     """Calls a method of a file system `patiently`, from any thread or process."""
 
     def call() -> Any:
-        with borrowed(fs) as own:
-            return getattr(own, method)(*args, **kwargs)
+        with borrowed(fs) as usable:
+            return getattr(usable, method)(*args, **kwargs)
 
-    return patiently(call, stop=stop)
+    return patiently(call)
 
 
 def attempt(call: Callable[[], Any]) -> Any:
@@ -74,7 +112,7 @@ def attempt(call: Callable[[], Any]) -> Any:
             raise FileNotFoundError(f"the server answers HTTP {status}") from None
         if status and (status >= 500 or status in _BUSY):
             raise OSError(f"the server answers HTTP {status}") from None
-        if status in (401, 403):
+        if status in _DENIED:
             raise PermissionError(f"access is denied (HTTP {status}). Check the credentials") from None
         if status:
             raise ValueError(f"the server refuses the request (HTTP {status})") from None
@@ -91,8 +129,12 @@ def attempt(call: Callable[[], Any]) -> Any:
 def _status(error: BaseException) -> int | None:
     """The HTTP status in an error of aiohttp, gcsfs, requests or httpx."""
     response = getattr(error, "response", None)
-    found = getattr(error, "status", None), getattr(response, "status_code", None), vars(error).get("code")
-    return next((status for status in found if isinstance(status, int) and 400 <= status < 600), None)
+    candidates = (
+        getattr(error, "status", None),
+        getattr(response, "status_code", None),
+        vars(error).get("code"),
+    )
+    return next((status for status in candidates if isinstance(status, int) and 400 <= status < 600), None)
 
 
 class RangeFile(io.RawIOBase):
@@ -101,8 +143,11 @@ class RangeFile(io.RawIOBase):
     Retrying happens here, below the decoder, so it can neither repeat nor skip an event.
     """
 
-    def __init__(self, fs: Any, path: str, size: int, stop: Event | None = None) -> None:
-        self._fs, self._path, self.size, self._stop, self._at = fs, path, size, stop, 0
+    def __init__(self, fs: Any, path: str, size: int) -> None:
+        self._fs = fs
+        self._path = path
+        self.size = size
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -111,12 +156,14 @@ class RangeFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self.size)[whence]
-        return self._at
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self.size}
+        self._position = origins[whence] + offset
+        return self._position
 
     def read(self, size: int = -1) -> bytes:
-        data = self.between(self._at, self.size if size < 0 else self._at + size)
-        self._at += len(data)
+        stop = self.size if size < 0 else self._position + size
+        data = self.between(self._position, stop)
+        self._position += len(data)
         return data
 
     def readinto(self, buffer: Any) -> int:
@@ -131,7 +178,7 @@ class RangeFile(io.RawIOBase):
             return b""
         if isinstance(self._fs, LocalFileSystem):
             return self._fetch(start, stop)
-        data: bytes = patiently(self._fetch, start, stop, stop=self._stop)
+        data: bytes = patiently(self._fetch, start, stop)
         return data
 
     def _fetch(self, start: int, stop: int) -> bytes:
@@ -163,6 +210,8 @@ class RangeFile(io.RawIOBase):
         return fs.cat_file(self._path, start=start, end=stop)
 
 
+# Sharing a file system between threads and forked processes
+
 # These make a request for each call, as the asynchronous ones do. Others may have just one open file or
 # connection, as archives and FTP do, and would give one thread the bytes that another asked for.
 _THREAD_SAFE = {"file", "memory", "hf", "hdfs", "webhdfs", "github"}
@@ -179,7 +228,7 @@ def borrowed(fs: Any) -> Iterator[Any]:
             # The parent's open files would share their position with ours.
             if id(fs) not in _reopened:
                 _reopened[id(fs)] = fs, type(fs)(*fs.storage_args, **fs.storage_options)
-            fs = _reopened[id(fs)][1]
+            _, fs = _reopened[id(fs)]
     with nullcontext() if _is_thread_safe(fs) else _lock:
         yield fs
 
@@ -196,7 +245,8 @@ def _is_thread_safe(fs: Any) -> bool:
 
 def _after_fork() -> None:
     global _lock, _reopened
-    _lock, _reopened = RLock(), {}
+    _lock = RLock()
+    _reopened = {}
 
 
 if hasattr(os, "register_at_fork"):

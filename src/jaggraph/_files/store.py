@@ -1,11 +1,13 @@
-"""The results of scans, such as an index. One that cannot be read or written costs only time.
+"""Our own files on the local disk. Each can be made again, so one that is lost or damaged costs only time.
 
-A file of the cache, such as a prepared chunk or an index. It has plain arrays and nothing that could run.
+A file has plain arrays, and nothing that could run:
 
     checksum (16 bytes) | length of the header (8) | header | arrays, each from a multiple of 64 bytes
 
 The header is a JSON list with the type and shape of each array. The checksum covers the file's `label` and
 everything after itself, so a file that is damaged, or stands under another's name, is never used.
+
+The cache of prepared events is made of such files. So is the index, which keeps the results of scans.
 """
 
 import json
@@ -17,7 +19,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import platformdirs
@@ -26,7 +28,7 @@ import pyarrow as pa
 import xxhash
 
 from jaggraph._files import drafts
-from jaggraph._offsets import Array
+from jaggraph._offsets import Array, ceil_div
 
 T = TypeVar("T")
 INDEX_VERSION = 4
@@ -44,13 +46,15 @@ def _path(key: str) -> Path:
 
 def remembered(key: str | None, compute: Callable[[], T]) -> T:
     """A small result that JSON can hold, computed once for each `key`, or every time if there is none."""
-    if key and (stored := load(key)) is not None:
+    if key is None:
+        return compute()
+    stored = load(key)
+    if stored is not None:
         result: T = json.loads(stored.tobytes())
         return result
     result = compute()
-    if key:
-        # There may be one for each of many files, and trimming looks at them all.
-        save(key, np.frombuffer(json.dumps(result).encode(), np.uint8), trim=False)
+    # There may be one for each of many files, and trimming looks at them all.
+    save(key, np.frombuffer(json.dumps(result).encode(), np.uint8), trim=False)
     return result
 
 
@@ -59,13 +63,13 @@ def load(key: str) -> Array | None:
     if (arrays := read(_path(key), key)) is None:
         return None
     with suppress(OSError):
-        os.utime(_path(key))  # so that `_trim` sees when it was last used
+        os.utime(_path(key))  # so that a sweep sees when it was last used
     return arrays[0].copy()
 
 
 def save(key: str, table: Array, trim: bool = True) -> None:
     try:
-        write(_path(key), key, [table])
+        size = write(_path(key), key, [table])
     except OSError as error:
         # The text is the same for every table, so that Python shows it once.
         reason = f"{folder()} cannot be written to ({error.strerror})"
@@ -74,26 +78,14 @@ def save(key: str, table: Array, trim: bool = True) -> None:
         )
         return
     if trim:
-        with suppress(OSError):  # Another job is trimming too.
-            _trim(folder())
+        # The table that was just saved does not count, so that it stays however large it is.
+        drafts.sweep(drafts.kept_files(folder(), _INDEX), most_bytes=_MOST_BYTES + size)
 
 
-def _trim(folder: Path) -> None:
-    """Deletes the drafts of killed jobs, and the least recently used tables beyond `_MOST_BYTES`."""
-    paths, newer = list(folder.iterdir()), 0
-    for path in paths:
-        if drafts.DRAFT.fullmatch(path.name) and drafts.abandoned(path):
-            path.unlink()
-    tables = {path: path.stat() for path in paths if _INDEX.fullmatch(path.name)}
-    for path in sorted(tables, key=lambda path: -tables[path].st_mtime):
-        if newer > _MOST_BYTES:
-            path.unlink()
-        newer += tables[path].st_size
-
-
-VERSION = 2
+FILE_VERSION = 2
 _ALIGNMENT = 64
-_CHECKSUM, _HEADER = 16, 24  # where each ends and starts
+_CHECKSUM_END = 16
+_HEADER_START = 24
 _SMALL = 1 << 16  # A process can map only so many files, so small ones are read.
 # On these file systems, a mapped file can be replaced or deleted and stays readable. On NFS and its like the
 # reader would die of SIGBUS, and Windows would not let the file go.
@@ -101,48 +93,54 @@ _MAPPABLE = {"apfs", "btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs",
 
 
 def write(path: Path, label: str, arrays: Sequence[Array]) -> int:
-    """Gives the file's size. It appears whole or not at all, so ranks and jobs can write it at once."""
+    """Writes a file, and returns its size."""
     header = json.dumps([(array.dtype.str, array.shape) for array in arrays]).encode()
-    parts, size = [len(header).to_bytes(8, "little"), header], _HEADER + len(header)
+    parts: list[Any] = [len(header).to_bytes(8, "little"), header]
+    size = _HEADER_START + len(header)
     for array in arrays:
-        parts += [bytes(-size % _ALIGNMENT), array.reshape(-1).view(np.uint8).data]  # type: ignore[list-item]
-        size += -size % _ALIGNMENT + array.nbytes
+        padding = _aligned(size) - size
+        parts += [bytes(padding), array.reshape(-1).view(np.uint8).data]
+        size += padding + array.nbytes
+
     checksum = xxhash.xxh3_128(label.encode())
     for part in parts:
         checksum.update(part)
-    draft = path.with_name(f".{drafts.new_name()}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
+        with drafts.atomic(path) as draft, draft.open("wb") as file:
             file.writelines([checksum.digest(), *parts])
-        draft.replace(path)
     except PermissionError:
         if not path.exists():  # Windows does not replace a file that another job is reading.
             raise
-    finally:
-        draft.unlink(missing_ok=True)
     return size
 
 
 def read(path: Path, label: str) -> list[Array] | None:
     """The arrays, as views of the file's content; `None` if it is gone or damaged."""
     try:
-        mapped = path.stat().st_size >= _SMALL and _mappable(path.parents[1])
+        is_mapped = path.stat().st_size >= _SMALL and _mappable(path.parents[1])
         # Unlike Python's own, Arrow's map needs no open file once it is made.
-        with pa.memory_map(str(path)) if mapped else pa.OSFile(str(path)) as file:
+        with pa.memory_map(str(path)) if is_mapped else pa.OSFile(str(path)) as file:
             content = memoryview(file.read_buffer()).cast("B")
     except OSError:
         return None
     checksum = xxhash.xxh3_128(label.encode())
-    checksum.update(content[_CHECKSUM:])
-    if checksum.digest() != content[:_CHECKSUM]:
+    checksum.update(content[_CHECKSUM_END:])
+    if checksum.digest() != content[:_CHECKSUM_END]:
         return None
-    arrays, start = [], _HEADER + int.from_bytes(content[_CHECKSUM:_HEADER], "little")
-    for dtype, shape in json.loads(bytes(content[_HEADER:start])):
-        start += -start % _ALIGNMENT
-        arrays.append(np.frombuffer(content, dtype, math.prod(shape), start).reshape(shape))
-        start += arrays[-1].nbytes
+
+    position = _HEADER_START + int.from_bytes(content[_CHECKSUM_END:_HEADER_START], "little")
+    header = json.loads(bytes(content[_HEADER_START:position]))
+    arrays = []
+    for dtype, shape in header:
+        position = _aligned(position)
+        array = np.frombuffer(content, dtype, math.prod(shape), position).reshape(shape)
+        arrays.append(array)
+        position += array.nbytes
     return arrays
+
+
+def _aligned(position: int) -> int:
+    return ceil_div(position, _ALIGNMENT) * _ALIGNMENT
 
 
 @cache
@@ -152,4 +150,5 @@ def _mappable(folder: Path) -> bool:
         kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     except OSError:  # as in a sandbox with no /proc
         return False
-    return next((kinds[each] in _MAPPABLE for each in (real, *real.parents) if each in kinds), False)
+    mount_point = next((path for path in (real, *real.parents) if path in kinds), None)
+    return mount_point is not None and kinds[mount_point] in _MAPPABLE

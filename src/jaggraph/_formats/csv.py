@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import reduce
-from threading import Event
 from typing import Any, Self
 
 import numpy as np
@@ -17,15 +16,16 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from jaggraph._dataset.reader import Batches, FileReader, TextOptions, naming
-from jaggraph._dataset.row_groups import Rows, rechunked
+from jaggraph._dataset.row_groups import Rows
 from jaggraph._dataset.schema import Leaf, shared_schema
 from jaggraph._errors import DataError
 from jaggraph._files import store
+from jaggraph._files.formats import CODECS
 from jaggraph._files.location import File
 from jaggraph._formats.csv_types import NUMBER, Evidence, Spelling
-from jaggraph._settings.fingerprint import digest, fingerprint
+from jaggraph._hashing import digest
+from jaggraph._settings.fingerprint import fingerprint
 
-CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
 BLOCK_BYTES = 1 << 20
 _LONGEST_HEADER = 1 << 24
 _OPENING_ROWS = 16
@@ -36,14 +36,15 @@ _TO_PARSE = ("delimiter", "quote_char", "escape_char")
 class CsvReader(FileReader):
     """The file is one row group. It is read once for its length and what shows its types, which are kept."""
 
+    guesses_types = True
     advice_on_names = " The first line is read as the header. If it is a title, set the csv option skip_rows."
     advice_on_types = ' For CSV files, set the csv option column_types, as in {"id": "string"}.'
 
     def __init__(self, file: File, wanted: Collection[str] | None, options: TextOptions) -> None:
         self._given, self._keys, self._texts = dict(options.csv or {}), options.keys, options.texts
         self._types = {**options.key_types, **self._given.get("column_types", {})}
-        super().__init__(file, wanted)
-        self._file_identity = self.identity
+        super().__init__(file, wanted, options)
+        self._file_version_id = self.version_id
         self._set_types(self._evidence)
 
     def _describe(self, wanted: frozenset[str] | None) -> None:
@@ -92,22 +93,19 @@ class CsvReader(FileReader):
         self.values = {leaf.index: self.rows for leaf in self.schema.under(self._wanted)}
         self.parsing = digest(sorted(self._options.items()))
         how = digest([self.parsing, *map(str, types.values())])
-        self.identity = self._file_identity and f"{self._file_identity}:{how}"
+        self.version_id = self._file_version_id and f"{self._file_version_id}:{how}"
 
-    def _read(
-        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None, hold: bool
-    ) -> Batches:
+    def _read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
         spelling = Spelling.of(self._options)
-        parsed = (
+        yield from (
             pa.record_batch({leaf.name: spelling.parsed(block[leaf.name], leaf.type) for leaf in leaves})
             for block in self._blocks()
         )
-        yield from rechunked(parsed, rows)
 
     def _load_survey(self, options: dict[str, Any]) -> None:
         file, self._options = self.file, options
         settings = [options, self._types, self._keys]
-        key = file.version and fingerprint(["csv", file.place, file.stamp, self._fingerprint, *settings])
+        key = file.version_id and fingerprint(["csv", file.version_id, self._file_content_id, *settings])
         found = store.remembered(key, self._survey)
         self._options, self._header = found["options"], found["header"]
         self._evidence = {name: Evidence(**each) for name, each in found["evidence"].items()}
@@ -250,9 +248,9 @@ class CsvReader(FileReader):
             yield pa.transcoding_input_stream(stream, self._options.get("encoding", "utf8"), "utf8")
         except (OSError, UnicodeError, pa.ArrowException) as error:
             raise DataError(
-                f"cannot read {file.name}: {file.scrub(str(error)).rstrip('.')}. A CSV file must be whole, "
-                "in UTF-8, with a header in its first line and equally many values in every line. For other "
-                "files, set the csv option encoding, skip_rows or delimiter."
+                f"cannot read {file.name}: {file.source.scrub(str(error)).rstrip('.')}. A CSV file must be "
+                f"whole, in UTF-8, with a header in its first line and equally many values in every line. "
+                f"For other files, set the csv option encoding, skip_rows or delimiter."
             ) from None
 
 

@@ -1,7 +1,6 @@
 """Adds the columns that a source defines for its own files."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from threading import Event
 from typing import Any
 
 import awkward as ak
@@ -13,7 +12,7 @@ from jaggraph._dataset.memory import schema_of, to_arrow
 from jaggraph._errors import DataError, Unusable, blaming, located
 from jaggraph._expressions.evaluator import Evaluator
 from jaggraph._expressions.terms import Expression, Path, columns_of
-from jaggraph._formats.derived import Contents, Extended
+from jaggraph._formats.derived import Extended, Origins
 from jaggraph._settings.source import definitions
 
 
@@ -42,7 +41,7 @@ class Defining:
             added = schema_of(_computed(blank, self.expressions))
         except Unusable as error:
             raise DataError(f"{error.subject} in {file}: {error}.") from None
-        contents = Contents([], {name: each.term.digest for name, each in self.expressions.items()})
+        contents = Origins([], {name: each.term.digest for name, each in self.expressions.items()})
         files = range(len(dataset.readers))
         return dataset.of(
             [_Defined(self.expressions, reader, blank, file, contents, added) for file in files]
@@ -66,7 +65,7 @@ class _Defined(Extended):
         reader: ChunkReader,
         blank: Evaluator,
         file: int,
-        contents: Contents,
+        contents: Origins,
         added: Any,
     ) -> None:
         super().__init__(reader.dataset, file, contents, added)
@@ -84,7 +83,7 @@ class _Defined(Extended):
         return columns_of(self._expressions[name] for (name,) in paths)
 
     def _extended(
-        self, number: int, paths: Sequence[Path], batches: Iterator[Any], stop: Event | None, hold: bool
+        self, number: int, paths: Sequence[Path], batches: Iterator[Any]
     ) -> Iterator[tuple[Any, dict[str, Any]]]:
         expressions, row = (
             {name: self._expressions[name] for (name,) in paths},

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path as Folder
-from threading import Event
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +24,7 @@ from jaggraph._formats.arrow_arrays import (
     unified,
     with_types,
 )
-from jaggraph._formats.derived import Contents, Derived, arrow_batches, step_rows
+from jaggraph._formats.derived import Derived, Origins, arrow_batches, step_rows
 from jaggraph._formats.key_index import repeat_in, sorted_entries
 from jaggraph._formats.keys import Keys, Runs, starts_of
 from jaggraph._offsets import Array, offsets_of
@@ -123,7 +122,7 @@ class Grouping:
                 )
             return None
 
-        key = self._cache_key(Contents(self._dataset.readers).identity, "all")
+        key = self._cache_key(Origins(self._dataset.readers).version_id, "all")
         if found := store.remembered(key, message):
             raise DataError(found)
 
@@ -152,7 +151,7 @@ class Grouping:
         return identity and fingerprint([kind, identity, self._keys.names, list(map(str, self._keys.types))])
 
     def _remembered(self, file: int) -> _Survey:
-        key = self._cache_key(self._dataset.readers[file].identity, "events")
+        key = self._cache_key(self._dataset.readers[file].version_id, "events")
         return _Survey(*store.remembered(key, partial(self._survey, file)))
 
     def _survey(self, file: int) -> _Survey:
@@ -199,7 +198,7 @@ class _Grouped(Derived):
         dataset, self._keys, self._edges, self.rows = keys.dataset, keys, edges, rows
         later = [dataset.readers[tail] for tail in tails]
         within = (edges - dataset.file_start[file]).tolist()
-        super().__init__(dataset, file, Contents(later, keys.names, within))
+        super().__init__(dataset, file, Origins(later, keys.names, within))
         self._hits = hits = unified([self._inner, *later], wanted)
         found = (leaf for path in keys.paths for leaf in hits.find(path))
         self._of_event = {leaf.name: leaf.path for leaf in found}
@@ -216,13 +215,11 @@ class _Grouped(Derived):
         measured = self._inner_values()
         self._set_values({path: shares * measured[path].sum() for path in listed if path in measured})
 
-    def read(
-        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None = None, hold: bool = True
-    ) -> Iterator[Any]:
+    def read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Iterator[Any]:
         names = list(dict.fromkeys(leaf.path[0] for leaf in leaves))
         paths = {*(leaf.path for leaf in leaves if leaf.name not in self._of_event), *self._of_event.values()}
         schema = pa.schema(pruned(self._hits.actual, paths))
-        batches = self._hit_batches(group, paths, schema, stop, hold)
+        batches = self._hit_batches(group, paths, schema)
         held, starts = pa.table(no_rows(schema)), np.empty(0, np.int64)
         for first, last in stretches(int(self.rows[group]), rows):
             count = last - first
@@ -247,16 +244,14 @@ class _Grouped(Derived):
             }
         )
 
-    def _hit_batches(
-        self, group: int, paths: Collection[Path], schema: Any, stop: Event | None, hold: bool
-    ) -> Iterator[tuple[Any, Array]]:
+    def _hit_batches(self, group: int, paths: Collection[Path], schema: Any) -> Iterator[tuple[Any, Array]]:
         """The hits of a row group, a batch at a time, with the rows of the batch at which events begin."""
         dataset, (start, end) = self._dataset, self._edges[group : group + 2].tolist()
         paths, last = {*paths, *self._keys.paths}, list[Any]()
         for number in range(dataset.first.searchsorted(start, "right") - 1, dataset.first.searchsorted(end)):
             row = int(dataset.first[number])
             step = min(step_rows(dataset, number, paths), end - row)
-            for whole in arrow_batches(dataset, number, paths, step, stop, hold):
+            for whole in arrow_batches(dataset, number, paths, step):
                 batch, row = whole[max(start - row, 0) : end - row], row + len(whole)
                 if len(batch):
                     keys = self._keys.checked(batch, number)

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
-from threading import Event
 from typing import Any
 
 import h5py
@@ -14,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from jaggraph._dataset import row_groups
-from jaggraph._dataset.reader import Batches, FileReader, naming
+from jaggraph._dataset.reader import Batches, FileReader, TextOptions, Wanted, naming
 from jaggraph._dataset.row_groups import Rows, group_rows, next_rows, side_by_side
 from jaggraph._dataset.schema import Leaf, is_named, shared_schema, unreadable_error
 from jaggraph._errors import DataError
@@ -22,8 +21,8 @@ from jaggraph._files.location import File
 from jaggraph._formats.hdf5_columns import Hdf5Column, Stored, Survey
 from jaggraph._formats.hdf5_file import Stream
 from jaggraph._formats.hdf5_values import Opener
+from jaggraph._hashing import digest
 from jaggraph._offsets import Array
-from jaggraph._settings.fingerprint import digest
 
 
 class Hdf5Reader(FileReader):
@@ -32,18 +31,20 @@ class Hdf5Reader(FileReader):
     The file has as many rows as most of the wanted columns; a dataset of another length is unreadable.
     """
 
-    def __init__(self, file: File, wanted: Collection[str] | None) -> None:
-        super().__init__(file, wanted)
+    def __init__(self, file: File, wanted: Wanted, options: TextOptions) -> None:
+        super().__init__(file, wanted, options)
         if self.sources:
-            self.digest = f"{self.digest}:{digest([self._digests[source] for source in self.sources])}"
-        versions = [(each.name, each.size, each.version, ends) for each, ends in self._digests.items()]
-        known = self.identity and all(source.version for source in self._digests)
-        self.identity = f"{self.identity}:{digest(versions)}" if known else None
+            self.content_id = (
+                f"{self.content_id}:{digest([self._source_ids[source] for source in self.sources])}"
+            )
+        versions = [(each.name, each.version_id, ends) for each, ends in self._source_ids.items()]
+        known = self.version_id and all(source.version_id for source in self._source_ids)
+        self.version_id = f"{self.version_id}:{digest(versions)}" if known else None
 
-    def check_unchanged(self, stop: Event | None = None) -> None:
-        super().check_unchanged(stop)
+    def check_unchanged(self) -> None:
+        super().check_unchanged()
         for source in self.sources:
-            self._check_source(source, stop)
+            self._check_source(source)
 
     def _describe(self, wanted: frozenset[str] | None) -> None:
         survey = Survey(self.file, wanted)
@@ -75,42 +76,41 @@ class Hdf5Reader(FileReader):
         leaves = self.schema.under(wanted)
         self.values = {leaf.index: self.rows * self._columns[leaf.path[0]].values for leaf in leaves}
         self.sources = self._sources_of(leaves)
-        self._digests = {source: source.digest() for source in self._sources_of(self.schema.leaves)}
+        self._source_ids = {source: source.content_id() for source in self._sources_of(self.schema.leaves)}
 
     def _sources_of(self, leaves: Collection[Leaf]) -> list[File]:
         files = (file for leaf in leaves for file in self._columns[leaf.path[0]].stored.values.files())
         return [file for file in dict.fromkeys(files) if file != self.file]
 
-    def _check_source(self, source: File, stop: Event | None) -> None:
+    def _check_source(self, source: File) -> None:
         with naming(source):
-            now = source.refreshed(stop)
-            # A new link, owner or mode moves only the change time.
-            if now.stamp[:2] != source.stamp[:2] or (now != source and now.digest() != self._digests[source]):
+            is_rewritten = source.is_rewritten(
+                source.refreshed(), lambda now: now.content_id() != self._source_ids[source]
+            )
+            if is_rewritten:
                 raise DataError(
                     f"{source.name}, a source of {self.name}, has changed since it was opened. "
                     "Create the data module again."
                 )
 
-    def _read(
-        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None, hold: bool
-    ) -> Batches:
+    def _read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
         stored: dict[Stored, dict[str, Hdf5Column]] = {}
         for name in (leaf.path[0] for leaf in sorted(leaves, key=lambda leaf: leaf.index)):
             stored.setdefault(self._columns[name].stored, {})[name] = self._columns[name]
-        opener = partial(self._opened, Stream(self.file, stop), stop)
+        opener = partial(self._opened, Stream(self.file))
         first, last = self._edges[group : group + 2].tolist()
         streams = [_blocks(opener, *each, first, last, next_rows(rows, 0)) for each in stored.items()]
         yield from side_by_side(streams, rows)
 
     @contextmanager
-    def _opened(self, own: Stream, stop: Event | None, file: File) -> Iterator[Any]:
+    def _opened(self, own: Stream, file: File) -> Iterator[Any]:
         is_source = file != self.file
         try:
-            with h5py.File(Stream(file, stop) if is_source else own, "r", rdcc_nbytes=0) as root:
+            with h5py.File(Stream(file) if is_source else own, "r", rdcc_nbytes=0) as root:
                 yield root
         finally:
             if is_source:
-                self._check_source(file, stop)
+                self._check_source(file)
 
 
 def _blocks(

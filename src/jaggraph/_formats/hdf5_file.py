@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
-from threading import Event
 from typing import Any
 
 import h5py
@@ -27,8 +26,8 @@ class Unreadable(Exception):
 class Stream(io.RawIOBase):
     """A file for h5py. It keeps the latest small reads, which hold the indexes that each read consults."""
 
-    def __init__(self, file: File, stop: Event | None = None) -> None:
-        self._ranges = ranges = file.ranges(stop)
+    def __init__(self, file: File) -> None:
+        self._ranges = ranges = file.ranges()
         self._block = lru_cache(128)(lambda number: ranges.between(number * _BLOCK, (number + 1) * _BLOCK))
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:

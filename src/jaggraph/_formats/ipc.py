@@ -2,14 +2,13 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
-from threading import Event
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from jaggraph._dataset.reader import Batches, FileReader
-from jaggraph._dataset.row_groups import Rows, group_rows, merged, rechunked
+from jaggraph._dataset.row_groups import Rows, group_rows, merged
 from jaggraph._dataset.schema import UNFIT, Leaf, is_list, shared_schema
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Path
@@ -52,25 +51,23 @@ class IpcReader(FileReader):
             counts = np.array([batch.lengths[places[leaf.index]] for batch in batches], np.int64)
             self.values[leaf.index] = np.diff(offsets_of(counts)[self._first])
 
-    def _read(
-        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None, hold: bool
-    ) -> Batches:
+    def _read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
         paths = {leaf.path[:depth] for leaf in leaves for depth in range(1, len(leaf.path) + 1)}
         fields = [field for field in self.schema.actual if (field.name,) in paths]
         types = {field.name: _pruned(field.type, (field.name,), paths) for field in fields}
-        for batch in rechunked(self._record_batches(group, types, stop), rows):
+        for batch in self._record_batches(group, types):
             yield pa.RecordBatch.from_pydict({name: _as(batch[name], kind) for name, kind in types.items()})
 
     def _read_stored(self, group: int, names: Sequence[str], rows: int) -> Batches:
-        yield from rechunked(self._record_batches(group, names, None), rows)
+        yield from self._record_batches(group, names)
 
-    def _record_batches(self, group: int, names: Collection[str], stop: Event | None) -> Iterator[Any]:
+    def _record_batches(self, group: int, names: Collection[str]) -> Iterator[Any]:
         columns = [number for number, name in enumerate(self._stored.names) if name in names]
         # pyarrow 24 can read a file in the legacy format only with all of its columns.
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=None if self._legacy else columns)
         batches = self._batches[self._first[group] : self._first[group + 1]]
         for dictionaries, alike in groupby(batches, lambda batch: batch[0]):
-            stream = _Ended(self.file, ending(self._footer, dictionaries, [b for _, b in alike]), stop)
+            stream = _Ended(self.file, ending(self._footer, dictionaries, [b for _, b in alike]))
             reader = pa.ipc.open_file(stream, options=options)
             for number in range(reader.num_record_batches):
                 batch = reader.get_batch(number)
@@ -86,9 +83,9 @@ def _validated(batch: Any) -> Any:
 class _Ended(RangeFile):
     """A file with more bytes after its end."""
 
-    def __init__(self, file: File, end: bytes, stop: Event | None) -> None:
-        super().__init__(file.fs, file.path, file.size + len(end), stop)
-        self._end, self._own, self._file = end, file.size, file.ranges(stop)
+    def __init__(self, file: File, end: bytes) -> None:
+        super().__init__(file.fs, file.path, file.size + len(end))
+        self._end, self._own, self._file = end, file.size, file.ranges()
 
     def between(self, start: int, stop: int) -> bytes:
         own = self._file.between(start, stop)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import lru_cache, partial, reduce
 from pathlib import Path as Folder
-from threading import Event, Lock
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from jaggraph._dataset.schema import is_list, is_named, unreadable_error
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import FILE, Path
 from jaggraph._formats.arrow_arrays import like, list_lengths, lists_of, schema_of_fields, unified
-from jaggraph._formats.derived import Contents, Extended
+from jaggraph._formats.derived import Extended, Origins
 from jaggraph._formats.keys import Keys, combined, conformed, distinct_keys, null_key, nulled_beyond, unknown
 from jaggraph._formats.pairing import partners
 from jaggraph._formats.side_table import Cursor, SideTable
@@ -104,7 +104,7 @@ class Joining:
         self.values_per_row = {(names[path[0]], *path[1:]): table.values_per_row(path) for path in usual}
         make = partial(SideTable, self.theirs, schema=actual, usual=usual, many=join.many, folder=folder)
         self._tables, self._lock = lru_cache(2)(make), Lock()
-        whole = Contents(table.readers, join.key, join.many, join.required, names)
+        whole = Origins(table.readers, join.key, join.many, join.required, names)
         self.events = dataset.of([self._reader(dataset, file, whole) for file in range(len(dataset.readers))])
 
     def side_table(self, file: int) -> SideTable:
@@ -121,20 +121,20 @@ class Joining:
             return f"the table of {readers[0].name} and {len(readers) - 1} more file(s)"
         return readers[(self._partners or {}).get(file, 0)].name
 
-    def _reader(self, dataset: Dataset, file: int, contents: Contents) -> Reader:
+    def _reader(self, dataset: Dataset, file: int, contents: Origins) -> Reader:
         own = dataset.readers[file]
         for leaf in (leaf for leaf in self.added.leaves if own.schema.find(leaf.path)):
             raise DataError(f'{own.name} has a column "{leaf.name}" already. Give the join another name.')
         if self._partners is not None:
             paired = [self.table.readers[self._partners[file]]] if file in self._partners else []
-            contents = Contents(paired, self.join.key, self.join.many, self.join.required, self.columns)
+            contents = Origins(paired, self.join.key, self.join.many, self.join.required, self.columns)
         elif self.join.key is None:
-            contents = Contents([contents], int(dataset.file_start[file]))
+            contents = Origins([contents], int(dataset.file_start[file]))
         return _Joined(self, dataset, file, contents)
 
 
 class _Joined(Extended):
-    def __init__(self, joining: Joining, dataset: Dataset, file: int, contents: Contents) -> None:
+    def __init__(self, joining: Joining, dataset: Dataset, file: int, contents: Origins) -> None:
         super().__init__(dataset, file, contents, joining.added)
         self._joining, self._file = joining, file
         self._set_values(self._inner_values() | self._added_values())
@@ -157,14 +157,14 @@ class _Joined(Extended):
         return self._joining.ours.paths if paths else ()
 
     def _extended(
-        self, number: int, paths: Sequence[Path], batches: Iterator[Any], stop: Event | None, hold: bool
+        self, number: int, paths: Sequence[Path], batches: Iterator[Any]
     ) -> Iterator[tuple[Any, dict[str, Any]]]:
         joining, row = self._joining, int(self._dataset.first[number])
         theirs = [(joining.columns[path[0]], *path[1:]) for path in paths]
         for path in theirs:
             joining.table.common(path)  # raises if the table's files differ in it
         table = joining.side_table(self._file)
-        cursor = Cursor(table, theirs, stop, hold)
+        cursor = Cursor(table, theirs)
         for batch in batches:
             if joining.join.key is None:
                 found = cursor.take(np.arange(row, row + len(batch)))

@@ -8,13 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from jaggraph._dataset.dataset import Dataset
-from jaggraph._dataset.reader import Reader, TextOptions, agree_on_types
+from jaggraph._dataset.reader import Reader, TextOptions, Wanted, agree_on_types, file_readers, open_file
 from jaggraph._errors import DataError
-from jaggraph._files.finding import PLAIN, Search, find_files
-from jaggraph._files.formats import format_by_name, open_file
+from jaggraph._files.finding import NO_FILTER, FileFilter, find_files
 from jaggraph._files.location import File
 from jaggraph._files.store import folder as index_folder
-from jaggraph._formats.csv import CsvReader
 from jaggraph._formats.grouping import Grouping
 from jaggraph._formats.joining import Joining, column_keys
 from jaggraph._formats.keys import Keys
@@ -22,8 +20,6 @@ from jaggraph._formats.pairing import in_order_of
 from jaggraph._formats.pandas_index import with_indexes
 from jaggraph._settings.source import Join, Source, is_array, listed, paths_of
 from jaggraph._workers import default_workers, with_progress
-
-Wanted = Collection[str] | None  # the columns that will be read, or the structs above them; `None` for all
 
 
 def open_dataset(
@@ -53,31 +49,31 @@ def open_dataset(
     return Dataset(argument, readers, overlap=overlap)
 
 
-def search_of(
-    source: Source, storage_options: Mapping[str, Any] | None = None, outer: Search = PLAIN
-) -> Search:
+def filter_of(
+    source: Source, storage_options: Mapping[str, Any] | None = None, outer: FileFilter = NO_FILTER
+) -> FileFilter:
     """How to list the files of a source, which may lie within `outer` ones."""
     may_be_csv, tables = outer.may_be_csv or source.csv is not None, set(outer.tables)
     for join in source.join.values():
         with suppress(DataError):  # Opening the table reports that.
-            found = find_files(paths_of(join.files), "", storage_options, Search((), may_be_csv))
+            found = find_files(paths_of(join.files), "", storage_options, FileFilter((), may_be_csv))
             # A named tree leaves the rest of its file free to hold the events.
             tables.update(file.place for file in found if file.tree is None)
-    return Search(tables, may_be_csv)
+    return FileFilter(tables, may_be_csv)
 
 
 def event_files(
     argument: str,
     items: Sequence[Any],
     storage_options: Mapping[str, Any] | None = None,
-    search: Search = PLAIN,
+    search: FileFilter = NO_FILTER,
 ) -> Iterator[File]:
     """The files that have the events of some paths and `Source`s."""
     for item in items:
         if isinstance(item, str):
             yield from find_files([item], argument, storage_options, search)
         elif isinstance(item, Source):
-            inner = search_of(item, storage_options, search)
+            inner = filter_of(item, storage_options, search)
             yield from event_files(argument, item.files, storage_options, inner)
 
 
@@ -97,7 +93,7 @@ class Opener:
         options: TextOptions,
         tables: Collection[Any] = (),
     ) -> list[Reader]:
-        """`tables` is as for `Search`."""
+        """`tables` is as for `FileFilter`."""
         if not items:
             raise DataError(
                 f"{argument} names no files. An ak.Array is not saved in a checkpoint: pass it again."
@@ -111,7 +107,7 @@ class Opener:
                 for each in items
             ]
         readers: list[Reader] = []
-        search = Search(tables, options.csv is not None)
+        search = FileFilter(tables, options.csv is not None)
         for is_path, run in groupby(items, lambda item: isinstance(item, str)):
             try:
                 if is_path:
@@ -128,7 +124,8 @@ class Opener:
     def of_files(
         self, argument: str, files: Sequence[File], wanted: Wanted, options: TextOptions
     ) -> list[Reader]:
-        is_slow = format_by_name(files[0]) in ("CSV", "XYZ") or options.csv is not None
+        first_format = files[0].format_by_suffix()
+        is_slow = (first_format is not None and first_format.is_text) or options.csv is not None
         threads = default_workers(1) * is_slow if all(file.local for file in files) else 16
         label = f"Reading the types of {argument}" if is_slow else None
         opening = partial(open_file, wanted=wanted, options=options)
@@ -158,7 +155,7 @@ class Opener:
         def own(names: Collection[str]) -> list[str]:
             return [name for name in names if "." not in name or name.partition(".")[0] not in source.join]
 
-        tables = search_of(source, self._storage_options, Search(tables, options.csv is not None)).tables
+        tables = filter_of(source, self._storage_options, FileFilter(tables, options.csv is not None)).tables
         readers = self.readers(argument, source.files, wanted and own(wanted), options, tables)
         dataset = with_indexes(Dataset(argument, {None: readers}), own(keys))
         joins = dict(source.join)
@@ -222,7 +219,9 @@ def _stored_key_types(
     ours, types = Keys(events, list(keys)), {}
     for (name, theirs), kind, leaf in zip(keys.items(), ours.types, ours.leaves, strict=True):
         origin = tables.get(name.partition(".")[0], events)
-        is_from_cells = leaf.index >= 0 and isinstance(origin.readers[0].base, CsvReader)
+        is_from_cells = leaf.index >= 0 and any(
+            reader.guesses_types for reader in file_readers(origin.readers[:1])
+        )
         if leaf.kind != "null" and not is_from_cells:
             types[theirs] = str(kind).replace("large_binary", "string")
     return types

@@ -9,7 +9,6 @@ import fsspec
 
 from jaggraph._dataset.reader import Reader, file_readers
 from jaggraph._errors import DataError
-from jaggraph._files.formats import stem
 from jaggraph._files.location import File
 
 _WILDCARDS = re.compile(r"(?:\*\*/|[*?]|\[[^\]]+\])+")
@@ -61,7 +60,7 @@ def partners(readers: Sequence[Reader], tables: Sequence[Reader], required: bool
     Failing that, it is the one whose wildcards stand for the same text.
     """
     ours, theirs = _files(readers), _files(tables)
-    if len(ours) == len(theirs) == 1 and not _WILDCARDS.search(theirs[0].source):
+    if len(ours) == len(theirs) == 1 and not _WILDCARDS.search(theirs[0].source.url):
         return {0: 0}
     if found := _by_differences(ours, theirs):
         return found
@@ -76,7 +75,7 @@ def partners(readers: Sequence[Reader], tables: Sequence[Reader], required: bool
     given_names = set(map(_name, ours))
     for number, file in enumerate(ours):
         # A glob that the shell has expanded gives whole stems, such as `event7-hits` for `event7`.
-        own, given = stem(file), _name(file)
+        own, given = file.stem, _name(file)
         starts = [own[: gap.start()] for gap in re.finditer(r"[\W_]", own)]
         starts = [each for each in starts if each not in given_names]
         name = next((each for each in (given, *reversed(starts)) if each in named), given)
@@ -112,7 +111,7 @@ def _by_differences(ours: list[File], theirs: list[File]) -> dict[int, int]:
 
 def _differences(files: list[File]) -> list[tuple[str, ...]]:
     """The words and numbers of each path, less those that all of the paths begin or end with."""
-    paths = [f"{posixpath.dirname(file.path)}/{stem(file)}" for file in files]
+    paths = [f"{posixpath.dirname(file.path)}/{file.stem}" for file in files]
     words = [re.findall(r"\d+|[^\W\d_]+", path) for path in paths]
     start = _shared_words(words)
     end = _shared_words([each[start:][::-1] for each in words])
@@ -136,9 +135,9 @@ def _name(file: File) -> str:
 
     `event7-hits.csv` from `*-hits.csv` and `event7-truth.csv` from `*-truth.csv` are both `event7`.
     """
-    pattern = file.source.removesuffix(f":{file.tree}").rpartition("::")[2]
+    pattern = file.source.url.removesuffix(f":{file.tree}").rpartition("::")[2]
     literals = _WILDCARDS.split(fsspec.core.strip_protocol(pattern))
     match = re.fullmatch("(.*?)".join(map(re.escape, literals)), file.path, re.DOTALL)
     return "/".join(
-        match.groups() if match and match.groups() else [*file.relative.split("/")[:-1], stem(file)]
+        match.groups() if match and match.groups() else [*file.relative.split("/")[:-1], file.stem]
     )

@@ -1,7 +1,6 @@
 """A pandas index as a column, where the file has only its start, stop and step, or has no name for it."""
 
 from collections.abc import Collection, Iterator, Sequence
-from threading import Event
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.reader import FileReader, Reader
 from jaggraph._dataset.schema import Schema
 from jaggraph._expressions.terms import Path
-from jaggraph._formats.derived import Contents, Extended
+from jaggraph._formats.derived import Extended, Origins
 
 UNNAMED = "__index_level_0__"
 
@@ -47,13 +46,13 @@ class _Indexed(Extended):
         self._indexes, self._start = indexes, int(dataset.file_start[file])
         stored = dataset.readers[file].schema.actual
         types = {k: stored.field(v).type if isinstance(v, str) else pa.int64() for k, v in indexes.items()}
-        super().__init__(dataset, file, Contents([]), Schema(pa.schema(types)))
+        super().__init__(dataset, file, Origins([]), Schema(pa.schema(types)))
 
     def _inputs(self, paths: Sequence[Path]) -> Collection[Path]:
         return [(UNNAMED,) for (name,) in paths if self._indexes[name] == UNNAMED]
 
     def _extended(
-        self, number: int, paths: Sequence[Path], batches: Iterator[Any], stop: Event | None, hold: bool
+        self, number: int, paths: Sequence[Path], batches: Iterator[Any]
     ) -> Iterator[tuple[Any, dict[str, Any]]]:
         start = int(self._dataset.first[number]) - self._start
         for batch in batches:

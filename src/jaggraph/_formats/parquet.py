@@ -7,7 +7,6 @@ import base64
 import hashlib
 from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
-from threading import Event
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +14,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jaggraph._dataset.reader import Batches, FileReader, decoded_bytes, naming
-from jaggraph._dataset.row_groups import Rows, rechunked
+from jaggraph._dataset.row_groups import Rows
 from jaggraph._dataset.schema import Leaf, Schema, shared_schema
 from jaggraph._errors import DataError
 from jaggraph._files.location import File
+from jaggraph._files.remote import may_hold_open
 
 # Chunks whose size varies are joined from small steps. They are for row groups that stay open side by side,
 # and for each of those pyarrow keeps buffers of several times the bytes that it decodes in one step.
@@ -29,9 +29,9 @@ _SIGNATURE = 28  # the bytes that follow a readable footer if some columns are e
 class ParquetReader(FileReader):
     """Keeps what planning needs of the footer. The footer itself, which can be large, is not kept."""
 
-    def _digest(self, file: File) -> str:
+    def _content_id_of(self, file: File) -> str:
         # Without a version, the cached footer may be out of date.
-        return _footer(file).digest if file.version else _checksum(_footer_bytes(file))
+        return _footer(file).digest if file.version_id else _checksum(_footer_bytes(file))
 
     def _describe(self, wanted: frozenset[str] | None) -> None:
         metadata, stored, _, signed = _footer(self.file)
@@ -53,19 +53,17 @@ class ParquetReader(FileReader):
             for leaf in leaves
         }
 
-    def _read(
-        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None, hold: bool
-    ) -> Batches:
+    def _read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
         self._refuse_encrypted(leaves)
-        held = hold and self.file.local
+        is_held_open = self.file.local and may_hold_open()
         columns = sorted({leaf.index for leaf in leaves})
         fitting = (
             _STEP_BYTES * len(columns) * int(self.rows[group]) // int(decoded_bytes(self, leaves)[group])
         )
         step = max(fitting, 1) if callable(rows) else rows
-        with self.file.open() if held else self.file.ranges(stop) as stream:
-            reader = leaf_reader(stream, _footer(self.file).metadata, 1 << 16 if held else 1 << 20)
-            yield from rechunked(reader.iter_batches(step, [group], columns, use_threads=False), rows)
+        with self.file.open() as stream:
+            reader = leaf_reader(stream, _footer(self.file).metadata, 1 << 16 if is_held_open else 1 << 20)
+            yield from reader.iter_batches(step, [group], columns, use_threads=False)
 
     def is_constant(self, group: int, leaf: Leaf) -> bool:
         if leaf.shape:
@@ -136,7 +134,7 @@ def _footer_bytes(file: File) -> bytes:
     length = int.from_bytes(tail[:4], "little") + 8
     if tail[4:] == b"PAR1" and length + 4 <= file.size:
         return stream.between(file.size - length, file.size)
-    if file.head() == b"PARE":
+    if file.head(4) == b"PARE":
         raise DataError(f"{file.name} is encrypted. Write it again without encryption.")
     raise DataError(f"{file.name} is cut short: it has no Parquet footer. Copy or write it again.")
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from itertools import pairwise
-from threading import Event
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import pyarrow as pa
 from jaggraph._dataset.reader import Batches, FileReader
 from jaggraph._dataset.row_groups import Rows, group_rows, merged, side_by_side
 from jaggraph._dataset.schema import UNFIT, Leaf, shared_schema
-from jaggraph._formats.root_file import UNKNOWN, Opened, arrow_field, open_tree, to_arrow, until
+from jaggraph._formats.root_file import UNKNOWN, Opened, arrow_field, open_tree, to_arrow
 
 
 class NTupleReader(FileReader):
@@ -40,31 +39,27 @@ class NTupleReader(FileReader):
             before = np.cumsum([0, *(_most_values(cluster, stored) for cluster in pages)])
             self.values[leaf.index] = np.diff(before[self._clusters.searchsorted(self._edges)])
 
-    def _read(
-        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None, hold: bool
-    ) -> Batches:
+    def _read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
         first, last = self._edges[group : group + 2]
         edges = np.unique(self._clusters[(first <= self._clusters) & (self._clusters <= last)]).tolist()
         columns: dict[str, set[str]] = {}
         for leaf in sorted(leaves, key=lambda leaf: leaf.index):
             # A pair or tuple numbers its fields, so it is read whole.
             columns.setdefault(leaf.path[0], set()).add(re.split(r"\.\d+(?:\.|$)", leaf.name)[0])
-        with until(stop):
-            opened = open_tree(self.file)
-        streams = [_blocks(opened, name, fields, edges, stop) for name, fields in columns.items()]
+        opened = open_tree(self.file)
+        streams = [_blocks(opened, name, fields, edges) for name, fields in columns.items()]
         yield from side_by_side(streams, rows)
 
 
-def _blocks(opened: Opened, name: str, fields: set[str], edges: list[int], stop: Event | None) -> Batches:
+def _blocks(opened: Opened, name: str, fields: set[str], edges: list[int]) -> Batches:
     """Those `fields` of the column `name`, a cluster at a time."""
     column = opened.columns[name]
-    with until(stop), opened.lock:
+    with opened.lock:
         # This makes uproot parse all that it needs, so that the decoding below can do without the lock.
         column.array(entry_start=0, entry_stop=0)
     only = {} if name in fields else {"filter_field": lambda field: field.path in fields}
     for start, end in pairwise(edges):
-        with until(stop):
-            array = column.arrays(entry_start=start, entry_stop=end, **only)[name]
+        array = column.arrays(entry_start=start, entry_stop=end, **only)[name]
         yield pa.RecordBatch.from_pydict({name: to_arrow(array)})
         del array  # or it would stay in memory while the next cluster is decoded
 

@@ -3,9 +3,6 @@
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -19,7 +16,6 @@ from jaggraph._files.location import File
 UNKNOWN = "uproot cannot read its type ({})"
 _TREES = ("TTree", "TNtuple", "TNtupleD", "ROOT::RNTuple")
 _BUILT = "uproot.dynamic"
-_STOP: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 _KNOWN: dict[str, Any] = {}
 
 
@@ -105,16 +101,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=open_tree.cache_clear)
 
 
-@contextmanager
-def until(stop: threading.Event | None) -> Iterator[None]:
-    """Within this block, setting `stop` ends uproot's waits for a remote file."""
-    token = _STOP.set(stop)
-    try:
-        yield
-    finally:
-        _STOP.reset(token)
-
-
 def to_arrow(array: Any) -> Any:
     return ak.to_arrow(array, extensionarray=False)
 
@@ -148,7 +134,7 @@ class _Bytes(uproot.source.chunk.Source):  # type: ignore[misc]
         self._file, self._file_path, self._num_bytes = file, name, file.size
 
     def chunk(self, start: int, stop: int) -> Any:
-        data = self._file.ranges(_STOP.get()).between(int(start), int(stop))
+        data = self._file.ranges().between(int(start), int(stop))
         return uproot.source.chunk.Chunk(self, start, stop, uproot.source.futures.TrivialFuture(data))
 
     def chunks(self, ranges: list[tuple[int, int]], notifications: Any) -> list[Any]:

@@ -8,7 +8,7 @@ than the events, are the columns copied to a file that can be read at any place.
 from collections.abc import Collection, Iterator
 from itertools import chain
 from pathlib import Path as Folder
-from threading import Event, Lock
+from threading import Lock
 from typing import IO, Any
 from uuid import uuid4
 
@@ -21,7 +21,7 @@ from jaggraph._expressions.terms import Path
 from jaggraph._files.mapped import mapped, release
 from jaggraph._formats import key_index
 from jaggraph._formats.arrow_arrays import no_rows, pruned, with_types
-from jaggraph._formats.derived import Contents, arrow_batches, step_rows
+from jaggraph._formats.derived import Origins, arrow_batches, step_rows
 from jaggraph._formats.keys import Keys
 from jaggraph._offsets import Array
 from jaggraph._settings.fingerprint import fingerprint
@@ -44,7 +44,7 @@ class SideTable:
         self.dataset, self._numbers = keys.dataset, numbers
         self.start, self.stop = (int(self.dataset.first[end]) for end in (numbers.start, numbers.stop))
         readers = [self.dataset.readers[file] for file in np.unique(self.dataset.file[numbers])]
-        self._identity = Contents(readers).identity or uuid4().hex
+        self._identity = Origins(readers).version_id or uuid4().hex
         self._lock = Lock()
         self._index: tuple[Array, Any] | None = None
         self._copies: dict[frozenset[Path], _Copy | None] = {}
@@ -72,11 +72,9 @@ class SideTable:
     def schema(self, paths: Collection[Path]) -> Any:
         return pa.schema(pruned(self._schema, paths))
 
-    def batches(
-        self, number: int, paths: Collection[Path], stop: Event | None = None, hold: bool = True
-    ) -> Iterator[Any]:
+    def batches(self, number: int, paths: Collection[Path]) -> Iterator[Any]:
         schema, file = self.schema(paths), self.dataset.reader(number).name
-        for batch in arrow_batches(self.dataset, number, paths, None, stop, hold):
+        for batch in arrow_batches(self.dataset, number, paths, None):
             yield with_types(batch, schema, file)
 
     def copy(self, paths: Collection[Path]) -> "_Copy | None":
@@ -131,8 +129,8 @@ class _Copy:
 class Cursor:
     """Takes rows of some columns. It keeps its place in the table, so rows that rise are decoded once."""
 
-    def __init__(self, table: SideTable, paths: Collection[Path], stop: Event | None, hold: bool) -> None:
-        self._table, self._paths, self._how = table, paths, (stop, hold)
+    def __init__(self, table: SideTable, paths: Collection[Path]) -> None:
+        self._table, self._paths = table, paths
         self._schema = table.schema(paths)
         self._batches: Iterator[Any] = iter(())
         self._batch: Any = ()
@@ -167,7 +165,7 @@ class Cursor:
         if not self._start <= row < self._end:
             number = int(table.dataset.first.searchsorted(row, "right")) - 1
             self._start, self._end = table.dataset.first[number : number + 2].tolist()
-            self._batches, self._batch = table.batches(number, self._paths, *self._how), ()
+            self._batches, self._batch = table.batches(number, self._paths), ()
         while row >= self._start + len(self._batch):
             self._start, self._batch = self._start + len(self._batch), next(self._batches)
             table.decoded += len(self._batch)

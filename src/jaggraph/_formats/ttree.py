@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator
 from contextlib import nullcontext
 from functools import reduce
 from itertools import pairwise
-from threading import Event
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from jaggraph._dataset.reader import Batches, FileReader
 from jaggraph._dataset.row_groups import Rows, group_rows, merged, side_by_side
 from jaggraph._dataset.schema import UNFIT, Leaf, is_named, shared_schema, unreadable_error
 from jaggraph._errors import DataError
-from jaggraph._formats.root_file import UNKNOWN, Opened, arrow_field, open_tree, to_arrow, until
+from jaggraph._formats.root_file import UNKNOWN, Opened, arrow_field, open_tree, to_arrow
 from jaggraph._offsets import Array
 
 
@@ -46,15 +45,12 @@ class TreeReader(FileReader):
                 each = _bytes(branch) / max(tree.num_entries, 1) / leaf.width
                 self.values[leaf.index] = np.ceil(self.rows * max(each, 1)).astype(np.int64)
 
-    def _read(
-        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None, hold: bool
-    ) -> Batches:
-        with until(stop):
-            opened = open_tree(self.file)
+    def _read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
+        opened = open_tree(self.file)
         names = dict.fromkeys(leaf.path[0] for leaf in sorted(leaves, key=lambda leaf: leaf.index))
-        yield from side_by_side([self._blocks(opened, name, group, stop) for name in names], rows)
+        yield from side_by_side([self._blocks(opened, name, group) for name in names], rows)
 
-    def _blocks(self, opened: Opened, name: str, group: int, stop: Event | None) -> Iterator[Any]:
+    def _blocks(self, opened: Opened, name: str, group: int) -> Iterator[Any]:
         """One branch of a row group, a few whole baskets at a time."""
         branch, (first, last) = opened.columns[name], self._edges[group : group + 2]
         offsets = np.array(branch.entry_offsets)
@@ -63,7 +59,7 @@ class TreeReader(FileReader):
         kind = self.schema.actual.field(name).type
         for start, end in pairwise(merged(edges, fewest).tolist()):
             # uproot builds the decoders of C++ objects as it reads them.
-            with until(stop), nullcontext() if _is_numbers(branch) else opened.lock:
+            with nullcontext() if _is_numbers(branch) else opened.lock:
                 array = _decode(name, branch, start, end)
             if isinstance(array, str):
                 raise unreadable_error(name, self.name, array)

@@ -4,7 +4,6 @@ import io
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
-from threading import Event
 from typing import Any, BinaryIO, Self
 
 import numpy as np
@@ -18,8 +17,9 @@ from jaggraph._errors import DataError
 from jaggraph._files import store
 from jaggraph._files.location import File
 from jaggraph._formats.xyz_frame import Frame, Value, read_frame
+from jaggraph._hashing import digest
 from jaggraph._offsets import offsets_of
-from jaggraph._settings.fingerprint import digest, fingerprint
+from jaggraph._settings.fingerprint import fingerprint
 
 GROUP_BYTES = 1 << 20  # Saved loader states depend on the row groups, and so on this.
 _KINDS = "bifU"  # NumPy's, in the order in which one holds another
@@ -35,13 +35,13 @@ class XyzReader(FileReader):
     """The file is read once to find its frames and their keys, which are kept on disk."""
 
     def __init__(self, file: File, wanted: Collection[str] | None, options: TextOptions) -> None:
-        super().__init__(file, wanted)
-        self._file_identity = self.identity
+        super().__init__(file, wanted, options)
+        self._file_version_id = self.version_id
         self._read_as_text(options.texts)
 
     def _describe(self, wanted: frozenset[str] | None) -> None:
         file, self._wanted = self.file, wanted
-        key = file.version and fingerprint(["xyz", file.place, file.stamp, self._fingerprint])
+        key = file.version_id and fingerprint(["xyz", file.version_id, self._file_content_id])
         found = store.remembered(key, self._survey)
         self._columns: dict[str, Column] = found["columns"]
         self._keys, self._unreadable, self._starts = found["keys"], found["unreadable"], found["starts"]
@@ -71,13 +71,11 @@ class XyzReader(FileReader):
         for leaf in self.schema.under(self._wanted):
             items = self._atoms if None in leaf.shape else self.rows
             self.values[leaf.index] = items * int(np.prod(list(filter(None, leaf.shape))))
-        self.identity = self._file_identity and f"{self._file_identity}:{digest(self._columns.items())}"
+        self.version_id = self._file_version_id and f"{self._file_version_id}:{digest(self._columns.items())}"
 
-    def _read(
-        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None, hold: bool
-    ) -> Batches:
+    def _read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
         byte, line = self._starts[group]
-        frames = self._frames(byte, line, stop)
+        frames = self._frames(byte, line)
         for start, end in stretches(int(self.rows[group]), rows):
             own = [frame for *_, frame in islice(frames, end - start)]
             yield pa.record_batch(
@@ -92,7 +90,7 @@ class XyzReader(FileReader):
         keys: set[str] = set()
         frames_with: Counter[str] = Counter()
         opening = None
-        for byte, line, frame in self._frames(0, 1, None):
+        for byte, line, frame in self._frames(0, 1):
             if not starts or byte - starts[-1][0] >= GROUP_BYTES:
                 starts.append((byte, line))
                 groups.append([0, 0])
@@ -119,9 +117,9 @@ class XyzReader(FileReader):
             "opening": opening,
         }
 
-    def _frames(self, byte: int, line: int, stop: Event | None) -> Iterator[tuple[int, int, Frame]]:
+    def _frames(self, byte: int, line: int) -> Iterator[tuple[int, int, Frame]]:
         """The frames from that place on, each with its byte and line. ASE would stop at an empty line."""
-        stream = io.BufferedReader(self.file.ranges(stop), 1 << 18)
+        stream = io.BufferedReader(self.file.ranges(), 1 << 18)
         stream.seek(byte)
         while first := stream.readline():
             lines = [first]

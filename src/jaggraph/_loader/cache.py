@@ -28,12 +28,13 @@ from threading import Lock
 from typing import Any
 
 from jaggraph._files import store
-from jaggraph._files.store import VERSION
+from jaggraph._files.store import FILE_VERSION
+from jaggraph._hashing import digest
 from jaggraph._loader import cache_trimming
 from jaggraph._offsets import Array
 from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.weights import Fitted
-from jaggraph._settings.fingerprint import digest, fingerprint
+from jaggraph._settings.fingerprint import fingerprint
 from jaggraph._splits.split import Split
 
 _RENEW_SECONDS = 60
@@ -63,7 +64,7 @@ class Cache:
             if not lasting and self._temporary is None:
                 self._temporary = self._folder / f"temporary-{uuid.uuid4().hex}"
                 self._at_end(partial(shutil.rmtree, self._temporary, ignore_errors=True))
-        return self._folder / f"v{VERSION}" if lasting or not self._temporary else self._temporary
+        return self._folder / f"v{FILE_VERSION}" if lasting or not self._temporary else self._temporary
 
     def claim(self, settings: Path) -> None:
         """Keeps those settings' entries while this object lives, and renews its other claims."""
@@ -122,7 +123,7 @@ class Entries:
         cache.claim(folder.parent)
         self._known: list[tuple[int, ...]] = []
         with suppress(OSError):
-            names = filter(None, map(cache_trimming.ENTRY.fullmatch, os.listdir(folder)))
+            names = filter(None, map(cache_trimming.ENTRY_NAME.fullmatch, os.listdir(folder)))
             self._known = [tuple(map(int, name.groups())) for name in names]
 
     def before(self, unit: int) -> int:
@@ -170,4 +171,4 @@ def row_group_key(split: Split, number: int, carry: int) -> str:
     dataset = split.dataset
     place = dataset.first[number], dataset.file_start[dataset.file[number]], dataset.rows[number]
     group = split.numbers[dataset.group[number]]
-    return digest([dataset.reader(number).identity or (split.name, number), *map(int, place), group, carry])
+    return digest([dataset.reader(number).version_id or (split.name, number), *map(int, place), group, carry])

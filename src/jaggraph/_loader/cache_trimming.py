@@ -8,15 +8,16 @@ import math
 import os
 import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from jaggraph._files import drafts
-from jaggraph._files.store import VERSION
+from jaggraph._files.store import FILE_VERSION
 
-ENTRY = re.compile(r"(\d+)-(\d+)-(-?\d+)")
+ENTRY_NAME = re.compile(r"(\d+)-(\d+)-(-?\d+)")
 _TOP = re.compile(r"v\d+|temporary-[0-9a-f]{32}")
 _KEY = re.compile(r"[0-9a-f]{32}")
-_CLAIM = re.compile(rf"\.in-use-{drafts.NAME}")
+_CLAIM = re.compile(rf"\.in-use-{drafts.OWNER}")
 _DEFAULT_GB = "50"
 
 
@@ -31,60 +32,50 @@ def size_limit() -> float:
 
 def new_claim(settings: Path) -> Path:
     """The name for an empty folder which, while it exists, keeps the entries of those settings."""
-    for claim in filter(drafts.abandoned, _folders(settings, _CLAIM)):
-        remove_if_empty(claim)
-    return settings / f".in-use-{drafts.new_name()}"
+    for claim in _claims(settings):
+        if drafts.is_abandoned(claim):
+            remove_if_empty(claim)
+    return settings / f".in-use-{drafts.new_owner()}"
 
 
 def trim(root: Path, limit: float) -> int:
     """Deletes what nobody can read again, then the least recently used settings. Gives the bytes left."""
-    sizes = {}
-    for top in _folders(root, _TOP):
-        readable = top.name.startswith("v") and int(top.name[1:]) >= VERSION
-        for settings in _folders(top, _KEY):
-            if readable or _in_use(settings):
-                _unlink(list(filter(drafts.abandoned, _files(settings, drafts.DRAFT))))
-                sizes[settings] = _size(settings)
+    kept = []
+    for top in drafts.children(root, _TOP, are_folders=True):
+        is_readable = top.name.startswith("v") and int(top.name[1:]) >= FILE_VERSION
+        for settings in drafts.children(top, _KEY, are_folders=True):
+            if is_readable or _is_in_use(settings):
+                kept.append(_as_kept(settings))
             else:
                 _delete(settings)
-    total = sum(sizes.values())
-    for settings in sorted(sizes, key=_last_use):
-        if total > limit and not _in_use(settings):
-            _delete(settings)
-            total -= sizes[settings]
-    return total
+    return drafts.sweep(kept, most_bytes=limit)
 
 
-def _in_use(settings: Path) -> bool:
-    return not all(map(drafts.abandoned, _folders(settings, _CLAIM)))
+def _as_kept(settings: Path) -> drafts.Kept:
+    """The entries of one set of settings, which are deleted together."""
+    entries = [file for folder in _row_groups(settings) for file in drafts.kept_files(folder, ENTRY_NAME)]
+    size = sum(entry.size for entry in entries)
+    return drafts.Kept(_last_use(settings), size, partial(_delete, settings), partial(_is_in_use, settings))
+
+
+def _is_in_use(settings: Path) -> bool:
+    return not all(map(drafts.is_abandoned, _claims(settings)))
 
 
 def _last_use(settings: Path) -> float:
     """Making or removing a claim moves the folder's own time. A killed job's claim is still there."""
     try:
-        return max(path.stat().st_mtime_ns for path in [settings, *_folders(settings, _CLAIM)])
+        return max(path.stat().st_mtime for path in [settings, *_claims(settings)])
     except OSError:
         return math.inf
 
 
-def _size(settings: Path) -> int:
-    size = 0
-    for path in _files(settings, ENTRY):
-        with suppress(OSError):
-            size += path.stat().st_size
-    return size
-
-
 def _delete(settings: Path) -> None:
-    _unlink([*_files(settings, ENTRY), *_files(settings, drafts.DRAFT)])
-    for folder in [*_folders(settings, _KEY), *_folders(settings, _CLAIM), settings, settings.parent]:
+    for folder in _row_groups(settings):
+        for path in drafts.children(folder, ENTRY_NAME) + drafts.children(folder, drafts.DRAFT):
+            drafts.delete(path)
+    for folder in [*_row_groups(settings), *_claims(settings), settings, settings.parent]:
         remove_if_empty(folder)
-
-
-def _unlink(paths: list[Path]) -> None:
-    for path in paths:
-        with suppress(OSError):
-            path.unlink()
 
 
 def remove_if_empty(folder: Path) -> None:
@@ -92,18 +83,9 @@ def remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _files(settings: Path, name: re.Pattern[str]) -> list[Path]:
-    """The files with such a name in all the row groups of those settings."""
-    found = (each for row_group in _folders(settings, _KEY) for each in _listed(row_group, name))
-    return [Path(each) for each in found if each.is_file(follow_symlinks=False)]
+def _row_groups(settings: Path) -> list[Path]:
+    return drafts.children(settings, _KEY, are_folders=True)
 
 
-def _folders(parent: Path, name: re.Pattern[str]) -> list[Path]:
-    return [Path(each) for each in _listed(parent, name) if each.is_dir(follow_symlinks=False)]
-
-
-def _listed(parent: Path, name: re.Pattern[str]) -> list[os.DirEntry[str]]:
-    """Another job may delete `parent` at any moment."""
-    with suppress(OSError), os.scandir(parent) as children:
-        return [child for child in children if name.fullmatch(child.name)]
-    return []
+def _claims(settings: Path) -> list[Path]:
+    return drafts.children(settings, _CLAIM, are_folders=True)

@@ -1,7 +1,6 @@
 """Draws the events of a row group in proportion to the size of their weights, for `Reweight.sample`."""
 
 from collections.abc import Iterator
-from threading import Event
 
 import numpy as np
 
@@ -17,14 +16,14 @@ _EVENTS = 1024
 
 
 def drawn(
-    preparer: Preparer, number: int, draws: int, skip: int, until: Until, turn: int, stop: Event
+    preparer: Preparer, number: int, draws: int, skip: int, until: Until, turn: int
 ) -> Iterator[Prepared]:
     """The `draws` of row group `number` in pass `turn`. Chunks that end before draw `skip` are left out."""
     schedule = preparer.schedule
     assert schedule.weights is not None
     rng, total = generator(schedule.mixer.seed, DRAW, turn, number), schedule.weights[number]
     start, summed, made, left = rng.random(), 0.0, 0, int(schedule.index.events[number])
-    for pool in _pools(preparer.chunks(number, -1, until, turn, stop)):
+    for pool in _pools(preparer.chunks(number, -1, until, turn)):
         sums = summed + np.cumsum(np.abs(pool.values("weight")), dtype=np.float64)
         ends = np.minimum(sums / total * draws + start, draws).astype(np.int64)
         summed, left = sums[-1], left - len(pool)

@@ -3,10 +3,8 @@
 import math
 import warnings
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import CancelledError
 from contextlib import closing, nullcontext
 from itertools import chain
-from threading import Event
 from typing import NamedTuple
 
 import awkward as ak
@@ -18,12 +16,12 @@ from jaggraph._dataset.row_groups import Rows
 from jaggraph._errors import DataError
 from jaggraph._files import store
 from jaggraph._files.mapped import scratch_file
+from jaggraph._files.remote import raise_if_cancelled
 from jaggraph._hashing import NODES, SPREAD, derived
 from jaggraph._loader.cache import Cache, Entries, row_group_key, settings_key
 from jaggraph._loader.schedule import Schedule
 from jaggraph._loader.spreading import Piles, Spread
 from jaggraph._offsets import Array
-from jaggraph._order.lanes import MOST_LANES
 from jaggraph._order.mixing import capacity, next_fit
 from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.nodes import can_thin, random_collections, thinned
@@ -91,11 +89,11 @@ class Preparer:
         for number in list(self._kept):
             self._check_unchanged(number)
 
-    def _check_unchanged(self, number: int, stop: Event | None = None) -> None:
+    def _check_unchanged(self, number: int) -> None:
         """Decoding notices a change by itself. This is for events that come from memory or the cache."""
-        check_unchanged(self.schedule.split.dataset.reader(number), self._checked, stop)
+        check_unchanged(self.schedule.split.dataset.reader(number), self._checked)
 
-    def chunks(self, number: int, skip: int, until: Until, turn: int, stop: Event) -> Iterator[Prepared]:
+    def chunks(self, number: int, skip: int, until: Until, turn: int) -> Iterator[Prepared]:
         """Row group `number` in pass `turn`. Chunks that end before unit `skip` may be left out.
 
         Where events are mixed, a chunk ends about where `until` says, so that few wait for a later window.
@@ -103,9 +101,9 @@ class Preparer:
         schedule = self.schedule
         total, most = int(schedule.split.dataset.rows[number]), int(schedule.chunk_rows[number])
         if number in schedule.spread:
-            return self._spread(number, skip, until, turn, stop)
+            return self._spread(number, skip, until, turn)
         if schedule.retained[number]:
-            return self._whole(number, turn, stop)
+            return self._whole(number, turn)
 
         def rows(before: int) -> int:
             end = min(math.ceil(until() * total), total)
@@ -114,21 +112,21 @@ class Preparer:
             return _evenly(max(end - before, fewest), most)
 
         mixed = schedule.mixer.shuffle or len(schedule.lanes) > 1
-        return self._read(number, rows if mixed else _evenly(total, most), skip, turn, stop)
+        return self._read(number, rows if mixed else _evenly(total, most), skip, turn)
 
-    def _whole(self, number: int, turn: int, stop: Event) -> Iterator[Prepared]:
+    def _whole(self, number: int, turn: int) -> Iterator[Prepared]:
         """All of a row group, in file order."""
         schedule = self.schedule
         if number in self._kept:
             return iter(self._kept[number])
         rows = _evenly(int(schedule.split.dataset.rows[number]), int(schedule.chunk_rows[number]))
-        chunks = self._read(number, rows, -1, turn, stop)
+        chunks = self._read(number, rows, -1, turn)
         if schedule.retained[number]:
             self._kept[number] = list(chunks)
             return iter(self._kept[number])
         return chunks
 
-    def _spread(self, number: int, skip: int, until: Until, turn: int, stop: Event) -> Iterator[Prepared]:
+    def _spread(self, number: int, skip: int, until: Until, turn: int) -> Iterator[Prepared]:
         """A sorted row group in the order of `spreading.py`. The positions there are given as the units."""
         schedule = self.schedule
         count = int(schedule.index.units[number])
@@ -141,7 +139,7 @@ class Preparer:
         reach = self._reach(number)
         while start < count:
             wanted = range(start, min(start + reach, count))
-            chunks = (chunk[:2] for chunk in self._whole(number, turn, stop))
+            chunks = (chunk[:2] for chunk in self._whole(number, turn))
             with nullcontext() if schedule.retained[number] else scratch_file(store.folder()) as file:
                 piles = Piles(chunks, spread, wanted, file)
                 while start < wanted.stop:
@@ -159,19 +157,19 @@ class Preparer:
         lane = next(lane for lane in schedule.lanes if number in lane.row_groups)
         return lane.units // schedule.plan.pace.world + len(schedule.lanes) + 2
 
-    def _read(self, number: int, rows: Rows, skip: int, turn: int, stop: Event) -> Iterator[Prepared]:
+    def _read(self, number: int, rows: Rows, skip: int, turn: int) -> Iterator[Prepared]:
         schedule = self.schedule
         salt = derived(schedule.mixer.seed, NODES, turn) if schedule.split.name == "train" else 0
         if schedule.split.dataset.reader(number).inputs:  # A small side table is held in memory.
-            self._check_unchanged(number, stop)
+            self._check_unchanged(number)
         entries, done = self._entries(number), 0  # `done` counts the events given or passed over
         if entries:
             done = entries.before(skip) if schedule.mixer.budget else max(skip, 0)
         # The file is opened only if the cache lacks something.
-        with closing(self._decoded(number, rows, salt, stop, lambda: (done, skip))) as decoded:
+        with closing(self._decoded(number, rows, salt, lambda: (done, skip))) as decoded:
             while done < schedule.index.events[number]:
                 if entries and (stored := entries.load(done)):
-                    self._check_unchanged(number, stop)
+                    self._check_unchanged(number)
                     flat, units = stored
                 elif found := next(decoded, None):
                     start, flat, units = found
@@ -196,7 +194,7 @@ class Preparer:
         return with_edges(flat, self.schedule.split.program) if self._with_edges else flat
 
     def _decoded(
-        self, number: int, rows: Rows, salt: int, stop: Event, needed: Callable[[], tuple[int, int]]
+        self, number: int, rows: Rows, salt: int, needed: Callable[[], tuple[int, int]]
     ) -> Generator[tuple[int, Flat, Array], None, None]:
         """Each flat, with the number of its first event and the unit of each event.
 
@@ -222,11 +220,9 @@ class Preparer:
                 after = after[0] + len(flat), int(labels[-1]) + 1, left
             return after
 
-        hold = len(schedule.lanes) <= MOST_LANES
-        with closing(split.chunks(number, self._program.paths, rows, stop, hold)) as chunks:
+        with closing(split.chunks(number, self._program.paths, rows)) as chunks:
             for chunk in chunks:
-                if stop.is_set():
-                    raise CancelledError
+                raise_if_cancelled()
                 event, unit = needed()
                 early = events < event or units <= unit > 0
                 if early and ((after := counted(chunk))[0] <= event or after[1] <= unit):

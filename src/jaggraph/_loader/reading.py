@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaggraph._files.remote import reading
 from jaggraph._hashing import LANE, generator
 from jaggraph._loader.drawing import drawn
 from jaggraph._loader.preparing import Prepared, Preparer
 from jaggraph._loader.schedule import Schedule
 from jaggraph._offsets import Array, offsets_of
 from jaggraph._order.draws import draws_before
+from jaggraph._order.lanes import MOST_LANES
 from jaggraph._order.plans import PassPlan, Span, Window
 from jaggraph._prepare.flat import EventRange
 from jaggraph._prepare.weights import Fitted
@@ -42,7 +44,7 @@ class OpenLanes:
 
     def __init__(self, preparer: Preparer) -> None:
         self.preparer, self.stop = preparer, Event()
-        self._cursors = [_Cursor(preparer, self.stop) for _ in preparer.schedule.lanes]
+        self._cursors = [_Cursor(preparer) for _ in preparer.schedule.lanes]
 
     def read(self, window: Window, readers: Workers) -> list[Taken]:
         """The events of each span. Different lanes are read side by side."""
@@ -53,7 +55,8 @@ class OpenLanes:
         return [taken[span] for span in window.spans]
 
     def _take(self, spans: list[Span]) -> list[tuple[Span, Taken]]:
-        return [(span, self._cursors[span.lane].take(span)) for span in spans]
+        with reading(self.stop, hold_open=len(self._cursors) <= MOST_LANES):
+            return [(span, self._cursors[span.lane].take(span)) for span in spans]
 
     def close(self) -> None:
         """Closes the files and frees the memory. The lanes cannot be read again."""
@@ -63,8 +66,8 @@ class OpenLanes:
 class _Cursor:
     """A place in one lane. A span that does not start at that place opens the lane again."""
 
-    def __init__(self, preparer: Preparer, stop: Event) -> None:
-        self._preparer, self._stop = preparer, stop
+    def __init__(self, preparer: Preparer) -> None:
+        self._preparer = preparer
         self._place = [-1, -1]  # the pass, and the unit at which the latest span stops
         self._chunks: Generator[tuple[Prepared, int], None, None] | None = None
         self._held: tuple[Prepared, int] | None = None
@@ -73,7 +76,7 @@ class _Cursor:
         place, taken = self._place, []
         if self._chunks is None or place != [span.turn, span.start]:
             # A function that held the cursor would make a cycle, and so leave its file open.
-            self._chunks, self._held = _chunks(self._preparer, span, self._stop, lambda: place[1]), None
+            self._chunks, self._held = _chunks(self._preparer, span, lambda: place[1]), None
         place[:] = span.turn, span.stop
         while held := self._held or next(self._chunks, None):
             (flat, units, picks), first = self._held = held
@@ -106,9 +109,7 @@ def even_out(schedule: Schedule) -> None:
         replace(schedule, retained=np.zeros_like(schedule.retained)), Fitted(), program=counting
     )
     units = np.empty(0, np.int64)
-    with closing(
-        _chunks(preparer, Span(0, 0, 0, own.start, own.start + 1), Event(), lambda: own.start)
-    ) as chunks:
+    with closing(_chunks(preparer, Span(0, 0, 0, own.start, own.start + 1), lambda: own.start)) as chunks:
         for chunk, first in chunks:
             units = np.append(units[-1:], chunk.units + first)
             several = units[1:][(np.diff(units) == 0) & (own.start <= units[1:]) & (units[1:] < own.stop)]
@@ -119,7 +120,7 @@ def even_out(schedule: Schedule) -> None:
 
 
 def _chunks(
-    preparer: Preparer, span: Span, stop: Event, until: Callable[[], int]
+    preparer: Preparer, span: Span, until: Callable[[], int]
 ) -> Generator[tuple[Prepared, int], None, None]:
     """The lane's chunks from the span's start on, each with the first unit of its row group.
 
@@ -140,9 +141,9 @@ def _chunks(
             return (until() - first) / max(end - first, 1)
 
         if schedule.weights is None:
-            chunks = preparer.chunks(number, span.start - first, share, span.turn, stop)
+            chunks = preparer.chunks(number, span.start - first, share, span.turn)
         elif end > first:
-            chunks = drawn(preparer, number, end - first, span.start - first, share, span.turn, stop)
+            chunks = drawn(preparer, number, end - first, span.start - first, share, span.turn)
         else:
             continue
         for chunk in chunks:

@@ -9,6 +9,7 @@ import numpy as np
 from jaggraph._batch.fixed import FixedShapes
 from jaggraph._dataset.reader import files_behind
 from jaggraph._errors import DataError
+from jaggraph._hashing import digest
 from jaggraph._jit import row_bytes
 from jaggraph._offsets import Array
 from jaggraph._order.draws import by_weight, with_draws
@@ -17,7 +18,6 @@ from jaggraph._order.mixing import Mixer
 from jaggraph._order.plans import Pace, PassPlan, Plan, Rules
 from jaggraph._order.stream import StreamPlan
 from jaggraph._prepare.nodes import random_collections
-from jaggraph._settings.fingerprint import digest
 from jaggraph._settings.options import DEFAULT_BATCH, Options
 from jaggraph._splits.counting import weighing
 from jaggraph._splits.split import Split

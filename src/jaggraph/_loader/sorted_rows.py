@@ -13,12 +13,12 @@ import numpy as np
 
 from jaggraph._expressions.terms import Expression, columns_of
 from jaggraph._files import store
+from jaggraph._hashing import digest
 from jaggraph._loader.schedule import Schedule
 from jaggraph._offsets import Array, lengths_of
 from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.weights import Fitted
-from jaggraph._settings.fingerprint import digest
 from jaggraph._settings.recipe import CELL, Output
 from jaggraph._splits.counting import cache_key
 from jaggraph._splits.split import Split

@@ -12,10 +12,11 @@ import xxhash
 from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.reader import FileReader, files_behind, naming
 from jaggraph._errors import DataError
+from jaggraph._hashing import digest
 from jaggraph._outputs.destination import Destination, modified
 from jaggraph._outputs.formats import Stamp
 from jaggraph._outputs.targets import targets_of
-from jaggraph._settings.fingerprint import digest, plain_digest
+from jaggraph._settings.fingerprint import plain_digest
 from jaggraph._splits.split import Split
 from jaggraph._workers import Team
 

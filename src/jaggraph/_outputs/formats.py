@@ -8,7 +8,6 @@ import tempfile
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from importlib.util import find_spec
 from itertools import accumulate, chain, product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,9 +19,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from jaggraph._dataset.schema import is_list
-from jaggraph._errors import needs_extra
 from jaggraph._expressions.buffers import innermost, sizes_of
-from jaggraph._files.formats import EXTRAS, SUFFIXES
+from jaggraph._files.formats import FORMATS
 from jaggraph._formats.arrow_arrays import field_in, list_lengths
 
 VERSIONS = {"Parquet": 1, "HDF5": 1, "ROOT": 2}
@@ -43,10 +41,9 @@ class Stamp(NamedTuple):
 def format_of(name: str) -> str:
     """The format that an output's suffix asks for."""
     for kind in ("ROOT", "HDF5"):
-        module, extra = EXTRAS[kind]
-        if name.lower().endswith(SUFFIXES[kind]):
-            if find_spec(module) is None:
-                raise ValueError(needs_extra(f"Writing {name}", extra))
+        if name.lower().endswith(FORMATS[kind].suffixes):
+            if message := FORMATS[kind].missing_extra(f"Writing {name}"):
+                raise ValueError(message)
             return kind
     return "Parquet"
 

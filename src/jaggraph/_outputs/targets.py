@@ -6,9 +6,8 @@ from typing import NamedTuple
 from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.reader import file_readers
 from jaggraph._errors import DataError
-from jaggraph._files.formats import stem
+from jaggraph._hashing import digest
 from jaggraph._outputs.destination import STEM
-from jaggraph._settings.fingerprint import digest
 
 
 class Target(NamedTuple):
@@ -32,7 +31,7 @@ def targets_of(dataset: Dataset, per_input: bool) -> list[Target]:
         return [Target("", range(len(dataset)), 0, "")]
     if len(files := [reader.file for reader in file_readers(dataset.readers)]) < len(dataset.readers):
         raise DataError(f"PredictionWriter: {STEM} is the name of an input file, and an ak.Array has none.")
-    stems, alike = list(map(stem, files)), dict[str, list[int]]()
+    stems, alike = [file.stem for file in files], dict[str, list[int]]()
     for number, name in enumerate(stems):
         if name in ("", ".", ".."):
             raise DataError(
@@ -56,7 +55,7 @@ def targets_of(dataset: Dataset, per_input: bool) -> list[Target]:
             name,
             dataset.row_groups(file),
             int(dataset.file_start[file]),
-            digest([reader.digest, dataset.names[dataset.file_group[file]]]),
+            digest([reader.content_id, dataset.names[dataset.file_group[file]]]),
         )
         for file, (name, reader) in enumerate(zip(stems, dataset.readers, strict=True))
     ]

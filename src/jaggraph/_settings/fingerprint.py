@@ -1,8 +1,7 @@
 """Short names for settings, by which stored results are found again."""
 
-import hashlib
-from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -10,11 +9,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from jaggraph._expressions.terms import Expression
-
-
-def digest(items: Iterable[Any]) -> str:
-    """A short name for a list of plain values."""
-    return hashlib.blake2b(repr(list(items)).encode(), digest_size=16).hexdigest()
+from jaggraph._hashing import digest
 
 
 def fingerprint(items: list[Any]) -> str:
@@ -27,6 +22,7 @@ def plain_digest(items: list[Any]) -> str:
     return digest(_plain(items))
 
 
+@cache
 def _release() -> str | None:
     """A later release may correct a wrong result, which must not live on in the cache."""
     try:

@@ -16,13 +16,13 @@ from jaggraph._dataset.transform import Transform
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._expressions.terms import Path, columns_of
 from jaggraph._files import store
-from jaggraph._formats.csv import CsvReader
 from jaggraph._formats.opening import open_dataset
+from jaggraph._hashing import digest
 from jaggraph._offsets import Array
 from jaggraph._order.lanes import Index
 from jaggraph._prepare.program import declare
 from jaggraph._prepare.weights import Fitted, WeightTable
-from jaggraph._settings.fingerprint import digest, fingerprint
+from jaggraph._settings.fingerprint import fingerprint
 from jaggraph._settings.options import SPLITS, Options, Sources, saved
 from jaggraph._settings.recipe import Recipe
 from jaggraph._splits import statistics
@@ -208,7 +208,7 @@ class Catalog:
     def _check_hashed(self, dataset: Dataset) -> None:
         """Raises if `hash` gets a column as text here and as numbers elsewhere, or the reverse."""
         # The type of a CSV column depends on its cells, so for those it is worth opening the other splits.
-        is_from_cells = any(isinstance(reader, CsvReader) for reader in files_behind(dataset.readers))
+        is_from_cells = any(reader.guesses_types for reader in files_behind(dataset.readers))
         splits = self.sources if is_from_cells else list(self._opened)
         for expression in self.recipe.expressions():
             for path in filter(dataset.has, expression.term.hashed_columns):

@@ -9,12 +9,12 @@ import numpy as np
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Expression, Path
 from jaggraph._files import store
+from jaggraph._hashing import digest
 from jaggraph._offsets import Array
 from jaggraph._order.lanes import CLOSED, Index
 from jaggraph._order.mixing import capacity, next_fit
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.weights import Fitted, WeightTable
-from jaggraph._settings.fingerprint import digest
 from jaggraph._settings.options import Options
 from jaggraph._splits.split import Split
 from jaggraph._workers import Team

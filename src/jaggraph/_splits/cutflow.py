@@ -11,11 +11,11 @@ from jaggraph._errors import blaming
 from jaggraph._expressions.arithmetic import passing, reals
 from jaggraph._expressions.terms import Expression
 from jaggraph._files import store
+from jaggraph._hashing import digest
 from jaggraph._offsets import Array
 from jaggraph._prepare.pipeline import explode, naming_the_row
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.tensors import EventItems
-from jaggraph._settings.fingerprint import digest
 from jaggraph._splits.counting import cache_key, tasks_of
 from jaggraph._splits.split import Split
 from jaggraph._workers import Team

@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from jaggraph._dataset.reader import FileReader, Reader
-from jaggraph._hashing import scrambled
+from jaggraph._hashing import digest, scrambled
 from jaggraph._offsets import Array
-from jaggraph._settings.fingerprint import digest
 from jaggraph._splits.row_hashes import opening_of
 from jaggraph._state import numbered_split
 

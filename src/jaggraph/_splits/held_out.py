@@ -17,7 +17,7 @@ from jaggraph._dataset.columns import column_of
 from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.reader import FileReader, Reader
 from jaggraph._errors import DataError, Unusable
-from jaggraph._settings.fingerprint import digest
+from jaggraph._hashing import digest
 from jaggraph._splits.fractions import Key, Share, new_key
 from jaggraph._splits.row_hashes import Marks, Trained, marks_of, moved_files
 from jaggraph._state import numbered_files
@@ -48,16 +48,14 @@ class Record(NamedTuple):
     def of(cls, reader: Reader) -> "Record":
         rows = int(reader.rows.sum())
         # A join or a definition does not change which events a file has.
-        if isinstance(base := reader.base, FileReader):
-            contents, name = str(base.digest), base.file.relative
-        else:
-            contents, name = base.glimpse(), ""  # type: ignore[attr-defined]
-        return cls(contents, name, rows)
+        base = reader.base
+        name = base.file.relative if isinstance(base, FileReader) else ""
+        return cls(base.content_id, name, rows)
 
 
 def _version(reader: Reader) -> tuple[Any, ...]:
     """Tells a file, as it is now, from the others that a data module has seen."""
-    return reader.identity, *Record.of(reader)[:3]
+    return reader.version_id, *Record.of(reader)[:3]
 
 
 class _Match(NamedTuple):

@@ -18,9 +18,9 @@ from jaggraph._errors import DataError
 from jaggraph._files import store
 from jaggraph._files.location import File
 from jaggraph._formats.opening import event_files
+from jaggraph._hashing import digest
 from jaggraph._offsets import Array
 from jaggraph._prepare.weights import Fitted
-from jaggraph._settings.fingerprint import digest
 from jaggraph._settings.options import Groups, Sources
 from jaggraph._settings.recipe import Recipe
 from jaggraph._splits.counting import cache_key

@@ -22,8 +22,7 @@ from jaggraph._expressions.arithmetic import hashed
 from jaggraph._expressions.buffers import values_of
 from jaggraph._expressions.terms import Path
 from jaggraph._files import store
-from jaggraph._hashing import Integers, scrambled
-from jaggraph._settings.fingerprint import digest
+from jaggraph._hashing import Integers, digest, scrambled
 from jaggraph._workers import with_progress
 
 _SAMPLES = 8
@@ -75,7 +74,7 @@ def marks_of(dataset: Dataset, file: int, columns: Sequence[str]) -> Marks | Non
         hashes = row_hashes(dataset, file, columns)
         return None if hashes is None else Marks.of(columns, hashes)
 
-    identity = dataset.readers[file].identity
+    identity = dataset.readers[file].version_id
     found = store.remembered(identity and digest(["marks", identity, list(columns)]), compute)
     return found and Marks(*found)
 
@@ -111,7 +110,7 @@ def opening_of(reader: FileReader) -> str:
                     break
         return digest(hashes[:_OPENING_ROWS])
 
-    return store.remembered(reader.identity and digest(["opening", reader.identity]), compute)
+    return store.remembered(reader.version_id and digest(["opening", reader.version_id]), compute)
 
 
 @contextmanager

@@ -8,7 +8,6 @@ from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
-from threading import Event
 from typing import TypeVar
 
 import awkward as ak
@@ -67,8 +66,6 @@ class Split:
         number: int,
         paths: Collection[Path],
         rows: Rows | None = None,
-        stop: Event | None = None,
-        hold: bool = True,
     ) -> Generator[ak.Array, None, None]:
         """The split's rows in a row group, decoded `rows` at a time."""
         if not self._is_read[number]:
@@ -77,7 +74,7 @@ class Split:
             self.group_of(number),
             rows or int(self.dataset.chunk_rows(self.reader.stored(paths), number)),
         )
-        for chunk, *_ in self.reader.read(number, paths, rows, group, stop, hold):
+        for chunk, *_ in self.reader.read(number, paths, rows, group):
             yield self.own_rows(chunk)
 
     def rows_at(self, entries: Array) -> Iterator[ak.Array]:
@@ -150,7 +147,7 @@ class Split:
 
     def identities(self, paths: Iterable[Path]) -> list[str | None] | None:
         """What changes whenever those columns do; `None` if nothing would, as for an array or `transform`."""
-        files = [reader.identity for reader in self.dataset.readers]
+        files = [reader.version_id for reader in self.dataset.readers]
         return None if None in files or any(map(self.reader.is_transformed, paths)) else files
 
     @cached_property

@@ -10,10 +10,10 @@ import numpy as np
 
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Expression
+from jaggraph._hashing import digest
 from jaggraph._offsets import Array
 from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.weights import Fitted, WeightTable
-from jaggraph._settings.fingerprint import digest
 from jaggraph._settings.public import Scaling
 from jaggraph._settings.recipe import Recipe, Tensor, Weighting
 from jaggraph._splits.split import Split, sampled

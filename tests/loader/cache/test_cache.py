@@ -17,6 +17,7 @@ import pytest
 import torch
 
 from jaggraph import EventDataModule
+from jaggraph._batch import cached_edges
 from jaggraph._batch import edges as batch_edges
 from jaggraph._dataset.dataset import Dataset
 from jaggraph._files import store as entry
@@ -60,7 +61,7 @@ SETTINGS = {
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
     monkeypatch.setattr(preparing, "_FEWEST_ROWS", 1)
-    monkeypatch.setattr(batch_edges, "_SEARCHED_NODES", 40)
+    monkeypatch.setattr(cached_edges, "_SEARCHED_NODES", 40)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 
 from jaggraph._files import store as entry
-from jaggraph._files.store import VERSION
+from jaggraph._files.store import FILE_VERSION
 from tests.loader.cache.test_cache import assert_all_same, epochs, reads, stored  # noqa: F401
 from tests.reference import sized_module, write_sized
 
@@ -139,14 +139,14 @@ def test_what_killed_jobs_and_old_versions_left_goes_though_there_is_room(module
         patch.setattr(Path, "replace", lambda *_: None)
         patch.setattr(Path, "unlink", lambda *_, **__: None)
         epochs(module(1), 1)
-    plant(folder / f"v{VERSION - 1}" / KEY / KEY / "0-5-0")
-    plant(folder / f"v{VERSION}" / KEY / KEY / f".{KEY}", days_old=2)
+    plant(folder / f"v{FILE_VERSION - 1}" / KEY / KEY / "0-5-0")
+    plant(folder / f"v{FILE_VERSION}" / KEY / KEY / f".{KEY}", days_old=2)
     left = stored(folder)
-    kept = [plant(folder / f"v{VERSION + 1}" / KEY / KEY / name) for name in ("0-5-0", f".{KEY}")]
+    kept = [plant(folder / f"v{FILE_VERSION + 1}" / KEY / KEY / name) for name in ("0-5-0", f".{KEY}")]
     epochs(module(2), 1)
     assert len(left) == 10 and not any(path.exists() for path in left)
     assert all(path.exists() for path in kept)
-    assert sorted(os.listdir(folder)) == [f"v{VERSION}", f"v{VERSION + 1}"]
+    assert sorted(os.listdir(folder)) == [f"v{FILE_VERSION}", f"v{FILE_VERSION + 1}"]
 
 
 def test_the_user_s_own_files_stay(module, folder, room_for, tmp_path):

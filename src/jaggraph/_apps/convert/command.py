@@ -19,7 +19,7 @@ from jaggraph._errors import DataError
 from jaggraph._expressions.terms import FILE
 from jaggraph._files.finding import find_files
 from jaggraph._formats.derived import arrow_batches
-from jaggraph._formats.opening import search_of
+from jaggraph._formats.opening import filter_of
 from jaggraph._formats.pandas_index import UNNAMED
 from jaggraph._settings.source import Source, listed, paths_of
 
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
     if args.row_group_size < 1:
         raise ValueError(f"--row-group-size must be at least 1, not {args.row_group_size}.")
     source = source_of(args.sources, args)
-    search = search_of(source)
+    search = filter_of(source)
     found = [find_files([text], MAIN, None, search) for text in args.sources]
     paths = [path for join in source.join.values() for path in paths_of(join.files, with_tables=True)]
     tables = [

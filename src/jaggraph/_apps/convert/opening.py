@@ -11,15 +11,15 @@ from jaggraph._apps.arguments import separated
 from jaggraph._apps.convert.stored import Stored, chosen_columns
 from jaggraph._apps.source import table_name
 from jaggraph._dataset.dataset import Dataset
-from jaggraph._dataset.reader import FileReader, Reader, TextOptions, agree_on_types
+from jaggraph._dataset.reader import FileReader, Reader, TextOptions, Wanted, agree_on_types, open_file
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import FILE
-from jaggraph._files.formats import format_by_start, open_file
+from jaggraph._files.formats import FORMATS
 from jaggraph._files.location import File
 from jaggraph._files.secrets import without_secrets
 from jaggraph._formats.grouping import Grouping
 from jaggraph._formats.joining import column_keys
-from jaggraph._formats.opening import Opener, Wanted
+from jaggraph._formats.opening import Opener
 from jaggraph._formats.pandas_index import UNNAMED, with_indexes
 from jaggraph._settings.source import Join, Source, listed
 from jaggraph._workers import with_progress
@@ -42,7 +42,7 @@ class StoredOpener(Opener):
         patterns = self._args.columns if argument == MAIN else None
         keys = [*listed(source.group_by), *(key for join in source.join.values() for key in join._keys())]
         if tree is not None:
-            if not (roots := {file for file in files if format_by_start(file) == "ROOT"}):
+            if not (roots := {file for file in files if file.format_by_magic() is FORMATS["ROOT"]}):
                 raise ValueError("--tree is for ROOT files, and no source is one. Leave it out.")
             files = [replace(file, tree=file.tree or tree) if file in roots else file for file in files]
         chosen: set[str] = set()

@@ -13,7 +13,6 @@ import pyarrow.parquet as pq
 from jaggraph._apps.convert.row_groups import FORMAT
 from jaggraph._errors import DataError
 from jaggraph._files.finding import refuse_repeats
-from jaggraph._files.formats import stem
 from jaggraph._files.location import File
 
 # It begins as Parquet does and has no footer, so every reader refuses it as a file that was cut short.
@@ -123,7 +122,7 @@ def _names(files: Sequence[File]) -> list[str]:
         # The value of a `key=value` folder is now a column, and readers refuse to find it twice.
         folders = [part.replace("=", "_") for part in path.parent.relative_to(root).parts]
         # Readers pass over names that start with `_` or `.`.
-        names.append("/".join(part.lstrip("_.") or "unnamed" for part in (*folders, stem(file))) + ".parquet")
+        names.append("/".join(part.lstrip("_.") or "unnamed" for part in (*folders, file.stem)) + ".parquet")
     return names
 
 

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
-from threading import Event
 from typing import Any
 
 import pyarrow as pa
@@ -48,7 +47,7 @@ class Stored:
 
     def __init__(self, base: FileReader, columns: Sequence[str], named: Collection[str], plain: bool) -> None:
         self.base, self.name, self.partitions, self.rows = base, base.name, base.partitions, base.rows
-        self.digest, self.identity = base.digest, base.identity
+        self.content_id, self.version_id, self.reads_array = base.content_id, base.version_id, False
         self.inputs: Sequence[Any] = (base,)
         self.left_out = {name: why for name, why in base.schema.unreadable.items() if name in columns}
         for name, why in self.left_out.items():
@@ -68,9 +67,7 @@ class Stored:
                 own = next((each.index for each in self.schema.find(leaf.path)), first[leaf.path[0]])
                 self.values[own] = self.values.get(own, 0) + counts
 
-    def read(
-        self, group: int, leaves: Collection[Leaf], rows: Rows, stop: Event | None = None, hold: bool = True
-    ) -> Iterator[Any]:
+    def read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Iterator[Any]:
         names = list(dict.fromkeys(leaf.path[0] for leaf in leaves))
         for batch in rechunked(self.base.read_stored(group, names, next_rows(rows, 0)), rows):
             if self._plain:

@@ -13,12 +13,11 @@ from jaggraph._apps.inspect.names import BadFiles, printable
 from jaggraph._apps.inspect.profile import Profile
 from jaggraph._dataset.columns import column_of
 from jaggraph._dataset.dataset import Dataset
-from jaggraph._dataset.reader import TextOptions
+from jaggraph._dataset.reader import TextOptions, open_file
 from jaggraph._dataset.sample import Draw, draw_sample
 from jaggraph._dataset.schema import Leaf
 from jaggraph._errors import DataError, Unusable
 from jaggraph._expressions.lists import joined
-from jaggraph._files.formats import open_file
 from jaggraph._formats.opening import event_files, open_dataset
 from jaggraph._settings.source import Source
 from jaggraph._workers import Workers, default_workers

@@ -9,9 +9,9 @@ from typing import Any
 
 from jaggraph._apps.inspect.names import shared_start, words
 from jaggraph._errors import DataError
-from jaggraph._files.finding import Search, find_files
+from jaggraph._files.finding import FileFilter, find_files
 from jaggraph._files.secrets import without_secrets
-from jaggraph._formats.opening import search_of
+from jaggraph._formats.opening import filter_of
 from jaggraph._settings.source import Source, saved_items
 
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -32,7 +32,7 @@ def written_source(source: Source, files: Sequence[str], is_whole: bool) -> Any:
     settings = _anchored(saved_items([source]))
     # Files are paired by what the wildcards stand for, so those stay as they are.
     if not (is_whole and source._keeps_files_apart()):
-        settings["files"] = _shortest_source(files, source.files, search_of(source))
+        settings["files"] = _shortest_source(files, source.files, filter_of(source))
     return settings if len(settings) > 1 else settings["files"]
 
 
@@ -48,7 +48,7 @@ def _anchored(saved: Any) -> Any:
     return saved | {"files": _anchored(saved["files"])} | joins
 
 
-def _shortest_source(files: Sequence[str], given: Sequence[str], search: Search) -> str | list[str]:
+def _shortest_source(files: Sequence[str], given: Sequence[str], search: FileFilter) -> str | list[str]:
     """A folder or glob that names exactly those files, or else their list."""
     if len(files) == 1:
         return _quoted(files[0])

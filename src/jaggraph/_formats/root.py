@@ -1,0 +1,14 @@
+"""Opens a ROOT file with the reader of its kind of tree."""
+
+from jaggraph._dataset.reader import FileReader, TextOptions, Wanted, naming
+from jaggraph._files.location import File
+from jaggraph._formats.rntuple import NTupleReader
+from jaggraph._formats.root_file import is_ttree, open_tree
+from jaggraph._formats.ttree import TreeReader
+
+
+def open_root(file: File, wanted: Wanted, options: TextOptions) -> FileReader:
+    with naming(file):
+        tree = open_tree(file).tree
+    reader = TreeReader if is_ttree(tree) else NTupleReader
+    return reader(file, wanted, options)

@@ -1,10 +1,12 @@
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from pyarrow import feather
 
 from jaggraph import DataError
+from jaggraph._apps.main import main
 from jaggraph._dataset import row_groups
 from jaggraph._dataset.reader import open_file
 from jaggraph._files.finding import find_files
@@ -71,9 +73,8 @@ def test_stored_types_are_kept_for_a_caller_that_wants_them(tmp_path, kind):
         path = write_table(each, tmp_path / each, table.drop_columns(["either"] * (each == "parquet")))
         assert events(path, "image") == images.tolist()
         reader = open_file(find_files([str(path)], "source")[0])
-        assert pa.Table.from_batches(reader.read_stored(0, ["image", "tags"], 1)) == table.drop_columns(
-            "either"
-        )
+        main(["convert", str(path), "-o", str(tmp_path / f"from_{each}")])
+        assert pq.read_table(tmp_path / f"from_{each}") == table.drop_columns("either")
         assert reader.stored_schema().names == ["image", "tags"]
         assert reader.stored_schema().metadata == {b"made": b"here"}
     with pytest.raises(DataError, match=r"its type \(sparse_union"):

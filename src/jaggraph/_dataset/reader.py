@@ -10,8 +10,6 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
-import pyarrow as pa
-
 from jaggraph._dataset.row_groups import Rows, rechunked
 from jaggraph._dataset.schema import Leaf, Schema
 from jaggraph._errors import DataError
@@ -236,16 +234,6 @@ class FileReader(ABC):
                 raise
             if seen != total:
                 raise OSError(f"row group {group} gave {seen} rows where the file promises {total}")
-
-    def read_stored(self, group: int, names: Sequence[str], rows: int) -> Iterator[Any]:
-        with naming(self.file):
-            yield from self._read_stored(group, names, rows)
-
-    def _read_stored(self, group: int, names: Sequence[str], rows: int) -> Batches:
-        leaves = [leaf for leaf in self.schema.leaves if leaf.path[0] in names]
-        for batch in self.read(group, leaves, rows):
-            schema = pa.schema([self.schema.actual.field(name) for name in batch.schema.names])
-            yield pa.RecordBatch.from_arrays(batch.columns, schema=schema)
 
     def check_unchanged(self) -> None:
         """Raises if the file is no longer the one that was opened."""

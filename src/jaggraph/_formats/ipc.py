@@ -1,6 +1,6 @@
 """The reader of an Arrow IPC file (Feather) or stream."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from itertools import groupby
 from typing import Any
 
@@ -57,9 +57,6 @@ class IpcReader(FileReader):
         types = {field.name: _pruned(field.type, (field.name,), paths) for field in fields}
         for batch in self._record_batches(group, types):
             yield pa.RecordBatch.from_pydict({name: _as(batch[name], kind) for name, kind in types.items()})
-
-    def _read_stored(self, group: int, names: Sequence[str], rows: int) -> Batches:
-        yield from self._record_batches(group, names)
 
     def _record_batches(self, group: int, names: Collection[str]) -> Iterator[Any]:
         columns = [number for number, name in enumerate(self._stored.names) if name in names]

@@ -14,7 +14,7 @@ from jaggraph._dataset.dataset import Dataset, advice_on_types
 from jaggraph._dataset.reader import Reader, file_readers
 from jaggraph._dataset.schema import is_list, is_named, unreadable_error
 from jaggraph._errors import DataError
-from jaggraph._expressions.terms import FILE, Path
+from jaggraph._expressions.terms import Path
 from jaggraph._formats.arrow_arrays import like, list_lengths, lists_of, schema_of_fields, unified
 from jaggraph._formats.derived import Extended, Origins
 from jaggraph._formats.keys import Keys, combined, conformed, distinct_keys, null_key, nulled_beyond, unknown
@@ -22,11 +22,6 @@ from jaggraph._formats.pairing import partners
 from jaggraph._formats.side_table import Cursor, SideTable
 from jaggraph._offsets import Array
 from jaggraph._settings.source import Join
-
-
-def column_keys(join: Join) -> dict[str, str]:
-    """Our key columns and the table's, without the `file()` that pairs the files."""
-    return {ours: theirs for ours, theirs in join._keys().items() if (ours, theirs) != (FILE, FILE)}
 
 
 def _check_rows(events: Dataset, table: Dataset) -> None:
@@ -58,7 +53,7 @@ class Joining:
         folder: Folder,
     ) -> None:
         self.join, self.table, self.columns = join, table, {new: old for old, new in names.items()}
-        keys = column_keys(join)
+        keys = join._column_keys()
         self.ours, self.theirs = Keys(dataset, list(keys)), Keys(table, list(keys.values()))
         self._partners = None
         if keys != join._keys():

@@ -14,7 +14,7 @@ from jaggraph._files.finding import NO_FILTER, FileFilter, find_files
 from jaggraph._files.location import File
 from jaggraph._files.store import folder as index_folder
 from jaggraph._formats.grouping import Grouping
-from jaggraph._formats.joining import Joining, column_keys
+from jaggraph._formats.joining import Joining
 from jaggraph._formats.keys import Keys
 from jaggraph._formats.pairing import in_order_of
 from jaggraph._formats.pandas_index import with_indexes
@@ -142,7 +142,7 @@ class Opener:
         tables: Collection[Any] = (),
     ) -> Dataset:
         group_by, defining = listed(source.group_by), None
-        keys = [*group_by, *(key for join in source.join.values() for key in column_keys(join))]
+        keys = [*group_by, *(key for join in source.join.values() for key in join._column_keys())]
         options = options.within_source(source.csv, keys)
         if source.define:
             # Imported here, so that `jaggraph convert` does not wait for awkward.
@@ -200,7 +200,7 @@ class Opener:
         options: TextOptions,
     ) -> Dataset:
         """Opens the table that is joined to `dataset` under that name, after the `earlier` ones."""
-        argument, wanted, keys = f"{argument}.join.{name}", _below(name, wanted), column_keys(join)
+        argument, wanted, keys = f"{argument}.join.{name}", _below(name, wanted), join._column_keys()
         options = options.within_join(name, list(keys.values()), _stored_key_types(dataset, earlier, keys))
         wanted = wanted if wanted is None else {*wanted, *keys.values()}
         readers = self.readers(argument, join.files, wanted, options)

@@ -5,7 +5,7 @@ All that relies on undocumented parts of pyarrow. `tests/formats/test_pyarrow_pr
 
 import base64
 import hashlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -78,13 +78,6 @@ class ParquetReader(FileReader):
             schema = parquet.schema_arrow
             metadata = (parquet.metadata.metadata or {}) | (schema.metadata or {})
         return schema.with_metadata({k: v for k, v in metadata.items() if k != b"ARROW:schema"})
-
-    def _read_stored(self, group: int, names: Sequence[str], rows: int) -> Batches:
-        leaves = [leaf for leaf in self.schema.leaves if leaf.path[0] in names]
-        self._refuse_encrypted(leaves)
-        with self.file.open() as stream:
-            reader = leaf_reader(stream, _stored_metadata(self.file), 1 << 18, extensions=True)
-            yield from reader.iter_batches(rows, [group], [leaf.index for leaf in leaves])
 
     def _find_encrypted(self) -> set[Leaf]:
         encrypted = set()

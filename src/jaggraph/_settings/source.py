@@ -79,6 +79,10 @@ class Join(_Files):
         """Each of our key columns, with the table's."""
         return self.key if isinstance(self.key, dict) else {name: name for name in listed(self.key)}
 
+    def _column_keys(self) -> dict[str, str]:
+        """`_keys` without the `file()` that pairs the files."""
+        return {ours: theirs for ours, theirs in self._keys().items() if (ours, theirs) != (FILE, FILE)}
+
 
 class Source(_Files):
     """Files, and how they make events. It can stand wherever files can, and so can a dict with `files`.
@@ -131,9 +135,16 @@ class Source(_Files):
             definitions(define)
         return define
 
+    def _group_keys(self) -> list[str]:
+        return listed(self.group_by)
+
+    def _all_keys(self) -> list[str]:
+        """The columns of its files by which rows are grouped or joined."""
+        return [*self._group_keys(), *(key for join in self.join.values() for key in join._keys())]
+
     def _keeps_files_apart(self) -> bool:
         """Whether ids may restart in each file."""
-        return FILE in listed(self.group_by) or any(FILE in join._keys() for join in self.join.values())
+        return FILE in self._all_keys()
 
 
 def definitions(define: Mapping[str, Any]) -> "Parser":

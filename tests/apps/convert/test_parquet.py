@@ -151,3 +151,14 @@ for path, name in zip(sys.argv[1:], {[path.name for path in paths]}):
 """
     subprocess.run([sys.executable, "-c", code, *paths], check=True)
     assert ak.from_parquet(f"out/{paths[1].name}").type == ak.from_parquet(paths[1]).type
+
+
+def test_ordered_categories_become_their_values_and_never_get_another_order(convert):
+    sizes = pa.DictionaryArray.from_arrays([2, 0, 1], ["low", "mid", "high"], ordered=True)
+    pq.write_table(
+        pa.table({"size": sizes, "sizes": pa.ListArray.from_arrays([0, 1, 1, 3], sizes)}), "a.parquet"
+    )
+    convert("a.parquet")
+    table = pq.read_table("out/a.parquet")
+    assert table.to_pydict() == {"size": ["high", "low", "mid"], "sizes": [["high"], [], ["low", "mid"]]}
+    assert (table["size"].type, table["sizes"].type.value_type) == (pa.string(), pa.string())

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jaggraph._apps.convert.row_groups import FORMAT
+from jaggraph._apps.convert.row_groups import VERSION_METADATA
 from jaggraph._errors import DataError
 from jaggraph._files.finding import refuse_repeats
 from jaggraph._files.location import File
@@ -21,12 +21,14 @@ _PLACEHOLDER = (
 )
 
 
-def output_paths(found: Sequence[Sequence[File]], folder: str, tables: Sequence[File]) -> list[Path]:
-    """A path in `folder` for each file of each source. None is that of an input or of one of the `tables`."""
+def output_paths(
+    files_by_source: Sequence[Sequence[File]], folder: str, tables: Sequence[File]
+) -> list[Path]:
+    """A path in `folder` for each file of each source. It is an error if one would replace an input."""
     if "://" in folder:
         raise ValueError("-o takes a local folder, not a URL. Convert to a local folder and upload that.")
-    files = [file for source in found for file in source]
-    names = [name for source in found for name in _names(source)]
+    files = [file for source in files_by_source for file in source]
+    names = [name for source in files_by_source for name in _names(source)]
     # Some file systems ignore case.
     if len({name.casefold() for name in names}) < len(names):
         names = _names(files)
@@ -34,7 +36,8 @@ def output_paths(found: Sequence[Sequence[File]], folder: str, tables: Sequence[
     refuse_repeats("SOURCE", ((file, file.tree) for file in files))
     written: dict[str, File] = {}
     for file, path in zip(files, paths, strict=True):
-        if (other := written.setdefault(str(path).casefold(), file)) is not file:
+        other = written.setdefault(str(path).casefold(), file)
+        if other is not file:
             raise DataError(
                 f"{other.name} and {file.name} would both be written to {path}. "
                 "Name only one of them, with a glob if need be, or convert them to different folders."
@@ -74,13 +77,13 @@ def publish(staged: Sequence[Path], outputs: Sequence[Path], overwrite: bool) ->
 
 
 def _move(staged: Sequence[Path], outputs: Sequence[Path]) -> None:
-    left = [(file, path) for file, path in zip(staged, outputs, strict=True) if file.exists()]
-    for file, path in left:
+    unmoved = [(file, path) for file, path in zip(staged, outputs, strict=True) if file.exists()]
+    for file, path in unmoved:
         path.parent.mkdir(parents=True, exist_ok=True)
         placeholder = file.with_suffix(".placeholder")
         placeholder.write_bytes(_PLACEHOLDER)
         placeholder.replace(path)
-    for file, path in left:
+    for file, path in unmoved:
         file.replace(path)
 
 
@@ -88,7 +91,9 @@ def _check_free(outputs: Sequence[Path], overwrite: bool) -> None:
     for path in outputs:
         if path.is_dir():
             raise DataError(f"the output {path} is a folder. Move it, or choose another -o.")
-        if blocker := next((up for up in path.parents if up.exists() and not up.is_dir()), None):
+        if blocker := next(
+            (parent for parent in path.parents if parent.exists() and not parent.is_dir()), None
+        ):
             raise DataError(f"cannot write {path}: {blocker} is a file, not a folder. Choose another -o.")
         if os.path.lexists(path) and not overwrite:
             raise DataError(f"{path} exists. Pass --overwrite to replace it, or choose another -o.")
@@ -108,7 +113,7 @@ def _refuse_leftovers(folder: Path, outputs: Sequence[Path]) -> None:
 
 def _is_converted(path: Path) -> bool:
     try:
-        return FORMAT.keys() <= (pq.read_metadata(path).metadata or {}).keys()
+        return VERSION_METADATA.keys() <= (pq.read_metadata(path).metadata or {}).keys()
     except (OSError, pa.ArrowException):  # Every reader refuses such a file, so it repeats no event.
         return False
 

@@ -10,13 +10,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 ROW_GROUP_BYTES = 64 << 20
-FORMAT = {b"jaggraph.convert": b"1"}
+VERSION_METADATA = {b"jaggraph.convert": b"1"}
 
 
 def write_events(tables: Iterator[pa.Table], path: Path, row_group_size: int) -> None:
     """Writes `tables`, of which there is at least one, to disk."""
     first = next(tables)
-    schema = first.schema.with_metadata({**(first.schema.metadata or {}), **FORMAT})
+    schema = first.schema.with_metadata({**(first.schema.metadata or {}), **VERSION_METADATA})
     with open(path, "wb") as file:
         with pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=_not_floats(schema)) as writer:
             for group in _row_groups(chain([first], tables), row_group_size):
@@ -28,25 +28,30 @@ def write_events(tables: Iterator[pa.Table], path: Path, row_group_size: int) ->
 
 def _row_groups(tables: Iterable[pa.Table], most: int) -> Iterator[pa.Table]:
     """The rows in groups of `most`, or as many as fit `ROW_GROUP_BYTES`, and never none."""
-    held: list[pa.Table] = []
-    rows = size = 0
+    pending: list[pa.Table] = []
+    rows = 0
+    size = 0
     for table in tables:
-        held.append(table)
-        rows, size = rows + len(table), size + table.nbytes
+        pending.append(table)
+        rows += len(table)
+        size += table.nbytes
         while rows >= most or (rows and size > ROW_GROUP_BYTES):
-            whole = pa.concat_tables(held)
+            whole = pa.concat_tables(pending)
             count = _fitting(whole[:most])
             yield whole[:count]
-            held = [whole[count:]]
-            rows, size = len(held[0]), held[0].nbytes
+            pending = [whole[count:]]
+            rows = len(pending[0])
+            size = pending[0].nbytes
     if rows:
-        yield pa.concat_tables(held)
+        yield pa.concat_tables(pending)
 
 
 def _fitting(table: pa.Table) -> int:
+    """How many of the first rows fit in a row group. It is one at least."""
     if table.nbytes <= ROW_GROUP_BYTES:
         return len(table)
-    return max(bisect_right(range(1, len(table)), ROW_GROUP_BYTES, key=lambda count: table[:count].nbytes), 1)
+    count = bisect_right(range(1, len(table)), ROW_GROUP_BYTES, key=lambda rows: table[:rows].nbytes)
+    return max(count, 1)
 
 
 def _not_floats(schema: pa.Schema) -> list[str]:

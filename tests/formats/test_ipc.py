@@ -122,3 +122,39 @@ def test_a_stream_in_the_legacy_format_is_not_passed_over(tmp_path):
     write_legacy(pa.ipc.new_stream, tmp_path / "b.arrow")
     with pytest.raises(DataError, match=r"b\.arrow"):
         events(tmp_path, "x")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_stream_is_entered_anywhere_whichever_of_its_dictionaries_change(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(row_groups, "GROUP_ROWS", 4)
+    rng = np.random.default_rng(seed)
+    dictionaries, batches = {"a": ["a"], "b": ["b"]}, []
+    for number in range(30):
+        for name, words in dictionaries.items():
+            dictionaries[name] = [words, [*words, f"{name}{number}"], [f"{name}{number}"]][rng.integers(3)]
+        rows = int(rng.integers(4))
+        columns = {
+            name: pa.DictionaryArray.from_arrays(rng.integers(len(words), size=rows), words)
+            for name, words in dictionaries.items()
+        }
+        batches.append(pa.record_batch(columns | {"n": np.full(rows, number)}))
+    options = pa.ipc.IpcWriteOptions(emit_dictionary_deltas=bool(seed % 2))
+    with pa.ipc.new_stream(tmp_path / "a.arrows", batches[0].schema, options=options) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+    reader = open_file(find_files([str(tmp_path)], "source")[0])
+    for name in ("a", "b", "n"):
+        read = [reader.read(group, reader.schema.find((name,)), 3) for group in range(len(reader.rows))]
+        values = [value for group in read for batch in group for value in batch[name].to_pylist()]
+        assert values == [value for batch in batches for value in batch[name].to_pylist()]
+
+
+def test_a_stream_that_is_cut_short_while_it_is_read_is_an_error(tmp_path):
+    path = write_table("stream", tmp_path / "a.arrow", pa.table({"x": np.arange(9000)}), 3000)
+    reader = open_file(find_files([str(path)], "source")[0])
+    batches = reader.read(0, reader.schema.leaves, 1000)
+    first = next(batches)
+    path.write_bytes(b"")
+    assert first["x"].to_pylist() == list(range(1000))
+    with pytest.raises(DataError, match="has changed since it was opened"):
+        list(batches)

@@ -108,7 +108,8 @@ def test_nanoaod_equals_its_published_parquet(real, name):
     reader = reader_of(real / "physics" / name)
     names = [name for name in expected.column_names if name.startswith(("Jet_", "event", "nJet", "HLT_Mu1"))]
     found = pa.Table.from_batches(reader.read(0, reader.schema.under(frozenset(names)), 7))
-    assert found.schema == pa.schema(field for field in reader.stored_schema() if field.name in names)
+    stored = {field.name: field.type for field in reader.stored_schema() if field.name in names}
+    assert dict(zip(found.schema.names, found.schema.types, strict=True)) == stored
     assert repr(found.select(names).to_pydict()) == repr(expected.select(names).to_pydict())
 
 

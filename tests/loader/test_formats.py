@@ -113,6 +113,21 @@ def test_memory_does_not_follow_the_size_of_the_file(kind, source, tmp_path, mon
     assert 0 < peak < values.nbytes / 2
 
 
+def test_a_remote_stream_is_fetched_once_to_find_its_batches_and_then_once_in_an_epoch(server, tmp_path):
+    path = write_as("stream", tmp_path / "a", {"noise": np.zeros((150, 2000))} | sized(SIZES), 50)
+    sent = []
+    for _ in range(2):
+        before = server.sent
+        loader = sized_module(test=server.url(path)).test_dataloader()
+        len(loader)
+        opened = server.sent
+        assert sum(map(len, checked(loader))) == len(SIZES)
+        sent.append(np.array([opened - before, server.sent - opened]) / path.stat().st_size)
+    assert sent[0] - sent[1] == pytest.approx([1, 0], abs=0.02)
+    assert sent[1][1] == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in SUFFIXES if kind != "stream"])
 def test_only_the_named_columns_are_fetched(kind, server, tmp_path):
     noise = np.random.default_rng(0).random((150, 2000))
     path = write_as(kind, tmp_path / "a", {"noise": noise} | sized(SIZES), 50)

@@ -1,7 +1,13 @@
-"""The reader of an Arrow IPC file (Feather) or stream."""
+"""The reader of an Arrow IPC file (Feather) or stream.
 
+Either is a run of record batches. A file ends in a footer that says where each lies. A stream has none, so it
+is read once from end to end, and the places of its batches are kept in the index.
+"""
+
+import math
+import os
+from bisect import bisect_left
 from collections.abc import Collection, Iterator
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -12,81 +18,207 @@ from jaggraph._dataset.row_groups import Rows, group_rows, merged
 from jaggraph._dataset.schema import UNFIT, Leaf, is_list, shared_schema
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Path
+from jaggraph._files import store
 from jaggraph._files.location import File
-from jaggraph._files.remote import RangeFile
-from jaggraph._formats.ipc_layout import MAGIC, CutShort, ending, file_layout, is_legacy, stream_layout
 from jaggraph._offsets import offsets_of
+from jaggraph._settings.fingerprint import fingerprint
+
+_FILE_MAGIC = b"ARROW1"  # at both ends of a file
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 class IpcReader(FileReader):
-    """Row groups are whole record batches. Only the top-level columns that are asked for are fetched."""
+    """Row groups are whole record batches. Only the top-level columns that are asked for are decoded."""
 
     def _describe(self, wanted: frozenset[str] | None) -> None:
-        layout = file_layout if self.file.head(len(MAGIC)) == MAGIC else stream_layout
-        try:
-            self._footer, batches = layout(self.file.ranges())
-        except CutShort:
-            raise DataError(f"{self.name} is cut short. Copy or write it again.") from None
-        self._stored = pa.ipc.open_file(bytes(8) + ending(self._footer, [], [])).schema
+        self._batches: _FileBatches | _StreamBatches
+        if self.file.head(len(_FILE_MAGIC)) == _FILE_MAGIC:
+            self._batches = _FileBatches(self.file)
+        else:
+            self._batches = _StreamBatches(self.file, self._file_content_id)
+
+        stored = self._batches.schema
         unreadable = {
             field.name: UNFIT.format(field.type)
-            for field in self._stored
+            for field in stored
             if not all(map(_is_supported, _nested(field.type)))
         }
-        readable = pa.schema([f for f in self._stored if f.name not in unreadable], self._stored.metadata)
+        readable = pa.schema([field for field in stored if field.name not in unreadable], stored.metadata)
         actual = pa.schema([field.with_type(_plain(field.type)).remove_metadata() for field in readable])
         self.schema = shared_schema(actual, readable.serialize().to_pybytes(), unreadable)
 
-        batches = [batch for batch in batches if batch.rows]
-        self._batches = [(batch.dictionaries, batch.block) for batch in batches]
-        self._legacy = bool(batches) and is_legacy(self.file.ranges(), batches[0])
-        starts = offsets_of(np.array([batch.rows for batch in batches], np.int64))
+        # Batches with no rows are passed over.
+        batch_rows = np.array(self._batches.rows, np.int64)
+        self._batch_numbers = np.flatnonzero(batch_rows)
+        starts = offsets_of(batch_rows[self._batch_numbers])
         edges = merged(starts, group_rows(self.file.size / max(starts[-1], 1)))
-        self._first, self.rows = starts.searchsorted(edges), np.diff(edges)
-        # The metadata counts the values of every nested field. Those without children are the leaves.
-        nested = [(field.name, kind) for field in self._stored for kind in _nested(field.type)]
-        places = [n for n, (name, kind) in enumerate(nested) if name not in unreadable and _is_leaf(kind)]
-        self.values = {}
-        for leaf in self.schema.under(wanted):
-            counts = np.array([batch.lengths[places[leaf.index]] for batch in batches], np.int64)
-            self.values[leaf.index] = np.diff(offsets_of(counts)[self._first])
+        self._first_batches = starts.searchsorted(edges)  # of each row group, in `_batch_numbers`
+        self.rows = np.diff(edges)
+        self._estimate_values([leaf for leaf in self.schema.under(wanted) if leaf.shape])
+
+    def _estimate_values(self, lists: list[Leaf]) -> None:
+        """pyarrow tells the length of lists only by reading them, so the middle batch stands for all."""
+        if not lists or not len(self.rows):
+            return
+        middle = int(self._batch_numbers[len(self._batch_numbers) // 2])
+        (batch,) = self._decode([middle], lists)
+        for leaf in lists:
+            count = _count_values(batch.column(batch.schema.names.index(leaf.path[0])), leaf.path[1:])
+            self.values[leaf.index] = self.rows * count // len(batch)
 
     def _read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
+        first, last = self._first_batches[group : group + 2]
+        yield from self._decode(self._batch_numbers[first:last].tolist(), leaves)
+
+    def _decode(self, numbers: list[int], leaves: Collection[Leaf]) -> Iterator[Any]:
+        """The record batches with those rising numbers, with just those leaves, in plain types."""
         paths = {leaf.path[:depth] for leaf in leaves for depth in range(1, len(leaf.path) + 1)}
-        fields = [field for field in self.schema.actual if (field.name,) in paths]
-        types = {field.name: _pruned(field.type, (field.name,), paths) for field in fields}
-        for batch in self._record_batches(group, types):
-            yield pa.RecordBatch.from_pydict({name: _as(batch[name], kind) for name, kind in types.items()})
+        types = {
+            field.name: _pruned(field.type, (field.name,), paths)
+            for field in self.schema.actual
+            if (field.name,) in paths
+        }
+        columns = [number for number, name in enumerate(self._batches.schema.names) if name in types]
+        for batch in self._batches.read(numbers, columns):
+            # Nothing has checked the offsets so far, and a damaged one would point outside its buffer.
+            batch.validate(full=True)
+            by_name = dict(zip(batch.schema.names, batch.columns, strict=True))
+            yield pa.RecordBatch.from_pydict({name: _as(by_name[name], kind) for name, kind in types.items()})
 
-    def _record_batches(self, group: int, names: Collection[str]) -> Iterator[Any]:
-        columns = [number for number, name in enumerate(self._stored.names) if name in names]
-        # pyarrow 24 can read a file in the legacy format only with all of its columns.
-        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=None if self._legacy else columns)
-        batches = self._batches[self._first[group] : self._first[group + 1]]
-        for dictionaries, alike in groupby(batches, lambda batch: batch[0]):
-            stream = _Ended(self.file, ending(self._footer, dictionaries, [b for _, b in alike]))
-            reader = pa.ipc.open_file(stream, options=options)
-            for number in range(reader.num_record_batches):
+
+class _FileBatches:
+    """The record batches of an IPC file. `rows` has the length of each."""
+
+    def __init__(self, file: File) -> None:
+        _check_ending(file, _FILE_MAGIC)
+        self._file = file
+        self._is_legacy = False
+        with file.open() as stream:
+            whole = pa.ipc.open_file(stream)
+            self.schema = whole.schema
+            numbers = list(range(whole.num_record_batches))
+        try:
+            self.rows = [len(batch) for batch in self.read(numbers, _cheapest_column(self.schema))]
+        except (OSError, pa.ArrowException):
+            # pyarrow 24 can read a file in the format of Arrow 0.14 only with all of its columns.
+            self._is_legacy = True
+            self.rows = [len(batch) for batch in self.read(numbers, _cheapest_column(self.schema))]
+
+    def read(self, numbers: list[int], columns: list[int]) -> Iterator[Any]:
+        with self._file.open() as stream:
+            reader = pa.ipc.open_file(stream, options=_options([] if self._is_legacy else columns))
+            for number in numbers:
                 batch = reader.get_batch(number)
-                yield _validated(batch.select(columns) if self._legacy else batch)
+                yield batch.select(columns) if self._is_legacy else batch
 
 
-def _validated(batch: Any) -> Any:
-    # Nothing has checked the offsets so far, and a damaged one would point outside its buffer.
-    batch.validate(full=True)
-    return batch
+class _StreamBatches:
+    """The record batches of an IPC stream. `rows` has the length of each.
+
+    pyarrow reads the next message from wherever the file stands, so a stream can be entered with `seek`. But
+    the dictionaries that a batch uses lie before earlier batches, and must have been read first.
+    """
+
+    def __init__(self, file: File, content_id: str) -> None:
+        # Only its end marker tells a whole stream from one that was cut between two batches.
+        _check_ending(file, _END_OF_STREAM)
+        self._file = file
+        self.schema = pa.ipc.open_stream(file.ranges()).schema
+        key = file.version_id and fingerprint(["stream", file.version_id, content_id])
+        survey = store.remembered(key, self._survey)
+        self.rows: list[int] = survey["rows"]
+        self._starts: list[int] = survey["starts"]
+        self._with_dictionaries: list[int] = survey["with_dictionaries"]
+        self._with_all_dictionaries: list[int] = survey["with_all_dictionaries"]
+
+    def _survey(self) -> dict[str, list[int]]:
+        """Each batch's rows and first byte, and the numbers of the batches that come with dictionaries."""
+        survey: dict[str, list[int]] = {
+            "rows": [],
+            "starts": [],
+            "with_dictionaries": [],
+            "with_all_dictionaries": [],
+        }
+        num_dictionaries = sum(
+            pa.types.is_dictionary(kind) for field in self.schema for kind in _nested(field.type)
+        )
+        with self._open() as stream:
+            reader = pa.ipc.open_stream(stream, options=_options(_cheapest_column(self.schema)))
+            start = stream.tell()
+            before = reader.stats
+            for number, batch in enumerate(reader):
+                survey["rows"].append(len(batch))
+                survey["starts"].append(start)
+                after = reader.stats
+                if after.num_dictionary_batches > before.num_dictionary_batches:
+                    survey["with_dictionaries"].append(number)
+                    if after.num_replaced_dictionaries - before.num_replaced_dictionaries == num_dictionaries:
+                        survey["with_all_dictionaries"].append(number)
+                start = stream.tell()
+                before = after
+            if stream.tell() < self._file.size:
+                raise ValueError(f"it goes on after the end of its stream, at byte {stream.tell():,}")
+        return survey
+
+    def read(self, numbers: list[int], columns: list[int]) -> Iterator[Any]:
+        wanted = set(numbers)
+        with self._open() as stream:
+            reader = pa.ipc.open_stream(stream, options=_options(columns))
+            for number in [*self._needed_before(numbers[0], columns), *range(numbers[0], numbers[-1] + 1)]:
+                # Reading a mapped file that has been cut short would kill the process.
+                if self._file.local and os.path.getsize(self._file.path) < self._file.size:
+                    raise OSError("it has become shorter")
+                stream.seek(self._starts[number])
+                batch = reader.read_next_batch()
+                if number in wanted:
+                    yield batch.copy_to(pa.default_cpu_memory_manager())  # out of the mapped file
+
+    def _needed_before(self, number: int, columns: list[int]) -> list[int]:
+        """The earlier batches that must be read for their dictionaries, to read those columns of a batch."""
+        earlier = self._with_dictionaries[: bisect_left(self._with_dictionaries, number)]
+        kinds = (kind for column in columns for kind in _nested(self.schema.field(column).type))
+        if not any(map(pa.types.is_dictionary, kinds)):
+            return earlier[:1]  # pyarrow insists on the first ones.
+        # A dictionary either adds to the last one, or replaces it. Once all are replaced, the older ones are
+        # gone.
+        replaced_at = max((batch for batch in self._with_all_dictionaries if batch <= number), default=0)
+        return earlier[:1] + [batch for batch in earlier[1:] if batch >= replaced_at]
+
+    def _open(self) -> Any:
+        """A local stream is mapped, so only the chosen columns are touched. A remote one comes with all."""
+        if not self._file.local:
+            return self._file.ranges()
+        # The buffer keeps the map alive, and needs no open file.
+        with pa.memory_map(self._file.path) as mapped:
+            return pa.BufferReader(mapped.read_buffer())
 
 
-class _Ended(RangeFile):
-    """A file with more bytes after its end."""
+def _check_ending(file: File, ending: bytes) -> None:
+    if file.ranges().between(max(file.size - len(ending), 0), file.size) != ending:
+        raise DataError(f"{file} is cut short. Copy or write it again.")
 
-    def __init__(self, file: File, end: bytes) -> None:
-        super().__init__(file.fs, file.path, file.size + len(end))
-        self._end, self._own, self._file = end, file.size, file.ranges()
 
-    def between(self, start: int, stop: int) -> bytes:
-        own = self._file.between(start, stop)
-        return own if stop <= self._own else own + self._end[max(start - self._own, 0) : stop - self._own]
+def _options(columns: list[int]) -> Any:
+    """With no `columns`, all are read."""
+    return pa.ipc.IpcReadOptions(use_threads=False, included_fields=columns)
+
+
+def _cheapest_column(schema: Any) -> list[int]:
+    """The column to read just for counting rows: the narrowest of plain values, or else the first."""
+    widths = [
+        field.type.bit_width if pa.types.is_primitive(field.type) and field.type != pa.null() else math.inf
+        for field in schema
+    ]
+    return [int(np.argmin(widths))] if widths else []
+
+
+def _count_values(array: Any, names: Path) -> int:
+    """How many values an array of plain lists and structs has in the field `names`."""
+    if is_list(array.type):
+        return _count_values(array.flatten(), names)
+    if pa.types.is_struct(array.type) and names:
+        return _count_values(array.field(array.type.names.index(names[0])), names[1:])
+    return len(array)
 
 
 def _storage(kind: Any) -> Any:
@@ -97,7 +229,8 @@ def _storage(kind: Any) -> Any:
 
 def _nested(kind: Any) -> Iterator[Any]:
     """A type and all those inside it, depth first."""
-    yield (kind := _storage(kind))
+    kind = _storage(kind)
+    yield kind
     for number in range(kind.num_fields):
         yield from _nested(kind.field(number).type)
 
@@ -108,7 +241,8 @@ def _is_leaf(kind: Any) -> bool:
 
 def _is_supported(kind: Any) -> bool:
     if pa.types.is_dictionary(kind):
-        return _is_leaf(values := _storage(kind.value_type)) and _is_supported(values)
+        values = _storage(kind.value_type)
+        return _is_leaf(values) and _is_supported(values)
     # pyarrow has a test for only one of the three interval types.
     return not (
         pa.types.is_union(kind) or pa.types.is_run_end_encoded(kind) or str(kind).endswith("_interval")

@@ -14,7 +14,7 @@ import torch
 from benchmarks import jets
 from benchmarks.timing import ratio, scaled, table, turns
 from jaggraph._offsets import offsets_of
-from jaggraph._prepare import tensors
+from jaggraph._prepare import floats
 from jaggraph._prepare.flat import Flat, Pool, Ragged
 
 
@@ -52,7 +52,7 @@ def _written(arrays: list[Any], out: Any) -> bool:
 # What replaces each kernel
 _CASES = {
     "The shuffle's copy": patch.object(Pool, "take", _taken),
-    "Laying columns side by side": patch.object(tensors, "write_columns", _written),
+    "Laying columns side by side": patch.object(floats, "write_columns", _written),
 }
 
 

@@ -32,3 +32,8 @@ def ranges(starts: Array, counts: Array) -> Array:
 def ceil_div(dividend: Number, divisor: Number | int) -> Number:
     """Division that rounds up, of integers or arrays of them. It is exact, as it uses no floats."""
     return -(-dividend // divisor)
+
+
+def even_parts(total: int, count: int) -> list[tuple[int, int]]:
+    """The start and stop of `count` parts of `total` items, whose sizes differ by one at most."""
+    return [(total * part // count, total * (part + 1) // count) for part in range(count)]

@@ -22,10 +22,9 @@ import numpy as np
 from jaggraph._dataset.columns import empty_column
 from jaggraph._dataset.schema import Leaf, saved_leaf
 from jaggraph._errors import DataError, Unusable
-from jaggraph._expressions.evaluator import ENTRY, GROUP, SUBENTRY, Evaluator, Type, field_of
+from jaggraph._expressions.evaluator import Evaluator, field_of
 from jaggraph._expressions.parser import Parser
-from jaggraph._expressions.terms import Term
-from jaggraph._expressions.text import ALPHABETICAL
+from jaggraph._expressions.terms import ENTRY, GROUP, SUBENTRY, Kind, Term, Trait, ValueType
 from jaggraph._settings.options import SPLITS
 from jaggraph._settings.parsing import Respellings, make_recipe
 from jaggraph._settings.recipe import Recipe
@@ -102,7 +101,7 @@ class _Respeller(ast.NodeTransformer):
             operand = self._type(term.args[0])
             if operand is None or len(operand.sizes) > 1:
                 node.func = ast.Name(node.func.attr)
-        elif term.op == "argsort":
+        elif term.has(Trait.ORDERS):
             node.args = list(map(self._alphabetical, node.args))
         elif term.elementwise and len(term.args) == len(node.args):
             node.args = self._from_outside(node.args)
@@ -110,7 +109,7 @@ class _Respeller(ast.NodeTransformer):
 
     def _alphabetical(self, node: ast.expr) -> ast.expr:
         is_needed = self._is_text(node) and not isinstance(node, ast.Constant)
-        return ast.Call(ast.Name(ALPHABETICAL), [node], []) if is_needed else node
+        return ast.Call(ast.Name("alphabetical"), [node], []) if is_needed else node
 
     def _from_outside(self, operands: list[ast.expr]) -> list[ast.expr]:
         """The operands of a function, with axes added to any that today would be matched from the inside."""
@@ -118,7 +117,7 @@ class _Respeller(ast.NodeTransformer):
         types = [own for term in terms if (own := self._type(term))]
         if len(types) < len(terms):
             return operands
-        together = Term("add", tuple(terms), None, 0, elementwise=True)
+        together = Term("add", tuple(terms), None, 0)
         with suppress(Unusable):  # which says that today it is ambiguous
             if not self._evaluator(together).new_axes(together):
                 return operands
@@ -135,9 +134,9 @@ class _Respeller(ast.NodeTransformer):
         own = self._type(self._term(node))
         return own is not None and own.dtype == "text"
 
-    def _type(self, term: Term) -> Type | None:
+    def _type(self, term: Term) -> ValueType | None:
         """`None` if the columns' types do not tell, as for the values of edges."""
-        if term.uses("reindex") or any(".".join(path) not in self._columns for path in term.columns):
+        if term.uses(Kind.REINDEX) or any(".".join(path) not in self._columns for path in term.columns):
             return None
         try:
             return self._evaluator(term).type(term)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from jaggraph import DataError, EventDataModule
-from jaggraph._prepare.weights import Fitted
+from jaggraph._prepare.program import Fitted
 from jaggraph._splits.split import sampled
 from tests.loader.lightning.recorder import Recorder, quiet_trainer
 from tests.reference import assert_same, random_events, sized_module, write_events, write_sized

@@ -16,8 +16,7 @@ from jaggraph._batch.view import BatchView
 from jaggraph._prepare.edges import EdgeValues
 from jaggraph._prepare.flat import Flat, Pool
 from jaggraph._prepare.pipeline import prepare, with_positions
-from jaggraph._prepare.program import Program
-from jaggraph._prepare.weights import Fitted
+from jaggraph._prepare.program import Fitted, Program
 from jaggraph._settings.recipe import Recipe
 
 

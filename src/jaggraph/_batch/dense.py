@@ -9,6 +9,7 @@ import torch
 
 from jaggraph import _jit
 from jaggraph._errors import DataError
+from jaggraph._expressions.terms import Kind
 from jaggraph._jit import address, kernel, row_bytes
 from jaggraph._offsets import Array, ceil_div, lengths_of
 from jaggraph._prepare.flat import Flat, Ragged
@@ -56,7 +57,7 @@ def _shift_reindexed(flat: Flat, program: Program) -> None:
             for expression in output.expressions:
                 stop = start + program.width(expression)
                 term = expression.term
-                if term.is_reindex and recipe.collection(term.value) in gaps:
+                if term.kind is Kind.REINDEX and recipe.collection(term.value) in gaps:
                     gap = gaps[recipe.collection(term.value)][event_of_row, None]
                     places = matrix[:, start:stop]
                     places += np.where(places >= 0, gap, 0)

@@ -171,7 +171,7 @@ def _width(columns: Sequence[Mapping[str, Any]]) -> int | None:
 
 
 def _weight(weighting: Weighting, table: Mapping[str, Any]) -> dict[str, Any]:
-    (by, *flattened), settings = weighting.expressions, weighting.settings
+    by, flattened, settings = weighting.by, weighting.flattened, weighting.settings
     return {
         "by": written(by),
         "collection": table.get("collection"),

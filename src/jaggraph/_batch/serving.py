@@ -16,15 +16,13 @@ from jaggraph._dataset.chunks import ChunkReader
 from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.schema import Leaf, saved_leaf
 from jaggraph._dataset.user_arrays import user_array
-from jaggraph._expressions.evaluator import ENTRY
-from jaggraph._expressions.terms import Path
+from jaggraph._expressions.terms import ENTRY, Path
 from jaggraph._formats.opening import open_dataset
 from jaggraph._hashing import NODES, derived
 from jaggraph._offsets import Array, ranges
 from jaggraph._prepare.flat import Pool
 from jaggraph._prepare.pipeline import explode, prepare
-from jaggraph._prepare.program import Program
-from jaggraph._prepare.weights import Fitted
+from jaggraph._prepare.program import Fitted, Program
 from jaggraph._settings.public import plain
 from jaggraph._splits.catalog import Catalog
 from jaggraph._splits.known_types import (

@@ -20,8 +20,8 @@ from jaggraph._dataset.transform import Transform
 from jaggraph._dataset.user_arrays import user_array
 from jaggraph._errors import DataError, Unusable, blaming, did_you_mean, located
 from jaggraph._expressions.buffers import records
-from jaggraph._expressions.evaluator import ENTRY, GROUP, field_of
-from jaggraph._expressions.terms import Path
+from jaggraph._expressions.evaluator import field_of
+from jaggraph._expressions.terms import ENTRY, GROUP, Path
 
 TRIAL_ROWS = 1024  # on which `transform` is tried, to learn the types that it gives
 

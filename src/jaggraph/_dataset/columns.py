@@ -63,7 +63,7 @@ def _from_awkward(array: ak.Array, leaf: Leaf, common: Leaf) -> ak.Array:
     present, null = without_nulls(array)
     if array.ndim > 1:
         return with_nulls(
-            grouped(_from_awkward(ak.flatten(present), leaf, common), unpacked(present)[1]), null
+            grouped(_from_awkward(ak.flatten(present), leaf, common), unpacked(present).counts), null
         )
     if leaf.kind in ("text", "time"):
         layout = _from_arrow(ak.to_arrow(ak.to_packed(present), extensionarray=False), (), leaf, common)

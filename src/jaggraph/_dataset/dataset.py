@@ -6,6 +6,7 @@ The columns that `key=value` folders stand for.
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from glob import has_magic
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from jaggraph._dataset.reader import (
     refuse_sources,
 )
 from jaggraph._dataset.row_groups import Rows, stretches
-from jaggraph._dataset.schema import Leaf, Schema, agree
+from jaggraph._dataset.schema import Leaf, Schema, agree, matching
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._expressions.terms import FILE, Path
 from jaggraph._files.finding import refuse_repeats
@@ -124,6 +125,17 @@ class Dataset:
         for reader in self._typed:
             reader.schema.refuse_unreadable(name, reader.name)
         return paths
+
+    def matching(self, pattern: str) -> list[Path]:
+        """The leaves of a column, of a struct, or of those that match a glob pattern."""
+        names = [leaf.name for leaf in self.leaves()]
+        matches = matching(pattern, names)
+        is_glob = has_magic(pattern) and not any(leaf.within(pattern) for leaf in self.leaves())
+        if not is_glob:
+            return self.under(pattern)
+        if not matches:
+            raise DataError(f'no column matches "{pattern}". {did_you_mean(pattern, names)}')
+        return [path for name in matches for path in self.under(name)]
 
     def locate(self, reader: Reader, path: Path) -> Leaf | None:
         """The leaf of `reader` that `path` names."""

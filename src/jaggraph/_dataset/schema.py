@@ -3,9 +3,11 @@
 UUIDs, which files hold as 16 bytes, and people write as text.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -162,6 +164,22 @@ def is_named(column: str, names: Collection[str] | None) -> bool:
     if names is None:
         return True
     return any(f"{column}.".startswith(f"{name}.") or name.startswith(f"{column}.") for name in names)
+
+
+def matching(pattern: str, names: Iterable[str]) -> list[str]:
+    """The columns that a pattern names. It is the name of a column or of a struct, or else a glob of those.
+
+    Among `jets.pt`, `jets.eta` and `met`, both `jets` and `j*s` name the first two.
+    """
+    names = list(names)
+    named = [name for name in names if f"{name}.".startswith(f"{pattern}.")]
+    if named:
+        return named
+
+    def with_structs(name: str) -> Iterator[str]:
+        return accumulate(name.split("."), "{}.{}".format)
+
+    return [name for name in names if any(fnmatchcase(prefix, pattern) for prefix in with_structs(name))]
 
 
 def is_list(kind: Any) -> bool:

@@ -46,17 +46,20 @@ def is_float(data: Array) -> bool:
 def reals(*operands: Array) -> list[Array]:
     """The operands as floats of one precision: float32 if every column of numbers among them is float32.
 
-    A constant takes the columns' precision if that can hold it.
+    A constant takes the columns' precision if that can hold it. Booleans fit either.
     """
-    narrow = None
+    has_float32 = False
+    needs_float64 = False
     for data in operands:
         if data.dtype.kind == "T":
             raise Unusable(NOT_A_NUMBER)
-        if data.ndim and data.dtype.char == "f":
-            narrow = narrow is not False
-        elif data.dtype.kind != "b" and (data.ndim or not _fits_float32(float(data))):
-            narrow = False
-    return [data.astype(np.float32 if narrow else np.float64, copy=False) for data in operands]
+        is_column = data.ndim > 0
+        if is_column and data.dtype.char == "f":
+            has_float32 = True
+        elif data.dtype.kind != "b" and (is_column or not _fits_float32(float(data))):
+            needs_float64 = True
+    dtype = np.float32 if has_float32 and not needs_float64 else np.float64
+    return [data.astype(dtype, copy=False) for data in operands]
 
 
 def _fits_float32(literal: float) -> bool:
@@ -95,6 +98,7 @@ def passing(condition: Values) -> Array:
 
 
 def either(*nulls: Array | None) -> Array | None:
+    """Where any of those masks is true. `None` is a mask that is false everywhere."""
     present = [null for null in nulls if null is not None]
     return reduce(np.logical_or, present) if present else None
 
@@ -126,7 +130,9 @@ def strict(function: Callable[..., Any], cast: Callable[..., Any] = lambda *data
     return call
 
 
-def exact(function: Callable[..., Any], growth: Callable[..., int] = lambda *each: max(each)) -> Elementwise:
+def exact(
+    function: Callable[..., Any], growth: Callable[..., int] = lambda *sizes: max(sizes)
+) -> Elementwise:
     """A function of floats or integers. For integers of so many bits, `growth` bounds those of the result."""
 
     def call(*data: Array) -> Any:
@@ -156,7 +162,8 @@ def quotient(function: Callable[..., Any]) -> Elementwise:
     """`//` or `%`, which for integers is null where the divisor is zero."""
 
     def call(first: Values, second: Values) -> Values:
-        (a, b), null = numbers(first.data, second.data), either(first.null, second.null)
+        a, b = numbers(first.data, second.data)
+        null = either(first.null, second.null)
         if is_float(a):
             return Values(np.asarray(function(a, b)), null)
         return Values(exactly(function, [a, np.where(b == 0, 1, b)], bits(a)), either(null, b == 0))
@@ -165,13 +172,14 @@ def quotient(function: Callable[..., Any]) -> Elementwise:
 
 
 def bitwise(function: Callable[..., Any], of_booleans: Elementwise | None = None) -> Elementwise:
+    """`&` and its like. `of_booleans` takes its place between conditions, if it treats nulls otherwise."""
     of_integers = strict(lambda *data: exactly(function, data, 0), _integers)
     of_conditions = of_booleans or strict(function)
 
     def call(*operands: Values) -> Values:
-        return (of_conditions if all(each.data.dtype == bool for each in operands) else of_integers)(
-            *operands
-        )
+        if all(operand.data.dtype == bool for operand in operands):
+            return of_conditions(*operands)
+        return of_integers(*operands)
 
     return call
 
@@ -181,7 +189,9 @@ def shift(function: Callable[..., Any]) -> Elementwise:
 
     def call(first: Values, second: Values) -> Values:
         a, b = _integers(first.data, second.data)
-        needed = bits(a) + (function is np.left_shift) * int(b.max(initial=0))
+        needed = bits(a)
+        if function is np.left_shift:
+            needed += int(b.max(initial=0))
         shifted = exactly(function, [a, np.where(b < 0, 0, b)], needed)
         return Values(shifted, either(first.null, second.null, b < 0))
 
@@ -189,22 +199,23 @@ def shift(function: Callable[..., Any]) -> Elementwise:
 
 
 def _integers(*operands: Array) -> list[Array]:
-    if is_float((cast := numbers(*operands))[0]):
+    integers = numbers(*operands)
+    if is_float(integers[0]):
         raise Unusable('"&", "|", "^", "~" and shifts need booleans or integers. Put comparisons in brackets')
-    return cast
+    return integers
 
 
 def logic(decisive: bool) -> Elementwise:
     """`or` if true decides, and else `and`. As in SQL, `null or true` is true and `null and false` false."""
 
-    def call(*operands: Values) -> Values:
-        a, b = (truth(each.data) for each in operands)
-        if (null := either(*(each.null for each in operands))) is None:
+    def call(first: Values, second: Values) -> Values:
+        a = truth(first.data)
+        b = truth(second.data)
+        null = either(first.null, second.null)
+        if null is None:
             return Values(np.asarray(a | b if decisive else a & b))
-        first, second = (
-            passing(Values(data == decisive, each.null)) for data, each in zip((a, b), operands, strict=True)
-        )
-        return Values(np.asarray((first | second) == decisive), null & ~(first | second))
+        is_decided = passing(Values(a == decisive, first.null)) | passing(Values(b == decisive, second.null))
+        return Values(np.asarray(is_decided if decisive else ~is_decided), null & ~is_decided)
 
     return call
 
@@ -242,7 +253,8 @@ def to_int(operand: Values) -> Values:
     if not is_float(data):
         return Values(data, operand.null)
     finite = np.isfinite(data)
-    data, null = np.where(finite, data, 0), either(operand.null, ~finite)
+    data = np.where(finite, data, 0)
+    null = either(operand.null, ~finite)
     if np.abs(data).max(initial=0) < 2.0**63:
         return Values(data.astype(np.int64), null)
     return Values(narrowed(np.asarray(np.frompyfunc(int, 1, 1)(data), object)), null)
@@ -267,7 +279,8 @@ def fill(operand: Values, filler: Values) -> Values:
 
 
 def where(condition: Values, first: Values, second: Values) -> Values:
-    test, null = truth(condition.data), None
+    test = truth(condition.data)
+    null = None
     if first.null is not None or second.null is not None:
         null = np.where(test, isnull(first).data, isnull(second).data)
     return Values(np.where(test, *alike(first.data, second.data)), either(condition.null, null))
@@ -278,6 +291,7 @@ def full_like(like: Values, filler: Values) -> Values:
 
 
 def code(operand: Values, categories: Sequence[Any]) -> Values:
+    """The place of each value among the `categories`: the first, if it is listed twice."""
     codes = np.full(operand.data.shape, -1)
     for number, category in reversed(list(enumerate(categories))):
         np.copyto(codes, number, where=np.equal(*alike(operand.data, constant(category).data)))
@@ -287,16 +301,17 @@ def code(operand: Values, categories: Sequence[Any]) -> Values:
 def lookup(operand: Values, table: Sequence[tuple[Any, Any]]) -> Values:
     keys, values = zip(*table, strict=True)
     places, null = code(operand, keys)
-    results = np.stack(alike(*(constant(each).data for each in values)))
+    results = np.stack(alike(*(constant(value).data for value in values)))
     return Values(results.take(places.reshape(-1)).reshape(places.shape), null)
 
 
 def atomic_number(operand: Values) -> Values:
     if operand.data.dtype != TEXT:
         raise Unusable("atomic_number takes text, such as 'Fe'")
-    distinct, places = np.unique(operand.data, return_inverse=True)
-    found = np.array([_ELEMENTS.get(each, 0) for each in distinct.tolist()], np.int64).take(places)
-    return Values(found := np.reshape(found, operand.data.shape), either(operand.null, found == 0))
+    symbols, places = np.unique(operand.data, return_inverse=True)
+    of_symbols = np.array([_ELEMENTS.get(symbol, 0) for symbol in symbols.tolist()], np.int64)
+    elements = np.reshape(of_symbols.take(places), operand.data.shape)
+    return Values(elements, either(operand.null, elements == 0))
 
 
 def isin(operand: Values, categories: Sequence[Any]) -> Values:
@@ -313,8 +328,8 @@ def hashed(data: Array) -> Array:
     elif flat.dtype == object:
         # An integer that fits in 64 bits is its own key, and a longer one counts as its digits.
         fits = (flat >= -(2**63)) & (flat < 2**64)
-        own = (flat % 2**64).astype(np.uint64).view(np.int64)
-        keys = np.where(fits, own, _text_keys(flat.astype(TEXT)))
+        as_int64 = (flat % 2**64).astype(np.uint64).view(np.int64)
+        keys = np.where(fits, as_int64, _text_keys(flat.astype(TEXT)))
     else:
         keys = flat.astype(np.int64)
     hashes: Array = (scrambled(keys) & (2**63 - 1)).reshape(data.shape)

@@ -31,17 +31,23 @@ def values_of(items: ak.Array) -> Values:
     """The values of an array that has no lists."""
     items, null = without_nulls(items)
     layout = items.layout.project() if items.layout.is_indexed else items.layout
-    if layout.is_numpy:
-        data = np.asarray(layout.data)
-        if data.dtype == np.uint64:
-            data = data.astype(object if data.max(initial=0) >= 2**63 else np.int64)
-        return Values(filled(data, null), null)
-    coded = ak.to_arrow(layout, extensionarray=False).dictionary_encode()
-    stand_in_for_null = "0"
-    texts = np.append(stand_in_for_null, coded.dictionary.to_numpy(zero_copy_only=False))
+    if not layout.is_numpy:
+        return _values_of_strings(layout, null)
+    data = np.asarray(layout.data)
+    if data.dtype == np.uint64:
+        data = data.astype(object if data.max(initial=0) >= 2**63 else np.int64)
+    return Values(filled(data, null), null)
+
+
+def _values_of_strings(layout: Any, null: Array | None) -> Values:
+    """Converts each distinct string once. The strings are text, or the digits of long integers."""
+    encoded = ak.to_arrow(layout, extensionarray=False).dictionary_encode()
+    # Number 0 stands in for the nulls. NumPy 2.0 crashes if long text is assigned through a mask, so it is
+    # the numbers that are filled, and not the text.
+    numbers = filled(encoded.indices.to_numpy() + 1, null)
+    texts = np.append("0", encoded.dictionary.to_numpy(zero_copy_only=False))
     distinct = narrowed(np.frompyfunc(int, 1, 1)(texts)) if layout.parameter(_DIGITS) else texts.astype(TEXT)
-    # NumPy 2.0 crashes if long text is assigned through a mask, so the numbers are filled and not the text.
-    return Values(distinct.take(filled(coded.indices.to_numpy() + 1, null)), null)
+    return Values(distinct.take(numbers), null)
 
 
 def filled(present: Array, null: Array | None) -> Array:
@@ -55,7 +61,8 @@ def filled(present: Array, null: Array | None) -> Array:
 
 def array_of(values: Values) -> ak.Array:
     """The reverse of `values_of`. Further dimensions become lists of fixed size."""
-    shape, data = values.data.shape, values.data.reshape(-1)
+    shape = values.data.shape
+    data = values.data.reshape(-1)
     null = None if values.null is None else np.broadcast_to(values.null, shape).reshape(-1)
     if data.dtype == object:
         data = narrowed(data if null is None else np.where(null, 0, data))
@@ -80,9 +87,8 @@ def strings(texts: Any) -> Any:
 
 def as_digits(integers: Array) -> Any:
     """The layout that holds integers of any size."""
-    return strings(pa.array(integers.astype(TEXT).astype(object), pa.large_string())).with_parameter(
-        _DIGITS, True
-    )
+    digits = pa.array(integers.astype(TEXT).astype(object), pa.large_string())
+    return strings(digits).with_parameter(_DIGITS, True)
 
 
 def narrowed(integers: Array) -> Array:
@@ -118,7 +124,8 @@ def records(layouts: Mapping[str, Any], length: int, attrs: Mapping[str, Any] | 
 
 def sizes_of(array: ak.Array) -> tuple[int | None, ...]:
     """For each level of lists within an item, its size if the type fixes one."""
-    sizes, layout = list[int | None](), array.layout
+    sizes: list[int | None] = []
+    layout = array.layout
     while layout.purelist_depth > 1:
         if layout.is_numpy:
             return (*sizes, *layout.inner_shape)

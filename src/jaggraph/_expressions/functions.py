@@ -1,13 +1,18 @@
-"""The table of the language's functions. The parser, the evaluator and the manual all read it."""
+"""The table of the language's functions. The parser, the evaluator and the manual all read it.
+
+To add a function, give it a row. For one that works on each value by itself, that is all:
+
+    "softplus": elementwise(strict(lambda a: np.logaddexp(0, a), reals), 1, "`log(1 + exp(a))`")
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import awkward as ak
 import numpy as np
 
-from jaggraph._expressions import arithmetic, matching, reducers, reshaping, text
+from jaggraph._expressions import arithmetic, matching, reducers, reshaping, shapes, text
 from jaggraph._expressions.arithmetic import (
     alike,
     bitwise,
@@ -21,44 +26,45 @@ from jaggraph._expressions.arithmetic import (
     strict,
     truth,
 )
+from jaggraph._expressions.terms import ENTRY, GROUP, SUBENTRY, Function, Kind, Trait
+from jaggraph._expressions.terms import FUNCTIONS as FUNCTIONS
 
 
-class Function(NamedTuple):
-    """One function of the language.
-
-    Attributes:
-        call: Takes the operands, and then any literal, such as a shape. `None` if the chunk has the values.
-        arguments: The number of operands; or how a call is written, if it has a form of its own; or `None`
-            if it has only an operator.
-        manual: Its line in the manual. Functions with the same line are listed together.
-        elementwise: Whether `call` works on NumPy `Values` that have been lined up. If not, it works on
-            awkward arrays with an item for each event.
-    """
-
-    call: Callable[..., Any] | None
-    arguments: int | str | None
-    manual: str
-    elementwise: bool
+def elementwise(
+    call: Callable[..., Any], arguments: int | str | None, manual: str, traits: Trait = Trait.NONE
+) -> Function:
+    return Function(Kind.ELEMENTWISE, call, arguments, manual, shapes.LIKE_OPERANDS, traits)
 
 
-def _each(call: Callable[..., Any], arguments: int | str | None, manual: str) -> Function:
-    return Function(call, arguments, manual, elementwise=True)
+def structural(
+    call: Callable[..., Any],
+    arguments: int | str | None,
+    manual: str,
+    shape: shapes.ShapeRule,
+    traits: Trait = Trait.NONE,
+) -> Function:
+    return Function(Kind.STRUCTURAL, call, arguments, manual, shape, traits)
 
 
-def _whole(call: Callable[..., Any] | None, arguments: int | str | None, manual: str) -> Function:
-    return Function(call, arguments, manual, elementwise=False)
+def reducer(
+    name: str, call: reducers.Reducer, of_nothing: int | bool | None = None, traits: Trait = Trait.NONE
+) -> Function:
+    of_arrays = partial(reducers.reduce, name, call, of_nothing)
+    return Function(Kind.REDUCER, of_arrays, 1, _REDUCER, shapes.REDUCED, traits, of_nothing)
 
 
-def _reducer(name: str, reducer: reducers.Reducer, manual: str) -> Function:
-    return _whole(partial(reducers.reduce, name, reducer), 1, manual)
+def _position(field: str, manual: str) -> Function:
+    return Function(Kind.POSITION, None, 0, manual, shapes.LIKE_OPERANDS, field=field)
 
 
 def _by_key(array: Any, key: Any, *rest: Any) -> Any:
-    """`rest` has any further operands of the reducer, and then its name."""
-    *more, name = rest
-    call = FUNCTIONS[name].call
+    """A reducer with `by=key`. `rest` has any further operands of the reducer, and then its name."""
+    *operands, name = rest
+    function = FUNCTIONS[name]
+    call = function.call
     assert call is not None
-    return matching.by_key(lambda lists: call(lists, *more), array, key, name in ("argmin", "argmax"))
+    gives_places = Trait.GIVES_PLACES in function.traits
+    return matching.by_key(lambda lists: call(lists, *operands), array, key, gives_places)
 
 
 _AS_IN_NUMPY = "As in NumPy"
@@ -69,98 +75,142 @@ _REDUCER = (
 _EDGE = "In `Edges`, the value of `a` at that end of the edge"
 _OF_REALS = """log log2 log10 log1p exp exp2 expm1 sqrt cbrt reciprocal sin cos tan sinh cosh tanh arcsin
     arccos arctan arcsinh arccosh arctanh arctan2 copysign logaddexp deg2rad rad2deg isnan isinf isfinite"""
-ORDERINGS = ("less", "less_equal", "greater", "greater_equal")
 
-FUNCTIONS: dict[str, Function] = {
+_ROWS: dict[str, Function] = {
     **{
-        name: _each(strict(getattr(np, name), reals), getattr(np, name).nin, _AS_IN_NUMPY)
+        name: elementwise(strict(getattr(np, name), reals), getattr(np, name).nin, _AS_IN_NUMPY)
         for name in _OF_REALS.split()
     },
-    **{f.__name__: _each(rounding(f), 1, _AS_IN_NUMPY) for f in (np.floor, np.ceil, np.trunc, np.rint)},
-    "hypot": _each(strict(arithmetic.hypot, reals), 2, _AS_IN_NUMPY),
-    "square": _each(exact(np.square, lambda a: 2 * a), 1, _AS_IN_NUMPY),
-    "abs": _each(exact(np.abs), 1, _AS_IN_NUMPY),
-    "sign": _each(exact(np.sign), 1, _AS_IN_NUMPY),
-    "minimum": _each(exact(np.minimum), 2, _AS_IN_NUMPY),
-    "maximum": _each(exact(np.maximum), 2, _AS_IN_NUMPY),
-    "clip": _each(exact(np.ndarray.clip), 3, _AS_IN_NUMPY),
-    "where": _each(arithmetic.where, 3, _AS_IN_NUMPY),
-    "add": _each(exact(np.add, lambda a, b: max(a, b) + 1), 2, _OPERATOR),
-    "subtract": _each(exact(np.subtract, lambda a, b: max(a, b) + 1), 2, _OPERATOR),
-    "multiply": _each(exact(np.multiply, lambda a, b: a + b), 2, _OPERATOR),
-    "divide": _each(strict(np.divide, reals), 2, _OPERATOR),
-    "floor_divide": _each(quotient(np.floor_divide), 2, _OPERATOR),
-    "mod": _each(quotient(np.mod), 2, _OPERATOR),
-    "power": _each(strict(arithmetic.power), 2, _OPERATOR),
-    "negative": _each(exact(np.negative), 1, _OPERATOR),
-    "logical_and": _each(logic(False), 2, _OPERATOR),
-    "logical_or": _each(logic(True), 2, _OPERATOR),
-    "logical_not": _each(strict(lambda a: ~truth(a)), 1, _OPERATOR),
-    **{f.__name__: _each(strict(f, alike), None, _OPERATOR) for f in (np.equal, np.not_equal)},
-    **{name: _each(ordering(getattr(np, name)), None, _OPERATOR) for name in ORDERINGS},
-    "bitwise_and": _each(bitwise(np.bitwise_and, logic(False)), None, _OPERATOR),
-    "bitwise_or": _each(bitwise(np.bitwise_or, logic(True)), None, _OPERATOR),
-    "bitwise_xor": _each(bitwise(np.bitwise_xor), None, _OPERATOR),
-    "invert": _each(bitwise(np.invert), None, _OPERATOR),
-    "left_shift": _each(shift(np.left_shift), None, _OPERATOR),
-    "right_shift": _each(shift(np.right_shift), None, _OPERATOR),
-    "isin": _each(arithmetic.isin, None, _OPERATOR),
-    "constant": _each(arithmetic.constant, None, _OPERATOR),
-    "column": _whole(None, None, _OPERATOR),
-    "subscript": _whole(reshaping.subscript, None, _OPERATOR),
-    "index": _whole(reshaping.index, None, _OPERATOR),
-    "inner": _whole(reshaping.inner_index, None, _OPERATOR),
-    "delta_phi": _each(strict(arithmetic.delta_phi, reals), 2, "`a - b` in [-π, π)"),
-    "int": _each(arithmetic.to_int, 1, "Truncates, or reads text such as `01`. NaN and infinity give null."),
-    "float": _each(arithmetic.to_float(), 1, "Converts a number or text to a float"),
-    "float32": _each(arithmetic.to_float(np.float32), 1, "Rounds to float32, even if values become equal"),
-    "float64": _each(
+    "floor": elementwise(rounding(np.floor), 1, _AS_IN_NUMPY),
+    "ceil": elementwise(rounding(np.ceil), 1, _AS_IN_NUMPY),
+    "trunc": elementwise(rounding(np.trunc), 1, _AS_IN_NUMPY),
+    "rint": elementwise(rounding(np.rint), 1, _AS_IN_NUMPY),
+    "hypot": elementwise(strict(arithmetic.hypot, reals), 2, _AS_IN_NUMPY),
+    "square": elementwise(exact(np.square, lambda a: 2 * a), 1, _AS_IN_NUMPY),
+    "abs": elementwise(exact(np.abs), 1, _AS_IN_NUMPY),
+    "sign": elementwise(exact(np.sign), 1, _AS_IN_NUMPY),
+    "minimum": elementwise(exact(np.minimum), 2, _AS_IN_NUMPY),
+    "maximum": elementwise(exact(np.maximum), 2, _AS_IN_NUMPY),
+    "clip": elementwise(exact(np.ndarray.clip), 3, _AS_IN_NUMPY),
+    "where": elementwise(arithmetic.where, 3, _AS_IN_NUMPY),
+    "add": elementwise(exact(np.add, lambda a, b: max(a, b) + 1), 2, _OPERATOR),
+    "subtract": elementwise(exact(np.subtract, lambda a, b: max(a, b) + 1), 2, _OPERATOR),
+    "multiply": elementwise(exact(np.multiply, lambda a, b: a + b), 2, _OPERATOR),
+    "divide": elementwise(strict(np.divide, reals), 2, _OPERATOR),
+    "floor_divide": elementwise(quotient(np.floor_divide), 2, _OPERATOR),
+    "mod": elementwise(quotient(np.mod), 2, _OPERATOR),
+    "power": elementwise(strict(arithmetic.power), 2, _OPERATOR),
+    "negative": elementwise(exact(np.negative), 1, _OPERATOR),
+    "logical_and": elementwise(logic(False), 2, _OPERATOR, Trait.AND),
+    "logical_or": elementwise(logic(True), 2, _OPERATOR),
+    "logical_not": elementwise(strict(lambda a: ~truth(a)), 1, _OPERATOR),
+    "equal": elementwise(strict(np.equal, alike), None, _OPERATOR, Trait.EQUALITY),
+    "not_equal": elementwise(strict(np.not_equal, alike), None, _OPERATOR),
+    "less": elementwise(ordering(np.less), None, _OPERATOR, Trait.ORDERS),
+    "less_equal": elementwise(ordering(np.less_equal), None, _OPERATOR, Trait.ORDERS),
+    "greater": elementwise(ordering(np.greater), None, _OPERATOR, Trait.ORDERS),
+    "greater_equal": elementwise(ordering(np.greater_equal), None, _OPERATOR, Trait.ORDERS),
+    "bitwise_and": elementwise(bitwise(np.bitwise_and, logic(False)), None, _OPERATOR, Trait.AND),
+    "bitwise_or": elementwise(bitwise(np.bitwise_or, logic(True)), None, _OPERATOR),
+    "bitwise_xor": elementwise(bitwise(np.bitwise_xor), None, _OPERATOR),
+    "invert": elementwise(bitwise(np.invert), None, _OPERATOR),
+    "left_shift": elementwise(shift(np.left_shift), None, _OPERATOR),
+    "right_shift": elementwise(shift(np.right_shift), None, _OPERATOR),
+    "isin": elementwise(arithmetic.isin, None, _OPERATOR),
+    "constant": elementwise(arithmetic.constant, None, _OPERATOR),
+    "column": Function(Kind.COLUMN, None, None, _OPERATOR, shapes.NEW_LISTS),
+    "subscript": structural(reshaping.subscript, None, _OPERATOR, shapes.SUBSCRIPT),
+    "index": structural(reshaping.index, None, _OPERATOR, shapes.LITERAL_INDEX, Trait.LITERAL_INDEX),
+    "inner": structural(reshaping.inner_index, None, _OPERATOR, shapes.INNER_INDEX, Trait.INNER_INDEX),
+    "delta_phi": elementwise(strict(arithmetic.delta_phi, reals), 2, "`a - b` in [-π, π)"),
+    "int": elementwise(
+        arithmetic.to_int,
+        1,
+        "Truncates, or reads text such as `01`. NaN and infinity give null.",
+        Trait.TO_INTEGER,
+    ),
+    "float": elementwise(arithmetic.to_float(), 1, "Converts a number or text to a float"),
+    "float32": elementwise(
+        arithmetic.to_float(np.float32), 1, "Rounds to float32, even if values become equal"
+    ),
+    "float64": elementwise(
         arithmetic.to_float(np.float64),
         1,
         "Computes in float64. A tensor stays float64 if this is the outermost function of all its columns.",
+        Trait.KEEPS_FLOAT64,
     ),
-    text.ALPHABETICAL: _each(
-        strict(text.alphabetical), 1, "Lets `<`, `argsort` and `sort_by` order text by its characters"
+    "alphabetical": elementwise(
+        strict(text.alphabetical),
+        1,
+        "Lets `<`, `argsort` and `sort_by` order text by its characters",
+        Trait.ALPHABETICAL,
     ),
-    "isnull": _each(arithmetic.isnull, 1, "Whether `a` is null. NaN is not: use `isnan`."),
-    "fill": _each(arithmetic.fill, 2, "`b` where `a` is null"),
-    "full_like": _each(arithmetic.full_like, 2, "`b` in the shape of `a`"),
-    "hash": _each(strict(arithmetic.hashed), 1, "Of an integer or text, for folds: `hash(patient) % 5`"),
-    "code": _each(arithmetic.code, 'code(a, ["u", "g"])', "The place of `a` in the list; null if unlisted"),
-    "lookup": _each(
+    "isnull": elementwise(
+        arithmetic.isnull, 1, "Whether `a` is null. NaN is not: use `isnan`.", Trait.HANDLES_NULLS
+    ),
+    "fill": elementwise(arithmetic.fill, 2, "`b` where `a` is null", Trait.HANDLES_NULLS),
+    "full_like": elementwise(arithmetic.full_like, 2, "`b` in the shape of `a`"),
+    "hash": elementwise(
+        strict(arithmetic.hashed), 1, "Of an integer or text, for folds: `hash(patient) % 5`", Trait.HASHES
+    ),
+    "code": elementwise(
+        arithmetic.code, 'code(a, ["u", "g"])', "The place of `a` in the list; null if unlisted"
+    ),
+    "lookup": elementwise(
         arithmetic.lookup, 'lookup(a, {"u": 1.5})', "The value under the key `a`; null if unlisted"
     ),
-    "atomic_number": _each(arithmetic.atomic_number, 1, "Of an element's symbol; null for other text"),
-    "count": _whole(reducers.count, 1, _REDUCER),
-    "sum": _reducer("sum", reducers.total, _REDUCER),
-    "mean": _reducer("mean", reducers.mean, _REDUCER),
-    "min": _reducer("min", partial(reducers.extreme, ak.min), _REDUCER),
-    "max": _reducer("max", partial(reducers.extreme, ak.max), _REDUCER),
-    "any": _reducer("any", partial(reducers.logical, ak.any), _REDUCER),
-    "all": _reducer("all", partial(reducers.logical, ak.all), _REDUCER),
-    "argmin": _reducer("argmin", partial(reducers.place_of_extreme, ak.argmin), _REDUCER),
-    "argmax": _reducer("argmax", partial(reducers.place_of_extreme, ak.argmax), _REDUCER),
-    "quantile": _whole(reducers.quantile, 2, _REDUCER),
-    "by": _whole(_by_key, None, _OPERATOR),
-    "argsort": _whole(
-        matching.argsort, 1, "The order of the innermost lists: rising, stable, null and NaN last"
+    "atomic_number": elementwise(arithmetic.atomic_number, 1, "Of an element's symbol; null for other text"),
+    "count": Function(Kind.REDUCER, reducers.count, 1, _REDUCER, shapes.REDUCED),
+    "sum": reducer("sum", reducers.total, of_nothing=0),
+    "mean": reducer("mean", reducers.mean),
+    "min": reducer("min", partial(reducers.extreme, ak.min)),
+    "max": reducer("max", partial(reducers.extreme, ak.max)),
+    "any": reducer("any", partial(reducers.logical, ak.any), of_nothing=False),
+    "all": reducer("all", partial(reducers.logical, ak.all), of_nothing=True),
+    "argmin": reducer("argmin", partial(reducers.place_of_extreme, ak.argmin), traits=Trait.GIVES_PLACES),
+    "argmax": reducer("argmax", partial(reducers.place_of_extreme, ak.argmax), traits=Trait.GIVES_PLACES),
+    "quantile": Function(Kind.REDUCER, reducers.quantile, 2, _REDUCER, shapes.REDUCED),
+    "by": structural(_by_key, None, _OPERATOR, shapes.LIKE_FIRST),
+    "argsort": structural(
+        matching.argsort,
+        1,
+        "The order of the innermost lists: rising, stable, null and NaN last",
+        shapes.LIKE_OPERANDS,
+        Trait.ORDERS,
     ),
-    "index_of": _whole(matching.index_of, 2, "The first place in the list `b` of each value of `a`, or null"),
-    "concat": _whole(reshaping.concat, "concat(a, b, ...)", "Joins lists"),
-    "flatten": _whole(reshaping.flatten, 1, "All of an event's values as one list"),
-    "reshape": _whole(reshaping.reshape, "reshape(a, [-1, 3])", "Takes positive sizes and at most one -1"),
-    "local_index": _whole(reshaping.local_index, 1, "Numbers the items of the innermost lists"),
-    "entry": _whole(None, 0, "The row's number in its split"),
-    "subentry": _whole(None, 0, "The event's place in its row, under `explode`"),
-    "group": _whole(None, 0, "The number of the event's named group, in `train`'s order of names"),
-    "file": _whole(None, 0, "The name of the event's file, without its folders and its format's suffixes"),
-    "reindex": _whole(
+    "index_of": structural(
+        matching.index_of,
+        2,
+        "The first place in the list `b` of each value of `a`, or null",
+        shapes.LIKE_FIRST,
+    ),
+    "concat": structural(reshaping.concat, "concat(a, b, ...)", "Joins lists", shapes.NEW_LISTS),
+    "flatten": structural(reshaping.flatten, 1, "All of an event's values as one list", shapes.NEW_LISTS),
+    "reshape": structural(
+        reshaping.reshape, "reshape(a, [-1, 3])", "Takes positive sizes and at most one -1", shapes.NEW_LISTS
+    ),
+    "local_index": structural(
+        reshaping.local_index, 1, "Numbers the items of the innermost lists", shapes.LIKE_OPERANDS
+    ),
+    "entry": _position(ENTRY, "The row's number in its split"),
+    "subentry": _position(SUBENTRY, "The event's place in its row, under `explode`"),
+    "group": _position(GROUP, "The number of the event's named group, in `train`'s order of names"),
+    # The parser makes it the column `FILE`.
+    "file": Function(
+        Kind.COLUMN,
+        None,
+        0,
+        "The name of the event's file, without its folders and its format's suffixes",
+        shapes.NEW_LISTS,
+    ),
+    "reindex": Function(
+        Kind.REINDEX,
         reshaping.reindex,
         'reindex(i), or reindex(i, "collection")',
         "The place of node `i` once the nodes are cut and sorted",
+        shapes.LIKE_OPERANDS,
     ),
-    "source": _whole(None, 1, _EDGE),
-    "target": _whole(None, 1, _EDGE),
+    "source": Function(Kind.EDGE_END, None, 1, _EDGE, shapes.LIKE_OPERANDS),
+    "target": Function(Kind.EDGE_END, None, 1, _EDGE, shapes.LIKE_OPERANDS),
 }
-
-REDUCERS = tuple(name for name, function in FUNCTIONS.items() if function.manual == _REDUCER)
+FUNCTIONS.update(_ROWS)

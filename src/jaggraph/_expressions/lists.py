@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import awkward as ak
 import numpy as np
@@ -45,19 +45,27 @@ class WrongSize(Unusable):
     """A list does not have the size of its axis."""
 
 
+class Unpacked(NamedTuple):
+    """Where each list starts among the `items`, which are a layout, and its length."""
+
+    starts: Array
+    counts: Array
+    items: Any
+
+
 def counts_of(lists: ak.Array) -> Array:
     """The length of each list. A null list has no items."""
     return values_of(ak.num(lists, axis=1)).data
 
 
-def unpacked(lists: ak.Array) -> tuple[Array, Array, Any]:
-    """Where each list starts among the items, its length, and the items' layout. It copies no item."""
+def unpacked(lists: ak.Array) -> Unpacked:
+    """Opens lists without copying any item. A null list has none."""
     present, null = without_nulls(lists)
     layout = present.layout.project() if present.layout.is_indexed else present.layout
     layout = layout.to_RegularArray() if layout.is_numpy else layout
     starts = np.asarray(layout.starts.data[: layout.length], np.int64)
     counts = np.asarray(layout.stops.data[: layout.length], np.int64) - starts
-    return filled(starts, null), filled(counts, null), layout.content
+    return Unpacked(filled(starts, null), filled(counts, null), layout.content)
 
 
 def flattened(lists: ak.Array) -> ak.Array:
@@ -65,12 +73,14 @@ def flattened(lists: ak.Array) -> ak.Array:
 
     Lists that are repeated, for a pair or for an exploded row, share their items until they are flattened.
     """
-    _check_growth(*unpacked(lists)[1:])
+    _, counts, items = unpacked(lists)
+    _check_growth(counts, items)
     return ak.flatten(lists)
 
 
 def _check_growth(counts: Array, items: Any) -> None:
-    if (total := int(counts.sum())) > max(most_values.get(), items.length):
+    total = int(counts.sum())
+    if total > max(most_values.get(), items.length):
         raise TooLarge(total)
 
 
@@ -84,7 +94,7 @@ def grouped(items: ak.Array, counts: Array, size: int | None = None) -> ak.Array
 def regrouped(items: ak.Array, like: ak.Array) -> ak.Array:
     """The reverse of `ak.flatten(like)`, for other items."""
     present, null = without_nulls(like)
-    return with_nulls(grouped(items, unpacked(present)[1], sizes_of(like)[0]), null)
+    return with_nulls(grouped(items, unpacked(present).counts, sizes_of(like)[0]), null)
 
 
 def wrapped(items: ak.Array) -> ak.Array:
@@ -101,10 +111,17 @@ def unnested(array: ak.Array, *per_event: Array) -> tuple[ak.Array, Nest, list[A
         return array, lambda items: items, list(per_event)
     _, counts, content = unpacked(array)
     _check_growth(counts, content)
-    items, nest, repeated = unnested(ak.flatten(array), *(each.repeat(counts) for each in per_event))
-    null, size = without_nulls(array)[1], sizes_of(array)[0]
+    per_item = [values.repeat(counts) for values in per_event]
+    items, nest_inner, per_value = unnested(ak.flatten(array), *per_item)
+
+    _, null = without_nulls(array)
+    size = sizes_of(array)[0]
     lengths = counts if null is None else counts[~null]
-    return items, lambda others: with_nulls(grouped(nest(others), lengths, size), null), repeated
+
+    def nest(others: ak.Array) -> ak.Array:
+        return with_nulls(grouped(nest_inner(others), lengths, size), null)
+
+    return items, nest, per_value
 
 
 def itemwise(function: Callable[..., ak.Array], arrays: Sequence[ak.Array], depth: int) -> ak.Array:
@@ -125,12 +142,19 @@ def itemwise(function: Callable[..., ak.Array], arrays: Sequence[ak.Array], dept
 def _check_fit(arrays: Sequence[ak.Array]) -> None:
     """Raises unless the lists are equally long where none is null, and can be copied out in one go."""
     check_sizes([sizes_of(array)[0] for array in arrays])
-    known = np.logical_and.reduce([~null for each in arrays if (null := without_nulls(each)[1]) is not None])
-    opened = [unpacked(array)[1:] for array in arrays]
-    for counts, _ in opened[1:]:
-        check_lengths(opened[0][0] * known, counts * known)
-    for counts, items in opened:
-        _check_growth(counts, items)
+    nulls = [without_nulls(array)[1] for array in arrays]
+    is_known = np.logical_and.reduce([~null for null in nulls if null is not None])
+    opened = [unpacked(array) for array in arrays]
+    for other in opened[1:]:
+        check_lengths(np.where(is_known, opened[0].counts, 0), np.where(is_known, other.counts, 0))
+    for lists in opened:
+        _check_growth(lists.counts, lists.items)
+
+
+def lined_up(first: ak.Array, second: ak.Array) -> tuple[ak.Array, ak.Array]:
+    """Two arrays of lists, broadcast to each other's lengths and nulls."""
+    pair = [first, second]
+    return itemwise(lambda a, _: a, pair, 1), itemwise(lambda _, b: b, pair, 1)
 
 
 def check_sizes(sizes: Sequence[int | None]) -> int | None:
@@ -140,12 +164,16 @@ def check_sizes(sizes: Sequence[int | None]) -> int | None:
         raise Unusable(
             f"its operands have different shapes: {fixed[0]} items and {fixed[1]}. Slice one to fit the other"
         )
-    return fixed[0] if fixed else None if None in sizes else 1
+    if fixed:
+        return fixed[0]
+    return None if None in sizes else 1
 
 
 def check_lengths(counts: Array, others: Array) -> None:
-    if len(wrong := np.flatnonzero(counts != others)):
-        shorter, longer = sorted((counts[wrong[0]], others[wrong[0]]))
+    differ = counts != others
+    if differ.any():
+        first = differ.argmax()
+        shorter, longer = sorted((counts[first], others[first]))
         raise Unusable(
             f"it joins lists of different lengths, {shorter} and {longer}. Lists that "
             "differ are separate collections: give each its own Nodes, reduce one with sum, max or [0], or "
@@ -153,15 +181,23 @@ def check_lengths(counts: Array, others: Array) -> None:
         )
 
 
+def _check_size(counts: Array, size: int) -> None:
+    wrong = counts[counts != size]
+    if len(wrong):
+        raise WrongSize(f"a list has {wrong[0]} values where others have {size}")
+
+
 def with_sizes(array: ak.Array, sizes: Sequence[int | None]) -> ak.Array:
     """The same lists, in a type that fixes those sizes and no others."""
     if sizes_of(array) == tuple(sizes):
         return array
+    size, *inner_sizes = sizes
     present, null = without_nulls(array)
     counts = counts_of(present)
-    if sizes[0] is not None and len(wrong := counts[counts != sizes[0]]):
-        raise WrongSize(f"a list has {wrong[0]} values where others have {sizes[0]}")
-    return with_nulls(grouped(with_sizes(ak.flatten(present), sizes[1:]), counts, sizes[0]), null)
+    if size is not None:
+        _check_size(counts, size)
+    items = with_sizes(ak.flatten(present), inner_sizes)
+    return with_nulls(grouped(items, counts, size), null)
 
 
 def padded(lists: ak.Array, size: int) -> ak.Array:
@@ -174,35 +210,38 @@ def padded(lists: ak.Array, size: int) -> ak.Array:
 
 def with_null_items(array: ak.Array) -> ak.Array:
     """`array` with each null list of fixed size made a list of nulls, so that its size never varies."""
-    if not any(sizes := sizes_of(array)) or not _has_null_lists(array.layout):
+    sizes = sizes_of(array)
+    if not any(sizes) or not _has_null_lists(array.layout):
         return array
     lists = padded(array, sizes[0]) if sizes[0] and array.layout.is_option else array
     return regrouped(with_null_items(ak.flatten(lists)), lists)
 
 
 def _has_null_lists(layout: Any) -> bool:
-    return bool(
-        layout.purelist_depth > 1
-        and not layout.is_numpy
-        and (layout.is_option or _has_null_lists(layout.content))
-    )
+    if layout.purelist_depth == 1 or layout.is_numpy:
+        return False
+    return layout.is_option or _has_null_lists(layout.content)
 
 
 def rectangular(items: ak.Array, sizes: list[int | None], may_be_empty: bool = False) -> Values:
     """Lists of one size as NumPy values `[n, ...]`, in which a null list is a row of nulls.
 
     Each of `sizes` that is `None` is set from the first list that is not empty. An axis of the fixed size 1
-    stays so, for NumPy to broadcast.
+    stays so, for NumPy to broadcast. With `may_be_empty`, an empty list counts as a null one.
     """
     shape = [len(items)]
-    for axis, fixed in enumerate(sizes_of(items)):
-        counts = counts_of(without_nulls(items)[0])
-        if sizes[axis] is None and fixed != 1 and counts.any():
-            sizes[axis] = int(counts[counts > 0][0])
-        size = 1 if fixed == 1 else sizes[axis] or 0
-        if len(wrong := counts[(counts != size) & ((counts > 0) | (not may_be_empty))]):
-            raise WrongSize(f"a list has {wrong[0]} values where others have {size}")
-        items = ak.flatten(items if counts.sum() == len(items) * size else padded(items, size))
+    for axis, fixed_size in enumerate(sizes_of(items)):
+        present, _ = without_nulls(items)
+        counts = counts_of(present)
+        if fixed_size == 1:
+            size = 1
+        else:
+            if sizes[axis] is None and counts.any():
+                sizes[axis] = int(counts[counts > 0][0])
+            size = sizes[axis] or 0
+        _check_size(counts[counts > 0] if may_be_empty else counts, size)
+        is_full = counts.sum() == len(items) * size
+        items = ak.flatten(items if is_full else padded(items, size))
         shape.append(size)
     data, null = values_of(items)
     return Values(data.reshape(shape), None if null is None else null.reshape(shape))

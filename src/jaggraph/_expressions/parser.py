@@ -9,9 +9,7 @@ from types import EllipsisType
 from typing import Any
 
 from jaggraph._errors import did_you_mean
-from jaggraph._expressions.functions import FUNCTIONS, ORDERINGS, REDUCERS
-from jaggraph._expressions.terms import FILE, Expression, Path, Term
-from jaggraph._expressions.text import ALPHABETICAL
+from jaggraph._expressions.terms import FILE, FUNCTIONS, Expression, Path, Term, Trait
 
 MAX_LENGTH = 4000
 MAX_DEPTH = 100
@@ -30,16 +28,21 @@ OPERATORS: dict[type, str] = {
 
 
 class _Refused(Exception):
-    pass
+    """Why a text is no expression. `Parser.parse` adds the argument and the text."""
 
 
 class Parser:
-    """Parses the expressions of one set of arguments, with `define` written in."""
+    """Parses the expressions of one set of arguments, with `define` written in.
+
+    Attributes:
+        defined: Each definition. It comes after those that it uses.
+        constants: Which of the names `pi`, `inf` and `nan` were used, which a column must then not have.
+    """
 
     def __init__(self, define: Mapping[str, str]) -> None:
         self._define = define
         self._terms: dict[Any, Term] = {}
-        self._open: list[str] = []
+        self._being_defined: list[str] = []
         self.constants: set[str] = set()
         self.defined: dict[str, Expression] = {}
         for name in define:
@@ -49,8 +52,7 @@ class Parser:
         try:
             if len(text) > MAX_LENGTH:
                 raise _Refused(f"it is longer than {MAX_LENGTH} characters. Split it with define.")
-            # A YAML block may hold line breaks.
-            tree = ast.parse(" ".join(text.splitlines()).strip(), mode="eval")
+            tree = ast.parse(one_line(text), mode="eval")
             return Expression(argument, text, self._visit(tree.body, depth))
         except (SyntaxError, RecursionError, MemoryError, UnicodeError) as error:
             reason = (
@@ -63,9 +65,12 @@ class Parser:
 
     def condition(self, argument: str, text: str) -> Expression:
         """An expression with its `steps`."""
-        whole, line = self.parse(argument, text), " ".join(text.splitlines()).strip()
-        texts = (ast.get_source_segment(line, each) for each in _steps(ast.parse(line, mode="eval").body))
-        return replace(whole, steps=tuple(self.parse(argument, str(each)) for each in texts))
+        whole = self.parse(argument, text)
+        line = one_line(text)
+        steps = []
+        for node in _steps(ast.parse(line, mode="eval").body):
+            steps.append(self.parse(argument, str(ast.get_source_segment(line, node))))
+        return replace(whole, steps=tuple(steps))
 
     def both(self, first: Expression, second: Expression) -> Expression:
         """The condition that two conditions hold."""
@@ -78,36 +83,38 @@ class Parser:
         )
 
     def _term(self, op: str, *args: Term, value: Any = None, from_numpy: bool = False) -> Term:
-        if op in (*ORDERINGS, "argsort") and any(arg.op == ALPHABETICAL for arg in args):
-            value = True  # their argument `by_characters`
+        """The one term that is that function of those operands."""
+        if Trait.ORDERS in FUNCTIONS[op].traits and any(arg.has(Trait.ALPHABETICAL) for arg in args):
+            value = True  # the argument `by_characters`
         key = (op, args, repr(value), from_numpy)
         if key not in self._terms:
             depth = 1 + max((arg.depth for arg in args), default=0)
-            elementwise = FUNCTIONS[op].elementwise
-            self._terms[key] = Term(op, args, value, depth, elementwise, from_numpy)
+            self._terms[key] = Term(op, args, value, depth, from_numpy)
             for arg in args:
                 arg.users += 1
         _check_depth(self._terms[key].depth)
         return self._terms[key]
 
     def _definition(self, name: str, depth: int) -> Term:
-        if name in self._open:
-            circle = " -> ".join([*self._open[self._open.index(name) :], name])
+        if name in self._being_defined:
+            circle = " -> ".join([*self._being_defined[self._being_defined.index(name) :], name])
             raise _Refused(f"the definitions are circular: {circle}. Rename one of them.")
         if name not in self.defined:
-            self._open.append(name)
+            self._being_defined.append(name)
             self.defined[name] = self.parse(f"define.{name}", self._define[name], depth + 1)
-            self._open.pop()
+            self._being_defined.pop()
         return self.defined[name].term
 
     def _name(self, path: Path, depth: int) -> Term:
         name = ".".join(path)
-        if name in self._define and self._open[-1:] != [name]:
+        # Inside its own definition, a name means the stored column.
+        if name in self._define and self._being_defined[-1:] != [name]:
             return self._definition(name, depth)
         return self._term("column", value=path)
 
     def _visit(self, node: ast.expr, depth: int) -> Term:
-        _check_depth(depth := depth + 1)
+        depth += 1
+        _check_depth(depth)
         match node:
             case ast.Constant(value=bool() | int() | float() | str()):
                 return self._term("constant", value=_literal(node))
@@ -127,7 +134,9 @@ class Parser:
             case ast.BinOp(left=left, op=op, right=right) if type(op) in OPERATORS:
                 return self._term(OPERATORS[type(op)], self._visit(left, depth), self._visit(right, depth))
             case ast.BoolOp(op=logical, values=values):
-                return self._chain(OPERATORS[type(logical)], [self._visit(v, depth) for v in values])
+                return self._chain(
+                    OPERATORS[type(logical)], [self._visit(operand, depth) for operand in values]
+                )
             case ast.Compare():
                 return self._compare(node, depth)
             case ast.Subscript(value=value, slice=index):
@@ -138,7 +147,7 @@ class Parser:
                 term = self._call(name, args, depth)
                 if keywords:
                     return self._with_keyword(name, term, keywords, depth)
-                if spelling != name and term.op in REDUCERS and not term.is_one_hot:
+                if spelling != name and term.axis is not None:
                     return self._term(term.op, *term.args, value=term.value, from_numpy=True)
                 return term
         raise _Refused(f"{type(node).__name__} syntax of this form is not part of the expression language.")
@@ -157,8 +166,9 @@ class Parser:
         raise _Refused("there is nothing between the brackets.")
 
     def _with_keyword(self, name: str, term: Term, keywords: list[ast.keyword], depth: int) -> Term:
-        given = [each.arg for each in keywords]
-        if term.op not in REDUCERS or term.is_one_hot or given not in (["axis"], ["by"]):
+        """`term` is the same call without its `keywords`."""
+        given = [keyword.arg for keyword in keywords]
+        if term.axis is None or given not in (["axis"], ["by"]):
             raise _Refused(f"{name} takes no such named argument. Only reducers such as sum take axis or by.")
         if given == ["by"]:
             key = self._visit(keywords[0].value, depth)
@@ -171,6 +181,7 @@ class Parser:
         return self._term(term.op, *term.args, value=-1)
 
     def _chain(self, op: str, terms: list[Term]) -> Term:
+        """`a and b and c and d` as a balanced tree, so that a long chain does not count as deep."""
         if len(terms) == 1:
             return terms[0]
         half = len(terms) // 2
@@ -194,6 +205,7 @@ class Parser:
 
     def _call(self, name: str, args: list[ast.expr], depth: int) -> Term:
         name = _ALIASES.get(name, name)
+        # The calls that have a form of their own
         match name, args:
             case "col", [ast.Constant(value=str() as column)]:
                 return self._name((column,), depth)
@@ -202,7 +214,8 @@ class Parser:
             case "code", [value, categories]:
                 return self._term("code", self._visit(value, depth), value=_literals(categories))
             case "lookup", [value, ast.Dict(keys=[_, *_] as keys, values=values)] if None not in keys:
-                names, results = (_literals(ast.List(list(filter(None, each)))) for each in (keys, values))
+                names = _literals(ast.List([key for key in keys if key is not None]))
+                results = _literals(ast.List(values))
                 if len(set(names)) < len(names):
                     raise _Refused("the table of lookup has a key twice.")
                 return self._term(
@@ -226,15 +239,23 @@ class Parser:
                 return self._call("maximum", [value, low], depth)
         if name == "col":
             raise _Refused('col is written col("name").')
-        named = {name: each for name, each in FUNCTIONS.items() if each.arguments is not None}
+
+        # All others take just operands.
+        named = {name: function for name, function in FUNCTIONS.items() if function.arguments is not None}
         if name not in named:
             raise _Refused(f'there is no function "{name}". {did_you_mean(name, [*named, "col"])}')
-        if isinstance(arguments := named[name].arguments, str):
+        arguments = named[name].arguments
+        if isinstance(arguments, str):
             raise _Refused(f"{name} is written {arguments}. {named[name].manual}.")
         if len(args) != arguments:
             hint = f" For the elementwise form, use {name}imum(a, b)." if name in ("min", "max") else ""
             raise _Refused(f"{name} takes {arguments} argument(s), not {len(args)}.{hint}")
         return self._term(name, *(self._visit(arg, depth) for arg in args))
+
+
+def one_line(text: str) -> str:
+    """A YAML block may hold line breaks."""
+    return " ".join(text.splitlines()).strip()
 
 
 def _steps(node: ast.expr) -> list[ast.expr]:
@@ -245,7 +266,7 @@ def _steps(node: ast.expr) -> list[ast.expr]:
         case ast.BinOp(left=left, op=ast.BitAnd(), right=right):
             steps = _steps(left) + _steps(right)
             # Between integers, & is another function.
-            return steps if all(isinstance(each, ast.Compare) for each in steps) else [node]
+            return steps if all(isinstance(step, ast.Compare) for step in steps) else [node]
     return [node]
 
 
@@ -288,9 +309,8 @@ def _literals(node: ast.expr) -> tuple[Any, ...]:
 
 
 def _is_shape(sizes: tuple[Any, ...]) -> bool:
-    return all(type(size) is int and (0 < size < 2**31 or size == -1) for size in sizes) and (
-        sizes.count(-1) <= 1
-    )
+    are_sizes = all(type(size) is int and (0 < size < 2**31 or size == -1) for size in sizes)
+    return are_sizes and sizes.count(-1) <= 1
 
 
 def _literal_index(node: ast.expr) -> int | slice | EllipsisType | None:
@@ -307,7 +327,8 @@ def _literal_index(node: ast.expr) -> int | slice | EllipsisType | None:
 
 def _integer(node: ast.expr) -> int:
     with suppress(_Refused):
-        if type(value := _literal(node)) is int and abs(value) < 2**62:
+        value = _literal(node)
+        if type(value) is int and abs(value) < 2**62:
             return value
     raise _Refused(
         "slices and inner axes take plain integers, as in pose[:, 0, :2]. For a bound that varies, use a "

@@ -19,15 +19,18 @@ from jaggraph._expressions.lists import counts_of, flattened, grouped, itemwise,
 from jaggraph._expressions.reshaping import Operand, needs_lists
 from jaggraph._offsets import Array, offsets_of, ranges
 
-OF_NOTHING = {"sum": 0, "any": False, "all": True}  # the other reducers give null
 _LIMB = 24  # bits, so that no list is long enough for a sum of them to overflow
 
 
-class Lists:
-    """Lists to reduce along their first axis. `data` has all their values, at whatever depth."""
+class ListsToReduce:
+    """Lists to reduce along their first axis. `data` has all their values, at whatever depth.
+
+    Lists of numbers give one result each. Lists of points, `[N, 3]`, give three each.
+    """
 
     def __init__(self, lists: ak.Array) -> None:
-        self._counts, self.is_nested = list[Array](), lists.ndim > 2
+        self.is_nested = lists.ndim > 2
+        self._counts: list[Array] = []  # of each level, from the outside in
         while lists.ndim > 1:
             self._counts.append(counts_of(lists))
             lists = flattened(lists)
@@ -42,16 +45,23 @@ class Lists:
 
     def fold(self, reducer: Callable[..., Any], data: Array) -> Values:
         """The values of `reduced`."""
-        return values_of(unnested(self.reduced(reducer, data))[0])
+        results, _, _ = unnested(self.reduced(reducer, data))
+        return values_of(results)
 
     def results(self) -> tuple[Array, int]:
         """For each value that is not null, the result that it goes into; and the number of results."""
         first, *inner = self._counts
-        owners, total = np.arange(len(first)).repeat(first), len(first)
+        num_results = len(first)
+        result_of_item = np.arange(num_results).repeat(first)
         for counts in inner:
-            np.maximum.at(longest := np.zeros(total, np.int64), owners, counts)
-            owners, total = ranges(offsets_of(longest)[owners], counts), int(longest.sum())
-        return owners if self._null is None else owners[~self._null], total
+            # Each result so far becomes as many as the longest of its items has values.
+            longest = np.zeros(num_results, np.int64)
+            np.maximum.at(longest, result_of_item, counts)
+            result_of_item = ranges(offsets_of(longest)[result_of_item], counts)
+            num_results = int(longest.sum())
+        if self._null is not None:
+            result_of_item = result_of_item[~self._null]
+        return result_of_item, num_results
 
     def known(self) -> Array:
         """The values that are not null."""
@@ -60,36 +70,40 @@ class Lists:
     def places(self) -> Array:
         """For each value, the place along the first axis of the item that it lies in."""
         first, *inner = self._counts
-        places = ak.to_numpy(
-            ak.flatten(ak.local_index(grouped(ak.Array(np.empty(first.sum(), bool)), first)))
-        )
+        places = ranges(np.zeros_like(first), first)
         for counts in inner:
             places = places.repeat(counts)
-        return np.asarray(places)
+        return places
 
 
-Reducer = Callable[[Lists], Values]
+Reducer = Callable[[ListsToReduce], Values]
 
 
-def reduce(name: str, reducer: Reducer, array: ak.Array, axis: int | None = None) -> ak.Array:
+def reduce(
+    name: str, reducer: Reducer, of_nothing: int | bool | None, array: ak.Array, axis: int | None = None
+) -> ak.Array:
     """Reduces each event's nodes, or with `axis=-1` the innermost lists."""
-    depth = needs_lists(array, name).ndim - 2
-    if axis == -1 or not depth:
-        return itemwise(lambda lists: array_of(reducer(Lists(lists))), [array], depth)
-    lists, sizes = Lists(array), sizes_of(array)[1:]
-    result = unnested(lists.reduced(ak.count, np.empty(len(lists.data), bool)))[1](array_of(reducer(lists)))
+    inner_axes = needs_lists(array, name).ndim - 2
+    if axis == -1 or inner_axes == 0:
+        return itemwise(lambda lists: array_of(reducer(ListsToReduce(lists))), [array], inner_axes)
+
+    # The nodes have inner axes, and so has the result. Counting the values shows its lists.
+    lists = ListsToReduce(array)
+    _, nest, _ = unnested(lists.reduced(ak.count, np.empty(len(lists.data), bool)))
+    result = nest(array_of(reducer(lists)))
+    sizes = sizes_of(array)[1:]
     if sizes[0] is None:
         return with_sizes(result, sizes)
     # An event with no nodes still has a result of the fixed size.
     items, nest, _ = unnested(with_sizes(padded(result, sizes[0]), sizes))
-    return nest(array_of(of_nothing(name, values_of(items))))
+    return nest(array_of(with_default(values_of(items), of_nothing)))
 
 
-def of_nothing(name: str, values: Values) -> Values:
-    """A reducer's results, with what it gives for no values in place of the nulls that padding left."""
-    if values.null is None or name not in OF_NOTHING:
+def with_default(values: Values, default: int | bool | None) -> Values:
+    """The values with `default` in place of their nulls, if there is a default."""
+    if values.null is None or default is None:
         return values
-    return Values(np.where(values.null, OF_NOTHING[name], values.data))
+    return Values(np.where(values.null, default, values.data))
 
 
 def count(array: ak.Array, axis: int | None = None) -> ak.Array:
@@ -99,52 +113,63 @@ def count(array: ak.Array, axis: int | None = None) -> ak.Array:
     return itemwise(lambda lists: ak.Array(counts_of(lists)), [array], array.ndim - 2 if axis == -1 else 0)
 
 
-def total(lists: Lists) -> Values:
+def total(lists: ListsToReduce) -> Values:
     (data,) = numbers(lists.data)
     if is_float(data):
         return Values(lists.fold(ak.sum, data.astype(np.float64)).data.astype(data.dtype))
     return Values(exactly(partial(_integer_total, lists), [data], bits(data) + len(data).bit_length()))
 
 
-def _integer_total(lists: Lists, data: Array) -> Array:
+def _integer_total(lists: ListsToReduce, data: Array) -> Array:
     """Python's own integers are added up a few bits at a time."""
     if data.dtype != object:
         return lists.fold(ak.sum, data).data
-    *lower, top = range(0, bits(data) + 1, _LIMB)
-    limbs = {shift: (data >> shift) % 2**_LIMB for shift in lower} | {top: data >> top}
-    sums = {shift: lists.fold(ak.sum, limb.astype(np.int64)).data for shift, limb in limbs.items()}
-    return np.asarray(sum(each.astype(object) << shift for shift, each in sums.items()))
+    shifts = range(0, bits(data) + 1, _LIMB)
+    total: Any = 0
+    for shift in shifts:
+        # The top limb keeps the sign.
+        limb = data >> shift if shift == shifts[-1] else (data >> shift) % 2**_LIMB
+        total += lists.fold(ak.sum, limb.astype(np.int64)).data.astype(object) << shift
+    return np.asarray(total)
 
 
-def mean(lists: Lists) -> Values:
+def mean(lists: ListsToReduce) -> Values:
     (data,) = reals(lists.data)
-    known = lists.fold(ak.count, data).data
-    return Values((lists.fold(ak.sum, data.astype(np.float64)).data / known).astype(data.dtype), known == 0)
+    counts = lists.fold(ak.count, data).data
+    sums = lists.fold(ak.sum, data.astype(np.float64)).data
+    return Values((sums / counts).astype(data.dtype), counts == 0)
 
 
 def quantile(array: ak.Array, share: Operand, axis: int | None = None) -> ak.Array:
     """NumPy's own method: the straight line between the two nearest values."""
-    if not isinstance(share, Values) or share.null or not 0 <= (q := float(*reals(share.data))) <= 1:
+    is_constant = isinstance(share, Values) and not share.null
+    q = float(*reals(share.data)) if is_constant else np.nan
+    if not 0 <= q <= 1:
         raise Unusable("quantile(a, q) needs a constant q from 0 to 1")
 
-    def reducer(lists: Lists) -> Values:
-        (data,), (owners, total) = reals(lists.known()), lists.results()
-        counts = np.bincount(owners, minlength=total)
-        rising, starts = np.append(data[np.lexsort((data, owners))], np.nan), offsets_of(counts)[:-1]
+    def reducer(lists: ListsToReduce) -> Values:
+        (data,) = reals(lists.known())
+        result_of_item, num_results = lists.results()
+        counts = np.bincount(result_of_item, minlength=num_results)
+        starts = offsets_of(counts)[:-1]
+        # Each result's values in rising order. The NaN is there for an empty last list to point at.
+        rising = np.append(data[np.lexsort((data, result_of_item))], np.nan)
+
         place = np.maximum(counts - 1, 0) * q
-        low, high = (rising[starts + each(place).astype(np.int64)] for each in (np.floor, np.ceil))
+        low = rising[starts + np.floor(place).astype(np.int64)]
+        high = rising[starts + np.ceil(place).astype(np.int64)]
         between = np.where(low == high, low, low + (high - low) * (place % 1))
         has_nan = np.isnan(rising[starts + counts - 1])  # which is sorted last
         return Values(np.where(has_nan, np.nan, between).astype(data.dtype), counts == 0)
 
-    return reduce("quantile", reducer, array, axis)
+    return reduce("quantile", reducer, None, array, axis)
 
 
-def logical(reducer: Callable[..., Any], lists: Lists) -> Values:
+def logical(reducer: Callable[..., Any], lists: ListsToReduce) -> Values:
     return lists.fold(reducer, truth(lists.data))
 
 
-def extreme(reducer: Callable[..., Any], lists: Lists) -> Values:
+def extreme(reducer: Callable[..., Any], lists: ListsToReduce) -> Values:
     """`min` or `max`."""
     (data,) = numbers(lists.data)
     if data.dtype == object:  # Awkward cannot compare these integers, but their ranks are in the same order.
@@ -152,20 +177,25 @@ def extreme(reducer: Callable[..., Any], lists: Lists) -> Values:
         best = lists.fold(reducer, ranks)
         return Values(distinct[best.data], best.null)
     best = lists.fold(reducer, data)
-    if is_float(data) and (nan := np.isnan(data)).any():
-        return Values(np.where(lists.fold(ak.any, nan).data, np.nan, best.data), best.null)
+    if is_float(data) and np.isnan(data).any():
+        has_nan = lists.fold(ak.any, np.isnan(data)).data
+        return Values(np.where(has_nan, np.nan, best.data), best.null)
     return best
 
 
-def place_of_extreme(reducer: Callable[..., Any], lists: Lists) -> Values:
+def place_of_extreme(reducer: Callable[..., Any], lists: ListsToReduce) -> Values:
     """`argmin` or `argmax`: the first of equals."""
     (data,) = numbers(lists.data)
-    if not lists.is_nested and data.dtype != object and not (data != data).any():
+    is_nan = data != data
+    if not lists.is_nested and data.dtype != object and not is_nan.any():
         return lists.fold(reducer, data)
+
     # Awkward passes over NaN, and its older releases miscount where inner lists differ in length. So this
-    # finds the least of keys that hold both a value's rank and its place.
-    ranks, places = np.unique(data, return_inverse=True)[1] + 1, lists.places()
-    ranks = np.where(data != data, 0, len(data) + 1 - ranks if reducer is ak.argmax else ranks)
+    # finds the least of keys that hold both a value's rank and its place. NaN has the rank 0, the best.
+    _, ranks = np.unique(data, return_inverse=True)
+    ranks = len(data) - ranks if reducer is ak.argmax else ranks + 1
+    ranks = np.where(is_nan, 0, ranks)
+    places = lists.places()
     span = int(places.max(initial=0)) + 1
     best = lists.fold(ak.min, ranks * span + places)
     return Values(best.data % span, best.null)
@@ -173,11 +203,11 @@ def place_of_extreme(reducer: Callable[..., Any], lists: Lists) -> Values:
 
 def one_hot(operands: Sequence[Values]) -> Values:
     """The column that is largest among values `[n, ...]` laid side by side. Null if all are 0, or two tie."""
-    columns = [
-        np.where(np.isnan(data) | isnull(each).data, 0, data).reshape(len(data), prod(data.shape[1:]))
-        for data, each in zip(reals(*(each.data for each in operands)), operands, strict=True)
-    ]
+    columns = []
+    for data, operand in zip(reals(*(operand.data for operand in operands)), operands, strict=True):
+        known = np.where(np.isnan(data) | isnull(operand).data, 0, data)
+        columns.append(known.reshape(len(data), prod(data.shape[1:])))
     table = np.concatenate(columns, axis=1)
-    best = table == table.max(axis=1, keepdims=True, initial=-np.inf)
-    places = best.argmax(axis=1) if table.size else np.zeros(len(table), np.int64)
-    return Values(places, (best.sum(axis=1) != 1) | ~table.any(axis=1))
+    is_best = table == table.max(axis=1, keepdims=True, initial=-np.inf)
+    places = is_best.argmax(axis=1) if table.size else np.zeros(len(table), np.int64)
+    return Values(places, (is_best.sum(axis=1) != 1) | ~table.any(axis=1))

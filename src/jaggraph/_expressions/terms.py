@@ -1,14 +1,112 @@
-"""A parsed expression: a tree of terms."""
+"""A parsed expression: a tree of terms, each of which is a function of the terms below it.
+
+Outside the parser and the writer of expressions, no code asks for a function's name. It asks for the `Kind`
+and the `Trait`s that the function has in the table of `functions.py`.
+"""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum, Flag, auto
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from jaggraph._expressions.shapes import ShapeRule
 
 Path = tuple[str, ...]  # a column's name, after those of the structs above it
-ENDS = ("source", "target")
 FILE = "file()"  # the name of the column that `file()` reads, which every file has
+# The fields of a chunk that are no columns. `field_of` gives no column such a name.
+ENTRY = "entry()"
+SUBENTRY = "subentry()"
+GROUP = "group()"
+
+Shape = Sequence[int | None]  # the size of each axis within one event, or `None` where no type fixes it
+
+
+class Kind(Enum):
+    """How a function is computed."""
+
+    ELEMENTWISE = auto()  # by NumPy, on `Values` that have been lined up
+    REDUCER = auto()  # on awkward arrays. It takes `axis` or `by`.
+    STRUCTURAL = auto()  # on awkward arrays with an item for each event, as `concat` and `a[mask]` are
+    COLUMN = auto()  # read from the file
+    POSITION = auto()  # told by the chunk: where the event is, as in `entry()`
+    REINDEX = auto()  # once the nodes have been cut and sorted
+    EDGE_END = auto()  # once the edges are known: `source(a)` and `target(a)`
+
+
+class Trait(Flag):
+    """What else some part of the package needs to know of a function."""
+
+    NONE = 0
+    AND = auto()  # Of conditions, it is true if all are. So a cut can apply them one after the other.
+    EQUALITY = auto()
+    ORDERS = auto()  # It compares or sorts, and so takes the argument `by_characters`.
+    ALPHABETICAL = auto()  # Its text may be ordered by its characters.
+    GIVES_PLACES = auto()  # A reducer whose result is a place in the list
+    HANDLES_NULLS = auto()  # in its first operand, whose columns a file may therefore lack
+    HASHES = auto()  # Its result depends on whether the operand is text or a number.
+    TO_INTEGER = auto()
+    KEEPS_FLOAT64 = auto()  # As the outermost function, it makes the tensor float64.
+    LITERAL_INDEX = auto()  # `a[1:, None]`, whose `value` has what stands between the commas
+    INNER_INDEX = auto()  # `a[:, 0]`, whose `value` has what follows the first comma
+
+
+class Function(NamedTuple):
+    """One function of the language: a row of the table in `functions.py`.
+
+    Attributes:
+        call: Takes the operands, and then any literal, such as a shape. `None` if the values are given.
+        arguments: The number of operands; or how a call is written, if it has a form of its own; or `None`
+            if it has only an operator.
+        manual: Its line in the manual. Functions with the same line are listed together.
+        shape: How the axes of its result relate to those of its operands.
+        of_nothing: What a reducer gives for an empty list, if that is not null.
+        field: The field of the chunk that a `Kind.POSITION` reads.
+    """
+
+    kind: Kind
+    call: Callable[..., Any] | None
+    arguments: int | str | None
+    manual: str
+    shape: "ShapeRule"
+    traits: Trait = Trait.NONE
+    of_nothing: int | bool | None = None
+    field: str | None = None
+
+
+# `functions.py` fills it. A term holds just the name, so that it can be pickled for another process.
+FUNCTIONS: dict[str, Function] = {}
+
+
+class ValueType(NamedTuple):
+    """What a term has for each event: a value, under a level of lists for each of `sizes`.
+
+    The first level counts the nodes, unless it is `inner`: what is left after the nodes were indexed or
+    reduced. For example, `xyz` has the shape `[N, 3]` and `xyz[0]` has `[3]`. That axis is inner, so in
+    `xyz - xyz[0]` it meets the second axis of `xyz`, as in NumPy.
+
+    Attributes:
+        length: The size of the first level, if the files' types fix it. `sizes` leaves that open for a
+            column, in which a null list has no nodes.
+        matches_inner_axes: Whether some of the term's arithmetic is like `pos - origin`: see `shapes.py`.
+    """
+
+    dtype: str
+    sizes: tuple[int | None, ...]
+    inner: bool
+    length: int | None = None
+    matches_inner_axes: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        """`sizes`, with all that the types fix."""
+        return (self.length, *self.sizes[1:]) if self.sizes else ()
+
+    @property
+    def has_nodes(self) -> bool:
+        return bool(self.sizes) and not self.inner
 
 
 @dataclass(eq=False)
@@ -16,8 +114,9 @@ class Term:
     """A function of other terms. Equal terms are one object.
 
     Attributes:
-        value: What the function takes besides `args`, such as a column's path or a slice.
-        elementwise: Whether each value of the result comes from the operands' values at the same place.
+        op: The name of `function`.
+        value: What the function takes besides `args`, such as a column's path, a slice or an axis.
+        depth: The number of levels of the tree, from this term down.
         from_numpy: Whether it is a reducer with the prefix `np.` and no axis. NumPy would reduce all axes.
         users: How often other terms have it among their `args`.
     """
@@ -26,9 +125,19 @@ class Term:
     args: tuple["Term", ...]
     value: Any
     depth: int
-    elementwise: bool
     from_numpy: bool = False
     users: int = 0
+
+    @property
+    def function(self) -> Function:
+        return FUNCTIONS[self.op]
+
+    @cached_property
+    def kind(self) -> Kind:
+        return self.function.kind
+
+    def has(self, trait: Trait) -> bool:
+        return trait in self.function.traits
 
     @cached_property
     def digest(self) -> str:
@@ -36,66 +145,99 @@ class Term:
         text = repr((self.op, self.value, [arg.digest for arg in self.args]))
         return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
+    # What the term itself is
+
+    @cached_property
+    def elementwise(self) -> bool:
+        """Whether each value of the result comes from the operands' values at the same place."""
+        return self.kind is Kind.ELEMENTWISE
+
+    @cached_property
+    def is_constant(self) -> bool:
+        return self.elementwise and all(arg.is_constant for arg in self.args)
+
     @property
     def is_one_hot(self) -> bool:
         """Whether this is `argmax([a, b])`. The reducer `argmax(a)` has its axis as `value`."""
         return self.op == "argmax" and self.value is None
 
     @property
-    def is_reindex(self) -> bool:
-        return self.op == "reindex"
+    def axis(self) -> int | None:
+        """What a reducer reduces: 0 for the nodes, and -1 for the innermost lists. `None` if it is none."""
+        if self.kind is not Kind.REDUCER or self.is_one_hot:
+            return None
+        return -1 if self.value == -1 else 0
 
-    @cached_property
-    def is_constant(self) -> bool:
-        return self.elementwise and all(arg.is_constant for arg in self.args)
+    # What it is made of
 
     @cached_property
     def parts(self) -> frozenset["Term"]:
         """The term itself and all terms within it."""
         return frozenset([self]).union(*(arg.parts for arg in self.args))
 
-    def uses(self, *ops: str) -> list["Term"]:
-        """The parts of the term that are one of those functions."""
-        return [part for part in self.parts if part.op in ops]
+    def uses(self, *kinds: Kind) -> list["Term"]:
+        """The parts of the term that are of one of those kinds."""
+        return [part for part in self.parts if part.kind in kinds]
+
+    def parts_with(self, trait: Trait) -> list["Term"]:
+        return [part for part in self.parts if part.has(trait)]
+
+    @cached_property
+    def positions(self) -> frozenset[str | None]:
+        """Which of `ENTRY`, `SUBENTRY` and `GROUP` the term reads."""
+        return frozenset(part.function.field for part in self.uses(Kind.POSITION))
 
     @cached_property
     def columns(self) -> tuple[Path, ...]:
         """The columns that the term reads, from left to right."""
-        if self.op == "column":
+        if self.kind is Kind.COLUMN:
             return (self.value,)
         return tuple(dict.fromkeys(path for arg in self.args for path in arg.columns))
 
     @cached_property
     def filled_columns(self) -> frozenset[Path]:
-        """The columns whose nulls the term deals with, in `fill` or `isnull`."""
-        return frozenset(path for part in self.uses("fill", "isnull") for path in part.args[0].columns)
+        """The columns whose nulls the term deals with, as in `fill` or `isnull`."""
+        return frozenset(
+            path for part in self.parts_with(Trait.HANDLES_NULLS) for path in part.args[0].columns
+        )
 
     @cached_property
     def hashed_columns(self) -> frozenset[Path]:
         """The columns that reach `hash` in their own type, and not through `int`."""
-        hashed = [part.args[0] for part in self.uses("hash")]
-        converted = {path for term in hashed for part in term.uses("int") for path in part.columns}
-        return frozenset(path for term in hashed for path in term.columns) - converted
+        hashed: set[Path] = set()
+        converted: set[Path] = set()
+        for call in self.parts_with(Trait.HASHES):
+            hashed.update(call.columns)
+            for conversion in call.parts_with(Trait.TO_INTEGER):
+                converted.update(conversion.columns)
+        return frozenset(hashed - converted)
 
     def inputs(self, is_input: Callable[["Term"], bool] = lambda _: False) -> list["Term"]:
         """What the term's arithmetic starts from, left to right.
 
         Those are its outermost parts that are not elementwise, or that `is_input` picks. Constants are none.
+        For `log(pt / sum(pt)) + 1`, they are `pt` and `sum(pt)`.
         """
-        found, waiting = dict[Term, bool](), [self]
+        inputs = []
+        visited = set()
+        waiting = [self]
         while waiting:
-            if (part := waiting.pop()) not in found and not part.is_constant:
-                found[part] = not part.elementwise or is_input(part)
-                waiting += () if found[part] else part.args[::-1]
-        return [part for part, chosen in found.items() if chosen]
+            part = waiting.pop()
+            if part in visited or part.is_constant:
+                continue
+            visited.add(part)
+            if not part.elementwise or is_input(part):
+                inputs.append(part)
+            else:
+                waiting += reversed(part.args)
+        return inputs
 
     def conditions(self, is_boolean: Callable[["Term"], bool]) -> list["Term"]:
         """The parts of `a and b and c`, or of `a & b` on booleans, which must all hold."""
-        if self.op != "logical_and" and (self.op != "bitwise_and" or not is_boolean(self)):
+        if not self.has(Trait.AND) or not is_boolean(self):
             return [self]
-        return list(
-            dict.fromkeys(part for arg in dict.fromkeys(self.args) for part in arg.conditions(is_boolean))
-        )
+        parts = (part for arg in dict.fromkeys(self.args) for part in arg.conditions(is_boolean))
+        return list(dict.fromkeys(parts))
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,8 +257,9 @@ class Expression:
 
 
 def columns_of(expressions: Iterable[Expression]) -> dict[Path, Expression]:
-    """Each column that the expressions read, with an expression that reads it."""
-    found: dict[Path, Expression] = {}
+    """Each column that the expressions read, with the first expression that reads it."""
+    readers: dict[Path, Expression] = {}
     for expression in expressions:
-        found |= {path: expression for path in expression.term.columns if path not in found}
-    return found
+        for path in expression.term.columns:
+            readers.setdefault(path, expression)
+    return readers

@@ -13,7 +13,6 @@ from jaggraph._expressions.buffers import TEXT, Values, narrowed
 from jaggraph._expressions.times import iso_times
 from jaggraph._offsets import Array
 
-ALPHABETICAL = "alphabetical"  # the function that lets any text be ordered by its characters
 _INTEGER = r"\s*[-+]?\d{1,70}\s*"
 
 

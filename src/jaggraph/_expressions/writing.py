@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from jaggraph._expressions.functions import REDUCERS
 from jaggraph._expressions.parser import OPERATORS
-from jaggraph._expressions.terms import FILE, Expression, Path, Term
+from jaggraph._expressions.terms import FILE, Expression, Path, Term, Trait
 
 MOST_CHARACTERS = 2_000_000
 _MOST_PARTS_SHOWN = 12
@@ -25,7 +24,8 @@ def check_length(expressions: Iterable[Expression]) -> None:
         return 4 + len(term.op if term.value is None else repr(term.value)) + sum(map(length, term.args))
 
     lengths = {expression: length(expression.term) for expression in expressions}
-    if (total := sum(lengths.values())) > MOST_CHARACTERS:
+    total = sum(lengths.values())
+    if total > MOST_CHARACTERS:
         raise ValueError(
             f"describe: with define written out, the expressions would have about {total:,} characters, and "
             f"the limit is {MOST_CHARACTERS:,}. The longest is {max(lengths, key=lengths.__getitem__)}. "
@@ -45,7 +45,8 @@ def text_of(term: Term) -> str:
 
 
 def _tree(term: Term) -> ast.expr:
-    args, value = [_tree(arg) for arg in term.args], term.value
+    args = [_tree(arg) for arg in term.args]
+    value = term.value
     match _SYNTAX.get(term.op, term.op):
         case ast.operator() as operator:
             return ast.BinOp(args[0], operator, args[1])
@@ -64,20 +65,21 @@ def _tree(term: Term) -> ast.expr:
         case "by":
             return ast.Call(ast.Name(value), [args[0], *args[2:]], [ast.keyword("by", args[1])])
         case "lookup":
-            table = ast.Dict([_literal(key) for key, _ in value], [_literal(each) for _, each in value])
+            table = ast.Dict([_literal(key) for key, _ in value], [_literal(result) for _, result in value])
             return ast.Call(ast.Name("lookup"), [args[0], table], [])
         case "subscript":
             return ast.Subscript(args[0], args[1])
         case "inner" | "index":
-            parts = [_literal(part) for part in ((slice(None), *value) if term.op == "inner" else value)]
+            index = (slice(None), *value) if term.op == "inner" else value
+            parts = [_literal(part) for part in index]
             return ast.Subscript(args[0], parts[0] if len(parts) == 1 else ast.Tuple(parts))
     name = ast.Name(term.op)
-    if term.op == "argsort":
+    if term.has(Trait.ORDERS):  # Its `value` follows from its operands.
         return ast.Call(name, args, [])
     if term.is_one_hot:
         return ast.Call(name, [ast.List(args)], [])
-    if term.op in REDUCERS:
-        return ast.Call(name, args, [ast.keyword("axis", _literal(-1))] if value == -1 else [])
+    if term.axis is not None:
+        return ast.Call(name, args, [ast.keyword("axis", _literal(-1))] if term.axis == -1 else [])
     return ast.Call(name, args if value is None else [*args, _literal(value)], [])
 
 

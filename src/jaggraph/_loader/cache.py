@@ -33,7 +33,7 @@ from jaggraph._hashing import digest
 from jaggraph._loader import cache_trimming
 from jaggraph._offsets import Array
 from jaggraph._prepare.flat import Flat
-from jaggraph._prepare.weights import Fitted
+from jaggraph._prepare.program import Fitted
 from jaggraph._settings.fingerprint import fingerprint
 from jaggraph._splits.split import Split
 

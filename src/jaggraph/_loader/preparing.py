@@ -26,8 +26,7 @@ from jaggraph._order.mixing import capacity, next_fit
 from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.nodes import can_thin, random_collections, thinned
 from jaggraph._prepare.pipeline import prepare
-from jaggraph._prepare.program import Program
-from jaggraph._prepare.weights import Fitted
+from jaggraph._prepare.program import Fitted, Program
 
 _FEWEST_ROWS = 1024  # below this, the fixed cost of a chunk shows
 _CHUNKS_AT_A_TIME = 4  # the most that is read back from a scratch file, in chunks

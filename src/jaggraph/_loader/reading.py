@@ -19,7 +19,7 @@ from jaggraph._order.draws import draws_before
 from jaggraph._order.lanes import MOST_LANES
 from jaggraph._order.plans import PassPlan, Span, Window
 from jaggraph._prepare.flat import EventRange
-from jaggraph._prepare.weights import Fitted
+from jaggraph._prepare.program import Fitted
 from jaggraph._workers import Workers
 
 

@@ -11,14 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaggraph._expressions.terms import Expression, columns_of
+from jaggraph._expressions.terms import ENTRY, SUBENTRY, Expression, Kind, columns_of
 from jaggraph._files import store
 from jaggraph._hashing import digest
 from jaggraph._loader.schedule import Schedule
 from jaggraph._offsets import Array, lengths_of
 from jaggraph._prepare.flat import Flat
-from jaggraph._prepare.program import Program
-from jaggraph._prepare.weights import Fitted
+from jaggraph._prepare.program import Fitted, Program
 from jaggraph._settings.recipe import CELL, Output
 from jaggraph._splits.counting import cache_key
 from jaggraph._splits.split import Split
@@ -106,8 +105,8 @@ def _labels(split: Split) -> list[Label]:
                 if owner is None or not is_float:
                     labels.append(Label(owner, expressions, may_be_id=not is_float))
     if recipe.weighting:
-        labels.append(Label(split.program.weighted_collection, recipe.weighting.expressions[:1]))
-    return [label for label in labels if not any(each.term.uses("reindex") for each in label.expressions)]
+        labels.append(Label(split.program.weighted_collection, (recipe.weighting.by,)))
+    return [label for label in labels if not any(each.term.uses(Kind.REINDEX) for each in label.expressions)]
 
 
 def _long_row_groups(schedule: Schedule) -> _LongRowGroups:
@@ -133,7 +132,7 @@ def _long_row_groups(schedule: Schedule) -> _LongRowGroups:
 def _has_one_class(split: Split, labels: list[Label], number: int) -> bool:
     """Whether that is known without decoding the row group, as it is for most files of one class."""
     expressions = [expression for label in labels for expression in label.expressions]
-    if any(expression.term.uses("entry", "subentry") for expression in expressions):
+    if any(expression.term.positions & {ENTRY, SUBENTRY} for expression in expressions):
         return False
     paths = columns_of(expressions)
     return all(not split.reader.is_made(path) and split.dataset.is_constant(number, path) for path in paths)

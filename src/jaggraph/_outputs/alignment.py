@@ -15,9 +15,9 @@ from jaggraph._dataset.chunks import TRIAL_ROWS
 from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.memory import to_arrow
 from jaggraph._errors import DataError, did_you_mean
-from jaggraph._expressions.evaluator import ENTRY, field_of
+from jaggraph._expressions.evaluator import field_of
 from jaggraph._expressions.lists import counts_of
-from jaggraph._expressions.terms import Path
+from jaggraph._expressions.terms import ENTRY, Path
 from jaggraph._formats.arrow_arrays import field_in, pruned
 from jaggraph._offsets import Array, offsets_of, ranges
 from jaggraph._outputs.formats import PASSED
@@ -25,7 +25,7 @@ from jaggraph._outputs.outputs import Lists
 from jaggraph._outputs.targets import Target
 from jaggraph._prepare.flat import PLACE, Flat, Pool
 from jaggraph._prepare.pipeline import prepare
-from jaggraph._prepare.weights import Fitted
+from jaggraph._prepare.program import Fitted
 from jaggraph._splits.split import Split
 
 _GROUP_BYTES = 16 << 20

@@ -17,7 +17,7 @@ from jaggraph._batch.assembly import assemble
 from jaggraph._outputs.extra_step import extra_step
 from jaggraph._outputs.outputs import Lists, Names, by_name
 from jaggraph._prepare.flat import Pool
-from jaggraph._prepare.weights import Fitted
+from jaggraph._prepare.program import Fitted
 from jaggraph._splits.split import Split
 
 _TRIAL_ROWS = 8

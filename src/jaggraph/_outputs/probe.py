@@ -12,7 +12,7 @@ from jaggraph._batch.assembly import one_batch
 from jaggraph._outputs.extra_step import extra_step
 from jaggraph._outputs.outputs import Lists, to_rows
 from jaggraph._outputs.targets import Target
-from jaggraph._prepare.weights import Fitted
+from jaggraph._prepare.program import Fitted
 from jaggraph._splits.split import Split
 
 _EVENTS = 64

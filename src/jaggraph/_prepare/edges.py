@@ -12,7 +12,8 @@ from jaggraph._expressions.arithmetic import passing
 from jaggraph._expressions.buffers import Values, array_of, sizes_of
 from jaggraph._expressions.evaluator import Evaluator
 from jaggraph._expressions.lists import check_lengths, filtered, wrapped
-from jaggraph._expressions.terms import Term
+from jaggraph._expressions.reducers import with_default
+from jaggraph._expressions.terms import Expression, Term
 from jaggraph._offsets import Array, offsets_of
 from jaggraph._prepare.flat import EdgePart, Flat, Ragged
 from jaggraph._prepare.nodes import NodeItems
@@ -22,58 +23,69 @@ from jaggraph._settings.recipe import Relation
 
 R = TypeVar("R")
 # Beside each input goes an int8 flag, since a flat has neither nulls nor integers beyond int64.
-_NULL, _UNSIGNED = 1, 2
+_NULL = 1
+_UNSIGNED = 2
 
 
-def carried_to_edges(program: Program, nodes: Mapping[str, NodeItems]) -> dict[EdgePart, Ragged]:
-    """For each relation, what goes with its stored "edge"s and with its "source" and "target" nodes."""
-    carried: dict[EdgePart, Ragged] = {}
-    for relation in program.recipe.relations:
-        places = {"source": nodes[relation.source], "target": nodes[relation.target]}
-        if relation.index:
-            places["edge"], index = _stored_edges(relation, *places.values())
-            carried[EdgePart(relation.key, "edge")] = Ragged(
-                offsets_of(places["edge"].counts), {"index": index}
-            )
-        for number, (place, term, expression) in enumerate(program.edge_inputs[relation.key].values()):
-            with blaming(expression):
-                values, flags = _packed(places[place].values(expression, term))
-            own = carried.setdefault(
-                EdgePart(relation.key, place), Ragged(offsets_of(places[place].counts), {})
-            )
-            own.arrays.update({f"values {number}": values, f"flags {number}": flags})
-    return carried
-
-
-def _stored_edges(relation: Relation, *nodes: NodeItems) -> tuple[NodeItems, Array]:
-    """The stored edges that keep both their ends, and those ends `[E, 2]` as numbers of kept nodes."""
-    evaluator, ends = nodes[0].evaluator, []
-    with blaming(relation.index[0]):
-        edges = NodeItems.of(evaluator, nodes[0].program, relation.index[0].term)
-    for expression, kept in zip(relation.index, nodes, strict=True):
+def carried_to_edges(
+    program: Program, relation: Relation, nodes: Mapping[str, NodeItems]
+) -> dict[EdgePart, Ragged]:
+    """What goes with a relation's stored "edge"s, and with its "source" and "target" nodes."""
+    items = {"source": nodes[relation.source], "target": nodes[relation.target]}
+    arrays: dict[str, dict[str, Array]] = {}
+    if relation.index:
+        items["edge"], index = _stored_edges(relation, items["source"], items["target"])
+        arrays["edge"] = {"index": index}
+    for number, (place, term, expression) in enumerate(program.edge_inputs[relation.key].values()):
         with blaming(expression):
-            own = NodeItems.of(evaluator, edges.program, expression.term)
-            check_lengths(edges.stored, own.stored)
-            data, null = own.values(expression)
-            numbers, sizes = (
-                data if null is None else np.where(null, -1, data),
-                kept.stored[edges.event_of_item],
-            )
-            if len(wrong := np.flatnonzero(numbers >= sizes)):
-                raise Unusable(
-                    f"it names node {numbers[wrong[0]]} in an event of {sizes[wrong[0]]} nodes. Numbers "
-                    "start at 0, and a negative one drops the edge"
-                )
-        ends.append(kept.renumbered(np.maximum(numbers, -1).astype(np.int64), edges.counts))
-    alive = (ends[0] >= 0) & (ends[1] >= 0)
-    if not alive.all():
-        edges = edges.keeping(filtered(edges.places, alive))
-    return edges, np.stack(ends, axis=1)[alive]
+            packed = _packed(items[place].values(expression, term))
+        arrays.setdefault(place, {}).update(zip(_array_names(number), packed, strict=True))
+    return {
+        EdgePart(relation.key, place): Ragged(offsets_of(items[place].counts), arrays[place])
+        for place in arrays
+    }
+
+
+def _array_names(number: int) -> tuple[str, str]:
+    """The two arrays that carry a relation's input of that number."""
+    return f"values {number}", f"flags {number}"
+
+
+def _stored_edges(relation: Relation, sources: NodeItems, targets: NodeItems) -> tuple[NodeItems, Array]:
+    """The stored edges that keep both their ends, and those ends `[E, 2]` as numbers of kept nodes."""
+    with blaming(relation.index[0]):
+        edges = NodeItems.of(sources.evaluator, sources.program, relation.index[0].term)
+    ends = []
+    for expression, nodes in zip(relation.index, (sources, targets), strict=True):
+        with blaming(expression):
+            places = _node_places(expression, edges, nodes)
+        ends.append(nodes.renumbered(places, edges.counts))
+    has_both_ends = (ends[0] >= 0) & (ends[1] >= 0)
+    if not has_both_ends.all():
+        edges = edges.keeping(filtered(edges.places, has_both_ends))
+    return edges, np.stack(ends, axis=1)[has_both_ends]
+
+
+def _node_places(expression: Expression, edges: NodeItems, nodes: NodeItems) -> Array:
+    """One end of each stored edge, as a place in the file's list of nodes, or -1 for none."""
+    items = NodeItems.of(edges.evaluator, edges.program, expression.term)
+    check_lengths(edges.stored, items.stored)
+    places = with_default(items.values(expression), -1).data
+    num_nodes = nodes.stored[edges.event_of_item]
+    is_outside = places >= num_nodes
+    if is_outside.any():
+        edge = is_outside.argmax()
+        raise Unusable(
+            f"it names node {places[edge]} in an event of {num_nodes[edge]} nodes. Numbers "
+            "start at 0, and a negative one drops the edge"
+        )
+    return np.maximum(places, -1).astype(np.int64)
 
 
 def _packed(values: Values) -> tuple[Array, Array]:
     """Values of one fixed type, and their flags."""
-    (data, null), flags = values, np.zeros(values.data.shape, np.int8)
+    data, null = values
+    flags = np.zeros(data.shape, np.int8)
     if data.dtype == object:
         data = data if null is None else np.where(null, 0, data)
         if ((data < -(2**63)) | (data >= 2**64)).any():
@@ -88,7 +100,8 @@ def _packed(values: Values) -> tuple[Array, Array]:
 def _unpacked(data: Array, flags: Array) -> Values:
     if not flags.any():
         return Values(data)
-    if (unsigned := flags == _UNSIGNED).any():
+    unsigned = flags == _UNSIGNED
+    if unsigned.any():
         data = data.astype(object) + unsigned.astype(object) * 2**64
     return Values(data, flags == _NULL)
 
@@ -101,18 +114,18 @@ class EdgeValues:
     """
 
     def __init__(self, program: Program, relation: Relation, flat: Flat) -> None:
-        self.program, self.relation, self.flat = program, relation, flat
+        self.program = program
+        self.relation = relation
+        self.flat = flat
 
     @cached_property
     def inputs(self) -> dict[Term, tuple[ak.Array, str]]:
         """What travelled with the events, and the place that each has an item for."""
         inputs = {}
-        for number, (term, own) in enumerate(self.program.edge_inputs[self.relation.key].items()):
-            arrays = self.flat.edges[EdgePart(self.relation.key, own.place)].arrays
-            inputs[term] = (
-                array_of(_unpacked(arrays[f"values {number}"], arrays[f"flags {number}"])),
-                own.place,
-            )
+        for number, (term, edge_input) in enumerate(self.program.edge_inputs[self.relation.key].items()):
+            arrays = self.flat.edges[EdgePart(self.relation.key, edge_input.place)].arrays
+            values, flags = _array_names(number)
+            inputs[term] = array_of(_unpacked(arrays[values], arrays[flags])), edge_input.place
         return inputs
 
     def check(self) -> None:
@@ -131,17 +144,20 @@ class EdgeValues:
         return self._naming_the_row(lambda edges: edges.tensors(self.relation.outputs), index, origins)
 
     def _passing(self, edges: "EdgeItems") -> Array:
-        cut, keep, left = self.relation.cut, np.zeros(edges.length, bool), None
+        cut = self.relation.cut
         assert cut is not None
-        none = edges.at(slice(0))
-        for condition in cut.term.conditions(lambda part: none.values(cut, part).data.dtype == bool):
+        keep = np.zeros(edges.length, bool)
+        no_edges = edges.at(slice(0))
+        survivors = None  # the numbers of the edges that have passed so far, once some have been dropped
+        for condition in cut.term.conditions(lambda part: no_edges.values(cut, part).data.dtype == bool):
             values = edges.values(cut, condition)
             with blaming(cut):
                 if values.data.ndim > 1:
                     raise Unusable(several_values("edge"))
                 passed = np.flatnonzero(passing(values))
-            edges, left = edges.at(passed), passed if left is None else left.take(passed)
-        keep[left] = True
+            edges = edges.at(passed)
+            survivors = passed if survivors is None else survivors.take(passed)
+        keep[survivors] = True
         return keep
 
     def _naming_the_row(self, work: Callable[["EdgeItems"], R], index: Array, origins: Array | None) -> R:
@@ -151,8 +167,10 @@ class EdgeValues:
             event = self.flat.nodes[self.relation.target].offsets.searchsorted(index[1, edge], "right") - 1
             return f"row {self.flat.event['entry'][event]} of the split"
 
-        ends = {"source": index[0], "target": index[1]}
-        edges = EdgeItems(self, ends if origins is None else ends | {"edge": origins})
+        positions = {"source": index[0], "target": index[1]}
+        if origins is not None:
+            positions["edge"] = origins
+        edges = EdgeItems(self, positions)
         try:
             return work(edges)
         except Unusable as error:
@@ -164,16 +182,16 @@ class EdgeItems(Items):
 
     def __init__(self, values: EdgeValues, positions: dict[str, Array]) -> None:
         super().__init__(values.program, len(positions["source"]))
-        self._values, self._positions = values, positions
+        self._values = values
+        self._positions = positions
 
     def at(self, chosen: Array | slice) -> "EdgeItems":
-        return EdgeItems(
-            self._values,
-            {
-                place: own[chosen] if isinstance(chosen, slice) else own.take(chosen)
-                for place, own in self._positions.items()
-            },
-        )
+        """Some of these edges."""
+        positions = {
+            place: numbers[chosen] if isinstance(chosen, slice) else numbers.take(chosen)
+            for place, numbers in self._positions.items()
+        }
+        return EdgeItems(self._values, positions)
 
     def is_input(self, term: Term) -> bool:
         return term in self._values.inputs
@@ -188,11 +206,17 @@ class EdgeItems(Items):
     def _fetch(self, term: Term) -> Fetched:
         inputs = self._values.inputs
         if term in inputs:
-            return inputs[term][0], self._positions[inputs[term][1]]
-        # A function of inner axes. Each edge stands for an event with one node.
-        used = {part: inputs[part] for part in inputs if part in term.parts}
-        given = {part: wrapped(items[self._positions[place]]) for part, (items, place) in used.items()}
-        lists = Evaluator(ak.Array(np.empty(self.length, bool)), self.program.sizes, given=given)(term)
+            items, place = inputs[term]
+            return items, self._positions[place]
+
+        # It is a function of inner axes. For the evaluator, each edge stands for an event with one node.
+        given = {
+            part: wrapped(items[self._positions[place]])
+            for part, (items, place) in inputs.items()
+            if part in term.parts
+        }
+        events = ak.Array(np.empty(self.length, bool))
+        lists = Evaluator(events, self.program.sizes, given=given)(term)
         if sizes_of(lists)[:1] != (1,):
             raise Unusable(EACH_EDGE)
         return ak.flatten(lists), None

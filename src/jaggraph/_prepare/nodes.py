@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import permutations
 from typing import Any
 
 import awkward as ak
@@ -12,15 +13,14 @@ from jaggraph._errors import blaming
 from jaggraph._expressions import lists
 from jaggraph._expressions.arithmetic import passing
 from jaggraph._expressions.buffers import Values, array_of, innermost, take, values_of, without_nulls
-from jaggraph._expressions.evaluator import ENTRY, SUBENTRY, Evaluator
+from jaggraph._expressions.evaluator import Evaluator
 from jaggraph._expressions.lists import check_lengths, counts_of, filtered, grouped, unpacked
 from jaggraph._expressions.matching import sort_keys
 from jaggraph._expressions.reshaping import reindex
-from jaggraph._expressions.terms import Term
-from jaggraph._expressions.text import ALPHABETICAL
+from jaggraph._expressions.terms import ENTRY, SUBENTRY, Expression, Term, Trait
 from jaggraph._hashing import scrambled
 from jaggraph._offsets import Array, offsets_of, ranges
-from jaggraph._prepare.flat import EdgePart, Flat, Ragged
+from jaggraph._prepare.flat import Flat, Ragged
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.tensors import Fetched, Items
 from jaggraph._settings.recipe import Recipe
@@ -53,8 +53,11 @@ class NodeItems(Items):
         stored: Array,
         places: ak.Array | None = None,
     ) -> None:
-        self.evaluator, self._term, self._chosen = evaluator, term, places
-        self.stored, self.counts = stored, stored if places is None else unpacked(places)[1]
+        self.evaluator = evaluator
+        self.stored = stored
+        self.counts = stored if places is None else unpacked(places).counts
+        self._term = term
+        self._chosen = places
         super().__init__(program, int(self.counts.sum()))
 
     @classmethod
@@ -94,36 +97,38 @@ class NodeItems(Items):
 
     def is_input(self, term: Term) -> bool:
         """What has one value for each event, or a list for each exploded row, is computed once for that."""
-        if self.evaluator.type(term).matches_inner_axes:
+        term_type = self.evaluator.type(term)
+        if term_type.matches_inner_axes or not term_type.sizes:
             return True
-        sizes = self.evaluator.type(term).sizes
-        return not sizes or (len(sizes) == 1 and self._is_list(term) and self.evaluator.is_of_row(term))
+        return len(term_type.sizes) == 1 and self._is_list(term) and self.evaluator.is_of_row(term)
 
     def _is_list(self, term: Term) -> bool:
-        own = self.evaluator.type(term)
-        return own.has_nodes or (own.inner and self.evaluator.type(self._term).inner)
+        """Whether the term's first axis is these items."""
+        term_type = self.evaluator.type(term)
+        return term_type.has_nodes or (term_type.inner and self.evaluator.type(self._term).inner)
 
     def fetch(self, terms: Mapping[Term, object]) -> dict[Term, Fetched]:
         fetched: dict[Term, Fetched] = {}
-        parallel: dict[bytes, dict[Term, Any]] = {}  # the items of the lists, by where those start
+        lying_alike: dict[bytes, dict[Term, Any]] = {}  # the items of the lists, by where those start
         for term, subject in terms.items():
             with blaming(subject):
-                value, is_list = self.evaluator(term), self._is_list(term)
-                if is_list and self.evaluator.type(term).sizes[0] != 1:
+                value = self.evaluator(term)
+                if not self._is_list(term):
+                    fetched[term] = self._repeated(value)
+                elif self.evaluator.type(term).sizes[0] == 1:
+                    fetched[term] = self._repeated(ak.flatten(value))
+                else:
                     starts, counts, items = unpacked(self._with_null_nodes(value))
                     check_lengths(self.stored, counts)
-                    parallel.setdefault(starts.tobytes(), {})[term] = items
-                else:
-                    fetched[term] = self._repeated(ak.flatten(value) if is_list else value)
-        for key, items in parallel.items():
-            fetched |= zip(
-                items, self._flattened(np.frombuffer(key, np.int64), list(items.values())), strict=True
-            )
+                    lying_alike.setdefault(starts.tobytes(), {})[term] = items
+        for starts_as_bytes, items_of in lying_alike.items():
+            flattened = self._flattened(np.frombuffer(starts_as_bytes, np.int64), list(items_of.values()))
+            fetched.update(zip(items_of, flattened, strict=True))
         return fetched
 
     def _with_null_nodes(self, lists: ak.Array) -> ak.Array:
         """`lists`, with a null for each of the event's nodes in place of a null list."""
-        null = without_nulls(lists)[1]
+        _, null = without_nulls(lists)
         if null is None or not self.stored[null].any():
             return lists
         starts, counts, items = unpacked(lists)
@@ -132,7 +137,11 @@ class NodeItems(Items):
         return grouped(take(ak.Array(items), positions), counts)
 
     def _repeated(self, of_events: ak.Array) -> Fetched:
-        if of_events.ndim == 1 and not of_events.layout.is_option and innermost(of_events).is_numpy:
+        """An event's value for each of its items."""
+        are_plain_numbers = (
+            of_events.ndim == 1 and not of_events.layout.is_option and innermost(of_events).is_numpy
+        )
+        if are_plain_numbers:
             return array_of(Values(values_of(of_events).data.repeat(self.counts))), None
         return of_events, self.event_of_item
 
@@ -140,50 +149,82 @@ class NodeItems(Items):
         """Flattens lists that lie alike as one list of records, which is quicker than one by one."""
         if self._chosen is not None:
             positions = self.flat_places + starts.repeat(self.counts)
-            return [(ak.Array(each), positions) for each in items]
-        ends = map(ak.index.Index64, (starts, starts + self.counts))
+            return [(ak.Array(layout), positions) for layout in items]
+        stops = starts + self.counts
+        records = ak.contents.RecordArray(items, None)
         nodes = ak.flatten(
-            ak.contents.ListArray(*ends, ak.contents.RecordArray(items, None)), highlevel=False
+            ak.contents.ListArray(ak.index.Index64(starts), ak.index.Index64(stops), records), highlevel=False
         )
-        # Where the lists have gaps between them, awkward gives an index in place of a copy.
-        records, index = (nodes.content, nodes.index.data) if nodes.is_indexed else (nodes, None)
-        return [(ak.Array(records.content(number)), index) for number in range(len(items))]
+        index = None
+        if (
+            nodes.is_indexed
+        ):  # Where the lists have gaps between them, awkward gives an index in place of a copy.
+            index = nodes.index.data
+            nodes = nodes.content
+        return [(ak.Array(nodes.content(number)), index) for number in range(len(items))]
 
 
 def select(evaluator: Evaluator, program: Program, name: str, salt: int | None) -> NodeItems:
-    """The nodes that a collection keeps. `salt` is as for `limited`."""
+    """The nodes that a collection keeps. `salt` is as for `_limited`."""
     recipe = program.recipe.nodes[name]
     with blaming(next(recipe.expressions(), f"nodes.{name}")):
         nodes = NodeItems.of(evaluator, program, program.node_lists[name])
-    conditions = (
-        recipe.cut.term.conditions(lambda part: evaluator.type(part).dtype == "bool") if recipe.cut else []
-    )
-    with blaming(recipe.cut):
-        linked = next((places for each in conditions if (places := _linked(nodes, each)) is not None), None)
-        if linked is not None:
-            nodes = nodes.keeping(linked)
-        elif program.copies_nodes(name):
-            _check_copies(nodes.counts)
-        if recipe.cut and (linked is None or len(conditions) > 1):
-            nodes = nodes.keeping(filtered(nodes.places, passing(nodes.values(recipe.cut))))
+
+    if recipe.cut:
+        nodes = _cut(nodes, recipe.cut, program.copies_nodes(name))
+    elif program.copies_nodes(name):
+        _check_copies(nodes.counts)
+
     if recipe.sort_by:
         with blaming(recipe.sort_by):
-            keys = sort_keys(nodes.values(recipe.sort_by), recipe.sort_by.term.op == ALPHABETICAL)
+            keys = sort_keys(nodes.values(recipe.sort_by), recipe.sort_by.term.has(Trait.ALPHABETICAL))
         order = ak.argsort(grouped(ak.Array(keys), nodes.counts), axis=1, stable=True)
         nodes = nodes.keeping(nodes.places[order] if recipe.cut else order)
+
     if recipe.limit and nodes.counts.max(initial=0) > recipe.limit:
         if recipe.keep == "first" and not (recipe.cut or recipe.sort_by):
             return nodes.first(recipe.limit)
-        numbers = [
-            evaluator.numbers(field) for field in (ENTRY, SUBENTRY) if field in evaluator.events.fields
-        ]
-        nodes = nodes.keeping(_limited(nodes.places, program, name, numbers, salt))
+        entries = evaluator.numbers(ENTRY)
+        subentries = evaluator.numbers(SUBENTRY) if program.recipe.explode else None
+        nodes = nodes.keeping(_limited(nodes.places, program, name, entries, subentries, salt))
     return nodes
 
 
+def _cut(nodes: NodeItems, cut: Expression, are_copies: bool) -> NodeItems:
+    """The nodes that pass. `are_copies` says that they come from lists that exploded events share."""
+    conditions = cut.term.conditions(lambda part: nodes.evaluator.type(part).dtype == "bool")
+    with blaming(cut):
+        for condition in conditions:
+            linked = _linked(nodes, condition)
+            if linked is not None:
+                nodes = nodes.keeping(linked)
+                break
+        if linked is None and are_copies:
+            _check_copies(nodes.counts)
+        if linked is not None and len(conditions) == 1:
+            return nodes
+        return nodes.keeping(filtered(nodes.places, passing(nodes.values(cut))))
+
+
 def _check_copies(counts: Array) -> None:
-    if len(counts) > 1 and (total := int(counts.sum())) > lists.PART_VALUES:
+    total = int(counts.sum())
+    if len(counts) > 1 and total > lists.PART_VALUES:
         raise TooManyNodes(2 * total // lists.PART_VALUES)
+
+
+def _sides_of_link(evaluator: Evaluator, condition: Term) -> tuple[Term, Term] | None:
+    """If a condition equates a row's list of integers with an integer of the event, those two terms."""
+    if not condition.has(Trait.EQUALITY):
+        return None
+    for links, event_id in permutations(condition.args):
+        are_integers = all(
+            evaluator.type(side).dtype == "int64" and not side.is_constant for side in condition.args
+        )
+        is_list_of_row = evaluator.is_of_row(links) and evaluator.type(links).sizes == (None,)
+        is_value_of_event = not evaluator.is_of_row(event_id) and evaluator.type(event_id).sizes == ()
+        if are_integers and is_list_of_row and is_value_of_event:
+            return links, event_id
+    return None
 
 
 def _linked(nodes: NodeItems, condition: Term) -> ak.Array | None:
@@ -192,45 +233,62 @@ def _linked(nodes: NodeItems, condition: Term) -> ak.Array | None:
     They are found by sorting each row's links, which spares comparing every link with every event of the row.
     """
     evaluator = nodes.evaluator
-    integers = [arg for arg in condition.args if evaluator.type(arg).dtype == "int64" and not arg.is_constant]
-    sides = {(evaluator.is_of_row(arg), evaluator.type(arg).sizes): arg for arg in integers}
-    if condition.op != "equal" or sides.keys() != {(True, (None,)), (False, ())}:
+    sides = _sides_of_link(evaluator, condition)
+    if sides is None:
         return None
-    of_rows, own = evaluator.rows(sides[True, (None,)]), values_of(evaluator(sides[False, ()]))
-    links, counts, row = values_of(ak.flatten(of_rows)), unpacked(of_rows)[1], evaluator.row_of_event
-    low, high = int(own.data.min(initial=0)), int(own.data.max(initial=0))
-    span = high - low + 2  # with one more number, for the links that match no event
-    if max(span * len(of_rows), high, -low) >= 2**62:
+    links_term, id_term = sides
+    link_lists = evaluator.rows(links_term)
+    links = values_of(ak.flatten(link_lists))
+    num_links = unpacked(link_lists).counts
+    ids = values_of(evaluator(id_term))
+    row_of_event = evaluator.row_of_event
+
+    # A key holds a row and an id: `row * span + id - lowest`.
+    lowest = int(ids.data.min(initial=0))
+    highest = int(ids.data.max(initial=0))
+    span = highest - lowest + 2  # with one more number, for the links that match no event
+    if max(span * len(link_lists), highest, -lowest) >= 2**62:
         return None
-    check_lengths(nodes.stored, counts[row])
-    matches = passing(Values((links.data >= low) & (links.data <= high), links.null))
-    keys = np.where(matches, links.data - low, span - 1).astype(np.int64, copy=False)
-    keys += (np.arange(len(of_rows)) * span).repeat(counts)
-    order, sought = keys.argsort(stable=True), (own.data - low).astype(np.int64) + row * span
-    starts, stops = keys[order].searchsorted([sought, sought + 1])
-    found = stops - starts if own.null is None else np.where(own.null, 0, stops - starts)
-    _check_copies(found)
-    return grouped(ak.Array(order[ranges(starts, found)] - offsets_of(counts)[row].repeat(found)), found)
+    check_lengths(nodes.stored, num_links[row_of_event])
+    may_match = passing(Values((links.data >= lowest) & (links.data <= highest), links.null))
+    link_keys = np.where(may_match, links.data - lowest, span - 1).astype(np.int64, copy=False)
+    link_keys += (np.arange(len(link_lists)) * span).repeat(num_links)
+    event_keys = (ids.data - lowest).astype(np.int64) + row_of_event * span
+
+    order = link_keys.argsort(stable=True)
+    starts, stops = link_keys[order].searchsorted([event_keys, event_keys + 1])
+    counts = stops - starts if ids.null is None else np.where(ids.null, 0, stops - starts)
+    _check_copies(counts)
+    first_links = offsets_of(num_links)[row_of_event]
+    places = order[ranges(starts, counts)] - first_links.repeat(counts)
+    return grouped(ak.Array(places), counts)
 
 
 def _limited(
-    places: ak.Array, program: Program, name: str, numbers: list[Array], salt: int | None
+    places: ak.Array, program: Program, name: str, entries: Array, subentries: Array | None, salt: int | None
 ) -> ak.Array:
     """At most `limit` of each event's places, in their order.
 
-    `keep="random"` chooses by `salt`, the collection, and the event's `numbers`: its entry and any subentry.
-    With no salt it keeps all, for `thinned` to choose later.
+    `keep="random"` chooses by `salt`, the collection, and the event's entry and subentry. With no salt it
+    keeps all, for `thinned` to choose later.
     """
     recipe = program.recipe.nodes[name]
     assert recipe.limit is not None
-    if recipe.keep != "random":
-        return places[:, : recipe.limit] if recipe.keep == "first" else places[:, -recipe.limit :]
+    if recipe.keep == "first":
+        return places[:, : recipe.limit]
+    if recipe.keep == "last":
+        return places[:, -recipe.limit :]
     if salt is None:
         return places
-    seeds = scrambled(scrambled(numbers[0]) ^ salt ^ list(program.node_lists).index(name))
-    seeds, counts = seeds if len(numbers) == 1 else scrambled(seeds + numbers[1]), counts_of(places)
-    keys = grouped(ak.Array(scrambled(ranges(seeds, counts))), counts)
-    return places[ak.sort(ak.argsort(keys, axis=1, stable=True)[:, : recipe.limit], axis=1)]
+
+    collection_number = list(program.node_lists).index(name)
+    seeds = scrambled(scrambled(entries) ^ salt ^ collection_number)
+    if subentries is not None:
+        seeds = scrambled(seeds + subentries)
+    counts = counts_of(places)
+    random_keys = grouped(ak.Array(scrambled(ranges(seeds, counts))), counts)
+    chosen = ak.argsort(random_keys, axis=1, stable=True)[:, : recipe.limit]
+    return places[ak.sort(chosen, axis=1)]
 
 
 def random_collections(recipe: Recipe) -> list[str]:
@@ -247,22 +305,24 @@ def can_thin(recipe: Recipe) -> bool:
 
 def thinned(flat: Flat, program: Program, salt: int) -> Flat:
     """The flat that `prepare` gives with `salt`, from the cache's, which it gave with none."""
-    recipe, nodes, edges = program.recipe, dict(flat.nodes), dict(flat.edges)
-    numbers = [flat.event[name] for name in ("entry", "subentry")[: 1 + bool(recipe.explode)]]
+    recipe = program.recipe
+    nodes = dict(flat.nodes)
+    edges = dict(flat.edges)
+    subentries = flat.event["subentry"] if recipe.explode else None
     for name in random_collections(recipe):
         offsets = nodes[name].offsets
-        every = grouped(ak.Array(np.arange(offsets[0], offsets[-1])), np.diff(offsets))
-        kept = _limited(every, program, name, numbers, salt)
+        all_rows = grouped(ak.Array(np.arange(offsets[0], offsets[-1])), np.diff(offsets))
+        kept = _limited(all_rows, program, name, flat.event["entry"], subentries, salt)
         nodes[name] = _taken(nodes[name], kept)
-        for relation in recipe.relations:
-            for end in ("source", "target"):
-                if getattr(relation, end) == name and (key := EdgePart(relation.key, end)) in edges:
-                    edges[key] = _taken(edges[key], kept)
+        # What these nodes carry to their edges is thinned alike.
+        for part in edges:
+            collection_at = {"source": part.relation.source, "target": part.relation.target}
+            if collection_at.get(part.place) == name:
+                edges[part] = _taken(edges[part], kept)
     return replace(flat, nodes=nodes, edges=edges)
 
 
 def _taken(nodes: Ragged, kept: ak.Array) -> Ragged:
     rows = ak.to_numpy(ak.flatten(kept))
-    return Ragged(
-        offsets_of(counts_of(kept)), {name: a.take(rows, axis=0) for name, a in nodes.arrays.items()}
-    )
+    arrays = {name: array.take(rows, axis=0) for name, array in nodes.arrays.items()}
+    return Ragged(offsets_of(counts_of(kept)), arrays)

@@ -7,7 +7,6 @@ A chunk is an `ak.Array` of records, with a field for each column that is read. 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import wraps
-from itertools import pairwise
 from typing import Concatenate, ParamSpec, TypeVar
 
 import awkward as ak
@@ -18,21 +17,22 @@ from jaggraph._errors import Unusable, blaming, located
 from jaggraph._expressions import lists
 from jaggraph._expressions.arithmetic import passing
 from jaggraph._expressions.buffers import records, take
-from jaggraph._expressions.evaluator import ENTRY, SUBENTRY, Evaluator, field_of, kept_field
-from jaggraph._offsets import Array, offsets_of
+from jaggraph._expressions.evaluator import Evaluator, field_of, kept_field
+from jaggraph._expressions.terms import ENTRY, SUBENTRY, Path
+from jaggraph._offsets import Array, even_parts, offsets_of
 from jaggraph._prepare.edges import carried_to_edges
 from jaggraph._prepare.flat import PLACE, Flat, Ragged
 from jaggraph._prepare.nodes import NodeItems, TooManyNodes, select
-from jaggraph._prepare.program import Program
+from jaggraph._prepare.program import Fitted, Program
 from jaggraph._prepare.tensors import EventItems
-from jaggraph._prepare.weights import Fitted, weight_tensors
+from jaggraph._prepare.weights import weight_tensors
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Steps = Callable[Concatenate[ak.Array, P], Iterator[R]]
+ChunkSteps = Callable[Concatenate[ak.Array, P], Iterator[R]]
 
 
-def naming_the_row(steps: Steps[P, R]) -> Steps[P, R]:
+def naming_the_row(steps: ChunkSteps[P, R]) -> ChunkSteps[P, R]:
     """Makes an error in a chunk's values a `DataError` with the expression, the file and the row."""
 
     @wraps(steps)
@@ -40,9 +40,11 @@ def naming_the_row(steps: Steps[P, R]) -> Steps[P, R]:
         try:
             yield from steps(rows, *args, **kwargs)
         except Unusable as error:
-            raise located(
-                error, lambda some: list(steps(rows[some], *args, **kwargs)), len(rows), place_in(rows)
-            ) from None
+
+            def retry(some: slice) -> list[R]:
+                return list(steps(rows[some], *args, **kwargs))
+
+            raise located(error, retry, len(rows), place_in(rows)) from None
 
     return named
 
@@ -53,62 +55,99 @@ def prepare(rows: ak.Array, program: Program, fitted: Fitted, salt: int | None =
 
     `salt` decides which nodes `keep="random"` keeps; with `None`, all.
     """
-    recipe = program.recipe
     events = explode(rows, program)  # ak.flatten
     events = cut(events, program)  # a mask
-
-    def selected(evaluator: Evaluator) -> dict[str, NodeItems]:
-        """A mask, `ak.argsort` and a slice."""
-        return {name: select(evaluator, program, name, salt) for name in recipe.nodes}
-
-    for evaluator, nodes in _in_parts(selected, events, program):
-        for name in recipe.reindexed:
-            evaluator.events[kept_field(name)] = nodes[recipe.collection(name)].places
-
-        flat = Flat({}, {}, carried_to_edges(program, nodes))
-        for name, kept in nodes.items():
-            arrays = kept.tensors(program.node_outputs(name), fitted.scales_of(name))  # ak.flatten
-            arrays |= weight_tensors(kept, fitted) if name == program.weighted_collection else {}
-            flat.nodes[name] = Ragged(offsets_of(kept.counts), arrays)  # ak.num
-            if program.with_places:
-                arrays[PLACE], flat.stored_counts[name] = kept.flat_places, kept.stored
-
-        own = EventItems(evaluator, program)
-        flat.event.update(own.tensors(recipe.event, fitted.scales_of(None)))
-        flat.event.update({} if program.weighted_collection else weight_tensors(own, fitted))
-        flat.event["entry"] = evaluator.numbers(ENTRY)
-        if recipe.explode:
-            flat.event["subentry"] = evaluator.numbers(SUBENTRY)
-        yield flat
+    for evaluator, nodes in _select_nodes(events, program, salt):  # a mask, ak.argsort and a slice
+        yield _tensors(evaluator, nodes, program, fitted)  # ak.num and ak.flatten
 
 
 def explode(rows: ak.Array, program: Program) -> ak.Array:
     """Makes each item of the lists that `explode` names an event. The row's other columns repeat."""
     if program.event_lists is None:
         return rows
-    counts = lists.counts_of(leading := rows[field_of(program.event_lists)])
-    row, exploded = np.arange(len(rows)).repeat(counts), {field_of(path): path for path in program.exploded}
-    fields = {SUBENTRY: ak.flatten(ak.local_index(leading, axis=1))}
+    event_lists = rows[field_of(program.event_lists)]
+    counts = lists.counts_of(event_lists)
+    row_of_event = np.arange(len(rows)).repeat(counts)
+    exploded = {field_of(path): path for path in program.exploded}
+
+    fields = {SUBENTRY: ak.flatten(ak.local_index(event_lists, axis=1))}
     for name in rows.fields:
         column = ak.Array(rows.layout[name])
-        if (path := exploded.get(name)) is None:
-            fields[name] = take(column, row)  # This copies no values: the events of a row share its lists.
-            continue
-        if len(wrong := np.flatnonzero((own := lists.unpacked(column)[1]) != counts)):
-            with blaming("explode:"):
-                raise Unusable(
-                    f'"{".".join(program.event_lists)}" has {counts[wrong[0]]} items but "{".".join(path)}" '
-                    f"has {own[wrong[0]]}. Name only lists that are equally long"
-                )
-        fields[name] = ak.flatten(column)
-    return records({name: each.layout for name, each in fields.items()}, len(row))
+        if name in exploded:
+            _check_equally_long(program.event_lists, counts, exploded[name], lists.unpacked(column).counts)
+            fields[name] = ak.flatten(column)
+        else:
+            # This copies no values: the events of a row share its lists.
+            fields[name] = take(column, row_of_event)
+    return records({name: array.layout for name, array in fields.items()}, len(row_of_event))
+
+
+def _check_equally_long(first: Path, first_counts: Array, other: Path, other_counts: Array) -> None:
+    differ = first_counts != other_counts
+    if differ.any():
+        row = differ.argmax()
+        with blaming("explode:"):
+            raise Unusable(
+                f'"{".".join(first)}" has {first_counts[row]} items but "{".".join(other)}" '
+                f"has {other_counts[row]}. Name only lists that are equally long"
+            )
 
 
 def cut(events: ak.Array, program: Program) -> ak.Array:
     """The events that pass the cut."""
     if program.recipe.cut is None:
         return events
-    return events[passing(EventItems(program.evaluator(events), program).values(program.recipe.cut))]
+    condition = EventItems(program.evaluator(events), program).values(program.recipe.cut)
+    return events[passing(condition)]
+
+
+def _select_nodes(
+    events: ak.Array, program: Program, salt: int | None
+) -> Iterator[tuple[Evaluator, dict[str, NodeItems]]]:
+    """The nodes that each collection keeps, with the evaluator of their events.
+
+    All events go at once, unless they were exploded and would copy too many nodes from their rows.
+    """
+    evaluator = program.evaluator(events)
+    try:
+        nodes = {name: select(evaluator, program, name, salt) for name in program.recipe.nodes}
+    except TooManyNodes as error:
+        num_parts = min(error.parts, len(events))
+    else:
+        yield evaluator, nodes
+        return
+    for start, stop in even_parts(len(events), num_parts):
+        yield from _select_nodes(events[start:stop], program, salt)
+
+
+def _tensors(evaluator: Evaluator, nodes: dict[str, NodeItems], program: Program, fitted: Fitted) -> Flat:
+    """Computes the tensors of the events and of the `nodes` that they keep."""
+    recipe = program.recipe
+    for name in recipe.reindexed:
+        evaluator.events[kept_field(name)] = nodes[recipe.collection(name)].places
+
+    flat = Flat({}, {}, {})
+    for relation in recipe.relations:
+        if relation.index or relation.has_expressions:
+            flat.edges.update(carried_to_edges(program, relation, nodes))
+
+    for name, kept in nodes.items():
+        arrays = kept.tensors(program.node_outputs(name), fitted.scales_of(name))
+        if fitted.weights and program.weighted_collection == name:
+            arrays |= weight_tensors(kept, fitted.weights)
+        if program.with_places:
+            arrays[PLACE] = kept.flat_places
+            flat.stored_counts[name] = kept.stored
+        flat.nodes[name] = Ragged(offsets_of(kept.counts), arrays)
+
+    events = EventItems(evaluator, program)
+    flat.event.update(events.tensors(recipe.event, fitted.scales_of(None)))
+    if fitted.weights and program.weighted_collection is None:
+        flat.event.update(weight_tensors(events, fitted.weights))
+    flat.event["entry"] = evaluator.numbers(ENTRY)
+    if recipe.explode:
+        flat.event["subentry"] = evaluator.numbers(SUBENTRY)
+    return flat
 
 
 def with_positions(flat: Flat, program: Program) -> Flat:
@@ -122,20 +161,10 @@ def with_positions(flat: Flat, program: Program) -> Flat:
 
 
 def _columns(x: Array, columns: Sequence[int]) -> Array:
-    """`x[:, columns]`, contiguous. NumPy copies short rows slowly, so adjacent columns go as one item."""
-    if list(columns) != list(range(columns[0], columns[-1] + 1)):
+    """`x[:, columns]`, contiguous."""
+    are_adjacent = list(columns) == list(range(columns[0], columns[-1] + 1))
+    if not are_adjacent:
         return np.stack([x[:, column] for column in columns], axis=1)
-    return x[:, columns[0] : columns[-1] + 1].view(f"V{x.itemsize * len(columns)}").copy().view(x.dtype)
-
-
-def _in_parts(
-    function: Callable[[Evaluator], R], events: ak.Array, program: Program
-) -> Iterator[tuple[Evaluator, R]]:
-    """`function` of all events; or of a few at a time, if they would copy too many nodes from their rows."""
-    evaluator, count = program.evaluator(events), 1
-    try:
-        yield evaluator, function(evaluator)
-    except TooManyNodes as error:
-        count = min(error.parts, len(events))
-    for start, stop in pairwise(np.arange(count + 1) * len(events) // count) if count > 1 else ():
-        yield from _in_parts(function, events[start:stop], program)
+    # NumPy copies short rows slowly, so each row goes as one item of raw bytes.
+    as_bytes = x[:, columns[0] : columns[-1] + 1].view(f"V{x.itemsize * len(columns)}")
+    return as_bytes.copy().view(x.dtype)

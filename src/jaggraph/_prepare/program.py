@@ -1,23 +1,22 @@
-"""A recipe bound to the columns of one dataset."""
+"""What `prepare` runs: a recipe that is bound to the columns of one dataset, and what was fitted for it."""
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
-from fnmatch import fnmatchcase
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 import awkward as ak
 import numpy as np
 
 from jaggraph._dataset.chunks import ChunkReader
-from jaggraph._dataset.schema import Leaf
+from jaggraph._dataset.schema import Leaf, matching
 from jaggraph._errors import DataError, Unusable, did_you_mean
-from jaggraph._expressions.evaluator import SUBENTRY, Evaluator, Sizes, Type, field_of, kept_field
-from jaggraph._expressions.functions import REDUCERS
-from jaggraph._expressions.terms import ENDS, Expression, Path, Term, columns_of
-from jaggraph._settings.recipe import NodeRecipe, Output, Recipe, Relation, expressions_of
+from jaggraph._expressions.evaluator import Evaluator, InnerSizes, field_of, kept_field
+from jaggraph._expressions.terms import SUBENTRY, Expression, Kind, Path, Term, Trait, ValueType, columns_of
+from jaggraph._offsets import Array
+from jaggraph._settings.recipe import NodeRecipe, Output, Recipe, Relation, TensorKey, expressions_of
 
 PER_NODE = (
     "it has a value for each node, where one for each event is needed. Reduce it with sum, max, any or [0], "
@@ -27,6 +26,33 @@ EACH_EDGE = (
     "an edge's expression works on each edge by itself. Move reducers and subscripts inside, as in "
     "source(a / sum(a)); on inner axes, use axis=-1 and [:, 0]"
 )
+
+
+Scale = tuple[Array, Array]  # the means and deviations of a tensor's columns, float64
+
+
+@dataclass(frozen=True)
+class WeightTable:
+    """A factor for each of the rising `classes` and each bin, `[C, bins]`, and one for any `other` class."""
+
+    classes: Array
+    weights: Array
+    other: float = 1.0
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """The `scales` of the tensors that are standardised, and the table of `reweight`.
+
+    With "unfitted" for the table, the items get what it is fitted from: their `class`, `bin` and `base`.
+    """
+
+    scales: dict[TensorKey, Scale] = field(default_factory=dict)
+    weights: WeightTable | Literal["unfitted"] | None = None
+
+    def scales_of(self, collection: str | None) -> dict[str, Scale]:
+        """The scales of a collection's tensors, or with `None` of the event's."""
+        return {name: scale for (owner, name), scale in self.scales.items() if owner == collection}
 
 
 class EdgeInput(NamedTuple):
@@ -51,9 +77,12 @@ def declare(reader: ChunkReader, expressions: Iterable[Expression]) -> list[Path
     return list(columns)
 
 
-def is_named_by(pattern: str, leaf: Leaf) -> bool:
-    """Whether a pattern of `explode` names the column."""
-    return leaf.within(pattern) or fnmatchcase(leaf.name, pattern)
+def refuse_hidden_columns(constants: Collection[str], reader: ChunkReader) -> None:
+    """Raises if one of the `constants` that were used, such as `pi`, is also the name of a column."""
+    for leaf in reader.dataset.leaves():
+        if leaf.name in constants:
+            name = leaf.name
+            raise DataError(f'"{name}" is both a column and a constant. Write col("{name}") or np.{name}.')
 
 
 class Program:
@@ -73,7 +102,7 @@ class Program:
         results: The type of each expression of a tensor that has been computed, for one node, edge or event.
         with_places: Whether a flat also tells where its nodes were in the file.
         is_scan: Whether it comes from `only`.
-        weighed: The collection whose nodes get `weight`, if the events do not.
+        weighted_collection: The collection whose nodes get `weight`, if the events do not.
     """
 
     def __init__(
@@ -83,26 +112,38 @@ class Program:
         has_group: bool,
         lengths: Mapping[str, int | None] | None = None,
     ) -> None:
-        self.recipe, self._reader, self._file = recipe, reader, reader.dataset.readers[0].name
-        self._has_group, self.with_places, self.is_scan = has_group, False, False
+        self.recipe = recipe
+        self.with_places = False
+        self.is_scan = False
+        self._reader = reader
+        self._has_group = has_group
+        self._file = reader.dataset.readers[0].name  # which errors name
+
+        # 1. The columns, and their types.
         self.paths = declare(reader, recipe.expressions())
-        for name in recipe.constants.intersection(leaf.name for leaf in reader.dataset.leaves()):
-            raise DataError(f'"{name}" is both a column and a constant. Write col("{name}") or np.{name}.')
+        refuse_hidden_columns(recipe.constants, reader)
+        self._exploded_names = self._match_explode()
         self.event_lists = self._event_lists() if recipe.explode else None
-        self.paths = list(dict.fromkeys([*self.paths, *filter(None, [self.event_lists])]))
+        if self.event_lists is not None and self.event_lists not in self.paths:
+            self.paths.append(self.event_lists)
         self.exploded = [path for path, leaf in reader.types.items() if self.is_exploded(leaf)]
-        self.sizes: Sizes = {}
-        self.results: dict[Expression, Type] = {}
+
+        # 2. What running the expressions on no events shows.
+        self.sizes: InnerSizes = {}
+        self.results: dict[Expression, ValueType] = {}
         exploded = self.exploded if recipe.explode else None
-        self._blank = Evaluator(self._no_events(), self.sizes, exploded, lengths=lengths)
+        self._typed = Evaluator(self._no_events(), self.sizes, exploded, lengths=lengths)
         self.node_lists = {name: self._node_lists(nodes) for name, nodes in recipe.nodes.items()}
-        self.pos_in_x = {name: found for name, own in recipe.nodes.items() if (found := self._pos_in_x(own))}
-        self.weighted_collection = self._weighed()
+        self.pos_in_x: dict[str, list[int]] = {}
+        for name, nodes in recipe.nodes.items():
+            if columns := self._pos_in_x(nodes):
+                self.pos_in_x[name] = columns
+        self.weighted_collection = self._weighted_collection()
         self._check_event()
         self.edge_inputs = {relation.key: self._edge_inputs(relation) for relation in recipe.relations}
 
     def evaluator(self, events: ak.Array) -> Evaluator:
-        return self._blank.on(events, self.sizes)
+        return self._typed.on(events, self.sizes)
 
     def no_rows(self) -> ak.Array:
         """The chunk of no rows."""
@@ -124,25 +165,32 @@ class Program:
         *,
         weighted: bool = False,
         with_edges: bool = False,
+        with_places: bool = False,
     ) -> "Program":
         """A program for a scan: the same events, with just those tensors, and no value refused as missing."""
-        program, recipe = copy.copy(self), self.recipe
-        program.pos_in_x, program.is_scan = {}, True
+        recipe = self.recipe
+        nodes = dict(nodes or {})
         if weighted and self.weighted_collection:
             nodes = {
                 self.weighted_collection: replace(recipe.nodes[self.weighted_collection], outputs={})
-            } | dict(nodes or {})
+            } | nodes
+
+        program = copy.copy(self)
+        program.is_scan = True
+        program.with_places = with_places
+        program.pos_in_x = {}
         program.recipe = replace(
             recipe,
-            nodes=dict(nodes or {}),
+            nodes=nodes,
             event=dict(event or {}),
             relations=recipe.relations if with_edges else (),
             weighting=recipe.weighting if weighted else None,
         )
-        terms = [each.term for each in program.recipe.expressions()] + [
-            self.node_lists[n] for n in nodes or ()
-        ]
-        paths = [*(path for term in terms for path in term.columns), *filter(None, [self.event_lists])]
+        paths = list(columns_of(program.recipe.expressions()))
+        for name in nodes:
+            paths += self.node_lists[name].columns
+        if self.event_lists is not None:
+            paths.append(self.event_lists)
         program.paths = list(dict.fromkeys(paths))
         return program
 
@@ -156,7 +204,22 @@ class Program:
     # Explode
 
     def is_exploded(self, leaf: Leaf) -> bool:
-        return bool(leaf.shape) and any(is_named_by(pattern, leaf) for pattern in self.recipe.explode)
+        return bool(leaf.shape) and leaf.name in self._exploded_names
+
+    def _match_explode(self) -> set[str]:
+        """The names of the list columns that `explode` names."""
+        if not self.recipe.explode:
+            return set()
+        leaves = [*self._reader.leaves(), *self._reader.types.values()]
+        lists = list(dict.fromkeys(leaf.name for leaf in leaves if leaf.shape))
+        names: set[str] = set()
+        for pattern in self.recipe.explode:
+            matches = matching(pattern, lists)
+            if not matches:
+                near = did_you_mean(pattern, lists)
+                raise DataError(f'explode: "{pattern}" names no list column in {self._file}. {near}')
+            names.update(matches)
+        return names
 
     def copies_nodes(self, collection: str) -> bool:
         """Whether, under `explode`, a collection's nodes come from lists that a row's events share."""
@@ -164,14 +227,11 @@ class Program:
         return any(self._reader.types[path].shape and path not in self.exploded for path in paths)
 
     def _event_lists(self) -> Path:
-        leaves = self._reader.leaves()
-        for pattern in self.recipe.explode:
-            if not any(leaf.shape and is_named_by(pattern, leaf) for leaf in leaves):
-                near = did_you_mean(pattern, (leaf.name for leaf in leaves if leaf.shape))
-                raise DataError(f'explode: "{pattern}" names no list column in {self._file}. {near}')
-        if used := [path for path in self.paths if self.is_exploded(self._reader.types[path])]:
-            return used[0]
-        path = min(filter(self.is_exploded, leaves), key=lambda leaf: len(leaf.shape)).path
+        """An exploded column that is read anyway, or else one with the fewest levels."""
+        for path in self.paths:
+            if self.is_exploded(self._reader.types[path]):
+                return path
+        path = min(filter(self.is_exploded, self._reader.leaves()), key=lambda leaf: len(leaf.shape)).path
         try:
             self._reader.declare(path)
         except DataError as error:
@@ -179,11 +239,17 @@ class Program:
         return path
 
     def _no_events(self) -> ak.Array:
-        rows, integers = self.no_rows(), ak.Array(np.empty(0, np.int64))
+        """`no_rows`, as it is after `explode` and the choice of nodes."""
+        rows = self.no_rows()
+        no_integers = ak.Array(np.empty(0, np.int64))
         fields = {name: rows[name] for name in rows.fields}
-        fields |= {field_of(path): ak.flatten(rows[field_of(path)]) for path in self.exploded}
-        fields |= {kept_field(name): ak.unflatten(integers, integers) for name in self.recipe.reindexed}
-        return ak.Array(fields | ({SUBENTRY: integers} if self.recipe.explode else {}))
+        for path in self.exploded:
+            fields[field_of(path)] = ak.flatten(rows[field_of(path)])
+        for name in self.recipe.reindexed:
+            fields[kept_field(name)] = ak.unflatten(no_integers, no_integers)
+        if self.recipe.explode:
+            fields[SUBENTRY] = no_integers
+        return ak.Array(fields)
 
     # What the types show
 
@@ -194,104 +260,124 @@ class Program:
         except Unusable as error:
             raise DataError(f"{expression} in {self._file}: {error}.") from None
 
-    def type(self, expression: Expression) -> Type:
+    def type(self, expression: Expression) -> ValueType:
         with self._checking(expression):
-            return self._blank.type(expression.term)
+            return self._typed.type(expression.term)
 
-    def term_type(self, term: Term) -> Type:
+    def term_type(self, term: Term) -> ValueType:
         """The type of a part of an expression that has been checked."""
-        return self._blank.type(term)
+        return self._typed.type(term)
 
     def _refuse(self, expression: Expression, reason: str) -> None:
         raise DataError(f"{expression} in {self._file}: {reason}.")
 
     def _node_lists(self, nodes: NodeRecipe) -> Term:
+        """The term whose lists are a collection's nodes."""
         types = {expression: self.type(expression) for expression in nodes.expressions()}
-        # An inner axis counts as the nodes where no other list stands beside it.
-        lists = [each for each, own in types.items() if own.has_nodes] or [e for e in types if types[e].sizes]
+        first = next(iter(types))
+        lists = [expression for expression in types if types[expression].has_nodes]
+        if not lists:  # An inner axis counts as the nodes where no other list stands beside it.
+            lists = [expression for expression in types if types[expression].sizes]
         if not lists:
             raise DataError(
-                f"{next(iter(types))}: nothing in these nodes is a list in {self._file}. Put the event's own "
+                f"{first}: nothing in these nodes is a list in {self._file}. Put the event's own "
                 "values under event. If the file has one row per hit, name the column of its events: "
                 '{"files": FILES, "group_by": COLUMN}'
             )
         for expression in filter(None, (nodes.cut, nodes.sort_by)):
-            if len(types[expression].sizes) > (expression in lists):
+            allowed_axes = 1 if expression in lists else 0
+            if len(types[expression].sizes) > allowed_axes:
                 self._refuse(expression, several_values("node"))
+
         # A list of the fixed size 1 is repeated to fit the others, and one that a file lacks is null there.
+        # So neither tells how many nodes there are, unless there is nothing else.
         candidates = [
-            self._blank.lengths_from(expression.term, self._is_in_every_row)
+            self._typed.lengths_from(expression.term, self._is_in_every_row)
             for expression in lists
             if types[expression].sizes[0] != 1
-        ] or [self._blank.lengths_from(lists[0].term)]
-        found = next(filter(self._is_in_every_row, candidates), candidates[0])
-        if found.uses("reindex"):
-            raise DataError(
-                f"{next(iter(types))}: reindex cannot decide what the nodes are. Name a list before it."
-            )
-        return found
+        ]
+        if not candidates:
+            candidates = [self._typed.lengths_from(lists[0].term)]
+        chosen = next(filter(self._is_in_every_row, candidates), candidates[0])
+        if chosen.uses(Kind.REINDEX):
+            raise DataError(f"{first}: reindex cannot decide what the nodes are. Name a list before it.")
+        return chosen
 
     def _is_in_every_row(self, term: Term) -> bool:
         return not any(map(self._reader.may_be_absent, term.columns))
 
     def _pos_in_x(self, nodes: NodeRecipe) -> list[int] | None:
-        x, pos = nodes.outputs.get("x"), nodes.outputs.get("pos")
-        if not (x and pos and x.matrix and pos.matrix) or x.standardize:
+        """The columns of `x` that `pos` is, if it has exactly the same values."""
+        x = nodes.outputs.get("x")
+        pos = nodes.outputs.get("pos")
+        if x is None or pos is None or not (x.matrix and pos.matrix):
             return None
-        if (x.missing, x.float64) != (pos.missing, pos.float64):
+        if x.standardize or x.missing != pos.missing or x.float64 != pos.float64:
             return None
-        terms, types = [each.term for each in x.expressions], list(map(self.type, x.expressions))
-        if any(len(own.sizes) > own.has_nodes for own in types) or any(
-            e.term not in terms for e in pos.expressions
-        ):
+        terms = [expression.term for expression in x.expressions]
+        if any(_has_inner_axes(self.type(expression)) for expression in x.expressions):
             return None
-        self.results |= {each: Type(self.type(each).dtype, (), inner=True) for each in pos.expressions}
-        return [terms.index(each.term) for each in pos.expressions]
+        if any(expression.term not in terms for expression in pos.expressions):
+            return None
+        # `pos` is never computed, so its types are noted here.
+        for expression in pos.expressions:
+            self.results[expression] = ValueType(self.type(expression).dtype, (), inner=True)
+        return [terms.index(expression.term) for expression in pos.expressions]
 
-    def _weighed(self) -> str | None:
-        recipe, weighting = self.recipe, self.recipe.weighting
-        if not weighting or not recipe.nodes or not self.type(by := weighting.expressions[0]).has_nodes:
+    def _weighted_collection(self) -> str | None:
+        recipe = self.recipe
+        if recipe.weighting is None or not recipe.nodes:
             return None
-        lists = {path for path in by.term.columns if self._reader.types[path].shape}
-        names = [
-            name
-            for name, own in recipe.nodes.items()
-            if len(recipe.nodes) == 1 or lists & columns_of(own.expressions()).keys()
-        ]
+        by = recipe.weighting.by
+        if not self.type(by).has_nodes:
+            return None
+
+        names = list(recipe.nodes)
+        if len(names) > 1:
+            lists = {path for path in by.term.columns if self._reader.types[path].shape}
+            names = [name for name in names if lists & columns_of(recipe.nodes[name].expressions()).keys()]
         if len(names) != 1:
             self._refuse(
                 by, "it has a value for each node, but of which collection? Use its column in just one"
             )
-        if weighting.settings.sample:
+        if recipe.weighting.settings.sample:
             self._refuse(by, "it has a value for each node, and sample draws whole events. Unset sample")
         if "weight" in recipe.nodes[names[0]].outputs:
             self._refuse(by, 'it gives the nodes the tensor "weight", which they have already. Rename that')
         return names[0]
 
     def _check_event(self) -> None:
-        recipe, blank = self.recipe, self._blank
+        """Raises if something has a value for each node where the event needs one."""
+        recipe = self.recipe
         for expression in expressions_of(recipe.event):
             with self._checking(expression):
-                for term in expression.term.inputs(lambda part: blank.type(part).matches_inner_axes):
-                    varies = blank.type(term).has_nodes and not blank.stored(term).layout.purelist_isregular
-                    if (
-                        varies
-                        and not term.is_one_hot
-                        and blank.lengths_from(term) in self.node_lists.values()
-                    ):
-                        raise Unusable(PER_NODE)
-        weighed = recipe.weighting.all_expressions() if recipe.weighting else []
-        for expression in filter(None, [recipe.cut, *weighed]):
-            of_nodes = self.weighted_collection is not None and expression is not recipe.cut
-            if len((own := self.type(expression)).sizes) > (of_nodes and own.has_nodes):
-                self._refuse(expression, several_values("node") if of_nodes else PER_NODE)
-        if weighed and self.type(weighed[0]).dtype.startswith("float"):
-            self._refuse(weighed[0], "a class must be an integer or a boolean. Use int(a) or code(a, [...])")
+                inputs = expression.term.inputs(lambda part: self._typed.type(part).matches_inner_axes)
+                if any(map(self._is_as_long_as_nodes, inputs)):
+                    raise Unusable(PER_NODE)
+        if recipe.cut and self.type(recipe.cut).sizes:
+            self._refuse(recipe.cut, PER_NODE)
+        if recipe.weighting is None:
+            return
+        for expression in recipe.weighting.expressions():
+            if self.weighted_collection is None and self.type(expression).sizes:
+                self._refuse(expression, PER_NODE)
+            if _has_inner_axes(self.type(expression)):
+                self._refuse(expression, several_values("node"))
+        if self.type(recipe.weighting.by).dtype.startswith("float"):
+            self._refuse(
+                recipe.weighting.by, "a class must be an integer or a boolean. Use int(a) or code(a, [...])"
+            )
+
+    def _is_as_long_as_nodes(self, term: Term) -> bool:
+        """Whether a term's lists have an item for each node of some collection, whose number may vary."""
+        varies = self._typed.type(term).has_nodes and not self._typed.stored(term).layout.purelist_isregular
+        return varies and not term.is_one_hot and self._typed.lengths_from(term) in self.node_lists.values()
 
     def _edge_inputs(self, relation: Relation) -> dict[Term, EdgeInput]:
         """Edges are found after the shuffle, when the columns are gone. So each expression is cut in two."""
         for expression in relation.index:
-            if len((own := self.type(expression)).sizes) != 1 or own.dtype != "int64":
+            index_type = self.type(expression)
+            if len(index_type.sizes) != 1 or index_type.dtype != "int64":
                 self._refuse(expression, "it must be a list of integers, the nodes' numbers within the event")
         inputs: dict[Term, EdgeInput] = {}
         for expression in relation.edge_expressions():
@@ -301,39 +387,55 @@ class Program:
         return inputs
 
     def _edge_input(self, term: Term, relation: Relation, expression: Expression) -> EdgeInput:
-        computed = term.args[0] if term.op in ENDS else term
-        if computed.uses(*ENDS):
+        is_of_an_end = term.kind is Kind.EDGE_END
+        computed = term.args[0] if is_of_an_end else term
+        if computed.uses(Kind.EDGE_END):
             raise Unusable("source and target take an expression of nodes, not one of edges")
-        if (own := self._blank.type(computed)).dtype == "text":
+        computed_type = self._typed.type(computed)
+        if computed_type.dtype == "text":
             raise Unusable("text cannot travel to the edges. Use code or hash inside, as in source(hash(a))")
-        if term.op in ENDS:
+        if is_of_an_end:
             return EdgeInput(term.op, computed, expression)
-        if own.has_nodes and not relation.index:
+        if not computed_type.has_nodes:
+            return EdgeInput("target", computed, expression)  # An event's value is carried by the nodes.
+        if not relation.index:
             raise Unusable(
                 "it has a list where a value for each edge is needed. For a node's value, say at which end, "
                 "as in source(a) or target(a). Only edges that index reads can have a list of their own"
             )
-        # An event's value is carried by the nodes.
-        return EdgeInput("edge" if own.has_nodes else "target", computed, expression)
+        return EdgeInput("edge", computed, expression)
 
 
 def _below_the_edges(whole: Term) -> list[Term]:
     """The outermost parts of an edge's expression that need no edges: `source(a)`, or an event's value."""
-    found: dict[Term, bool] = {}
+    inputs = []
+    visited = set()
 
     def visit(term: Term) -> None:
-        if term.is_constant or term in found:
+        if term.is_constant or term in visited:
             return
-        found[term] = term.op in ENDS or not term.uses(*ENDS)
-        of_inner_axes = term.op == "inner" or (term.op == "index" and term.value[0] is Ellipsis)
-        each_edge = term.is_one_hot or of_inner_axes or (term.op in REDUCERS and term.value == -1)
-        if not (found[term] or term.elementwise or each_edge):
+        visited.add(term)
+        if term.kind is Kind.EDGE_END or not term.uses(Kind.EDGE_END):
+            inputs.append(term)
+        elif _works_on_each_edge(term):
+            for arg in term.args:
+                visit(arg)
+        else:
             raise Unusable(EACH_EDGE)
-        for arg in () if found[term] else term.args:
-            visit(arg)
 
     visit(whole)
-    return [term for term, is_input in found.items() if is_input]
+    return inputs
+
+
+def _works_on_each_edge(term: Term) -> bool:
+    """Whether a function leaves the first axis alone, and works on the values or their inner axes."""
+    if term.has(Trait.LITERAL_INDEX):
+        return term.value[0] is Ellipsis
+    return term.elementwise or term.is_one_hot or term.has(Trait.INNER_INDEX) or term.axis == -1
+
+
+def _has_inner_axes(value_type: ValueType) -> bool:
+    return value_type.inner or len(value_type.sizes) > 1
 
 
 def several_values(item: str) -> str:

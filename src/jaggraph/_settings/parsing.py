@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._expressions.parser import Parser
-from jaggraph._expressions.terms import ENDS, Expression
+from jaggraph._expressions.terms import Expression, Kind
 from jaggraph._settings.options import SPLITS
 from jaggraph._settings.public import (
     GEOMETRY,
@@ -338,9 +338,10 @@ def _relations(
 
 
 def _weighting(parser: Parser, settings: Reweight) -> Weighting:
-    flattened = (parser.parse("reweight.flatten", text) for text in settings.flatten)
     base = None if settings.base is None else parser.parse("reweight.base", settings.base)
-    return Weighting((parser.parse("reweight.by", settings.by), *flattened), base, settings)
+    by = parser.parse("reweight.by", settings.by)
+    flattened = tuple(parser.parse("reweight.flatten", text) for text in settings.flatten)
+    return Weighting((by, *flattened), base, settings)
 
 
 _OURS = {"entry", "ptr", "batch", "mask", "lengths", "neighbors", "edge_index", "edge_attr", "size"}
@@ -423,7 +424,7 @@ def _check_dense(recipe: Recipe) -> None:
 def _check_ends(recipe: Recipe) -> None:
     of_edges = {expression for relation in recipe.relations for expression in relation.edge_expressions()}
     for expression in recipe.expressions():
-        if expression not in of_edges and expression.term.uses(*ENDS):
+        if expression not in of_edges and expression.term.uses(Kind.EDGE_END):
             raise ValueError(
                 f"{expression}: source and target stand only in the cut, attr and extra of Edges."
             )
@@ -437,7 +438,7 @@ def _check_reindex(recipe: Recipe) -> None:
     of_edges = {expression for relation in recipe.relations for expression in relation.edge_expressions()}
     scaled = {each for output in recipe.standardized.values() for each in output.expressions}
     for expression in recipe.expressions():
-        for term in expression.term.uses("reindex"):
+        for term in expression.term.uses(Kind.REINDEX):
             if expression not in tensors | of_edges:
                 raise ValueError(
                     f"{expression}: reindex stands only in tensors, once the nodes have been chosen."

@@ -1,4 +1,8 @@
-"""The recipe: what a batch holds, with every expression parsed."""
+"""The recipe: what a batch holds, with every expression parsed.
+
+Predictions store a digest of the fields of these classes, in their order. So a new field must be one that is
+not compared, or `skip_existing` would refuse the outputs of earlier releases.
+"""
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -6,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from jaggraph._expressions.terms import Expression, Path
+from jaggraph._expressions.terms import Expression, Kind, Path, Trait
 from jaggraph._settings.public import (
     Edges,
     Pad,
@@ -15,7 +19,9 @@ from jaggraph._settings.public import (
 )
 
 Missing = Literal["raise", "keep"] | float
-Tensor = tuple[str | None, str]  # a collection, or `None` for the event; and the name of one of its tensors
+TensorKey = tuple[
+    str | None, str
+]  # a collection, or `None` for the event; and the name of one of its tensors
 
 CELL = ("cell", "pbc")  # the event tensors that `Edges.cell` adds
 SOLE = "nodes"  # the name of the collection when there is just one, unnamed
@@ -53,7 +59,7 @@ class Output:
 
 def all_float64(columns: Iterable[Expression | str]) -> bool:
     """Whether a tensor stays float64: each of its columns is `float64(...)`."""
-    return all(isinstance(column, Expression) and column.term.op == "float64" for column in columns)
+    return all(isinstance(column, Expression) and column.term.has(Trait.KEEPS_FLOAT64) for column in columns)
 
 
 def expressions_of(outputs: Mapping[str, Output]) -> Iterator[Expression]:
@@ -140,12 +146,22 @@ class Relation:
 
 @dataclass(frozen=True)
 class Weighting:
-    expressions: tuple[Expression, ...]  # the class, then the flattened expressions
+    """A `Reweight`, with its expressions parsed. `axes` are those of its table: `by`, and then `flatten`."""
+
+    axes: tuple[Expression, ...]
     base: Expression | None
     settings: Reweight
 
-    def all_expressions(self) -> list[Expression]:
-        return [*self.expressions, *filter(None, [self.base])]
+    @property
+    def by(self) -> Expression:
+        return self.axes[0]
+
+    @property
+    def flattened(self) -> tuple[Expression, ...]:
+        return self.axes[1:]
+
+    def expressions(self) -> list[Expression]:
+        return [*self.axes, *filter(None, [self.base])]
 
 
 @dataclass(frozen=True)
@@ -195,7 +211,8 @@ class Recipe:
         yield from expressions_of(self.event)
         for relation in self.relations:
             yield from (*relation.index, *relation.edge_expressions())
-        yield from self.weighting.all_expressions() if self.weighting else ()
+        if self.weighting:
+            yield from self.weighting.expressions()
         yield from filter(None, [self.cut, *self.split_cuts.values()])
 
     def optional_columns(self) -> set[Path]:
@@ -224,7 +241,9 @@ class Recipe:
     @cached_property
     def reindexed(self) -> set[str | None]:
         """The collections that `reindex` names; `None` stands for the only one."""
-        return {term.value for expression in self.expressions() for term in expression.term.uses("reindex")}
+        return {
+            term.value for expression in self.expressions() for term in expression.term.uses(Kind.REINDEX)
+        }
 
     @property
     def has_cell(self) -> bool:
@@ -246,7 +265,7 @@ class Recipe:
         )
 
     @property
-    def standardized(self) -> dict[Tensor, Output]:
+    def standardized(self) -> dict[TensorKey, Output]:
         owners = {None: self.event} | {name: nodes.outputs for name, nodes in self.nodes.items()}
         return {
             (owner, k): v for owner, outputs in owners.items() for k, v in outputs.items() if v.standardize

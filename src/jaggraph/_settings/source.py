@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from jaggraph._expressions.terms import ENDS, FILE
+from jaggraph._expressions.terms import FILE, Kind
 from jaggraph._files.secrets import without_secrets
 from jaggraph._settings.public import Settings, Texts, checked
 
@@ -154,7 +154,7 @@ def definitions(define: Mapping[str, Any]) -> "Parser":
 
     parser = Parser({name: str(text) for name, text in define.items()})
     for expression in parser.defined.values():
-        for term in expression.term.uses("entry", "subentry", "group", "reindex", *ENDS):
+        for term in expression.term.uses(Kind.POSITION, Kind.REINDEX, Kind.EDGE_END):
             raise ValueError(f"{expression}: {term.op} stands only in the data module's own define.")
     return parser
 

@@ -20,8 +20,7 @@ from jaggraph._formats.opening import open_dataset
 from jaggraph._hashing import digest
 from jaggraph._offsets import Array
 from jaggraph._order.lanes import Index
-from jaggraph._prepare.program import declare
-from jaggraph._prepare.weights import Fitted, WeightTable
+from jaggraph._prepare.program import Fitted, WeightTable, declare
 from jaggraph._settings.fingerprint import fingerprint
 from jaggraph._settings.options import SPLITS, Options, Sources, saved
 from jaggraph._settings.recipe import Recipe

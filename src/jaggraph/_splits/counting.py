@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from jaggraph._errors import DataError
-from jaggraph._expressions.terms import Expression, Path
+from jaggraph._expressions.terms import Expression, Kind, Path
 from jaggraph._files import store
 from jaggraph._hashing import digest
 from jaggraph._offsets import Array
 from jaggraph._order.lanes import CLOSED, Index
 from jaggraph._order.mixing import capacity, next_fit
-from jaggraph._prepare.program import Program
-from jaggraph._prepare.weights import Fitted, WeightTable
+from jaggraph._prepare.program import Fitted, Program, WeightTable
 from jaggraph._settings.options import Options
 from jaggraph._splits.split import Split
 from jaggraph._workers import Team
@@ -66,7 +65,7 @@ def weighing(split: Split) -> list[Any]:
     terms = split.program.node_lists
     return [
         (
-            terms[name].value if terms[name].op == "column" else terms[name].digest,
+            terms[name].value if terms[name].kind is Kind.COLUMN else terms[name].digest,
             _digest(nodes.cut),
             nodes.limit,
         )

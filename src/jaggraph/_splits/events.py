@@ -11,9 +11,8 @@ from jaggraph._dataset.memory import schema_of
 from jaggraph._dataset.reader import check_unchanged
 from jaggraph._dataset.user_arrays import user_array
 from jaggraph._errors import blaming
-from jaggraph._expressions.evaluator import ENTRY, SUBENTRY
 from jaggraph._expressions.lists import counts_of
-from jaggraph._expressions.terms import ENDS, Expression, Path, columns_of
+from jaggraph._expressions.terms import ENTRY, SUBENTRY, Expression, Kind, Path, columns_of
 from jaggraph._offsets import Array, offsets_of
 from jaggraph._prepare.pipeline import cut, explode, naming_the_row
 from jaggraph._prepare.program import Program, declare
@@ -28,7 +27,7 @@ def awkward_chunks(split: Split) -> Iterator[ak.Array]:
             declare(reader, [expression])
         except NoColumn:  # as in files to predict on, which need no labels
             continue
-        if not expression.term.uses("reindex", *ENDS):  # which have values only in a batch
+        if not expression.term.uses(Kind.REINDEX, Kind.EDGE_END):  # which have values only in a batch
             defined[name] = expression
     program = Program(split.recipe, reader, has_group=None not in split.numbers)
     program.sizes.update(split.program.sizes)

@@ -20,7 +20,7 @@ from jaggraph._files.location import File
 from jaggraph._formats.opening import event_files
 from jaggraph._hashing import digest
 from jaggraph._offsets import Array
-from jaggraph._prepare.weights import Fitted
+from jaggraph._prepare.program import Fitted
 from jaggraph._settings.options import Groups, Sources
 from jaggraph._settings.recipe import Recipe
 from jaggraph._splits.counting import cache_key

@@ -7,7 +7,7 @@ order, and so name other nodes than the batch has at those places.
 import numpy as np
 
 from jaggraph._errors import DataError
-from jaggraph._expressions.terms import Expression
+from jaggraph._expressions.terms import Expression, Trait
 from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.program import Program
 from jaggraph._settings.recipe import Recipe, expressions_of
@@ -35,7 +35,7 @@ class PairCheck:
         """Whether a list becomes an inner axis, as in `b[None, :]`, and its type lets it be the nodes."""
         program = self._program
         nodes_vary = program.term_type(program.node_lists[collection]).length is None
-        for term in expression.term.uses("index"):
+        for term in expression.term.parts_with(Trait.LITERAL_INDEX):
             is_fixed = program.term_type(term.args[0]).length is not None
             if term.value[0] is None and not (is_fixed and nodes_vary):
                 return bool(program.results[expression].sizes)

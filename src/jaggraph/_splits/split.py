@@ -17,14 +17,12 @@ from jaggraph._dataset.chunks import ChunkReader
 from jaggraph._dataset.reader import check_unchanged, describe_files
 from jaggraph._dataset.row_groups import Rows
 from jaggraph._dataset.sample import Draw, draw_sample
-from jaggraph._expressions.evaluator import ENTRY
-from jaggraph._expressions.terms import Path
+from jaggraph._expressions.terms import ENTRY, Path
 from jaggraph._offsets import Array
 from jaggraph._prepare.edges import EdgeValues
 from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.pipeline import prepare
-from jaggraph._prepare.program import Program
-from jaggraph._prepare.weights import Fitted
+from jaggraph._prepare.program import Fitted, Program
 from jaggraph._settings.recipe import Recipe
 from jaggraph._splits.fractions import Share
 from jaggraph._splits.pairs import PairCheck
@@ -126,9 +124,11 @@ class Split:
             for name, own in recipe.nodes.items()
         }
         trial = self.program.only(
-            nodes, {key: each.unrounded() for key, each in recipe.event.items()}, with_edges=True
+            nodes,
+            {key: each.unrounded() for key, each in recipe.event.items()},
+            with_edges=True,
+            with_places=True,
         )
-        trial.with_places = True
         list(prepare(trial.no_rows(), trial, Fitted()))
         pairs = PairCheck(self.program)
         rows = np.minimum(self.chunk_rows(trial.paths), _FIRST_ROWS).tolist()

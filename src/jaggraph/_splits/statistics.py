@@ -9,26 +9,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaggraph._errors import DataError
-from jaggraph._expressions.terms import Expression
+from jaggraph._expressions.terms import GROUP, Expression
 from jaggraph._hashing import digest
 from jaggraph._offsets import Array
 from jaggraph._prepare.flat import Flat
-from jaggraph._prepare.weights import Fitted, WeightTable
+from jaggraph._prepare.program import Fitted, WeightTable
 from jaggraph._settings.public import Scaling
-from jaggraph._settings.recipe import Recipe, Tensor, Weighting
+from jaggraph._settings.recipe import Recipe, TensorKey, Weighting
 from jaggraph._splits.split import Split, sampled
 
 Statistics = dict[str, dict[str, Any]]  # by "reweight", or by the `key_of` a tensor
 _OF_NODES, _OF_EVENT = "standardize.", "standardize/"
 
 
-def key_of(tensor: Tensor) -> str:
+def key_of(tensor: TensorKey) -> str:
     """Of the nodes' tensors, only `x` can be standardised."""
     collection, name = tensor
     return _OF_EVENT + name if collection is None else _OF_NODES + collection
 
 
-def _tensor_of(key: str) -> Tensor:
+def _tensor_of(key: str) -> TensorKey:
     return (
         (None, key.removeprefix(_OF_EVENT))
         if key.startswith(_OF_EVENT)
@@ -46,9 +46,7 @@ def wanted(recipe: Recipe) -> dict[str, str]:
     if weighting := recipe.weighting:
         settings = weighting.settings
         shares = filter(None, [settings.shares])
-        keys["reweight"] = of(
-            weighting.all_expressions(), [*settings.flatten.values()], settings.cap, *shares
-        )
+        keys["reweight"] = of(weighting.expressions(), [*settings.flatten.values()], settings.cap, *shares)
     return keys
 
 
@@ -124,7 +122,7 @@ def check_width(statistics: Statistics, split: Split) -> None:
             )
 
 
-def _values(flat: Flat, tensor: Tensor) -> Array:
+def _values(flat: Flat, tensor: TensorKey) -> Array:
     collection, name = tensor
     return (flat.event if collection is None else flat.nodes[collection].arrays)[name]
 
@@ -175,7 +173,7 @@ def _moments(x: Array, weights: Array | None) -> _Moments:
 
 def _scale(
     train: Split,
-    tensor: Tensor,
+    tensor: TensorKey,
     mix: Mapping[str, float] | None,
     drawn_by: WeightTable | None,
     seed: int,
@@ -238,7 +236,7 @@ def _shares(train: Split, weighting: Weighting, classes: list[int]) -> Array:
     if weighting.settings.shares is None:
         return np.ones(len(classes))
     names: dict[Any, Any] = {"false": 0, "true": 1, "False": 0, "True": 1}
-    if weighting.expressions[0].term.op == "group":
+    if weighting.by.term.function.field == GROUP:
         names = dict(zip(train.dataset.names, train.numbers, strict=True))
     shares = {}
     for name, share in weighting.settings.shares.items():

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from jaggraph._dataset.chunks import ChunkReader
 from jaggraph._dataset.dataset import NoColumn
-from jaggraph._expressions.terms import Expression
-from jaggraph._prepare.program import declare, is_named_by
+from jaggraph._dataset.schema import matching
+from jaggraph._expressions.terms import GROUP, Expression
+from jaggraph._prepare.program import declare
 from jaggraph._settings.recipe import CELL, Output, Recipe
 
 
@@ -22,7 +23,7 @@ def without_absent_targets(
     def present(name: str, expressions: Iterable[Expression]) -> bool:
         try:
             declare(reader, expressions)
-            found = has_group or not any(expression.term.uses("group") for expression in expressions)
+            found = has_group or not any(GROUP in expression.term.positions for expression in expressions)
         except NoColumn:
             found = False
         if not found:
@@ -39,9 +40,7 @@ def without_absent_targets(
         for name, each in recipe.nodes.items()
     }
     weighting = (
-        recipe.weighting
-        if recipe.weighting and present("weight", recipe.weighting.all_expressions())
-        else None
+        recipe.weighting if recipe.weighting and present("weight", recipe.weighting.expressions()) else None
     )
     event = kept(recipe.event, CELL * recipe.has_cell)
     relations = tuple(replace(relation, extra=kept(relation.extra)) for relation in recipe.relations)
@@ -50,9 +49,7 @@ def without_absent_targets(
     if absent:
         # A label may be a list that `explode` names.
         leaves = reader.leaves()
-        explode = (
-            tuple(each for each in explode if any(is_named_by(each, leaf) for leaf in leaves)) or explode
-        )
+        explode = tuple(each for each in explode if matching(each, (leaf.name for leaf in leaves))) or explode
     changed = replace(
         recipe, nodes=nodes, event=event, relations=relations, weighting=weighting, explode=explode
     )

@@ -14,8 +14,7 @@ from jaggraph._errors import DataError, did_you_mean
 from jaggraph._offsets import Array
 from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.pipeline import with_positions
-from jaggraph._prepare.program import Program
-from jaggraph._prepare.weights import Fitted
+from jaggraph._prepare.program import Fitted, Program
 from jaggraph._splits.split import Split, sampled
 
 R = TypeVar("R")

@@ -6,7 +6,6 @@ import sys
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tqdm.auto import tqdm
@@ -15,6 +14,7 @@ from jaggraph._apps.arguments import separated
 from jaggraph._apps.source import table_name
 from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.reader import FileReader, Reader, TextOptions, Wanted, agree_on_types, open_file
+from jaggraph._dataset.schema import matching
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._expressions.terms import FILE
 from jaggraph._files.location import File, Location
@@ -155,9 +155,7 @@ def _chosen_columns(reader: FileReader, patterns: Sequence[str] | None, keys: Co
             wanted.add(UNNAMED)
         known = [*names, *reader.partitions]
         for pattern in separated(patterns, names):
-            matches = (
-                [pattern] if pattern in known else [name for name in known if fnmatchcase(name, pattern)]
-            )
+            matches = matching(pattern, known)
             if not matches:
                 raise DataError(
                     f'--columns: no column "{pattern}" in {reader.name}. {did_you_mean(pattern, known)}'

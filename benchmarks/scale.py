@@ -14,8 +14,9 @@ import numpy as np
 
 from benchmarks import jets
 from benchmarks.timing import ratio, scaled, spread, table, turns
-from jaggraph._order.lanes import Index, cut_lanes
-from jaggraph._order.plans import Pace, PassPlan
+from jaggraph._order.lanes import EventIndex, cut_lanes
+from jaggraph._order.plans import PassPlan
+from jaggraph._order.settings import OrderSettings
 
 
 def run(folder: Path, repeats: int) -> None:
@@ -52,10 +53,13 @@ def _rows(folder: Path, repeats: int) -> Iterator[list[str]]:
 def _plan() -> int:
     """Everything that a rank works out for an epoch. No rank needs another's plan."""
     numbers = np.arange(100_000)
-    lanes = cut_lanes(Index.of_events(np.full(len(numbers), 10_000)), [numbers // 10, numbers // 10_000], 512)
+    order = OrderSettings(world=512, batch_units=512, window_units=100_000)
+    lanes = cut_lanes(
+        EventIndex.of_events(np.full(len(numbers), 10_000)), [numbers // 10, numbers // 10_000], order
+    )
     for lane in lanes:
         lane.shuffled(np.random.default_rng(0))
-    plan = PassPlan([lane.units for lane in lanes], Pace(512, 100_000, 300, 512), 0, True)
+    plan = PassPlan([lane.units for lane in lanes], order, 300)
     assert sum(len(bounds) - 1 for _, bounds, _ in plan.portions(0)) == 10**9 // 512 // 512
     return 1
 

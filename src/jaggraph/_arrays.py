@@ -72,4 +72,4 @@ def _one_batch(events: Any, recipe: Recipe) -> Any:
     chunks = (
         chunk for number in range(len(split.dataset)) for chunk in split.chunks(number, split.program.paths)
     )
-    return one_batch(chain([split.program.no_rows()], chunks), split.program, catalog.fitted(0))
+    return one_batch(chain([split.program.no_rows()], chunks), split.program, catalog.statistics.fitted())

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from os import PathLike
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self, cast
 
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
@@ -20,18 +20,18 @@ from jaggraph._dataset.transform import Transform
 from jaggraph._errors import NO_DATA_SETTINGS, DataError, did_you_mean
 from jaggraph._loader.cache import Cache
 from jaggraph._loader.epoch import Augment
-from jaggraph._loader.lightning_host import TrainerHost, cast, team_of
+from jaggraph._loader.lightning_counters import mend
+from jaggraph._loader.lightning_host import TrainerHost, in_precision, team_of
 from jaggraph._loader.lightning_internals import (
     NoLoaders,
     ValidationHook,
     call_after_restoring,
     log_hyperparameters,
-    mend,
     read_checkpoint,
     restored_fit_loop,
     restored_hparams,
 )
-from jaggraph._loader.loader import Loader
+from jaggraph._loader.loader import Loader, workers_of
 from jaggraph._outputs.callback import leave_out_finished
 from jaggraph._respelling import with_meanings
 from jaggraph._settings.options import DEFAULT_BATCH, SPLITS, NoSource, Options, make_sources, saved
@@ -42,10 +42,27 @@ from jaggraph._settings.summary import summary
 from jaggraph._splits.catalog import Catalog
 from jaggraph._splits.cutflow import Cutflow, count_cutflow
 from jaggraph._splits.events import awkward_chunks
-from jaggraph._state import STATE_VERSION, features_of, module_state, refuse_moved, saved_state, stored_state
+from jaggraph._splits.split import Split
+from jaggraph._splits.statistics import Statistics
+from jaggraph._state import (
+    STATE_VERSION,
+    ModuleState,
+    features_of,
+    module_state,
+    refuse_moved,
+    saved_state,
+    stored_state,
+)
 from jaggraph._workers import Team
 
 _STAGES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+
+
+class _OwnState(NamedTuple):
+    """A data module's state from before a Trainer restored a checkpoint just to evaluate a model."""
+
+    model_id: int
+    state: ModuleState
 
 
 class EventDataModule(LightningDataModule):
@@ -131,52 +148,65 @@ class EventDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         self.allow_zero_length_dataloader_with_multiple_devices = True  # predict may have few events
+
+        # What a batch holds, and which events it holds. Both are saved as hyperparameters.
         content = plain(
-            {"nodes": nodes, "event": event, "define": define, "cut": cut, "edges": edges, "pad": pad}
-            | {"explode": explode, "missing": missing, "standardize": standardize, "reweight": reweight}
+            {
+                "nodes": nodes,
+                "event": event,
+                "define": define,
+                "cut": cut,
+                "edges": edges,
+                "pad": pad,
+                "explode": explode,
+                "missing": missing,
+                "standardize": standardize,
+                "reweight": reweight,
+            }
         )
         order = plain(
-            {"separate_groups": separate_groups, "batch_size": batch_size, "node_budget": node_budget}
-            | {"shuffle_buffer": shuffle_buffer, "mix": mix, "epoch_size": epoch_size, "seed": seed}
-            | {"fixed_shapes": fixed_shapes, "num_workers": num_workers, "cache": cache}
+            {
+                "separate_groups": separate_groups,
+                "batch_size": batch_size,
+                "node_budget": node_budget,
+                "shuffle_buffer": shuffle_buffer,
+                "mix": mix,
+                "epoch_size": epoch_size,
+                "seed": seed,
+                "fixed_shapes": fixed_shapes,
+                "num_workers": num_workers,
+                "cache": cache,
+            }
         )
         recipe = make_recipe(**content)
         options: Options = checked(Options, order | {"if_changed": if_changed}, "EventDataModule")
         sources = make_sources({"train": train, "val": val, "test": test, "predict": predict}, options.mix)
-        if options.node_budget and not recipe.nodes:
-            raise ValueError("node_budget needs nodes. For a flat table, use batch_size.")
-        if options.fixed_shapes and options.node_budget:
-            check_fixed_shapes(recipe, options.node_budget)
-        if (
-            options.node_budget
-            and "train" in sources
-            and recipe.weighting
-            and recipe.weighting.settings.sample
-        ):
-            raise ValueError(
-                "reweight.sample cannot go with node_budget: the sizes of the events that will be drawn are "
-                "not known when the batches are counted. Use batch_size, or unset sample and weight the loss."
-            )
+        if options.node_budget:
+            _check_node_budget(recipe, options.node_budget, options.fixed_shapes, trains="train" in sources)
         names: list[str] | None = checked(list[str] | None, columns, "columns")
-        for name, function in (("transform", transform), ("augment", augment or None)):
-            if function is not None and not callable(function):
-                raise ValueError(
-                    f"{name} must be a function. In Hydra, give it _target_ and _partial_: true."
-                )
+        _check_function("transform", transform)
+        _check_function("augment", augment or None)
         if transform and not names:
             raise ValueError("transform needs columns, the names of the columns that it reads.")
-        change = Transform(transform, names) if transform and names else None
-        self._catalog = Catalog(sources, recipe, options, change, plain(storage_options))
+
+        chunk_transform = Transform(transform, names) if transform and names else None
+        self._catalog = Catalog(sources, recipe, options, chunk_transform, plain(storage_options))
         self._server = Server(self._catalog)
-        self._settings, self._features = content, features_of(recipe)
-        self._respellings: list[list[str]] | None = None  # an old checkpoint's: argument, old text, new text
-        self._host, self._augment = TrainerHost(self), augment or None
-        self._augment_is_chosen, self._augment_is_lost = augment is not None, False
+        self._host = TrainerHost(self)
         self._cache = Cache(options.cache) if options.cache else None
-        self._loaders: dict[tuple[str, str | None], Loader] = {}
+        self._loaders: dict[tuple[str, str | None], Loader] = {}  # by split and named group
+        self._augment = augment or None
+        self._augment_is_chosen = augment is not None
+        self._settings = content
+        self._features = features_of(recipe)
+
+        # What restoring a checkpoint leaves behind
+        self._augment_is_lost = False
+        self._respellings: list[list[str]] | None = None
         self._loaded_version: int | None = None
         self._failed_setup: tuple[str | None, DataError] | None = None  # its stage, and why
-        self._before_evaluating: tuple[int, dict[str, Any]] | None = None  # a model's id, and our own state
+        self._before_evaluating: _OwnState | None = None
+
         # Not `save_hyperparameters`, which would take in functions and credentials.
         self.hparams.update({name: saved(source) for name, source in sources.items()}, **content, **order)
         self.hparams["columns"] = names
@@ -188,7 +218,7 @@ class EventDataModule(LightningDataModule):
 
         What was fitted for the model stays: its scaling, the numbers of `group()` and the held-out rows.
         """
-        place = checkpoint_path.tell() if hasattr(checkpoint_path, "seek") else None
+        position = checkpoint_path.tell() if hasattr(checkpoint_path, "seek") else None
         try:
             module: Self = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
         except NoSource:
@@ -199,8 +229,8 @@ class EventDataModule(LightningDataModule):
             raise ValueError(f"{NO_DATA_SETTINGS} Or pass nodes or event too.")
         if module._loaded_version != STATE_VERSION:
             # Lightning shows a state without its hyperparameters, and only to the very class that saved it.
-            if place is not None:
-                checkpoint_path.seek(place)
+            if position is not None:
+                checkpoint_path.seek(position)
             if state := saved_state(read_checkpoint(checkpoint_path, kwargs.get("weights_only"))):
                 module._restore(with_meanings(state, module._settings, module._catalog))
         return module
@@ -218,7 +248,8 @@ class EventDataModule(LightningDataModule):
     @property
     def hparams_initial(self) -> AttributeDict:
         """The settings that loggers get. One whose name the model also uses becomes `data/NAME`."""
-        taken = getattr(self.trainer and self.trainer.lightning_module, "hparams_initial", {})
+        model = self.trainer.lightning_module if self.trainer else None
+        taken = getattr(model, "hparams_initial", {})
         settings = copy.deepcopy(dict(self.hparams))
         return AttributeDict({f"data/{key}" if key in taken else key: settings[key] for key in settings})
 
@@ -237,19 +268,14 @@ class EventDataModule(LightningDataModule):
     @property
     def num_features(self) -> Any:
         """The flattened width of a node's `x`, 0 if there is none; for several collections, a dict."""
-        nodes = self._catalog.any_split().blank.nodes
-        widths = {k: math.prod(v.arrays["x"].shape[1:]) if "x" in v.arrays else 0 for k, v in nodes.items()}
+        widths = {}
+        for name, nodes in self._catalog.any_split().empty.nodes.items():
+            widths[name] = math.prod(nodes.arrays["x"].shape[1:]) if "x" in nodes.arrays else 0
         return widths if self._catalog.recipe.named else sum(widths.values())
-
-    # What the layers above the core use of a data module: see `core.py`.
-
-    @property
-    def recipe(self) -> Recipe:
-        return self._catalog.recipe
 
     def events(self, split: str = "train") -> Iterator[Any]:
         """Awkward chunks in file order, after `define` and `cut`, with `entry` and the columns named."""
-        self._catalog.check_apart(split, self._workers(split), Team())
+        self._catalog.check_apart(split, self._team())
         return awkward_chunks(self._catalog.split(split))
 
     def preview(self, split: str = "train", entries: Any = None) -> Any:
@@ -268,10 +294,7 @@ class EventDataModule(LightningDataModule):
 
         The result has `steps`, `events[group]`, and `weights[group]` with the sums of `Reweight.base`.
         """
-        return count_cutflow(self._catalog.split(split), Team(), self._workers(split))
-
-    def _workers(self, split: str) -> int:
-        return Loader(self._catalog, split, None, self._host, None)._workers()
+        return count_cutflow(self._catalog.split(split), self._team())
 
     def unscale(self, tensor: str, values: Any) -> Any:
         """Undoes `standardize` on values, such as predictions, whose last axes are those of `tensor`.
@@ -285,7 +308,7 @@ class EventDataModule(LightningDataModule):
         }
         if tensor not in names:
             raise ValueError(f'unscale: "{tensor}" is not standardized. {did_you_mean(tensor, names)}')
-        fitted = self._catalog.fitted(self._catalog.options.num_workers or 0, predicting=True)
+        fitted = self.statistics.fitted(predicting=True)
         return unscaled(values, *fitted.scales[names[tensor]])
 
     def to_batch(self, events: Any) -> Any:
@@ -305,6 +328,25 @@ class EventDataModule(LightningDataModule):
         return summary(type(self).__name__, catalog.sources, catalog.recipe, catalog.options, columns)
 
     __str__ = __repr__
+
+    # For the layers above the core: see `core.py`. These three are not part of the manual.
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._catalog.recipe
+
+    @property
+    def statistics(self) -> Statistics:
+        return self._catalog.statistics
+
+    def open_split(self, name: str) -> Split:
+        return self._catalog.split(name)
+
+    # Lightning's hooks
+
+    def _team(self, trainer: Trainer | None = None) -> Team:
+        """This process alone; or within a hook that all ranks call, all those of the `trainer`."""
+        return team_of(trainer, workers_of(self._catalog.options, self._host))
 
     def setup(self, stage: str | None = None) -> None:
         """Checks and indexes the files, with the work shared over the ranks. Loaders need no call of it."""
@@ -330,13 +372,13 @@ class EventDataModule(LightningDataModule):
         return list(_STAGES[stage] if stage else self._catalog.sources)
 
     def _index_splits(self, stage: str | None) -> None:
+        team = self._team(self._host.trainer)
         for split in self._splits_of(stage):
-            workers = self._workers(split)
-            team = team_of(self._host.trainer)
-            self._catalog.index(split, workers, team)
-            self._catalog.total_weights(split, workers, team)
+            self._catalog.origin(split)  # raises if it is not set
+            self._catalog.index(split, team)
+            self.statistics.total_weights(split, team)
             if split == "train" and self._host.fitting:
-                self._catalog.mark_rows(workers, team)
+                self._catalog.mark_rows(team)
 
     def _check_loaders(self, stage: str | None) -> None:
         for split in self._splits_of(stage):
@@ -348,9 +390,10 @@ class EventDataModule(LightningDataModule):
 
     def _forget_evaluated(self, model: Any) -> None:
         """A checkpoint that a Trainer only evaluated has no part in another model's training."""
-        before, self._before_evaluating = self._before_evaluating, None
-        if before and before[0] != id(model):
-            self._restore(before[1])
+        before = self._before_evaluating
+        self._before_evaluating = None
+        if before is not None and before.model_id != id(model):
+            self._restore(before.state)
 
     def train_dataloader(self) -> Any:
         if self._augment_is_lost:
@@ -378,21 +421,24 @@ class EventDataModule(LightningDataModule):
         return loaders.get(None, loaders)
 
     def _groups(self, split: str) -> dict[str | None, Loader]:
-        """The same loaders every time, so that each pass by hand is a new epoch."""
-        names = (
-            self._catalog.names(split) if self._catalog.options.separate_groups and split != "train" else []
-        )
-        return {
-            group: self._loaders.setdefault(
-                (split, group), Loader(self._catalog, split, group, self._host, self._augment, self._cache)
-            )
-            for group in names or [None]  # type: ignore[list-item]
-        }
+        """The split's loader under `None`, or with `separate_groups` one for each named group.
+
+        They are the same loaders every time, so that each pass by hand is a new epoch.
+        """
+        groups: list[str | None] = [None]
+        if self._catalog.options.separate_groups and split != "train":
+            groups = [*self._catalog.names(split)] or groups
+        for group in groups:
+            if (split, group) not in self._loaders:
+                self._loaders[split, group] = Loader(
+                    self._catalog, split, group, self._host, self._augment, self._cache
+                )
+        return {group: self._loaders[split, group] for group in groups}
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         """Copies without blocking, builds `on_device` edges, and then casts all floats but float64."""
         batch = move(batch, self._catalog.recipe, torch.device(device))
-        return batch if self.trainer is None else cast(batch, self.trainer.precision_plugin)
+        return batch if self.trainer is None else in_precision(batch, self.trainer.precision_plugin)
 
     def teardown(self, stage: str) -> None:
         for loader in self._loaders.values():
@@ -402,56 +448,69 @@ class EventDataModule(LightningDataModule):
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("")
 
+    # Checkpoints
+
     def state_dict(self) -> dict[str, Any]:
         """What was fitted and held out, and what the order depends on. Lightning saves the position."""
-        catalog, trainer, loader = self._catalog, self.trainer, self._loaders.get(("train", None))
-        state = {
-            "version": STATE_VERSION,
-            "transform": catalog.transform is not None,
-            "augment": self._augment is not None or self._augment_is_lost,
-            "statistics": catalog.statistics,
-            "groups": catalog.group_order(),
-            "held_out": catalog.held_out_state(trained=loader is not None and loader._made is not None),
-            "types": self._server.known_types(),
-            "features": self._features,
-            "respellings": self._respellings,
-        }
+        catalog = self._catalog
+        trainer = self.trainer
+        loader = self._loaders.get(("train", None))
+        has_trained = loader is not None and loader._last_schedule is not None
+        state: dict[str, Any] = {}
+        state |= ModuleState(
+            version=STATE_VERSION,
+            transform=catalog.transform is not None,
+            augment=self._augment is not None or self._augment_is_lost,
+            statistics=catalog.statistics.saved,
+            groups=catalog.group_order(),
+            held_out=catalog.held_out_state(has_trained),
+            types=self._server.known_types(),
+            features=self._features,
+            respellings=self._respellings,
+        )
         if loader is not None and trainer and (self._host.fitting or trainer.train_dataloader is not None):
             length = trainer.num_training_batches
-            if math.isinf(length):  # Lightning has yet to ask for the loader
+            if math.isinf(length):  # Lightning has yet to ask for the loader.
                 length = self._host.epoch_length(len(loader))
-            state |= loader._order_state() | {"length": length} | self._host.moment(trainer)
+            state |= loader._order_state()
+            state["length"] = length
+            state |= self._host.moment(trainer)
         return copy.deepcopy(state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        state = module_state(state_dict, restored_hparams(self._host.trainer))
+        trainer = self._host.trainer
+        state = module_state(state_dict, restored_hparams(trainer))
         state = with_meanings(state, self._settings, self._catalog)
-        if (trainer := self._host.trainer) and not self._host.fitting:
-            own = self._before_evaluating[1] if self._before_evaluating else self.state_dict()
-            self._before_evaluating = id(trainer.lightning_module), own
+        if trainer is not None and not self._host.fitting:
+            before = self._before_evaluating
+            own_state = cast(ModuleState, self.state_dict()) if before is None else before.state
+            self._before_evaluating = _OwnState(id(trainer.lightning_module), own_state)
         self._restore(state)
         self._loaded_version = state_dict["version"]
-        if (
-            self.trainer
-            and self._host.fitting
-            and "order" in state
-            and (loop := restored_fit_loop(self.trainer))
-        ):
-            loader = self._groups("train")[None]
-            length = self._host.epoch_length(len(loader))
+        if trainer is not None and self._host.fitting and "order" in state:
+            self._resume_fit(trainer, state)
 
-            def carry_on(epoch: int, done: int) -> int | None:
-                start = loader._carry_on(state, epoch, done)
-                return start if start is not None and start < length else None
+    def _resume_fit(self, trainer: Trainer, state: ModuleState) -> None:
+        """Has the training loader and Lightning's counters go on from the same batch."""
+        counters = restored_fit_loop(trainer)
+        if not counters:
+            return
+        loader = self._groups("train")[None]
+        length = self._host.epoch_length(len(loader))
 
-            self._host.watch(mend(loop, state, length, carry_on))
+        def carry_on(epoch: int, done: int) -> int | None:
+            start = loader._carry_on(state, epoch, done)
+            return start if start is not None and start < length else None
+
+        self._host.watch(mend(counters, state, length, carry_on))
 
     def _after_restoring(self, checkpoint: Mapping[str, Any]) -> None:
         # Lightning keeps a state under the name of its class, and restores nothing under another name.
         if type(self).__qualname__ not in checkpoint and (state := stored_state(checkpoint)):
             # A subclass's own method would look for what only its own `state_dict` saves.
             EventDataModule.load_state_dict(self, state)
-        failed, self._failed_setup = self._failed_setup, None
+        failed = self._failed_setup
+        self._failed_setup = None
         if failed:
             stage, error = failed
             if self._respellings is None:
@@ -459,7 +518,7 @@ class EventDataModule(LightningDataModule):
             self._index_splits(stage)
             self._check_loaders(stage)
 
-    def _restore(self, state: dict[str, Any]) -> None:
+    def _restore(self, state: ModuleState) -> None:
         if state["transform"] and self._catalog.transform is None:
             raise ValueError(
                 "this checkpoint was made with a transform, which is never saved. Pass transform=..."
@@ -480,4 +539,22 @@ class EventDataModule(LightningDataModule):
         if changes is not None:
             respellings = {(argument, old): new for argument, old, new in changes}
         self._catalog.use_recipe(make_recipe(**self._settings, respellings=respellings))
-        self._server, self._respellings = Server(self._catalog), changes
+        self._server = Server(self._catalog)
+        self._respellings = changes
+
+
+def _check_node_budget(recipe: Recipe, node_budget: int, fixed_shapes: bool, trains: bool) -> None:
+    if not recipe.nodes:
+        raise ValueError("node_budget needs nodes. For a flat table, use batch_size.")
+    if fixed_shapes:
+        check_fixed_shapes(recipe, node_budget)
+    if trains and recipe.draws_by_weight:
+        raise ValueError(
+            "reweight.sample cannot go with node_budget: the sizes of the events that will be drawn are "
+            "not known when the batches are counted. Use batch_size, or unset sample and weight the loss."
+        )
+
+
+def _check_function(argument: str, function: Any) -> None:
+    if function is not None and not callable(function):
+        raise ValueError(f"{argument} must be a function. In Hydra, give it _target_ and _partial_: true.")

@@ -41,19 +41,21 @@ def located(
     Halving the rows finds the first one at fault, so no other code has to keep track of rows. `place` words
     where that row is. It gets `None` if only many rows together are at fault.
     """
-    start, stop = 0, count
-    while stop - start > 1:
-        middle = (start + stop) // 2
-        for half in (slice(start, middle), slice(middle, stop)):
+    rows = range(count)
+    while len(rows) > 1:
+        middle = len(rows) // 2
+        for half in (rows[:middle], rows[middle:]):
             try:
-                retry(half)
+                retry(slice(half.start, half.stop))
             except Unusable as again:
                 if type(again) is type(error):
-                    error, start, stop = again, half.start, half.stop
+                    error = again
+                    rows = half
                     break
         else:
-            break
-    return DataError(f"{error.subject} in {place(start if stop - start == 1 else None)}: {error}.")
+            break  # Neither half fails by itself.
+    row = rows[0] if len(rows) == 1 else None
+    return DataError(f"{error.subject} in {place(row)}: {error}.")
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
@@ -61,7 +63,8 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     names = list(known)
     lowered = {other.lower(): other for other in names}
     near = [lowered[match] for match in difflib.get_close_matches(name.lower(), lowered, n=3)]
-    near = near or [other for other in names if other.endswith(f".{name}")][:3]
+    if not near:  # It may be a field of a struct.
+        near = [other for other in names if other.endswith(f".{name}")][:3]
     if near:
         return "Did you mean " + " or ".join(f'"{other}"' for other in near) + "?"
     if not names:

@@ -6,8 +6,6 @@ Up to release 0.3:
 - Any text had an order. Today that needs `alphabetical(a)`.
 - In `pos - origin`, a list of fixed size was matched with the nodes. Today that is `origin[..., None]`.
 - A tensor given as a list of columns was never float64. Today it is, if all are `float64(...)`.
-
-Completes the state of an old release with what its settings meant, which needs the columns' types.
 """
 
 import ast
@@ -23,24 +21,24 @@ from jaggraph._dataset.columns import empty_column
 from jaggraph._dataset.schema import Leaf, saved_leaf
 from jaggraph._errors import DataError, Unusable
 from jaggraph._expressions.evaluator import Evaluator, field_of
-from jaggraph._expressions.parser import Parser
+from jaggraph._expressions.parser import Parser, one_line
 from jaggraph._expressions.terms import ENTRY, GROUP, SUBENTRY, Kind, Term, Trait, ValueType
 from jaggraph._settings.options import SPLITS
 from jaggraph._settings.parsing import Respellings, make_recipe
 from jaggraph._settings.recipe import Recipe
 from jaggraph._splits.catalog import Catalog
-from jaggraph._state import features_of
+from jaggraph._state import ModuleState, features_of
 
 
 def respellings(recipe: Recipe, columns: Mapping[str, Leaf]) -> Respellings:
     """What to change in a recipe's expressions. `columns` has the types that one event had."""
     define = {name: expression.text for name, expression in recipe.defined.items()}
-    found: Respellings = {}
+    changes: Respellings = {}
 
     def respell(argument: str, text: str) -> str:
         respelt = _Respeller(define, columns).respelt(argument, text)
         if respelt != text:
-            found[argument, text] = respelt
+            changes[argument, text] = respelt
         return respelt
 
     # A definition comes after those that it uses.
@@ -49,8 +47,8 @@ def respellings(recipe: Recipe, columns: Mapping[str, Leaf]) -> Respellings:
     for argument, text in recipe.texts:
         respell(argument, text)
     for argument, text in _first_columns_in_float64(recipe):
-        found[argument, text] = f"float({found.get((argument, text), text)})"
-    return found
+        changes[argument, text] = f"float({changes.get((argument, text), text)})"
+    return changes
 
 
 def _first_columns_in_float64(recipe: Recipe) -> list[tuple[str, str]]:
@@ -62,13 +60,14 @@ class _Respeller(ast.NodeTransformer):
     """Works from the inside out, so that the operands of a function already have their old types."""
 
     def __init__(self, define: Mapping[str, str], columns: Mapping[str, Leaf]) -> None:
-        self._define, self._columns = define, columns
+        self._define = define
+        self._columns = columns
 
     def respelt(self, argument: str, text: str) -> str:
         # Inside its own definition, a name means the stored column.
-        others = {name: each for name, each in self._define.items() if f"define.{name}" != argument}
+        others = {name: other for name, other in self._define.items() if f"define.{name}" != argument}
         self._parser = Parser(others)
-        tree = ast.parse(" ".join(text.splitlines()).strip(), mode="eval").body
+        tree = ast.parse(one_line(text), mode="eval").body
         before = ast.unparse(tree)
         tree = self.visit(tree)
         if argument.endswith(".sort_by") and not argument.startswith("define."):
@@ -80,7 +79,7 @@ class _Respeller(ast.NodeTransformer):
         return node
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
-        node.values = self._from_outside([self.visit(each) for each in node.values])
+        node.values = self._from_outside([self.visit(operand) for operand in node.values])
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
@@ -114,25 +113,25 @@ class _Respeller(ast.NodeTransformer):
     def _from_outside(self, operands: list[ast.expr]) -> list[ast.expr]:
         """The operands of a function, with axes added to any that today would be matched from the inside."""
         terms = list(map(self._term, operands))
-        types = [own for term in terms if (own := self._type(term))]
+        types = [operand_type for term in terms if (operand_type := self._type(term))]
         if len(types) < len(terms):
             return operands
         together = Term("add", tuple(terms), None, 0)
         with suppress(Unusable):  # which says that today it is ambiguous
             if not self._evaluator(together).new_axes(together):
                 return operands
-        depth = max(len(own.sizes) + own.inner for own in types)
+        depth = max(len(operand_type.sizes) + operand_type.inner for operand_type in types)
         return [
-            _with_last_axes(operand, depth - len(own.sizes)) if own.has_nodes else operand
-            for operand, own in zip(operands, types, strict=True)
+            _with_last_axes(operand, depth - len(operand_type.sizes)) if operand_type.has_nodes else operand
+            for operand, operand_type in zip(operands, types, strict=True)
         ]
 
     def _term(self, node: ast.expr) -> Term:
         return self._parser.parse("", ast.unparse(node)).term
 
     def _is_text(self, node: ast.expr) -> bool:
-        own = self._type(self._term(node))
-        return own is not None and own.dtype == "text"
+        operand_type = self._type(self._term(node))
+        return operand_type is not None and operand_type.dtype == "text"
 
     def _type(self, term: Term) -> ValueType | None:
         """`None` if the columns' types do not tell, as for the values of edges."""
@@ -156,25 +155,26 @@ def _with_last_axes(node: ast.expr, count: int) -> ast.expr:
     return ast.Subscript(node, ast.Tuple([ast.Constant(...), *[ast.Constant(None)] * count]))
 
 
-def with_meanings(state: dict[str, Any], own: Mapping[str, Any], catalog: Catalog) -> dict[str, Any]:
-    """`state` with its "features" and "respellings".
+def with_meanings(state: ModuleState, settings_now: Mapping[str, Any], catalog: Catalog) -> ModuleState:
+    """Completes the state of an old release with its "features" and "respellings".
 
-    `own` has the arguments of today's recipe. They stand in if the checkpoint's are not known.
+    `settings_now` has the arguments of today's recipe. They stand in if the checkpoint's are not known.
     """
-    if "old settings" not in state:
+    if "old_settings" not in state:
         return state
-    state = dict(state)
-    settings = {name: value for name, value in state.pop("old settings").items() if name in own}
-    recipe = make_recipe(**settings or own)
+    state = state.copy()
+    settings = {name: value for name, value in state.pop("old_settings").items() if name in settings_now}
+    recipe = make_recipe(**(settings or settings_now))
     changes = respellings(recipe, _columns(state.get("types"), catalog))
     state["features"] = features_of(recipe)
     state["respellings"] = [[argument, old, new] for (argument, old), new in changes.items()]
     if changes:
         # These hold the old spelling. What a state does not tell is taken to be as it is now.
         fitted_on = state["statistics"].get("reweight", {}).get("on", {})
-        for terms in (state.get("order", {}), fitted_on):
-            for name in ("cut", "events", "the nodes kept"):
-                terms.pop(name, None)
+        for name in ("cut", "events"):
+            fitted_on.pop(name, None)
+        for name in ("cut", "node_selection"):
+            state.get("order", {}).pop(name, None)
     return state
 
 

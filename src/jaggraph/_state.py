@@ -1,7 +1,10 @@
-"""Opens the states that earlier releases saved.
+"""What a checkpoint stores of a data module or a loader, and how those of earlier releases are opened.
+
+A state is plain values, so that it loads with `weights_only=True`. Lightning keeps the position beside it.
 
 State 1 is of release 0.1, state 2 of 0.2, and state 3 of 0.3. All three differ from today's in these ways:
 
+- The settings of the order have English phrases as their keys.
 - Some expressions had another meaning, which `_respelling.py` keeps.
 - They have no marks by which to see that a file's rows have moved.
 - The order of the features is only among the hyperparameters.
@@ -9,134 +12,84 @@ State 1 is of release 0.1, state 2 of 0.2, and state 3 of 0.3. All three differ 
 
 States 1 and 2 also differ in these:
 
-- They follow order version 1 or 2. That counts as a change of layout, like another number of ranks: the old
-  plan says which events remain, and what follows them comes in today's order.
+- They follow order version 1 or 2. That counts as a change like another number of ranks: the old plan says
+  which events remain, and what follows them comes in today's order.
 - A fraction took one row out of every run of rows, numbered through all files. Such a run keeps those rows.
 - The order of the named groups is only among the hyperparameters.
 - They do not say whether there was an `augment`, or what the weights were fitted on.
-
-Refuses a checkpoint whose model got the same features in another order.
 """
 
 import copy
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from fractions import Fraction
-from itertools import accumulate
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any, TypedDict, cast
 
-import numpy as np
-
-from jaggraph._dataset.dataset import Dataset
-from jaggraph._dataset.reader import describe_files
 from jaggraph._errors import DataError
-from jaggraph._files.secrets import without_secrets
-from jaggraph._hashing import Integers, scrambled
-from jaggraph._order.plans import Rules, Window
+from jaggraph._files.location import Location
 from jaggraph._settings.options import SPLITS
 from jaggraph._settings.recipe import Recipe
 
 STATE_VERSION = 4
-ORDER_VERSION = 3
-SPREAD_TERM = "the row groups that are spread"
+
+Features = dict[str, list[str]]  # for each tensor that is given as a list, the text of its expressions
 
 
-@dataclass(frozen=True)
-class _FirstWindow(Window):
-    """A window as order version 1 shuffled it."""
+class OrderState(TypedDict, total=False):
+    """What the order of training events depends on.
 
-    separates_passes: ClassVar[bool] = False
-    packs_spare: ClassVar[bool] = False
-
-
-def rules_of(order_version: int, seed: int, cut_short: bool) -> Rules:
-    """The rules by which a saved run planned its epoch. They serve only to find the events that it left."""
-    if order_version == 1:
-        return Rules(seed, cut_short, rotate=False, lane_per_file=False, window_type=_FirstWindow)
-    return Rules(seed, cut_short)
-
-
-def tells_spare(order_version: int, budget: int | None) -> bool:
-    """Whether a saved run's plan shows the events that it would have left out."""
-    return order_version > 1 or not budget
-
-
-def is_handed_over(order_versions: Sequence[int]) -> bool:
-    """Whether runs of those versions, in turn, hand over a whole stream. Version 2 took over one epoch."""
-    return len(order_versions) < 2 or order_versions[1] > 2
-
-
-def loader_state(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of a loader's state, in today's version."""
-    state, version = copy.deepcopy(dict(saved)), saved.get("version")
-    if version not in range(1, STATE_VERSION + 1):
-        raise DataError(
-            f"the saved state has format version {version}, but this jaggraph reads versions up to "
-            f"{STATE_VERSION}. Upgrade jaggraph."
-        )
-    if saved["version"] < 3:
-        state = _loader_state_3(state)
-    if saved["version"] < 4:
-        state.get("order", {})[SPREAD_TERM] = []
-        state["layouts"] = [layout | {"spread": []} for layout in state.get("layouts", [])]
-    return state | {"version": STATE_VERSION}
-
-
-def _loader_state_3(state: dict[str, Any]) -> dict[str, Any]:
-    order, earlier = state.get("order", {}), state.pop("earlier", {"layouts": []})
-    order |= {"the order version": state.pop("order_version", 1), "fixed_shapes": False}
-    shared = {
-        "shuffle_buffer": order.get("shuffle_buffer"),
-        "order_version": order["the order version"],
-        "cut_short": False,
-    }
-    layouts = [
-        {"world": world, "batch_size": batch_size, "epoch": earlier["epoch"], "stop": stop} | shared
-        for world, batch_size, stop in earlier["layouts"]
-    ]
-    # What a state does not tell is taken to be as it is now.
-    numbered: dict[str, Any] = {
-        "files": order.get("the files"),
-        "train": None,
-        "groups": [],
-        "fractions": None,
-    }
-    if "the val and test fractions" in order:
-        numbered["fractions"] = order["the val and test fractions"] or [0, 0]
-    return state | {"layouts": layouts, "held_out": {"files": [], "numbered": numbered}}
-
-
-def module_state(saved: Mapping[str, Any], hparams: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of a data module's state, in today's version. `hparams` are the checkpoint's, if known.
-
-    That of an old release has `"old settings"` in place of `"features"` and `"respellings"`, which the data
-    module finds from them.
+    Attributes:
+        order: From `OrderSettings.saved`.
+        layouts: The earlier runs whose epoch or stream this one carries on. Each has the settings of
+            `DIVISION`, and the `epoch` and the batch `stop` before which it stopped.
     """
-    state = loader_state(saved)
-    if saved["version"] < 3:
-        state = _module_state_3(state, hparams)
-    if saved["version"] < 4:
-        state["old settings"] = dict(hparams)
-        state["held_out"].setdefault("train", _scrubbed(hparams.get("train")))
-    return state
+
+    order: dict[str, Any]
+    layouts: list[dict[str, Any]]
 
 
-def _module_state_3(state: dict[str, Any], hparams: Mapping[str, Any]) -> dict[str, Any]:
-    order, numbered = state.get("order", {}), state["held_out"]["numbered"]
-    groups = next((list(hparams[split]) for split in SPLITS if isinstance(hparams.get(split), Mapping)), [])
-    train = _scrubbed(hparams.get("train"))
-    numbered |= {"train": train, "groups": groups}
-    if numbered["fractions"] is None and hparams:
-        given = [hparams.get(split) for split in ("val", "test")]
-        numbered["fractions"] = [each if isinstance(each, float) else 0 for each in given]
-    if "reweight" in state["statistics"]:
-        names = {"the files": "files", "mix": "mix", "cut": "cut", "the val and test fractions": "fractions"}
-        on = {new: order[old] for old, new in names.items() if old in order}
-        if hparams and not on:
-            on["source"] = train
-        state["statistics"]["reweight"] |= {"on": on, "train": train}
-    return state | {"groups": groups, "augment": False, "stepped": False, "opening": False}
+class LoaderState(OrderState, total=False):
+    """The state of a loader that is used without a Trainer.
+
+    Attributes:
+        epoch, batch: Where the next iteration starts.
+        held_out: From `HeldOut`, if `val` or `test` is a fraction.
+    """
+
+    version: int
+    epoch: int
+    batch: int
+    held_out: dict[str, Any]
+
+
+class ModuleState(OrderState, total=False):
+    """The state of a data module. It has the `OrderState` and the last three only once it has trained.
+
+    Attributes:
+        transform, augment: Whether there was such a function. The functions themselves are never saved.
+        statistics: Those of `standardize` and `reweight`: see `_splits/statistics.py`.
+        groups: The named groups, in the order in which `group()` numbers them.
+        held_out: From `HeldOut`: the files that were trained on, and which of their rows were not.
+        types: The `KnownTypes` of the columns and tensors, with which `to_batch` needs no file.
+        features: To see that the model still gets its features in the same order.
+        respellings: For a model of an old release, each `[argument, old text, new text]`.
+        old_settings: A state of an old release has its hyperparameters here, in place of the last two, until
+            `with_meanings` has found those.
+        length: The number of batches in an epoch.
+        stepped, opening: From `TrainerHost.moment`.
+    """
+
+    version: int
+    transform: bool
+    augment: bool
+    statistics: dict[str, dict[str, Any]]
+    groups: list[str]
+    held_out: dict[str, Any]
+    types: Any
+    features: Features
+    respellings: list[list[str]] | None
+    old_settings: dict[str, Any]
+    length: int
+    stepped: bool
+    opening: bool
 
 
 def stored_state(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -144,74 +97,23 @@ def stored_state(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
 
     A subclass may have put it into a dict of its own.
     """
-    outer = [each for each in checkpoint.values() if isinstance(each, dict)]
-    inner = [each for state in outer for each in state.values() if isinstance(each, dict)]
-    states = (each for each in outer + inner if each.keys() >= {"version", "transform", "statistics"})
-    return next(states, None)
+    outer = [value for value in checkpoint.values() if isinstance(value, dict)]
+    inner = [value for container in outer for value in container.values() if isinstance(value, dict)]
+    for candidate in outer + inner:
+        if candidate.keys() >= {"version", "transform", "statistics"}:
+            return candidate
+    return None
 
 
-def saved_state(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
+def saved_state(checkpoint: Mapping[str, Any]) -> ModuleState | None:
     """`stored_state` in today's version."""
     state = stored_state(checkpoint)
-    return state and module_state(state, checkpoint.get("datamodule_hyper_parameters", {}))
+    if state is None:
+        return None
+    return module_state(state, checkpoint.get("datamodule_hyper_parameters", {}))
 
 
-def _scrubbed(source: Any) -> Any:
-    """A saved source, less the credentials that those releases left in some URLs."""
-    if isinstance(source, Mapping):
-        return {name: _scrubbed(each) for name, each in source.items()}
-    if isinstance(source, list):
-        return [_scrubbed(each) for each in source]
-    return source and without_secrets(source)
-
-
-def numbered_files(numbered: Mapping[str, Any], dataset: Dataset) -> dict[int, int]:
-    """The files of `dataset` that an old run had, each with the number that its first row had then.
-
-    The state has only a checksum of them all. So this finds them if they still follow one another, whatever
-    was added before and after, and whatever the order of the named groups. Otherwise it finds none.
-    """
-    if numbered["train"] == [] and [reader.reads_array for reader in dataset.readers] == [True]:
-        return {0: 0}  # Nothing tells whether an array is the old one with more rows.
-    saved, names = numbered["groups"], dataset.names
-    groups = [saved.index(names[n]) if names[n] in saved else n + len(saved) for n in dataset.file_group]
-    files = sorted(range(len(groups)), key=groups.__getitem__)
-    count = int(re.findall(r"in (\d+) file", numbered["files"])[0]) if numbered["files"] else len(files)
-    for first in range(len(files) - count + 1):
-        own = files[first : first + count]
-        readers = [dataset.readers[file] for file in own]
-        numbers = [
-            groups[file] if groups[file] < len(saved) else groups[file] - groups[own[0]] for file in own
-        ]
-        if numbered["files"] in (None, describe_files(readers, numbers)):
-            return dict(
-                zip(own, accumulate((int(each.rows.sum()) for each in readers), initial=0), strict=False)
-            )
-    return {}
-
-
-def numbered_split(entries: Integers, val: float, test: float) -> Integers:
-    """Where states 1 and 2 put the rows of those numbers: 0 for val, 1 for train and 2 for test.
-
-    `val` took one row out of every run of `1 / val` rows, and `test` did the same among those that were left.
-    """
-    before, after = _taken(entries, val, 0), _taken(entries + 1, val, 0)
-    among = test / (1 - val)
-    tested = _taken(entries + 1 - after, among, 1 << 62) > _taken(entries - before, among, 1 << 62)
-    return np.where(after > before, 0, 1 + tested)
-
-
-def _taken(rows: Integers, fraction: float, salt: int) -> Integers:
-    """How many rows the fraction took below each of `rows`."""
-    if not fraction:
-        return np.zeros_like(rows)
-    taken, among = Fraction(fraction).limit_denominator(1_000_000).as_integer_ratio()
-    run = rows * taken // among
-    start, stop = -(-run * among // taken), -(-(run + 1) * among // taken)
-    return run + (start + scrambled(run + salt) % (stop - start) < rows)
-
-
-Features = dict[str, list[str]]  # for each tensor that is given as a list, the text of its expressions
+# The order of the features
 
 
 def features_of(recipe: Recipe) -> Features:
@@ -238,3 +140,124 @@ def refuse_moved(trained: Mapping[str, list[str]], now: Features) -> None:
                 f"from [{', '.join(now[argument])}]. Restore the order. To swap features on purpose, give "
                 "them new names in define."
             )
+
+
+# Migrations
+
+
+def loader_state(saved: Mapping[str, Any]) -> LoaderState:
+    """A copy of a loader's state, in today's version."""
+    return cast(LoaderState, _migrated(saved))
+
+
+def module_state(saved: Mapping[str, Any], hparams: Mapping[str, Any]) -> ModuleState:
+    """A copy of a data module's state, in today's version. `hparams` are the checkpoint's, if known."""
+    state = _migrated(saved)
+    if saved["version"] < 3:
+        _module_to_3(state, hparams)
+    if saved["version"] < 4:
+        state["old_settings"] = dict(hparams)
+        state["held_out"].setdefault("train", _scrubbed(hparams.get("train")))
+    return cast(ModuleState, state)
+
+
+def _migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The steps that are the same for a loader and for a data module."""
+    version = saved.get("version")
+    if version not in range(1, STATE_VERSION + 1):
+        raise DataError(
+            f"the saved state has format version {version}, but this jaggraph reads versions up to "
+            f"{STATE_VERSION}. Upgrade jaggraph."
+        )
+    state = copy.deepcopy(dict(saved))
+    if saved["version"] < 3:
+        _order_to_3(state)
+    if saved["version"] < 4:
+        _order_to_4(state)
+    state["version"] = STATE_VERSION
+    return state
+
+
+def _order_to_3(state: dict[str, Any]) -> None:
+    order = state.get("order", {})
+    order_version = state.pop("order_version", 1)
+    order["the order version"] = order_version
+    order["fixed_shapes"] = False
+
+    earlier = state.pop("earlier", {"layouts": []})
+    state["layouts"] = [
+        {
+            "world": world,
+            "batch_size": batch_size,
+            "shuffle_buffer": order.get("shuffle_buffer"),
+            "order_version": order_version,
+            "cut_short": False,
+            "epoch": earlier["epoch"],
+            "stop": stop,
+        }
+        for world, batch_size, stop in earlier["layouts"]
+    ]
+
+    # What a state does not tell is taken to be as it is now.
+    numbered: dict[str, Any] = {
+        "files": order.get("the files"),
+        "train": None,
+        "groups": [],
+        "fractions": None,
+    }
+    if "the val and test fractions" in order:
+        numbered["fractions"] = order["the val and test fractions"] or [0, 0]
+    state["held_out"] = {"files": [], "numbered": numbered}
+
+
+_OLD_ORDER_KEYS = {
+    "the files": "files",
+    "the world size": "world",
+    "the order version": "order_version",
+    "cut short": "cut_short",
+    "the events that pass": "num_events",
+    "the val and test fractions": "fractions",
+    "the weights drawn by": "drawn_by",
+    "pad.bucket": "bucketed",
+    "the nodes kept": "node_selection",
+}
+
+
+def _order_to_4(state: dict[str, Any]) -> None:
+    if "order" in state:
+        state["order"] = {_OLD_ORDER_KEYS.get(key, key): value for key, value in state["order"].items()}
+        state["order"]["spread"] = []
+    state["layouts"] = [layout | {"spread": []} for layout in state.get("layouts", [])]
+
+
+def _module_to_3(state: dict[str, Any], hparams: Mapping[str, Any]) -> None:
+    """The state's `order` has today's keys already."""
+    sources = [hparams.get(split) for split in SPLITS]
+    groups = next((list(source) for source in sources if isinstance(source, Mapping)), [])
+    train = _scrubbed(hparams.get("train"))
+
+    numbered = state["held_out"]["numbered"]
+    numbered["train"] = train
+    numbered["groups"] = groups
+    if numbered["fractions"] is None and hparams:
+        numbered["fractions"] = [
+            hparams[name] if isinstance(hparams.get(name), float) else 0 for name in ("val", "test")
+        ]
+
+    if "reweight" in state["statistics"]:
+        order = state.get("order", {})
+        fitted_on = {name: order[name] for name in ("files", "mix", "cut", "fractions") if name in order}
+        if hparams and not fitted_on:
+            fitted_on["source"] = train
+        state["statistics"]["reweight"] |= {"on": fitted_on, "train": train}
+
+    state |= {"groups": groups, "augment": False, "stepped": False, "opening": False}
+
+
+def _scrubbed(source: Any) -> Any:
+    """A saved source, less the credentials that those releases left in some URLs."""
+    if isinstance(source, Mapping):
+        return {name: _scrubbed(items) for name, items in source.items()}
+    if isinstance(source, list):
+        return [_scrubbed(item) for item in source]
+    return str(Location(source)) if source else source

@@ -1,6 +1,6 @@
-"""Background work. Workers run an ordered map and decide nothing, so no result depends on their number.
+"""Background work on threads, and work that the ranks share.
 
-Work that the ranks share.
+Workers run an ordered map and decide nothing, so no result depends on their number.
 """
 
 import math
@@ -35,8 +35,11 @@ def default_workers(local_ranks: int) -> int:
 
 def _slurm_cores() -> int:
     """The cores that SLURM has given to all of the job's tasks on this machine, or 0."""
-    tasks = _slurm("NTASKS_PER_NODE") or math.ceil(_slurm("NTASKS") / (_slurm("NNODES") or 1))
-    return tasks * _slurm("CPUS_PER_TASK") or _slurm("CPUS_ON_NODE")
+    tasks = _slurm("NTASKS_PER_NODE")
+    if not tasks:
+        tasks = math.ceil(_slurm("NTASKS") / max(_slurm("NNODES"), 1))
+    cores = tasks * _slurm("CPUS_PER_TASK")
+    return cores if cores else _slurm("CPUS_ON_NODE")
 
 
 def _slurm(name: str) -> int:
@@ -55,8 +58,10 @@ class Workers:
     """`count` threads, or with 0 the caller itself. With `give_way` their priority is low."""
 
     def __init__(self, count: int, name: str, give_way: bool = True) -> None:
-        self._name, self._process = f"jaggraph-{name}-{id(self):x}", os.getpid()
-        self._pool = ThreadPoolExecutor(count, self._name, _give_way if give_way else None) if count else None
+        self._name = f"jaggraph-{name}-{id(self):x}"
+        self._process = os.getpid()
+        initializer = _give_way if give_way else None
+        self._pool = ThreadPoolExecutor(count, self._name, initializer) if count else None
 
     def map(
         self,
@@ -73,16 +78,18 @@ class Workers:
             # The built-in `map` would take a StopIteration from `function` for the end of the items.
             yield from (function(item) for item in items)
             return
-        pending: deque[tuple[Future[R], int]] = deque()
-        making = 0
+        futures: deque[Future[R]] = deque()
+        sizes: deque[int] = deque()
+        in_the_making = 0
         for item in items:
-            pending.append((self._pool.submit(function, item), size(item)))
-            making += pending[-1][1]
-            while making > ahead:
-                making -= pending[0][1]
-                yield pending.popleft()[0].result()
-        while pending:
-            yield pending.popleft()[0].result()
+            futures.append(self._pool.submit(function, item))
+            sizes.append(size(item))
+            in_the_making += sizes[-1]
+            while in_the_making > ahead:
+                in_the_making -= sizes.popleft()
+                yield futures.popleft().result()
+        while futures:
+            yield futures.popleft().result()
 
     def close(self) -> None:
         """Drops the work that has not begun, and waits for the rest."""
@@ -118,11 +125,17 @@ def with_progress(
 
 @dataclass(frozen=True)
 class Team:
-    """Ranks that all make the same calls. `gather` gives each one every rank's value."""
+    """Ranks that all make the same calls. By default, this process alone.
+
+    Attributes:
+        gather: Gives each rank the value of every rank.
+        workers: The threads that each rank works on.
+    """
 
     rank: int = 0
     world: int = 1
     gather: Callable[[Any], list[Any]] = lambda value: [value]
+    workers: int = 0
 
     def each(self, function: Callable[[], R]) -> list[R]:
         """Every rank's result. If one fails, all raise, so that none waits for it."""
@@ -137,8 +150,9 @@ class Team:
                 raise DataError(f"{reason} (on rank {rank})")
         return [result for result, _ in outcomes]
 
-    def map(self, function: Callable[[T], R], tasks: Sequence[T], workers: int, label: str) -> list[R]:
-        """The results of all tasks, in order, of which this rank ran a share."""
-        own, shown = tasks[self.rank :: self.world], None if self.rank else label
-        shares = self.each(lambda: list(with_progress(function, own, workers, shown)))
-        return [shares[number % self.world][number // self.world] for number in range(len(tasks))]
+    def map(self, function: Callable[[T], R], tasks: Sequence[T], label: str) -> list[R]:
+        """The results of all tasks, in order. They are dealt out to the ranks like cards."""
+        my_tasks = tasks[self.rank :: self.world]
+        my_label = label if self.rank == 0 else None
+        by_rank = self.each(lambda: list(with_progress(function, my_tasks, self.workers, my_label)))
+        return [by_rank[number % self.world][number // self.world] for number in range(len(tasks))]

@@ -9,7 +9,6 @@ from jaggraph import EventDataModule
 from jaggraph._dataset.sample import draw_sample
 from jaggraph._formats.opening import open_dataset
 from jaggraph._splits import split as sample
-from jaggraph._splits import statistics
 
 
 def write(path, row_group_size=None, **columns):
@@ -27,7 +26,7 @@ def weights(dataset, draws):
 
 @pytest.fixture
 def small_budget(monkeypatch):
-    monkeypatch.setattr(statistics, "sampled", partial(sample.sampled, budget=40_000))
+    monkeypatch.setattr(sample, "SAMPLE_BYTES", 40_000)
 
 
 @pytest.mark.parametrize(("layout", "row_groups"), [(0, 2), (1, 5), (2, 100)])

@@ -2,6 +2,20 @@
 
 from itertools import pairwise
 
+from jaggraph._order.settings import OrderSettings
+
+
+def order_of(batch, window, world, shuffles=False, cut_short=False, training=True):
+    """The settings for batches and windows of so many units."""
+    return OrderSettings(
+        world=world,
+        batch_units=batch,
+        window_units=window,
+        shuffle_buffer=window if shuffles else 0,
+        cut_short=cut_short,
+        training=training,
+    )
+
 
 def batches_of(portions, units_of):
     """Each batch as a list of units. `units_of` lists those of a window, in the order that they come in."""

@@ -6,13 +6,14 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from jaggraph._order.lanes import MOST_LANES, Index, apportion, cut_lanes
-from jaggraph._order.plans import Pace, PassPlan
+from jaggraph._order.lanes import MOST_LANES, EventIndex, cut_lanes
+from jaggraph._order.plans import PassPlan, apportion
 from jaggraph._order.stream import StreamPlan
+from tests.order.portions import order_of
 
 
 def units(window):
-    return [(s.group, s.turn, s.lane, unit) for s in window.spans for unit in range(s.start, s.stop)]
+    return [(s.group, s.pass_number, s.lane, unit) for s in window.spans for unit in range(s.start, s.stop)]
 
 
 def steps(windows):
@@ -37,7 +38,8 @@ def test_a_pass_repeats_nothing_and_leaves_out_less_than_a_global_batch(training
         total, batch, size = sum(lanes), int(rng.integers(1, 12)), int(rng.integers(1, 50))
         world = int(rng.integers(1, min(total, 5) + 1))
         plans = [
-            PassPlan(lanes, Pace(batch, size, rank, world, training), 0, training) for rank in range(world)
+            PassPlan(lanes, order_of(batch, size, world, training, training=training), rank)
+            for rank in range(world)
         ]
         windows = [[window for window, *_ in plan.portions(3)] for plan in plans]
         read = [unit for own in windows for window in own for unit in units(window)]
@@ -63,7 +65,7 @@ def test_a_stream_goes_through_whole_passes_of_each_group_in_its_share():
         shares = rng.integers(1, 9, len(groups)).tolist()
         batch, size, world = (int(n) for n in rng.integers(1, [6, 30, 6]))
         plans = [
-            StreamPlan(groups, shares, Pace(batch, size, rank, world, True), 40) for rank in range(world)
+            StreamPlan(groups, shares, order_of(batch, size, world, True), rank, 40) for rank in range(world)
         ]
         windows = [window for plan in plans for window, *_ in plan.portions(0)]
         assert all(len(units(window)) == sum(window.batches) for window in windows)
@@ -74,14 +76,16 @@ def test_a_stream_goes_through_whole_passes_of_each_group_in_its_share():
             assert all(passes[turn] == sum(lanes) for turn in range(len(passes) - 1))
             assert abs(passes.total() - len(read) * shares[group] / sum(shares)) <= 2 * world
         whole = steps(plans[0].portions(0)) + steps(plans[0].portions(1))
-        assert whole == steps(StreamPlan(groups, shares, Pace(batch, size, 0, world, True), 80).portions(0))
+        assert whole == steps(
+            StreamPlan(groups, shares, order_of(batch, size, world, True), 0, 80).portions(0)
+        )
         assert steps(plans[0].portions(1, 7)) == whole[47:]
 
 
 def test_a_billion_events_on_512_ranks_are_all_planned_once():
-    index = Index.of_events(np.full(100_000, 10_000))
-    lanes = [lane.units for lane in cut_lanes(index, [np.zeros(100_000, int)], 512)]
-    plans = [PassPlan(lanes, Pace(512, 100_000, rank, 512), 0, True) for rank in range(512)]
+    index = EventIndex.of_events(np.full(100_000, 10_000))
+    lanes = [lane.units for lane in cut_lanes(index, [np.zeros(100_000, int)], order_of(1, 1, 512))]
+    plans = [PassPlan(lanes, order_of(512, 100_000, 512), rank) for rank in range(512)]
     ends = [0] * len(lanes)
     for each in (each for plan in plans for window, *_ in plan.portions(0) for each in window.spans):
         assert each.start == ends[each.lane]
@@ -96,7 +100,7 @@ def test_lanes_hold_every_row_group_with_events_and_span_no_named_groups(seed):
     events = rng.integers(0, 5, rng.integers(1, 300)) ** 4
     events[-1] += 1
     named = np.sort(rng.integers(0, 1 + 3 * seed, len(events)))
-    lanes = cut_lanes(Index.of_events(events), [np.arange(len(events)), named], 1)
+    lanes = cut_lanes(EventIndex.of_events(events), [np.arange(len(events)), named], order_of(1, 1, 1))
     assert np.concatenate([lane.row_groups for lane in lanes]).tolist() == np.flatnonzero(events).tolist()
     assert all(len(set(named[lane.row_groups])) == 1 for lane in lanes)
     assert len(lanes) <= max(MOST_LANES, len(set(named)))

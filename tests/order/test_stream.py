@@ -5,13 +5,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from jaggraph._order.plans import Pace
 from jaggraph._order.stream import StreamPlan
-from tests.order.portions import batches_of
+from tests.order.portions import batches_of, order_of
 
 
 def units_of(window):
-    units = [(s.group, s.turn, s.lane, unit) for s in window.spans for unit in range(s.start, s.stop)]
+    units = [(s.group, s.pass_number, s.lane, unit) for s in window.spans for unit in range(s.start, s.stop)]
     assert len(units) == sum(window.batches)
     return units
 
@@ -29,8 +28,10 @@ def test_after_any_handovers_every_pass_has_each_unit_once(seed):
         seen, plan, epoch, stop = [], None, 0, 0
         for epochs in (*rng.integers(0, 3, rng.integers(1, 5)), 25):
             batch, window, world = (int(n) for n in rng.integers(1, [6, 60, 5]))
-            paces = [Pace(batch, window, rank, world, True, True) for rank in range(world)]
-            plans = [StreamPlan(groups, shares, pace, size // (batch * world)) for pace in paces]
+            order = order_of(batch, window, world, True, True)
+            plans = [
+                StreamPlan(groups, shares, order, rank, size // (batch * world)) for rank in range(world)
+            ]
             plans = [plan.handed_to(each, epoch, stop) for each in plans] if plan else plans
             plan = plans[0]
             start = plan.handover.step - epoch * plan.steps

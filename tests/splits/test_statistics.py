@@ -6,8 +6,6 @@ import pytest
 import torch
 
 from jaggraph import DataError, EventDataModule
-from jaggraph._prepare.program import Fitted
-from jaggraph._splits.split import sampled
 from tests.loader.lightning.recorder import Recorder, quiet_trainer
 from tests.reference import assert_same, random_events, sized_module, write_events, write_sized
 
@@ -61,12 +59,14 @@ def test_a_sample_is_bounded_seeded_and_stands_for_every_file(tmp_path, row_grou
     files = [
         write_sized(tmp_path / f"{n}.parquet", [1] * c, row_group_size, label=n) for n, c in enumerate(counts)
     ]
-    split = sized_module(train=files)._catalog.split("train")
+    split = sized_module(train=files).open_split("train")
 
     def sample(seed):
         program = split.program.only(event={"y": split.recipe.event["y"]})
         return list(
-            sampled(split, program, Fitted(), lambda flat: flat.event["entry"].tolist(), seed, 2, "", 4000)
+            split.sample(
+                "", program, lambda flat: flat.event["entry"].tolist(), seed=seed, workers=2, budget=4000
+            )
         )
 
     found = sample(0)

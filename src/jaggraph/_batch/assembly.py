@@ -15,7 +15,7 @@ from jaggraph._batch.graphs import to_graph
 from jaggraph._batch.view import BatchView
 from jaggraph._prepare.edges import EdgeValues
 from jaggraph._prepare.flat import Flat, Pool
-from jaggraph._prepare.pipeline import prepare, with_positions
+from jaggraph._prepare.pipeline import prepare
 from jaggraph._prepare.program import Fitted, Program
 from jaggraph._settings.recipe import Recipe
 
@@ -41,7 +41,7 @@ def assemble(
         shapes: With `fixed_shapes`, what the batch is padded to.
     """
     recipe = program.recipe
-    flat = with_positions(flat, program)
+    flat = program.with_positions(flat)
     edge_values = {
         relation.key: EdgeValues(program, relation, flat)
         for relation in recipe.relations

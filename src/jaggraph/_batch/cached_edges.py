@@ -16,7 +16,6 @@ from jaggraph._neighbors import Connections
 from jaggraph._offsets import Array, lengths_of, offsets_of
 from jaggraph._prepare.edges import EdgeValues
 from jaggraph._prepare.flat import EdgePart, Flat, Ragged
-from jaggraph._prepare.pipeline import with_positions
 from jaggraph._prepare.program import Program
 from jaggraph._settings.recipe import Recipe, Relation
 
@@ -34,7 +33,7 @@ def cacheable_relations(recipe: Recipe) -> list[Relation]:
 
 def with_edges(flat: Flat, program: Program) -> Flat:
     """`flat` with the edges of its `cacheable_relations`."""
-    positioned = with_positions(flat, program)
+    positioned = program.with_positions(flat)
     edges = dict(flat.edges)
     for relation in cacheable_relations(program.recipe):
         edges[EdgePart(relation.key, "found")] = _search_and_pack(positioned, program, relation)

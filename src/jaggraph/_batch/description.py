@@ -32,10 +32,10 @@ _UNKNOWN_INPUT = dict.fromkeys(("dtype", "shape", "exploded", "from_transform"))
 
 def describe(catalog: Catalog, server: Server) -> dict[str, Any]:
     check_length(catalog.recipe.expressions())
-    catalog.fitted(catalog.options.num_workers or 0)
+    catalog.statistics.fitted()
     known = server.known_types()
     recipe = catalog.recipe.for_columns(known["inputs"])
-    if any(expression_key(each) not in known["formulas"] for each in _of_tensors(recipe)):
+    if any(expression_key(expression) not in known["formulas"] for expression in _of_tensors(recipe)):
         # With neither the files nor a checkpoint that has the types, those are given as null.
         for split in catalog.sources:
             with suppress(DataError):
@@ -43,7 +43,8 @@ def describe(catalog: Catalog, server: Server) -> dict[str, Any]:
                 break
         known = server.known_types()
         recipe = catalog.recipe.for_columns(known["inputs"])
-    scales, transform = catalog.statistics, catalog.transform
+    scales = catalog.statistics.saved
+    transform = catalog.transform
     description: dict[str, Any] = {
         "version": VERSION,
         "inputs": _inputs(recipe, known),
@@ -52,7 +53,7 @@ def describe(catalog: Catalog, server: Server) -> dict[str, Any]:
         "groups": catalog.group_order(),
         "cut": {split: written(recipe.for_split(split).cut) for split in SPLITS},
         "missing": recipe.missing,
-        "layout": "table" if not recipe.nodes else "padded" if recipe.pads else "graph",
+        "layout": _layout(recipe),
         "named": recipe.named,
         "nodes": {name: _nodes(nodes, recipe.pads.get(name), known) for name, nodes in recipe.nodes.items()},
         "edges": [_edges(relation, recipe, known) for relation in recipe.relations],
@@ -66,6 +67,12 @@ def describe(catalog: Catalog, server: Server) -> dict[str, Any]:
     return strict
 
 
+def _layout(recipe: Recipe) -> str:
+    if recipe.gives_graphs:
+        return "graph"
+    return "padded" if recipe.nodes else "table"
+
+
 def _of_tensors(recipe: Recipe) -> Iterable[Expression]:
     return (expression for output in recipe.outputs() for expression in output.expressions)
 
@@ -73,9 +80,9 @@ def _of_tensors(recipe: Recipe) -> Iterable[Expression]:
 def _inputs(recipe: Recipe, known: KnownTypes) -> dict[str, Any]:
     names = [".".join(path) for path in columns_of(recipe.expressions())]
     inputs = {name: known["inputs"].get(name, _UNKNOWN_INPUT) for name in names}
-    if not any(each["exploded"] for each in inputs.values()):
+    if not any(column["exploded"] for column in inputs.values()):
         # No expression reads the exploded lists, but one of them still says how many events a row has.
-        inputs |= {name: each for name, each in known["inputs"].items() if each["exploded"]}
+        inputs |= {name: column for name, column in known["inputs"].items() if column["exploded"]}
     return inputs
 
 
@@ -99,22 +106,23 @@ def _nodes(nodes: NodeRecipe, pad: Pad | None, known: KnownTypes) -> dict[str, A
 
 def _pad(pad: Pad, tensors: Iterable[str]) -> dict[str, Any]:
     values = {name: pad.value.get(name, 0) if isinstance(pad.value, dict) else pad.value for name in tensors}
-    return pad.model_dump(include={"length", "multiple", "side", "mode", "channels_first"}) | {
-        "value": values
-    }
+    settings = pad.model_dump(include={"length", "multiple", "side", "mode", "channels_first"})
+    return settings | {"value": values}
 
 
 def _edges(relation: Relation, recipe: Recipe, known: KnownTypes) -> dict[str, Any]:
     tensors = {}
     if relation.attr:
         pos = recipe.nodes[relation.target].outputs.get("pos")
-        widths = {"distance": 1, "delta": pos and _width([_column(each, known) for each in pos.expressions])}
-        columns = [
-            {"expression": f"{each}()", "dtype": "float32", "width": widths[each]}
-            if isinstance(each, str)
-            else _column(each, known)
-            for each in relation.attr
-        ]
+        widths: dict[str, int | None] = {"distance": 1, "delta": None}
+        if pos is not None:
+            widths["delta"] = _width([_column(expression, known) for expression in pos.expressions])
+        columns = []
+        for column in relation.attr:
+            if isinstance(column, str):
+                columns.append({"expression": f"{column}()", "dtype": "float32", "width": widths[column]})
+            else:
+                columns.append(_column(column, known))
         tensors["edge_attr"] = _matrix(columns, relation.missing, all_float64(relation.attr))
     return {
         "name": relation.name,
@@ -132,13 +140,15 @@ def _edges(relation: Relation, recipe: Recipe, known: KnownTypes) -> dict[str, A
 def _tensors(outputs: Mapping[str, Output], known: KnownTypes) -> dict[str, dict[str, Any]]:
     tensors = {}
     for name, output in outputs.items():
-        tensor = tensors[name] = _matrix(
-            [_column(expression, known) for expression in output.expressions], output.missing, output.float64
-        )
-        if not output.matrix:
-            own = known["formulas"].get(expression_key(output.expressions[0]), {})
-            dtype = tensor["dtype"] if own.get("dtype") in ("float32", "float64") else own.get("dtype")
-            tensor |= {"matrix": False, "dtype": dtype, "shape": own.get("shape")}
+        columns = [_column(expression, known) for expression in output.expressions]
+        tensor = _matrix(columns, output.missing, output.float64)
+        if not output.matrix:  # A single expression keeps its shape and its kind.
+            result = known["formulas"].get(expression_key(output.expressions[0]), {})
+            tensor["matrix"] = False
+            tensor["shape"] = result.get("shape")
+            if result.get("dtype") not in ("float32", "float64"):
+                tensor["dtype"] = result.get("dtype")
+        tensors[name] = tensor
     return tensors
 
 
@@ -157,12 +167,10 @@ def _matrix(columns: Sequence[dict[str, Any]], missing: Missing, float64: bool) 
 
 
 def _column(expression: Expression, known: KnownTypes) -> dict[str, Any]:
-    own = known["formulas"].get(expression_key(expression))
-    return {
-        "expression": written(expression),
-        "dtype": own and own["dtype"],
-        "width": own and math.prod(own["shape"]),
-    }
+    result = known["formulas"].get(expression_key(expression))
+    if result is None:
+        return {"expression": written(expression), "dtype": None, "width": None}
+    return {"expression": written(expression), "dtype": result["dtype"], "width": math.prod(result["shape"])}
 
 
 def _width(columns: Sequence[Mapping[str, Any]]) -> int | None:
@@ -171,15 +179,15 @@ def _width(columns: Sequence[Mapping[str, Any]]) -> int | None:
 
 
 def _weight(weighting: Weighting, table: Mapping[str, Any]) -> dict[str, Any]:
-    by, flattened, settings = weighting.by, weighting.flattened, weighting.settings
+    settings = weighting.settings
     return {
-        "by": written(by),
+        "by": written(weighting.by),
         "collection": table.get("collection"),
         "shares": settings.shares,
         "base": written(weighting.base),
         "flatten": [
             {"expression": written(expression), "edges": edges}
-            for expression, edges in zip(flattened, settings.flatten.values(), strict=True)
+            for expression, edges in zip(weighting.flattened, settings.flatten.values(), strict=True)
         ],
         "classes": table["classes"],
         "factors": table["weights"],

@@ -1,7 +1,4 @@
-"""Turns awkward arrays into the batches that `predict` would give, without the files.
-
-The batch of chosen rows of a split.
-"""
+"""Batches outside an epoch: of an awkward array, without the files, and of chosen rows of a split."""
 
 import copy
 import warnings
@@ -20,6 +17,7 @@ from jaggraph._expressions.terms import ENTRY, Path
 from jaggraph._formats.opening import open_dataset
 from jaggraph._hashing import NODES, derived
 from jaggraph._offsets import Array, ranges
+from jaggraph._prepare.binding import bind
 from jaggraph._prepare.flat import Pool
 from jaggraph._prepare.pipeline import explode, prepare
 from jaggraph._prepare.program import Fitted, Program
@@ -35,22 +33,23 @@ from jaggraph._splits.known_types import (
     types_of,
 )
 from jaggraph._splits.split import Split
-from jaggraph._splits.unlabelled import without_absent_targets
 
-NAME = "events"  # what errors call the array
-_MOST_FORMS = 64
+_ARRAY_NAME = "events"  # what errors call the array
+_MOST_FORMS = 64  # of arrays, for which programs are kept
 
 
 class _ArrayReader(ChunkReader):
     """Reads one array, whose columns that have no type get the one they had in the files."""
 
-    def __init__(self, dataset: Dataset, made: ak.Array | None, catalog: Catalog, known: KnownTypes) -> None:
-        stand_ins = {
-            path: saved_leaf(name, known["inputs"][name])
-            for path in catalog.recipe.optional_columns()
-            if (name := ".".join(path)) in known["inputs"] and not dataset.has(path)
-        }
-        super().__init__(dataset, None, catalog.wanted(), made, stand_ins)
+    def __init__(
+        self, dataset: Dataset, changes: ak.Array | None, catalog: Catalog, known: KnownTypes
+    ) -> None:
+        stand_ins = {}
+        for path in catalog.recipe.optional_columns():
+            name = ".".join(path)
+            if name in known["inputs"] and not dataset.has(path):
+                stand_ins[path] = saved_leaf(name, known["inputs"][name])
+        super().__init__(dataset, None, catalog.wanted(), changes, stand_ins)
         self._known = known
 
     def declare(self, path: Path) -> Leaf:
@@ -73,18 +72,22 @@ class Server:
 
     def known_types(self) -> KnownTypes:
         """What the checkpoint and the open files tell. This opens none. The training files count most."""
-        split = self._catalog.first_open()
+        split = next(iter(self._catalog.open_splits()), None)
         if split is not None and split.name != self._known_from:
-            found = types_of(split, self._catalog.recipe)
-            self._known = merged(self._saved, found) if split.name == "train" else merged(found, self._saved)
-            self._known_from, self._bound = split.name, {}
+            of_files = types_of(split, self._catalog.recipe)
+            self._known = (
+                merged(self._saved, of_files) if split.name == "train" else merged(of_files, self._saved)
+            )
+            self._known_from = split.name
+            self._bound = {}
         return self._known
 
     def restore(self, saved: KnownTypes | None) -> None:
         """Takes over the types in a checkpoint, if it has any."""
         if saved is not None and saved["explode"] == list(self._catalog.recipe.explode):
             self._saved = self._known = copy.deepcopy(saved)
-            self._known_from, self._bound = None, {}
+            self._known_from = None
+            self._bound = {}
 
     def to_batch(self, events: Any) -> Any:
         if not isinstance(events, ak.Array):
@@ -92,43 +95,56 @@ class Server:
                 f"events must be an ak.Array, not a {type(events).__name__}. For one event of an array, "
                 "pass events[i : i + 1]."
             )
-        fitted = self._catalog.fitted(self._catalog.options.num_workers or 0, predicting=True)
-        known, made = self.known_types(), None
-        if transform := self._catalog.transform:
-            dataset = self._no_rows_of(events)
-            leaves = [dataset.common(path) for path in transform.inputs(dataset, self._catalog.wanted())]
-            made = transform.changes(user_array(events, leaves), 0, NAME)
-        key = "".join(each.layout.form.to_json() for each in (events, made) if each is not None)
-        if (bound := self._bound.get(key)) is None:
-            self._bound = self._bound if len(self._bound) < _MOST_FORMS else {}
-            bound = self._bound[key] = self._bind(self._no_rows_of(events), made, known)
+        fitted = self._catalog.statistics.fitted(predicting=True)
+        known = self.known_types()
+        changes = self._transformed(events)
+
+        form = events.layout.form.to_json()
+        if changes is not None:
+            form += changes.layout.form.to_json()
+        bound = self._bound.get(form)
+        if bound is None:
+            if len(self._bound) >= _MOST_FORMS:
+                self._bound = {}
+            bound = self._bound[form] = self._bind(self._no_rows_of(events), changes, known)
+        shared_program, reader = bound
+
         # Sizes that these events show must not hold for the next call, or for another thread's.
-        program, reader = copy.copy(bound[0]), bound[1]
-        program.sizes, program.results = copy.deepcopy(program.sizes), dict(program.results)
-        return one_batch([reader.chunk(events, made, program.paths, 0, 0, None)], program, fitted)
+        program = copy.copy(shared_program)
+        program.sizes = copy.deepcopy(program.sizes)
+        program.results = dict(program.results)
+        return one_batch([reader.chunk(events, changes, program.paths, 0, 0, None)], program, fitted)
+
+    def _transformed(self, events: ak.Array) -> ak.Array | None:
+        """What `transform` changes, if there is one."""
+        transform = self._catalog.transform
+        if transform is None:
+            return None
+        dataset = self._no_rows_of(events)
+        leaves = [dataset.common(path) for path in transform.inputs(dataset, self._catalog.wanted())]
+        return transform.changes(user_array(events, leaves), 0, _ARRAY_NAME)
 
     def _no_rows_of(self, events: ak.Array) -> Dataset:
         """A dataset of the same form. A program bound to it keeps none of the caller's memory alive."""
         none = ak.Array(events.layout.form.length_zero_array())
-        return open_dataset(NAME, {None: [none]}, self._catalog.wanted(), array_name=NAME)
+        return open_dataset(_ARRAY_NAME, {None: [none]}, self._catalog.wanted(), array_name=_ARRAY_NAME)
 
     def _bind(
-        self, dataset: Dataset, made: ak.Array | None, known: KnownTypes
+        self, dataset: Dataset, changes: ak.Array | None, known: KnownTypes
     ) -> tuple[Program, ChunkReader]:
-        catalog = self._catalog
-        reader = _ArrayReader(dataset, made, catalog, known)
-        recipe = catalog.recipe.for_split("predict").for_columns([leaf.name for leaf in reader.leaves()])
-        recipe, absent = without_absent_targets(recipe, reader, has_group=False)
+        reader = _ArrayReader(dataset, changes, self._catalog, known)
         # The model was trained on values that were rounded alike.
-        recipe = replace(recipe, checks_rounding=False)
-        program = Program(recipe, reader, False, fixed_lengths(known))
+        recipe = replace(self._catalog.recipe.for_split("predict"), checks_rounding=False)
+        program = bind(
+            recipe, reader, may_lack_targets=True, may_lack_definitions=True, lengths=fixed_lengths(known)
+        )
         list(prepare(program.no_rows(), program, Fitted()))  # to find the sizes that it needs
         take_sizes(program, known)
-        if not self._warned.issuperset(absent):
-            self._warned.update(absent)
+        if not self._warned.issuperset(program.absent):
+            self._warned.update(program.absent)
             warnings.warn(
-                f"to_batch: events lack the columns of {', '.join(absent)}, so batches do too. This is said "
-                "only once.",
+                f"to_batch: events lack the columns of {', '.join(program.absent)}, so batches do too. This "
+                f"is said only once.",
                 stacklevel=1,
             )
         return program, reader
@@ -139,20 +155,24 @@ def batch_of_entries(catalog: Catalog, name: str, entries: Any, seed: int) -> An
     split = catalog.split(name)
     wanted = _checked(split, entries)
     chunks = list(split.rows_at(np.unique(wanted)))
-    fitted = catalog.fitted(catalog.options.num_workers or 0, predicting=name == "predict")
+    fitted = catalog.statistics.fitted(predicting=name == "predict")
     salt = derived(seed, NODES, 0) if name == "train" else 0  # as in the first pass
     pool = Pool.of(flat for chunk in chunks for flat in prepare(chunk, split.program, fitted, salt))
-    starts, stops = (pool.values("entry").searchsorted(wanted, side) for side in ("left", "right"))
-    for entry in wanted[starts == stops]:
+    # With `explode`, a row has any number of events.
+    starts = pool.values("entry").searchsorted(wanted, "left")
+    counts = pool.values("entry").searchsorted(wanted, "right") - starts
+    if not counts.all():
+        entry = wanted[counts == 0][0]
         if any(entry in ak.to_numpy(explode(chunk, split.program)[ENTRY]) for chunk in chunks):
             raise ValueError(f"entries: entry {entry} does not pass {split.recipe.cut}, so no batch has it.")
         raise ValueError(f"entries: entry {entry} has no event, as its lists of explode are empty.")
-    return assemble(pool.take([ranges(starts, stops - starts)])[0], split.program)
+    (flat,) = pool.take([ranges(starts, counts)])
+    return assemble(flat, split.program)
 
 
 def _checked(split: Split, entries: Any) -> Array:
     numbers = entries.tolist() if hasattr(entries, "tolist") else plain(entries)
-    if not isinstance(numbers, list) or not numbers or any(type(each) is not int for each in numbers):
+    if not isinstance(numbers, list) or not numbers or any(type(number) is not int for number in numbers):
         raise ValueError("entries must be a list of one or more integers, such as a batch's entry.")
     total = int(split.dataset.first[-1])
     if outside := [number for number in numbers if not 0 <= number < total]:
@@ -163,9 +183,9 @@ def _checked(split: Split, entries: Any) -> Array:
     if split.share:
         for other in sorted({"train", "val", "test"} - {split.name}):
             share = replace(split.share, split=other)
-            if held := [number for number in numbers if share.count(number, number + 1)]:
+            if of_other := [number for number in numbers if share.count(number, number + 1)]:
                 raise ValueError(
-                    f"entries: entry {held[0]} belongs to {other}, not to {split.name}. Use "
+                    f"entries: entry {of_other[0]} belongs to {other}, not to {split.name}. Use "
                     f'preview("{other}", entries=...).'
                 )
     return np.array(numbers, np.int64)

@@ -28,7 +28,8 @@ TRIAL_ROWS = 1024  # on which `transform` is tried, to learn the types that it g
 
 def place_in(chunk: ak.Array) -> Callable[[int | None], str]:
     """Words where one of a chunk's rows is, or with `None` the chunk."""
-    file, start = chunk.attrs["file"], chunk.attrs["file_start"]
+    file = chunk.attrs["file"]
+    start = chunk.attrs["file_start"]
     return lambda row: file if row is None else f"row {chunk[ENTRY][row] - start} of {file}"
 
 
@@ -37,7 +38,7 @@ class ChunkReader:
 
     Args:
         wanted: The columns that the settings name.
-        made: Some of what `transform` changes. Without it, the function is tried on the first rows.
+        changes: Some of what `transform` changes. Without it, the function is tried on the first rows.
         stand_ins: The types of columns that no file of the dataset has, and that are to be read as nulls.
 
     Attributes:
@@ -50,22 +51,24 @@ class ChunkReader:
         dataset: Dataset,
         transform: Transform | None,
         wanted: Collection[str],
-        made: ak.Array | None = None,
+        changes: ak.Array | None = None,
         stand_ins: Mapping[Path, Leaf] | None = None,
     ) -> None:
-        self.dataset, self._transform, self._stand_ins = dataset, transform, stand_ins or {}
+        self.dataset = dataset
+        self._transform = transform
+        self._stand_ins = stand_ins or {}
         self.types: dict[Path, Leaf] = {}
         self.transform_columns = [] if transform is None else transform.own_inputs(dataset)
         self._inputs = [] if transform is None else transform.inputs(dataset, wanted)
         self._input_names = {".".join(path).removeprefix(".") for path in self._inputs}
-        if transform is not None and made is None and len(dataset):
+        if transform is not None and changes is None and len(dataset):
             rows = min(TRIAL_ROWS, int(dataset.chunk_rows(self._inputs)[0]))
-            made = self.changes(next(dataset.read(0, self._inputs, rows)), int(dataset.file[0]), 0)
-        self._made = None if made is None else schema_of(made, wanted)
+            changes = self.changes(next(dataset.read(0, self._inputs, rows)), int(dataset.file[0]), 0)
+        self._changed_schema = None if changes is None else schema_of(changes, wanted)
 
     def declare(self, path: Path) -> Leaf:
         """Finds a column's type in the schema. `read` then holds the column to it."""
-        made = self._made.find(path) if self._made else []
+        made = self._changed_schema.find(path) if self._changed_schema else []
         leaf = self._in_all_files(made[0], path) if made else self._stored_type(path)
         if leaf.kind == "map":
             raise DataError(f'"{leaf.name}" is part of a map. Store it as a list of structs.')
@@ -76,11 +79,11 @@ class ChunkReader:
         try:
             leaf = self._stand_ins.get(path) or self.dataset.common(path)
         except NoColumn as error:
-            if self._made is None:
+            if self._changed_schema is None:
                 raise
-            names = did_you_mean(".".join(path), (leaf.name for leaf in self._made.leaves))
+            names = did_you_mean(".".join(path), (leaf.name for leaf in self._changed_schema.leaves))
             raise NoColumn(f"{error} transform does not give it either. {names}") from None
-        _refuse_dropped(leaf, self._made)
+        _refuse_dropped(leaf, self._changed_schema)
         return leaf
 
     def _in_all_files(self, made: Leaf, path: Path) -> Leaf:
@@ -95,11 +98,11 @@ class ChunkReader:
 
     def leaves(self) -> list[Leaf]:
         """Every column that can be declared."""
-        return [*(self._made.leaves if self._made else ()), *self.dataset.leaves()]
+        return [*(self._changed_schema.leaves if self._changed_schema else ()), *self.dataset.leaves()]
 
     def is_made(self, path: Path) -> bool:
         """Whether `transform` was seen to add or change the column."""
-        return bool(self._made and self._made.find(path))
+        return bool(self._changed_schema and self._changed_schema.find(path))
 
     def is_transformed(self, path: Path) -> bool:
         """Whether the column passes through `transform`, which may change it in any chunk."""
@@ -131,8 +134,8 @@ class ChunkReader:
         start = int(self.dataset.first[number])
         transformed = any(map(self.is_transformed, paths))
         for stored in self.dataset.read(number, self.stored(paths), rows):
-            made = self.changes(stored, file, start) if transformed else None
-            yield self.chunk(stored, made, paths, file, start, group), stored, made
+            changes = self.changes(stored, file, start) if transformed else None
+            yield self.chunk(stored, changes, paths, file, start, group), stored, changes
             start += len(stored)
 
     def as_user_array(self, stored: Any, paths: Collection[Path], file: int) -> ak.Array:
@@ -155,30 +158,32 @@ class ChunkReader:
     def chunk(
         self,
         stored: Any,
-        made: ak.Array | None,
+        changes: ak.Array | None,
         paths: Collection[Path],
         file: int,
         start: int,
         group: int | None,
     ) -> ak.Array:
         """The chunk of rows from `entry` number `start` on, which are an Arrow batch or awkward events."""
-        reader, file_start = self.dataset.readers[file], int(self.dataset.file_start[file])
+        reader = self.dataset.readers[file]
+        file_start = int(self.dataset.file_start[file])
         entries = range(start, start + len(stored))
-        changed, columns = None if made is None else schema_of(made), {}
+        changed_schema = None if changes is None else schema_of(changes)
+
+        columns = {}
         for path in paths:
             declared = self.types[path]
-            leaf: Leaf | None
-            if found := changed and changed.find(path):
-                source, leaf = made, found[0]
-            else:
-                source, leaf = stored, self.dataset.locate(reader, path)
-                _refuse_dropped(leaf, changed)
-            if found or self.is_made(path):
+            changed = changed_schema.find(path) if changed_schema else []
+            leaf = changed[0] if changed else self.dataset.locate(reader, path)
+            if not changed:
+                _refuse_dropped(leaf, changed_schema)
+            if changed or self.is_made(path):
                 _check_as_at_first(leaf, declared, reader.name)
             if leaf is None:
                 columns[field_of(path)] = null_column(len(stored), declared).layout
                 continue
-            convert = partial(_column, source, leaf, declared)
+
+            convert = partial(_column, changes if changed else stored, leaf, declared)
             try:
                 columns[field_of(path)] = convert(None)
             except Unusable as error:
@@ -215,5 +220,5 @@ def _chunk(
     numbers = {ENTRY: np.arange(entries.start, entries.stop)}
     if group is not None:
         numbers[GROUP] = np.full(len(entries), group)
-    fields = {**layouts, **{name: ak.contents.NumpyArray(each) for name, each in numbers.items()}}
+    fields = {**layouts, **{name: ak.contents.NumpyArray(values) for name, values in numbers.items()}}
     return records(fields, len(entries), {"file": file, "file_start": file_start})

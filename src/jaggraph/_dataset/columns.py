@@ -33,7 +33,8 @@ from jaggraph._offsets import Array
 def column_of(stored: Any, leaf: Leaf, common: Leaf) -> Any:
     """The layout of `leaf` in an Arrow batch or in awkward events, with its type in all files, `common`."""
     if isinstance(stored, ak.Array):
-        layout = _from_awkward(ak.Array(reduce(getitem, leaf.path, stored.layout)), leaf, common).layout
+        column = ak.Array(reduce(getitem, leaf.path, stored.layout))
+        layout = _from_awkward(column, leaf, common).layout
     else:
         layout = _from_arrow(stored.column(leaf.path[0]), leaf.path[1:], leaf, common)
     if leaf.tensor is None and all(size is None for size in common.shape):
@@ -88,10 +89,12 @@ def _from_arrow(array: Any, names: tuple[str, ...], leaf: Leaf, common: Leaf) ->
     if not is_list(kind):
         return _values(array, leaf, common)
     if pa.types.is_fixed_size_list(kind) or not len(array):
-        offsets, values = np.arange(len(array) + 1) * getattr(kind, "list_size", 0), array.flatten()
+        offsets = np.arange(len(array) + 1) * getattr(kind, "list_size", 0)
+        values = array.flatten()
     else:
         ends = array.offsets.to_numpy()
-        offsets, values = np.subtract(ends, ends[0], dtype=np.int64), array.values[ends[0] : ends[-1]]
+        offsets = np.subtract(ends, ends[0], dtype=np.int64)
+        values = array.values[ends[0] : ends[-1]]
     items = _from_arrow(values, names, leaf, common)
     if leaf.tensor is not None and items.purelist_depth == 1:
         return tensors(ak.Array(items), np.diff(offsets), leaf.tensor).layout
@@ -120,12 +123,13 @@ def _values(array: Any, leaf: Leaf, common: Leaf) -> Any:
 
 
 def _numbers(data: Array, common: Leaf) -> Any:
+    """The layout of numbers, in the type that their column has in all files."""
     if common.kind == "float" and data.dtype.kind in "iuO":
         large = data[(data > 2**53) | (data < -(2**53))] if data.itemsize == 8 else data[:0]
-        for value in (value for value in large.tolist() if float(value) != value):
+        if inexact := [value for value in large.tolist() if float(value) != value]:
             raise Unusable(
-                f"another file stores this column as floats, and float64 cannot hold the integer {value}. "
-                "Write it as integers in every file"
+                f"another file stores this column as floats, and float64 cannot hold the integer "
+                f"{inexact[0]}. Write it as integers in every file"
             )
     elif data.dtype == object or (data.dtype == np.uint64 and data.max(initial=0) >= 2**63):
         return array_of(Values(data)).layout
@@ -145,8 +149,10 @@ def decimals(array: Any) -> Array:
 def _nanoseconds(array: Any, meant: Any) -> Any:
     if pa.types.is_duration(meant):
         unit = pa.duration("ns")
+    elif pa.types.is_time(meant):
+        unit = pa.time64("ns")
     else:
-        unit = pa.time64("ns") if pa.types.is_time(meant) else pa.timestamp("ns", getattr(meant, "tz", None))
+        unit = pa.timestamp("ns", getattr(meant, "tz", None))
     try:
         return array.cast(meant).cast(unit).cast(pa.int64())
     except pa.ArrowInvalid as error:
@@ -158,8 +164,9 @@ def tensors(items: ak.Array, counts: Array, tensor: Any) -> ak.Array:
     if (counts != math.prod(tensor.shape)).any():
         raise Unusable(f"a tensor does not have the {math.prod(tensor.shape)} values of its shape")
     axes = [0, *(axis + 1 for axis in tensor.permutation or range(len(tensor.shape)))]
+
+    def shaped(values: Array) -> Array:
+        return values.reshape(len(counts), *tensor.shape).transpose(axes)
+
     data, null = values_of(items)
-    shaped = [
-        None if a is None else a.reshape(len(counts), *tensor.shape).transpose(axes) for a in (data, null)
-    ]
-    return array_of(Values(*shaped))  # type: ignore[arg-type]
+    return array_of(Values(shaped(data), None if null is None else shaped(null)))

@@ -1,6 +1,6 @@
-"""The files of one split laid end to end, as numbered row groups with one type per column.
+"""The files of one split laid end to end, as numbered row groups with one type for each column.
 
-The columns that `key=value` folders stand for.
+Besides its stored columns, a file has `file()`, and one for each `key=value` folder that it lies in.
 """
 
 import re
@@ -45,7 +45,8 @@ class Dataset:
         file: The file, as an index into `readers`.
         group: The named group, as an index into `names`; 0 where there are none.
         rows: The number of rows.
-        first: The `entry` of the first row, and at the end the total.
+        first: The `entry` of the first row, and at the end the total. `file_start` has the same for each
+            file.
     """
 
     def __init__(
@@ -55,7 +56,8 @@ class Dataset:
 
         With `overlap`, named groups may share files, as those that are evaluated apart can.
         """
-        self.argument, self.names = argument, list(groups)
+        self.argument = argument
+        self.names = list(groups)
         self.readers: list[Reader] = []
         self.file_group: list[int] = []  # the named group of each file
         for number, (name, readers) in enumerate(groups.items()):
@@ -65,11 +67,11 @@ class Dataset:
         if not overlap:
             _refuse_repeats(argument, self.readers)
         rows = np.concatenate([reader.rows for reader in self.readers])
-        self._held = rows > 0
-        self.rows = rows[self._held]
+        self._has_rows = rows > 0
+        self.rows = rows[self._has_rows]
         counts = [len(reader.rows) for reader in self.readers]
-        self.file = np.repeat(np.arange(len(counts)), counts)[self._held]
-        self._within = np.concatenate([np.arange(count) for count in counts])[self._held]
+        self.file = np.repeat(np.arange(len(counts)), counts)[self._has_rows]
+        self._number_in_file = np.concatenate([np.arange(count) for count in counts])[self._has_rows]
         self.group = np.array(self.file_group)[self.file]
         self.first = offsets_of(self.rows)
         self.file_start = offsets_of(np.array([reader.rows.sum() for reader in self.readers]))
@@ -104,10 +106,10 @@ class Dataset:
 
     @cached_property
     def _leaves(self) -> list[Leaf]:
-        found: dict[str, Leaf] = {}
+        by_name: dict[str, Leaf] = {}
         for schema in dict.fromkeys(reader.schema for reader in self._typed):
-            found |= {leaf.name: leaf for leaf in schema.leaves if leaf.name not in found}
-        leaves = [*found.values(), *(leaf for name, leaf in self._folders.items() if name not in found)]
+            by_name |= {leaf.name: leaf for leaf in schema.leaves if leaf.name not in by_name}
+        leaves = [*by_name.values(), *(leaf for name, leaf in self._folders.items() if name not in by_name)]
         # One file's null-typed column may be a struct in another.
         structs = {leaf.path[:depth] for leaf in leaves for depth in range(1, len(leaf.path))}
         return [leaf for leaf in leaves if leaf.kind != "null" or leaf.path not in structs]
@@ -142,10 +144,12 @@ class Dataset:
         matches = reader.schema.find(path)
         if len(matches) > 1:
             raise DataError(f'{reader.name} has several columns named "{matches[0].name}". Rename them.')
+        if matches:
+            return matches[0]
         name = ".".join(path)
-        if name == FILE and not matches and isinstance(reader.base, FileReader):
+        if name == FILE and isinstance(reader.base, FileReader):
             return _FILE
-        return matches[0] if matches else self._folders[name] if name in reader.partitions else None
+        return self._folders[name] if name in reader.partitions else None
 
     def common(self, path: Path) -> Leaf:
         """The type that a column has in all files."""
@@ -175,32 +179,40 @@ class Dataset:
 
     def _unify(self, path: Path) -> Leaf:
         name = ".".join(path).removeprefix(".")
-        alike: dict[tuple[Schema, bool], Reader] = {}
+        # One file stands for all that have the same schema.
+        samples: dict[tuple[Schema, bool], Reader] = {}
         for reader in self._typed:
-            alike.setdefault((reader.schema, name in reader.partitions), reader)
-        found = [(reader, self.locate(reader, path)) for reader in alike.values()]
-        lacking = [reader for reader, leaf in found if not leaf]
-        for reader in lacking:
-            reader.schema.refuse_unreadable(name, reader.name)
-        having = [(reader, leaf) for reader, leaf in found if leaf]
+            samples.setdefault((reader.schema, name in reader.partitions), reader)
+        having = []
+        lacking = []
+        for reader in samples.values():
+            leaf = self.locate(reader, path)
+            if leaf is None:
+                reader.schema.refuse_unreadable(name, reader.name)
+                lacking.append(reader)
+            else:
+                having.append((reader, leaf))
+
         if not having:
             advice = "".join(reader.advice_on_names for reader in file_readers(self._typed[:1]))
             raise NoColumn(f'no column "{name}" in {self._typed[0].name}. {self._suggest(name)}{advice}')
+        example, common = having[0]  # a file that has the type found so far
         if lacking and name not in self._optional:
             raise DataError(
-                f'the column "{name}" is missing from {lacking[0].name}, though {having[0][0].name} has it. '
+                f'the column "{name}" is missing from {lacking[0].name}, though {example.name} has it. '
                 "Add it, or leave that file out. To read it as null there, use it inside fill or isnull, or "
                 'give its tensor a rule of its own, as in missing={"y": "keep"}.'
             )
-        first, common = having[0]
         for reader, leaf in having[1:]:
-            merged = agree(common, leaf)
-            if merged is None:
+            wider = agree(common, leaf)
+            if wider is None:
                 raise DataError(
-                    f'the column "{name}" is {common.describe()} in {first.name} but {leaf.describe()} in '
-                    f"{reader.name}. Write both with one type.{advice_on_types([first, reader])}"
+                    f'the column "{name}" is {common.describe()} in {example.name} but {leaf.describe()} in '
+                    f"{reader.name}. Write both with one type.{advice_on_types([example, reader])}"
                 )
-            first, common = reader if merged.type != common.type else first, merged
+            if wider.type != common.type:
+                example = reader
+            common = wider
         return common
 
     def _suggest(self, name: str) -> str:
@@ -213,7 +225,8 @@ class Dataset:
 
     def sizes(self, paths: Collection[Path]) -> Array:
         """The decoded bytes of those columns in each row group, from the files' own counts of values."""
-        if (key := frozenset(paths)) not in self._sizes:
+        key = frozenset(paths)
+        if key not in self._sizes:
             self._sizes[key] = self._add_up(key)
         return self._sizes[key]
 
@@ -222,14 +235,16 @@ class Dataset:
         for reader in self.readers:
             leaves = {leaf for path in paths if reader.rows.any() and (leaf := self.locate(reader, path))}
             sizes.append(decoded_bytes(reader, leaves))
-        total: Array = np.concatenate(sizes)[self._held]
+        total: Array = np.concatenate(sizes)[self._has_rows]
         return total
 
     def values_per_row(self, path: Path) -> float:
-        """About how many values a column has in a row."""
-        leaves = ((reader, reader.schema.find(path)) for reader in self._typed)
-        counts = (reader.values.get(found[0].index, reader.rows).sum() for reader, found in leaves if found)
-        return max(float(sum(counts)) / max(int(self.first[-1]), 1), 1)
+        """About how many values a column has in a row. It is 1 at least."""
+        total = 0.0
+        for reader in self._typed:
+            if leaves := reader.schema.find(path):
+                total += float(reader.values.get(leaves[0].index, reader.rows).sum())
+        return max(total / max(int(self.first[-1]), 1), 1)
 
     def chunk_rows(self, paths: Collection[Path], number: int | slice = slice(None)) -> Array:
         """How many rows of each row group, or of one, to decode at a time."""
@@ -238,13 +253,14 @@ class Dataset:
 
     def read(self, number: int, paths: Collection[Path], rows: Rows) -> Iterator[Any]:
         """Row group `number` as Arrow batches that hold just those leaves, or as slices of an array."""
-        reader, total = self.reader(number), int(self.rows[number])
+        reader = self.reader(number)
+        total = int(self.rows[number])
         leaves = {leaf for path in paths if (leaf := self.locate(reader, path))}
-        if stored := [leaf for leaf in leaves if leaf.index >= 0]:
-            batches = reader.read(int(self._within[number]), stored, rows)
+        stored = [leaf for leaf in leaves if leaf.index >= 0]
+        if stored:
+            batches = reader.read(int(self._number_in_file[number]), stored, rows)
         else:
-            lengths = (end - start for start, end in stretches(total, rows))
-            batches = (pa.record_batch({"": pa.nulls(n)}).select([]) for n in lengths)
+            batches = (_without_columns(stop - start) for start, stop in stretches(total, rows))
         for batch in batches:
             for leaf in leaves.difference(stored):
                 value = _file_name(reader) if leaf is _FILE else folder_value(leaf, reader.partitions)
@@ -257,7 +273,7 @@ class Dataset:
         leaf = self.locate(reader, path)
         if leaf is None or leaf.index < 0:
             return leaf is not None
-        return isinstance(reader, FileReader) and reader.is_constant(int(self._within[number]), leaf)
+        return isinstance(reader, FileReader) and reader.is_constant(int(self._number_in_file[number]), leaf)
 
     def strata(self) -> list[Array]:
         """Ways to number runs of row groups that probably share a class, finest first.
@@ -265,17 +281,26 @@ class Dataset:
         By file; by name less its last number (`HToBB_007`); by folder; by named group.
         """
         names = [reader.name for reader in self.readers]
-        stems = [re.sub(r"\d+(?=[^\d/]*$)", "", re.sub(r"\.(h|hdf)5$", "", name)) for name in names]
-        levels = [self.file]
-        for labels in (stems, [name.rpartition("/")[0] for name in names]):
-            each = np.array(labels)[self.file]
-            levels.append(offsets_of((each[1:] != each[:-1]) | (np.diff(self.group) != 0)))
-        return [*levels, self.group]
+        # The 5 of an HDF5 file's suffix is not its last number.
+        families = [re.sub(r"\d+(?=[^\d/]*$)", "", re.sub(r"\.(h|hdf)5$", "", name)) for name in names]
+        folders = [name.rpartition("/")[0] for name in names]
+        return [self.file, self._runs(families), self._runs(folders), self.group]
+
+    def _runs(self, label_of_file: list[str]) -> Array:
+        """Numbers the runs of row groups that have one label and one named group."""
+        labels = np.array(label_of_file)[self.file]
+        begins_run = (labels[1:] != labels[:-1]) | (np.diff(self.group) != 0)
+        return offsets_of(begins_run)
 
 
 def advice_on_types(readers: Sequence[Reader]) -> str:
     """What to add to the error for a column that has other types in those files."""
     return max((reader.advice_on_types for reader in files_behind(readers)), default="")
+
+
+def _without_columns(rows: int) -> Any:
+    """A batch that has only a length."""
+    return pa.record_batch({"": pa.nulls(rows)}).select([])
 
 
 def _file_name(reader: Reader) -> str:
@@ -284,7 +309,7 @@ def _file_name(reader: Reader) -> str:
 
 def _refuse_repeats(argument: str, readers: Sequence[Reader]) -> None:
     of_files = file_readers(readers)
-    refuse_repeats(argument, ((each.file, each.tree) for each in of_files))
+    refuse_repeats(argument, ((reader.file, reader.tree) for reader in of_files))
     refuse_sources(argument, of_files)
 
 
@@ -304,14 +329,13 @@ def folder_leaves(partitions: Iterable[Mapping[str, str | None]]) -> dict[str, L
     for folders in partitions:
         for key, value in folders.items():
             values.setdefault(key, set()).add(value)
-    return {
-        key: next(
-            Leaf((key,), -1, kind, (), arrow)
-            for form, kind, arrow in _FORMS
-            if all(text is None or re.fullmatch(form, text, re.ASCII) for text in texts)
-        )
-        for key, texts in values.items()
-    }
+    leaves = {}
+    for key, texts in values.items():
+        for form, kind, arrow_type in _FORMS:
+            if all(text is None or re.fullmatch(form, text, re.ASCII) for text in texts):
+                leaves[key] = Leaf((key,), -1, kind, (), arrow_type)
+                break
+    return leaves
 
 
 def folder_value(leaf: Leaf, partitions: Mapping[str, str | None]) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaggraph._dataset.dataset import Dataset
 from jaggraph._hashing import SAMPLE, generator
-from jaggraph._offsets import Array
+from jaggraph._offsets import Array, ceil_div
 
 # Decoding a row costs less than using it, and more row groups make a steadier sample.
 DECODED_PER_KEPT = 16
@@ -58,7 +58,8 @@ def draw_sample(
     if not len(dataset):
         return []
     total = int(dataset.rows.sum())
-    wanted = min(max(total * budget // int(sizes.sum()), 1), most_rows or total, total)
+    fitting = max(total * budget // int(sizes.sum()), 1)
+    wanted = min(fitting, most_rows or total, total)
     count = len(dataset)
     if wanted < total:
         # Large row groups are chosen more often, so the typical size is weighted by rows.
@@ -69,7 +70,7 @@ def draw_sample(
     draws = []
     for number, stands_for in chosen.items():
         rows = int(dataset.rows[number])
-        kept = min(-(-stands_for * wanted // total), rows)
+        kept = min(ceil_div(stands_for * wanted, total), rows)
         draws.append(Draw(number, rows, kept, stands_for / kept, seed))
     return draws
 
@@ -84,10 +85,14 @@ def choose_row_groups(dataset: Dataset, count: int, seed: int = 0) -> dict[int, 
     if count >= len(dataset):
         return dict(enumerate(dataset.rows.tolist()))
     strata = next((level for level in dataset.strata() if len(np.unique(level)) <= count), dataset.group)
-    rng, first, chosen = generator(seed, SAMPLE), dataset.first, {}
-    for members in np.split(np.arange(len(dataset)), np.flatnonzero(np.diff(strata)) + 1):
-        share = count * int(dataset.rows[members].sum()) // int(first[-1])
-        for block in np.array_split(members, min(max(share, 1), len(members))):
-            start, stop = int(first[block[0]]), int(first[block[-1] + 1])
-            chosen[int(np.searchsorted(first, rng.integers(start, stop), "right")) - 1] = stop - start
+    rng = generator(seed, SAMPLE)
+    total = int(dataset.first[-1])
+    chosen = {}
+    for stratum in np.split(np.arange(len(dataset)), np.flatnonzero(np.diff(strata)) + 1):
+        share = count * int(dataset.rows[stratum].sum()) // total
+        for block in np.array_split(stratum, min(max(share, 1), len(stratum))):
+            start = int(dataset.first[block[0]])
+            stop = int(dataset.first[block[-1] + 1])
+            random_row = rng.integers(start, stop)
+            chosen[int(dataset.first.searchsorted(random_row, "right")) - 1] = stop - start
     return chosen

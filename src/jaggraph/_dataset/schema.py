@@ -1,7 +1,4 @@
-"""The leaves of a schema, and when two files' leaves agree.
-
-UUIDs, which files hold as 16 bytes, and people write as text.
-"""
+"""The leaves of a schema, and when two files' leaves agree."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -59,6 +56,7 @@ class Leaf:
 
     @property
     def named_path(self) -> Path:
+        """`path` as users write it, without a column that has no name."""
         return self.path[1:] if self.path[0] == UNNAMED and len(self.path) > 1 else self.path
 
     @property
@@ -75,11 +73,9 @@ class Leaf:
     @property
     def width(self) -> int:
         """Bytes per value once decoded, at least those of a float32."""
-        return (
-            max(4, self.type.bit_width // 8)
-            if pa.types.is_primitive(self.type) and self.kind != "null"
-            else 16
-        )
+        if pa.types.is_primitive(self.type) and self.kind != "null":
+            return int(max(4, self.type.bit_width // 8))
+        return 16
 
     def describe(self) -> str:
         return "".join(f"{'var' if size is None else size} * " for size in self.shape) + str(self.type)
@@ -97,13 +93,13 @@ class Schema:
     """
 
     def __init__(self, actual: Any, stored: Any = None, unreadable: Mapping[str, str] | None = None) -> None:
-        self.actual, self.stored, self.unreadable = actual, stored, dict(unreadable or {})
-        found = (
-            leaf
-            for each in actual
-            for leaf in _leaves((each.name,), each.type, _child(stored, each.name), ())
-        )
-        self.leaves = [replace(leaf, index=index) for index, leaf in enumerate(found)]
+        self.actual = actual
+        self.stored = stored
+        self.unreadable = dict(unreadable or {})
+        leaves: list[Leaf] = []
+        for column in actual:
+            leaves += _leaves((column.name,), column.type, _child(stored, column.name), ())
+        self.leaves = [replace(leaf, index=index) for index, leaf in enumerate(leaves)]
         self._under: dict[frozenset[str] | None, list[Leaf]] = {None: self.leaves}
 
     def under(self, names: frozenset[str] | None) -> list[Leaf]:
@@ -183,9 +179,8 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
 
 
 def is_list(kind: Any) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(
-        kind
-    )
+    has_list_type = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    return has_list_type and not pa.types.is_map(kind)
 
 
 def agree(a: Leaf, b: Leaf) -> Leaf | None:
@@ -203,12 +198,19 @@ def agree(a: Leaf, b: Leaf) -> Leaf | None:
         widest = a
     else:
         return None
-    sizes = [{x, y} - {None} for x, y in zip(a.shape, b.shape, strict=True)]
-    if any(len(size) > 1 for size in sizes[1:]):
-        return None
-    # The outermost list may be of one fixed size in one file and of any other in the next.
-    outer = a.shape[:1] if a.shape[:1] == b.shape[:1] else (None,)
-    return replace(widest, shape=(*outer, *(next(iter(size), None) for size in sizes[1:])))
+    shape = []
+    for axis, (size_a, size_b) in enumerate(zip(a.shape, b.shape, strict=True)):
+        if size_a == size_b:
+            shape.append(size_a)
+        elif (
+            axis == 0
+        ):  # The outermost list may be of one fixed size in one file and of any other in the next.
+            shape.append(None)
+        elif None in (size_a, size_b):
+            shape.append(size_b if size_a is None else size_a)
+        else:
+            return None
+    return replace(widest, shape=tuple(shape))
 
 
 def can_hold(wide: Leaf, narrow: Leaf) -> bool:
@@ -239,6 +241,7 @@ def _child(parent: Any, name: str) -> Any:
 
 
 def _leaves(path: Path, actual: Any, stored: Any, shape: tuple[int | None, ...]) -> Iterator[Leaf]:
+    """The leaves of the type `actual` at `path`, which lies below lists of that `shape`."""
     if isinstance(stored, pa.FixedShapeTensorType) and is_list(actual):
         sizes = [stored.shape[axis] for axis in stored.permutation or range(len(stored.shape))]
         yield Leaf(path, 0, _kind(actual.value_type), (*shape, *sizes), actual.value_type, stored)
@@ -249,12 +252,12 @@ def _leaves(path: Path, actual: Any, stored: Any, shape: tuple[int | None, ...])
     while isinstance(stored, pa.BaseExtensionType):
         stored = stored.storage_type
     if pa.types.is_struct(actual):
-        for each in actual:
-            yield from _leaves((*path, each.name), each.type, _child(stored, each.name), shape)
+        for child in actual:
+            yield from _leaves((*path, child.name), child.type, _child(stored, child.name), shape)
     elif pa.types.is_map(actual):
-        for each in (actual.key_field, actual.item_field):
+        for child in (actual.key_field, actual.item_field):
             yield from (
-                replace(leaf, kind="map") for leaf in _leaves((*path, each.name), each.type, None, shape)
+                replace(leaf, kind="map") for leaf in _leaves((*path, child.name), child.type, None, shape)
             )
     elif is_list(actual):
         size = getattr(stored, "list_size", getattr(actual, "list_size", None))

@@ -33,10 +33,10 @@ class Transform:
         If it got only some fields of a list of structs, and sorted or masked that list, the other fields
         would be joined to the wrong items.
         """
-        own = self.own_inputs(dataset)
+        listed = self.own_inputs(dataset)
         leaves = [leaf for leaf in dataset.leaves() if leaf.kind != "map"]
-        structs = {leaf.column for leaf in leaves if leaf.name in named or leaf.path in own}
-        return list(dict.fromkeys([*(leaf.path for leaf in leaves if leaf.column in structs), *own]))
+        structs = {leaf.column for leaf in leaves if leaf.name in named or leaf.path in listed}
+        return list(dict.fromkeys([*(leaf.path for leaf in leaves if leaf.column in structs), *listed]))
 
     def changes(self, events: ak.Array, first_entry: int, file: str) -> ak.Array:
         """The fields that the function adds to `events`, or gives other values."""
@@ -56,9 +56,8 @@ class Transform:
             column = returned[name].layout
             if name not in given or not _is_unchanged(column, given[name]):
                 changed[name] = column
-        if "entry" in changed and not ak.array_equal(
-            changed.pop("entry"), given["entry"], same_content_types=False
-        ):
+        entries = changed.pop("entry", None)
+        if entries is not None and not ak.array_equal(entries, given["entry"], same_content_types=False):
             raise DataError(
                 f'transform moved the events of {file}, or changed their "entry". Every event must stay in '
                 "its place, since its row decides its split and where its prediction is written. Sort only "

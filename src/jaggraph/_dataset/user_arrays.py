@@ -25,12 +25,14 @@ def user_array(stored: Any, leaves: Collection[Leaf], schema: Schema | None = No
     if isinstance(stored, ak.Array):
         columns = chosen_columns(stored, [leaf.path for leaf in leaves])
         layouts = {name: ak.transform(_usual_form, column).layout for name, column in columns.items()}
-        name, behavior = stored.layout.purelist_parameter("__record__"), stored.behavior
+        name = stored.layout.purelist_parameter("__record__")
+        behavior = stored.behavior
     else:
         names = {} if schema is None else _struct_names(schema)
         tops = dict.fromkeys(leaf.path[0] for leaf in leaves)
         layouts = {top: _from_arrow(stored[top], (top,), 0, leaves, names).layout for top in tops}
-        name, behavior = names.get(()), None
+        name = names.get(())
+        behavior = None
         if UNNAMED in layouts and layouts[UNNAMED].fields:
             zipped = layouts.pop(UNNAMED)
             layouts |= {field: zipped[field] for field in zipped.fields}
@@ -40,6 +42,7 @@ def user_array(stored: Any, leaves: Collection[Leaf], schema: Schema | None = No
 
 
 def _usual_form(layout: Any, continuation: Callable[[], Any], **_: Any) -> Any:
+    """A step of `ak.transform`: no option type without a null, and 64-bit offsets."""
     layout = continuation()
     if layout.is_option and not layout.mask_as_bool(valid_when=False).any():
         layout = layout.project()
@@ -52,7 +55,8 @@ def _from_arrow(
 ) -> ak.Array:
     """The part of a column at `path`, below `depth` levels of lists."""
     below = [leaf for leaf in leaves if leaf.path[: len(path)] == path]
-    leaf, kind = below[0], array.type
+    leaf = below[0]
+    kind = array.type
     if pa.types.is_dictionary(kind):
         return _from_arrow(array.dictionary_decode(), path, depth, below, names)
     if pa.types.is_null(kind):
@@ -63,7 +67,7 @@ def _from_arrow(
         present = _from_arrow(array.drop_null(), path, depth, below, names)
         return with_nulls(present, array.is_null().to_numpy(zero_copy_only=False))
     if pa.types.is_struct(kind):
-        fields = dict.fromkeys(each.path[len(path)] for each in below)
+        fields = dict.fromkeys(inner.path[len(path)] for inner in below)
         layouts = {
             field: _from_arrow(array.field(field), (*path, field), depth, below, names).layout
             for field in fields
@@ -97,13 +101,13 @@ def _struct_names(schema: Schema) -> dict[Path, str]:
         return {}
     metadata = schema.stored.metadata or {}
     parameters: list[tuple[Path, Any]] = [
-        ((), each.get("RecordArray")) for each in json.loads(metadata.get(b"ak:parameters", "[]"))
+        ((), level.get("RecordArray")) for level in json.loads(metadata.get(b"ak:parameters", "[]"))
     ]
     for name, node in json.loads(metadata.get(b"awkward_array_metadata", "{}")).items():
         parameters += _in_metadata((name,), node)
     for field in schema.stored:
         parameters += _in_extension_type((field.name,), field)
-    return {path: each["__record__"] for path, each in parameters if each and "__record__" in each}
+    return {path: level["__record__"] for path, level in parameters if level and "__record__" in level}
 
 
 def _in_metadata(path: Path, node: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
@@ -116,7 +120,8 @@ def _in_metadata(path: Path, node: Mapping[str, Any]) -> Iterator[tuple[Path, An
 
 def _in_extension_type(path: Path, field: Any) -> Iterator[tuple[Path, Any]]:
     """The same, as `ak.to_feather` and earlier releases of awkward store them in the types."""
-    kind, metadata = field.type, field.metadata or {}
+    kind = field.type
+    metadata = field.metadata or {}
     if isinstance(kind, pa.BaseExtensionType):
         yield path, getattr(kind, "node_parameters", None)
         kind = kind.storage_type

@@ -26,8 +26,7 @@ from jaggraph._expressions.arithmetic import (
     strict,
     truth,
 )
-from jaggraph._expressions.terms import ENTRY, GROUP, SUBENTRY, Function, Kind, Trait
-from jaggraph._expressions.terms import FUNCTIONS as FUNCTIONS
+from jaggraph._expressions.terms import ENTRY, FUNCTIONS, GROUP, SUBENTRY, Function, Kind, Trait
 
 
 def elementwise(

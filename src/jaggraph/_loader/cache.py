@@ -1,14 +1,14 @@
 """Finds, loads and stores the prepared chunks of row groups.
 
-    FOLDER/v1/SETTINGS/ROW_GROUP/START-STOP-UNIT
-    FOLDER/v1/SETTINGS/.in-use-OWNER
+    FOLDER/v2/SETTINGS/ROW_GROUP/START-STOP-UNIT
+    FOLDER/v2/SETTINGS/.in-use-OWNER
 
 A file holds the events `START:STOP` of its row group, of which the first is in unit `UNIT`. Files may
 overlap or leave gaps, because each rank stores just the chunks that it reads. `.in-use-OWNER` is a
 claim: an empty folder by which a running job keeps those settings from being deleted. It is hidden, so that a
 source whose folder holds the cache does not look into it just as it goes.
 
-What prepared events depend on. Two runs share entries only if all of it is the same.
+`SETTINGS` and `ROW_GROUP` are digests of all that the events depend on: see `settings_key`.
 """
 
 import gc
@@ -25,7 +25,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaggraph._files import store
 from jaggraph._files.store import FILE_VERSION
@@ -60,11 +60,13 @@ class Cache:
 
     def folder(self, lasting: bool) -> Path:
         """Where entries go. Those that are not `lasting` are deleted with this object."""
+        if lasting:
+            return self._folder / f"v{FILE_VERSION}"
         with _LOCK:
-            if not lasting and self._temporary is None:
+            if self._temporary is None:
                 self._temporary = self._folder / f"temporary-{uuid.uuid4().hex}"
                 self._at_end(partial(shutil.rmtree, self._temporary, ignore_errors=True))
-        return self._folder / f"v{FILE_VERSION}" if lasting or not self._temporary else self._temporary
+            return self._temporary
 
     def claim(self, settings: Path) -> None:
         """Keeps those settings' entries while this object lives, and renews its other claims."""
@@ -89,20 +91,21 @@ class Cache:
             if self._until_trim > 0:
                 return
             self._until_trim = math.inf  # so that no other thread trims too
-        held = cache_trimming.trim(self._folder, self._limit)
-        if held > self._limit and not self._collected:
+        used = cache_trimming.trim(self._folder, self._limit)
+        if used > self._limit and not self._collected:
             # A data module that was dropped, as in a notebook, keeps its claims until it is collected.
             self._collected = True
             gc.collect()
-            held = cache_trimming.trim(self._folder, self._limit)
+            used = cache_trimming.trim(self._folder, self._limit)
         with _LOCK:
-            self._until_trim = _GROWTH * max(held, self._limit)
+            self._until_trim = _GROWTH * max(used, self._limit)
 
     def give_up(self, error: OSError) -> None:
         """Stops writing, with one warning."""
         with _LOCK:
-            first, self.writable = self.writable, False
-        if first:
+            was_writable = self.writable
+            self.writable = False
+        if was_writable:
             warnings.warn(
                 f"cache: nothing more is written to {self._folder}: {error.strerror}. What it holds is still "
                 "used, and the rest is read from the source. Free some space, or choose another folder.",
@@ -115,41 +118,54 @@ def _in_process(process: int, action: Callable[[], None]) -> None:
         action()
 
 
-class Entries:
-    """The entries of one row group. `blank` has the names of a flat's arrays."""
+class _EntryName(NamedTuple):
+    """A file has the events `start:stop` of its row group, and the first of them is in `unit`."""
 
-    def __init__(self, cache: Cache, folder: Path, blank: Flat) -> None:
-        self._cache, self._folder, self._blank = cache, folder, blank
+    start: int
+    stop: int
+    unit: int
+
+
+class Entries:
+    """The entries of one row group. `empty` is a flat that has the names of the arrays."""
+
+    def __init__(self, cache: Cache, folder: Path, empty: Flat) -> None:
+        self._cache = cache
+        self._folder = folder
+        self._empty = empty
         cache.claim(folder.parent)
-        self._known: list[tuple[int, ...]] = []
+        self._names: list[_EntryName] = []
         with suppress(OSError):
-            names = filter(None, map(cache_trimming.ENTRY_NAME.fullmatch, os.listdir(folder)))
-            self._known = [tuple(map(int, name.groups())) for name in names]
+            matches = filter(None, map(cache_trimming.ENTRY_NAME.fullmatch, os.listdir(folder)))
+            self._names = [_EntryName(*map(int, match.groups())) for match in matches]
 
     def before(self, unit: int) -> int:
         """An event that is known to come before `unit`, as late as possible; or else event 0."""
-        return max((start for start, _, first in self._known if first < unit), default=0)
+        return max((name.start for name in self._names if name.unit < unit), default=0)
 
     def load(self, event: int) -> tuple[Flat, Array] | None:
         """Some events from number `event` on, and their units; `None` if no sound file has it."""
-        for name in sorted((each for each in self._known if each[0] <= event < each[1]), key=lambda n: -n[1]):
-            if arrays := store.read(*self._place(name)):
-                units, *rest = arrays
-                return self._blank.with_arrays(rest).starting_at(event - name[0]), units[event - name[0] :]
+        having = [name for name in self._names if name.start <= event < name.stop]
+        for name in sorted(having, key=lambda name: -name.stop):
+            if arrays := store.read(*self._path_and_label(name)):
+                units, *of_flat = arrays
+                skipped = event - name.start
+                return self._empty.with_arrays(of_flat).starting_at(skipped), units[skipped:]
         return None
 
     def store(self, start: int, flat: Flat, units: Array) -> None:
-        if self._cache.writable:
-            path, label = self._place((start, start + len(flat), int(units[0])))
-            try:
-                self._cache.grew(store.write(path, label, [units, *flat.arrays()]))
-            except FileNotFoundError:
-                pass  # Someone deleted the folder just now. The next entry makes it again.
-            except OSError as error:
-                self._cache.give_up(error)
+        if not self._cache.writable:
+            return
+        path, label = self._path_and_label(_EntryName(start, start + len(flat), int(units[0])))
+        try:
+            self._cache.grew(store.write(path, label, [units, *flat.arrays()]))
+        except FileNotFoundError:
+            pass  # Someone deleted the folder just now. The next entry makes it again.
+        except OSError as error:
+            self._cache.give_up(error)
 
-    def _place(self, name: tuple[int, ...]) -> tuple[Path, str]:
-        """A file's path, and the label that its checksum covers."""
+    def _path_and_label(self, name: _EntryName) -> tuple[Path, str]:
+        """The label, which the file's checksum covers, is its path within the cache."""
         path = self._folder / "-".join(map(str, name))
         return path, "/".join(path.parts[-3:])
 
@@ -159,10 +175,10 @@ def settings_key(split: Split, fitted: Fitted, budget: int | None, with_edges: b
     # Padding comes after the cache, except that its length limits the nodes, which `nodes` has.
     recipe = replace(split.recipe, defined={}, pads={})
     types = [split.reader.types[path].describe() for path in split.program.paths]
-    widths = [array.shape for array in split.blank.arrays()]
-    packing = budget and (budget, split.name == "train")
+    widths = [array.shape for array in split.empty.arrays()]
+    packing = (budget, split.name == "train") if budget else None
     # Other files get a folder of their own, so that the old one can be deleted when the cache is full.
-    files = split.identities(split.program.paths)
+    files = split.version_ids(split.program.paths)
     return fingerprint([files, recipe, types, widths, split.share, fitted, packing, with_edges, all_nodes])
 
 
@@ -170,5 +186,5 @@ def row_group_key(split: Split, number: int, carry: int) -> str:
     """The part that is a row group's own. `carry` is its entry in the index."""
     dataset = split.dataset
     place = dataset.first[number], dataset.file_start[dataset.file[number]], dataset.rows[number]
-    group = split.numbers[dataset.group[number]]
+    group = split.group_numbers[dataset.group[number]]
     return digest([dataset.reader(number).version_id or (split.name, number), *map(int, place), group, carry])

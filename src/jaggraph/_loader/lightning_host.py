@@ -1,11 +1,6 @@
 """What loaders need to know of the Trainer, or of plain `torch.distributed` where there is none.
 
-The seed of a data module that was given none: rank 0's `seed_everything` value, or else 0.
-
-Casts batches to the Trainer's precision, once their edges are found and with float64 left as it is.
-
-Lightning casts the tensors of a dict before any hook sees them, which would round the positions that
-`on_device` edges are found from. So the loader has that cast skipped, and the data module casts later.
+That is the ranks, the seed, the position and the precision.
 """
 
 import os
@@ -33,8 +28,10 @@ from jaggraph._loader.lightning_internals import (
 )
 from jaggraph._workers import Team
 
+_PAST_THE_END = 2**62
 
-def _grouped() -> bool:
+
+def _has_process_group() -> bool:
     return distributed.is_available() and distributed.is_initialized()
 
 
@@ -44,17 +41,21 @@ def _gather(value: Any) -> list[Any]:
     return values
 
 
-def team_of(trainer: Trainer | None) -> Team:
+def team_of(trainer: Trainer | None, workers: int = 0) -> Team:
     """The ranks that can share work. Use it only in a Trainer's hook, which all ranks are sure to call."""
-    if trainer is None or trainer.world_size == 1 or not _grouped():
-        return Team()
-    return Team(distributed.get_rank(), distributed.get_world_size(), _gather)
+    if trainer is None or trainer.world_size == 1 or not _has_process_group():
+        return Team(workers=workers)
+    return Team(distributed.get_rank(), distributed.get_world_size(), _gather, workers)
 
 
 class TrainerHost:
+    """The `Host` of a data module's loaders, with or without a Trainer."""
+
     def __init__(self, module: LightningDataModule) -> None:
         self._module = module
-        self._seed, self._seed_fixed, self._seed_agreed = 0, False, False
+        self._seed = 0
+        self._seed_fixed = False  # against later calls of `seed_everything`
+        self._seed_agreed = False  # among the ranks
         self._counted_epoch: int | None = None  # the epoch that Lightning's batch counters are of
         self._stepped_batch: int | None = None  # the batch of the latest optimizer step, among all batches
         self._hooks: list[Any] = []
@@ -77,32 +78,36 @@ class TrainerHost:
             # With tensor parallelism, several ranks hold one replica and must see the same batches.
             replicas = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
             return replicas["rank"], replicas["num_replicas"], trainer.num_devices
-        if not _grouped():
+        if not _has_process_group():
             return 0, 1, 1
         world = distributed.get_world_size()
         return distributed.get_rank(), world, int(os.environ.get("LOCAL_WORLD_SIZE", world))
 
     def seed(self) -> int:
-        return self._seed if self._seed_fixed else own_seed(self._seed)
+        return self._seed if self._seed_fixed else _global_seed(self._seed)
 
     def fix_seed(self, files: str) -> None:
-        self._seed, self._seed_fixed = self.seed(), True
-        if _grouped() and not self._seed_agreed:
-            self.use_seed(of_rank_zero(self._seed, files))
+        self._seed = self.seed()
+        self._seed_fixed = True
+        if _has_process_group() and not self._seed_agreed:
+            self.use_seed(_seed_of_rank_zero(self._seed, files))
 
     def use_seed(self, seed: int) -> None:
-        self._seed, self._seed_fixed, self._seed_agreed = seed, True, True
+        self._seed = seed
+        self._seed_fixed = True
+        self._seed_agreed = True
 
     def start_fit(self) -> None:
         """Looks at `seed_everything` again. All ranks must call this."""
-        self.use_seed(team_of(self.trainer).gather(own_seed(self._seed))[0])
+        self.use_seed(team_of(self.trainer).gather(_global_seed(self._seed))[0])
         self._counted_epoch = self._stepped_batch = None
 
     def watch(self, epoch: int) -> None:
         """Notes that Lightning now counts the batches of `epoch`, and follows the optimizers' steps."""
         self._counted_epoch = epoch
         self.stop_watching()
-        for optimizer in self.trainer.optimizers if self.trainer else ():
+        optimizers = self.trainer.optimizers if self.trainer else []
+        for optimizer in optimizers:
             with suppress(AttributeError):  # as for DeepSpeed's, which take no hooks
                 self._hooks.append(optimizer.register_step_post_hook(self._note_step))
 
@@ -131,8 +136,11 @@ class TrainerHost:
             return None
         epoch, done = fit_position(self.trainer)
         self.watch(epoch)
-        ended = done and done >= self.trainer.num_training_batches
-        return 0 if self.trainer.overfit_batches else epoch, 2**62 if ended else done  # type: ignore[attr-defined]
+        if done and done >= self.trainer.num_training_batches:
+            done = _PAST_THE_END  # The loader may have more batches than `limit_train_batches` allows.
+        if self.trainer.overfit_batches:  # type: ignore[attr-defined]
+            epoch = 0
+        return epoch, done
 
     def epoch_length(self, steps: int) -> int:
         """How many of a loader's training batches `limit_train_batches` lets the Trainer take."""
@@ -148,7 +156,9 @@ class TrainerHost:
         sharded = isinstance(strategy, FSDPStrategy | ModelParallelStrategy) or (
             isinstance(strategy, DeepSpeedStrategy) and strategy.zero_stage_3
         )
-        counts = team_of(self.trainer).gather(len(loader)) if sharded else [0]
+        if not sharded:
+            return
+        counts = team_of(self.trainer).gather(len(loader))
         if min(counts) != max(counts):
             raise DataError(
                 f"{split}: some ranks get {min(counts)} batch(es) and others {max(counts)}, because there "
@@ -166,16 +176,18 @@ class TrainerHost:
         return skipping_cast(batch, self.trainer.precision_plugin) if self.trainer else batch
 
 
+# The seed of a data module that was given none is rank 0's `seed_everything` value, or else 0.
+
 # All ranks begin training on some files equally often, so this numbers those runs alike.
 _RUNS: Counter[str] = Counter()
 
 
-def own_seed(otherwise: int) -> int:
+def _global_seed(otherwise: int) -> int:
     """What `seed_everything` was last given in this process."""
     return int(os.environ.get("PL_GLOBAL_SEED", otherwise))
 
 
-def of_rank_zero(seed: int, files: str) -> int:
+def _seed_of_rank_zero(seed: int, files: str) -> int:
     """Ranks are often seeded apart, but must agree on the order.
 
     It goes through the process group's store and not a broadcast, so that rank 0 waits for no other.
@@ -183,10 +195,16 @@ def of_rank_zero(seed: int, files: str) -> int:
     if distributed.get_backend() == "fake":  # torch's dry run, which has no other ranks
         return seed
     _RUNS[files] += 1
-    store, key = distributed.distributed_c10d._get_default_store(), f"jaggraph/seed/{files}/{_RUNS[files]}"
+    store = distributed.distributed_c10d._get_default_store()
+    key = f"jaggraph/seed/{files}/{_RUNS[files]}"
     if distributed.get_rank() == 0:
         store.set(key, str(seed))
     return int(store.get(key))
+
+
+# Lightning casts the tensors of a dict to its precision before any hook sees them, which would round the
+# positions that `on_device` edges are found from. So the loader has that cast skipped, and the data module
+# casts later.
 
 
 class _SkipsOneCast(Tensor):
@@ -211,10 +229,10 @@ def skipping_cast(batch: Any, plugin: Precision) -> Any:
     return apply_to_collection(batch, Tensor, marked) if _casts(plugin) else batch
 
 
-def cast(batch: Any, plugin: Precision) -> Any:
+def in_precision(batch: Any, plugin: Precision) -> Any:
     """The batch in the plugin's precision. A tensor is float64 only if the user asked, so it stays."""
     if not _casts(plugin):
         return batch
     return each_tensor(
-        batch, lambda each: each if each.dtype == torch.float64 else plugin.convert_input(each)
+        batch, lambda tensor: tensor if tensor.dtype == torch.float64 else plugin.convert_input(tensor)
     )

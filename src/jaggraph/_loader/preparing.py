@@ -78,8 +78,8 @@ class Preparer:
         self._with_edges = bool(cache and cacheable_relations(split.recipe)) and not augmented and not varies
         if cache:
             (self._blank,) = map(self._finished, prepare(split.program.no_rows(), split.program, fitted))
-            lasting = split.identities(split.program.paths) is not None
-            how = schedule.mixer.budget, self._with_edges, self._thinned_later
+            lasting = split.version_ids(split.program.paths) is not None
+            how = schedule.order.node_budget, self._with_edges, self._thinned_later
             self._folder = cache.folder(lasting) / settings_key(split, fitted, *how)
 
     def start_epoch(self) -> None:
@@ -99,7 +99,7 @@ class Preparer:
         """
         schedule = self.schedule
         total, most = int(schedule.split.dataset.rows[number]), int(schedule.chunk_rows[number])
-        if number in schedule.spread:
+        if number in schedule.order.spread:
             return self._spread(number, skip, until, turn)
         if schedule.retained[number]:
             return self._whole(number, turn)
@@ -110,7 +110,7 @@ class Preparer:
             fewest = min(total // 64 + 1, _FEWEST_ROWS) if skip and not before else _FEWEST_ROWS
             return _evenly(max(end - before, fewest), most)
 
-        mixed = schedule.mixer.shuffle or len(schedule.lanes) > 1
+        mixed = schedule.order.shuffles or len(schedule.lanes) > 1
         return self._read(number, rows if mixed else _evenly(total, most), skip, turn)
 
     def _whole(self, number: int, turn: int) -> Iterator[Prepared]:
@@ -131,8 +131,8 @@ class Preparer:
         count = int(schedule.index.units[number])
         rows = int(schedule.split.dataset.rows[number])
         # Under a budget, the last unit may go on in the next row group, so it stays last.
-        moving = count - 1 if schedule.mixer.budget else count
-        spread = Spread(moving, derived(schedule.mixer.seed, SPREAD, turn, number) % max(moving, 1))
+        moving = count - 1 if schedule.order.node_budget else count
+        spread = Spread(moving, derived(schedule.order.seed, SPREAD, turn, number) % max(moving, 1))
         chunk_units = max(int(schedule.chunk_rows[number]) * count // rows, 1)
         start = max(skip, -1)
         reach = self._reach(number)
@@ -154,16 +154,16 @@ class Preparer:
         if schedule.weights is not None:  # Draws are counted from the row group's start.
             return int(schedule.index.units[number]) + 1
         lane = next(lane for lane in schedule.lanes if number in lane.row_groups)
-        return lane.units // schedule.plan.pace.world + len(schedule.lanes) + 2
+        return lane.units // schedule.order.world + len(schedule.lanes) + 2
 
     def _read(self, number: int, rows: Rows, skip: int, turn: int) -> Iterator[Prepared]:
         schedule = self.schedule
-        salt = derived(schedule.mixer.seed, NODES, turn) if schedule.split.name == "train" else 0
+        salt = derived(schedule.order.seed, NODES, turn) if schedule.split.name == "train" else 0
         if schedule.split.dataset.reader(number).inputs:  # A small side table is held in memory.
             self._check_unchanged(number)
         entries, done = self._entries(number), 0  # `done` counts the events given or passed over
         if entries:
-            done = entries.before(skip) if schedule.mixer.budget else max(skip, 0)
+            done = entries.before(skip) if schedule.order.node_budget else max(skip, 0)
         # The file is opened only if the cache lacks something.
         with closing(self._decoded(number, rows, salt, lambda: (done, skip))) as decoded:
             while done < schedule.index.events[number]:
@@ -200,7 +200,7 @@ class Preparer:
         `needed` gives the first event and the first unit still wanted. Earlier chunks are only counted.
         """
         schedule = self.schedule
-        split, index, budget = schedule.split, schedule.index, schedule.mixer.budget
+        split, index, budget = schedule.split, schedule.index, schedule.order.node_budget
         counting = split.program.counting(split.recipe.nodes if budget else ())
         fill, events, units = int(index.carry[number]), 0, 0
 

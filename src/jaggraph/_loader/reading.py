@@ -74,10 +74,10 @@ class _Cursor:
 
     def take(self, span: Span) -> Taken:
         place, taken = self._place, []
-        if self._chunks is None or place != [span.turn, span.start]:
+        if self._chunks is None or place != [span.pass_number, span.start]:
             # A function that held the cursor would make a cycle, and so leave its file open.
             self._chunks, self._held = _chunks(self._preparer, span, lambda: place[1]), None
-        place[:] = span.turn, span.stop
+        place[:] = span.pass_number, span.stop
         while held := self._held or next(self._chunks, None):
             (flat, units, picks), first = self._held = held
             low, high = units.searchsorted((span.start - first, span.stop - first)).tolist()
@@ -90,7 +90,7 @@ class _Cursor:
                 break
             self._held = None
             # Under a budget, the last unit may have more events in the next chunk.
-            if first + units[-1] + 1 == span.stop and not self._preparer.schedule.mixer.budget:
+            if first + units[-1] + 1 == span.stop and not self._preparer.schedule.order.node_budget:
                 break
         return taken
 
@@ -102,7 +102,11 @@ def even_out(schedule: Schedule) -> None:
     rank has a unit of several events, so this reads until it finds one, which is nearly always at once.
     """
     plan, index = schedule.plan, schedule.index
-    if not isinstance(plan, PassPlan) or not (own := plan.short()) or (index.events == index.units).all():
+    if (
+        not isinstance(plan, PassPlan)
+        or not (own := plan.units_if_short())
+        or (index.events == index.units).all()
+    ):
         return
     counting = schedule.split.program.counting(schedule.split.recipe.nodes)
     preparer = Preparer(
@@ -127,9 +131,9 @@ def _chunks(
     `until` gives the lane's unit up to which events are wanted for now.
     """
     schedule = preparer.schedule
-    lane, mixer = schedule.lanes[span.lane], schedule.mixer
-    rng = generator(mixer.seed, LANE, span.turn, span.lane)
-    row_groups = lane.shuffled(rng) if mixer.shuffle else lane.row_groups
+    lane, order = schedule.lanes[span.lane], schedule.order
+    rng = generator(order.seed, LANE, span.pass_number, span.lane)
+    row_groups = lane.shuffled(rng) if order.shuffles else lane.row_groups
     if schedule.weights is None:
         firsts = offsets_of(schedule.index.units[row_groups])
     else:
@@ -141,9 +145,9 @@ def _chunks(
             return (until() - first) / max(end - first, 1)
 
         if schedule.weights is None:
-            chunks = preparer.chunks(number, span.start - first, share, span.turn)
+            chunks = preparer.chunks(number, span.start - first, share, span.pass_number)
         elif end > first:
-            chunks = drawn(preparer, number, end - first, span.start - first, share, span.turn)
+            chunks = drawn(preparer, number, end - first, span.start - first, share, span.pass_number)
         else:
             continue
         for chunk in chunks:

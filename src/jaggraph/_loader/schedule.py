@@ -1,8 +1,8 @@
 """Sizes the lanes, windows and batches of one loader on one rank."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -11,23 +11,24 @@ from jaggraph._dataset.reader import files_behind
 from jaggraph._errors import DataError
 from jaggraph._hashing import digest
 from jaggraph._jit import row_bytes
-from jaggraph._offsets import Array
+from jaggraph._offsets import Array, ceil_div
 from jaggraph._order.draws import by_weight, with_draws
-from jaggraph._order.lanes import Index, Lane, cut_lanes, whole_lane
-from jaggraph._order.mixing import Mixer
-from jaggraph._order.plans import Pace, PassPlan, Plan, Rules
+from jaggraph._order.lanes import EventIndex, Lane, cut_lanes, whole_lane
+from jaggraph._order.plans import PassPlan, Plan
+from jaggraph._order.settings import OrderSettings
 from jaggraph._order.stream import StreamPlan
 from jaggraph._prepare.nodes import random_collections
 from jaggraph._settings.options import DEFAULT_BATCH, Options
-from jaggraph._splits.counting import weighing
+from jaggraph._splits.counting import node_count_key
 from jaggraph._splits.split import Split
-from jaggraph._state import ORDER_VERSION, SPREAD_TERM
 
 BUFFER_EVENTS = 100_000
 BUFFER_BYTES = 256 << 20
 _HELD_BYTES = 350 << 20  # for the open row groups and the two windows, counted as decoded columns
 _OPEN_BYTES = 3 << 19  # about what an open row group holds of each list column: a page, and its buffers
-_JOB_EVENTS, _JOB_BATCHES = 2048, 32
+_JOB_EVENTS = 2048
+_JOB_BATCHES = 32
+_SHARE_UNITS = 2**40  # into which the shares of `mix` are rounded
 
 
 @dataclass(frozen=True)
@@ -40,118 +41,146 @@ class Schedule:
         chunk_rows: For each row group, the most rows to decode at a time.
         retained: For each row group, whether it stays in memory once it is prepared.
         job_batches: The batches that a worker builds in one go.
-        spread: The row groups that are sorted, and so are not read from front to back.
-        terms: What the order depends on, by the names that a user knows.
     """
 
     split: Split
-    index: Index
+    index: EventIndex
     weights: Array | None
-    rank: int
+    order: OrderSettings
     lanes: list[Lane]
     plan: Plan
     plan_of: Callable[[int], Plan]
-    mixer: Mixer
     shapes: FixedShapes | None
-    bucketed: list[str]
     chunk_rows: Array
     retained: Array
     job_batches: int
-    terms: dict[str, Any]
-    spread: frozenset[int] = frozenset()
 
 
 def make_schedule(
     split: Split,
-    index: Index,
+    index: EventIndex,
+    weights: Array | None,
     options: Options,
     group: str | None,
     rank: int,
-    world: int,
-    rules: Rules,
-    weights: Array | None,
+    run: OrderSettings,
 ) -> Schedule:
-    """The schedule of a split, or of one named `group` of it."""
-    dataset, training, paths = split.dataset, split.name == "train", split.program.paths
-    own = (
-        np.arange(len(dataset))
-        if group is None
-        else np.flatnonzero(dataset.group == dataset.names.index(group))
-    )
-    events, units = int(index.events[own].sum()), int(index.units[own].sum())
-    is_emptied_group = not events and index.events.any()
+    """The schedule of a split, or of one named `group` of it.
+
+    `run` has the settings that are no `options`: the world size, the seed, the order version and `cut_short`.
+    """
+    dataset = split.dataset
+    row_groups = np.arange(len(dataset))
+    if group is not None:
+        row_groups = row_groups[dataset.group == dataset.names.index(group)]
+    num_events = int(index.events[row_groups].sum())
+    num_units = int(index.units[row_groups].sum())
+    is_emptied_group = not num_events and index.events.any()
     # A job that predicts must not stop because one file has no event that passes.
     if split.name != "predict" and not is_emptied_group:
-        _check_enough(split, split.name if group is None else f"{split.name}.{group}", events, world)
-    divisor = max(events, 1)
-    fitting = int(BUFFER_BYTES * dataset.first[-1] // split.sizes(paths).sum()) if events else 1
-    if split.recipe.explode and events:
-        fitting = min(fitting, BUFFER_BYTES * events // int(_prepared_bytes(split, index)[own].sum()))
-    roomy = max(min(BUFFER_EVENTS, fitting), 1)
-    shuffle, mix = training and options.shuffle_buffer != 0, options.mix if training else None
-    measure = index if weights is None else by_weight(weights)
-    if shuffle:
-        lanes = cut_lanes(measure, dataset.strata(), world, rules.lane_per_file)
-    else:
-        groups = np.split(own, np.flatnonzero(np.diff(dataset.group)) + 1) if mix else [own]
-        lanes = [lane for each in groups if (lane := whole_lane(measure, each)).units]
-    room = buffer = roomy if options.shuffle_buffer is None else options.shuffle_buffer
-    if shuffle and options.shuffle_buffer is None and events > roomy:
-        buffer = int(np.clip(fitting * _left_by(lanes, split) // BUFFER_BYTES, (roomy + 1) // 2, roomy))
-    window = buffer if shuffle else min(roomy // 8 + 1, buffer or roomy)
-    batch = 1 if options.node_budget else options.batch_size or DEFAULT_BATCH
-    rotate, shift = shuffle and rules.rotate, shuffle and rules.cut_short
-    pace = Pace(batch, window * units // divisor, rank, world, rotate, shift, rules.window_type)
-    if mix or (training and options.epoch_size):
-        lanes, members, plan_of = _stream(split, index, weights, lanes, options, pace)
-    else:
-        lanes = lanes if weights is None else with_draws(lanes, weights, events)
-        members, sizes = [own], [lane.units for lane in lanes]
+        _check_enough(split, split.name if group is None else f"{split.name}.{group}", num_events, run.world)
 
-        def plan_of(rank: int) -> Plan:
-            return PassPlan(sizes, replace(pace, rank=rank), rules.seed, training, events)
+    # 1. The lanes.
+    fitting_events = _events_in_buffer_bytes(split, index, row_groups)
+    default_buffer = max(min(BUFFER_EVENTS, fitting_events), 1)
+    buffer = default_buffer if options.shuffle_buffer is None else options.shuffle_buffer
+    order = _order_settings(run, split, options, weights, num_events, buffer)
+    lanes = _lanes(split, index if weights is None else by_weight(weights), row_groups, order)
 
-    bucketed = [name for name, pad in split.recipe.pads.items() if pad.bucket and training]
-    shapes = None
-    if options.fixed_shapes and options.node_budget:
-        # Events in file order fill two units at most. Shuffled ones that would not fit are packed otherwise.
-        shapes = FixedShapes(
-            min(2 * int(index.fullest.max(initial=1)), options.node_budget), options.node_budget
-        )
+    # 2. The window. By default it makes room for the open row groups, down to half its size.
+    if order.shuffles and options.shuffle_buffer is None and num_events > buffer:
+        beside_lanes = fitting_events * _bytes_beside(lanes, split) // BUFFER_BYTES
+        order = replace(order, shuffle_buffer=int(np.clip(beside_lanes, ceil_div(buffer, 2), buffer)))
+    window_events = order.shuffle_buffer
+    if not order.shuffles:  # Nothing is gained by a large one.
+        window_events = min(default_buffer // 8 + 1, buffer or default_buffer)
+    order = replace(order, window_units=window_events * num_units // max(num_events, 1))
+
+    # 3. The plan.
+    if order.training and (order.mix or order.epoch_size):
+        lanes, row_groups_of_groups, plan_of = _stream(split, index, weights, lanes, order)
+    else:
+        if weights is not None:
+            lanes = with_draws(lanes, weights, num_events)
+        row_groups_of_groups = [row_groups]
+        plan_of = partial(PassPlan, [lane.units for lane in lanes], order, num_events=num_events)
+
+    job_events = min(_JOB_EVENTS, window_events // 16)
+    job_batches = job_events * num_units // (order.batch_units * max(num_events, 1))
     return Schedule(
         split=split,
         index=index,
         weights=weights,
-        rank=rank,
+        order=order,
         lanes=lanes,
         plan=plan_of(rank),
         plan_of=plan_of,
-        mixer=Mixer(rules.seed, shuffle, options.node_budget, shapes and shapes.events),
-        shapes=shapes,
-        bucketed=bucketed,
-        chunk_rows=split.chunk_rows(paths),
-        retained=_retained(split, index, members, room),
-        job_batches=max(min(min(_JOB_EVENTS, window // 16) * units // (batch * divisor), _JOB_BATCHES), 1),
-        terms={
-            "the files": split.describe(),
-            "the text of the files": _checksum_of_texts(split),
-            "the world size": world,
-            "the order version": ORDER_VERSION,
-            SPREAD_TERM: [],
-            "cut short": rules.cut_short,
-            "seed": rules.seed,
-            **options.model_dump(include={"node_budget", "fixed_shapes", "mix", "epoch_size"}),
-            "batch_size": None if options.node_budget else batch,
-            "shuffle_buffer": buffer,
-            "cut": split.recipe.cut and split.recipe.cut.text,
-            "explode": list(split.recipe.explode),
-            "the events that pass": events,
-            "the val and test fractions": split.share and [split.share.val, split.share.test],
-            "the weights drawn by": None if weights is None else digest(f"{w:.9g}" for w in weights)[:8],
-            "pad.bucket": bucketed,
-            "the nodes kept": digest(weighing(split))[:8] if options.node_budget or bucketed else None,
-        },
+        shapes=_fixed_shapes(index, order),
+        chunk_rows=split.chunk_rows(split.program.paths),
+        retained=_retained(split, index, row_groups_of_groups, buffer),
+        job_batches=max(min(job_batches, _JOB_BATCHES), 1),
     )
+
+
+def _order_settings(
+    run: OrderSettings, split: Split, options: Options, weights: Array | None, num_events: int, buffer: int
+) -> OrderSettings:
+    recipe = split.recipe
+    training = split.name == "train"
+    batch_size = None if options.node_budget else options.batch_size or DEFAULT_BATCH
+    bucketed = [name for name, pad in recipe.pads.items() if pad.bucket and training]
+    sizes_matter = options.node_budget or bucketed
+    return replace(
+        run,
+        training=training,
+        batch_size=batch_size,
+        batch_units=batch_size or 1,
+        shuffle_buffer=buffer,
+        files=split.description,
+        text_checksum=_checksum_of_texts(split),
+        node_budget=options.node_budget,
+        fixed_shapes=options.fixed_shapes,
+        mix=options.mix,
+        epoch_size=options.epoch_size,
+        cut=recipe.cut.text if recipe.cut else None,
+        explode=list(recipe.explode),
+        num_events=num_events,
+        fractions=split.fractions,
+        drawn_by=None if weights is None else digest(f"{weight:.9g}" for weight in weights)[:8],
+        bucketed=bucketed,
+        node_selection=digest(node_count_key(split))[:8] if sizes_matter else None,
+    )
+
+
+def _events_in_buffer_bytes(split: Split, index: EventIndex, row_groups: Array) -> int:
+    """About how many events take `BUFFER_BYTES`."""
+    num_events = int(index.events[row_groups].sum())
+    if not num_events:
+        return 1
+    fitting = int(BUFFER_BYTES * split.dataset.first[-1] // split.sizes(split.program.paths).sum())
+    if split.recipe.explode:
+        prepared = int(_prepared_bytes(split, index)[row_groups].sum())
+        fitting = min(fitting, BUFFER_BYTES * num_events // prepared)
+    return fitting
+
+
+def _lanes(split: Split, index: EventIndex, row_groups: Array, order: OrderSettings) -> list[Lane]:
+    """Without a shuffle, there is one lane in file order, or with `mix` one for each named group."""
+    if order.shuffles:
+        return cut_lanes(index, split.dataset.strata(), order)
+    parts = [row_groups]
+    if order.training and order.mix:
+        parts = np.split(row_groups, np.flatnonzero(np.diff(split.dataset.group)) + 1)
+    lanes = [whole_lane(index, part) for part in parts]
+    return [lane for lane in lanes if lane.units]
+
+
+def _fixed_shapes(index: EventIndex, order: OrderSettings) -> FixedShapes | None:
+    if not order.fixed_shapes or not order.node_budget:
+        return None
+    # Events in file order fill two units at most. Shuffled ones that would not fit are packed otherwise.
+    most_events = min(2 * int(index.fullest.max(initial=1)), order.node_budget)
+    return FixedShapes(most_events, order.node_budget)
 
 
 def _checksum_of_texts(split: Split) -> str | None:
@@ -160,79 +189,101 @@ def _checksum_of_texts(split: Split) -> str | None:
     return digest(checksums)[:8] if checksums else None
 
 
-def _left_by(lanes: list[Lane], split: Split) -> int:
+def _bytes_beside(lanes: list[Lane], split: Split) -> int:
     """The bytes that a window may take while each lane has a row group open."""
+    dataset = split.dataset
     paths = split.reader.stored(split.program.paths)
-    leaves = (split.dataset.locate(split.dataset.reader(0), path) for path in paths)
-    lists = sum(bool(leaf and leaf.shape) for leaf in leaves)
-    held = np.minimum(2 * split.dataset.sizes(paths), lists * _OPEN_BYTES)
-    return (_HELD_BYTES - sum(int(held[lane.row_groups].max()) for lane in lanes)) // 2
+    leaves = [dataset.locate(dataset.reader(0), path) for path in paths]
+    num_lists = sum(1 for leaf in leaves if leaf is not None and leaf.shape)
+    open_bytes = np.minimum(2 * dataset.sizes(paths), num_lists * _OPEN_BYTES)
+    in_lanes = sum(int(open_bytes[lane.row_groups].max()) for lane in lanes)
+    return (_HELD_BYTES - in_lanes) // 2  # The next window is read while this one is used.
 
 
-def _prepared_bytes(split: Split, index: Index) -> Array:
+def _prepared_bytes(split: Split, index: EventIndex) -> Array:
     """About the bytes of each row group's events, with the nodes that `explode` copies from their rows."""
-    per_event = sum(map(row_bytes, split.blank.event.values()))
-    per_node = max(
-        (sum(map(row_bytes, own.arrays.values())) for own in split.blank.nodes.values()), default=0
-    )
-    return index.events * per_event + index.copies * (per_node + 8)  # A graph's `batch` takes 8 for a node.
+    per_event = sum(map(row_bytes, split.empty.event.values()))
+    of_collections = [sum(map(row_bytes, nodes.arrays.values())) for nodes in split.empty.nodes.values()]
+    per_node = max(of_collections, default=0) + 8  # with a graph's `batch`
+    return index.events * per_event + index.copies * per_node
 
 
-def _check_enough(split: Split, name: str, events: int, world: int) -> None:
-    if events < world:
-        if split.share and split.name != "train" and (rows := int(split.rows.sum())) < world:
-            raise DataError(
-                f"{name}={getattr(split.share, split.name):g} holds out {rows} of the "
-                f"{split.dataset.first[-1]} rows of train, and needs one for each rank. Raise the fraction, "
-                f"or give {split.name} files of its own."
-            )
-        cut = f" that pass {split.recipe.cut}" if split.recipe.cut else ""
-        if not events:
-            raise DataError(f"{name} has no events{cut}. Check its files{' and the cut' * bool(cut)}.")
+def _check_enough(split: Split, name: str, num_events: int, world: int) -> None:
+    """Raises unless every rank gets an event."""
+    if num_events >= world:
+        return
+    num_rows = int(split.rows.sum())
+    if split.share and split.name != "train" and num_rows < world:
         raise DataError(
-            f"{name} has {events} event(s){cut}, fewer than the {world} ranks, and each rank needs one. "
-            "Add events, or use fewer devices."
+            f"{name}={getattr(split.share, split.name):g} holds out {num_rows} of the "
+            f"{split.dataset.first[-1]} rows of train, and needs one for each rank. Raise the fraction, "
+            f"or give {split.name} files of its own."
         )
+    passing = f" that pass {split.recipe.cut}" if split.recipe.cut else ""
+    if not num_events:
+        suspects = "its files and the cut" if split.recipe.cut else "its files"
+        raise DataError(f"{name} has no events{passing}. Check {suspects}.")
+    raise DataError(
+        f"{name} has {num_events} event(s){passing}, fewer than the {world} ranks, and each rank needs one. "
+        "Add events, or use fewer devices."
+    )
 
 
 def _stream(
-    split: Split, index: Index, weights: Array | None, lanes: list[Lane], options: Options, pace: Pace
+    split: Split, index: EventIndex, weights: Array | None, lanes: list[Lane], order: OrderSettings
 ) -> tuple[list[Lane], list[Array], Callable[[int], Plan]]:
     """Under `mix` or `epoch_size`: the lanes in use, each group's row groups, and each rank's plan."""
-    dataset, groups, shares = split.dataset, [lanes], [1.0]
-    if options.mix:
-        used = {number: name for number, name in enumerate(dataset.names) if options.mix[str(name)]}
-        groups = [[lane for lane in lanes if dataset.group[lane.row_groups[0]] == number] for number in used]
-        shares = [options.mix[str(name)] for name in used.values()]
-        if empty := [name for name, own in zip(used.values(), groups, strict=True) if not own]:
-            raise DataError(f'mix: the group "{empty[0]}" has no events left. Give it the share 0.')
-    members = [np.concatenate([lane.row_groups for lane in own]) for own in groups]
-    events, units = (np.array([table[own].sum() for own in members]) for table in (index.events, index.units))
+    groups, shares = _mixed_groups(split, lanes, order.mix) if order.mix else ([lanes], np.ones(1))
+    row_groups = [np.concatenate([lane.row_groups for lane in group]) for group in groups]
+    events = np.array([index.events[numbers].sum() for numbers in row_groups])
+    units = np.array([index.units[numbers].sum() for numbers in row_groups])
     if weights is not None:
         # A pass has as many draws as the group has events, and heavier groups are drawn from more often.
-        groups = [with_draws(own, weights, int(count)) for own, count in zip(groups, events, strict=True)]
-        shares = (np.array([weights[own].sum() for own in members]) / events * shares).tolist()
+        groups = [with_draws(group, weights, int(count)) for group, count in zip(groups, events, strict=True)]
+        shares = np.array([weights[numbers].sum() for numbers in row_groups]) / events * shares
+
     # Shares are of events, and under a budget a group of small events needs fewer units for its share.
-    rates = np.array(shares) / sum(shares) * (units / events)
-    batch = max(
-        min(pace.batch, int(units.sum()) // pace.world, (options.epoch_size or 2**62) // pace.world), 1
-    )
-    steps = int((options.epoch_size or events.sum()) * rates.sum() + 1e-6) // (batch * pace.world)
-    sizes = [[lane.units for lane in own] for own in groups]
-    integers = [max(round(rate * 2**40), 1) for rate in (rates / rates.sum()).tolist()]
+    units_per_event = shares / sum(shares.tolist()) * (units / events)
+    unit_shares = [
+        max(round(share * _SHARE_UNITS), 1) for share in (units_per_event / units_per_event.sum()).tolist()
+    ]
+    epoch_units = int((order.epoch_size or events.sum()) * units_per_event.sum() + 1e-6)
 
-    def plan_of(rank: int) -> Plan:
-        return StreamPlan(sizes, integers, replace(pace, batch=batch, rank=rank), max(steps, 1))
+    # Every batch is full, so it can be no larger than a rank's part of the data or of an epoch.
+    batch_units = min(order.batch_units, int(units.sum()) // order.world)
+    if order.epoch_size:
+        batch_units = min(batch_units, order.epoch_size // order.world)
+    order = replace(order, batch_units=max(batch_units, 1))
+    steps = max(epoch_units // (order.batch_units * order.world), 1)
 
-    return [lane for own in groups for lane in own], members, plan_of
+    lane_sizes = [[lane.units for lane in group] for group in groups]
+    plan_of = partial(StreamPlan, lane_sizes, unit_shares, order, steps=steps)
+    return [lane for group in groups for lane in group], row_groups, plan_of
 
 
-def _retained(split: Split, index: Index, members: list[Array], buffer: int) -> Array:
+def _mixed_groups(
+    split: Split, lanes: list[Lane], mix: Mapping[str, float]
+) -> tuple[list[list[Lane]], Array]:
+    """The lanes of each named group that has a share, and those shares."""
+    groups = []
+    shares = []
+    for number, name in enumerate(split.dataset.names):
+        if mix[str(name)]:
+            group = [lane for lane in lanes if split.dataset.group[lane.row_groups[0]] == number]
+            if not group:
+                raise DataError(f'mix: the group "{name}" has no events left. Give it the share 0.')
+            groups.append(group)
+            shares.append(mix[str(name)])
+    return groups, np.array(shares)
+
+
+def _retained(split: Split, index: EventIndex, row_groups_of_groups: list[Array], buffer: int) -> Array:
     """Which row groups stay in memory: those of the smallest groups, as long as they fit the buffer."""
     retained = np.zeros(len(index.events), bool)
-    varies = split.name == "train" and random_collections(split.recipe)
-    if split.name in ("train", "val") and not varies:
-        for row_groups in sorted(members, key=lambda each: int(index.events[each].sum())):
-            buffer -= int(index.events[row_groups].sum())
-            retained[row_groups] = buffer >= 0
+    nodes_vary = split.name == "train" and random_collections(split.recipe)
+    if split.name in ("train", "val") and not nodes_vary:
+        total = 0
+        for row_groups in sorted(row_groups_of_groups, key=lambda numbers: int(index.events[numbers].sum())):
+            total += int(index.events[row_groups].sum())
+            retained[row_groups] = total <= buffer
     return retained

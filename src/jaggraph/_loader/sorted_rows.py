@@ -13,13 +13,11 @@ import numpy as np
 
 from jaggraph._expressions.terms import ENTRY, SUBENTRY, Expression, Kind, columns_of
 from jaggraph._files import store
-from jaggraph._hashing import digest
 from jaggraph._loader.schedule import Schedule
 from jaggraph._offsets import Array, lengths_of
 from jaggraph._prepare.flat import Flat
-from jaggraph._prepare.program import Fitted, Program
+from jaggraph._prepare.program import Program
 from jaggraph._settings.recipe import CELL, Output
-from jaggraph._splits.counting import cache_key
 from jaggraph._splits.split import Split
 from jaggraph._workers import with_progress
 
@@ -34,7 +32,7 @@ _TOLERATED_IN_CLASS = 0.2  # the share of one class that would have to move to s
 _RAREST = 0.005  # the rarest class that counts
 
 
-class Label(NamedTuple):
+class _Label(NamedTuple):
     """A tensor that may be the label.
 
     Attributes:
@@ -69,14 +67,16 @@ class _Sample(NamedTuple):
 
 def sorted_row_groups(schedule: Schedule, workers: int) -> list[int]:
     """The row groups to spread. Unless its labels are constant, each lane's longest one is read."""
-    split, labels = schedule.split, _labels(schedule.split)
-    if not schedule.mixer.shuffle or not labels:
+    split = schedule.split
+    labels = _labels(split)
+    if not schedule.order.shuffles or not labels:
         return []
     long = _long_row_groups(schedule)
     varied = [number for number in long.numbers if not _has_one_class(split, labels, number)]
     if not varied:
         return []
-    program, events = _program(split, labels), schedule.index.events
+    program = _program(split, labels)
+    events = schedule.index.events
     # A single class can be judged only if the long row groups hold most of it.
     by_class = bool(2 * events[long.numbers].sum() > events.sum())
 
@@ -85,51 +85,57 @@ def sorted_row_groups(schedule: Schedule, workers: int) -> list[int]:
         samples = list(with_progress(sample, list(long.shares), workers, "Looking for sorted rows"))
         return any(_is_sorted_by(labels, place, samples, long, by_class) for place in range(len(labels)))
 
-    key = cache_key(split, program.paths, None)
     digests = [[expression.term.digest for expression in label.expressions] for label in labels]
-    key = key and digest([key, "sorted", long.shares, long.parts, by_class, digests])
+    key = split.scan_key("sorted", program, [long.shares, long.parts, by_class, digests])
     return varied if store.remembered(key, is_sorted) else []
 
 
-def _labels(split: Split) -> list[Label]:
+def _labels(split: Split) -> list[_Label]:
     """Each `y`, or if there is none, whatever might stand for it; and the class of `reweight`."""
     recipe = split.recipe
     tensors = {None: recipe.event} | {name: nodes.outputs for name, nodes in recipe.nodes.items()}
-    labels = [Label(owner, outputs["y"].expressions) for owner, outputs in tensors.items() if "y" in outputs]
+    labels = [_Label(owner, outputs["y"].expressions) for owner, outputs in tensors.items() if "y" in outputs]
     if not labels:
         for owner, outputs in tensors.items():
             for name in sorted(outputs.keys() - {"x", "pos", "weight", *CELL}):
                 expressions = outputs[name].expressions
-                is_float = any("float" in split.program.type(each).dtype for each in expressions)
+                is_float = any("float" in split.program.type(expression).dtype for expression in expressions)
                 # The floats of nodes are mostly inputs, and are slow to read.
                 if owner is None or not is_float:
-                    labels.append(Label(owner, expressions, may_be_id=not is_float))
+                    labels.append(_Label(owner, expressions, may_be_id=not is_float))
     if recipe.weighting:
-        labels.append(Label(split.program.weighted_collection, (recipe.weighting.by,)))
-    return [label for label in labels if not any(each.term.uses(Kind.REINDEX) for each in label.expressions)]
+        labels.append(_Label(split.program.weighted_collection, (recipe.weighting.by,)))
+    return [
+        label
+        for label in labels
+        if not any(expression.term.uses(Kind.REINDEX) for expression in label.expressions)
+    ]
 
 
 def _long_row_groups(schedule: Schedule) -> _LongRowGroups:
-    window, events = next(schedule.plan_of(0).portions(0)).window, schedule.index.events
-    taken = np.zeros(len(schedule.lanes))  # the units that one window takes from each lane
-    for span in window.spans:
-        taken[span.lane] += span.stop - span.start
-    numbers, shares, lasting = [], {}, []
-    for lane, units in zip(schedule.lanes, taken, strict=True):
-        own = events[lane.row_groups]
-        windows = own / own.sum() * lane.units / max(units, 1)
-        is_long = (windows > 1) & (own >= _FEWEST_EVENTS)
+    first_window = next(schedule.plan_of(0).portions(0)).window
+    units_per_window = np.zeros(len(schedule.lanes))  # from each lane
+    for span in first_window.spans:
+        units_per_window[span.lane] += span.size
+
+    numbers = []
+    shares = {}
+    durations = []  # in windows
+    for lane, units in zip(schedule.lanes, units_per_window, strict=True):
+        events = schedule.index.events[lane.row_groups]
+        windows = events / events.sum() * lane.units / max(units, 1)
+        is_long = (windows > 1) & (events >= _FEWEST_EVENTS)
         if units and is_long.any():
-            longest = int(np.argmax(own * is_long))
+            longest = int(np.argmax(np.where(is_long, events, 0)))
+            share = units / units_per_window.sum() * events[is_long].sum() / events.sum()
             numbers += lane.row_groups[is_long].tolist()
-            shares[int(lane.row_groups[longest])] = float(
-                units / taken.sum() * own[is_long].sum() / own.sum()
-            )
-            lasting.append(windows[longest])
-    return _LongRowGroups(numbers, shares, min(math.ceil(np.median(lasting or [1])), _MOST_PARTS))
+            shares[int(lane.row_groups[longest])] = float(share)
+            durations.append(windows[longest])
+    parts = math.ceil(np.median(durations)) if durations else 1
+    return _LongRowGroups(numbers, shares, min(parts, _MOST_PARTS))
 
 
-def _has_one_class(split: Split, labels: list[Label], number: int) -> bool:
+def _has_one_class(split: Split, labels: list[_Label], number: int) -> bool:
     """Whether that is known without decoding the row group, as it is for most files of one class."""
     expressions = [expression for label in labels for expression in label.expressions]
     if any(expression.term.positions & {ENTRY, SUBENTRY} for expression in expressions):
@@ -138,36 +144,41 @@ def _has_one_class(split: Split, labels: list[Label], number: int) -> bool:
     return all(not split.reader.is_made(path) and split.dataset.is_constant(number, path) for path in paths)
 
 
-def _program(split: Split, labels: list[Label]) -> Program:
+def _program(split: Split, labels: list[_Label]) -> Program:
     """A program whose tensors are the labels, named by their places in the list."""
     outputs: dict[str | None, dict[str, Output]] = {}
     for place, label in enumerate(labels):
         outputs.setdefault(label.collection, {})[str(place)] = Output(label.expressions, True).unrounded()
     nodes = {
-        name: replace(split.recipe.nodes[name], outputs=own, sort_by=None, limit=None)
-        for name, own in outputs.items()
+        name: replace(split.recipe.nodes[name], outputs=tensors, sort_by=None, limit=None)
+        for name, tensors in outputs.items()
         if name is not None
     }
     return split.program.only(nodes, outputs.get(None))
 
 
-def _sample(schedule: Schedule, program: Program, labels: list[Label], parts: int, number: int) -> _Sample:
-    dataset, rng = schedule.split.dataset, np.random.default_rng(number)
+def _sample(schedule: Schedule, program: Program, labels: list[_Label], parts: int, number: int) -> _Sample:
+    """Some events of row group `number`, which is cut into so many `parts`."""
+    dataset = schedule.split.dataset
+    rng = np.random.default_rng(number)
     share = _SAMPLED_EVENTS / schedule.index.events[number]
-    entries, values = [], []
-    for flat in filter(len, schedule.split.flats(number, program, Fitted())):
+    entries = []
+    values: list[list[Array]] = [[] for _ in labels]
+    for flat in filter(len, schedule.split.flats(number, program)):
         chosen = rng.random(len(flat)) < share
         entries.append(flat.event["entry"][chosen])
-        values.append([_per_event(flat, label, str(place))[chosen] for place, label in enumerate(labels)])
+        for place, label in enumerate(labels):
+            values[place].append(_per_event(flat, label, str(place))[chosen])
     rows = np.concatenate(entries) - dataset.first[number]
-    return _Sample(rows * parts // dataset.rows[number], list(map(np.concatenate, zip(*values, strict=True))))
+    return _Sample(rows * parts // dataset.rows[number], [np.concatenate(chunks) for chunks in values])
 
 
-def _per_event(flat: Flat, label: Label, name: str) -> Array:
+def _per_event(flat: Flat, label: _Label, name: str) -> Array:
     """A label's columns, and first a number that tells its rows apart. Those of nodes are averaged."""
     arrays = flat.event if label.collection is None else flat.nodes[label.collection].arrays
     columns = np.nan_to_num(arrays[name], posinf=0, neginf=0)
     if columns.shape[1] != 1:
+        # The factors are irrational, so that different rows give different sums.
         combined = columns @ np.sqrt(np.arange(columns.shape[1]) + np.pi)
         columns = (
             np.column_stack([combined, columns]) if columns.shape[1] <= _MOST_COLUMNS else combined[:, None]
@@ -181,7 +192,7 @@ def _per_event(flat: Flat, label: Label, name: str) -> Array:
 
 
 def _is_sorted_by(
-    labels: list[Label], place: int, samples: list[_Sample], long: _LongRowGroups, by_class: bool
+    labels: list[_Label], place: int, samples: list[_Sample], long: _LongRowGroups, by_class: bool
 ) -> bool:
     parts = np.concatenate([sample.parts for sample in samples])
     # Lanes advance together, so each row group counts by its share of a window.

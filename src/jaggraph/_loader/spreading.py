@@ -18,7 +18,7 @@ from jaggraph._offsets import Array
 from jaggraph._order.plans import GOLDEN
 from jaggraph._prepare.flat import Flat, Pool
 
-Chunk = tuple[Flat, Array]  # some events, and the unit or the position of each
+NumberedEvents = tuple[Flat, Array]  # some events, and the unit or the position of each
 
 
 class Spread(NamedTuple):
@@ -33,7 +33,8 @@ class Spread(NamedTuple):
         step = round(self.size * GOLDEN)
         while math.gcd(step, self.size) > 1:
             step += 1
-        moved = (units - self.start) % self.size * pow(step, -1, self.size) % self.size
+        inverse = pow(step, -1, self.size)  # Multiplying by it undoes a multiplication by `step`.
+        moved = (units - self.start) % self.size * inverse % self.size
         return np.where((units >= 0) & (units < self.size), moved, units)
 
 
@@ -44,9 +45,9 @@ class Piles:
     """
 
     def __init__(
-        self, chunks: Iterable[Chunk], spread: Spread, wanted: range, file: IO[bytes] | None
+        self, chunks: Iterable[NumberedEvents], spread: Spread, wanted: range, file: IO[bytes] | None
     ) -> None:
-        self._piles: list[Chunk] = []
+        self._piles: list[NumberedEvents] = []
         for flat, units in chunks:
             positions = spread.positions(units)
             events = np.flatnonzero((positions >= wanted.start) & (positions < wanted.stop))
@@ -57,17 +58,18 @@ class Piles:
                 pile = pile.with_arrays(stored)
             self._piles.append((pile, positions[events]))
 
-    def take(self, start: int, stop: int) -> Chunk | None:
+    def take(self, start: int, stop: int) -> NumberedEvents | None:
         """The events with the positions from `start` to `stop`, in that order, if there are any."""
-        slices, found = [], []
+        slices = []
+        positions_of_slices = []
         for pile, positions in self._piles:
             low, high = positions.searchsorted((start, stop)).tolist()
             if high > low:
                 slices.append(pile.between(low, high))
-                found.append(positions[low:high])
+                positions_of_slices.append(positions[low:high])
         if not slices:
             return None
-        positions = np.concatenate(found)
+        positions = np.concatenate(positions_of_slices)
         order = np.argsort(positions, kind="stable")
         return Pool.of(slices).take([order])[0], positions[order]
 
@@ -76,8 +78,10 @@ class _StoredArray:
     """An array at the end of a file. A slice reads its rows: mapped, the file would swell the process."""
 
     def __init__(self, array: Array, file: IO[bytes]) -> None:
-        self._file, self._first_byte = file, file.tell()
-        self._dtype, self._row_shape = array.dtype, array.shape[1:]
+        self._file = file
+        self._first_byte = file.tell()
+        self._dtype = array.dtype
+        self._row_shape = array.shape[1:]
         self._row_bytes = array.itemsize * math.prod(self._row_shape)
         file.write(array.reshape(-1).view(np.uint8).data)
 

@@ -12,21 +12,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaggraph._hashing import Integers
-from jaggraph._order.lanes import Index, Lane
+from jaggraph._offsets import ceil_div, ranges
+from jaggraph._order.lanes import EventIndex, Lane
 
 Reals = NDArray[np.float64]
 _ROUND = 1 << 16  # the draws that are put in order at a time, which bounds memory whatever the weights
 
 
-def by_weight(totals: Reals) -> Index:
+def by_weight(totals: Reals) -> EventIndex:
     """An index whose sizes are the row groups' total weights, to cut lanes of equal weight from."""
-    return Index.of_events(np.ceil(totals * (2**40 / totals.sum())).astype(np.int64))
+    return EventIndex.of_events(np.ceil(totals * (2**40 / totals.sum())).astype(np.int64))
 
 
 def with_draws(lanes: Sequence[Lane], totals: Reals, draws: int) -> list[Lane]:
     """The lanes, with `draws` divided among them by their weight. Those that get none are left out."""
-    ends = draws_before(np.array([totals[lane.row_groups].sum() for lane in lanes]), draws, 0.5)
-    return [replace(lane, units=n) for lane, n in zip(lanes, np.diff(ends).tolist(), strict=True) if n]
+    lane_weights = np.array([totals[lane.row_groups].sum() for lane in lanes])
+    counts = np.diff(draws_before(lane_weights, draws, 0.5)).tolist()
+    return [replace(lane, units=count) for lane, count in zip(lanes, counts, strict=True) if count]
 
 
 def draws_before(weights: Reals, draws: int, start: float) -> Integers:
@@ -36,25 +38,31 @@ def draws_before(weights: Reals, draws: int, start: float) -> Integers:
     return before
 
 
-def in_lots(copies: Integers, size: int, rng: np.random.Generator) -> Iterator[Integers]:
+def draws_in_parts(copies: Integers, size: int, rng: np.random.Generator) -> Iterator[Integers]:
     """Each event's number as often as `copies` says, spread out, and at most `size` at a time."""
-    rounds = -(-int(copies.sum()) // _ROUND)
+    rounds = ceil_div(int(copies.sum()), _ROUND)
+    # Each round gets an equal share of an event's copies. The shifts say which rounds get the remainder.
     shifts = rng.integers(max(rounds, 1), size=len(copies))
     for number in range(rounds):
-        before, after = ((n * copies + shifts) // rounds for n in (number, number + 1))
+        before = (number * copies + shifts) // rounds
+        after = ((number + 1) * copies + shifts) // rounds
         events = np.repeat(np.arange(len(copies)), after - before)
-        events = events[spread(events, rng)[0]]
-        yield from (events[first : first + size] for first in range(0, len(events), size))
+        order, _ = copies_apart(events, rng)
+        for first in range(0, len(events), size):
+            yield events[order[first : first + size]]
 
 
-def spread(events: Integers, rng: np.random.Generator) -> tuple[Integers, Integers]:
+def copies_apart(events: Integers, rng: np.random.Generator) -> tuple[Integers, Integers]:
     """A random order of draws, in which the copies of each of the `events` are as far apart as can be.
 
     Also numbers stretches of that order, in none of which an event comes twice.
     """
-    _, owners, copies = np.unique(events, return_inverse=True, return_counts=True)
-    grouped = np.argsort(owners, kind="stable")
-    nth = np.arange(len(events)) - np.repeat(np.cumsum(copies) - copies, copies)
-    places = (nth + np.repeat(rng.random(len(copies)), copies)) / np.repeat(copies, copies)
-    order = np.argsort(places, kind="stable")
-    return grouped[order], (places[order] * copies.max(initial=1)).astype(np.int64)
+    _, event_of_draw, copies = np.unique(events, return_inverse=True, return_counts=True)
+    by_event = np.argsort(event_of_draw, kind="stable")
+    # Copy `i` of `n` gets the time `(i + phase) / n`, from 0 to 1. Each event has its own random phase.
+    copy_number = ranges(np.zeros_like(copies), copies)
+    phases = np.repeat(rng.random(len(copies)), copies)
+    times = (copy_number + phases) / np.repeat(copies, copies)
+    order = np.argsort(times, kind="stable")
+    stretches = (times[order] * copies.max(initial=1)).astype(np.int64)
+    return by_event[order], stretches

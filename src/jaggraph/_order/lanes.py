@@ -7,17 +7,17 @@ made into `n` batches, whatever the events' sizes. With `Reweight.sample`, a uni
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 
 from jaggraph._hashing import Integers
+from jaggraph._order.settings import OrderSettings
 
-CLOSED = 2**62  # a `carry` that says that no unit is open
+NO_OPEN_UNIT = 2**62  # a `carry` that says that no unit is open
 
 
 @dataclass(frozen=True)
-class Index:
+class EventIndex:
     """A value for each row group.
 
     Attributes:
@@ -38,9 +38,10 @@ class Index:
     fullest: Integers
 
     @classmethod
-    def of_events(cls, events: Integers) -> "Index":
+    def of_events(cls, events: Integers) -> "EventIndex":
         zeros = np.zeros_like(events)
-        return cls(events, events, np.full(len(events), CLOSED), zeros, zeros, zeros + 1)
+        carry = np.full(len(events), NO_OPEN_UNIT)
+        return cls(events, units=events, carry=carry, oversize=zeros, copies=zeros, fullest=zeros + 1)
 
 
 MOST_LANES = 32
@@ -57,53 +58,48 @@ class Lane:
 
     def shuffled(self, rng: np.random.Generator) -> Integers:
         """The row groups, with the blocks in random order."""
-        ranks = rng.permutation(self.blocks[-1] - self.blocks[0] + 1)[self.blocks - self.blocks[0]]
-        return self.row_groups[np.argsort(ranks, kind="stable")]
+        blocks = self.blocks - self.blocks[0]
+        new_places = rng.permutation(blocks[-1] + 1)[blocks]
+        return self.row_groups[np.argsort(new_places, kind="stable")]
 
 
-def whole_lane(index: Index, row_groups: Integers) -> Lane:
+def whole_lane(index: EventIndex, row_groups: Integers) -> Lane:
     """One lane of those row groups, less the ones with no events."""
-    blocks, held = np.cumsum(index.carry[row_groups] == CLOSED), index.events[row_groups] > 0
-    return Lane(row_groups[held], blocks[held], int(index.units[row_groups].sum()))
+    blocks = np.cumsum(index.carry[row_groups] == NO_OPEN_UNIT)
+    has_events = index.events[row_groups] > 0
+    return Lane(row_groups[has_events], blocks[has_events], int(index.units[row_groups].sum()))
 
 
-def cut_lanes(index: Index, strata: Sequence[Integers], world: int, lane_per_file: bool = True) -> list[Lane]:
+def cut_lanes(index: EventIndex, strata: Sequence[Integers], order: OrderSettings) -> list[Lane]:
     """Lanes of about equal size, each inside one stratum, such as a file.
 
     `strata` has several ways to number the row groups, from fine (by file) to coarse (by named group). This
     uses the finest that has few enough strata, or else the last.
     """
     whole = whole_lane(index, np.arange(len(index.events)))
-    starts = np.flatnonzero(np.diff(whole.blocks, prepend=-1))
-    units = np.add.reduceat(index.units[whole.row_groups], starts)
-    # A rank that starts inside a row group decodes its beginning for nothing, once in every lane.
-    most = min(max(len(starts) // world, _FEWEST_LANES), MOST_LANES)
-    levels = [np.unique(level[whole.row_groups[starts]], return_inverse=True)[1] for level in strata]
-    # That waste is worth it to give every file a lane of its own.
-    allowed = MOST_LANES if lane_per_file else most
-    stratum = next((level for level in levels if level[-1] < allowed), levels[-1])
-    sizes = np.bincount(stratum, units).astype(np.int64)
-    lanes = 1 + max(most - len(sizes), 0) * sizes // whole.units
-    middles = np.cumsum(units) - units / 2 - (np.cumsum(sizes) - sizes)[stratum]
-    labels = stratum * MOST_LANES + (middles * lanes[stratum] // sizes[stratum]).astype(np.int64)
-    cuts = starts[np.flatnonzero(np.diff(labels)) + 1]
-    return [
-        Lane(row_groups, blocks, int(index.units[row_groups].sum()))
-        for row_groups, blocks in zip(
-            np.split(whole.row_groups, cuts), np.split(whole.blocks, cuts), strict=True
-        )
-    ]
+    block_starts = np.flatnonzero(np.diff(whole.blocks, prepend=-1))
+    block_units = np.add.reduceat(index.units[whole.row_groups], block_starts)
 
+    # 1. How many lanes. A rank that starts inside a row group decodes its beginning for nothing, once in
+    # every lane. That waste is worth it only to give every file a lane of its own.
+    wanted_lanes = min(max(len(block_starts) // order.world, _FEWEST_LANES), MOST_LANES)
+    most_strata = MOST_LANES if order.order_version > 1 else wanted_lanes
 
-def apportion(position: int, sizes: Sequence[int]) -> list[int]:
-    """Shares of `position` in proportion to `sizes`. They add up to it, and none falls as it rises."""
-    edges = [0, *accumulate(sizes)]
+    # 2. Each block's stratum.
+    for level in strata:
+        _, stratum = np.unique(level[whole.row_groups[block_starts]], return_inverse=True)
+        if stratum[-1] < most_strata:
+            break
+    stratum_units = np.bincount(stratum, block_units).astype(np.int64)
 
-    def halve(amount: int, low: int, high: int) -> list[int]:
-        if high - low == 1:
-            return [amount]
-        middle = (low + high) // 2
-        left = amount * (edges[middle] - edges[low]) // (edges[high] - edges[low])
-        return halve(left, low, middle) + halve(amount - left, middle, high)
+    # 3. Every stratum gets one lane, and its share of the rest. A block goes to the lane that has its middle.
+    spare_lanes = max(wanted_lanes - len(stratum_units), 0)
+    lanes_in_stratum = 1 + spare_lanes * stratum_units // whole.units
+    stratum_starts = np.cumsum(stratum_units) - stratum_units
+    middles = np.cumsum(block_units) - block_units / 2 - stratum_starts[stratum]
+    lane_in_stratum = (middles * lanes_in_stratum[stratum] // stratum_units[stratum]).astype(np.int64)
 
-    return halve(position, 0, len(sizes))
+    begins_lane = (np.diff(stratum) != 0) | (np.diff(lane_in_stratum) != 0)
+    cuts = block_starts[1:][begins_lane]
+    parts = zip(np.split(whole.row_groups, cuts), np.split(whole.blocks, cuts), strict=True)
+    return [Lane(row_groups, blocks, int(index.units[row_groups].sum())) for row_groups, blocks in parts]

@@ -1,103 +1,136 @@
-"""Shuffles the events of one window, and cuts them into batches.
-
-Packs events into a given number of batches under a node budget.
-"""
+"""Shuffles the events of one window, and cuts them into batches. Under a node budget, that is packing."""
 
 import heapq
+from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
 from jaggraph._hashing import WINDOW, Integers, generator
 from jaggraph._jit import kernel
-from jaggraph._order.draws import spread
-from jaggraph._order.lanes import CLOSED
+from jaggraph._offsets import offsets_of
+from jaggraph._order.draws import copies_apart
+from jaggraph._order.lanes import NO_OPEN_UNIT
 from jaggraph._order.plans import Window
+from jaggraph._order.settings import OrderSettings
 
 
-@dataclass(frozen=True)
-class Mixer:
-    seed: int
-    shuffle: bool
-    budget: int | None
-    most_events: int | None  # in a batch, with `fixed_shapes`
+class Packing(NamedTuple):
+    """What a node budget needs to know of a window.
 
-    def batches(
-        self,
-        window: Window,
-        counts: Sequence[int],
-        lengths: Integers | None = None,
-        packing: tuple[Integers, Integers] | None = None,
-        copies: Integers | None = None,
-    ) -> list[Integers]:
-        """The events of each batch, numbered through the window's spans; then those that are left out.
+    Attributes:
+        nodes: Each event's number of nodes.
+        units: Each event's unit, numbered through the window.
+        most_events: In a batch, with `fixed_shapes`.
+    """
 
-        Args:
-            counts: The number of events in each span.
-            lengths: Each event's length, if events of like length are to share a batch.
-            packing: Under a budget, each event's number of nodes, and its unit.
-            copies: If events are drawn by weight, a number that the copies of one event share.
-        """
-        rng = generator(self.seed, WINDOW, *window.key)
-        order, stretches = (self._order(window, counts, rng), None) if copies is None else spread(copies, rng)
-        # Buckets are sorted within stretches. Sorting it all would put the copies of an event in one batch.
-        stretch = np.zeros(0 if lengths is None else len(lengths), np.int64)
-        if lengths is not None and window.separates_passes:
-            stretch[order] = _between_passes(window, counts, order) if stretches is None else stretches
-        left_out = []
-        if packing is None and window.spare:
-            places = rng.choice(len(order), window.spare, replace=False)
-            left_out, order = [order[places]], np.delete(order, places)
-        if lengths is not None:
-            order = order[np.lexsort((lengths[order], stretch[order]))]
-        if packing is None:
-            batches = np.split(order, np.cumsum(window.batches[:-1], dtype=np.int64))
-        else:
-            batches, left_out = self._packed(window, order, *packing, rng)
-        if lengths is not None:
-            batches = [batches[number] for number in rng.permutation(len(batches))]
-            batches.sort(key=lambda batch: int(stretch[batch].min() + stretch[batch].max()))
-        if packing is not None and self.budget and self.shuffle and not window.shared:
-            end_well(batches, packing[0], self.budget)
-        return batches + left_out
+    nodes: Integers
+    units: Integers
+    most_events: int | None
 
-    def _packed(
-        self, window: Window, order: Integers, nodes: Integers, units: Integers, rng: np.random.Generator
-    ) -> tuple[list[Integers], list[Integers]]:
-        """The batches under a budget, and one more for each spare unit, which a resumed run can take up."""
-        assert self.budget is not None
-        count = len(window.batches) + (window.spare if window.packs_spare else 0)
-        packed = pack(nodes[order], units[order], count, self.budget, rng, self.shuffle, self.most_events)
-        batches = [order[batch] for batch in packed]
-        oversize = [nodes[batch[0]] > self.budget for batch in batches]
-        return batches, set_aside(batches, len(window.batches), oversize, rng)
 
-    def _order(self, window: Window, counts: Sequence[int], rng: np.random.Generator) -> Integers:
-        order = rng.permutation(sum(counts)) if self.shuffle else np.arange(sum(counts))
-        if len({(span.group, span.turn) for span in window.spans}) == 1:
-            return order
-        group = np.repeat([span.group for span in window.spans], counts)
-        turn = np.repeat([span.turn for span in window.spans], counts)
-        if not self.shuffle:
-            sizes = np.bincount(group)
-            progress = (order - (np.cumsum(sizes) - sizes)[group] + 0.5) / sizes[group]
-            return np.argsort(progress, kind="stable")
-        # Each group keeps its places in the order, and fills them with one pass before the next.
-        places = np.argsort(group[order], kind="stable")
-        order[places] = order[np.lexsort((turn[order], group[order]))]
+def shuffle_window(
+    window: Window,
+    settings: OrderSettings,
+    counts: Sequence[int],
+    lengths: Integers | None = None,
+    packing: Packing | None = None,
+    copies: Integers | None = None,
+) -> list[Integers]:
+    """The events of each batch, numbered through the window's spans; then those that are left out.
+
+    Args:
+        counts: The number of events in each span.
+        lengths: Each event's length, if events of like length are to share a batch. That is bucketing.
+        copies: If events are drawn by weight, a number that the copies of one event share.
+    """
+    rng = generator(settings.seed, WINDOW, *window.key)
+
+    # 1. The order.
+    if copies is None:
+        order = _shuffled(window, counts, settings.shuffles, rng)
+        stretches = None
+    else:
+        order, stretches = copies_apart(copies, rng)
+
+    # Bucketing sorts within stretches. Sorting it all would put the copies of an event in one batch.
+    stretch_of_event = np.zeros(0 if lengths is None else len(lengths), np.int64)
+    if lengths is not None and window.order_version > 1:
+        stretch_of_event[order] = _between_passes(window, counts, order) if stretches is None else stretches
+
+    # 2. The events that are left out. Under a budget, whole batches are left out instead.
+    left_out = []
+    if packing is None and window.spare:
+        places = rng.choice(len(order), window.spare, replace=False)
+        left_out = [order[places]]
+        order = np.delete(order, places)
+
+    # 3. The batches.
+    if lengths is not None:
+        order = order[np.lexsort((lengths[order], stretch_of_event[order]))]
+    if packing is None:
+        batches = np.split(order, np.cumsum(window.batches[:-1], dtype=np.int64))
+    else:
+        batches, left_out = _packed(window, settings, order, packing, rng)
+
+    # 4. Their order. Buckets would run from short to long, so they are shuffled within their stretches.
+    if lengths is not None:
+        batches = [batches[number] for number in rng.permutation(len(batches))]
+        batches.sort(key=lambda batch: int(stretch_of_event[batch].min() + stretch_of_event[batch].max()))
+    if packing is not None and settings.node_budget and settings.shuffles and not window.shared:
+        _avoid_single_event_at_end(batches, packing.nodes, settings.node_budget)
+    return batches + left_out
+
+
+def _shuffled(window: Window, counts: Sequence[int], shuffles: bool, rng: np.random.Generator) -> Integers:
+    """The window's events in a random order, or else with its named groups evenly interleaved."""
+    order = rng.permutation(sum(counts)) if shuffles else np.arange(sum(counts))
+    if len({(span.group, span.pass_number) for span in window.spans}) == 1:
         return order
+    group = np.repeat([span.group for span in window.spans], counts)
+    if not shuffles:
+        sizes = np.bincount(group)
+        place_in_group = order - offsets_of(sizes)[group]
+        return np.argsort((place_in_group + 0.5) / sizes[group], kind="stable")
+    # Each group keeps its places in the order, and fills them with one pass before the next.
+    pass_number = np.repeat([span.pass_number for span in window.spans], counts)
+    places = np.argsort(group[order], kind="stable")
+    order[places] = order[np.lexsort((pass_number[order], group[order]))]
+    return order
 
 
 def _between_passes(window: Window, counts: Sequence[int], order: Integers) -> Integers:
     """Numbers the stretches of `order` in which no group starts a new pass, and so no event comes twice."""
-    passes = sorted({(span.group, span.turn) for span in window.spans})
-    numbers = {each: number for number, each in enumerate(passes)}
-    each_event = np.repeat([numbers[span.group, span.turn] for span in window.spans], counts)
-    present, firsts = np.unique(each_event[order], return_index=True)
+    passes = sorted({(span.group, span.pass_number) for span in window.spans})
+    numbers = {group_and_pass: number for number, group_and_pass in enumerate(passes)}
+    pass_of_event = np.repeat([numbers[span.group, span.pass_number] for span in window.spans], counts)
+    present, first_places = np.unique(pass_of_event[order], return_index=True)
     groups = np.array([group for group, _ in passes])[present]
-    starts = np.sort(firsts[1:][groups[1:] == groups[:-1]])
-    return np.searchsorted(starts, np.arange(len(order)), "right")
+    follows_another = groups[1:] == groups[:-1]
+    stretch_starts = np.sort(first_places[1:][follows_another])
+    return np.searchsorted(stretch_starts, np.arange(len(order)), "right")
+
+
+# Packing under a node budget
+
+
+def _packed(
+    window: Window, settings: OrderSettings, order: Integers, packing: Packing, rng: np.random.Generator
+) -> tuple[list[Integers], list[Integers]]:
+    """The batches, and one more for each spare unit, which a resumed run can take up."""
+    budget = settings.node_budget
+    assert budget is not None
+    count = len(window.batches)
+    if window.order_version > 1:
+        count += window.spare
+    packed = pack(
+        packing.nodes[order], packing.units[order], count, budget, rng, settings.shuffles, packing.most_events
+    )
+    batches = [order[batch] for batch in packed]
+    left_out = _set_aside(batches, len(window.batches), packing.nodes, budget, rng)
+    return batches, left_out
 
 
 def capacity(budget: int, training: bool) -> int:
@@ -106,105 +139,126 @@ def capacity(budget: int, training: bool) -> int:
 
 
 @kernel
-def next_fit(weights: Integers, limit: int, fill: int) -> tuple[Integers, int]:
-    """Each event's bin, and the last one's fill. Bin -1 is already open and holds `fill`.
+def next_fit(nodes: Integers, limit: int, fill: int) -> tuple[Integers, int]:
+    """Puts events into bins in their order, and gives each one's bin and the nodes in the last bin.
 
-    An event over `limit` is alone.
+    Bin -1 is already open and holds `fill`. An event over `limit` is alone.
     """
-    bins, current = np.empty(len(weights), np.int64), -1
-    for event in range(len(weights)):
-        if fill + weights[event] > limit:
-            current, fill = current + 1, 0
-        bins[event], fill = current, fill + weights[event]
+    bins = np.empty(len(nodes), np.int64)
+    current = -1
+    for event in range(len(nodes)):
+        if fill + nodes[event] > limit:
+            current += 1
+            fill = 0
+        bins[event] = current
+        fill += nodes[event]
     return bins, fill
 
 
 def pack(
-    weights: Integers,
+    nodes: Integers,
     units: Integers,
     count: int,
     budget: int,
     rng: np.random.Generator,
-    reorder: bool,
-    most: int | None,
+    may_reorder: bool,
+    most_events: int | None,
 ) -> list[Integers]:
-    """The events as `count` batches: in order if they fit so, and otherwise, with `reorder`, by size.
+    """The events as `count` batches: in order if they fit so, and otherwise, if it `may_reorder`, by size.
 
     `units` labels a packing that is known to fit. If it has more than `count` units, some may be left out.
-    A batch has at `most` so many events, if no unit has more.
+    A batch has at most `most_events`, if no unit has more.
     """
-    tries = (
-        method(weights, size, budget)
-        for size in dict.fromkeys((count, len(np.unique(units))))
-        for method in (_in_order, _largest_first)[: 1 + reorder]
-    )
-    fitting = (each for each in tries if each is not None and (not most or np.bincount(each).max() <= most))
-    bins = next(fitting, units)
-    order = np.argsort(bins, kind="stable")
-    batches = np.split(order, np.flatnonzero(np.diff(bins[order])) + 1)
+    methods = [_in_order, _largest_first] if may_reorder else [_in_order]
+    numbers_of_bins = dict.fromkeys([count, len(np.unique(units))])
+    bins = units
+    for num_bins, method in product(numbers_of_bins, methods):
+        attempt = method(nodes, num_bins, budget)
+        if attempt is not None and (not most_events or np.bincount(attempt).max() <= most_events):
+            bins = attempt
+            break
+
+    by_bin = np.argsort(bins, kind="stable")
+    batches = np.split(by_bin, np.flatnonzero(np.diff(bins[by_bin])) + 1)
     batches.sort(key=lambda batch: int(batch[0]))
-    set_aside(batches, count, [weights[batch[0]] > budget for batch in batches], rng)
+    _set_aside(batches, count, nodes, budget, rng)
     return _divided(batches, count)
 
 
-def set_aside(
-    batches: list[Integers], count: int, oversize: list[bool], rng: np.random.Generator
+def _set_aside(
+    batches: list[Integers], count: int, nodes: Integers, budget: int, rng: np.random.Generator
 ) -> list[Integers]:
-    """Takes random batches out until `count` are left, and returns them. `oversize` ones go last."""
+    """Takes random batches out until `count` are left, and returns them. Those over the budget go last."""
+    is_oversize = [nodes[batch[0]] > budget for batch in batches]
     taken = []
     while len(batches) > count:
-        number = min(rng.permutation(len(batches)), key=oversize.__getitem__)
+        number = min(rng.permutation(len(batches)), key=lambda number: is_oversize[number])
         taken.append(batches.pop(number))
-        del oversize[number]
+        del is_oversize[number]
     return taken
 
 
-def _in_order(weights: Integers, count: int, budget: int) -> Integers | None:
+def _in_order(nodes: Integers, count: int, budget: int) -> Integers | None:
     """Next fit with the lowest limit that needs no more than `count` bins, which makes them even."""
-    low, high = 1, budget + 1
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if next_fit(weights, middle, CLOSED)[0][-1] < count else (middle + 1, high)
-    return next_fit(weights, low, CLOSED)[0] if low <= budget else None
+
+    def is_enough(limit: int) -> bool:
+        bins, _ = next_fit(nodes, limit, NO_OPEN_UNIT)
+        return bool(bins[-1] < count)
+
+    limits = range(1, budget + 1)
+    place = bisect_left(limits, True, key=is_enough)
+    if place == len(limits):
+        return None
+    bins, _ = next_fit(nodes, limits[place], NO_OPEN_UNIT)
+    return bins
 
 
-def _largest_first(weights: Integers, count: int, budget: int) -> Integers | None:
-    bins = np.empty(len(weights), np.int64)
-    return bins if _into_emptiest(weights, np.argsort(-weights, kind="stable"), count, budget, bins) else None
+def _largest_first(nodes: Integers, count: int, budget: int) -> Integers | None:
+    bins = np.empty(len(nodes), np.int64)
+    fits = _into_emptiest(nodes, np.argsort(-nodes, kind="stable"), count, budget, bins)
+    return bins if fits else None
 
 
 @kernel
-def _into_emptiest(weights: Integers, order: Integers, count: int, budget: int, bins: Integers) -> bool:
+def _into_emptiest(nodes: Integers, order: Integers, count: int, budget: int, bins: Integers) -> bool:
+    """Puts each event, in that order, into the emptiest of `count` bins. Tells whether all fitted."""
     heap = [(np.int64(0), number) for number in range(count)]
     for event in order:
         fill, number = heap[0]
-        if fill and fill + weights[event] > budget:
+        if fill and fill + nodes[event] > budget:
             return False
         bins[event] = number
-        heapq.heapreplace(heap, (fill + weights[event], number))
+        heapq.heapreplace(heap, (fill + nodes[event], number))
     return True
 
 
 def _divided(batches: list[Integers], count: int) -> list[Integers]:
     """Cuts the batches with the most events until there are `count`."""
-    parts = [1] * len(batches)
+    num_parts = [1] * len(batches)
+    # On top is the batch whose parts would be largest after one more cut.
     heap = sorted((-len(batch) / 2, number) for number, batch in enumerate(batches))
     for _ in range(count - len(batches)):
-        number = heap[0][1]
-        parts[number] += 1
-        heapq.heapreplace(heap, (-len(batches[number]) / (parts[number] + 1), number))
-    return [part for batch, n in zip(batches, parts, strict=True) for part in np.array_split(batch, n)]
+        _, number = heap[0]
+        num_parts[number] += 1
+        heapq.heapreplace(heap, (-len(batches[number]) / (num_parts[number] + 1), number))
+    return [
+        part for batch, parts in zip(batches, num_parts, strict=True) for part in np.array_split(batch, parts)
+    ]
 
 
-def end_well(batches: list[Integers], weights: Integers, budget: int) -> None:
+def _avoid_single_event_at_end(batches: list[Integers], nodes: Integers, budget: int) -> None:
     """BatchNorm cannot train on one event, so a last batch of one gets a second event or another place."""
     if len(batches[-1]) > 1:
         return
-    room = budget - weights[batches[-1][0]]
+    room = budget - nodes[batches[-1][0]]
     for number in reversed(range(len(batches) - 1)):
-        batch = batches[number]
-        lightest = int(weights[batch].argmin())
-        if len(batch) > 2 and weights[batch[lightest]] <= room:
-            batches[number], batches[-1] = np.delete(batch, lightest), np.append(batch[lightest], batches[-1])
+        donor = batches[number]
+        smallest = int(nodes[donor].argmin())
+        if len(donor) > 2 and nodes[donor[smallest]] <= room:
+            batches[-1] = np.append(donor[smallest], batches[-1])
+            batches[number] = np.delete(donor, smallest)
             return
-    batches.append(batches.pop(max(reversed(range(len(batches))), key=lambda n: len(batches[n]) > 1)))
+    for number in reversed(range(len(batches))):
+        if len(batches[number]) > 1:
+            batches.append(batches.pop(number))
+            return

@@ -7,72 +7,114 @@ leave. The windows stay those of the first plan, so it is known exactly which ev
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from itertools import accumulate
+from typing import NamedTuple
 
-from jaggraph._order.plans import Plan, Portion, Steps
+from jaggraph._order.plans import FEWEST_FOR_BATCH_NORM, Plan, Portion, RankShare, Window
 
-Left = list[tuple[int, int, int]]  # one of the first ranks, and a start and stop among the units that it left
+
+class _Leftover(NamedTuple):
+    """Units `start:stop` among those that one of the first ranks did not reach."""
+
+    rank: int
+    start: int
+    stop: int
+
+
+class _Line:
+    """Leftovers laid end to end."""
+
+    def __init__(self, leftovers: list[_Leftover]) -> None:
+        self._leftovers = leftovers
+        self._edges = [0, *accumulate(leftover.stop - leftover.start for leftover in leftovers)]
+        self.size = self._edges[-1]
+
+    def between(self, start: int, stop: int) -> list[_Leftover]:
+        """Units `start:stop` of the line."""
+        parts = []
+        for number in range(bisect_right(self._edges, start) - 1, bisect_left(self._edges, stop)):
+            rank, low, high = self._leftovers[number]
+            shift = low - self._edges[number]
+            parts.append(_Leftover(rank, max(low, start + shift), min(high, stop + shift)))
+        return parts
 
 
 class RestPlan(Plan):
-    """The batches that finish one epoch. They are numbered from `first` to the epoch's usual length.
+    """The batches that finish one epoch. They are numbered from `first_step` to the epoch's usual length.
 
     Args:
-        began: The plan of each rank that began the epoch.
-        stopped: For every layout that has worked on the epoch, a plan of it and the batch it stopped before.
+        first_plans: Gives the plan of each rank that began the epoch.
+        stopped: For every run that has worked on the epoch, a plan of it and the batch it stopped before.
         plan: This rank's plan for a whole epoch.
-        spare: Whether to take up the units that the first ranks would have left out.
+        with_spare: Whether to take up the units that the first ranks would have left out.
     """
 
     def __init__(
-        self, began: Callable[[int], Plan], stopped: Sequence[tuple[Plan, int]], plan: Plan, spare: bool
+        self,
+        first_plans: Callable[[int], Plan],
+        stopped: Sequence[tuple[Plan, int]],
+        plan: Plan,
+        with_spare: bool,
     ) -> None:
-        self._began, self._done, self._spare = began, stopped[0][1], spare
-        self.pace, self.steps = plan.pace, plan.steps
-        left = [(rank, 0, began(rank).left(self._done, spare)) for rank in range(stopped[0][0].pace.world)]
-        for earlier, stop in stopped[1:]:
-            edges, kept = _edges(left), []
-            for rank in range(earlier.pace.world):
-                steps = Steps(edges[-1], replace(earlier.pace, rank=rank), True, earlier.steps)
-                done = steps.before(max(stop - (earlier.steps - steps.count), 0))
-                kept += _between(left, edges, steps.start + done, steps.start + steps.own)
-            left = kept
-        edges = _edges(left)
-        self._steps = Steps(edges[-1], self.pace, True, self.steps)
-        self._own = _between(left, edges, self._steps.start, self._steps.start + self._steps.used)
-        # Each rank needs two events, for BatchNorm. Fewer than that are less than one global batch.
-        enough = edges[-1] >= self.pace.world * min(self.pace.batch, 2)
-        self.first = self.steps - self._steps.count if enough else self.steps
+        self.order = plan.order
+        self.rank = plan.rank
+        self.steps = plan.steps
+        self._first_plans = first_plans
+        self._with_spare = with_spare
+        (first_run, self._first_stop), *later_runs = stopped
+
+        line = _Line(
+            [
+                _Leftover(rank, 0, first_plans(rank).units_left(self._first_stop, with_spare))
+                for rank in range(first_run.order.world)
+            ]
+        )
+        for run, stop in later_runs:
+            line = _left_by(run, stop, line)
+
+        self._share = RankShare(line.size, self.order, self.rank, self.steps)
+        self._line = _Line(line.between(self._share.start, self._share.start + self._share.used))
+        # Too few events for BatchNorm on every rank are less than one global batch, and are left out.
+        is_enough = line.size >= self.order.world * min(self.order.batch_units, FEWEST_FOR_BATCH_NORM)
+        self.first_step = self.steps - self._share.steps if is_enough else self.steps
 
     def portions(self, epoch: int, start: int = 0) -> Iterator[Portion]:
         if start >= self.steps:
             return
-        ends = [self._steps.before(step) for step in range(start - self.first, self._steps.count + 1)]
-        position = ends[0]
-        for rank, low, high in _between(self._own, _edges(self._own), position, ends[-1]):
-            for window, (a, b), _ in self._began(rank).rest(epoch, self._done, self._spare):
-                begin, end = a + max(low, 0), min(b, a + high)
-                low, high = low - (b - a), high - (b - a)
-                if end > begin:
-                    shift, reached = begin - position, position + end - begin
-                    inside = ends[bisect_right(ends, position) : bisect_left(ends, reached)]
-                    unfinished = ends[bisect_left(ends, reached)] != reached
-                    yield Portion(window, [begin, *(each + shift for each in inside), end], unfinished)
-                    position = reached
-                if high <= 0:
-                    break
+        # Where our batches begin and end, on this rank's line. They take no notice of the windows.
+        steps = range(start - self.first_step, self._share.steps + 1)
+        batch_edges = [self._share.units_before(step) for step in steps]
+
+        position = batch_edges[0]
+        for leftover in self._line.between(batch_edges[0], batch_edges[-1]):
+            for window, begin, end in self._in_windows(leftover, epoch):
+                reached = position + end - begin
+                next_edge = bisect_left(batch_edges, reached)
+                inner_edges = batch_edges[bisect_right(batch_edges, position) : next_edge]
+                bounds = [begin, *(begin + edge - position for edge in inner_edges), end]
+                yield Portion(window, bounds, unfinished=batch_edges[next_edge] != reached)
+                position = reached
+
+    def _in_windows(self, leftover: _Leftover, epoch: int) -> Iterator[tuple[Window, int, int]]:
+        """The windows that hold a leftover, each with a start and a stop in its shuffled order."""
+        before = 0  # the units that the rank left in earlier windows
+        rest = self._first_plans(leftover.rank).rest(epoch, self._first_stop, self._with_spare)
+        for window, (low, high), _ in rest:
+            begin = low + max(leftover.start - before, 0)
+            end = min(low + leftover.stop - before, high)
+            if end > begin:
+                yield window, begin, end
+            before += high - low
+            if before >= leftover.stop:
+                return
 
 
-def _edges(left: Left) -> list[int]:
-    return [0, *accumulate(stop - start for _, start, stop in left)]
-
-
-def _between(left: Left, edges: list[int], start: int, stop: int) -> Left:
-    """Units `start:stop` of the line. `edges` has the position in the line of each item of `left`."""
-    found = []
-    for number in range(bisect_right(edges, start) - 1, bisect_left(edges, stop)):
-        rank, low, high = left[number]
-        shift = low - edges[number]
-        found.append((rank, max(low, start + shift), min(high, stop + shift)))
-    return found
+def _left_by(run: Plan, stop: int, line: _Line) -> _Line:
+    """What remains of a line after the ranks of a `run` have worked on it up to batch `stop`."""
+    leftovers = []
+    for rank in range(run.order.world):
+        share = RankShare(line.size, run.order, rank, run.steps)
+        first_step = run.steps - share.steps
+        done = share.units_before(max(stop - first_step, 0))
+        leftovers += line.between(share.start + done, share.start + share.size)
+    return _Line(leftovers)

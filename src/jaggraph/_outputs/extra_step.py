@@ -29,7 +29,7 @@ def extra_step(trainer: Trainer, batch: Any) -> tuple[Any, Any]:
 def rows_of_no_events(trainer: Trainer, split: Split, lists: Lists) -> Any | None:
     """What the model predicts for a batch of no events, as Arrow rows; `None` if it cannot take one."""
     try:
-        outputs, batch = extra_step(trainer, assemble(split.blank, split.program))
+        outputs, batch = extra_step(trainer, assemble(split.empty, split.program))
         return to_rows(outputs, batch, split.recipe, lists)
     except Exception as error:  # whatever a model raises must not stop a production job
         warnings.warn(

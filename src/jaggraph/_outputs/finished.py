@@ -64,7 +64,7 @@ def finished_outputs(dataset: Dataset, destination: Destination, team: Team) -> 
         checks = json.loads(stamp.checks or "{}")
         return Finished(model, checks.get("context"), checks.get("probe"), is_stale)
 
-    found = team.map(finished, range(len(targets)), 0, "Checking the outputs")
+    found = team.map(finished, range(len(targets)), "Checking the outputs")
     return {number: each for number, each in enumerate(found) if each is not None}
 
 

@@ -64,10 +64,10 @@ class Run:
         )
         self._copied, self.drafts = Copied(split, columns), Drafts(destination)
         self._padding = padding_check(trainer.lightning_module, split, self._lists, per_node)
-        self._fitted = catalog.fitted(0, predicting=True)
+        self._fitted = catalog.statistics.fitted(0, predicting=True)
         self._targets = targets = targets_of(split.dataset, destination.per_input)
         self._firsts = np.array([target.first for target in targets])
-        events = offsets_of(catalog.index(split.name, 0).events)
+        events = offsets_of(catalog.index(split.name, Team()).events)
         self._lacking = [int(events[each.numbers.stop] - events[each.numbers.start]) for each in targets]
         self._done = existing.keys() - self._stale
         self._whole = list[int]()

@@ -4,8 +4,7 @@ A chunk is an `ak.Array` of records, with a field for each column that is read. 
 `Flat`, whose offsets become a batch's `ptr` once the events have been shuffled.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -148,23 +147,3 @@ def _tensors(evaluator: Evaluator, nodes: dict[str, NodeItems], program: Program
     if recipe.explode:
         flat.event["subentry"] = evaluator.numbers(SUBENTRY)
     return flat
-
-
-def with_positions(flat: Flat, program: Program) -> Flat:
-    """`flat` with every `pos` that was left out for being in `x`. That keeps the shuffle's window small."""
-    nodes = dict(flat.nodes)
-    for name, columns in program.pos_in_x.items():
-        x = nodes[name].arrays["x"]
-        pos = _columns(x, columns)
-        nodes[name] = Ragged(nodes[name].offsets, {"x": x, "pos": pos} | nodes[name].arrays)
-    return replace(flat, nodes=nodes)
-
-
-def _columns(x: Array, columns: Sequence[int]) -> Array:
-    """`x[:, columns]`, contiguous."""
-    are_adjacent = list(columns) == list(range(columns[0], columns[-1] + 1))
-    if not are_adjacent:
-        return np.stack([x[:, column] for column in columns], axis=1)
-    # NumPy copies short rows slowly, so each row goes as one item of raw bytes.
-    as_bytes = x[:, columns[0] : columns[-1] + 1].view(f"V{x.itemsize * len(columns)}")
-    return as_bytes.copy().view(x.dtype)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -16,6 +16,7 @@ from jaggraph._errors import DataError, Unusable, did_you_mean
 from jaggraph._expressions.evaluator import Evaluator, InnerSizes, field_of, kept_field
 from jaggraph._expressions.terms import SUBENTRY, Expression, Kind, Path, Term, Trait, ValueType, columns_of
 from jaggraph._offsets import Array
+from jaggraph._prepare.flat import Flat, Ragged
 from jaggraph._settings.recipe import NodeRecipe, Output, Recipe, Relation, TensorKey, expressions_of
 
 PER_NODE = (
@@ -77,20 +78,13 @@ def declare(reader: ChunkReader, expressions: Iterable[Expression]) -> list[Path
     return list(columns)
 
 
-def refuse_hidden_columns(constants: Collection[str], reader: ChunkReader) -> None:
-    """Raises if one of the `constants` that were used, such as `pi`, is also the name of a column."""
-    for leaf in reader.dataset.leaves():
-        if leaf.name in constants:
-            name = leaf.name
-            raise DataError(f'"{name}" is both a column and a constant. Write col("{name}") or np.{name}.')
-
-
 class Program:
     """A recipe that has been tried on a chunk of no events. Making one reads no data.
 
-    `has_group` says whether `group()` has a number for these files. `lengths` is as for `Evaluator`.
+    `bind` makes one, and explains its arguments.
 
     Attributes:
+        absent: The tensors that are left out, because these events lack their columns.
         paths: The columns that it reads.
         exploded: Those of them that `explode` names.
         event_lists: With `explode`, the column whose items are counted as the events.
@@ -110,9 +104,11 @@ class Program:
         recipe: Recipe,
         reader: ChunkReader,
         has_group: bool,
-        lengths: Mapping[str, int | None] | None = None,
+        lengths: Mapping[str, int | None] | None,
+        absent: list[str],
     ) -> None:
         self.recipe = recipe
+        self.absent = absent
         self.with_places = False
         self.is_scan = False
         self._reader = reader
@@ -121,7 +117,7 @@ class Program:
 
         # 1. The columns, and their types.
         self.paths = declare(reader, recipe.expressions())
-        refuse_hidden_columns(recipe.constants, reader)
+        self._refuse_hidden_columns()
         self._exploded_names = self._match_explode()
         self.event_lists = self._event_lists() if recipe.explode else None
         if self.event_lists is not None and self.event_lists not in self.paths:
@@ -153,6 +149,16 @@ class Program:
         """The tensors that a flat holds of a collection."""
         outputs = self.recipe.nodes[collection].outputs
         return {name: outputs[name] for name in outputs if name != "pos" or collection not in self.pos_in_x}
+
+    def with_positions(self, flat: Flat) -> Flat:
+        """`flat` with every `pos` that was left out, to keep the shuffle's window small."""
+        nodes = dict(flat.nodes)
+        for name, columns in self.pos_in_x.items():
+            x = nodes[name].arrays["x"]
+            nodes[name] = Ragged(
+                nodes[name].offsets, {"x": x, "pos": _columns(x, columns)} | nodes[name].arrays
+            )
+        return Flat(flat.event, nodes, flat.edges, flat.stored_counts)
 
     def width(self, expression: Expression) -> int:
         """How many columns of a matrix a tensor's expression fills."""
@@ -267,6 +273,13 @@ class Program:
     def term_type(self, term: Term) -> ValueType:
         """The type of a part of an expression that has been checked."""
         return self._typed.type(term)
+
+    def _refuse_hidden_columns(self) -> None:
+        """Raises if a constant that is used, such as `pi`, is also the name of a column."""
+        names = self.recipe.constants.intersection(leaf.name for leaf in self._reader.dataset.leaves())
+        if names:
+            name = min(names)
+            raise DataError(f'"{name}" is both a column and a constant. Write col("{name}") or np.{name}.')
 
     def _refuse(self, expression: Expression, reason: str) -> None:
         raise DataError(f"{expression} in {self._file}: {reason}.")
@@ -440,3 +453,13 @@ def _has_inner_axes(value_type: ValueType) -> bool:
 
 def several_values(item: str) -> str:
     return f"it has several values for each {item}. Choose one, as in a[:, 0], or reduce them with axis=-1"
+
+
+def _columns(x: Array, columns: Sequence[int]) -> Array:
+    """`x[:, columns]`, contiguous."""
+    are_adjacent = list(columns) == list(range(columns[0], columns[-1] + 1))
+    if not are_adjacent:
+        return np.stack([x[:, column] for column in columns], axis=1)
+    # NumPy copies short rows slowly, so each row goes as one item of raw bytes.
+    as_bytes = x[:, columns[0] : columns[-1] + 1].view(f"V{x.itemsize * len(columns)}")
+    return as_bytes.copy().view(x.dtype)

@@ -47,5 +47,5 @@ def _plain(value: Any) -> Any:
         case list() | tuple():
             return [_plain(item) for item in value]
     if is_dataclass(value):
-        return [_plain(getattr(value, each.name)) for each in fields(value) if each.compare]
+        return [_plain(getattr(value, field.name)) for field in fields(value) if field.compare]
     return value

@@ -65,10 +65,13 @@ def make_sources(given: Mapping[str, Any], mix: Mapping[str, float] | None) -> S
     train = sources.get("train")
     if mix and isinstance(train, dict):
         names = list(filter(None, train))
-        for name in mix.keys() - names:
+        if unknown := mix.keys() - names:
+            name = min(unknown)
             raise ValueError(f'mix: train has no named group "{name}". {did_you_mean(name, names)}')
-        for group in train.keys() - mix.keys():
-            raise ValueError(f'mix: give the group "{group}" a share too; 0 leaves it out')
+        if without_share := train.keys() - mix.keys():
+            raise ValueError(
+                f'mix: give the group "{min(without_share, key=str)}" a share too; 0 leaves it out'
+            )
     return sources
 
 
@@ -94,7 +97,9 @@ def _source(split: str, value: Any) -> Groups | float:
         return float(value)
     if is_source(value) or not isinstance(value, Mapping):
         return {None: items_of(split, value)}
-    groups: Groups = {str(k): items_of(f"{split}.{k}", v) for k, v in value.items() if v is not None}
+    groups: Groups = {
+        str(name): items_of(f"{split}.{name}", files) for name, files in value.items() if files is not None
+    }
     if not groups:
         raise ValueError(f"{split} has no groups. Leave it out, or name one")
     return groups

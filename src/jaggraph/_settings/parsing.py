@@ -1,16 +1,16 @@
-"""Turns the arguments that describe a batch into a recipe, and checks all that needs no files."""
+"""Turns the arguments that describe a batch into a recipe. It touches no file."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from jaggraph._errors import DataError, did_you_mean
+from jaggraph._errors import did_you_mean
 from jaggraph._expressions.parser import Parser
-from jaggraph._expressions.terms import Expression, Kind
+from jaggraph._expressions.terms import Expression
+from jaggraph._settings.checks import check_recipe
 from jaggraph._settings.options import SPLITS
 from jaggraph._settings.public import (
     GEOMETRY,
-    LONGEST_AXIS,
     Edges,
     Nodes,
     Pad,
@@ -32,7 +32,6 @@ from jaggraph._settings.recipe import (
     Relation,
     Weighting,
     all_float64,
-    expressions_of,
 )
 from jaggraph._settings.source import listed
 
@@ -44,7 +43,8 @@ class _Parser(Parser):
     """Also knows the `rules` of `missing`, by tensor, and notes the `texts` that it was given."""
 
     def __init__(self, define: Mapping[str, str], missing: Any, respellings: Respellings) -> None:
-        self._respellings, self.texts = respellings, list[tuple[str, str]]()
+        self._respellings = respellings
+        self.texts: list[tuple[str, str]] = []
         super().__init__(define)
         if isinstance(missing, Mapping):
             given: dict[str, Any] = checked(dict[str, Missing | None], missing, "missing")
@@ -52,7 +52,7 @@ class _Parser(Parser):
             given = {"all": checked(Missing | None, missing, "missing")}
         self.rules: dict[str, Missing] = {"all": "raise"}
         self.rules |= {name: rule for name, rule in given.items() if rule is not None}
-        self._tensors = ["all"]
+        self._tensors = ["all"]  # the names that a rule may have
         self.expecting_nulls: set[Expression] = set()
 
     def spelling(self, argument: str, text: str) -> str:
@@ -67,7 +67,8 @@ class _Parser(Parser):
 
     def rule(self, owner: str | None, tensor: str) -> Missing:
         """The rule for a tensor of a named collection or relation, or of none."""
-        self._tensors += (names := [_dotted(owner, tensor) if owner else tensor, tensor, "all"])
+        names = [f"{owner}.{tensor}" if owner else tensor, tensor, "all"]  # from the most particular
+        self._tensors += names
         return next(self.rules[name] for name in names if name in self.rules)
 
     def output(
@@ -79,7 +80,8 @@ class _Parser(Parser):
         return Output(tuple(expressions), matrix, all_float64(expressions), rule)
 
     def refuse_unused_rules(self) -> None:
-        for name in sorted(self.rules.keys() - self._tensors):
+        if unused := self.rules.keys() - self._tensors:
+            name = min(unused)
             raise ValueError(
                 f'missing: there is no tensor "{name}". {did_you_mean(name, dict.fromkeys(self._tensors))}'
             )
@@ -159,7 +161,7 @@ def _cuts(parser: Parser, given: Any) -> dict[str, Expression]:
         )
     cuts = {name: parser.condition(f"cut.{name}", text) for name, text in texts.items() if text is not None}
     if common := cuts.get("all"):
-        return {name: own if own is common else parser.both(common, own) for name, own in cuts.items()}
+        return {name: cut if cut is common else parser.both(common, cut) for name, cut in cuts.items()}
     return cuts
 
 
@@ -173,14 +175,22 @@ def _by_name(kind: type[S], given: Any, argument: str) -> dict[str | None, S]:
     if values is None:
         return {}
     if isinstance(values, Mapping):
-        used = {name: value for name, value in values.items() if value is not None}
-        if used and all(isinstance(value, Mapping) for value in used.values()):
-            fields = used.keys() & kind.model_fields.keys()
-            if not fields or (kind is Edges and not _is_extra(used)):
-                return {name: checked(kind, value, f"{argument}.{name}") for name, value in used.items()}
-            if kind is Nodes and fields != {"extra"}:
-                raise ValueError(f'nodes: a collection cannot be named "{min(fields)}", a field of Nodes')
+        items = {name: value for name, value in values.items() if value is not None}
+        if _are_named(kind, items):
+            return {name: checked(kind, value, f"{argument}.{name}") for name, value in items.items()}
     return {None: checked(kind, values, argument)}
+
+
+def _are_named(kind: type[Settings], items: Mapping[str, Any]) -> bool:
+    """Whether a dict has several settings by name, and is not itself the fields of one."""
+    if not items or not all(isinstance(value, Mapping) for value in items.values()):
+        return False
+    fields = items.keys() & kind.model_fields.keys()
+    if not fields:
+        return True
+    if kind is Nodes and fields != {"extra"}:
+        raise ValueError(f'nodes: a collection cannot be named "{min(fields)}", a field of Nodes')
+    return kind is Edges and not _is_extra(items)
 
 
 def _is_extra(given: Mapping[str, Any]) -> bool:
@@ -210,7 +220,9 @@ def _event(parser: _Parser, event: Any, standardize: Any) -> dict[str, Output]:
         names: Any = checked(str | list[str], [] if standardize is None else standardize, "standardize")
         standardize = dict.fromkeys(listed(names), True)
     chosen: dict[str, Any] = checked(dict[str, bool | Scaling | None], standardize, "standardize")
-    for name, how in ((name, how) for name, how in chosen.items() if how):
+    for name, how in chosen.items():
+        if not how:
+            continue
         if name not in outputs:
             raise ValueError(
                 f'standardize: there is no event tensor "{name}". {did_you_mean(name, outputs)} For the '
@@ -254,6 +266,7 @@ def _cell_outputs(parser: _Parser, relation: Relation, nodes: Mapping[str, NodeR
 
 def _pbc_output(parser: _Parser, relation: Relation, text: str, may_be_absent: bool = False) -> Output:
     text = parser.spelling(f"{relation.argument}.pbc", text)
+    # The `concat` repeats a single boolean for the three axes.
     shaped = f"reshape(concat(True, True, True) and ({text}) != 0, [3])"
     if may_be_absent:
         shaped = f"fill({shaped}, True)"
@@ -274,11 +287,10 @@ def _node_recipe(parser: _Parser, collection: str | None, nodes: Nodes, pad: Pad
         outputs["x"] = replace(outputs["x"], standardize=nodes.standardize)
     if taken := extra.keys() & {"x", "pos"}:
         raise ValueError(f'{argument}.extra: the tensor name "{min(taken)}" is taken. Choose another.')
-    cut, sort_by = (
-        None if text is None else parser.parse(f"{argument}.{name}", text)
-        for name, text in (("cut", nodes.cut), ("sort_by", nodes.sort_by))
-    )
-    limit = min(filter(None, (nodes.limit, pad.length if pad else None)), default=None)
+    cut = None if nodes.cut is None else parser.parse(f"{argument}.cut", nodes.cut)
+    sort_by = None if nodes.sort_by is None else parser.parse(f"{argument}.sort_by", nodes.sort_by)
+    limits = [nodes.limit, pad.length if pad else None]
+    limit = min(filter(None, limits), default=None)
     return NodeRecipe(outputs | extra, cut, sort_by, limit, nodes.keep)
 
 
@@ -289,9 +301,12 @@ def _collection(name: str, known: Mapping[str, Any] | list[str], argument: str) 
 
 
 def _pads(given: dict[str | None, Pad], names: list[str]) -> dict[str, Pad]:
+    """If any collection is padded, all are."""
+    if not given:
+        return {}
     for name in filter(None, given):
         _collection(name, names, "pad")
-    return {name: given.get(name) or given.get(None) or Pad() for name in names} if given else {}
+    return {name: given.get(name) or given.get(None) or Pad() for name in names}
 
 
 def _relations(
@@ -299,42 +314,45 @@ def _relations(
 ) -> Iterator[Relation]:
     for name, edges in given.items():
         argument = _dotted("edges", name)
-        if not nodes:
-            raise ValueError(f"{argument} needs nodes")
-        if edges.target or name in nodes or len(nodes) == 1:
-            targets = [edges.target or (name if name in nodes else next(iter(nodes)))]
-        elif name is None and not edges.source and not edges.index:
-            targets = [key for key, recipe in nodes.items() if "pos" in recipe.outputs] or list(nodes)
-        else:
-            raise ValueError(f"{argument}: set target to one of {', '.join(nodes)}")
-        for target in targets:
-            ends = [_collection(end, nodes, argument) for end in (edges.source or target, target)]
-            if (set(edges.attr) & {*GEOMETRY} or not edges.index) and any(
-                "pos" not in nodes[end].outputs for end in ends
-            ):
+        for target in _targets(argument, name, edges, nodes):
+            source = _collection(edges.source or target, nodes, argument)
+            _collection(target, nodes, argument)
+            needs_pos = not edges.index or set(edges.attr) & set(GEOMETRY)
+            if needs_pos and not ("pos" in nodes[source].outputs and "pos" in nodes[target].outputs):
                 raise ValueError(f"{argument} needs pos in its nodes, the coordinates to measure distance in")
-            if ends[0] != ends[1] and (edges.undirected or edges.loop):
+            if source != target and (edges.undirected or edges.loop):
                 raise ValueError(f"{argument}: loop and undirected apply within one collection only")
-            index = (parser.parse(f"{argument}.index[{i}]", text) for i, text in enumerate(edges.index or ()))
-            attr = (
-                text if text in GEOMETRY else parser.parse(f"{argument}.attr[{i}]", text)
-                for i, text in enumerate(edges.attr)
-            )
-            cut = None if edges.cut is None else parser.parse(f"{argument}.cut", edges.cut)
-            extra = _outputs(parser, f"{argument}.extra", edges.extra, name)
-            rule = parser.rule(name, "edge_attr") if edges.attr else "raise"
-            yield Relation(
-                argument,
-                ends[0],
-                name or DEFAULT_RELATION,
-                ends[1],
-                edges,
-                tuple(index),
-                cut,
-                tuple(attr),
-                extra,
-                rule,
-            )
+            yield _relation(parser, name, edges, source, target)
+
+
+def _targets(argument: str, name: str | None, edges: Edges, nodes: dict[str, NodeRecipe]) -> list[str]:
+    """The collections of the centres. One unnamed `Edges` applies within each collection that has `pos`."""
+    if not nodes:
+        raise ValueError(f"{argument} needs nodes")
+    if edges.target:
+        return [edges.target]
+    if name in nodes:
+        return [name]
+    if len(nodes) == 1:
+        return list(nodes)
+    if name is None and not edges.source and not edges.index:
+        return [collection for collection in nodes if "pos" in nodes[collection].outputs] or list(nodes)
+    raise ValueError(f"{argument}: set target to one of {', '.join(nodes)}")
+
+
+def _relation(parser: _Parser, name: str | None, edges: Edges, source: str, target: str) -> Relation:
+    argument = _dotted("edges", name)
+    cut = None if edges.cut is None else parser.parse(f"{argument}.cut", edges.cut)
+    extra = _outputs(parser, f"{argument}.extra", edges.extra, name)
+    rule = parser.rule(name, "edge_attr") if edges.attr else "raise"
+    index = [parser.parse(f"{argument}.index[{i}]", text) for i, text in enumerate(edges.index or ())]
+    attr = [
+        text if text in GEOMETRY else parser.parse(f"{argument}.attr[{i}]", text)
+        for i, text in enumerate(edges.attr)
+    ]
+    return Relation(
+        argument, source, name or DEFAULT_RELATION, target, edges, tuple(index), cut, tuple(attr), extra, rule
+    )
 
 
 def _weighting(parser: Parser, settings: Reweight) -> Weighting:
@@ -342,120 +360,3 @@ def _weighting(parser: Parser, settings: Reweight) -> Weighting:
     by = parser.parse("reweight.by", settings.by)
     flattened = tuple(parser.parse("reweight.flatten", text) for text in settings.flatten)
     return Weighting((by, *flattened), base, settings)
-
-
-_OURS = {"entry", "ptr", "batch", "mask", "lengths", "neighbors", "edge_index", "edge_attr", "size"}
-# Members of PyG's `Batch` and its stores, which would hide a tensor of the same name.
-_PYG = set(
-    """apply apply_ clone coalesce concat contiguous cpu cuda debug detach detach_ edge_attrs edge_items
-    edge_stores edge_types face from_dict get get_example is_cuda items keys metadata node_attrs node_items
-    node_stores node_types num_edge_features num_edge_types num_edges num_faces num_features num_graphs
-    num_node_features num_node_types num_nodes pin_memory pop snapshot sort stores subgraph to to_data_list
-    to_dict up_to update validate values view""".split()  # noqa: SIM905
-)
-
-
-def check_recipe(recipe: Recipe) -> None:
-    _check_names(recipe)
-    _check_dense(recipe)
-    _check_ends(recipe)
-    _check_reindex(recipe)
-
-
-def _check_names(recipe: Recipe) -> None:
-    top = [*recipe.event, *(["weight"] if recipe.weighting else [])]
-    tensors = [name for nodes in recipe.nodes.values() for name in nodes.outputs]
-    of_edges = [name for relation in recipe.relations for name in relation.extra]
-    beside = list(recipe.nodes) if recipe.named else tensors + of_edges
-    shares_store = recipe.pads or not recipe.named  # whether edge tensors stand beside node tensors
-    graph = bool(recipe.nodes) and not recipe.pads
-    for name in top + tensors + of_edges:
-        if (name in top and (top + beside).count(name) > 1) or (
-            shares_store and name in of_edges and name in tensors
-        ):
-            reason = "is used twice"
-        elif (
-            name in _OURS
-            or (name == "edge_shift" and recipe.has_cell)
-            or not name
-            or (name == "subentry" and recipe.explode)
-        ):
-            reason = "is reserved"
-        elif graph and (name in _PYG or name.startswith("_") or name in {"x", "pos"}.intersection(top)):
-            reason = "has a meaning in PyG"
-        elif graph and ("index" in name or "batch" in name):
-            reason = 'contains "index" or "batch", so PyG would increment it when batching'
-        else:
-            continue
-        raise ValueError(f'the tensor name "{name}" {reason}. Choose another.')
-    if recipe.named and "entry" in recipe.nodes:
-        raise ValueError('nodes: the name "entry" is reserved. Choose another.')
-    if not recipe.named and len(recipe.relations) > 1:
-        raise ValueError("edges: several relations need named collections, as in nodes={'hit': {...}}")
-
-
-def _check_dense(recipe: Recipe) -> None:
-    if not recipe.pads:
-        return
-    for name, pad in recipe.pads.items():
-        if (length := max(pad.length or 0, pad.multiple)) > LONGEST_AXIS:
-            raise DataError(
-                f"pad: there is not enough memory to pad every event to {length:,} nodes. For length and "
-                f"multiple, the limit is {LONGEST_AXIS:,}. To pad to each batch's longest event, unset them."
-            )
-        sharing = [other for other in recipe.pads if recipe.pads[other] is pad]
-        known = [tensor for other in sharing for tensor in recipe.nodes[other].outputs]
-        if isinstance(pad.value, dict) and (unknown := pad.value.keys() - known):
-            tensor = min(unknown)
-            raise ValueError(f'pad.value: {name} has no tensor "{tensor}". {did_you_mean(tensor, known)}')
-    ends = [(relation.source, relation.target) for relation in recipe.relations]
-    for relation in recipe.relations:
-        if relation.settings.k is None or relation.settings.undirected:
-            raise ValueError(f"{relation.argument}: with pad, edges need k and cannot be undirected")
-        if relation.settings.k > LONGEST_AXIS:
-            raise ValueError(
-                f"{relation.argument}.k: with pad, every node has room for k neighbours, and the limit is "
-                f"{LONGEST_AXIS:,}. Use a smaller k."
-            )
-        if ends.count((relation.source, relation.target)) > 1:
-            raise ValueError(f"{relation.argument}: with pad, two relations cannot join the same collections")
-
-
-def _check_ends(recipe: Recipe) -> None:
-    of_edges = {expression for relation in recipe.relations for expression in relation.edge_expressions()}
-    for expression in recipe.expressions():
-        if expression not in of_edges and expression.term.uses(Kind.EDGE_END):
-            raise ValueError(
-                f"{expression}: source and target stand only in the cut, attr and extra of Edges."
-            )
-
-
-def _check_reindex(recipe: Recipe) -> None:
-    tensors = {
-        *expressions_of(recipe.event),
-        *(f for own in recipe.nodes.values() for f in expressions_of(own.outputs)),
-    }
-    of_edges = {expression for relation in recipe.relations for expression in relation.edge_expressions()}
-    scaled = {each for output in recipe.standardized.values() for each in output.expressions}
-    for expression in recipe.expressions():
-        for term in expression.term.uses(Kind.REINDEX):
-            if expression not in tensors | of_edges:
-                raise ValueError(
-                    f"{expression}: reindex stands only in tensors, once the nodes have been chosen."
-                )
-            if expression in scaled:
-                raise ValueError(
-                    f"{expression}: standardize would turn the places into other numbers. Use extra."
-                )
-            if term.value not in recipe.nodes and (term.value is not None or len(recipe.nodes) != 1):
-                raise ValueError(
-                    f"{expression}: reindex needs one collection of nodes, or its name, as in reindex(i, "
-                    '"jet"). ' + did_you_mean(term.value or "", recipe.nodes)
-                )
-            pad = recipe.pads.get(recipe.collection(term.value))
-            if pad and pad.side == "left" and (term is not expression.term or expression not in tensors):
-                raise ValueError(
-                    f'{expression}: with side="left", places are known only once the batch is padded, so '
-                    "reindex must be the outermost function of a node's or event's tensor. Move the rest "
-                    "inside it."
-                )

@@ -171,8 +171,9 @@ class Edges(Settings):
         if self.cell is not None:
             if self.radius is None or math.isinf(self.radius):
                 raise ValueError("cell needs radius, as an atom has images at every distance")
-            for name in (name for name in ("period", "index", "on_device") if getattr(self, name)):
-                raise ValueError(f"cell cannot go with {name}. Unset {name}")
+            for name in ("period", "index", "on_device"):
+                if getattr(self, name):
+                    raise ValueError(f"cell cannot go with {name}. Unset {name}")
         elif self.pbc is not None:
             raise ValueError("pbc needs cell")
         if self.index and (self.k or self.radius is not None or self.loop or self.on_device):
@@ -245,28 +246,30 @@ def checked(kind: type[T] | Any, value: Any, argument: str) -> T:
     try:
         result: T = TypeAdapter(kind).validate_python(plain(value))
     except ValidationError as error:
-        reasons: dict[str, list[str]] = {}
-        # A dict for an argument that may also be a boolean was meant as settings.
-        items = [
-            each
-            for each in error.errors()
-            if each["type"] != "bool_type" or not isinstance(each["input"], dict)
-        ]
-        for item in items or error.errors():
-            # Where an argument may be one of several types, pydantic adds each type's name to its place.
-            place = [str(part) for part in item["loc"] if not _TYPE_NAME.fullmatch(str(part))]
-            reasons.setdefault(".".join([argument, *place]), []).append(item["msg"])
-        raise ValueError(
-            "; ".join(f"{place}: {_one_reason(each)}" for place, each in reasons.items())
-        ) from None
+        raise ValueError(_explained(error, argument)) from None
     return result
 
 
 def _one_reason(messages: list[str]) -> str:
     """Joins what pydantic says of each type that an argument may have."""
-    if not all(message.startswith(_SHOULD_BE) for message in messages):
-        return next(each for each in messages if not each.startswith(_SHOULD_BE)).removeprefix(
-            "Value error, "
-        )
+    for message in messages:
+        if not message.startswith(_SHOULD_BE):  # It is one of our own checks, which says the most.
+            return message.removeprefix("Value error, ")
     wanted = (message.removeprefix(_SHOULD_BE).partition(", unable")[0] for message in messages)
     return "it must be " + " or ".join(dict.fromkeys(wanted))
+
+
+def _explained(error: ValidationError, argument: str) -> str:
+    """One reason for each setting that is wrong."""
+    # A dict for an argument that may also be a boolean was meant as settings.
+    faults = [
+        fault
+        for fault in error.errors()
+        if fault["type"] != "bool_type" or not isinstance(fault["input"], dict)
+    ]
+    messages: dict[str, list[str]] = {}
+    for fault in faults or error.errors():
+        # Where an argument may be one of several types, pydantic adds each type's name to its place.
+        names = [str(part) for part in fault["loc"] if not _TYPE_NAME.fullmatch(str(part))]
+        messages.setdefault(".".join([argument, *names]), []).append(fault["msg"])
+    return "; ".join(f"{setting}: {_one_reason(reasons)}" for setting, reasons in messages.items())

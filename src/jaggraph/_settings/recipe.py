@@ -68,6 +68,8 @@ def expressions_of(outputs: Mapping[str, Output]) -> Iterator[Expression]:
 
 @dataclass(frozen=True)
 class NodeRecipe:
+    """A `Nodes`, with its expressions parsed. `limit` is also that of its `Pad`."""
+
     outputs: dict[str, Output]
     cut: Expression | None
     sort_by: Expression | None
@@ -103,12 +105,13 @@ class Relation:
 
     @cached_property
     def geometry(self) -> list[str]:
-        return [each for each in self.attr if isinstance(each, str)]
+        """The columns of `attr` that come from `pos`."""
+        return [column for column in self.attr if isinstance(column, str)]
 
     @cached_property
     def outputs(self) -> dict[str, Output]:
         """The tensors that expressions give. Its `edge_attr` lacks the columns of `geometry`."""
-        attr = tuple(each for each in self.attr if isinstance(each, Expression))
+        attr = tuple(column for column in self.attr if isinstance(column, Expression))
         if not attr:
             return dict(self.extra)
         return {"edge_attr": Output(attr, True, all_float64(self.attr), self.missing)} | self.extra
@@ -220,7 +223,7 @@ class Recipe:
 
         A rule of `missing` for all tensors does not count. It would hide a column that was renamed.
         """
-        expected = {path for each in self.defined.values() for path in each.term.filled_columns}
+        expected = {path for definition in self.defined.values() for path in definition.term.filled_columns}
         needed: set[Path] = set()
         for expression in self.expressions():
             columns = set(expression.term.columns)
@@ -250,6 +253,10 @@ class Recipe:
         return any(relation.settings.cell is not None for relation in self.relations)
 
     @property
+    def draws_by_weight(self) -> bool:
+        return self.weighting is not None and self.weighting.settings.sample
+
+    @property
     def gives_graphs(self) -> bool:
         """Whether batches are PyG's. If not, they are dicts: of padded tensors, or of a flat table's."""
         return bool(self.nodes) and not self.pads
@@ -268,7 +275,10 @@ class Recipe:
     def standardized(self) -> dict[TensorKey, Output]:
         owners = {None: self.event} | {name: nodes.outputs for name, nodes in self.nodes.items()}
         return {
-            (owner, k): v for owner, outputs in owners.items() for k, v in outputs.items() if v.standardize
+            (owner, name): output
+            for owner, outputs in owners.items()
+            for name, output in outputs.items()
+            if output.standardize
         }
 
     @property
@@ -276,4 +286,5 @@ class Recipe:
         return {name: nodes.limit for name, nodes in self.nodes.items()}
 
     def collection(self, name: str | None) -> str:
+        """The collection of that name, or with `None` the only one."""
         return name or next(iter(self.nodes))

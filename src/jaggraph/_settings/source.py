@@ -1,18 +1,15 @@
 """The public settings that say how files make events: `Source` and `Join`."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from jaggraph._expressions.terms import FILE, Kind
-from jaggraph._files.secrets import without_secrets
+from jaggraph._files.location import Location
 from jaggraph._settings.public import Settings, Texts, checked
-
-if TYPE_CHECKING:
-    from jaggraph._expressions.parser import Parser
-
 
 _Character = Annotated[str, Field(min_length=1, max_length=1)]
 
@@ -27,6 +24,8 @@ class _Files(Settings):
 
 
 class _Csv(Settings):
+    """What `Source.csv` may hold."""
+
     delimiter: _Character | None = None
     quote_char: _Character | Literal[False] = '"'
     escape_char: _Character | None = None
@@ -121,7 +120,9 @@ class Source(_Files):
     @field_validator("join", "define", "csv", mode="before")
     @classmethod
     def _drop_unset_items(cls, given: Any) -> Any:
-        return {k: v for k, v in given.items() if v is not None} if isinstance(given, Mapping) else given
+        if not isinstance(given, Mapping):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
 
     @field_validator("csv")
     @classmethod
@@ -132,7 +133,7 @@ class Source(_Files):
     @classmethod
     def _check_define(cls, define: dict[str, Any]) -> dict[str, Any]:
         if define:
-            definitions(define)
+            _check_definitions(define)
         return define
 
     def _group_keys(self) -> list[str]:
@@ -147,20 +148,21 @@ class Source(_Files):
         return FILE in self._all_keys()
 
 
-def definitions(define: Mapping[str, Any]) -> "Parser":
-    """A source's `define`, parsed."""
+def _check_definitions(define: Mapping[str, Any]) -> None:
     # Imported here, so that `jaggraph convert` does not wait for awkward.
     from jaggraph._expressions.parser import Parser
 
     parser = Parser({name: str(text) for name, text in define.items()})
     for expression in parser.defined.values():
-        for term in expression.term.uses(Kind.POSITION, Kind.REINDEX, Kind.EDGE_END):
-            raise ValueError(f"{expression}: {term.op} stands only in the data module's own define.")
-    return parser
+        if terms := expression.term.uses(Kind.POSITION, Kind.REINDEX, Kind.EDGE_END):
+            raise ValueError(f"{expression}: {terms[0].op} stands only in the data module's own define.")
 
 
 def listed(names: str | Sequence[str] | None) -> list[str]:
-    return [names] if isinstance(names, str) else list(dict.fromkeys(names or ()))
+    """One name, several or none as a list, without repeats."""
+    if isinstance(names, str):
+        return [names]
+    return list(dict.fromkeys(names or ()))
 
 
 def is_source(value: Any) -> bool:
@@ -168,8 +170,9 @@ def is_source(value: Any) -> bool:
 
 
 def is_array(value: Any) -> bool:
-    """Whether `value` is an `ak.Array`. `jaggraph convert` does not wait for awkward to be imported."""
-    return any(each.__module__ + each.__name__ == "awkward.highlevelArray" for each in type(value).__mro__)
+    """Whether `value` is an `ak.Array`. If awkward has not been imported it is none, so this never waits."""
+    awkward = sys.modules.get("awkward")
+    return awkward is not None and isinstance(value, getattr(awkward, "Array", ()))
 
 
 def items_of(argument: str, value: Any) -> list[Any]:
@@ -191,18 +194,23 @@ def paths_of(items: Sequence[Any], with_tables: bool = False) -> Iterator[str]:
         if isinstance(item, str):
             yield item
         elif isinstance(item, Source):
-            for each in (item, *(item.join.values() if with_tables else ())):
-                yield from paths_of(each.files, with_tables)
+            yield from paths_of(item.files, with_tables)
+            if with_tables:
+                for join in item.join.values():
+                    yield from paths_of(join.files, with_tables)
 
 
 def saved_items(items: Sequence[Any]) -> Any:
     """Items as they may be shown or saved: in plain types, without credentials, and without arrays."""
+    saved = [
+        str(Location(item)) if isinstance(item, str) else _saved(item) for item in items if not is_array(item)
+    ]
+    return saved[0] if len(saved) == 1 else saved
 
-    def saved(settings: Source | Join) -> dict[str, Any]:
-        values = {"files": saved_items(settings.files)}
-        values |= settings.model_dump(exclude_defaults=True, exclude={"files", "join"})
-        joins = settings.join if isinstance(settings, Source) else {}
-        return values | ({"join": {name: saved(join) for name, join in joins.items()}} if joins else {})
 
-    kept = [without_secrets(i) if isinstance(i, str) else saved(i) for i in items if not is_array(i)]
-    return kept[0] if len(kept) == 1 else kept
+def _saved(settings: Source | Join) -> dict[str, Any]:
+    values = {"files": saved_items(settings.files)}
+    values |= settings.model_dump(exclude_defaults=True, exclude={"files", "join"})
+    if isinstance(settings, Source) and settings.join:
+        values["join"] = {name: _saved(join) for name, join in settings.join.items()}
+    return values

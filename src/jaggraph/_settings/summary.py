@@ -8,6 +8,8 @@ from jaggraph._settings.public import Settings
 from jaggraph._settings.recipe import Output, Recipe
 from jaggraph._settings.source import is_array
 
+_MOST_SHOWN = 3  # of a source's paths
+
 
 def summary(title: str, sources: Sources, recipe: Recipe, options: Options, columns: Sequence[str]) -> str:
     """What is read and what is computed. It shows no credentials and touches no file."""
@@ -30,7 +32,9 @@ def _source(source: Groups | float) -> str:
         if items and is_array(items[0]):
             text = f"an ak.Array of {sum(map(len, items))} events"
         else:
-            text = f"{saved({None: items[:3]})}{f' and {len(items) - 3} more' * (len(items) > 3)}"
+            text = str(saved({None: items[:_MOST_SHOWN]}))
+            if len(items) > _MOST_SHOWN:
+                text += f" and {len(items) - _MOST_SHOWN} more"
         texts.append(text if name is None else f"{name}={text}")
     return ", ".join(texts)
 
@@ -54,14 +58,17 @@ def _computed(recipe: Recipe) -> Iterator[tuple[str, str]]:
         if name in recipe.pads:
             yield prefix + "pad", _settings(recipe.pads[name]) or "to the longest"
     yield from ((name, _output(output)) for name, output in recipe.event.items())
-    yield from ((each.argument, _settings(each.settings) or "all pairs") for each in recipe.relations)
+    yield from (
+        (relation.argument, _settings(relation.settings) or "all pairs") for relation in recipe.relations
+    )
     if recipe.weighting:
         yield "weight", _settings(recipe.weighting.settings)
 
 
 def _output(output: Output) -> str:
     texts = ", ".join(expression.text for expression in output.expressions)
-    return (f"[{texts}]" if output.matrix else texts) + ", standardized" * bool(output.standardize)
+    shown = f"[{texts}]" if output.matrix else texts
+    return f"{shown}, standardized" if output.standardize else shown
 
 
 def _settings(settings: Settings) -> str:

@@ -1,10 +1,9 @@
-"""Everything that is learnt from the files, each thing when it is first needed."""
+"""Opens the splits of a data module, and keeps what is learnt from their files."""
 
 import os
-import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,22 +14,17 @@ from jaggraph._dataset.schema import Leaf, saved_leaf
 from jaggraph._dataset.transform import Transform
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._expressions.terms import Path, columns_of
-from jaggraph._files import store
 from jaggraph._formats.opening import open_dataset
-from jaggraph._hashing import digest
-from jaggraph._offsets import Array
-from jaggraph._order.lanes import Index
-from jaggraph._prepare.program import Fitted, WeightTable, declare
-from jaggraph._settings.fingerprint import fingerprint
+from jaggraph._order.lanes import EventIndex
+from jaggraph._prepare.binding import bind
 from jaggraph._settings.options import SPLITS, Options, Sources, saved
 from jaggraph._settings.recipe import Recipe
-from jaggraph._splits import statistics
-from jaggraph._splits.counting import count_events, total_weights
+from jaggraph._splits.counting import count_events
 from jaggraph._splits.held_out import HeldOut
 from jaggraph._splits.overlap import has_files_of, refuse_overlap, refuse_shared_rows
 from jaggraph._splits.row_hashes import columns_to_mark
 from jaggraph._splits.split import Split
-from jaggraph._splits.unlabelled import without_absent_targets
+from jaggraph._splits.statistics import Statistics, check_width, given
 from jaggraph._workers import Team
 
 
@@ -41,7 +35,7 @@ class Catalog:
     that is read whole and at once, so its first rows are not checked beforehand.
 
     Attributes:
-        statistics: What has been fitted or restored.
+        train_source: The source of train, as the hyperparameters have it.
         held_out: Shares out the rows of `train`, if `val` or `test` is a fraction.
     """
 
@@ -54,19 +48,23 @@ class Catalog:
         storage_options: Mapping[str, Any] | None = None,
         array_name: str | None = None,
     ) -> None:
-        self.sources, self.recipe, self.options, self.transform = sources, recipe, options, transform
-        self._storage_options, self._array_name = storage_options, array_name
-        self.statistics: statistics.Statistics = statistics.given(recipe)
-        self._fitted: Fitted | None = None
-        self._restored = self._weights_unchecked = False
+        self.sources = sources
+        self.recipe = recipe
+        self.options = options
+        self.transform = transform
+        self.train_source = saved(sources["train"]) if "train" in sources else None
+        self.statistics = Statistics(self)
+        self.held_out = HeldOut(self._fraction("val"), self._fraction("test"), self.train_source)
+        self._storage_options = storage_options
+        self._array_name = array_name
         self._saved_groups: list[str] = []
         self._saved_inputs: Mapping[str, Any] = {}  # the columns' types in a checkpoint's training
         self._left_out: list[int] = []  # the files of predict that are not read
-        # The source of train, as the hyperparameters have it.
-        self._train = saved(sources["train"]) if "train" in sources else None
-        val, test = (each if isinstance(each := sources.get(name), float) else 0 for name in ("val", "test"))
-        self.held_out = HeldOut(val, test, self._train)
         self._forget()
+
+    def _fraction(self, name: str) -> float:
+        source = self.sources.get(name)
+        return source if isinstance(source, float) else 0
 
     def _forget(self) -> None:
         self._process = os.getpid()
@@ -76,8 +74,8 @@ class Catalog:
 
     def _forget_splits(self) -> None:
         self._splits: dict[str, Split] = {}
-        self._indexes: dict[tuple[str, int | None], Index] = {}
-        self._totals: dict[str, Array] = {}
+        self._indexes: dict[tuple[str, int | None], EventIndex] = {}
+        self.statistics.forget_splits()
         self._found_apart: set[frozenset[str]] = set()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -104,7 +102,8 @@ class Catalog:
     def split(self, name: str) -> Split:
         dataset = self.dataset(name)
         if name not in self._splits:
-            statistics.check_width(statistics.given(self.recipe), split := self._open(name, dataset))
+            split = self._open(name, dataset)
+            check_width(given(self.recipe), split)
             self._splits[name] = split
         return self._splits[name]
 
@@ -118,29 +117,38 @@ class Catalog:
                 errors.append(error)
         raise errors[0]
 
-    def first_open(self) -> Split | None:
-        """The first of train, val, test and predict whose files have been opened."""
-        return next((self._splits[name] for name in SPLITS if name in self._splits), None)
+    def open_splits(self) -> list[Split]:
+        """Those of train, val, test and predict that have been opened, in that order."""
+        return [self._splits[name] for name in SPLITS if name in self._splits]
+
+    def has_opened(self, name: str) -> bool:
+        """Whether the files of a source have been opened."""
+        return name in self._opened
 
     def group_order(self) -> list[str]:
         """The named groups that `group()` numbers. A checkpoint's keep their numbers, and new ones follow."""
-        trained = self.names("train") if "train" in self.sources else []
-        if self._saved_groups and (not trained or set(trained) & set(self._saved_groups)):
-            return list(dict.fromkeys([*self._saved_groups, *trained]))
-        return next(filter(None, map(self.names, self.sources)), [])
+        of_train = self.names("train") if "train" in self.sources else []
+        if self._saved_groups and (not of_train or set(of_train) & set(self._saved_groups)):
+            return list(dict.fromkeys([*self._saved_groups, *of_train]))
+        for split in self.sources:
+            if names := self.names(split):
+                return names
+        return []
 
     def wanted(self) -> list[str]:
         """Every column that an expression or `transform` names."""
         recipe = self.recipe.for_columns(["pbc"])
         paths = columns_of([*recipe.expressions(), *recipe.defined.values()])
-        return [*(".".join(path) for path in paths), *(self.transform.columns if self.transform else ())]
+        names = [".".join(path) for path in paths]
+        return [*names, *self.transform.columns] if self.transform else names
 
     def dataset(self, name: str) -> Dataset:
         """A split's files. This reads no events."""
         # A remote file system does not survive a fork.
         if self._process != os.getpid():
             self._forget()
-        if (origin := self.origin(name)) not in self._opened:
+        origin = self.origin(name)
+        if origin not in self._opened:
             groups = self.sources[origin]
             assert isinstance(groups, dict)
             overlap = self.options.separate_groups and origin != "train"
@@ -172,26 +180,34 @@ class Catalog:
 
     def _open(self, name: str, dataset: Dataset) -> Split:
         reader = ChunkReader(dataset, self.transform, self.wanted(), stand_ins=self._stand_ins(dataset))
-        recipe = self.recipe.for_split(name).for_columns([leaf.name for leaf in reader.leaves()])
         self._check_hashed(dataset)
-        if name != "predict" or not ("train" in self.sources or self._restored):
-            declare(reader, [*recipe.defined.values(), *recipe.expressions()])
-        if name == "predict":
-            has_group = set(reader.dataset.names) <= set(self.group_order())
-            recipe, absent = without_absent_targets(recipe, reader, has_group)
-            if absent:
-                warnings.warn(
-                    f"predict: its files lack the columns of {', '.join(absent)}, so batches do too.",
-                    stacklevel=1,
-                )
+        order = self.group_order()
+        group_numbers = [order.index(group) if group in order else None for group in dataset.names]
+
+        # Only a model that has been or will be trained here has labels that predict may lack.
+        is_predict = name == "predict"
+        has_training = "train" in self.sources or self.statistics.are_restored
+        program = bind(
+            self.recipe.for_split(name),
+            reader,
+            has_group=None not in group_numbers,
+            may_lack_targets=is_predict,
+            may_lack_definitions=is_predict and has_training,
+        )
+        if program.absent:
+            warnings.warn(
+                f"predict: its files lack the columns of {', '.join(program.absent)}, so batches do too.",
+                stacklevel=1,
+            )
+
         return Split(
             name,
             reader,
-            recipe,
-            self.held_out.share(name, reader.dataset) if self.origin(name) == "train" else None,
-            self.group_order(),
+            program,
+            self.held_out.share(name, dataset) if self.origin(name) == "train" else None,
+            group_numbers,
             check_first_rows=not (self.options.cache or self._array_name),
-            left_out=self._left_out if name == "predict" else (),
+            left_out=self._left_out if is_predict else (),
         )
 
     def _stand_ins(self, dataset: Dataset) -> dict[Path, Leaf]:
@@ -199,26 +215,27 @@ class Catalog:
         stand_ins = {}
         for path in self.recipe.optional_columns():
             if not dataset.has(path):
-                for _, leaf in self._types_elsewhere(dataset, path, self.sources):
-                    stand_ins[path] = leaf
-                    break
+                elsewhere = next(self._types_elsewhere(dataset, path, self.sources), None)
+                if elsewhere is not None:
+                    _, stand_ins[path] = elsewhere
         return stand_ins
 
     def _check_hashed(self, dataset: Dataset) -> None:
         """Raises if `hash` gets a column as text here and as numbers elsewhere, or the reverse."""
         # The type of a CSV column depends on its cells, so for those it is worth opening the other splits.
-        is_from_cells = any(reader.guesses_types for reader in files_behind(dataset.readers))
-        splits = self.sources if is_from_cells else list(self._opened)
+        guesses_types = any(reader.guesses_types for reader in files_behind(dataset.readers))
+        splits = self.sources if guesses_types else list(self._opened)
         for expression in self.recipe.expressions():
             for path in filter(dataset.has, expression.term.hashed_columns):
-                kind = dataset.common(path).kind
                 for place, other in self._types_elsewhere(dataset, path, splits):
-                    if {kind, other.kind} == {"text", "int"}:
-                        here, name = dataset.readers[0].name, ".".join(path)
-                        text, numbers = (here, place) if kind == "text" else (place, here)
+                    places = {dataset.common(path).kind: dataset.readers[0].name, other.kind: place}
+                    if places.keys() == {"text", "int"}:
+                        name = ".".join(path)
                         raise DataError(
-                            f'{expression}: "{name}" is text in {text} and numbers in {numbers}, so one '
-                            f"value would have two hashes. Use hash(int({name})), or for CSV files set the "
+                            f'{expression}: "{name}" is text in {places["text"]} and numbers in '
+                            f"{places['int']}, so "
+                            f"one value would have two hashes. Use hash(int({name})), or for CSV files set "
+                            f"the "
                             f'csv option column_types, as in {{"{name}": "string"}}.'
                         )
 
@@ -231,91 +248,40 @@ class Catalog:
             yield "the files of the checkpoint", saved_leaf(name, self._saved_inputs[name])
         for split in splits:
             with suppress(DataError):  # It lacks the column, or its files are on another machine.
-                if (other := self.dataset(split)) is not dataset:
+                other = self.dataset(split)
+                if other is not dataset:
                     yield other.readers[0].name, other.common(path)
 
-    def index(self, name: str, workers: int, team: Team | None = None) -> Index:
-        """With a `team`, all its ranks must call this together."""
-        key, team = (name, self.options.node_budget), team or Team()
-        seen = team.each(lambda: (self.split(name).describe(), key in self._indexes))
-        for rank, (files, _) in enumerate(seen):
-            if files != seen[0][0]:
-                raise DataError(f"{name}: rank 0 finds {seen[0][0]}, but rank {rank} finds {files}.")
-        if not all(known for _, known in seen):
-            self.check_apart(name, workers, team)
-            self._indexes[key] = count_events(self.split(name), self.options, team, workers)
+    def index(self, name: str, team: Team) -> EventIndex:
+        """The events in each row group of a split. All of a `team` must call together."""
+        key = (name, self.options.node_budget)
+        by_rank = team.each(lambda: (self.split(name).description, key in self._indexes))
+        first_files, _ = by_rank[0]
+        for rank, (files, _) in enumerate(by_rank):
+            if files != first_files:
+                raise DataError(f"{name}: rank 0 finds {first_files}, but rank {rank} finds {files}.")
+        if not all(has_index for _, has_index in by_rank):
+            self.check_apart(name, team)
+            self._indexes[key] = count_events(self.split(name), self.options, team)
         return self._indexes[key]
 
-    def check_apart(self, name: str, workers: int, team: Team) -> None:
+    def check_apart(self, name: str, team: Team) -> None:
         """Raises if the split has an event of another whose files it shares. A `team` must call together."""
         self.dataset(name)
+
+        def open_split(name: str) -> None:
+            self.split(name)
+
         for other in SPLITS:
             pair = frozenset([name, other])
             if any(team.gather(pair in self._parted_by_cuts - self._found_apart)):
-                team.each(partial(self._open_only, other))
-                refuse_shared_rows(self.split(name), self.split(other), team, workers)
+                team.each(partial(open_split, other))  # If one rank cannot, all raise.
+                refuse_shared_rows(self.split(name), self.split(other), team)
                 self._found_apart.add(pair)
 
-    def _open_only(self, name: str) -> None:
-        self.split(name)
-
-    def mark_rows(self, workers: int, team: Team) -> None:
+    def mark_rows(self, team: Team) -> None:
         """Reads what a checkpoint will keep of the training files' rows. A `team` must call together."""
-        self.held_out.mark_rows(self.split("train").dataset, self._marked_columns(), team, workers)
-
-    def fitted(self, workers: int, predicting: bool = False) -> Fitted:
-        """The statistics. Every rank fits the same sample in the same order, so they agree.
-
-        For `predicting`, a checkpoint's weights serve as they are, so that the training files are not read.
-        """
-        if self._weights_unchecked and not predicting:
-            self._drop_stale_weights()
-        for split in self._splits.values() if self._restored else ():
-            statistics.check_width(self.statistics, split)
-        if self._fitted is None:
-            for key in sorted(statistics.wanted(self.recipe).keys() - self.statistics.keys()):
-                if "train" not in self.sources:
-                    raise ValueError(
-                        f"{key if key == 'reweight' else 'standardize'} is fitted on train, which is not "
-                        "set. Pass train, or use EventDataModule.load_from_checkpoint."
-                    )
-                self.statistics[key] = self._fit(key, workers)
-                if key == "reweight":
-                    self.statistics[key] |= {"on": self._weighed_data(), "train": self._train}
-            self._fitted = statistics.as_fitted(self.statistics)
-        return self._fitted
-
-    def _fit(self, key: str, workers: int) -> dict[str, Any]:
-        """With `cache`, later runs are to read no source, so the result is kept beside the index."""
-        train, options = self.split("train"), self.options
-        files = train.identities(train.program.paths) if options.cache else None
-        groups = train.dataset.names, train.dataset.group, train.numbers
-        drawing = key != "reweight" and train.recipe.weighting and train.recipe.weighting.settings.sample
-        drawn_by, seed = statistics.weight_table(self.statistics) if drawing else None, options.seed or 0
-        name = files and fingerprint(
-            [key, files, groups, train.share, train.recipe, options.mix, drawn_by, seed]
-        )
-        return store.remembered(
-            name or None, partial(statistics.fit, key, train, options.mix, drawn_by, seed, workers)
-        )
-
-    def drawn_by(self, name: str, workers: int) -> str | None:
-        """If the split's events are drawn by weight, a digest of the fitted weights."""
-        if name != "train" or not self.recipe.weighting or not self.recipe.weighting.settings.sample:
-            return None
-        self.fitted(workers)
-        return digest(self.statistics["reweight"].get(key) for key in ("of", "classes", "weights", "other"))
-
-    def total_weights(self, name: str, workers: int, team: Team | None = None) -> Array | None:
-        """If the split's events are drawn by weight, each row group's total. A `team` must call together."""
-        key, team = self.drawn_by(name, workers), team or Team()
-        if key is None:
-            return None
-        split, table = self.split(name), self.fitted(workers).weights
-        assert isinstance(table, WeightTable)
-        if not all(team.gather(key in self._totals)):
-            self._totals[key] = total_weights(split, table, key, team, workers)
-        return self._totals[key]
+        self.held_out.mark_rows(self.split("train").dataset, self._marked_columns(), team)
 
     def check_held_out(self, name: str) -> None:
         """Raises if a split is a fraction that has rows which a checkpoint's model was trained on."""
@@ -341,51 +307,17 @@ class Catalog:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Takes over what belongs to a checkpoint's model, and its weights while they describe the data."""
-        before, self._saved_groups, self._restored = self.group_order(), state["groups"], True
-        if self.group_order() != before:
+        groups_before = self.group_order()
+        self._saved_groups = state["groups"]
+        if self.group_order() != groups_before:
             self._forget_splits()
+
         self._saved_inputs = (state.get("types") or {}).get("inputs", {})
-        leaves = (leaf for dataset in self._opened.values() for leaf in dataset.leaves())
-        if {leaf.name for leaf in leaves if leaf.kind != "text"}.intersection(self._saved_texts()):
-            self._forget()  # They are opened again, with those columns as text.
-        self.restore_held_out(state["held_out"])
-        self.statistics = statistics.still_usable(state["statistics"], self.recipe)
-        self._fitted, self._weights_unchecked = None, "reweight" in self.statistics
-
-    def _weighed_data(self) -> dict[str, Any]:
-        """What the weights depend on, besides their own settings."""
-        train = self.split("train")
-        cut, share = train.recipe.cut, train.share
-        return {
-            "files": train.describe(),
-            # Nothing shows whether an array, or what `transform` gives, is as it was.
-            "source": self._train if train.identities(train.program.paths) else uuid.uuid4().hex,
-            "groups": train.numbers,
-            "mix": self.options.mix,
-            "cut": cut and cut.text,
-            "events": [cut and cut.term.digest, *train.recipe.explode],
-            "fractions": share and [share.val, share.test],
+        not_text = {
+            leaf.name for dataset in self._opened.values() for leaf in dataset.leaves() if leaf.kind != "text"
         }
+        if not_text.intersection(self._saved_texts()):
+            self._forget()  # They are opened again, with those columns as text.
 
-    def _drop_stale_weights(self) -> None:
-        """Has a checkpoint's weights fitted again if they are of other data. Without `train`, they stay."""
-        weights, cut = self.statistics["reweight"], self.recipe.for_split("train").cut
-        same_source = weights["train"] in (self._train, None)
-
-        def holds(now: dict[str, Any]) -> bool:
-            fitted_on = weights["on"] | {"of": weights["of"]}
-            now = now | {"of": statistics.wanted(self.recipe)["reweight"]}
-            return all(fitted_on.get(key, value) == value for key, value in now.items())
-
-        if "train" not in self.sources:
-            return
-        # Evaluating on other files need not open those of train, if no setting shows a change.
-        settings = {"source": self._train, "mix": self.options.mix, "cut": cut and cut.text}
-        if "train" not in self._opened and same_source and holds(settings):
-            return
-        self._weights_unchecked = False
-        # The files that the checkpoint names may be on another machine. Others must be there.
-        with suppress(DataError) if same_source else nullcontext():
-            if not holds(self._weighed_data()):
-                del self.statistics["reweight"]
-                self._fitted = None
+        self.restore_held_out(state["held_out"])
+        self.statistics.restore(state["statistics"])

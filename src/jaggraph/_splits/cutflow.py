@@ -1,8 +1,7 @@
 """Counts the events that are left after each step of a split's cut."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import awkward as ak
 import numpy as np
@@ -10,13 +9,10 @@ import numpy as np
 from jaggraph._errors import blaming
 from jaggraph._expressions.arithmetic import passing, reals
 from jaggraph._expressions.terms import Expression
-from jaggraph._files import store
-from jaggraph._hashing import digest
 from jaggraph._offsets import Array
 from jaggraph._prepare.pipeline import explode, naming_the_row
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.tensors import EventItems
-from jaggraph._splits.counting import cache_key, tasks_of
 from jaggraph._splits.split import Split
 from jaggraph._workers import Team
 
@@ -41,52 +37,54 @@ class Cutflow:
             columns.append([group, *(f"{count:,}" for count in counts)])
             if self.weights is not None:
                 columns.append(["weighted", *(f"{total:.6g}" for total in self.weights[group])])
-        first, *widths = (max(map(len, column)) for column in columns)
-        rows = zip(*columns, strict=True)
-        return "\n".join(
-            "  ".join([step.ljust(first), *map(str.rjust, cells, widths)]) for step, *cells in rows
-        )
+        step_width, *widths = (max(map(len, column)) for column in columns)
+        lines = []
+        for step, *cells in zip(*columns, strict=True):
+            numbers = [cell.rjust(width) for cell, width in zip(cells, widths, strict=True)]
+            lines.append("  ".join([step.ljust(step_width), *numbers]))
+        return "\n".join(lines)
 
 
-def count_cutflow(split: Split, team: Team, workers: int) -> Cutflow:
-    """One scan of the columns that the cut and the weight need, cached as the index is."""
-    recipe, dataset = split.recipe, split.dataset
+def count_cutflow(split: Split, team: Team) -> Cutflow:
+    """One scan of the columns that the cut and the weight need."""
+    recipe = split.recipe
+    dataset = split.dataset
     steps = recipe.cut.steps if recipe.cut else ()
     base = recipe.weighting.base if recipe.weighting and not split.program.weighted_collection else None
     program = split.program.only(weighted=base is not None)
-    key = cache_key(split, program.paths, None)
-    key = key and digest([key, "cutflow", [each and each.term.digest for each in (base, *steps)]])
-    totals = store.load(key) if key else None
-    if not all(team.gather(totals is not None)) or totals is None:
-        tasks = tasks_of(split) if len(dataset) else []
-        totals = np.zeros((len(dataset.names), 2, 1 + len(steps)))
-        counted = team.map(partial(_count, split, program, base), tasks, workers, f"Cutflow of {split.name}")
-        for numbers, own in zip(tasks, counted, strict=True):
-            totals[dataset.group[numbers[0]]] += own
-        if key and team.rank == 0:
-            store.save(key, totals)
+
+    def count(numbers: Array) -> Array:
+        """The totals of these row groups, `[1, named groups, events or weights, steps]`."""
+        totals = np.zeros((1, len(dataset.names), 2, 1 + len(steps)))
+        for number in numbers.tolist():
+            for chunk in split.chunks(number, program.paths):
+                totals[0, dataset.group[number]] += sum(_totals(chunk, program, steps, base))
+        return totals
+
+    depends_on = [base.term.digest if base else None, *(step.term.digest for step in steps)]
+    totals = split.scan(f"Cutflow of {split.name}", program, count, team, depends_on).sum(axis=0)
     names = [split.name if name is None else name for name in dataset.names]
-    events, weights = (
-        dict(zip(names, each.tolist(), strict=True)) for each in (totals[:, 0].astype(int), totals[:, 1])
-    )
+    events = dict(zip(names, totals[:, 0].astype(int).tolist(), strict=True))
+    weights = dict(zip(names, totals[:, 1].tolist(), strict=True))
     return Cutflow(["all", *(step.text for step in steps)], events, weights if base else None)
 
 
-def _count(split: Split, program: Program, base: Expression | None, numbers: Array) -> Array:
-    chunks = (chunk for number in numbers.tolist() for chunk in split.chunks(number, program.paths))
-    return np.asarray(sum(totals for chunk in chunks for totals in _totals(chunk, program, base)))
-
-
 @naming_the_row
-def _totals(rows: ak.Array, program: Program, base: Expression | None) -> Iterator[Array]:
+def _totals(
+    rows: ak.Array, program: Program, steps: Sequence[Expression], base: Expression | None
+) -> Iterator[Array]:
     """The events and their weight, before the cut and after each step. A null weight counts as 0."""
-    events, cut = EventItems(program.evaluator(explode(rows, program)), program), program.recipe.cut
-    left, weights = np.ones((1 + len(cut.steps if cut else ()), events.length), bool), np.zeros(events.length)
-    for number, step in enumerate(cut.steps if cut else ()):
+    events = EventItems(program.evaluator(explode(rows, program)), program)
+    is_left = np.ones((1 + len(steps), events.length), bool)
+    for number, step in enumerate(steps):
         with blaming(step):
-            left[number + 1] = left[number] & passing(events.values(step))
+            is_left[number + 1] = is_left[number] & passing(events.values(step))
+
+    weights = np.zeros(events.length)
     if base:
         data, null = events.values(base)
         with blaming(base):
-            weights = np.where(False if null is None else null, 0, *reals(data))
-    yield np.array([left.sum(axis=1), np.where(left, weights, 0).sum(axis=1, dtype=np.float64)])
+            (weights,) = reals(data)
+        if null is not None:
+            weights = np.where(null, 0, weights)
+    yield np.array([is_left.sum(axis=1), np.where(is_left, weights, 0).sum(axis=1, dtype=np.float64)])

@@ -14,6 +14,7 @@ from jaggraph._errors import blaming
 from jaggraph._expressions.lists import counts_of
 from jaggraph._expressions.terms import ENTRY, SUBENTRY, Expression, Kind, Path, columns_of
 from jaggraph._offsets import Array, offsets_of
+from jaggraph._prepare.binding import bind
 from jaggraph._prepare.pipeline import cut, explode, naming_the_row
 from jaggraph._prepare.program import Program, declare
 from jaggraph._splits.split import Split
@@ -21,44 +22,50 @@ from jaggraph._splits.split import Split
 
 def awkward_chunks(split: Split) -> Iterator[ak.Array]:
     """The events that pass the cut, in file order: `entry`, the columns that are named, and `define`."""
-    reader, defined = split.reader, {}
-    for name, expression in split.recipe.defined.items():
-        try:
-            declare(reader, [expression])
-        except NoColumn:  # as in files to predict on, which need no labels
-            continue
-        if not expression.term.uses(Kind.REINDEX, Kind.EDGE_END):  # which have values only in a batch
-            defined[name] = expression
-    program = Program(split.recipe, reader, has_group=None not in split.numbers)
+    reader = split.reader
+    defined = _definitions_to_show(split)
+    # The split's own program does not know the columns that were declared just now.
+    program = bind(split.recipe, reader, has_group=None not in split.group_numbers, may_lack_definitions=True)
     program.sizes.update(split.program.sizes)
     for expression in defined.values():
-        program.type(expression)
+        program.type(expression)  # raises if it cannot be computed
     paths = list(dict.fromkeys([*program.paths, *columns_of(defined.values())]))
+    exploded = [reader.types[path].named_path for path in paths if path in program.exploded]
+
     unchanged: set[int] = set()
     for number, rows in enumerate(split.chunk_rows(paths).tolist()):
         check_unchanged(split.dataset.reader(number), unchanged)
-        for chunk, stored, made in reader.read(number, paths, rows, split.group_of(number)):
-            columns = _columns(split, number, stored, made, paths)
-            exploded = [reader.types[path].named_path for path in paths if path in program.exploded]
-            first = int(chunk[ENTRY][0])
-            yield from _shown(split.own_rows(chunk), program, defined, columns, exploded, first)
+        for chunk, stored, changes in reader.read(number, paths, rows, split.group_of(number)):
+            columns = _columns(split, number, stored, changes, paths)
+            first_entry = int(chunk[ENTRY][0])
+            yield from _shown(split.own_rows(chunk), program, defined, columns, exploded, first_entry)
+
+
+def _definitions_to_show(split: Split) -> dict[str, Expression]:
+    """Those that the files have the columns for, which are declared, and that have values outside a batch."""
+    defined = {}
+    for name, expression in split.recipe.defined.items():
+        try:
+            declare(split.reader, [expression])
+        except NoColumn:  # as in files to predict on, which need no labels
+            continue
+        if not expression.term.uses(Kind.REINDEX, Kind.EDGE_END):
+            defined[name] = expression
+    return defined
 
 
 def _columns(
-    split: Split, number: int, stored: Any, made: ak.Array | None, paths: list[Path]
+    split: Split, number: int, stored: Any, changes: ak.Array | None, paths: list[Path]
 ) -> dict[str, ak.Array]:
-    """The columns at `paths` and those that `transform` reads, with its changes."""
-    reader, dataset = split.reader, split.dataset
-    direct = [path for path in paths if dataset.has(path) or not reader.is_made(path)]
-    parts = [
-        reader.as_user_array(
-            stored, direct if made is None else direct + reader.transform_columns, int(dataset.file[number])
-        )
-    ]
-    if made is not None:
-        changed = schema_of(made)
-        leaves = [leaf for path in paths for leaf in changed.find(path)]
-        parts.append(user_array(made, leaves))
+    """The columns at `paths` and those that `transform` reads, with its `changes`."""
+    reader = split.reader
+    of_file = [path for path in paths if split.dataset.has(path) or not reader.is_made(path)]
+    if changes is not None:
+        of_file += reader.transform_columns
+    parts = [reader.as_user_array(stored, of_file, int(split.dataset.file[number]))]
+    if changes is not None:
+        schema = schema_of(changes)
+        parts.append(user_array(changes, [leaf for path in paths for leaf in schema.find(path)]))
     return {name: part[name] for part in parts for name in part.fields}
 
 
@@ -69,29 +76,38 @@ def _shown(
     defined: Mapping[str, Expression],
     columns: Mapping[str, ak.Array],
     exploded: list[Path],
-    first: int,
+    first_entry: int,
 ) -> Iterator[ak.Array]:
-    """`columns` are as they were stored, for the rows from `entry` number `first` on."""
-    if not len(events := cut(explode(rows, program), program)):
+    """`columns` are as they were stored, for the rows from `first_entry` on."""
+    events = cut(explode(rows, program), program)
+    if not len(events):
         return
-    fields = {"entry": events[ENTRY]} | ({"subentry": events[SUBENTRY]} if exploded else {})
-    places = [ak.to_numpy(each) for each in (fields["entry"] - first, *list(fields.values())[1:])]
-    fields |= {name: _of_events(column, (name,), exploded, places) for name, column in columns.items()}
+    fields = {"entry": events[ENTRY]}
+    row_of_event = ak.to_numpy(events[ENTRY]) - first_entry
+    subentries = None
+    if exploded:
+        fields["subentry"] = events[SUBENTRY]
+        subentries = ak.to_numpy(events[SUBENTRY])
+    for name, column in columns.items():
+        fields[name] = _of_events(column, (name,), exploded, row_of_event, subentries)
+
     evaluator = program.evaluator(events)
     for name, expression in defined.items():
         with blaming(expression):
-            fields[name] = evaluator(expression.term)
-    yield ak.Array(
-        {name: ak.to_packed(values) if name in defined else values for name, values in fields.items()}
-    )
+            fields[name] = ak.to_packed(evaluator(expression.term))
+    yield ak.Array(fields)
 
 
-def _of_events(column: ak.Array, path: Path, exploded: list[Path], places: list[Array]) -> ak.Array:
-    """A stored column's value for each event. `places` has their rows, and any subentries."""
-    if not any(other[: len(path)] == path for other in exploded):
-        return column if np.array_equal(places[0], np.arange(len(column))) else column[places[0]]
+def _of_events(
+    column: ak.Array, path: Path, exploded: list[Path], rows: Array, subentries: Array | None
+) -> ak.Array:
+    """A stored column's value for each event, given the events' rows."""
+    has_exploded_leaf = any(other[: len(path)] == path for other in exploded)
+    if not has_exploded_leaf:
+        return column if np.array_equal(rows, np.arange(len(column))) else column[rows]
     if column.ndim > 1:
-        return ak.flatten(column)[offsets_of(counts_of(column))[places[0]] + places[1]]
+        return ak.flatten(column)[offsets_of(counts_of(column))[rows] + subentries]
+    # It is a struct, of which only some fields may be exploded.
     return ak.Array(
-        {name: _of_events(column[name], (*path, name), exploded, places) for name in column.fields}
+        {name: _of_events(column[name], (*path, name), exploded, rows, subentries) for name in column.fields}
     )

@@ -1,5 +1,6 @@
 """The types and sizes that only the files can tell, as plain values that a checkpoint can hold."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypedDict
 
@@ -37,7 +38,8 @@ def expression_key(expression: Expression) -> str:
 
 def types_of(split: Split, recipe: Recipe) -> KnownTypes:
     """What an open split tells about `recipe`, which has the cuts of all splits. This reads no file."""
-    program, reader = split.program, split.reader
+    program = split.program
+    reader = split.reader
     leaves = {leaf.name: leaf for leaf in reversed(reader.leaves())}
     inputs = {}
     for path in dict.fromkeys([*program.paths, *columns_of(recipe.expressions())]):
@@ -49,14 +51,15 @@ def types_of(split: Split, recipe: Recipe) -> KnownTypes:
                 "from_transform": reader.is_made(path),
             }
     results = {
-        expression_key(each): {"dtype": own.dtype, "shape": list(own.sizes)}
-        for each, own in program.results.items()
+        expression_key(expression): {"dtype": result.dtype, "shape": list(result.sizes)}
+        for expression, result in program.results.items()
     }
-    sizes = {key: [size or None for size in own] for key, own in program.sizes.items()}
+    sizes = {key: [size or None for size in of_term] for key, of_term in program.sizes.items()}
     return {"explode": list(recipe.explode), "inputs": inputs, "formulas": results, "sizes": sizes}
 
 
 def merged(weaker: KnownTypes, stronger: KnownTypes) -> KnownTypes:
+    """What either knows. Where both do, `stronger` counts."""
     return {
         "explode": weaker["explode"] or stronger["explode"],
         "inputs": weaker["inputs"] | stronger["inputs"],
@@ -91,18 +94,19 @@ def fixed_lengths(known: KnownTypes) -> dict[str, int | None]:
 
 def take_sizes(program: Program, known: KnownTypes) -> None:
     """Gives a program the inner sizes of the files, so that an event with no nodes is as wide as any."""
-    for expression, own in program.results.items():
-        was = known["formulas"].get(expression_key(expression), {}).get("shape")
-        if (
-            was
-            and all(was)
-            and (
-                len(was) != len(own.sizes)
-                or any(b not in (0, a) for a, b in zip(was, own.sizes, strict=True))
-            )
-        ):
+    for expression, result in program.results.items():
+        in_files = known["formulas"].get(expression_key(expression), {}).get("shape")
+        if in_files and all(in_files) and not _fits(result.sizes, in_files):
             raise DataError(
-                f"{expression} in events: its shape is {list(own.sizes)}, but it was {was} in the files."
+                f"{expression} in events: its shape is {list(result.sizes)}, but it was {in_files} in the "
+                f"files."
             )
     for key, sizes in program.sizes.items():
         sizes[:] = [new or old for new, old in zip(sizes, known["sizes"].get(key, sizes), strict=True)]
+
+
+def _fits(shape: Sequence[int | None], in_files: Sequence[int]) -> bool:
+    """A size of 0 is one that no event has shown yet."""
+    return len(shape) == len(in_files) and all(
+        size in (0, known) for size, known in zip(shape, in_files, strict=True)
+    )

@@ -1,6 +1,6 @@
-"""Refuses splits that share some of their files, as when `val` lies in the folder that `train` names.
+"""Refuses splits that would share events, as when `val` lies in the folder that `train` names.
 
-Refuses splits whose cuts do not part the events of the files that they share.
+Splits may share files only if their cuts keep the events apart, and a scan checks that they do.
 """
 
 from collections.abc import Iterator, Mapping
@@ -15,15 +15,11 @@ import numpy as np
 from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.reader import FileReader, Reader, file_readers
 from jaggraph._errors import DataError
-from jaggraph._files import store
 from jaggraph._files.location import File
 from jaggraph._formats.opening import event_files
-from jaggraph._hashing import digest
 from jaggraph._offsets import Array
-from jaggraph._prepare.program import Fitted
 from jaggraph._settings.options import Groups, Sources
 from jaggraph._settings.recipe import Recipe
-from jaggraph._splits.counting import cache_key
 from jaggraph._splits.split import Split
 from jaggraph._workers import Team
 
@@ -40,23 +36,26 @@ def refuse_overlap(
     Two splits may have all the same files, which nobody does by accident, unless both have cuts of their own
     that are meant to part them. This gives the pairs of splits that only their cuts can keep apart.
     """
-    origin, parted_by_cuts = dataset.argument, []
+    origin = dataset.argument
+    parted_by_cuts = []
     for other, groups in sources.items():
         if other == origin or "predict" in (origin, other) or isinstance(groups, float):
             continue
-        found = _shared(dataset, other, groups, opened.get(other), storage_options)
-        if found is None:
+        shared = _shared(dataset, other, groups, opened.get(other), storage_options)
+        if shared is None:
             continue
         for pair in product(_splits_of(origin, sources), _splits_of(other, sources)):
-            cuts = {cut and cut.term.digest for cut in (recipe.for_split(each).cut for each in pair)}
-            both_have_own_cuts = all(each in recipe.split_cuts for each in pair)
-            if found.is_whole and (len(cuts) == 1 or not both_have_own_cuts):
+            cuts = [recipe.for_split(split).cut for split in pair]
+            have_same_cut = len({cut.term.digest if cut else None for cut in cuts}) == 1
+            both_have_own_cuts = all(split in recipe.split_cuts for split in pair)
+            if shared.is_whole and (have_same_cut or not both_have_own_cuts):
                 continue
-            if len(cuts) == 1 or found.is_virtual:
+            if have_same_cut or shared.is_virtual:
                 raise DataError(
-                    f"{origin} and {other} share {len(found.names)} of their files, such as "
-                    f"{found.names[0]}, so the same events would be in both. A folder also means the folders "
-                    "inside it. Name the files apart, or part their events with a cut for each split, "
+                    f"{origin} and {other} share {len(shared.names)} of their files, such as "
+                    f"{shared.names[0]}, so the same events would be in both. A folder also means the "
+                    f"folders inside it. Name the files apart, or part their events with a cut for each "
+                    f"split, "
                     f'as in cut={{"{origin}": ..., "{other}": ...}}.'
                 )
             parted_by_cuts.append(pair)
@@ -83,8 +82,8 @@ def _shared(
     opened: Dataset | None,
     storage_options: Mapping[str, Any] | None,
 ) -> _Shared | None:
-    own = list(_files(dataset))
-    if not own:
+    our_files = list(_files(dataset))
+    if not our_files:
         arrays = {id(reader.base.events) for reader in dataset.readers}  # type: ignore[attr-defined]
         theirs = set(map(id, chain(*groups.values())))
         return _Shared([dataset.readers[0].name], arrays == theirs) if arrays & theirs else None
@@ -93,12 +92,12 @@ def _shared(
     for file in other_files:
         trees.setdefault(file.place, set()).add(file.tree)
     # A source that names no tree may read any.
-    shared = [file for file in own if trees.get(file.place, set()) & {None, file.tree}]
+    shared = [file for file in our_files if trees.get(file.place, set()) & {None, file.tree}]
     if not shared:
         return None
     named = _named_places(dataset)
     named_by_both = named if opened is None else named & _named_places(opened)
-    is_whole = trees.keys() in (named, {file.place for file in own})
+    is_whole = trees.keys() in (named, {file.place for file in our_files})
     is_virtual = not is_whole and any(file.place not in named_by_both for file in shared)
     return _Shared([file.name for file in shared], is_whole, is_virtual)
 
@@ -117,8 +116,8 @@ def has_files_of(dataset: Dataset, storage_options: Mapping[str, Any] | None, so
     """Whether `dataset` has a file that `source` names, as hyperparameters have it. `None` may name any."""
     if source is None:
         return True
-    named = source.values() if isinstance(source, Mapping) else [source]
-    items = [item for each in named for item in ([each] if isinstance(each, str) else each)]
+    groups = source.values() if isinstance(source, Mapping) else [source]
+    items = [item for group in groups for item in ([group] if isinstance(group, str) else group)]
     places = {file.place for file in _listed("train", {None: items}, storage_options)}
     return any(file.place in places for file in _files(dataset))
 
@@ -139,25 +138,28 @@ def _listed(name: str, groups: Groups, storage_options: Mapping[str, Any] | None
 _SUBENTRY_BITS = 26  # An event is numbered by its row, and in these last bits by its place in the row.
 
 
-def refuse_shared_rows(first: Split, second: Split, team: Team, workers: int) -> None:
+def refuse_shared_rows(first: Split, second: Split, team: Team) -> None:
     """Reads the columns of the two cuts in the files that both splits have. A `team` must call together."""
-    keys = [cache_key(split, split.program.counting(()).paths, None) for split in (first, second)]
-    key = digest(["shared rows", *sorted(map(str, keys))]) if all(keys) else None
-    if all(team.gather(key is not None and store.load(key) is not None)):
-        return
     pairs = list(_same_files(first, second))
-    label = f"Comparing {first.name} and {second.name}"
-    shared = team.map(partial(_shared_events, first, second), pairs, workers, label)
-    for (file, _), (count, row) in zip(pairs, shared, strict=True):
-        if count:
-            raise DataError(
-                f"{first.name} and {second.name} share {sum(count for count, _ in shared):,} event(s) that "
-                f"pass the cuts of both, such as row {row} of {first.dataset.readers[file].name}. A folder "
-                "also means the folders inside it. Name the files apart, or give the splits cuts that no "
-                "event passes both of."
-            )
-    if key and team.rank == 0:
-        store.save(key, np.zeros(1))
+    if not pairs:
+        return
+    name = f"Comparing {first.name} and {second.name}"
+    second_key = second.scan_key(name, second.program.counting(()))
+    depends_on = None if second_key is None else [second_key]
+    table = first.scan(
+        name, first.program.counting(()), partial(_shared_events, first, second), team, depends_on, pairs
+    )
+
+    counts, first_rows = table.T
+    if counts.any():
+        example = int(np.flatnonzero(counts)[0])
+        file, _ = pairs[example]
+        raise DataError(
+            f"{first.name} and {second.name} share {counts.sum():,} event(s) that pass the cuts of both, "
+            f"such as row {first_rows[example]} of {first.dataset.readers[file].name}. A folder also means "
+            "the folders inside it. Name the files apart, or give the splits cuts that no event passes both "
+            "of."
+        )
 
 
 def _same_files(first: Split, second: Split) -> Iterator[tuple[int, int]]:
@@ -180,17 +182,18 @@ def _place(reader: Reader) -> Any:
     return (base.file.place, base.tree) if isinstance(base, FileReader) else id(base.events)
 
 
-def _shared_events(first: Split, second: Split, files: tuple[int, int]) -> tuple[int, int]:
-    """How many events of one file are in both splits, and the row of the first of them."""
-    shared = np.intersect1d(_events(first, files[0]), _events(second, files[1]), assume_unique=True)
-    return len(shared), int(shared[0] >> _SUBENTRY_BITS) if len(shared) else 0
+def _shared_events(first: Split, second: Split, files: tuple[int, int]) -> Array:
+    """One row: how many events of a file are in both splits, and the row of the first of them."""
+    shared = np.intersect1d(_event_ids(first, files[0]), _event_ids(second, files[1]), assume_unique=True)
+    first_row = shared[0] >> _SUBENTRY_BITS if len(shared) else 0
+    return np.array([[len(shared), first_row]], np.int64)
 
 
-def _events(split: Split, file: int) -> Array:
-    program, start = split.program.counting(()), split.dataset.file_start[file]
-    events = [np.empty(0, np.int64)]
+def _event_ids(split: Split, file: int) -> Array:
+    program = split.program.counting(())
+    ids = [np.empty(0, np.int64)]
     for number in split.dataset.row_groups(file):
-        for flat in split.flats(number, program, Fitted()):
-            rows = flat.event["entry"] - start
-            events.append((rows << _SUBENTRY_BITS) + flat.event.get("subentry", 0))
-    return np.concatenate(events)
+        for flat in split.flats(number, program):
+            rows = flat.event["entry"] - split.dataset.file_start[file]
+            ids.append((rows << _SUBENTRY_BITS) + flat.event.get("subentry", 0))
+    return np.concatenate(ids)

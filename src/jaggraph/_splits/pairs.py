@@ -20,7 +20,8 @@ class PairCheck:
     """Compares the inner axes of tensors with the numbers of nodes, in the first events of a split."""
 
     def __init__(self, program: Program) -> None:
-        self._program, self._events = program, 0
+        self._program = program
+        self._events = 0
         recipe = program.recipe
         self._candidates = [
             (expression, collection)
@@ -73,6 +74,7 @@ class PairCheck:
 
 def _moves_nodes(recipe: Recipe, collection: str, length: int | None = None) -> bool:
     """Whether a collection's nodes may leave their places, in events that have `length` of them if known."""
-    nodes, pad = recipe.nodes[collection], recipe.pads.get(collection)
+    nodes = recipe.nodes[collection]
+    pad = recipe.pads.get(collection)
     is_limited = nodes.limit is not None and (length is None or nodes.limit < length)
     return bool(nodes.cut or nodes.sort_by or is_limited or (pad and pad.side == "left"))

@@ -1,9 +1,7 @@
-"""Recognises a file's events by a few of their values, wherever in a file they lie.
+"""Recognises a file's events by a few of their values, and finds the files in which they have moved.
 
-Finds the files in which the rows that a model was trained on have come to other row numbers.
-
-A row's split comes from its number in its file. So in such a file, a fraction would hold out other rows than
-it did in training.
+A row's split comes from its number in its file. So if the rows that a model was trained on have come to other
+numbers, a fraction would hold out other rows than it did in training.
 """
 
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
@@ -38,7 +36,7 @@ class Marks(NamedTuple):
         columns: The names of the columns that the rows' hashes are of.
         in_any_order: The sum of the hashes.
         in_order: A checksum of the hashes that changes with their order.
-        samples: The number and the hash of a few rows, each of which no other row is like.
+        samples: The number and the hash of a few rows, record of which no other row is like.
     """
 
     columns: list[str]
@@ -68,25 +66,31 @@ def columns_to_mark(dataset: Dataset, paths: Collection[Path]) -> list[str]:
 
 
 def marks_of(dataset: Dataset, file: int, columns: Sequence[str]) -> Marks | None:
-    """The file is read once for each of its versions. `None` if it lacks those columns."""
+    """The file is read once for record of its versions. `None` if it lacks those columns."""
 
     def compute() -> Marks | None:
         hashes = row_hashes(dataset, file, columns)
         return None if hashes is None else Marks.of(columns, hashes)
 
-    identity = dataset.readers[file].version_id
-    found = store.remembered(identity and digest(["marks", identity, list(columns)]), compute)
-    return found and Marks(*found)
+    version_id = dataset.readers[file].version_id
+    key = digest(["marks", version_id, list(columns)]) if version_id else None
+    marks = store.remembered(key, compute)
+    return None if marks is None else Marks(*marks)
 
 
 def row_hashes(dataset: Dataset, file: int, columns: Sequence[str]) -> Integers | None:
-    """A hash of those columns in each row of a file; `None` if it lacks one, or they cannot be read."""
+    """A hash of those columns in record row of a file; `None` if it lacks one, or they cannot be read."""
     hashes = None
     with _unless_unreadable(dataset.readers[file]):
-        leaves = [leaf for name in columns if (leaf := dataset.locate(dataset.readers[file], (name,)))]
-        if leaves and len(leaves) == len(columns):
+        if leaves := leaves_named(dataset, file, columns):
             hashes = np.concatenate([np.empty(0, np.int64), *_chunks_of_hashes(dataset, file, leaves)])
     return hashes
+
+
+def leaves_named(dataset: Dataset, file: int, names: Sequence[str]) -> list[Leaf]:
+    """Those columns of a file; or none, if it lacks one of them."""
+    leaves = [dataset.locate(dataset.readers[file], (name,)) for name in names]
+    return [leaf for leaf in leaves if leaf is not None] if all(leaves) else []
 
 
 def opening_of(reader: FileReader) -> str:
@@ -110,7 +114,8 @@ def opening_of(reader: FileReader) -> str:
                     break
         return digest(hashes[:_OPENING_ROWS])
 
-    return store.remembered(reader.version_id and digest(["opening", reader.version_id]), compute)
+    key = digest(["opening", reader.version_id]) if reader.version_id else None
+    return store.remembered(key, compute)
 
 
 @contextmanager
@@ -150,23 +155,26 @@ def _telling_numbers(column: ak.Array) -> Iterator[Integers]:
 _THREADS = 4
 
 
-class Trained(NamedTuple):
-    """A file that was trained on. `file` is the number of the file that now has its lots, if one has."""
+class TrainedFile(NamedTuple):
+    """A file that was trained on. `file` is the number of the file that now has its key, if one has."""
 
     marks: Marks
     rows: int
     file: int | None
 
 
-def moved_files(dataset: Dataset, trained: Sequence[Trained]) -> set[int]:
+def moved_files(dataset: Dataset, trained: Sequence[TrainedFile]) -> set[int]:
     """Files that are as they were cost nothing, once their marks are in the index."""
-    own = {each.file: each for each in trained if each.file is not None}
-    by_columns: dict[tuple[str, ...], list[Trained]] = {}
-    for each in trained:
-        by_columns.setdefault(tuple(each.marks.columns), []).append(each)
+    trained_as = {record.file: record for record in trained if record.file is not None}
+    by_columns: dict[tuple[str, ...], list[TrainedFile]] = {}
+    for record in trained:
+        by_columns.setdefault(tuple(record.marks.columns), []).append(record)
 
     def is_unchanged(file: int) -> bool:
-        return file in own and marks_of(dataset, file, own[file].marks.columns) == own[file].marks
+        return (
+            file in trained_as
+            and marks_of(dataset, file, trained_as[file].marks.columns) == trained_as[file].marks
+        )
 
     files = range(len(dataset.readers))
     unchanged = list(with_progress(is_unchanged, files, _THREADS, "Checking the held-out rows"))
@@ -178,33 +186,33 @@ def moved_files(dataset: Dataset, trained: Sequence[Trained]) -> set[int]:
 
 
 def _moved_among(
-    dataset: Dataset, files: list[int], columns: Sequence[str], trained: list[Trained]
+    dataset: Dataset, files: list[int], columns: Sequence[str], trained: list[TrainedFile]
 ) -> set[int]:
-    own = {each.file: each for each in trained}
-    samples = np.array([value for each in trained for _, value in each.marks.samples], np.int64)
+    trained_as = {record.file: record for record in trained}
+    samples = np.array([value for record in trained for _, value in record.marks.samples], np.int64)
     moved: set[int] = set()
-    places: dict[int, list[tuple[int, int]]] = {}  # for the hash of a sample, each file and row that has it
+    places: dict[int, list[tuple[int, int]]] = {}  # for the hash of a sample, record file and row that has it
     for file in files:
         if (hashes := row_hashes(dataset, file, columns)) is None:
             continue
-        if file in own and _is_reordered(own[file], hashes):
+        if file in trained_as and _is_reordered(trained_as[file], hashes):
             moved.add(file)
         for row in np.flatnonzero(np.isin(hashes, samples)).tolist():
             places.setdefault(int(hashes[row]), []).append((file, row))
-    for each in trained:
-        moved |= _with_moved_samples(each, places)
+    for record in trained:
+        moved |= _with_moved_samples(record, places)
     return moved
 
 
-def _is_reordered(trained: Trained, hashes: Integers) -> bool:
+def _is_reordered(trained: TrainedFile, hashes: Integers) -> bool:
     """Whether the file begins with the same rows as it did, in another order."""
     now = Marks.of(trained.marks.columns, hashes[: trained.rows])
     return now.in_any_order == trained.marks.in_any_order and now.in_order != trained.marks.in_order
 
 
-def _with_moved_samples(trained: Trained, places: Mapping[int, list[tuple[int, int]]]) -> set[int]:
-    found = [(row, places[value]) for row, value in trained.marks.samples if value in places]
+def _with_moved_samples(trained: TrainedFile, places: Mapping[int, list[tuple[int, int]]]) -> set[int]:
+    recognised = [(row, places[value]) for row, value in trained.marks.samples if value in places]
     # Other events may be like one or two of the samples by chance, but not like half of them.
-    if 2 * len(found) < len(trained.marks.samples):
+    if 2 * len(recognised) < len(trained.marks.samples):
         return set()
-    return {file for row, now in found if (trained.file, row) not in now for file, _ in now}
+    return {file for row, now in recognised if (trained.file, row) not in now for file, _ in now}

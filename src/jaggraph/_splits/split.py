@@ -1,14 +1,15 @@
-"""One split: a dataset, the share of its rows that belongs to the split, and the recipe bound to it.
+"""One split: a dataset, the rows of it that belong to the split, and the recipe bound to it.
 
-Applies a function to a bounded, seeded sample of a split's events.
+There are two ways to go over a split ahead of training. `scan` reads all of it once, and keeps the result in
+the index. `sample` reads a bounded part.
 """
 
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import awkward as ak
 import numpy as np
@@ -18,62 +19,169 @@ from jaggraph._dataset.reader import check_unchanged, describe_files
 from jaggraph._dataset.row_groups import Rows
 from jaggraph._dataset.sample import Draw, draw_sample
 from jaggraph._expressions.terms import ENTRY, Path
+from jaggraph._files import store
+from jaggraph._hashing import digest
 from jaggraph._offsets import Array
 from jaggraph._prepare.edges import EdgeValues
 from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.pipeline import prepare
 from jaggraph._prepare.program import Fitted, Program
-from jaggraph._settings.recipe import Recipe
-from jaggraph._splits.fractions import Share
+from jaggraph._settings.recipe import Output
+from jaggraph._splits.fractions import SplitRows
 from jaggraph._splits.pairs import PairCheck
-from jaggraph._workers import with_progress
+from jaggraph._workers import Team, with_progress
 
-_FIRST_ROWS = 32
+R = TypeVar("R")
+
+SAMPLE_BYTES = 1 << 30
+_FIRST_ROWS = 32  # that are prepared when a split is opened
+_TASK_ROWS = 1 << 17  # about, for a worker of a scan
+
+
+class Sampled(NamedTuple, Generic[R]):
+    """What a function gave for one sampled chunk.
+
+    Attributes:
+        scale: How many of the split's events each of the chunk's stands for.
+        group: The chunk's named group, as an index into `dataset.names`.
+    """
+
+    result: R
+    scale: float
+    group: int
 
 
 class Split:
-    """The events of train, val, test or predict. `order` has the group names that `group()` numbers.
-
-    The files with the numbers `left_out` are not read, and give no events. Their rows keep their numbers.
+    """The events of train, val, test or predict.
 
     Attributes:
-        blank: The flat of no events, which has every array's type and shape.
+        share: Which rows are the split's, if `val` or `test` is a fraction of the same files.
+        group_numbers: What `group()` gives for each of `dataset.names`, or `None`.
+        left_out: The numbers of the files that are not read, and give no events. Their rows keep their
+            numbers.
+        empty: The flat of no events, which has every array's type and shape.
     """
 
     def __init__(
         self,
         name: str,
         reader: ChunkReader,
-        recipe: Recipe,
-        share: Share | None,
-        order: Sequence[str],
+        program: Program,
+        share: SplitRows | None = None,
+        group_numbers: Sequence[int | None] = (None,),
         check_first_rows: bool = True,
         left_out: Sequence[int] = (),
     ) -> None:
-        self.left_out, self._is_read = list(left_out), ~np.isin(reader.dataset.file, left_out)
-        self.name, self.reader, self.dataset, self.share = name, reader, reader.dataset, share
-        self.numbers = [order.index(name) if name in order else None for name in self.dataset.names]
-        self.recipe, self.program = recipe, Program(recipe, reader, has_group=None not in self.numbers)
+        self.name = name
+        self.reader = reader
+        self.dataset = reader.dataset
+        self.program = program
+        self.recipe = program.recipe
+        self.share = share
+        self.group_numbers = list(group_numbers)
+        self.left_out = list(left_out)
+        self._is_read = ~np.isin(self.dataset.file, left_out)  # for each row group
+
         self._measure(check_first_rows)
-        (self.blank,) = prepare(self.program.no_rows(), self.program, Fitted())
-        for relation in recipe.relations:
-            EdgeValues(self.program, relation, self.blank).check()
+        (self.empty,) = prepare(program.no_rows(), program, Fitted())
+        for relation in self.recipe.relations:
+            EdgeValues(program, relation, self.empty).check()
+
+    def _measure(self, check_first_rows: bool) -> None:
+        """Prepares the first rows, and more while the size of some tensor's inner axis is still unknown.
+
+        That also shows lists that differ in length, before any training.
+        """
+        nodes = {
+            name: replace(collection, outputs=_unrounded(collection.outputs))
+            for name, collection in self.recipe.nodes.items()
+        }
+        trial = self.program.only(nodes, _unrounded(self.recipe.event), with_edges=True, with_places=True)
+        list(prepare(trial.no_rows(), trial, Fitted()))  # which notes the sizes that are needed
+        inner_sizes = self.program.sizes.values()
+        pairs = PairCheck(self.program)
+
+        def wants_more() -> bool:
+            return pairs.wants_events or any(None in sizes for sizes in inner_sizes)
+
+        if check_first_rows or wants_more():
+            with closing(self._small_flats(trial)) as flats:
+                for flat in flats:
+                    pairs.note(flat)
+                    if not wants_more():
+                        break
+        for sizes in inner_sizes:
+            sizes[:] = [size or 0 for size in sizes]  # The files have only empty lists there.
+        pairs.finish(self.dataset.readers[0].name)
+
+    def _small_flats(self, program: Program) -> Generator[Flat, None, None]:
+        for number, rows in enumerate(self.chunk_rows(program.paths).tolist()):
+            yield from self.flats(number, program, rows=min(rows, _FIRST_ROWS))
+
+    # What is known without reading
+
+    @cached_property
+    def rows(self) -> Array:
+        """The split's rows in each row group, before any cut."""
+        rows = self.dataset.rows
+        if self.share is not None:
+            bounds = pairwise(self.dataset.first.tolist())
+            rows = np.array([self.share.count(start, stop) for start, stop in bounds], np.int64)
+        return np.where(self._is_read, rows, 0)
+
+    @cached_property
+    def description(self) -> str:
+        """Tells this split's files from others, wherever they lie."""
+        return describe_files(self.dataset.readers, self.dataset.file_group)
+
+    @property
+    def fractions(self) -> list[float] | None:
+        """Those of val and test, if either is taken from the same files."""
+        return None if self.share is None else [self.share.val, self.share.test]
+
+    def version_ids(self, paths: Iterable[Path]) -> list[str | None] | None:
+        """What changes whenever those columns do; `None` if nothing would, as for an array or `transform`."""
+        ids = [reader.version_id for reader in self.dataset.readers]
+        return None if None in ids or any(map(self.reader.is_transformed, paths)) else ids
+
+    def sizes(self, paths: Collection[Path]) -> Array:
+        """The decoded bytes that those columns take in each row group."""
+        return self.dataset.sizes(self.reader.stored(paths))
+
+    def chunk_rows(self, paths: Collection[Path], number: int | slice = slice(None)) -> Array:
+        """How many rows of each row group, or of one, to decode at a time."""
+        return self.dataset.chunk_rows(self.reader.stored(paths), number)
+
+    def group_of(self, number: int) -> int | None:
+        """What `group()` gives in a row group."""
+        return self.group_numbers[int(self.dataset.group[number])]
+
+    # Reading
 
     def chunks(
-        self,
-        number: int,
-        paths: Collection[Path],
-        rows: Rows | None = None,
+        self, number: int, paths: Collection[Path], rows: Rows | None = None
     ) -> Generator[ak.Array, None, None]:
         """The split's rows in a row group, decoded `rows` at a time."""
         if not self._is_read[number]:
             return
-        group, rows = (
-            self.group_of(number),
-            rows or int(self.dataset.chunk_rows(self.reader.stored(paths), number)),
-        )
-        for chunk, *_ in self.reader.read(number, paths, rows, group):
+        if rows is None:
+            rows = int(self.chunk_rows(paths, number))
+        for chunk, _, _ in self.reader.read(number, paths, rows, self.group_of(number)):
             yield self.own_rows(chunk)
+
+    def own_rows(self, chunk: ak.Array) -> ak.Array:
+        """Leaves out the rows that a fraction gives to another split."""
+        if self.share is None:
+            return chunk
+        first = int(chunk[ENTRY][0])
+        return chunk[self.share.chosen(first, first + len(chunk))]
+
+    def flats(
+        self, number: int, program: Program, fitted: Fitted | None = None, rows: int | None = None
+    ) -> Generator[Flat, None, None]:
+        """The events of a row group, prepared by the split's program or by one from its `only`."""
+        for chunk in self.chunks(number, program.paths, rows):
+            yield from prepare(chunk, program, fitted or Fitted())
 
     def rows_at(self, entries: Array) -> Iterator[ak.Array]:
         """The rows with those rising numbers, even of files that are left out.
@@ -86,120 +194,96 @@ class Split:
         for number in np.unique(numbers).tolist():
             check_unchanged(self.dataset.reader(number), unchanged)
             wanted = entries[numbers == number]
-            rows = int(self.dataset.chunk_rows(self.reader.stored(paths), number))
-            for chunk, *_ in self.reader.read(number, paths, rows, self.group_of(number)):
-                found = ak.to_numpy(chunk[ENTRY])
-                keep = np.isin(found, wanted)
-                if keep.any():
-                    yield chunk[keep]
-                if found[-1] >= wanted[-1]:
+            rows = int(self.chunk_rows(paths, number))
+            for chunk, _, _ in self.reader.read(number, paths, rows, self.group_of(number)):
+                in_chunk = ak.to_numpy(chunk[ENTRY])
+                is_wanted = np.isin(in_chunk, wanted)
+                if is_wanted.any():
+                    yield chunk[is_wanted]
+                if in_chunk[-1] >= wanted[-1]:
                     break
 
-    def flats(
-        self, number: int, program: Program, fitted: Fitted, rows: int | None = None
-    ) -> Generator[Flat, None, None]:
-        """The events of a row group, prepared by the split's program or by one that it gave for a scan."""
-        for chunk in self.chunks(number, program.paths, rows):
-            yield from prepare(chunk, program, fitted)
+    # Scans and samples
 
-    def group_of(self, number: int) -> int | None:
-        """What `group()` gives in a row group."""
-        return self.numbers[int(self.dataset.group[number])]
+    def scan(
+        self,
+        name: str,
+        program: Program,
+        function: Callable[[Any], Array],
+        team: Team,
+        depends_on: Sequence[Any] | None = (),
+        tasks: Sequence[Any] | None = None,
+    ) -> Array:
+        """Runs `function` over the whole split, and joins its results. All of a `team` must call together.
 
-    def own_rows(self, chunk: ak.Array) -> ak.Array:
-        """Leaves out the rows that a fraction gives to another split."""
-        if self.share is None:
-            return chunk
-        first = int(chunk[ENTRY][0])
-        return chunk[self.share.chosen(first, first + len(chunk))]
+        The result is kept in the index, so that later runs need not read the files.
 
-    def _measure(self, check_first_rows: bool) -> None:
-        """Prepares the first rows, and more while the size of some tensor's inner axis is still unknown.
-
-        That also shows lists that differ in length, before any training.
+        Args:
+            name: For the progress bar. It also tells one kind of scan from another.
+            program: What `function` prepares the events with.
+            function: Gets the numbers of some consecutive row groups of one named group.
+            depends_on: Plain values that the result depends on, besides the files and the split's cut. With
+                `None`, it is not kept.
+            tasks: What `function` gets, in place of row groups. There is at least one.
         """
-        recipe, sizes = self.recipe, self.program.sizes
-        nodes = {
-            name: replace(own, outputs={key: output.unrounded() for key, output in own.outputs.items()})
-            for name, own in recipe.nodes.items()
-        }
-        trial = self.program.only(
-            nodes,
-            {key: each.unrounded() for key, each in recipe.event.items()},
-            with_edges=True,
-            with_places=True,
-        )
-        list(prepare(trial.no_rows(), trial, Fitted()))
-        pairs = PairCheck(self.program)
-        rows = np.minimum(self.chunk_rows(trial.paths), _FIRST_ROWS).tolist()
-        flats = (
-            flat for number, each in enumerate(rows) for flat in self.flats(number, trial, Fitted(), each)
-        )
-        with closing(flats):
-            while check_first_rows or any(None in own for own in sizes.values()) or pairs.wants_events:
-                if (flat := next(flats, None)) is None:
-                    break
-                check_first_rows = False
-                pairs.note(flat)
-        for own in sizes.values():
-            own[:] = [size or 0 for size in own]
-        pairs.finish(self.dataset.readers[0].name)
+        key = None if depends_on is None else self.scan_key(name, program, depends_on)
+        table = None if key is None else store.load(key)
+        all_have_it = all(team.gather(table is not None))
+        if table is None or not all_have_it:
+            table = np.concatenate(team.map(function, self._tasks() if tasks is None else tasks, name))
+            if key is not None and team.rank == 0:
+                store.save(key, table)
+        return table
 
-    def identities(self, paths: Iterable[Path]) -> list[str | None] | None:
-        """What changes whenever those columns do; `None` if nothing would, as for an array or `transform`."""
-        files = [reader.version_id for reader in self.dataset.readers]
-        return None if None in files or any(map(self.reader.is_transformed, paths)) else files
+    def scan_key(self, name: str, program: Program, depends_on: Sequence[Any] = ()) -> str | None:
+        """The name of a scan's result in the index; `None` where nothing would show that it is stale."""
+        files = self.version_ids(program.paths)
+        if files is None:
+            return None
+        groups = [self.dataset.group.tolist(), self.dataset.names, self.group_numbers, self.left_out]
+        cut = self.recipe.cut.term.digest if self.recipe.cut else None
+        events = [self.share, cut, self.program.event_lists, self.recipe.explode]
+        return digest([name, files, groups, events, *depends_on])
 
-    @cached_property
-    def rows(self) -> Array:
-        """The split's rows in each row group, before any cut."""
-        rows = self.dataset.rows
-        if self.share is not None:
-            rows = np.array(
-                [self.share.count(*ends) for ends in pairwise(self.dataset.first.tolist())], np.int64
-            )
-        return np.where(self._is_read, rows, 0)
+    def _tasks(self) -> list[Array]:
+        """The row groups, in parts that are worth giving to a worker. No part spans two named groups."""
+        dataset = self.dataset
+        begins_task = (np.diff(dataset.first[:-1] // _TASK_ROWS) != 0) | (np.diff(dataset.group) != 0)
+        return np.split(np.arange(len(dataset)), np.flatnonzero(begins_task) + 1)
 
-    def sizes(self, paths: Collection[Path]) -> Array:
-        """The decoded bytes that those columns take in each row group."""
-        return self.dataset.sizes(self.reader.stored(paths))
+    def sample(
+        self,
+        name: str,
+        program: Program,
+        function: Callable[[Flat], R],
+        fitted: Fitted | None = None,
+        *,
+        seed: int = 0,
+        workers: int = 0,
+        budget: int | None = None,
+    ) -> Iterator[Sampled[R]]:
+        """Applies `function` to each chunk of a seeded sample that is spread over all the files.
 
-    def chunk_rows(self, paths: Collection[Path]) -> Array:
-        return self.dataset.chunk_rows(self.reader.stored(paths))
+        A split of up to `budget` decoded bytes is used whole, with a scale of 1. `name` is for the progress
+        bar.
+        """
 
-    def describe(self) -> str:
-        """Tells this split's files from others, wherever they lie."""
-        return describe_files(self.dataset.readers, self.dataset.file_group)
+        def read(draw: Draw) -> list[Sampled[R]]:
+            number = draw.row_group
+            is_chosen = draw.chosen()
+            group = int(self.dataset.group[number])
+            results = []
+            with closing(self.chunks(number, program.paths)) as chunks:
+                for chunk in chunks:
+                    rows = chunk[is_chosen[ak.to_numpy(chunk[ENTRY]) - self.dataset.first[number]]]
+                    for flat in filter(len, prepare(rows, program, fitted or Fitted())):
+                        results.append(Sampled(function(program.with_positions(flat)), draw.weight, group))
+            return results
+
+        draws = draw_sample(self.dataset, self.sizes(program.paths), budget or SAMPLE_BYTES, seed)
+        for results in with_progress(read, draws, workers, name):
+            yield from results
 
 
-R = TypeVar("R")
-SAMPLE_BYTES = 1 << 30
-
-
-def sampled(
-    split: Split,
-    program: Program,
-    fitted: Fitted,
-    function: Callable[[Flat], R],
-    seed: int,
-    workers: int,
-    label: str,
-    budget: int = SAMPLE_BYTES,
-) -> Iterator[tuple[R, float, int]]:
-    """For each sampled flat: `function` of it, the weight of each of its events, and its named group.
-
-    A split of up to `budget` decoded bytes is used whole, with weights of 1.
-    """
-    dataset = split.dataset
-
-    def read(draw: Draw) -> list[tuple[R, float, int]]:
-        number, chosen, results = draw.row_group, draw.chosen(), list[R]()
-        with closing(split.chunks(number, program.paths)) as chunks:
-            for chunk in chunks:
-                rows = chunk[chosen[ak.to_numpy(chunk[ENTRY]) - dataset.first[number]]]
-                results += (function(flat) for flat in prepare(rows, program, fitted) if len(flat))
-        return [(result, draw.weight, int(dataset.group[number])) for result in results]
-
-    draws = draw_sample(dataset, split.sizes(program.paths), budget, seed)
-    for results in with_progress(read, draws, workers, label):
-        yield from results
+def _unrounded(outputs: Mapping[str, Output]) -> dict[str, Output]:
+    return {name: output.unrounded() for name, output in outputs.items()}

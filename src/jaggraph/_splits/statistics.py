@@ -1,25 +1,216 @@
-"""Fits `standardize` and `reweight` on the training split, as plain values that a checkpoint can hold."""
+"""The statistics of `standardize` and `reweight`: when they are fitted, and which of a checkpoint's stay.
+
+The scaling belongs to the model, so a checkpoint's always stays. The weights belong to the data, so they are
+fitted again if the training data has changed.
+"""
 
 import math
-import re
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from typing import Any, NamedTuple
+import uuid
+from collections.abc import Iterable
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 
 from jaggraph._errors import DataError
-from jaggraph._expressions.terms import GROUP, Expression
+from jaggraph._expressions.terms import Expression
+from jaggraph._files import store
 from jaggraph._hashing import digest
 from jaggraph._offsets import Array
-from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.program import Fitted, WeightTable
+from jaggraph._settings.fingerprint import fingerprint
+from jaggraph._settings.options import Options, Sources
 from jaggraph._settings.public import Scaling
 from jaggraph._settings.recipe import Recipe, TensorKey, Weighting
-from jaggraph._splits.split import Split, sampled
+from jaggraph._splits.counting import total_weights
+from jaggraph._splits.fitting import fit_scale, fit_weights, tensor_in
+from jaggraph._splits.split import Split
+from jaggraph._workers import Team
 
-Statistics = dict[str, dict[str, Any]]  # by "reweight", or by the `key_of` a tensor
-_OF_NODES, _OF_EVENT = "standardize.", "standardize/"
+SavedStatistics = dict[str, dict[str, Any]]  # as plain values, by `REWEIGHT` or by the `key_of` a tensor
+REWEIGHT = "reweight"
+_OF_NODES = "standardize."
+_OF_EVENT = "standardize/"
+
+
+class TrainingData(Protocol):
+    """What the statistics need of the `Catalog` that has them."""
+
+    recipe: Recipe
+    options: Options
+    sources: Sources
+    train_source: Any
+
+    def split(self, name: str) -> Split: ...
+
+    def open_splits(self) -> list[Split]: ...
+
+    def has_opened(self, name: str) -> bool: ...
+
+
+class Statistics:
+    """Those of one data module. Each is fitted when it is first needed.
+
+    Attributes:
+        saved: What has been given, fitted or restored so far.
+    """
+
+    def __init__(self, data: TrainingData) -> None:
+        self._data = data
+        self.saved = given(data.recipe)
+        self.are_restored = False
+        self._fitted: Fitted | None = None
+        self._weights_may_be_stale = False
+        self._total_weights: dict[str, Array] = {}
+
+    def forget_splits(self) -> None:
+        self._total_weights = {}
+
+    def fitted(self, workers: int | None = None, predicting: bool = False) -> Fitted:
+        """All of them. Every rank fits the same sample in the same order, so they agree.
+
+        For `predicting`, a checkpoint's weights serve as they are, so that the training files are not read.
+        """
+        if workers is None:
+            workers = self._data.options.num_workers or 0
+        if self._weights_may_be_stale and not predicting:
+            self._drop_stale_weights()
+        if self.are_restored:
+            for split in self._data.open_splits():
+                check_width(self.saved, split)
+        if self._fitted is None:
+            # "reweight" comes first, since the scaling may depend on it.
+            for key in sorted(wanted(self._data.recipe).keys() - self.saved.keys()):
+                self.saved[key] = self._fit(key, workers)
+            scales = {
+                _tensor_of(key): (np.array(scale["mean"]), np.array(scale["std"]))
+                for key, scale in self.saved.items()
+                if key != REWEIGHT
+            }
+            self._fitted = Fitted(scales, self._weight_table())
+        return self._fitted
+
+    def _weight_table(self) -> WeightTable | None:
+        table = self.saved.get(REWEIGHT)
+        if not table:
+            return None
+        return WeightTable(np.array(table["classes"]), np.array(table["weights"]), table.get("other", 1.0))
+
+    def _fit(self, key: str, workers: int) -> dict[str, Any]:
+        if "train" not in self._data.sources:
+            raise ValueError(
+                f"{key if key == REWEIGHT else 'standardize'} is fitted on train, which is not "
+                "set. Pass train, or use EventDataModule.load_from_checkpoint."
+            )
+        train = self._data.split("train")
+        options = self._data.options
+        seed = options.seed or 0
+        drawn_by = None
+        if key == REWEIGHT:
+            fit = partial(fit_weights, train, options.mix, seed, workers)
+        else:
+            drawn_by = self._weight_table() if train.recipe.draws_by_weight else None
+            fit = partial(fit_scale, train, _tensor_of(key), options.mix, drawn_by, seed, workers)
+
+        # With `cache`, later runs are to read no source, so the result is kept in the index.
+        index_key = train.scan_key(key, train.program) if options.cache else None
+        if index_key is not None:
+            index_key = fingerprint([index_key, train.recipe, options.mix, drawn_by, seed])
+        values = {"of": wanted(train.recipe)[key], **store.remembered(index_key, fit)}
+
+        if key == REWEIGHT:
+            assert train.recipe.weighting is not None
+            values["settings"] = _weight_settings(train.recipe.weighting)
+            if train.program.weighted_collection:
+                values["collection"] = train.program.weighted_collection
+            values["on"] = self._weighted_data()
+            values["train"] = self._data.train_source
+        return values
+
+    # Drawing by weight
+
+    def drawn_by(self, split: str, workers: int) -> str | None:
+        """If the split's events are drawn by weight, a digest of the fitted weights."""
+        if split != "train" or not self._data.recipe.draws_by_weight:
+            return None
+        self.fitted(workers)
+        return digest(self.saved[REWEIGHT].get(key) for key in ("of", "classes", "weights", "other"))
+
+    def total_weights(self, split: str, team: Team) -> Array | None:
+        """If the split's events are drawn by weight, each row group's total. A `team` must call together."""
+        table_id = self.drawn_by(split, team.workers)
+        if table_id is None:
+            return None
+        table = self.fitted(team.workers).weights
+        assert isinstance(table, WeightTable)
+        if not all(team.gather(table_id in self._total_weights)):
+            self._total_weights[table_id] = total_weights(self._data.split(split), table, table_id, team)
+        return self._total_weights[table_id]
+
+    # A checkpoint's
+
+    def restore(self, saved: SavedStatistics) -> None:
+        """Takes over those of a checkpoint's statistics that the recipe needs.
+
+        The scaling stays whatever the expressions of `x` have become. The weights stay if `reweight` is
+        written as it was, even if `define` gives its names other meanings. Statistics that are given count
+        before all.
+        """
+        recipe = self._data.recipe
+        needed = wanted(recipe)
+        usable = {key: values for key, values in saved.items() if key in needed}
+        weights = usable.get(REWEIGHT)
+        if weights and recipe.weighting:
+            is_written_alike = weights.get("settings") == _weight_settings(recipe.weighting)
+            if weights["of"] != needed[REWEIGHT] and not is_written_alike:
+                del usable[REWEIGHT]
+        self.saved = usable | given(recipe)
+        self.are_restored = True
+        self._fitted = None
+        self._weights_may_be_stale = REWEIGHT in self.saved
+
+    def _weighted_data(self) -> dict[str, Any]:
+        """What the weights depend on, besides their own settings."""
+        train = self._data.split("train")
+        cut = train.recipe.cut
+        # Nothing shows whether an array, or what `transform` gives, is as it was.
+        is_comparable = train.version_ids(train.program.paths) is not None
+        return {
+            "files": train.description,
+            "source": self._data.train_source if is_comparable else uuid.uuid4().hex,
+            "groups": train.group_numbers,
+            "mix": self._data.options.mix,
+            "cut": cut.text if cut else None,
+            "events": [cut.term.digest if cut else None, *train.recipe.explode],
+            "fractions": train.fractions,
+        }
+
+    def _drop_stale_weights(self) -> None:
+        """Has a checkpoint's weights fitted again if they are of other data. Without `train`, they stay."""
+        data = self._data
+        if "train" not in data.sources:
+            return
+        weights = self.saved[REWEIGHT]
+        names_same_files = weights["train"] in (data.train_source, None)
+
+        def were_fitted_on(now: dict[str, Any]) -> bool:
+            """What an old checkpoint does not tell is taken to be as it is now."""
+            same_data = all(weights["on"].get(key, value) == value for key, value in now.items())
+            return same_data and weights["of"] == wanted(data.recipe)[REWEIGHT]
+
+        # Evaluating on other files need not open those of train, if no setting shows a change.
+        cut = data.recipe.for_split("train").cut
+        settings = {"source": data.train_source, "mix": data.options.mix, "cut": cut.text if cut else None}
+        if not data.has_opened("train") and names_same_files and were_fitted_on(settings):
+            return
+
+        self._weights_may_be_stale = False
+        # The files that the checkpoint names may be on another machine. Others must be there.
+        with suppress(DataError) if names_same_files else nullcontext():
+            if not were_fitted_on(self._weighted_data()):
+                del self.saved[REWEIGHT]
+                self._fitted = None
 
 
 def key_of(tensor: TensorKey) -> str:
@@ -29,11 +220,9 @@ def key_of(tensor: TensorKey) -> str:
 
 
 def _tensor_of(key: str) -> TensorKey:
-    return (
-        (None, key.removeprefix(_OF_EVENT))
-        if key.startswith(_OF_EVENT)
-        else (key.removeprefix(_OF_NODES), "x")
-    )
+    if key.startswith(_OF_EVENT):
+        return None, key.removeprefix(_OF_EVENT)
+    return key.removeprefix(_OF_NODES), "x"
 
 
 def wanted(recipe: Recipe) -> dict[str, str]:
@@ -42,253 +231,58 @@ def wanted(recipe: Recipe) -> dict[str, str]:
     def of(expressions: Iterable[Expression], *more: Any) -> str:
         return digest([*(expression.term.digest for expression in expressions), *more])
 
-    keys = {key_of(tensor): of(each.expressions, each.matrix) for tensor, each in recipe.standardized.items()}
-    if weighting := recipe.weighting:
-        settings = weighting.settings
-        shares = filter(None, [settings.shares])
-        keys["reweight"] = of(weighting.expressions(), [*settings.flatten.values()], settings.cap, *shares)
+    keys = {
+        key_of(tensor): of(output.expressions, output.matrix)
+        for tensor, output in recipe.standardized.items()
+    }
+    if recipe.weighting:
+        settings = recipe.weighting.settings
+        shares = [settings.shares] if settings.shares else []
+        keys[REWEIGHT] = of(
+            recipe.weighting.expressions(), [*settings.flatten.values()], settings.cap, *shares
+        )
     return keys
 
 
-def given(recipe: Recipe) -> Statistics:
+def given(recipe: Recipe) -> SavedStatistics:
     """The statistics that need no fit."""
     return {
-        key_of(tensor): {"of": wanted(recipe)[key_of(tensor)], "given": True, **each.standardize.model_dump()}
-        for tensor, each in recipe.standardized.items()
-        if isinstance(each.standardize, Scaling)
+        key_of(tensor): {
+            "of": wanted(recipe)[key_of(tensor)],
+            "given": True,
+            **output.standardize.model_dump(),
+        }
+        for tensor, output in recipe.standardized.items()
+        if isinstance(output.standardize, Scaling)
     }
 
 
-def _settings(weighting: Weighting) -> dict[str, Any]:
+def _weight_settings(weighting: Weighting) -> dict[str, Any]:
     """What the weights were fitted by. Checkpoints store it, and earlier ones have no `shares`."""
-    return weighting.settings.model_dump(
-        exclude={"sample"} | (set() if weighting.settings.shares else {"shares"})
-    )
+    left_out = {"sample"} if weighting.settings.shares else {"sample", "shares"}
+    return weighting.settings.model_dump(exclude=left_out)
 
 
-def fit(
-    key: str,
-    train: Split,
-    mix: Mapping[str, float] | None,
-    drawn_by: WeightTable | None,
-    seed: int,
-    workers: int,
-) -> dict[str, Any]:
-    """`drawn_by` has the weights, if training draws its events by them."""
-    if key == "reweight":
-        assert train.recipe.weighting is not None
-        values = _weights(train, mix, seed, workers) | {"settings": _settings(train.recipe.weighting)}
-        values |= (
-            {"collection": train.program.weighted_collection} if train.program.weighted_collection else {}
-        )
-    else:
-        values = _scale(train, _tensor_of(key), mix, drawn_by, seed, workers)
-    return {"of": wanted(train.recipe)[key], **values}
-
-
-def still_usable(saved: Statistics, recipe: Recipe) -> Statistics:
-    """Those of a checkpoint's statistics that the recipe takes over.
-
-    The scaling belongs to the model, so it stays whatever the expressions of `x` have become. The weights
-    stay if `reweight` is written as it was, even if `define` gives its names other meanings. Statistics
-    that are given count before all.
-    """
-    needed = wanted(recipe)
-    usable = {key: each for key, each in saved.items() if key in needed}
-    if (weights := usable.get("reweight")) and recipe.weighting:
-        is_written_alike = weights.get("settings") == _settings(recipe.weighting)
-        if weights["of"] != needed["reweight"] and not is_written_alike:
-            del usable["reweight"]
-    return usable | given(recipe)
-
-
-def check_width(statistics: Statistics, split: Split) -> None:
+def check_width(statistics: SavedStatistics, split: Split) -> None:
     """Raises if a scaling that was given, or is a checkpoint's, is for another number of values."""
     for tensor, output in split.recipe.standardized.items():
-        scale, now = statistics.get(key_of(tensor)), _values(split.blank, tensor).shape[1:]
-        if scale is None or not all(now):
+        collection, name = tensor
+        scale = statistics.get(key_of(tensor))
+        shape = tensor_in(split.empty, tensor).shape[1:]
+        if scale is None or 0 in shape:
             continue
-        saved, (owner, name) = np.shape(scale["mean"]), tensor
-        if isinstance(output.standardize, Scaling) and saved != (math.prod(now),):
+        saved_shape = np.shape(scale["mean"])
+        flat_shape = (math.prod(shape),)  # in which statistics are given
+
+        if isinstance(output.standardize, Scaling) and saved_shape != flat_shape:
+            item = f"node of {collection}" if collection else "event"
             raise DataError(
-                f"standardize: mean and std have {saved[0]} values, but {name} has {math.prod(now)} for each "
-                f"{f'node of {owner}' if owner else 'event'} in {split.name}. Give a number for each."
+                f"standardize: mean and std have {saved_shape[0]} values, but {name} has {flat_shape[0]} for "
+                f"each {item} in {split.name}. Give a number for each."
             )
-        if saved not in (now, (math.prod(now),) if scale.get("given") else now):
+        if saved_shape != shape and not (scale.get("given") and saved_shape == flat_shape):
             raise DataError(
-                f"standardize: the checkpoint's model was trained on {name} of shape {list(saved)} for each "
-                f"{'node' if owner else 'event'}, but {split.name} now gives {list(now)}. For a model with "
-                "other inputs, make a new EventDataModule, with no checkpoint."
+                f"standardize: the checkpoint's model was trained on {name} of shape {list(saved_shape)} for "
+                f"each {'node' if collection else 'event'}, but {split.name} now gives {list(shape)}. For a "
+                "model with other inputs, make a new EventDataModule, with no checkpoint."
             )
-
-
-def _values(flat: Flat, tensor: TensorKey) -> Array:
-    collection, name = tensor
-    return (flat.event if collection is None else flat.nodes[collection].arrays)[name]
-
-
-def as_fitted(statistics: Statistics) -> Fitted:
-    scales = {
-        _tensor_of(key): (np.array(each["mean"]), np.array(each["std"]))
-        for key, each in statistics.items()
-        if key != "reweight"
-    }
-    return Fitted(scales, weight_table(statistics))
-
-
-def weight_table(statistics: Statistics) -> WeightTable | None:
-    if not (table := statistics.get("reweight")):
-        return None
-    return WeightTable(np.array(table["classes"]), np.array(table["weights"]), table.get("other", 1.0))
-
-
-class _Moments(NamedTuple):
-    """For each column: its number of values, their mean, and the sum of their squared distances from it."""
-
-    number: Array
-    mean: Array
-    squares: Array
-
-    def plus(self, other: "_Moments", factor: float) -> "_Moments":
-        """With the values of `other` too, each of which counts `factor` times."""
-        count = self.number + factor * other.number
-        share, step = factor * other.number / np.where(count > 0, count, 1), other.mean - self.mean
-        squares = self.squares + factor * other.squares + np.square(step) * self.number * share
-        return _Moments(count, self.mean + step * share, squares)
-
-
-def _moments(x: Array, weights: Array | None) -> _Moments:
-    """`x` has a line for each column, as NumPy sums along the last axis several times faster."""
-    known = np.abs(x) <= np.finfo(np.float32).max
-    counted = known if weights is None else known * weights
-    count = counted.sum(axis=-1)
-    divisor = np.where(count > 0, count, 1)
-    rough = (np.where(known, x, 0) * counted).sum(axis=-1) / divisor
-    # A second pass takes out the rounding of the first, so that a constant column becomes exactly 0.
-    offsets = np.where(known, x - rough[:, None], 0)
-    shift = (offsets * counted).sum(axis=-1) / divisor
-    squares = (np.square(offsets) * counted).sum(axis=-1) - count * shift**2
-    return _Moments(count, rough + shift, np.maximum(squares, 0))
-
-
-def _scale(
-    train: Split,
-    tensor: TensorKey,
-    mix: Mapping[str, float] | None,
-    drawn_by: WeightTable | None,
-    seed: int,
-    workers: int,
-) -> dict[str, Any]:
-    """Events and nodes count as often as training gives them. Missing values are passed over.
-
-    A constant column gets the deviation 1, and so becomes 0.
-    """
-    (collection, name), shape = tensor, _values(train.blank, tensor).shape[1:]
-    outputs = {name: train.recipe.standardized[tensor].unrounded()}
-    nodes = {collection: replace(train.recipe.nodes[collection], outputs=outputs)} if collection else {}
-    program = train.program.only(nodes, {} if collection else outputs, weighted=drawn_by is not None)
-
-    def moments(flat: Flat) -> tuple[_Moments, int]:
-        weights = np.abs(flat.event["weight"]).astype(float) if drawn_by else None
-        if weights is not None and collection:
-            weights = weights.repeat(np.diff(flat.nodes[collection].offsets))
-        return _moments(np.ascontiguousarray(_values(flat, tensor).T), weights), len(flat)
-
-    whole = nothing = _Moments(*np.zeros((3, math.prod(shape))))
-    groups: dict[int, _Moments] = {}
-    events: dict[int, float] = {}
-    sample = sampled(train, program, Fitted(weights=drawn_by), moments, seed, workers, "Standardizing")
-    for (own, count), scale, group in sample:
-        groups[group] = groups.get(group, nothing).plus(own, scale)
-        events[group] = events.get(group, 0) + scale * count
-    for group, own in groups.items():
-        # Under `mix`, a group counts for its share of the events, however many it has.
-        whole = whole.plus(own, mix[str(train.dataset.names[group])] / events[group] if mix else 1)
-    std = np.sqrt(whole.squares / np.where(whole.number > 0, whole.number, 1))
-    std = np.where(std > 1e-14 * np.abs(whole.mean) + 1e-30, std, 1.0)
-    return {"mean": whole.mean.reshape(shape).tolist(), "std": std.reshape(shape).tolist()}
-
-
-def _weights(train: Split, mix: Mapping[str, float] | None, seed: int, workers: int) -> dict[str, Any]:
-    """A factor for each class and bin that gives every class its share, and the weights a mean of 1."""
-    weighting = train.recipe.weighting
-    assert weighting is not None
-    classes, table, events = _totals(train, weighting, mix, seed, workers)
-    totals = table.sum(1, keepdims=True)
-    shares = _shares(train, weighting, classes)
-    totals[shares == 0] = 1  # Whatever such a class adds up to, it gets the weight 0.
-    if len(wrong := np.flatnonzero(totals <= 0)):
-        raise DataError(
-            f"{weighting.base}: it adds up to {totals[wrong[0], 0]:g} for the class {classes[wrong[0]]}, and "
-            "no factor can make that positive. Add events, or use abs(a)."
-        )
-    filled, per_class = table > 0, events * shares[:, None] / shares.sum()
-    # A bin whose total is not positive cannot be made flat. It gets the factor of its class as a whole.
-    rest = 1 - (table * ~filled).sum(1, keepdims=True) / totals
-    weights = per_class / np.where(filled, table * filled.sum(1, keepdims=True) / rest, totals)
-    if weighting.base:
-        return {"classes": classes, "weights": weights.tolist(), "other": float(events / table.sum())}
-    return {"classes": classes, "weights": np.minimum(weights, weighting.settings.cap or np.inf).tolist()}
-
-
-def _shares(train: Split, weighting: Weighting, classes: list[int]) -> Array:
-    """The share of each of the `classes` that training has."""
-    if weighting.settings.shares is None:
-        return np.ones(len(classes))
-    names: dict[Any, Any] = {"false": 0, "true": 1, "False": 0, "True": 1}
-    if weighting.by.term.function.field == GROUP:
-        names = dict(zip(train.dataset.names, train.numbers, strict=True))
-    shares = {}
-    for name, share in weighting.settings.shares.items():
-        number = names.get(name, int(name) if re.fullmatch(r"-?\d+", name) else None)
-        if number not in classes or number in shares:
-            fault = (
-                "is named twice" if number in shares else "has no sampled training event that passes the cut"
-            )
-            raise DataError(
-                f"reweight.shares: the class {name} {fault}. The classes are {str(classes)[:200]}."
-            )
-        shares[number] = share
-    for number in (each for each in classes if each not in shares):
-        raise DataError(f"reweight.shares: give the class {number} a share too; 0 gives it the weight 0.")
-    return np.array([shares[number] for number in classes])
-
-
-def _totals(
-    train: Split, weighting: Weighting, mix: Mapping[str, float] | None, seed: int, workers: int
-) -> tuple[list[int], Array, float]:
-    """The classes, the sum of `base` in each class and bin, and the number of events or nodes."""
-    width = math.prod(len(edges) - 1 for edges in weighting.settings.flatten.values())
-
-    def histogram(flat: Flat) -> tuple[Array, Array, Array, int, int]:
-        classes, bins, base = (
-            _values(flat, (train.program.weighted_collection, name)) for name in ("class", "bin", "base")
-        )
-        labels, rows = np.unique(classes, return_inverse=True)
-        cells, owners = np.unique(rows * width + bins, return_inverse=True)
-        return labels[cells // width], cells % width, np.bincount(owners, base), len(flat), len(classes)
-
-    program, names = train.program.only(weighted=True), train.dataset.names
-    groups: dict[int, dict[int, Array]] = {}
-    events: dict[int, float] = {}
-    items: dict[int, float] = {}
-    for (labels, bins, sums, count, weighed), scale, group in sampled(
-        train, program, Fitted(weights="unfitted"), histogram, seed, workers, "Reweighting"
-    ):
-        if not mix or mix[str(names[group])]:
-            events[group] = events.get(group, 0) + scale * count
-            items[group] = items.get(group, 0) + scale * weighed
-            for label in np.unique(labels).tolist():
-                row = groups.setdefault(group, {}).setdefault(label, np.zeros(width))
-                row[bins[labels == label]] += scale * sums[labels == label]
-    classes = sorted({label for rows in groups.values() for label in rows})
-    if not classes:
-        raise DataError("reweight: no sampled training event passes the cut.")
-    # Under `mix`, a group counts for its share of the events, however many it has.
-    shares = {group: mix[str(names[group])] if mix else count for group, count in events.items()}
-    table = np.zeros((len(classes), width))
-    for group, rows in groups.items():
-        table += np.array([rows.get(label, np.zeros(width)) for label in classes]) * (
-            shares[group] / events[group]
-        )
-    return classes, table, sum(shares[group] * (items[group] / events[group]) for group in events)

@@ -74,7 +74,7 @@ def scale_of_y(data: EventDataModule) -> dict[str, list[float]] | None:
     """The statistics of the event tensor `y`, if it is standardised."""
     if (None, "y") not in data._catalog.recipe.standardized:
         return None
-    mean, std = data._catalog.fitted(data._catalog.options.num_workers or 0).scales[None, "y"]
+    mean, std = data.statistics.fitted().scales[None, "y"]
     return {"mean": mean.ravel().tolist(), "std": std.ravel().tolist()}
 
 

@@ -13,9 +13,8 @@ from jaggraph._datamodule import EventDataModule
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._offsets import Array
 from jaggraph._prepare.flat import Flat
-from jaggraph._prepare.pipeline import with_positions
 from jaggraph._prepare.program import Fitted, Program
-from jaggraph._splits.split import Split, sampled
+from jaggraph._splits.split import Split
 
 R = TypeVar("R")
 _SAMPLE_BYTES = 32 << 20
@@ -40,26 +39,26 @@ def features(
     `weighted`, each event counts by its tensor `weight`, as it does in the loss.
     """
     part = data._catalog.split(split)
-    name, fitted = _collection(part, collection), data._catalog.fitted(0)
-    blank = _tensors(with_positions(part.blank, part.program), name, True)
+    name, fitted = _collection(part, collection), data.statistics.fitted(0)
+    blank = _tensors(part.program.with_positions(part.empty), name, True)
     for key in filter(None, (tensor, None if by == "y" else by)):
         if key not in blank:
             raise ValueError(f'there is no tensor "{key}". {did_you_mean(key, blank)}')
     if weighted and part.recipe.weighting is None and "weight" not in part.recipe.event:
         raise ValueError('weighted=True needs the event tensor "weight". Set reweight, or add it to event.')
-    per_node = tensor not in part.blank.event
+    per_node = tensor not in part.empty.event
     if weighted and part.program.weighted_collection not in (None, name if per_node else None):
         raise ValueError(
             f"weighted=True needs a weight for each row of {tensor}, but reweight gives one to other nodes."
         )
-    labels = _tensors(part.blank, name, per_node).get(by or "")
+    labels = _tensors(part.empty, name, per_node).get(by or "")
     if labels is None or labels.dtype.kind == "f" or labels.ndim > 1:
         if by not in (None, "y"):
             raise ValueError(f'by="{by}" must have one integer or boolean for each row of {tensor}')
         by = None
 
     def columns(flat: Flat) -> tuple[Array, Array, Array]:
-        found = _tensors(with_positions(flat, part.program), name, per_node, (tensor, by, "weight"))
+        found = _tensors(part.program.with_positions(flat), name, per_node, (tensor, by, "weight"))
         table = found[tensor].reshape(len(found[tensor]), math.prod(found[tensor].shape[1:]))
         classes = found[by] if by else np.zeros(len(table), np.int64)
         return (
@@ -136,7 +135,7 @@ def _collection(part: Split, name: str | None) -> str | None:
 def _sample(
     part: Split, program: Program, fitted: Fitted, function: Callable[[Flat], R]
 ) -> list[tuple[R, float]]:
-    parts = [each[:2] for each in sampled(part, program, fitted, function, 0, 0, "Sampling", _SAMPLE_BYTES)]
+    parts = [each[:2] for each in part.sample("Sampling", program, function, fitted, budget=_SAMPLE_BYTES)]
     if not parts:
         raise DataError(f"{part.name}: no sampled event passes the cut.")
     return parts

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from jaggraph import DataError, EventDataModule
-from jaggraph._batch import serving as server
 from jaggraph._batch.view import each_tensor
+from jaggraph._prepare import binding
 from jaggraph._prepare.program import Program
 from tests.batch.serving.events import SETTINGS, as_array, random_rows, reloaded, write
 from tests.reference import assert_same
@@ -81,7 +81,7 @@ def test_one_call_does_not_fix_the_sizes_of_the_next():
 
 def test_a_form_is_bound_once(monkeypatch):
     programs = []
-    monkeypatch.setattr(server, "Program", lambda *args: programs.append(Program(*args)) or programs[-1])
+    monkeypatch.setattr(binding, "Program", lambda *args: programs.append(Program(*args)) or programs[-1])
     data, events = served(nodes={"x": "e"}), ak.Array({"e": [[1.0], [2.0, 3.0]]})
     assert [data.to_batch(events[n : n + 1]).x.tolist() for n in (0, 1, 0)] == [[1], [2, 3], [1]]
     assert len(programs) == 1

@@ -59,7 +59,7 @@ def take_scaling(data: EventDataModule, checkpoint: Mapping[str, Any]) -> None:
     held_out = without_marks(state["held_out"])
     changes = {"statistics": scales, "groups": groups, "held_out": held_out}
     state = with_meanings(state, data._settings, data._catalog)
-    data._restore(state | changes | {"order": {}, "types": None, "augment": False})
+    data._restore(state | changes | {"order": {}, "types": None, "augment": False})  # type: ignore[arg-type]
 
 
 def take_weights(model: LightningModule, saved: Mapping[str, Any]) -> None:

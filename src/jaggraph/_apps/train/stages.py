@@ -16,7 +16,6 @@ from jaggraph import EventDataModule, PredictionWriter
 from jaggraph._apps.train import building, checkpoints, modules
 from jaggraph._apps.train.targets import check_keys, factory
 from jaggraph._files.secrets import without_secrets
-from jaggraph._loader.lightning_host import team_of
 from jaggraph._outputs.outputs import named_relations
 from jaggraph._splits.cutflow import count_cutflow
 from jaggraph.models import EventModel
@@ -87,7 +86,7 @@ class _Cutflows(Callback):
         for name in names:
             if name not in self._shown and (split := self._data._catalog.split(name)).recipe.cut:
                 self._shown.add(name)
-                cutflow = count_cutflow(split, team_of(trainer), self._data._workers(name))
+                cutflow = count_cutflow(split, self._data._team(trainer))
                 if trainer.is_global_zero:
                     print(f"Cutflow of {name}:\n{cutflow}", flush=True)
                     (self._folder / f"cutflow_{name}.txt").write_text(f"{cutflow}\n", encoding="utf-8")

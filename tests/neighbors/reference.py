@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from jaggraph._neighbors.search import plan
+from jaggraph._neighbors.problems import plan
 
 
 def fold(pos, period):

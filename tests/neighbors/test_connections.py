@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from jaggraph._neighbors import attributes, connect, cuts, edge_attributes, symmetrize, undirected
+from jaggraph._neighbors import attributes, connect, edge_attributes, problems, symmetrize, undirected
 from jaggraph._neighbors.metric import periods
 from tests.neighbors.reference import both_ways, brute_force, fold, random_problem, squared_distances
 
@@ -40,7 +40,7 @@ def test_edges_and_their_attributes_match_brute_force(seed):
 @pytest.mark.filterwarnings("ignore:overflow")
 @pytest.mark.parametrize("seed", range(60))
 def test_a_cut_sees_every_edge_centre_by_centre_and_gives_the_filtered_result(seed, monkeypatch):
-    monkeypatch.setattr(cuts, "BLOCK", 50)
+    monkeypatch.setattr(problems, "CUT_BLOCK", 50)
     problem = random_problem(seed, largest=40)
     source = problem["source"] and (torch.from_numpy(problem["source"][0]), problem["source"][1])
     problem |= {"pos": torch.from_numpy(problem["pos"]), "source": source, "attr": ["delta"]}

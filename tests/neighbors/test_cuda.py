@@ -3,7 +3,6 @@ import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
@@ -12,9 +11,8 @@ import torch
 from packaging.version import Version
 
 from jaggraph import knn_graph
-from jaggraph._neighbors import backends, connect, portable
-from jaggraph._neighbors.limit import too_many
-from jaggraph._neighbors.search import plan
+from jaggraph._neighbors import connect, connections, cuda, portable
+from jaggraph._neighbors.problems import plan, too_many_edges
 from tests.gpu_check.__main__ import Check, main
 from tests.neighbors.reference import check, random_problem
 
@@ -41,7 +39,7 @@ def test_every_launch_compiles_for_an_h100_with_no_fused_arithmetic(dtype, radiu
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from jaggraph._neighbors import cuda, triton_kernel
+    from jaggraph._neighbors import triton_kernel
 
     kernel, compiled = triton_kernel.search, []
     pointers = {torch.float32: "*fp32", torch.float64: "*fp64", torch.int64: "*i64"}
@@ -58,7 +56,9 @@ def test_every_launch_compiles_for_an_h100_with_no_fused_arithmetic(dtype, radiu
             given["counts"].fill_(1)
 
     monkeypatch.setattr(triton_kernel, "search", defaultdict(lambda: compile_only))
-    cuda.find(plan(torch.zeros(9, 2, dtype=dtype), [0, 9], k=4, radius=radius, loop=False, period=period))
+    cuda.find_with_kernel(
+        plan(torch.zeros(9, 2, dtype=dtype), [0, 9], k=4, radius=radius, loop=False, period=period)
+    )
     assert len(compiled) == (2 if radius else 1)
     for binary in compiled:
         assert binary.asm["cubin"]
@@ -67,19 +67,19 @@ def test_every_launch_compiles_for_an_h100_with_no_fused_arithmetic(dtype, radiu
 
 
 def test_a_missing_triton_means_the_plain_backend(monkeypatch):
-    monkeypatch.setattr(backends, "find_spec", lambda name: None)
-    assert not backends._has_triton.__wrapped__(torch.device("cuda"))
+    monkeypatch.setattr(cuda, "find_spec", lambda name: None)
+    assert not cuda._has_triton.__wrapped__(torch.device("cuda"))
 
 
 @pytest.fixture
 def kernel(monkeypatch):
     """Passes CPU tensors off as CUDA's, and stands in for the kernel."""
     find = Mock(side_effect=RuntimeError("ptxas failed"))
-    monkeypatch.setattr("jaggraph._neighbors.cuda", SimpleNamespace(find=find), raising=False)
+    monkeypatch.setattr(cuda, "find_with_kernel", find)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    monkeypatch.setattr(backends, "_has_triton", lambda device: True)
-    monkeypatch.setattr(backends, "_kernel_failed", False)
+    monkeypatch.setattr(cuda, "_has_triton", lambda device: True)
+    monkeypatch.setattr(cuda, "_kernel_failed", False)
     monkeypatch.delenv("JAGGRAPH_GPU_SEARCH", raising=False)
     return find
 
@@ -96,7 +96,7 @@ def test_a_kernel_that_fails_gives_way_to_the_portable_search_with_one_warning(k
     assert len(warned) == kernel.call_count == 1
 
 
-@pytest.mark.parametrize("error", [too_many(2**40), torch.OutOfMemoryError()])
+@pytest.mark.parametrize("error", [too_many_edges(2**40), torch.OutOfMemoryError()])
 def test_a_search_that_is_too_large_is_not_blamed_on_the_kernel(kernel, error):
     kernel.side_effect = error
     for _ in range(2):
@@ -137,7 +137,7 @@ def test_plain_knn_reads_nothing_back_from_the_device():
 
 
 @needs_gpu
-@pytest.mark.parametrize("find", [backends.find, portable.find])
+@pytest.mark.parametrize("find", [connections.find, portable.find])
 @pytest.mark.parametrize("seed", range(60))
 def test_the_gpu_matches_brute_force(find, seed):
     check(find, device="cuda", **random_problem(seed, largest=150))

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from jaggraph import Edges, knn_graph, radius_graph, to_graphs
-from jaggraph._neighbors import connect, limit, portable
-from jaggraph._neighbors.search import plan
+from jaggraph._neighbors import connect, portable, problems
+from jaggraph._neighbors.problems import plan
 
 PLAIN = {"k": None, "loop": False, "undirected": False, "period": None, "attr": []}
 
@@ -37,7 +37,7 @@ def test_the_loader_names_the_edges_that_are_too_many(edges):
 
 
 def test_other_devices_have_the_same_limit(monkeypatch):
-    monkeypatch.setattr(limit, "MOST_EDGES", 89)
+    monkeypatch.setattr(problems, "MOST_EDGES", 89)
     with pytest.raises(ValueError, match="have 90 edges"):
         portable.find(plan(points(10), [0, 10], k=None, radius=9.0, loop=False, period=None))
 
@@ -58,7 +58,7 @@ radius_graph(torch.rand(15_000, 2), 2.0)
 
 @pytest.mark.parametrize("radius", [None, 10.0])
 def test_with_a_cut_the_limit_and_the_memory_follow_the_edges_kept(radius, monkeypatch):
-    monkeypatch.setattr(limit, "MOST_EDGES", 100_000)
+    monkeypatch.setattr(problems, "MOST_EDGES", 100_000)
 
     def search(keep):
         return connect(points(4000), np.array([0, 4000]), radius=radius, keep=keep, **PLAIN)

@@ -7,10 +7,20 @@ import torch
 from torch import Tensor
 
 from jaggraph._jit import kernel
-from jaggraph._neighbors.metric import Floats, Integers, Period, folded, folded_array, periods, wrapped
-from jaggraph._neighbors.transfer import upload
+from jaggraph._neighbors.metric import (
+    Floats,
+    Integers,
+    Period,
+    folded,
+    folded_array,
+    in_one_precision,
+    periods,
+    wrapped,
+)
+from jaggraph._neighbors.portable import upload
 
-CHUNK = 256
+# Working on a column of a few hundred edges at a time makes the inner loops long and keeps them in cache.
+EDGES_AT_A_TIME = 256
 
 
 def edge_attributes(
@@ -24,90 +34,104 @@ def edge_attributes(
     """
     if not attr or not set(attr) <= {"distance", "delta"}:
         raise ValueError(f'attr is a list of "distance" and "delta", got {attr!r}')
-    pos, source = in_one_precision(pos, pos if source_pos is None else source_pos)
+    if source_pos is None:
+        source_pos = pos
+    pos, source = in_one_precision(pos, source_pos)
     if source.shape[1] != pos.shape[1]:
         raise ValueError(f"the source has {source.shape[1]} coordinates, but the target has {pos.shape[1]}")
-    turns = periods(period, pos)
+
+    column_periods = periods(period, pos)
     if not pos.is_cpu or pos.requires_grad or source.requires_grad:
-        return with_torch(index, pos, source, attr, turns)
-
-    # Each output column is the delta of one coordinate, or the distance, which is numbered after them.
-    width = pos.shape[1]
-    columns = np.array([column for name in attr for column in (range(width) if name == "delta" else [width])])
-    edges = np.ascontiguousarray(index.numpy(), np.int64)
-    out = np.empty((edges.shape[1], len(columns)), np.float32)
-    if not _fill(edges, folded_array(pos, turns), folded_array(source, turns), turns, columns, out):
-        raise ValueError(f"an edge lies outside the {len(source)} source and {len(pos)} target nodes")
-    return torch.from_numpy(out)
+        return with_torch(index, pos, source, attr, column_periods)
+    return _with_kernel(index, pos, source, attr, column_periods)
 
 
-def as_matrix(pos: Tensor) -> Tensor:
-    """Positions `[N]` or `[N, D]` as `[N, D]`."""
-    if pos.ndim not in (1, 2) or 0 in pos.shape[1:]:
-        raise ValueError(f"positions must have the shape [N] or [N, D] with D > 0, got {list(pos.shape)}")
-    return pos if pos.ndim == 2 else pos[:, None]
+def attribute_columns(attr: Sequence[str], width: int) -> list[int]:
+    """Which value each output column holds: 0 to `width - 1` are the deltas, and `width` is the distance.
 
-
-def needs_float64(pos: Tensor) -> bool:
-    # Squares of integers outgrow float32's 24 bits early. Apple's GPUs have nothing wider.
-    return pos.dtype == torch.float64 or not (pos.is_floating_point() or pos.is_mps)
-
-
-def in_one_precision(pos: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
-    """Both as `[N, D]`: float64 if either needs it, and otherwise float32."""
-    dtype = torch.float64 if needs_float64(pos) or needs_float64(source) else torch.float32
-    # Even a torch call that does nothing hands over the GIL.
-    pos, source = (as_matrix(x if x.dtype == dtype else x.to(dtype)) for x in (pos, source))
-    return pos, source
+    With two coordinates, `["distance", "delta"]` gives `[2, 0, 1]`.
+    """
+    columns: list[int] = []
+    for name in attr:
+        if name == "delta":
+            columns.extend(range(width))
+        else:
+            columns.append(width)
+    return columns
 
 
 def with_torch(index: Tensor, pos: Tensor, source: Tensor, attr: Sequence[str], period: Floats) -> Tensor:
-    """The same values on any device."""
+    """The values of `edge_attributes` on any device, and with gradients."""
+    neighbors = index[0]
+    centres = index[1]
     if period.min() < np.inf:
-        turns = upload(period, pos.device)
-        delta = wrapped(folded(source, turns)[index[0]] - folded(pos, turns)[index[1]], turns)
+        device_period = upload(period, pos.device)
+        delta = folded(source, device_period)[neighbors] - folded(pos, device_period)[centres]
+        delta = wrapped(delta, device_period)
     else:
-        delta = source[index[0]] - pos[index[1]]
+        delta = source[neighbors] - pos[centres]
+
     parts = {"delta": delta}
     if "distance" in attr:
-        first, *rest = (delta * delta).split(1, dim=1)
-        parts["distance"] = sum(rest, first).sqrt()
+        # The squares are added one by one, because `metric` fixes their order and `Tensor.sum` does not.
+        first_square, *other_squares = (delta * delta).split(1, dim=1)
+        parts["distance"] = sum(other_squares, first_square).sqrt()
     return torch.cat([parts[name] for name in attr], dim=1).float()
+
+
+def _with_kernel(index: Tensor, pos: Tensor, source: Tensor, attr: Sequence[str], period: Floats) -> Tensor:
+    """The values of `edge_attributes` on the CPU."""
+    columns = np.array(attribute_columns(attr, pos.shape[1]))
+    edges = np.ascontiguousarray(index.numpy(), np.int64)
+    out = np.empty((edges.shape[1], len(columns)), np.float32)
+    in_range = _fill(edges, folded_array(pos, period), folded_array(source, period), period, columns, out)
+    if not in_range:
+        raise ValueError(f"an edge lies outside the {len(source)} source and {len(pos)} target nodes")
+    return torch.from_numpy(out)
 
 
 @kernel
 def _fill(
     index: Integers, pos: Floats, source: Floats, period: Floats, columns: Integers, out: Floats
 ) -> bool:
-    """Fill `out`, or return false at an edge that is out of range."""
+    """Fill `out` `[E, A]` with the `attribute_columns`. Returns false if an edge is out of range."""
     width = len(period)
-    # Working on a column of a few hundred edges at a time makes the inner loops long and keeps them in cache.
-    values = np.empty((width + 1, CHUNK), pos.dtype)
-    for start in range(0, index.shape[1], CHUNK):
-        neighbors, centres = index[0, start : start + CHUNK], index[1, start : start + CHUNK]
-        size, outside, total = len(centres), False, values[width]
-        for edge in range(size):
-            outside |= bool(np.uint64(neighbors[edge]) >= np.uint64(len(source)))
-            outside |= bool(np.uint64(centres[edge]) >= np.uint64(len(pos)))
-            total[edge] = 0
-        if outside:
+    # A row for the delta of each coordinate, and a last one for the distance.
+    values = np.empty((width + 1, EDGES_AT_A_TIME), pos.dtype)
+    for start in range(0, index.shape[1], EDGES_AT_A_TIME):
+        neighbors = index[0, start : start + EDGES_AT_A_TIME]
+        centres = index[1, start : start + EDGES_AT_A_TIME]
+        edge_count = len(centres)
+        distances = values[width]
+
+        out_of_range = False
+        for edge in range(edge_count):
+            # As an unsigned integer, a negative number is too large.
+            out_of_range |= bool(np.uint64(neighbors[edge]) >= np.uint64(len(source)))
+            out_of_range |= bool(np.uint64(centres[edge]) >= np.uint64(len(pos)))
+            distances[edge] = 0
+        if out_of_range:
             return False
+
         for column in range(width):
-            delta, turn = values[column], period[column]
-            for edge in range(size):
-                delta[edge] = (
-                    source[np.uint64(neighbors[edge]), column] - pos[np.uint64(centres[edge]), column]
-                )
-            for edge in range(size):
-                gap = delta[edge]
-                gap = gap - np.copysign(turn, gap) if turn - abs(gap) < abs(gap) else gap
-                delta[edge] = gap
-                total[edge] += gap * gap
-        for edge in range(size):
-            total[edge] = np.sqrt(total[edge])
-        rows = out[start : start + size]
+            deltas = values[column]
+            column_period = period[column]
+            for edge in range(edge_count):
+                neighbor = np.uint64(neighbors[edge])
+                centre = np.uint64(centres[edge])
+                deltas[edge] = source[neighbor, column] - pos[centre, column]
+            for edge in range(edge_count):
+                delta = deltas[edge]
+                if column_period - abs(delta) < abs(delta):
+                    delta = delta - np.copysign(column_period, delta)
+                deltas[edge] = delta
+                distances[edge] += delta * delta
+        for edge in range(edge_count):
+            distances[edge] = np.sqrt(distances[edge])
+
+        out_rows = out[start : start + edge_count]
         for column in range(len(columns)):
-            value = values[columns[column]]
-            for edge in range(size):
-                rows[edge, column] = value[edge]
+            column_values = values[columns[column]]
+            for edge in range(edge_count):
+                out_rows[edge, column] = column_values[edge]
     return True

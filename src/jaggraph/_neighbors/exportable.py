@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jaggraph._neighbors.limit import MOST_EDGES
 from jaggraph._neighbors.metric import squared_limit
+from jaggraph._neighbors.problems import MOST_EDGES
 
-# Columns that are summed in one step. A step for each would make a wide model slow to export.
-GROUP = 16
+# Up to this many columns are added one by one, as `metric` does.
+MOST_SINGLE_COLUMNS = 3
+# More are summed so many in one step. A step for each would make a wide model slow to export.
+COLUMNS_PER_STEP = 16
 
 
 def standard_graph(
@@ -31,22 +33,24 @@ def standard_graph(
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise ValueError("a model that searches for neighbours exports to ONNX only with dynamo=True")
     nodes = torch.arange(pos.shape[0], device=pos.device)
-    first, size = _events_of(nodes, batch, ptr)
+    event_start, event_size = _events_of(nodes, batch, ptr)
     # There is room for the centre and one neighbour even when there are no nodes.
-    length: Any = torch.cat([size, size.new_full((1,), 2)]).max().item()
+    length: Any = torch.cat([event_size, event_size.new_full((1,), 2)]).max().item()
     torch._check(length >= 2)
     slots = torch.arange(length, device=pos.device)
-    candidates = first[:, None] + torch.minimum(slots, size[:, None] - 1)
+    candidates = event_start[:, None] + torch.minimum(slots, event_size[:, None] - 1)
 
-    squares = reduce(torch.add, _terms(pos, candidates, period))
-    # Padding ties with infinite distances and loses, as it comes last. The centre sorts first.
-    squares = squares.where((slots < size[:, None]) & ~squares.isnan(), math.inf)
-    squares = squares.where(slots != (nodes - first)[:, None], -1.0)
-    squares, nearest = squares.topk(
-        length if k is None else torch.sym_min(k + (not loop), length), largest=False
-    )
+    squares = reduce(torch.add, _squared_terms(pos, candidates, period))
+    # Padding ties with infinite distances and loses, as it comes last.
+    squares = squares.where((slots < event_size[:, None]) & ~squares.isnan(), math.inf)
+    # The centre sorts first. Without `loop` it is dropped below, so one more is selected.
+    squares = squares.where(slots != (nodes - event_start)[:, None], -1.0)
+    selected = length
+    if k is not None:
+        selected = torch.sym_min(k if loop else k + 1, length)
+    squares, nearest_slots = squares.topk(selected, largest=False)
 
-    wanted = nearest < size[:, None]
+    wanted = nearest_slots < event_size[:, None]
     if not loop:
         wanted = wanted & (squares >= 0)
     if r is not None:
@@ -54,39 +58,54 @@ def standard_graph(
     centres, ranks = wanted.nonzero().unbind(1)
     # Torch's own bound on this size can overflow int64, which fails the export.
     torch._check(centres.shape[0] <= MOST_EDGES)
-    return torch.stack([first[centres] + nearest[centres, ranks], centres])
+    neighbors = event_start[centres] + nearest_slots[centres, ranks]
+    return torch.stack([neighbors, centres])
 
 
 def _events_of(nodes: Tensor, batch: Tensor | None, ptr: Tensor | None) -> tuple[Tensor, Tensor]:
-    """For each node, the first node of its event and that event's size."""
+    """For each node, the first node of its event and that event's size, both `[N]`."""
     if ptr is not None:
         ptr = ptr.to(nodes)
         event = (nodes[:, None] >= ptr).long().sum(1) - 1
         return ptr[event], ptr[event + 1] - ptr[event]
-    batch = torch.zeros_like(nodes) if batch is None else batch
-    event = (batch != batch[(nodes - 1).clamp(min=0)]).long().cumsum(0)
+
+    if batch is None:
+        batch = torch.zeros_like(nodes)
+    # The events are numbered anew without gaps, so that there are no more of them than nodes.
+    previous_node = (nodes - 1).clamp(min=0)
+    starts_event = batch != batch[previous_node]
+    event = starts_event.long().cumsum(0)
     sizes = torch.zeros_like(nodes).scatter_add(0, event, torch.ones_like(nodes))
-    return (sizes.cumsum(0) - sizes)[event], sizes[event]
+    starts = sizes.cumsum(0) - sizes
+    return starts[event], sizes[event]
 
 
-def _terms(pos: Tensor, candidates: Tensor, period: list[float] | None) -> Iterator[Tensor]:
-    """Parts `[N, L]` of the squared distances. Only those summed by groups round otherwise than `metric`."""
-    if period is None and pos.shape[1] > 3:
-        for columns in pos.split(GROUP, dim=1):
+def _squared_terms(pos: Tensor, candidates: Tensor, period: list[float] | None) -> Iterator[Tensor]:
+    """Terms `[N, L]` whose sum is the squared distances.
+
+    Only those that sum several columns in one step round otherwise than `metric`.
+    """
+    if period is None and pos.shape[1] > MOST_SINGLE_COLUMNS:
+        for columns in pos.split(COLUMNS_PER_STEP, dim=1):
             gaps = columns[candidates] - columns[:, None]
             yield (gaps * gaps).sum(2)
         return
-    for column, turn in zip(pos.unbind(1), period or [math.inf] * pos.shape[1], strict=True):
-        gaps = _gaps(column, candidates, turn)
+
+    if period is None:
+        period = [math.inf] * pos.shape[1]
+    for column, column_period in zip(pos.unbind(1), period, strict=True):
+        gaps = _gaps(column, candidates, column_period)
         yield gaps * gaps
 
 
-def _gaps(column: Tensor, candidates: Tensor, period: float) -> Tensor:
+def _gaps(column: Tensor, candidates: Tensor, column_period: float) -> Tensor:
     """Steps 1 and 2 of `metric` for one coordinate `[N]`, as `[N, L]`, but for the sign."""
-    if period == math.inf:
+    if column_period == math.inf:
         return column[candidates] - column[:, None]
-    turn = column.new_tensor(period)
-    column = column.fmod(turn)
-    column = (column - turn * column.sign()).where(column.abs() > turn / 2, column)
-    gap = (column[candidates] - column[:, None]).abs()
-    return (turn - gap).where(turn - gap < gap, gap)
+    period = column.new_tensor(column_period)
+    remainders = column.fmod(period)
+    moved = remainders - period * remainders.sign()
+    folded = moved.where(remainders.abs() > period / 2, remainders)
+    gap = (folded[candidates] - folded[:, None]).abs()
+    other_way = period - gap
+    return other_way.where(other_way < gap, gap)

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from jaggraph._neighbors import periodic
-from jaggraph._neighbors.attributes import as_matrix, needs_float64
-from jaggraph._neighbors.backends import find
+from jaggraph._neighbors.connections import find
 from jaggraph._neighbors.exportable import standard_graph
-from jaggraph._neighbors.metric import Integers, Period, period_list
-from jaggraph._neighbors.search import MOST_NODES, plan
+from jaggraph._neighbors.metric import Integers, Period, as_matrix, needs_float64, period_list
+from jaggraph._neighbors.problems import MOST_NODES, plan
 
 Offsets = Tensor | Integers | Sequence[int] | None
 
@@ -45,7 +44,7 @@ def knn_graph(
 
     It may be called in a model that is compiled, traced or exported, also to ONNX.
     """
-    return _graph(x, _count("k", k), None, batch, loop, ptr, period)
+    return _graph(x, _checked_count("k", k), None, batch, loop, ptr, period)
 
 
 def radius_graph(
@@ -63,8 +62,8 @@ def radius_graph(
     Unlike PyG's, it keeps them all by default, and `max_num_neighbors` (which counts the loop) keeps the
     nearest. The other arguments and the result are as for `knn_graph`. On CUDA it synchronises once.
     """
-    k = None if max_num_neighbors is None else _count("max_num_neighbors", max_num_neighbors)
-    return _graph(x, k, _radius(r), batch, loop, ptr, period)
+    k = _checked_max_num_neighbors(max_num_neighbors)
+    return _graph(x, k, _checked_radius(r), batch, loop, ptr, period)
 
 
 def periodic_graph(
@@ -94,76 +93,36 @@ def periodic_graph(
 
     It searches on the CPU, and puts the results on the device of `pos`. A compiled model may call it.
     """
-    k = None if max_num_neighbors is None else _count("max_num_neighbors", max_num_neighbors)
-    _positions(pos)
-    cell = cell.detach() if isinstance(cell, Tensor) else torch.from_numpy(np.array(cell, np.float64))
-    pbc = pbc if isinstance(pbc, Tensor) else torch.as_tensor(pbc, device="cpu")
-    arguments = pos.detach(), _radius(r), cell, _as_tensor(batch), _as_tensor(ptr), pbc, k
-    index, shifts = (_periodic_operator if _recording(pos) else _periodic_search)(*arguments)
+    k = _checked_max_num_neighbors(max_num_neighbors)
+    # Only the check is wanted: the shifts take the type of `pos` as it is.
+    _checked_positions(pos)
+    if not isinstance(cell, Tensor):
+        cell = torch.from_numpy(np.array(cell, np.float64))
+    if not isinstance(pbc, Tensor):
+        pbc = torch.as_tensor(pbc, device="cpu")
+    radius = _checked_radius(r)
+    search = _periodic_operator if _is_recording(pos) else _periodic_search
+    index, shifts = search(pos.detach(), radius, cell.detach(), _as_tensor(batch), _as_tensor(ptr), pbc, k)
     return index, shifts
 
 
-def _periodic_search(
-    pos: Tensor, r: float, cell: Tensor, batch: Tensor | None, ptr: Tensor | None, pbc: Tensor, k: int | None
-) -> tuple[Tensor, Tensor]:
-    _refuse_capture(pos)
-    offsets = _offsets(len(pos), batch, ptr)
-    if batch is not None and ptr is None:
-        # An event with no atoms has a cell too.
-        events = _integers("batch", batch)
-        if events.min(initial=0) < 0:
-            raise ValueError("batch must not be negative")
-        count = max(
-            int(events.max(initial=0)) + 1, len(cell) * (cell.ndim == 3), len(pbc) if pbc.ndim == 2 else 0
-        )
-        offsets = events.searchsorted(np.arange(count + 1))
-    size = max(len(offsets) - 1, 0)
-    cell = cell.expand(size, 3, 3) if cell.shape == (3, 3) else cell
-    pbc = pbc.expand(size, 3) if pbc.shape in ((), (3,)) else pbc
-    edges = periodic.find(periodic.Crystals.of(pos, offsets, cell, pbc), r, pos.dtype, k)
-    return torch.from_numpy(edges.index).to(pos.device), torch.from_numpy(edges.shifts).to(pos)
-
-
-_periodic_operator = torch.library.custom_op(
-    "jaggraph::periodic_graph",
-    _periodic_search,
-    mutates_args=(),
-    schema="(Tensor pos, float r, Tensor cell, Tensor? batch, Tensor? ptr, Tensor pbc, SymInt? k) "
-    "-> (Tensor, Tensor)",
-    tags=(torch.Tag.cudagraph_unsafe,),
-)
-
-
-@_periodic_operator.register_fake
-def _shapes_of_results(pos: Tensor, *arguments: Any, **named: Any) -> tuple[Tensor, Tensor]:
-    edges = torch.library.get_ctx().new_dynamic_size()
-    return pos.new_empty((2, edges), dtype=torch.int64), pos.new_empty((edges, 3))
-
-
-def _radius(r: Any) -> float:
-    radius = _scalar(r)
-    if isinstance(radius, bool) or not isinstance(radius, Real) or not float(radius) >= 0:
-        raise ValueError(f"r must be a number that is not negative, got {r!r}")
-    return float(radius)
+# Running a search
 
 
 def _graph(
     x: Tensor, k: int | None, r: float | None, batch: Tensor | None, loop: bool, ptr: Offsets, period: Period
 ) -> Tensor:
-    pos = _positions(x)
-    if not _recording(pos):
+    """The edges of `knn_graph` or `radius_graph`, in a way that torch can record if it is recording."""
+    pos = _checked_positions(x)
+    if not _is_recording(pos):
         return _search(pos, k, r, batch, loop, ptr, period)
-    batch, ptr = (_as_tensor(values) for values in (batch, ptr))
-    turns = None if period is None else period_list(period, int(pos.shape[1]))
+
+    # An operator takes only tensors and plain numbers.
+    batch = _as_tensor(batch)
+    ptr = _as_tensor(ptr)
+    column_periods = None if period is None else period_list(period, int(pos.shape[1]))
     search = standard_graph if torch.onnx.is_in_onnx_export() else _operator
-    return search(pos, k, r, batch, bool(loop), ptr, turns)
-
-
-def _recording(pos: Tensor) -> bool:
-    """Whether torch may be recording. It cannot see into NumPy, and would keep the example's edges."""
-    return (
-        torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.overrides.has_torch_function((pos,))  # type: ignore[attr-defined, no-untyped-call]
-    )
+    return search(pos, k, r, batch, bool(loop), ptr, column_periods)
 
 
 def _search(
@@ -176,10 +135,45 @@ def _search(
     period: Period,
 ) -> Tensor:
     _refuse_capture(pos)
-    return find(plan(pos, _offsets(len(pos), batch, ptr), k=k, radius=r, loop=loop, period=period))[0]
+    offsets = _event_offsets(len(pos), batch, ptr)
+    problem = plan(pos, offsets, k=k, radius=r, loop=loop, period=period)
+    index, _ = find(problem)
+    return index
+
+
+def _periodic_search(
+    pos: Tensor, r: float, cell: Tensor, batch: Tensor | None, ptr: Tensor | None, pbc: Tensor, k: int | None
+) -> tuple[Tensor, Tensor]:
+    _refuse_capture(pos)
+    offsets = _event_offsets(len(pos), batch, ptr)
+    if batch is not None and ptr is None:
+        # An event with no atoms has a cell too.
+        offsets = _offsets_with_empty_events(batch, cell, pbc)
+
+    event_count = max(len(offsets) - 1, 0)
+    if cell.shape == (3, 3):
+        cell = cell.expand(event_count, 3, 3)
+    if pbc.shape in ((), (3,)):
+        pbc = pbc.expand(event_count, 3)
+    crystals = periodic.Crystals.of(pos, offsets, cell, pbc)
+    edges = periodic.find(crystals, r, pos.dtype, k)
+    return torch.from_numpy(edges.index).to(pos.device), torch.from_numpy(edges.shifts).to(pos)
+
+
+# Being recorded by torch.compile, torch.export or a trace
+
+
+def _is_recording(pos: Tensor) -> bool:
+    """Whether torch may be recording. It cannot see into NumPy, and would keep the example's edges."""
+    if torch.compiler.is_compiling():
+        return True
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return True
+    return torch.overrides.has_torch_function((pos,))
 
 
 def _is_capturing() -> bool:
+    """Whether a CUDA graph is being captured."""
     try:
         return torch.cuda.is_current_stream_capturing()
     except RuntimeError:  # in a build of torch without CUDA
@@ -195,8 +189,8 @@ def _refuse_capture(pos: Tensor) -> None:
         )
 
 
-# The search as one step of a recorded graph. Saved programs refer to it by this name and schema. It works
-# on the host too, which a CUDA graph would not replay.
+# Each search as one step of a recorded graph. Saved programs refer to them by these names and schemas. They
+# work on the host too, which a CUDA graph would not replay.
 _operator = torch.library.custom_op(
     "jaggraph::neighbor_graph",
     _search,
@@ -205,54 +199,106 @@ _operator = torch.library.custom_op(
     "float[]? period) -> Tensor",
     tags=(torch.Tag.cudagraph_unsafe,),
 )
+_periodic_operator = torch.library.custom_op(
+    "jaggraph::periodic_graph",
+    _periodic_search,
+    mutates_args=(),
+    schema="(Tensor pos, float r, Tensor cell, Tensor? batch, Tensor? ptr, Tensor pbc, SymInt? k) "
+    "-> (Tensor, Tensor)",
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
 
 
 @_operator.register_fake
 def _shape_of_result(pos: Tensor, *arguments: Any, **named: Any) -> Tensor:
-    return pos.new_empty((2, torch.library.get_ctx().new_dynamic_size()), dtype=torch.int64)
+    edge_count = torch.library.get_ctx().new_dynamic_size()
+    return pos.new_empty((2, edge_count), dtype=torch.int64)
+
+
+@_periodic_operator.register_fake
+def _shapes_of_periodic_results(pos: Tensor, *arguments: Any, **named: Any) -> tuple[Tensor, Tensor]:
+    edge_count = torch.library.get_ctx().new_dynamic_size()
+    return pos.new_empty((2, edge_count), dtype=torch.int64), pos.new_empty((edge_count, 3))
+
+
+# Reading the user's arguments
 
 
 def _as_tensor(values: Offsets) -> Tensor | None:
-    return values if values is None or isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
+    if values is None or isinstance(values, Tensor):
+        return values
+    return torch.as_tensor(values, device="cpu")
 
 
-def _scalar(value: Any) -> Any:
-    return value.item() if isinstance(value, Tensor | np.ndarray) and value.ndim == 0 else value
+def _as_scalar(value: Any) -> Any:
+    """The number in a tensor or array with no axes. Any other value is returned as it is."""
+    if isinstance(value, Tensor | np.ndarray) and value.ndim == 0:
+        return value.item()
+    return value
 
 
-def _count(name: str, value: Any) -> int:
-    count = _scalar(value)
+def _checked_count(name: str, value: Any) -> int:
+    """A number of neighbours, lowered to the most that a search can give."""
+    count = _as_scalar(value)
     if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
         raise ValueError(f"{name} must be a positive integer, got {value!r}")
     return min(int(count), MOST_NODES)
 
 
-def _positions(x: Any) -> Tensor:
+def _checked_max_num_neighbors(value: Any) -> int | None:
+    return None if value is None else _checked_count("max_num_neighbors", value)
+
+
+def _checked_radius(r: Any) -> float:
+    radius = _as_scalar(r)
+    if isinstance(radius, bool) or not isinstance(radius, Real) or not float(radius) >= 0:
+        raise ValueError(f"r must be a number that is not negative, got {r!r}")
+    return float(radius)
+
+
+def _checked_positions(x: Any) -> Tensor:
+    """`x` as a detached `[N, D]`, in the precision in which it is compared."""
     if not isinstance(x, Tensor) or x.is_complex():
         raise ValueError(f"x must be a tensor of real numbers, got {getattr(x, 'dtype', '')} {type(x)}")
-    return as_matrix(x.detach()).to(torch.float64 if needs_float64(x) else torch.float32)
+    dtype = torch.float64 if needs_float64(x) else torch.float32
+    return as_matrix(x.detach()).to(dtype)
 
 
-def _offsets(nodes: int, batch: Tensor | None, ptr: Offsets) -> Integers:
+def _checked_integers(name: str, values: Any) -> Integers:
+    array = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
+    if array.size > 0 and array.dtype.kind not in "iu":
+        raise ValueError(f"{name} must hold integers, got {array.dtype}")
+    return array.astype(np.int64, copy=False)
+
+
+def _event_offsets(node_count: int, batch: Tensor | None, ptr: Offsets) -> Integers:
     """Offsets from `ptr`, or else from `batch`, whose empty events are left out as they have no edges."""
-    if batch is not None and np.shape(batch) != (nodes,):
-        raise ValueError(f"batch must have the shape [{nodes}], like x, got {list(np.shape(batch))}")
+    if batch is not None and np.shape(batch) != (node_count,):
+        raise ValueError(f"batch must have the shape [{node_count}], like x, got {list(np.shape(batch))}")
     if ptr is not None:
-        return _integers("ptr", ptr)
+        return _checked_integers("ptr", ptr)
     if batch is None:
-        return np.array([0, nodes])
-    events = _integers("batch", batch)
+        return np.array([0, node_count])
+
+    events = _checked_integers("batch", batch)
     starts = np.flatnonzero(events[1:] != events[:-1]) + 1
-    if len(falls := starts[events[starts] < events[starts - 1]]):
-        node = falls[0]
+    out_of_order = starts[events[starts] < events[starts - 1]]
+    if len(out_of_order) > 0:
+        node = out_of_order[0]
         raise ValueError(
             f"batch must be sorted, but {events[node]} follows {events[node - 1]} at node {node}"
         )
-    return np.concatenate([[0], starts, [nodes]])
+    return np.concatenate([[0], starts, [node_count]])
 
 
-def _integers(name: str, values: Any) -> Integers:
-    array = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
-    if array.size and array.dtype.kind not in "iu":
-        raise ValueError(f"{name} must hold integers, got {array.dtype}")
-    return array.astype(np.int64, copy=False)
+def _offsets_with_empty_events(batch: Tensor, cell: Tensor, pbc: Tensor) -> Integers:
+    """Offsets from a sorted `batch`, for every event that it numbers or that has a row in `cell` or `pbc`."""
+    events = _checked_integers("batch", batch)
+    if events.min(initial=0) < 0:
+        raise ValueError("batch must not be negative")
+    event_count = int(events.max(initial=0)) + 1
+    if cell.ndim == 3:
+        event_count = max(event_count, len(cell))
+    if pbc.ndim == 2:
+        event_count = max(event_count, len(pbc))
+    return events.searchsorted(np.arange(event_count + 1))

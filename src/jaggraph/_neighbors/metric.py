@@ -20,7 +20,34 @@ from torch import Tensor
 
 Floats = NDArray[np.floating[Any]]
 Integers = NDArray[np.int64]
+# The periods as a user gives them: for each column None, a number or "2*pi".
 Period = Sequence[float | str | None] | None
+
+
+def as_matrix(pos: Tensor) -> Tensor:
+    """Positions `[N]` or `[N, D]` as `[N, D]`."""
+    if pos.ndim not in (1, 2) or 0 in pos.shape[1:]:
+        raise ValueError(f"positions must have the shape [N] or [N, D] with D > 0, got {list(pos.shape)}")
+    return pos if pos.ndim == 2 else pos[:, None]
+
+
+def needs_float64(pos: Tensor) -> bool:
+    """Whether distances between these positions are computed in float64, and not in float32."""
+    if pos.is_floating_point():
+        return pos.dtype == torch.float64
+    # Squares of integers outgrow float32's 24 bits early. Apple's GPUs have nothing wider.
+    return not pos.is_mps
+
+
+def in_one_precision(pos: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    """Both sets of positions as matrices: float64 if either needs it, and otherwise float32."""
+    dtype = torch.float64 if needs_float64(pos) or needs_float64(source) else torch.float32
+    # Even a torch call that does nothing hands over the GIL, so `to` is called only if needed.
+    if pos.dtype != dtype:
+        pos = pos.to(dtype)
+    if source.dtype != dtype:
+        source = source.to(dtype)
+    return as_matrix(pos), as_matrix(source)
 
 
 def precision(pos: Tensor) -> type[np.floating[Any]]:
@@ -34,17 +61,20 @@ def periods(period: Period, pos: Tensor) -> Floats:
 
 
 def period_list(period: Period, width: int) -> list[float]:
-    """The same as Python numbers, which a compiled graph can hold."""
+    """The period of each of `width` columns as Python numbers, which a compiled graph can hold."""
     if period is None:
         return [math.inf] * width
-    given: Any = period.tolist() if isinstance(period, Tensor | np.ndarray) else period
-    given = [given] if isinstance(given, str | Real) else given
-    if not isinstance(given, Sequence) or len(given) != width:
+    entries: Any = period
+    if isinstance(entries, Tensor | np.ndarray):
+        entries = entries.tolist()
+    if isinstance(entries, str | Real):
+        entries = [entries]
+    if not isinstance(entries, Sequence) or len(entries) != width:
         raise ValueError(f"period needs one entry for each of the {width} columns, got {period!r}")
-    return [_period(entry) for entry in given]
+    return [_parse_period(entry) for entry in entries]
 
 
-def _period(entry: Any) -> float:
+def _parse_period(entry: Any) -> float:
     if entry is None:
         return math.inf
     if isinstance(entry, str) and entry.replace(" ", "") == "2*pi":
@@ -55,41 +85,49 @@ def _period(entry: Any) -> float:
 
 
 def squared_limit(radius: float, pos: Tensor) -> float:
-    """The largest squared distance whose rounded root is at most `radius`.
+    """The largest squared distance whose rounded root is at most `radius`, in the precision of `pos`.
 
     `radius * radius` can be a step off, and would then drop a pair whose distance equals the radius.
     """
-    real = precision(pos)
+    float_type = precision(pos)
     with np.errstate(over="ignore", under="ignore"):
-        bound = real(radius)
-        limit = bound * bound
-        while np.sqrt(limit) > bound:
-            limit = np.nextafter(limit, real(0))
-        while limit < np.inf and np.sqrt(above := np.nextafter(limit, real(np.inf))) <= bound:
-            limit = above
+        rounded_radius = float_type(radius)
+        limit = rounded_radius * rounded_radius
+        while np.sqrt(limit) > rounded_radius:
+            limit = np.nextafter(limit, float_type(0))
+        while limit < np.inf:
+            next_limit = np.nextafter(limit, float_type(np.inf))
+            if np.sqrt(next_limit) > rounded_radius:
+                break
+            limit = next_limit
     return float(limit)
 
 
 def folded_array(pos: Tensor, period: Floats) -> Floats:
     """CPU positions `[N, D]` after step 1, contiguous. They are copied only if they have to be."""
     values: Floats = np.ascontiguousarray(pos.numpy(force=pos.requires_grad or pos.is_neg()))
-    periodic = np.flatnonzero(period < np.inf)
-    if len(periodic):
+    periodic_columns = np.flatnonzero(period < np.inf)
+    if len(periodic_columns) > 0:
         values = values.copy()
-    for column in periodic:
-        x, turn = values[:, column], period[column]
-        outside = np.flatnonzero(np.abs(x) > turn / 2)
+    for column in periodic_columns:
+        coordinates = values[:, column]
+        column_period = period[column]
+        outside = np.flatnonzero(np.abs(coordinates) > column_period / 2)
         with np.errstate(invalid="ignore"):
-            rest = np.fmod(x[outside], turn)
-        x[outside] = np.where(np.abs(rest) > turn / 2, rest - np.copysign(turn, rest), rest)
+            remainders = np.fmod(coordinates[outside], column_period)
+        still_outside = np.abs(remainders) > column_period / 2
+        moved = remainders - np.copysign(column_period, remainders)
+        coordinates[outside] = np.where(still_outside, moved, remainders)
     return values
 
 
 def folded(pos: Tensor, period: Tensor) -> Tensor:
     """Positions `[N, D]` after step 1, on any device."""
     # Not every device defines the remainder by infinity.
-    periodic = period < math.inf
-    return wrapped(torch.fmod(pos, period.where(periodic, 1)).where(periodic, pos), period)
+    is_periodic = period < math.inf
+    divisor = period.where(is_periodic, 1)
+    remainders = torch.fmod(pos, divisor).where(is_periodic, pos)
+    return wrapped(remainders, period)
 
 
 def wrapped(delta: Tensor, period: Tensor) -> Tensor:

@@ -3,8 +3,11 @@
 """Brute force on the GPU: a warp takes a tile of one event's centres, a thread each.
 
 A thread meets its candidates in index order and keeps the nearest in a sorted list in its registers, so
-ties go to the lower index and threads exchange nothing. Distances are compared as their bits, which have
-the same order and leave room for a value above infinity.
+ties go to the lower index and threads exchange nothing. A candidate's *key* is the bits of its squared
+distance. Keys have the same order as distances, and leave room for a value above infinity. Its *number*
+counts from the start of its event.
+
+Most values are vectors `[TILE]`, with an entry for each centre. A list of them is a tuple, built with `+=`.
 """
 
 import triton
@@ -12,120 +15,160 @@ import triton.language as tl
 
 
 @triton.jit
-def _distances(centres, source, first, last, layout, period, BLOCK: tl.constexpr):
-    """The bits of the squared distances from a tile of centres to BLOCK candidates from `first` on."""
+def _block_keys(centre_rows, source, first, last, layout, period, BLOCK: tl.constexpr):
+    """The keys of BLOCK candidates from row `first` of `source` on. Rows after `last` repeat that row."""
     width, row_stride, column_stride = layout
-    totals, points = (), ()
+    totals = ()
+    candidate_rows = ()
     for step in tl.static_range(BLOCK):
-        totals += (tl.zeros(centres.shape, source.dtype.element_ty),)
-        points += (source + tl.minimum(first + step, last) * row_stride,)
+        totals += (tl.zeros(centre_rows.shape, source.dtype.element_ty),)
+        candidate_rows += (source + tl.minimum(first + step, last) * row_stride,)
+
     for column in range(width):
-        shift = tl.cast(column, tl.int64) * column_stride
-        centre = tl.load(centres + shift)
-        sums = ()
+        column_offset = tl.cast(column, tl.int64) * column_stride
+        centre = tl.load(centre_rows + column_offset)
+        new_totals = ()
         for step in tl.static_range(BLOCK):
-            gap = tl.load(points[step] + shift) - centre
+            gap = tl.load(candidate_rows[step] + column_offset) - centre
             if period is not None:
                 gap = tl.minimum(tl.abs(gap), tl.load(period + column) - tl.abs(gap))
-            sums += (totals[step] + gap * gap,)
-        totals = sums
-    kind: tl.constexpr = tl.int64 if source.dtype.element_ty == tl.float64 else tl.int32
-    bits = ()
+            new_totals += (totals[step] + gap * gap,)
+        totals = new_totals
+
+    key_type: tl.constexpr = tl.int64 if source.dtype.element_ty == tl.float64 else tl.int32
+    keys = ()
     for step in tl.static_range(BLOCK):
-        bits += (tl.where(totals[step] < float("inf"), totals[step], float("inf")).to(kind, bitcast=True),)
-    return bits
+        square = tl.where(totals[step] < float("inf"), totals[step], float("inf"))  # NaN counts as infinity.
+        keys += (square.to(key_type, bitcast=True),)
+    return keys
 
 
 @triton.jit
 def _insert(keys, numbers, key, number, SLOTS: tl.constexpr):
     """The sorted lists with a candidate put in after its equals, and the last entry dropped."""
-    new_keys, new_numbers = (), ()
-    carried = key
+    new_keys = ()
+    new_numbers = ()
+    # From the candidate's slot on, each slot takes the carried entry and hands its own on.
+    carried_key = key
+    carried_number = number
     for slot in tl.static_range(SLOTS):
         moves = key < keys[slot]
-        new_keys += (tl.where(moves, carried, keys[slot]),)
-        new_numbers += (tl.where(moves, number, numbers[slot]),)
-        carried = tl.where(moves, keys[slot], carried)
-        number = tl.where(moves, numbers[slot], number)
+        new_keys += (tl.where(moves, carried_key, keys[slot]),)
+        new_numbers += (tl.where(moves, carried_number, numbers[slot]),)
+        carried_key = tl.where(moves, keys[slot], carried_key)
+        carried_number = tl.where(moves, numbers[slot], carried_number)
     return new_keys, new_numbers
 
 
 # Triton would otherwise compile again whenever one of these happens to be 1 or a multiple of 16.
-@triton.jit(do_not_specialize=["events", "edges", "width", "row_stride", "column_stride", "same", "loop"])
+@triton.jit(
+    do_not_specialize=[
+        "event_count",
+        "edge_count",
+        "width",
+        "row_stride",
+        "column_stride",
+        "same_nodes",
+        "loop",
+    ]
+)
 def search(
     pos,  # [N, D]
     source,  # [M, D], with the same strides
     period,  # [D], or None
-    table,  # offsets of nodes, sources, edges, tiles [4, B + 1]; degree [B]; the limit's bits; tiles' events
+    table,  # the work, as `cuda._work_table` lays it out
     counts,  # [N] edges of each centre, or None if they are its event's degree
     ends,  # [N] their cumulative sum, or None
     index,  # [2, E], or None to fill `counts` instead
-    events,
-    edges,
+    event_count,
+    edge_count,
     width,
     row_stride,
     column_stride,
-    same,
+    same_nodes,
     loop,
     SLOTS: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    kind: tl.constexpr = tl.int64 if source.dtype.element_ty == tl.float64 else tl.int32
-    nobody: tl.constexpr = 0x7FFFFFFFFFFFFFFF if kind == tl.int64 else 0x7FFFFFFF
-    tile, row = tl.program_id(0), events + 1
-    entry = table + tl.load(table + 5 * row + tile)
-    start, stop, first = tl.load(entry), tl.load(entry + 1), tl.load(entry + row)
-    size = (tl.load(entry + row + 1) - first).to(tl.int32)
-    degree = tl.load(entry + 4 * row).to(tl.int32) + tl.zeros([TILE], tl.int32)
-    local = (tile - tl.load(entry + 3 * row)).to(tl.int32) * TILE + tl.arange(0, TILE)
-    real = start + local < stop
-    centre = tl.minimum(start + local, stop - 1)
-    itself = tl.where(same != 0, local, -1)
-    centres, last = pos + centre * row_stride, first + size - 1
+    """Write the edges of one tile of centres to `index`, or count those within the radius."""
+    key_type: tl.constexpr = tl.int64 if source.dtype.element_ty == tl.float64 else tl.int32
+    no_candidate: tl.constexpr = 0x7FFFFFFFFFFFFFFF if key_type == tl.int64 else 0x7FFFFFFF
+
+    # This tile's event. Its entry in row `r` of the table is at `event_entry + r * row`.
+    tile = tl.program_id(0)
+    row = event_count + 1
+    event_entry = table + tl.load(table + 5 * row + tile)
+    centres_start = tl.load(event_entry)
+    centres_stop = tl.load(event_entry + 1)
+    first_candidate = tl.load(event_entry + row)
+    candidate_count = (tl.load(event_entry + row + 1) - first_candidate).to(tl.int32)
+    degree = tl.load(event_entry + 4 * row).to(tl.int32) + tl.zeros([TILE], tl.int32)
+
+    # This tile's centres. Threads beyond the event's end repeat its last centre, and store nothing.
+    tile_in_event = (tile - tl.load(event_entry + 3 * row)).to(tl.int32)
+    centre_in_event = tile_in_event * TILE + tl.arange(0, TILE)
+    has_centre = centres_start + centre_in_event < centres_stop
+    centre = tl.minimum(centres_start + centre_in_event, centres_stop - 1)
+    itself = tl.where(same_nodes != 0, centre_in_event, -1)
+    centre_rows = pos + centre * row_stride
+    last_candidate = first_candidate + candidate_count - 1
     layout = (width, row_stride, column_stride)
 
     if index is None:
-        limit = tl.load(table + 5 * row - 1).to(kind)
-        within = tl.zeros([TILE], tl.int32)
-        for block in range(0, size, BLOCK):
-            bits = _distances(centres, source, first + block, last, layout, period, BLOCK)
+        radius_key = tl.load(table + 5 * row - 1).to(key_type)
+        within_radius = tl.zeros([TILE], tl.int32)
+        for block in range(0, candidate_count, BLOCK):
+            block_keys = _block_keys(
+                centre_rows, source, first_candidate + block, last_candidate, layout, period, BLOCK
+            )
             for step in tl.static_range(BLOCK):
                 number = block + step
-                within += tl.where((bits[step] <= limit) & (number < size) & (number != itself), 1, 0)
-        tl.store(counts + centre, tl.minimum(within, degree) + loop, mask=real)
+                is_near = block_keys[step] <= radius_key
+                within_radius += tl.where(is_near & (number < candidate_count) & (number != itself), 1, 0)
+        tl.store(counts + centre, tl.minimum(within_radius, degree) + loop, mask=has_centre)
     else:
         if counts is None:
-            edge = tl.load(entry + 2 * row) + local.to(tl.int64) * (degree + loop)
+            first_edge = tl.load(event_entry + 2 * row) + centre_in_event.to(tl.int64) * (degree + loop)
         else:
             degree = tl.load(counts + centre).to(tl.int32) - loop
-            edge = tl.load(ends + centre) - degree - loop
+            first_edge = tl.load(ends + centre) - degree - loop
         if loop != 0:
-            tl.store(index + edge, centre, mask=real)
-            tl.store(index + edges + edge, centre, mask=real)
-        edge += loop
+            tl.store(index + first_edge, centre, mask=has_centre)
+            tl.store(index + edge_count + first_edge, centre, mask=has_centre)
+        first_edge += loop
 
         # Each round finds the next SLOTS neighbours after the last one written.
-        floor, floor_number = tl.full([TILE], -1, kind), tl.zeros([TILE], tl.int32)
-        for done in range(0, tl.max(degree, 0), SLOTS):
-            keys, numbers = (), ()
+        last_key = tl.full([TILE], -1, key_type)
+        last_number = tl.zeros([TILE], tl.int32)
+        for written in range(0, tl.max(degree, 0), SLOTS):
+            keys = ()
+            numbers = ()
             for _ in tl.static_range(SLOTS):
-                keys += (tl.full([TILE], nobody, kind),)
+                keys += (tl.full([TILE], no_candidate, key_type),)
                 numbers += (tl.zeros([TILE], tl.int32),)
-            for block in range(0, size, BLOCK):
-                bits = _distances(centres, source, first + block, last, layout, period, BLOCK)
-                offers, best = (), keys[SLOTS - 1]
+
+            for block in range(0, candidate_count, BLOCK):
+                block_keys = _block_keys(
+                    centre_rows, source, first_candidate + block, last_candidate, layout, period, BLOCK
+                )
+                offers = ()
+                best_key = keys[SLOTS - 1]
                 for step in tl.static_range(BLOCK):
                     number = block + step
-                    fresh = (bits[step] > floor) | ((bits[step] == floor) & (number > floor_number))
-                    offers += (tl.where(fresh & (number < size) & (number != itself), bits[step], nobody),)
-                    best = tl.minimum(best, offers[step])
+                    key = block_keys[step]
+                    is_unwritten = (key > last_key) | ((key == last_key) & (number > last_number))
+                    is_eligible = is_unwritten & (number < candidate_count) & (number != itself)
+                    offers += (tl.where(is_eligible, key, no_candidate),)
+                    best_key = tl.minimum(best_key, offers[step])
                 # In a large event, most blocks improve no list.
-                if tl.max((best < keys[SLOTS - 1]).to(tl.int32), 0) != 0:
+                if tl.max((best_key < keys[SLOTS - 1]).to(tl.int32), 0) != 0:
                     for step in tl.static_range(BLOCK):
                         keys, numbers = _insert(keys, numbers, offers[step], block + step, SLOTS)
+
             for slot in tl.static_range(SLOTS):
-                wanted = real & (done + slot < degree)
-                tl.store(index + edge + done + slot, first + numbers[slot], mask=wanted)
-                tl.store(index + edges + edge + done + slot, centre, mask=wanted)
-            floor, floor_number = keys[SLOTS - 1], numbers[SLOTS - 1]
+                wanted = has_centre & (written + slot < degree)
+                tl.store(index + first_edge + written + slot, first_candidate + numbers[slot], mask=wanted)
+                tl.store(index + edge_count + first_edge + written + slot, centre, mask=wanted)
+            last_key = keys[SLOTS - 1]
+            last_number = numbers[SLOTS - 1]

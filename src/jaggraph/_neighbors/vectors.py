@@ -1,9 +1,15 @@
 """Helpers that write vector steps in LLVM IR, since Numba's vectoriser cannot be relied on to find them.
 
-The steps take raw addresses. The kernel that calls one allocates the room that it needs.
+They run while Numba compiles, not while a kernel runs. `builder` is llvmlite's `IRBuilder`: each call on it
+appends an instruction, and returns the value that the instruction will compute. `context` is Numba's target.
+
+A kernel reaches such code through an `@intrinsic`. That is a function of the arguments' types, which returns
+a signature and a function `generate(context, builder, signature, args)` that writes the instructions.
+
+The steps take raw addresses and check no bounds. The kernel that calls one allocates the room that it needs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,111 +18,172 @@ from numba import typeof, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-INT, LONG = ir.IntType(32), ir.IntType(64)
-# For each byte, the places of its set bits, followed by those of the others.
-SET_BITS = np.array([sorted(range(8), key=lambda bit: ~byte >> bit & 1) for byte in range(256)], np.uint32)
+INT = ir.IntType(32)
+LONG = ir.IntType(64)
+
+
+def _set_bits_first(byte: int) -> list[int]:
+    """The places of a byte's set bits, followed by those of the others: 0b101 gives 0, 2, 1, 3, 4, ..."""
+    set_bits = [bit for bit in range(8) if byte & (1 << bit)]
+    clear_bits = [bit for bit in range(8) if bit not in set_bits]
+    return set_bits + clear_bits
+
+
+SET_BITS_FIRST = np.array([_set_bits_first(byte) for byte in range(256)], np.uint32)
 
 
 def has(context: Any, feature: str) -> bool:
     """Whether the processor that Numba compiles for has a feature, by LLVM's name for it."""
-    return f"+{feature}" in context.codegen().magic_tuple()[2].split(",")
+    _triple, _processor, features = context.codegen().magic_tuple()
+    return f"+{feature}" in features.split(",")
 
 
 def arrays(context: Any, builder: Any, signature: Any, args: Sequence[Any], count: int) -> list[Any]:
     """An intrinsic's first `count` arguments, as arrays with `data` and `shape`."""
-    kinds = signature.args[:count]
-    if any(kind.layout != "C" for kind in kinds):
+    array_types = signature.args[:count]
+    if any(array_type.layout != "C" for array_type in array_types):
         raise TypeError("a vector step needs contiguous arrays")
     return [
-        context.make_array(kind)(context, builder, value) for kind, value in zip(kinds, args, strict=False)
+        context.make_array(array_type)(context, builder, value)
+        for array_type, value in zip(array_types, args[:count], strict=True)
     ]
 
 
+def _call(builder: Any, name: str, result_type: Any, *args: Any) -> Any:
+    """Call one of LLVM's built-in functions."""
+    function_type = ir.FunctionType(result_type, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), args)
+
+
+# Memory. An offset counts items from the start of an array, as if the array were flat.
+
+
 def item(builder: Any, array: Any, offset: Any) -> Any:
-    return builder.load(builder.gep(array.data, [LONG(offset) if isinstance(offset, int) else offset]))
+    """One item of `array`."""
+    if isinstance(offset, int):
+        offset = LONG(offset)
+    return builder.load(builder.gep(array.data, [offset]))
 
 
-def _address(builder: Any, array: Any, offset: Any, vector: Any) -> Any:
-    return builder.bitcast(builder.gep(array.data, [offset]), vector.as_pointer())
+def _address(builder: Any, array: Any, offset: Any, vector_type: Any) -> Any:
+    return builder.bitcast(builder.gep(array.data, [offset]), vector_type.as_pointer())
 
 
-def load(builder: Any, array: Any, offset: Any, vector: Any) -> Any:
-    """A value of the type `vector`, from `offset` items into `array`."""
-    return builder.load(_address(builder, array, offset, vector), align=4)
+def load(builder: Any, array: Any, offset: Any, vector_type: Any) -> Any:
+    """A vector of consecutive items of `array`."""
+    return builder.load(_address(builder, array, offset, vector_type), align=4)
 
 
-def store(builder: Any, array: Any, offset: Any, value: Any) -> None:
-    builder.store(value, _address(builder, array, offset, value.type), align=4)
-
-
-def load_first(builder: Any, array: Any, offset: Any, count: Any, rest: Any) -> Any:
-    """The int64 vector `rest`, with its first `count` lanes loaded. No other memory is touched."""
-    place, mask = _address(builder, array, offset, rest.type), _first_lanes(builder, count, rest.type.count)
-    return _call(builder, f"llvm.masked.load.v{rest.type.count}i64.p0", rest.type, place, INT(8), mask, rest)
-
-
-def store_first(builder: Any, array: Any, offset: Any, count: Any, value: Any) -> None:
-    """Store the first `count` lanes of an int64 vector. `count` may be negative, or more than there are."""
-    place, mask = _address(builder, array, offset, value.type), _first_lanes(builder, count, value.type.count)
-    _call(builder, f"llvm.masked.store.v{value.type.count}i64.p0", ir.VoidType(), value, place, INT(8), mask)
-
-
-def store_chosen(context: Any, builder: Any, array: Any, offset: Any, bits: Any, value: Any) -> None:
-    """Store side by side the lanes that `bits` names, of sixteen int32. It may write over sixteen places."""
-    if has(context, "avx512f"):
-        mask = builder.bitcast(builder.trunc(bits, ir.IntType(16)), ir.VectorType(ir.IntType(1), 16))
-        packed = _call(builder, "llvm.x86.avx512.mask.compress.v16i32", value.type, value, value, mask)
-        store(builder, array, offset, packed)
-        return
-    # LLVM's portable compression would branch on every lane, so a table gives the order.
-    table = context.make_constant_array(builder, typeof(SET_BITS), SET_BITS)
-    table = context.make_array(typeof(SET_BITS))(context, builder, table)
-    for first in (0, 8):
-        half = packed = shuffle(builder, value, value, range(first, first + 8))
-        byte = builder.and_(builder.lshr(bits, LONG(first)), LONG(255))
-        order = load(builder, table, builder.mul(byte, LONG(8)), half.type)
-        if has(context, "avx2"):
-            packed = _call(builder, "llvm.x86.avx2.permd", half.type, half, order)
-        else:
-            for lane in map(INT, range(8)):
-                chosen = builder.extract_element(half, builder.extract_element(order, lane))
-                packed = builder.insert_element(packed, chosen, lane)
-        store(builder, array, offset, packed)
-        offset = builder.add(offset, builder.ctpop(byte))
+def store(builder: Any, array: Any, offset: Any, vector: Any) -> None:
+    """Store a vector as consecutive items of `array`."""
+    builder.store(vector, _address(builder, array, offset, vector.type), align=4)
 
 
 def _first_lanes(builder: Any, count: Any, lanes: int) -> Any:
-    return builder.icmp_signed(
-        "<", ir.VectorType(LONG, lanes)(list(range(lanes))), splat(builder, count, lanes)
-    )
+    """A mask that is true in the first `count` of so many `lanes`."""
+    lane_numbers = ir.VectorType(LONG, lanes)(list(range(lanes)))
+    return builder.icmp_signed("<", lane_numbers, splat(builder, count, lanes))
 
 
-def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    kind = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+def load_first(builder: Any, array: Any, offset: Any, count: Any, default: Any) -> Any:
+    """The int64 vector `default`, with its first `count` lanes loaded. No other memory is touched."""
+    lanes = default.type.count
+    address = _address(builder, array, offset, default.type)
+    mask = _first_lanes(builder, count, lanes)
+    alignment = INT(8)
+    return _call(builder, f"llvm.masked.load.v{lanes}i64.p0", default.type, address, alignment, mask, default)
+
+
+def store_first(builder: Any, array: Any, offset: Any, count: Any, vector: Any) -> None:
+    """Store the first `count` lanes of an int64 vector. `count` may be negative, or more than there are."""
+    lanes = vector.type.count
+    address = _address(builder, array, offset, vector.type)
+    mask = _first_lanes(builder, count, lanes)
+    alignment = INT(8)
+    _call(builder, f"llvm.masked.store.v{lanes}i64.p0", ir.VoidType(), vector, address, alignment, mask)
+
+
+def store_chosen(context: Any, builder: Any, array: Any, offset: Any, bits: Any, vector: Any) -> None:
+    """Store side by side the lanes that `bits` names, of sixteen int32. It may write over sixteen items."""
+    if has(context, "avx512f"):
+        mask = builder.bitcast(builder.trunc(bits, ir.IntType(16)), ir.VectorType(ir.IntType(1), 16))
+        packed = _call(builder, "llvm.x86.avx512.mask.compress.v16i32", vector.type, vector, vector, mask)
+        store(builder, array, offset, packed)
+        return
+
+    # LLVM's portable compression would branch on every lane, so a table gives the order, for eight at a time.
+    table_type = typeof(SET_BITS_FIRST)
+    constant = context.make_constant_array(builder, table_type, SET_BITS_FIRST)
+    table = context.make_array(table_type)(context, builder, constant)
+    for first_lane in (0, 8):
+        half = shuffle(builder, vector, vector, range(first_lane, first_lane + 8))
+        byte = builder.and_(builder.lshr(bits, LONG(first_lane)), LONG(0xFF))
+        order = load(builder, table, builder.mul(byte, LONG(8)), half.type)
+        store(builder, array, offset, _permuted(context, builder, half, order))
+        offset = builder.add(offset, builder.ctpop(byte))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def prefetch(typing_context: Any, array: Any, offset: Any) -> Any:
+    """Ask for the memory at `array[offset]`, which is about to be written. Any address is harmless."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        (array,) = arrays(context, builder, signature, args, 1)
+        offset = args[1]
+        address = builder.bitcast(builder.gep(array.data, [offset]), ir.IntType(8).as_pointer())
+        as_read = INT(0)
+        moderate_locality = INT(2)
+        data_cache = INT(1)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, as_read, moderate_locality, data_cache)
+
+    return types.void(array, types.int64), generate
+
+
+# Moving lanes
 
 
 def splat(builder: Any, value: Any, lanes: int) -> Any:
-    """`value` in every lane."""
+    """A vector with `value` in every lane."""
     empty = ir.VectorType(value.type, lanes)(ir.Undefined)
-    return shuffle(builder, builder.insert_element(empty, value, INT(0)), empty, [0] * lanes)
+    in_first_lane = builder.insert_element(empty, value, INT(0))
+    return shuffle(builder, in_first_lane, empty, [0] * lanes)
 
 
 def shuffle(builder: Any, a: Any, b: Any, lanes: Sequence[int]) -> Any:
-    """Those lanes of `a` and `b` laid end to end."""
+    """Those `lanes` of the vectors `a` and `b` laid end to end."""
     return builder.shuffle_vector(a, b, ir.VectorType(INT, len(lanes))(list(lanes)))
+
+
+def _permuted(context: Any, builder: Any, vector: Any, order: Any) -> Any:
+    """`vector[order]` for eight int32, where `order` is known only at run time."""
+    if has(context, "avx2"):
+        return _call(builder, "llvm.x86.avx2.permd", vector.type, vector, order)
+    permuted = vector
+    for lane in range(8):
+        source_lane = builder.extract_element(order, INT(lane))
+        value = builder.extract_element(vector, source_lane)
+        permuted = builder.insert_element(permuted, value, INT(lane))
+    return permuted
 
 
 def transpose(builder: Any, rows: Sequence[Any]) -> list[Any]:
     """The columns of eight vectors of eight lanes."""
     rows = list(rows)
+    # Each round swaps one bit of an item's row with the same bit of its lane.
     for bit in (1, 2, 4):
-        low = [lane + 8 - bit if lane & bit else lane for lane in range(8)]
-        for row in (row for row in range(8) if not row & bit):
-            a, b = rows[row], rows[row + bit]
-            rows[row] = shuffle(builder, a, b, low)
-            rows[row + bit] = shuffle(builder, a, b, [lane + bit for lane in low])
+        low_lanes = [lane + 8 - bit if lane & bit else lane for lane in range(8)]
+        high_lanes = [lane + bit for lane in low_lanes]
+        for row in range(8):
+            if row & bit:
+                continue
+            a = rows[row]
+            b = rows[row + bit]
+            rows[row] = shuffle(builder, a, b, low_lanes)
+            rows[row + bit] = shuffle(builder, a, b, high_lanes)
     return rows
+
+
+# Distances
 
 
 def least(builder: Any, a: Any, b: Any) -> Any:
@@ -124,21 +191,22 @@ def least(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", a, b), a, b)
 
 
-def squared_gap(builder: Any, a: Any, b: Any, turn: Any = None) -> Any:
-    """One column's term of the squared distance as `metric` defines it. `turn` is its period, if any."""
+def squared_gap(builder: Any, a: Any, b: Any, period: Any = None) -> Any:
+    """One column's term of the squared distance as `metric` defines it. `period` is the column's, if any."""
     gap = builder.fsub(a, b)
-    if turn is not None:
-        name = f"llvm.fabs.v{gap.type.count}{gap.type.element.intrinsic_name}"
-        gap = _call(builder, name, gap.type, gap)
-        gap = least(builder, builder.fsub(splat(builder, turn, gap.type.count), gap), gap)
+    if period is not None:
+        lanes = gap.type.count
+        gap = _call(builder, f"llvm.fabs.v{lanes}{gap.type.element.intrinsic_name}", gap.type, gap)
+        other_way = builder.fsub(splat(builder, period, lanes), gap)
+        gap = least(builder, other_way, gap)
     return builder.fmul(gap, gap)
 
 
-def _generate_prefetch(context: Any, builder: Any, signature: Any, args: Any) -> None:
-    """Ask for the memory at `array[offset]`, which is about to be written. Any address is harmless."""
-    (array,) = arrays(context, builder, signature, args, 1)
-    place = builder.bitcast(builder.gep(array.data, [args[1]]), ir.IntType(8).as_pointer())
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), place, INT(0), INT(2), INT(1))
-
-
-prefetch = intrinsic(lambda _, array, offset: (types.void(array, types.int64), _generate_prefetch))
+def branch_on_period(builder: Any, period: Any, write_branch: Callable[[Any], None]) -> None:
+    """Write two branches: `write_branch(period)` if the period is finite, and else `write_branch(None)`."""
+    is_finite = builder.fcmp_ordered("<", period, period.type(np.inf))
+    with builder.if_else(is_finite) as (periodic, not_periodic):
+        with periodic:
+            write_branch(period)
+        with not_periodic:
+            write_branch(None)

@@ -1,4 +1,4 @@
-"""Each test names one undocumented behaviour of pyarrow that `pyarrow_private.py` relies on."""
+"""Each test names one undocumented behaviour of pyarrow that `_formats/parquet.py` relies on."""
 
 import pyarrow as pa
 import pyarrow.parquet as pq

@@ -1,11 +1,11 @@
-"""One Parquet file: its footer, and its row groups as a stream of Arrow batches.
+"""The reader of a Parquet file. Its footer gives the schema and the row groups, and pyarrow decodes those.
 
-All that relies on undocumented parts of pyarrow. `tests/formats/test_pyarrow_private.py` checks each.
+Whatever relies on undocumented parts of pyarrow is in the last section of this module.
 """
 
 import base64
 import hashlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -20,151 +20,216 @@ from jaggraph._errors import DataError
 from jaggraph._files.location import File
 from jaggraph._files.remote import may_hold_open
 
-# Chunks whose size varies are joined from small steps. They are for row groups that stay open side by side,
-# and for each of those pyarrow keeps buffers of several times the bytes that it decodes in one step.
-_STEP_BYTES = 32 << 10  # for each column
-_SIGNATURE = 28  # the bytes that follow a readable footer if some columns are encrypted
+# A file is laid out as: the magic, the row groups, the metadata, the metadata's length, and the magic again.
+# We call the last three its footer.
+_MAGIC = b"PAR1"
+_ENCRYPTED_MAGIC = b"PARE"
+_LENGTH_BYTES = 4
+_TAIL_BYTES = _LENGTH_BYTES + len(_MAGIC)
+_SIGNATURE_BYTES = 28  # They follow the metadata if it is readable but some columns are encrypted.
+_SCHEMA_KEY = b"ARROW:schema"  # The writer's Arrow schema is kept in the metadata under this key.
+
+_SMALL_BUFFER_BYTES = 1 << 16
+_LARGE_BUFFER_BYTES = 1 << 20
+_STEP_BYTES_PER_COLUMN = 32 << 10
 
 
 class ParquetReader(FileReader):
     """Keeps what planning needs of the footer. The footer itself, which can be large, is not kept."""
 
     def _content_id_of(self, file: File) -> str:
+        if file.version_id:
+            return _footer(file).checksum
         # Without a version, the cached footer may be out of date.
-        return _footer(file).digest if file.version_id else _checksum(_footer_bytes(file))
+        return _checksum(_footer_bytes(file))
 
     def _describe(self, wanted: frozenset[str] | None) -> None:
-        metadata, stored, _, signed = _footer(self.file)
-        actual = leaf_reader(pa.BufferReader(b""), metadata).schema_arrow.remove_metadata()
-        if stored:
-            meant = base64.b64decode(stored)
-        else:  # Only Parquet's own types tell a UUID from any other 16 bytes.
-            typed = leaf_reader(pa.BufferReader(b""), metadata, extensions=True).schema_arrow
-            meant = typed.remove_metadata().serialize().to_pybytes()
-        self.schema: Schema = shared_schema(actual, meant)
-        groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
+        footer = _footer(self.file)
+        self.schema = _schema_of(footer)
+        groups = [footer.metadata.row_group(number) for number in range(footer.metadata.num_row_groups)]
         self.rows = np.array([group.num_rows for group in groups], np.int64)
-        self._encrypted = self._find_encrypted() if signed and groups else set()
+
+        self._encrypted: set[Leaf] = set()
+        if footer.has_encrypted_columns and groups:
+            self._encrypted = self._find_encrypted()
         leaves = self.schema.under(wanted)
         # Asked about an encrypted column, pyarrow's metadata would abort the process.
         self._refuse_encrypted(leaves)
-        self.values = {
-            leaf.index: np.array([_count(group.column(leaf.index), leaf) for group in groups], np.int64)
-            for leaf in leaves
-        }
+
+        self.values = {}
+        for leaf in leaves:
+            counts = [_count_values(group.column(leaf.index), leaf) for group in groups]
+            self.values[leaf.index] = np.array(counts, np.int64)
 
     def _read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
         self._refuse_encrypted(leaves)
+        leaf_indices = sorted({leaf.index for leaf in leaves})
+        batch_rows = self._small_step(group, leaves) if callable(rows) else rows
         is_held_open = self.file.local and may_hold_open()
-        columns = sorted({leaf.index for leaf in leaves})
-        fitting = (
-            _STEP_BYTES * len(columns) * int(self.rows[group]) // int(decoded_bytes(self, leaves)[group])
-        )
-        step = max(fitting, 1) if callable(rows) else rows
+        buffer_bytes = _SMALL_BUFFER_BYTES if is_held_open else _LARGE_BUFFER_BYTES
         with self.file.open() as stream:
-            reader = leaf_reader(stream, _footer(self.file).metadata, 1 << 16 if is_held_open else 1 << 20)
-            yield from reader.iter_batches(step, [group], columns, use_threads=False)
+            reader = leaf_reader(stream, _footer(self.file).metadata, buffer_bytes)
+            yield from _leaf_batches(reader, group, leaf_indices, batch_rows)
+
+    def _small_step(self, group: int, leaves: Collection[Leaf]) -> int:
+        """The rows to decode at a time when the caller's batches vary in size, and are joined from steps.
+
+        Such batches are for row groups that stay open side by side. For each of those, pyarrow keeps buffers
+        of several times the bytes that it decodes in one step, so the steps are small.
+        """
+        step_bytes = _STEP_BYTES_PER_COLUMN * len({leaf.index for leaf in leaves})
+        group_bytes = int(decoded_bytes(self, leaves)[group])
+        return max(step_bytes * int(self.rows[group]) // group_bytes, 1)
 
     def is_constant(self, group: int, leaf: Leaf) -> bool:
         if leaf.shape:
             return False
         with naming(self.file):
-            found = _footer(self.file).metadata.row_group(group).column(leaf.index).statistics
-        return bool(found and found.has_min_max and found.min_raw == found.max_raw and not found.null_count)
+            statistics = _footer(self.file).metadata.row_group(group).column(leaf.index).statistics
+        if not statistics or not statistics.has_min_max:
+            return False
+        return bool(statistics.min_raw == statistics.max_raw) and not statistics.null_count
 
     def stored_schema(self) -> Any:
         with naming(self.file):
-            parquet = leaf_reader(pa.BufferReader(b""), _stored_metadata(self.file), extensions=True)
-            schema = parquet.schema_arrow
-            metadata = (parquet.metadata.metadata or {}) | (schema.metadata or {})
-        return schema.with_metadata({k: v for k, v in metadata.items() if k != b"ARROW:schema"})
+            metadata = _metadata_as_written(self.file)
+            schema = _arrow_schema(metadata, extensions=True)
+            key_values = (metadata.metadata or {}) | (schema.metadata or {})
+        key_values.pop(_SCHEMA_KEY, None)
+        return schema.with_metadata(key_values)
 
     def _find_encrypted(self) -> set[Leaf]:
+        """The leaves whose first row cannot be decoded."""
         encrypted = set()
         with self.file.open() as stream:
-            reader = leaf_reader(stream, _footer(self.file).metadata, 1 << 16)
+            reader = leaf_reader(stream, _footer(self.file).metadata, _SMALL_BUFFER_BYTES)
             for leaf in self.schema.leaves:
                 try:
-                    next(reader.iter_batches(1, [0], [leaf.index], use_threads=False), None)
+                    next(_leaf_batches(reader, group=0, leaf_indices=[leaf.index], batch_rows=1), None)
                 except (OSError, pa.ArrowException):
                     encrypted.add(leaf)
         return encrypted
 
     def _refuse_encrypted(self, leaves: Iterable[Leaf]) -> None:
-        if names := [leaf.name for leaf in leaves if leaf in self._encrypted]:
+        names = [leaf.name for leaf in leaves if leaf in self._encrypted]
+        if names:
             raise DataError(
                 f'{self.name} is encrypted in its column "{names[0]}". Write it again without encryption.'
             )
 
 
+def _count_values(column_chunk: Any, leaf: Leaf) -> int:
+    """The values in a column chunk. Long text counts as several, so that fewer rows are read at a time."""
+    if leaf.kind == "text":
+        return int(max(column_chunk.num_values, column_chunk.total_uncompressed_size // leaf.width))
+    return int(column_chunk.num_values)
+
+
+# The footer
+
+
 class _Footer(NamedTuple):
+    """A parsed footer.
+
+    Attributes:
+        metadata: pyarrow's `FileMetaData`, as `plain_metadata` gives it.
+        writer_schema: The writer's serialized Arrow schema in base64, if it stored one.
+        checksum: Of the footer's bytes. It is the file's `content_id`.
+    """
+
     metadata: Any
-    stored: bytes | None  # the writer's Arrow schema, in base64
-    digest: str
-    signed: bool
+    writer_schema: bytes | None
+    checksum: str
+    has_encrypted_columns: bool
 
 
 @lru_cache(maxsize=40)
 def _footer(file: File) -> _Footer:
     footer = _footer_bytes(file)
-    metadata, stored = plain_metadata(footer)
-    signed = len(footer) - 8 == metadata.serialized_size + _SIGNATURE
-    return _Footer(metadata, stored, _checksum(footer), signed)
+    metadata, writer_schema = plain_metadata(footer)
+    has_signature = len(footer) == metadata.serialized_size + _SIGNATURE_BYTES + _TAIL_BYTES
+    return _Footer(metadata, writer_schema, _checksum(footer), has_encrypted_columns=has_signature)
+
+
+def _footer_bytes(file: File) -> bytes:
+    ranges = file.ranges()
+    tail = ranges.between(max(0, file.size - _TAIL_BYTES), file.size)
+    footer_length = int.from_bytes(tail[:_LENGTH_BYTES], "little") + _TAIL_BYTES
+    if tail[_LENGTH_BYTES:] == _MAGIC and len(_MAGIC) + footer_length <= file.size:
+        return ranges.between(file.size - footer_length, file.size)
+    if file.head(len(_ENCRYPTED_MAGIC)) == _ENCRYPTED_MAGIC:
+        raise DataError(f"{file.name} is encrypted. Write it again without encryption.")
+    raise DataError(f"{file.name} is cut short: it has no Parquet footer. Copy or write it again.")
 
 
 def _checksum(footer: bytes) -> str:
     return hashlib.blake2b(footer, digest_size=8).hexdigest()
 
 
+def _parse_footer(footer: bytes) -> Any:
+    """pyarrow's `FileMetaData`. With the magic before it, a footer passes for a whole file."""
+    return pq.read_metadata(pa.BufferReader(_MAGIC + footer))
+
+
 @lru_cache(maxsize=2)
-def _stored_metadata(file: File) -> Any:
-    return pq.read_metadata(pa.BufferReader(b"PAR1" + _footer_bytes(file)))
+def _metadata_as_written(file: File) -> Any:
+    """The file's metadata with the writer's Arrow schema left in it."""
+    return _parse_footer(_footer_bytes(file))
 
 
-def _footer_bytes(file: File) -> bytes:
-    stream = file.ranges()
-    tail = stream.between(max(0, file.size - 8), file.size)
-    length = int.from_bytes(tail[:4], "little") + 8
-    if tail[4:] == b"PAR1" and length + 4 <= file.size:
-        return stream.between(file.size - length, file.size)
-    if file.head(4) == b"PARE":
-        raise DataError(f"{file.name} is encrypted. Write it again without encryption.")
-    raise DataError(f"{file.name} is cut short: it has no Parquet footer. Copy or write it again.")
+def _schema_of(footer: _Footer) -> Schema:
+    """The plain types that pyarrow will decode, together with the types that the writer meant."""
+    plain = _arrow_schema(footer.metadata).remove_metadata()
+    if footer.writer_schema:
+        meant = base64.b64decode(footer.writer_schema)
+    else:
+        # Only Parquet's own types tell a UUID from any other 16 bytes.
+        typed = _arrow_schema(footer.metadata, extensions=True).remove_metadata()
+        meant = typed.serialize().to_pybytes()
+    return shared_schema(plain, meant)
 
 
-def _count(chunk: Any, leaf: Leaf) -> int:
-    """The values in a column chunk. Long text counts as several, so that it is read in smaller chunks."""
-    if leaf.kind == "text":
-        return int(max(chunk.num_values, chunk.total_uncompressed_size // leaf.width))
-    return int(chunk.num_values)
+# Undocumented parts of pyarrow. `tests/formats/test_pyarrow_private.py` checks what we assume of them.
 
-
-# The key follows its length, as Thrift writes it; its replacement is as long.
-_STORED, _HIDDEN = b"\x0cARROW:schema", b"\x0cARROW:hidden"
+_HIDDEN_SCHEMA_KEY = b"ARROW:hidden"  # as long as the key that it replaces, so that the footer stays valid
 
 
 def plain_metadata(footer: bytes) -> tuple[Any, bytes | None]:
-    """Parses a Parquet footer with the writer's Arrow schema hidden from pyarrow, and gives that apart.
+    """Parses a footer with the writer's Arrow schema hidden from pyarrow. Returns the metadata and schema.
 
     pyarrow then reads plain lists and structs, whoever wrote the file and whatever extension types are
     registered. Several of those types cannot be read a leaf at a time.
     """
-    metadata = pq.read_metadata(pa.BufferReader(b"PAR1" + _HIDDEN.join(footer.rsplit(_STORED, 1))))
-    return metadata, (metadata.metadata or {}).get(_HIDDEN[1:])
+    key_length = bytes([len(_SCHEMA_KEY)])  # Thrift writes a string's length before it.
+    around_last_key = footer.rsplit(key_length + _SCHEMA_KEY, 1)
+    metadata = _parse_footer((key_length + _HIDDEN_SCHEMA_KEY).join(around_last_key))
+    key_values = metadata.metadata or {}
+    return metadata, key_values.get(_HIDDEN_SCHEMA_KEY)
 
 
 def leaf_reader(stream: Any, metadata: Any, buffer_size: int = 0, extensions: bool = False) -> Any:
     """pyarrow's inner Parquet reader, whose `iter_batches` takes leaves by number instead of by name."""
     reader = pq.ParquetReader()
-    # Only with a buffer and no pre-buffering is a row group decoded a chunk at a time. INT96 times are
-    # read in microseconds, because in nanoseconds a date such as 9999-12-31 would silently wrap.
     reader.open(
         stream,
         metadata=metadata,
+        # Only with a buffer and no pre-buffering is a row group decoded a batch at a time.
         buffer_size=buffer_size,
         pre_buffer=False,
+        # In nanoseconds, a date such as 9999-12-31 would silently wrap.
         coerce_int96_timestamp_unit="us",
         page_checksum_verification=True,
         arrow_extensions_enabled=extensions,
     )
     return reader
+
+
+def _leaf_batches(reader: Any, group: int, leaf_indices: list[int], batch_rows: int) -> Iterator[Any]:
+    """Some leaves of one row group as Arrow batches, from a `leaf_reader`."""
+    batches: Iterator[Any] = reader.iter_batches(batch_rows, [group], leaf_indices, use_threads=False)
+    return batches
+
+
+def _arrow_schema(metadata: Any, extensions: bool = False) -> Any:
+    """The Arrow schema that a `leaf_reader` decodes to. It needs no bytes of the file but the metadata."""
+    return leaf_reader(pa.BufferReader(b""), metadata, extensions=extensions).schema_arrow

@@ -1,4 +1,11 @@
-"""The reader of an HDF5 file, whose datasets have a row for each event."""
+"""The reader of an HDF5 file, whose datasets have a row for each event.
+
+It rests on three modules, each of which uses only those before it:
+
+- `hdf5_file.py` opens a file with h5py and finds its datasets.
+- `hdf5_values.py` reads the rows of one dataset, which may be virtual or packed.
+- `hdf5_columns.py` decides which datasets are columns, and converts their rows to Arrow.
+"""
 
 import math
 from collections import Counter
@@ -18,9 +25,9 @@ from jaggraph._dataset.row_groups import Rows, group_rows, next_rows, side_by_si
 from jaggraph._dataset.schema import Leaf, is_named, shared_schema, unreadable_error
 from jaggraph._errors import DataError
 from jaggraph._files.location import File
-from jaggraph._formats.hdf5_columns import Hdf5Column, Stored, Survey
-from jaggraph._formats.hdf5_file import Stream
-from jaggraph._formats.hdf5_values import Opener
+from jaggraph._formats.hdf5_columns import Hdf5Column, Hdf5Contents, MeasuredDataset
+from jaggraph._formats.hdf5_file import H5pyStream
+from jaggraph._formats.hdf5_values import OpenHdf5
 from jaggraph._hashing import digest
 from jaggraph._offsets import Array
 
@@ -33,103 +40,176 @@ class Hdf5Reader(FileReader):
 
     def __init__(self, file: File, wanted: Wanted, options: TextOptions) -> None:
         super().__init__(file, wanted, options)
+        # Virtual datasets take their values from other files, so both ids must cover those too.
         if self.sources:
-            self.content_id = (
-                f"{self.content_id}:{digest([self._source_ids[source] for source in self.sources])}"
+            source_ids = digest([self._source_ids[source] for source in self.sources])
+            self.content_id = f"{self.content_id}:{source_ids}"
+        if self.version_id and all(source.version_id for source in self._source_ids):
+            source_versions = digest(
+                (source.name, source.version_id, content_id)
+                for source, content_id in self._source_ids.items()
             )
-        versions = [(each.name, each.version_id, ends) for each, ends in self._source_ids.items()]
-        known = self.version_id and all(source.version_id for source in self._source_ids)
-        self.version_id = f"{self.version_id}:{digest(versions)}" if known else None
+            self.version_id = f"{self.version_id}:{source_versions}"
+        else:
+            self.version_id = None
+
+    def _describe(self, wanted: frozenset[str] | None) -> None:
+        contents = Hdf5Contents(self.file, wanted)
+        lengths = {name: column.dataset.rows for name, column in contents.accepted().items()}
+        total_rows = _most_common_length(lengths, wanted)
+        unreadable = dict(contents.refused)
+        for name, length in lengths.items():
+            if length != total_rows:
+                unreadable[name] = f"it has {length:,} rows where the other columns have {total_rows:,}"
+        if total_rows == 0:
+            self._check_really_empty(contents, unreadable, wanted)
+
+        self._columns = {name: column for name, column in contents.columns.items() if name not in unreadable}
+        fields = [
+            pa.field(name, column.arrow_type, nullable=bool(column.packing.missing))
+            for name, column in self._columns.items()
+        ]
+        self.schema = shared_schema(pa.schema(fields), None, unreadable)
+
+        datasets = {column.dataset for column in contents.columns.values()}
+        full_length_datasets = {dataset for dataset in datasets if dataset.rows == total_rows}
+        self._group_edges = _row_group_edges(full_length_datasets, total_rows)
+        self.rows = np.diff(self._group_edges)
+
+        leaves = self.schema.under(wanted)
+        self.values = {leaf.index: self.rows * self._column_of(leaf).values_per_row for leaf in leaves}
+        self.sources = self._sources_of(leaves)
+        # Columns that are not wanted can be read too, so the sources of all of them are recorded.
+        self._source_ids = {source: source.content_id() for source in self._sources_of(self.schema.leaves)}
+
+    def _check_really_empty(
+        self, contents: Hdf5Contents, unreadable: dict[str, str], wanted: frozenset[str] | None
+    ) -> None:
+        """Raises if the file seems to have no rows only because the columns that have some are unreadable.
+
+        A file with no rows is passed over in silence, so nothing that was asked for may have any.
+        """
+        if wanted is not None and not wanted:
+            return
+        accepted = contents.accepted()
+        # The columns that may have rows come first, since their reasons explain the most.
+        names = sorted([*accepted, *contents.refused], key=lambda name: name in contents.rowless)
+        suspects = [name for name in names if is_named(name, wanted)]
+        if not suspects:
+            suspects = names
+        # If no column was asked for by name, having another length is no fault.
+        faults = contents.refused if wanted is None else unreadable
+        for name in suspects:
+            is_harmless = bool(accepted) and name in contents.rowless
+            if name in faults and not is_harmless:
+                raise unreadable_error(name, self.name, faults[name])
+
+    def _column_of(self, leaf: Leaf) -> Hdf5Column:
+        return self._columns[leaf.path[0]]
+
+    # Reading
+
+    def _read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
+        # The fields of a compound dataset are stored together, so each dataset is read once for all of them.
+        columns_by_dataset: dict[MeasuredDataset, dict[str, Hdf5Column]] = {}
+        for leaf in sorted(leaves, key=lambda leaf: leaf.index):
+            column = self._column_of(leaf)
+            columns_by_dataset.setdefault(column.dataset, {})[leaf.path[0]] = column
+
+        open_file = partial(self._open, H5pyStream(self.file))
+        start, stop = self._group_edges[group : group + 2].tolist()
+        streams = []
+        for dataset, columns in columns_by_dataset.items():
+            edges = _read_edges(dataset, start, stop, batch_rows=next_rows(rows, 0))
+            streams.append(_read_dataset(dataset, columns, edges, open_file))
+        yield from side_by_side(streams, rows)
+
+    @contextmanager
+    def _open(self, main_stream: H5pyStream, file: File) -> Iterator[Any]:
+        """Opens this reader's file on `main_stream`; or one of its sources, which is checked afterwards."""
+        is_source = file != self.file
+        try:
+            stream = H5pyStream(file) if is_source else main_stream
+            with h5py.File(stream, "r", rdcc_nbytes=0) as root:
+                yield root
+        finally:
+            if is_source:
+                self._check_source(file)
+
+    # The sources of virtual datasets
 
     def check_unchanged(self) -> None:
         super().check_unchanged()
         for source in self.sources:
             self._check_source(source)
 
-    def _describe(self, wanted: frozenset[str] | None) -> None:
-        survey = Survey(self.file, wanted)
-        refused = survey.refused
-        lengths = {name: each.stored.rows for name, each in survey.columns.items() if name not in refused}
-        # A name that is a dataset's own does not also mean the datasets that begin with it, as `id.seq` does.
-        groups = wanted and wanted - lengths.keys()
-        asked = [n for name, n in lengths.items() if name in (wanted or ()) or is_named(name, groups)]
-        votes = Counter(asked or lengths.values())
-        total = max(votes, key=lambda length: (votes[length], length), default=0)
-        unreadable = refused | {
-            name: f"it has {length:,} rows where the other columns have {total:,}"
-            for name, length in lengths.items()
-            if length != total
-        }
-        # A file with no rows is passed over, so nothing that was asked for may have any.
-        if not total and wanted != frozenset():
-            names = sorted([*lengths, *refused], key=survey.rowless.__contains__)
-            for name in [name for name in names if is_named(name, wanted)] or names:
-                if name in (unreadable if wanted else refused) and not (lengths and name in survey.rowless):
-                    raise unreadable_error(name, self.name, unreadable[name])
-        self._columns = {name: each for name, each in survey.columns.items() if name not in unreadable}
-        fields = [
-            pa.field(name, c.type, nullable=bool(c.packing.missing)) for name, c in self._columns.items()
-        ]
-        self.schema = shared_schema(pa.schema(fields), None, unreadable)
-        self._edges = _edges({c.stored for c in survey.columns.values() if c.stored.rows == total}, total)
-        self.rows = np.diff(self._edges)
-        leaves = self.schema.under(wanted)
-        self.values = {leaf.index: self.rows * self._columns[leaf.path[0]].values for leaf in leaves}
-        self.sources = self._sources_of(leaves)
-        self._source_ids = {source: source.content_id() for source in self._sources_of(self.schema.leaves)}
-
     def _sources_of(self, leaves: Collection[Leaf]) -> list[File]:
-        files = (file for leaf in leaves for file in self._columns[leaf.path[0]].stored.values.files())
+        """The other files from which those leaves take values, each once."""
+        files: list[File] = []
+        for leaf in leaves:
+            files.extend(self._column_of(leaf).dataset.values.files())
         return [file for file in dict.fromkeys(files) if file != self.file]
 
     def _check_source(self, source: File) -> None:
+        def has_other_bytes(now: File) -> bool:
+            return now.content_id() != self._source_ids[source]
+
         with naming(source):
-            is_rewritten = source.is_rewritten(
-                source.refreshed(), lambda now: now.content_id() != self._source_ids[source]
-            )
-            if is_rewritten:
+            if source.is_rewritten(source.refreshed(), has_other_bytes):
                 raise DataError(
                     f"{source.name}, a source of {self.name}, has changed since it was opened. "
                     "Create the data module again."
                 )
 
-    def _read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
-        stored: dict[Stored, dict[str, Hdf5Column]] = {}
-        for name in (leaf.path[0] for leaf in sorted(leaves, key=lambda leaf: leaf.index)):
-            stored.setdefault(self._columns[name].stored, {})[name] = self._columns[name]
-        opener = partial(self._opened, Stream(self.file))
-        first, last = self._edges[group : group + 2].tolist()
-        streams = [_blocks(opener, *each, first, last, next_rows(rows, 0)) for each in stored.items()]
-        yield from side_by_side(streams, rows)
 
-    @contextmanager
-    def _opened(self, own: Stream, file: File) -> Iterator[Any]:
-        is_source = file != self.file
-        try:
-            with h5py.File(Stream(file) if is_source else own, "r", rdcc_nbytes=0) as root:
-                yield root
-        finally:
-            if is_source:
-                self._check_source(file)
+def _most_common_length(lengths: dict[str, int], wanted: frozenset[str] | None) -> int:
+    """The commonest length among the wanted columns, or else among all. In a tie, the longer wins."""
+    voters = list(lengths)
+    if wanted is not None:
+        # If `id` is a dataset, that name does not also mean the datasets that begin with it, like `id.seq`.
+        group_names = wanted - lengths.keys()
+        wanted_columns = [name for name in lengths if name in wanted or is_named(name, group_names)]
+        if wanted_columns:
+            voters = wanted_columns
+    votes = Counter(lengths[name] for name in voters)
+    return max(votes, key=lambda length: (votes[length], length), default=0)
 
 
-def _blocks(
-    opener: Opener, stored: Stored, columns: dict[str, Hdf5Column], first: int, last: int, rows: int
-) -> Iterator[Any]:
-    """Rows `first:last` of some columns of one dataset, a few whole HDF5 chunks at a time."""
-    step = stored.block * math.ceil(row_groups.READ_BYTES / stored.row_bytes / stored.block)
-    if stored.block == 1:
-        # Without chunks, the caller's own step saves joining the batches.
-        step = rows if stored.ragged else rows * max(step // rows, 1)
-    for start, end in pairwise([first, *range(first - first % stored.block + step, last, step), last]):
-        values = stored.values.read(start, end, opener)
-        yield pa.RecordBatch.from_pydict({name: column.array(values) for name, column in columns.items()})
-
-
-def _edges(stored: set[Stored], total: int) -> Array:
-    """Where row groups begin and end: at the HDF5 chunks of the largest dataset."""
+def _row_group_edges(datasets: set[MeasuredDataset], total_rows: int) -> Array:
+    """Where row groups begin and end: at the HDF5 chunks of the dataset with the largest rows."""
     # Saved loader states depend on the row groups, and in theirs no virtual dataset counted.
-    stored = {each for each in stored if each.values.parts is None} or stored
-    block = max(stored, key=lambda each: (each.row_bytes, each.values.path)).block if stored else 1
-    step = block * math.ceil(group_rows(sum(each.row_bytes for each in stored)) / block)
-    return np.append(np.arange(0, total, step), total)
+    not_virtual = {dataset for dataset in datasets if not dataset.values.is_virtual}
+    if not_virtual:
+        datasets = not_virtual
+
+    block_rows = 1
+    if datasets:
+        largest = max(datasets, key=lambda dataset: (dataset.row_bytes, dataset.values.path))
+        block_rows = largest.block_rows
+    fewest_rows = group_rows(sum(dataset.row_bytes for dataset in datasets))
+    step = block_rows * math.ceil(fewest_rows / block_rows)
+    return np.append(np.arange(0, total_rows, step), total_rows)
+
+
+def _read_edges(dataset: MeasuredDataset, start: int, stop: int, batch_rows: int) -> list[int]:
+    """Cuts the rows `start:stop` into reads of a few whole HDF5 chunks, and returns their edges.
+
+    With chunks of 100 rows and two in a read, the rows `250:700` give `[250, 400, 600, 700]`.
+    """
+    blocks_per_read = math.ceil(row_groups.READ_BYTES / dataset.row_bytes / dataset.block_rows)
+    step = blocks_per_read * dataset.block_rows
+    if dataset.block_rows == 1:
+        # Without chunks, reading whole batches of the caller's saves joining them.
+        batches_per_read = 1 if dataset.is_ragged else max(step // batch_rows, 1)
+        step = batches_per_read * batch_rows
+    first_block_start = start - start % dataset.block_rows
+    return [start, *range(first_block_start + step, stop, step), stop]
+
+
+def _read_dataset(
+    dataset: MeasuredDataset, columns: dict[str, Hdf5Column], edges: list[int], open_file: OpenHdf5
+) -> Iterator[Any]:
+    """Some columns of one dataset, as an Arrow batch for the rows between each two `edges`."""
+    for start, stop in pairwise(edges):
+        rows = dataset.values.read(start, stop, open_file)
+        yield pa.RecordBatch.from_pydict({name: column.to_arrow(rows) for name, column in columns.items()})

@@ -1,4 +1,7 @@
-"""Opens a ROOT file with the reader of its kind of tree."""
+"""Opens a ROOT file with the reader of its kind of tree: `ttree.py` or `rntuple.py`.
+
+What those two share is in `root_file.py`.
+"""
 
 from jaggraph._dataset.reader import FileReader, TextOptions, Wanted, naming
 from jaggraph._files.location import File
@@ -10,5 +13,6 @@ from jaggraph._formats.ttree import TreeReader
 def open_root(file: File, wanted: Wanted, options: TextOptions) -> FileReader:
     with naming(file):
         tree = open_tree(file).tree
-    reader = TreeReader if is_ttree(tree) else NTupleReader
-    return reader(file, wanted, options)
+    if is_ttree(tree):
+        return TreeReader(file, wanted, options)
+    return NTupleReader(file, wanted, options)

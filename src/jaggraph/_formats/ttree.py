@@ -1,4 +1,8 @@
-"""The reader of a ROOT TTree."""
+"""The reader of a ROOT TTree.
+
+ROOT calls a row an entry, and a column a branch. Each branch is compressed in blocks of entries, its baskets,
+and those of different branches need not line up.
+"""
 
 from collections.abc import Collection, Iterator
 from contextlib import nullcontext
@@ -15,122 +19,181 @@ from jaggraph._dataset.reader import Batches, FileReader
 from jaggraph._dataset.row_groups import Rows, group_rows, merged, side_by_side
 from jaggraph._dataset.schema import UNFIT, Leaf, is_named, shared_schema, unreadable_error
 from jaggraph._errors import DataError
-from jaggraph._formats.root_file import UNKNOWN, Opened, arrow_field, open_tree, to_arrow
+from jaggraph._formats.root_file import UNKNOWN_TYPE, SharedTree, arrow_field, open_tree, to_arrow
 from jaggraph._offsets import Array
+
+
+class _UnreadableBranch(Exception):
+    """Says why a branch of a sound file cannot be a column."""
 
 
 class TreeReader(FileReader):
     """Each branch that holds data is a column. Row groups end where the baskets of all branches do."""
 
     def _describe(self, wanted: frozenset[str] | None) -> None:
-        tree, self.tree, self.trees, branches, lock = open_tree(self.file)
-        with lock:
-            found = {name: _try_branch(name, each, is_named(name, wanted)) for name, each in branches.items()}
-        unreadable = {name: reason for name, reason in found.items() if isinstance(reason, str)}
-        fields = [field for name, field in found.items() if name not in unreadable]
+        shared = open_tree(self.file)
+        self.tree = shared.name
+        self.trees = shared.all_names
+        total_entries = shared.tree.num_entries
+
+        fields = []
+        unreadable = {}
+        with shared.lock:
+            for name, branch in shared.columns.items():
+                try:
+                    fields.append(_branch_field(name, branch, try_decoding=is_named(name, wanted)))
+                except _UnreadableBranch as reason:
+                    unreadable[name] = str(reason)
         self.schema = shared_schema(pa.schema(fields), None, unreadable)
-        if not tree.num_entries and any(branch.num_entries for branch in tree.itervalues()):
+
+        if total_entries == 0 and any(branch.num_entries for branch in shared.tree.itervalues()):
             raise DataError(
                 f'the tree "{self.tree}" of {self.name} says that it has no entries, but its branches have '
                 "some. Call SetEntries() on the tree before it is written."
             )
-        named = [branch for branch in branches.values() if branch is not None]
-        filled = [branch for branch in named if branch.num_entries == tree.num_entries and branch.num_baskets]
-        self._edges = _tree_edges(filled, tree.num_entries)
-        self.rows = np.diff(self._edges)
+        full_branches = [
+            branch
+            for branch in shared.columns.values()
+            if branch is not None and branch.num_entries == total_entries and branch.num_baskets
+        ]
+        self._group_edges = _tree_edges(full_branches, total_entries)
+        self.rows = np.diff(self._group_edges)
+
         self.values = {}
         for leaf in self.schema.under(wanted):
-            branch = branches[leaf.path[0]]
             if leaf.shape or leaf.kind == "text":
-                each = _bytes(branch) / max(tree.num_entries, 1) / leaf.width
-                self.values[leaf.index] = np.ceil(self.rows * max(each, 1)).astype(np.int64)
+                entry_bytes = _uncompressed_bytes(shared.columns[leaf.path[0]]) / max(total_entries, 1)
+                values_per_entry = max(entry_bytes / leaf.width, 1)
+                self.values[leaf.index] = np.ceil(self.rows * values_per_entry).astype(np.int64)
 
     def _read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
-        opened = open_tree(self.file)
-        names = dict.fromkeys(leaf.path[0] for leaf in sorted(leaves, key=lambda leaf: leaf.index))
-        yield from side_by_side([self._blocks(opened, name, group) for name in names], rows)
+        shared = open_tree(self.file)
+        in_schema_order = sorted(leaves, key=lambda leaf: leaf.index)
+        branch_names = dict.fromkeys(leaf.path[0] for leaf in in_schema_order)
+        yield from side_by_side([self._read_branch(shared, name, group) for name in branch_names], rows)
 
-    def _blocks(self, opened: Opened, name: str, group: int) -> Iterator[Any]:
-        """One branch of a row group, a few whole baskets at a time."""
-        branch, (first, last) = opened.columns[name], self._edges[group : group + 2]
-        offsets = np.array(branch.entry_offsets)
-        edges = np.r_[first, offsets[(first < offsets) & (offsets < last)], last]
-        fewest = max(row_groups.READ_BYTES * branch.num_entries // max(_bytes(branch), 1), 1)
-        kind = self.schema.actual.field(name).type
-        for start, end in pairwise(merged(edges, fewest).tolist()):
+    def _read_branch(self, shared: SharedTree, name: str, group: int) -> Iterator[Any]:
+        """One branch of a row group, as Arrow batches of a few whole baskets each."""
+        branch = shared.columns[name]
+        arrow_type = self.schema.actual.field(name).type
+        group_start, group_stop = self._group_edges[group : group + 2]
+        for start, stop in pairwise(_read_edges(branch, group_start, group_stop)):
             # uproot builds the decoders of C++ objects as it reads them.
-            with nullcontext() if _is_numbers(branch) else opened.lock:
-                array = _decode(name, branch, start, end)
-            if isinstance(array, str):
-                raise unreadable_error(name, self.name, array)
-            yield pa.RecordBatch.from_pydict({name: array if array.type == kind else array.cast(kind)})
+            lock = nullcontext() if _holds_plain_numbers(branch) else shared.lock
+            try:
+                with lock:
+                    array = _decode(name, branch, start, stop)
+            except _UnreadableBranch as reason:
+                raise unreadable_error(name, self.name, str(reason)) from None
+            yield pa.RecordBatch.from_pydict({name: _as_type(array, arrow_type)})
 
 
-def _is_numbers(branch: Any) -> bool:
-    how = branch.interpretation
-    return isinstance(how.content if isinstance(how, uproot.AsJagged) else how, uproot.AsDtype)
+def _as_type(array: Any, arrow_type: Any) -> Any:
+    return array if array.type == arrow_type else array.cast(arrow_type)
 
 
-def _bytes(branch: Any) -> int:
-    """The uncompressed size, with any baskets that are stored inside the tree's header."""
-    return int(branch.member("fTotBytes") + sum(each.uncompressed_bytes for each in branch.embedded_baskets))
+# Where to cut the entries
 
 
-def _try_branch(name: str, branch: Any, decode: bool) -> Any:
-    """The Arrow field of a branch, or the reason why it cannot be a column."""
+def _tree_edges(branches: list[Any], total_entries: int) -> Array:
+    """Where row groups begin and end. If the baskets do not line up, the largest branch's decide."""
+    if not branches or total_entries == 0:
+        return np.unique([0, total_entries])
+    entry_bytes = sum(map(_uncompressed_bytes, branches)) / total_entries
+    fewest_entries = group_rows(entry_bytes)
+
+    distinct_basket_edges = {tuple(branch.entry_offsets) for branch in branches}
+    edges_in_all_branches = reduce(np.intersect1d, map(np.array, distinct_basket_edges))
+    by_all_branches = merged(edges_in_all_branches, fewest_entries)
+
+    largest_branch = max(branches, key=_uncompressed_bytes)
+    by_largest_branch = merged(np.array(largest_branch.entry_offsets), fewest_entries)
+
+    # Two edges make a single row group.
+    if len(by_all_branches) <= 2 and len(by_largest_branch) > 2:
+        return by_largest_branch
+    return by_all_branches
+
+
+def _read_edges(branch: Any, start: int, stop: int) -> list[int]:
+    """Cuts the entries `start:stop` into reads of a few whole baskets, and returns their edges."""
+    basket_edges = np.array(branch.entry_offsets)
+    inner_edges = basket_edges[(start < basket_edges) & (basket_edges < stop)]
+    entries_per_read = row_groups.READ_BYTES * branch.num_entries // max(_uncompressed_bytes(branch), 1)
+    edges: list[int] = merged(np.r_[start, inner_edges, stop], max(entries_per_read, 1)).tolist()
+    return edges
+
+
+def _uncompressed_bytes(branch: Any) -> int:
+    """The size of a branch, with any baskets that are stored inside the tree's header."""
+    embedded_bytes = sum(basket.uncompressed_bytes for basket in branch.embedded_baskets)
+    return int(branch.member("fTotBytes") + embedded_bytes)
+
+
+# What uproot can decode
+
+
+def _branch_field(name: str, branch: Any, try_decoding: bool) -> Any:
+    """The Arrow field of a branch. Raises `_UnreadableBranch` if it cannot be a column."""
     if branch is None:
-        return "several branches have this name"
+        raise _UnreadableBranch("several branches have this name")
     # uproot takes the two more bytes that follow the flags of a referenced object for part of a number.
     if branch.member("fStreamerType", none_if_missing=True) == uproot.const.kBits:
-        return "it holds ROOT's own flags, whose size varies where a TRef points to the object"
-    total = branch.tree.num_entries
-    if branch.num_entries != total:
-        return f"it has {branch.num_entries:,} entries of the tree's {total:,}"
+        raise _UnreadableBranch(
+            "it holds ROOT's own flags, whose size varies where a TRef points to the object"
+        )
+    total_entries = branch.tree.num_entries
+    if branch.num_entries != total_entries:
+        raise _UnreadableBranch(f"it has {branch.num_entries:,} entries of the tree's {total_entries:,}")
+
     try:
         field = arrow_field(name, branch.interpretation.awkward_form(branch.file))
     except OSError:
         raise
     except Exception:  # uproot has many types of error for a class that it does not know.
-        return UNKNOWN.format(_typename(branch))
+        raise _UnreadableBranch(UNKNOWN_TYPE.format(_type_name(branch))) from None
     if field is None:
-        return UNFIT.format(_typename(branch))
-    if decode and total and not _is_numbers(branch):
+        raise _UnreadableBranch(UNFIT.format(_type_name(branch)))
+
+    if try_decoding and total_entries > 0 and not _holds_plain_numbers(branch):
         # Whether uproot can decode C++ objects shows only in their bytes.
-        first = _decode(name, branch, 0, 1)
-        return first if isinstance(first, str) else field
+        _decode(name, branch, start=0, stop=1)
     return field
 
 
 def _decode(name: str, branch: Any, start: int, stop: int) -> Any:
-    """Those entries as an Arrow array, or the reason why uproot cannot make sense of their sound bytes."""
+    """Those entries as an Arrow array. Raises `_UnreadableBranch` if uproot fails on bytes that are sound."""
     try:
         return to_arrow(branch.array(entry_start=start, entry_stop=stop))
     except Exception as error:
         error.add_note(f'(in the branch "{name}")')
-        if _is_numbers(branch) or isinstance(error, OSError | MemoryError):
+        if _holds_plain_numbers(branch) or isinstance(error, OSError | MemoryError):
             raise
         # If the baskets decompress, the file is sound and the fault is uproot's.
-        for number, _ in branch.entries_to_ranges_or_baskets(start, stop):
-            try:
-                branch.basket(number)
-            except Exception:
-                raise error from None
-        return UNKNOWN.format(_typename(branch))
+        if not _baskets_decompress(branch, start, stop):
+            raise
+        raise _UnreadableBranch(UNKNOWN_TYPE.format(_type_name(branch))) from None
 
 
-def _typename(branch: Any) -> str:
+def _baskets_decompress(branch: Any, start: int, stop: int) -> bool:
+    for basket_number, _ in branch.entries_to_ranges_or_baskets(start, stop):
+        try:
+            branch.basket(basket_number)
+        except Exception:
+            return False
+    return True
+
+
+def _holds_plain_numbers(branch: Any) -> bool:
+    """Whether an entry is a number or a list of numbers, and not a C++ object."""
+    interpretation = branch.interpretation
+    if isinstance(interpretation, uproot.AsJagged):
+        interpretation = interpretation.content
+    return isinstance(interpretation, uproot.AsDtype)
+
+
+def _type_name(branch: Any) -> str:
     try:
         return str(branch.typename)
     except Exception:  # uproot cannot even name some types, such as a leaf list of arrays.
         return str(branch.title)
-
-
-def _tree_edges(branches: list[Any], total: int) -> Array:
-    """Where row groups begin and end. If the baskets do not line up, the largest branch's decide."""
-    if not branches or not total:
-        return np.unique([0, total])
-    fewest = group_rows(sum(map(_bytes, branches)) / total)
-    layouts = {tuple(branch.entry_offsets) for branch in branches}
-    shared = merged(reduce(np.intersect1d, map(np.array, layouts)), fewest)
-    largest = merged(np.array(max(branches, key=_bytes).entry_offsets), fewest)
-    return shared if len(shared) > 2 or len(largest) <= 2 else largest

@@ -1,66 +1,61 @@
 """Small operations on Arrow arrays and schemas."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaggraph._dataset.reader import Reader
+from jaggraph._dataset.reader import Reader, Wanted
 from jaggraph._dataset.schema import Schema, is_list, is_named, shared_schema
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Path
 from jaggraph._offsets import Array, offsets_of
 
-
-def no_rows(schema: Any) -> Any:
-    """An empty batch. pyarrow's own `empty_table` fails on some extension types."""
-    return pa.record_batch([pa.nulls(0, each.type) for each in schema], schema=schema)
+# Arrays and batches
 
 
-def lists_of(items: Any, counts: Array, null: Any = None) -> Any:
-    return pa.ListArray.from_arrays(pa.array(offsets_of(counts), pa.int32()), items, mask=null)
+def empty_batch(schema: Any) -> Any:
+    """A batch with no rows. pyarrow's own `empty_table` fails on some extension types."""
+    return pa.record_batch([pa.nulls(0, field.type) for field in schema], schema=schema)
+
+
+def lists_of(items: Any, counts: Array, is_null: Any = None) -> Any:
+    """Cuts `items` into lists of `counts` items. The mask `is_null` marks the lists that are null."""
+    offsets = pa.array(offsets_of(counts), pa.int32())
+    return pa.ListArray.from_arrays(offsets, items, mask=is_null)
 
 
 def list_lengths(lists: Any) -> Array:
+    """The number of items in each list. A null list has none."""
     lengths: Array = pc.list_value_length(lists).fill_null(0).to_numpy()
     return lengths
 
 
-def like(lists: Any, items: Any) -> Any:
-    """Other `items` in the shape of `lists`."""
-    return lists_of(items, list_lengths(lists), lists.is_null() if lists.null_count else None)
+def with_items(lists: Any, items: Any) -> Any:
+    """Lists that have the lengths and the nulls of `lists`, and hold `items`."""
+    is_null = lists.is_null() if lists.null_count else None
+    return lists_of(items, list_lengths(lists), is_null)
 
 
 def field_in(array: Any, names: Path) -> Any:
-    """A field of structs, which may lie in lists."""
+    """The field at the path `names` within some structs. Any lists on the way to it are kept.
+
+    `field_in([[{"pt": 1}, {"pt": 2}], []], ("pt",))` is `[[1, 2], []]`.
+    """
     if not names or pa.types.is_null(array.type):
         return array
     if pa.types.is_struct(array.type):
-        return field_in(pc.struct_field(array, [array.type.get_field_index(names[0])]), names[1:])
-    return like(array, field_in(array.flatten(), names))
-
-
-def pruned(fields: Iterable[Any], paths: Collection[Path]) -> list[Any]:
-    """The fields of a schema or struct, with only the leaves at `paths`."""
-
-    def within(kind: Any, below: list[Path]) -> Any:
-        if pa.types.is_struct(kind):
-            return pa.struct(pruned(kind, below))
-        if is_list(kind) and (items := within(kind.value_type, below)) != kind.value_type:
-            return pa.large_list(items)
-        return kind
-
-    below: dict[str, list[Path]] = {}
-    for path in filter(None, paths):
-        below.setdefault(path[0], []).append(path[1:])
-    return [each.with_type(within(each.type, below[each.name])) for each in fields if each.name in below]
+        field = pc.struct_field(array, [array.type.get_field_index(names[0])])
+        return field_in(field, names[1:])
+    return with_items(array, field_in(array.flatten(), names))
 
 
 def with_types(batch: Any, schema: Any, file: str) -> Any:
-    """The columns of `schema`, in its types."""
+    """The columns of `batch` that `schema` has, cast to its types. `file` is for the error."""
     try:
-        return pa.record_batch([batch[each.name].cast(each.type) for each in schema], schema=schema)
+        columns = [batch[field.name].cast(field.type) for field in schema]
+        return pa.record_batch(columns, schema=schema)
     except pa.ArrowException as error:
         raise DataError(
             f"a column of {file} does not fit its type in the table's other files: {error}. Store each "
@@ -68,33 +63,93 @@ def with_types(batch: Any, schema: Any, file: str) -> Any:
         ) from None
 
 
-def unified(readers: Sequence[Reader], wanted: Collection[str] | None) -> Schema:
-    """A schema that holds the rows of all the files. A column in which they differ must not be `wanted`."""
-    files = {reader.schema: reader.name for reader in reversed(readers)}
-    if len(schemas := list(reversed(files))) == 1:
+# Schemas
+
+
+def schema_of_fields(fields: list[Any], stored: list[Any], unreadable: dict[str, str]) -> Schema:
+    """A `Schema` from Arrow fields: `fields` as they are read, and `stored` as their writer meant them."""
+    serialized = pa.schema(stored).serialize().to_pybytes()
+    return shared_schema(pa.schema(fields), serialized, unreadable)
+
+
+def pruned(fields: Iterable[Any], paths: Collection[Path]) -> list[Any]:
+    """The fields of a schema or struct, with only the leaves at `paths`."""
+    paths_within: dict[str, list[Path]] = {}  # by the name of the field that they lie in
+    for path in paths:
+        if path:
+            paths_within.setdefault(path[0], []).append(path[1:])
+    return [
+        field.with_type(_pruned_type(field.type, paths_within[field.name]))
+        for field in fields
+        if field.name in paths_within
+    ]
+
+
+def _pruned_type(arrow_type: Any, paths: list[Path]) -> Any:
+    if pa.types.is_struct(arrow_type):
+        return pa.struct(pruned(arrow_type, paths))
+    if is_list(arrow_type):
+        item_type = _pruned_type(arrow_type.value_type, paths)
+        if item_type != arrow_type.value_type:
+            return pa.large_list(item_type)
+    return arrow_type
+
+
+def unified_schema(readers: Sequence[Reader], wanted: Wanted) -> Schema:
+    """A schema that holds the rows of all the files of one table.
+
+    A column in which the files differ too much becomes unreadable. If it is `wanted`, that is an error.
+    """
+    # Going backwards leaves each distinct schema with the name of the first file that has it.
+    file_names = {reader.schema: reader.name for reader in reversed(readers)}
+    schemas = list(reversed(file_names))
+    if len(schemas) == 1:
         return schemas[0]
-    fields, stored, unreadable = [], [], {k: v for each in schemas for k, v in each.unreadable.items()}
-    for name in dict.fromkeys(n for each in schemas for n in each.actual.names if n not in unreadable):
-        having = [each for each in schemas if name in each.actual.names]
-        meant = {str(kind := each.stored_field(name).type): kind for each in having}
+
+    unreadable: dict[str, str] = {}
+    for schema in schemas:
+        unreadable.update(schema.unreadable)
+    all_names = dict.fromkeys(name for schema in schemas for name in schema.actual.names)
+    readable_names = [name for name in all_names if name not in unreadable]
+
+    fields = []
+    stored = []
+    for name in readable_names:
+        stored_types = _distinct_stored_types(name, schemas)
         try:
-            if lacking := [each for each in schemas if each not in having]:
-                raise TypeError(f"it is in only one of {files[having[0]]} and {files[lacking[0]]}")
-            # Only the writer's type gives the unit of a duration or the shape of a tensor.
-            leaves = (leaf for each in schemas for leaf in each.leaves if leaf.path[0] == name)
-            if len(meant) > 1 and any(leaf.tensor or pa.types.is_duration(leaf.type) for leaf in leaves):
-                raise TypeError(f"it is {' and '.join(meant)}")
-            own = [pa.schema([each.actual.field(name)]) for each in schemas]
-            fields.append(pa.unify_schemas(own, promote_options="permissive").field(0))
-            stored += [pa.field(name, *meant.values())] if len(meant) == 1 else []
+            fields.append(_unified_field(name, schemas, stored_types, file_names))
         except (TypeError, pa.ArrowException) as error:
             unreadable[name] = f"the files of its table differ ({error}). Give them the same columns"
             if is_named(name, wanted):
                 raise DataError(
                     f'the column "{name}" of {readers[0].name} cannot be read: {unreadable[name]}.'
                 ) from None
+            continue
+        if len(stored_types) == 1:
+            stored.append(pa.field(name, stored_types[0]))
     return schema_of_fields(fields, stored, unreadable)
 
 
-def schema_of_fields(fields: list[Any], stored: list[Any], unreadable: dict[str, str]) -> Schema:
-    return shared_schema(pa.schema(fields), pa.schema(stored).serialize().to_pybytes(), unreadable)
+def _distinct_stored_types(name: str, schemas: Sequence[Schema]) -> list[Any]:
+    """The types that writers gave a top-level column. They are told apart by text, as some have no hash."""
+    types = [schema.stored_field(name).type for schema in schemas if name in schema.actual.names]
+    by_text = {str(arrow_type): arrow_type for arrow_type in types}
+    return list(by_text.values())
+
+
+def _unified_field(
+    name: str, schemas: Sequence[Schema], stored_types: list[Any], file_names: Mapping[Schema, str]
+) -> Any:
+    """A field that holds a top-level column of all `schemas`. Like pyarrow, it raises if there is none."""
+    having = [schema for schema in schemas if name in schema.actual.names]
+    lacking = [schema for schema in schemas if name not in schema.actual.names]
+    if lacking:
+        raise TypeError(f"it is in only one of {file_names[having[0]]} and {file_names[lacking[0]]}")
+
+    # Only the writer's type gives the unit of a duration or the shape of a tensor.
+    leaves = (leaf for schema in schemas for leaf in schema.leaves if leaf.path[0] == name)
+    if len(stored_types) > 1 and any(leaf.tensor or pa.types.is_duration(leaf.type) for leaf in leaves):
+        raise TypeError(f"it is {' and '.join(map(str, stored_types))}")
+
+    alone = [pa.schema([schema.actual.field(name)]) for schema in schemas]
+    return pa.unify_schemas(alone, promote_options="permissive").field(0)

@@ -1,6 +1,24 @@
-"""Makes events of a table with a row for each hit: consecutive rows with one key, or the rows of a file."""
+"""Makes events of a table that has a row for each hit. Consecutive rows with one key are an event.
 
-from collections.abc import Collection, Iterator, Sequence
+Grouped by `event`, five hits become two events. The key keeps one value, and every other column gets a list:
+
+    event  charge           event  charge
+      7     0.1               7    [0.1, 0.2, 0.3]
+      7     0.2       ->      9    [0.4, 0.5]
+      7     0.3
+      9     0.4
+      9     0.5
+
+With `file()` as the only key, all the rows of a file are one event.
+
+An event may go on in the next file. If the last hit above began a second file, event 9 would still belong to
+the first file, whose reader would fetch that hit from the second.
+
+`Grouping` first reads the key columns, and keeps a small `_Survey` of each file. From those it plans row
+groups of whole events. `_Grouped` then reads the hits of one such row group, and finds the events again.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path as Folder
@@ -10,23 +28,24 @@ import numpy as np
 import pyarrow as pa
 
 from jaggraph._dataset.dataset import Dataset
+from jaggraph._dataset.reader import Wanted
 from jaggraph._dataset.row_groups import Rows, merged, stretches
-from jaggraph._dataset.schema import Leaf
+from jaggraph._dataset.schema import Leaf, Schema
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import FILE, Path
 from jaggraph._files import store
 from jaggraph._formats.arrow_arrays import (
+    empty_batch,
     field_in,
     lists_of,
-    no_rows,
     pruned,
     schema_of_fields,
-    unified,
+    unified_schema,
     with_types,
 )
 from jaggraph._formats.derived import Derived, Origins, arrow_batches, step_rows
-from jaggraph._formats.key_index import repeat_in, sorted_entries
-from jaggraph._formats.keys import Keys, Runs, starts_of
+from jaggraph._formats.key_index import key_in_two_runs, sorted_entries
+from jaggraph._formats.keys import KeyRuns, Keys, run_starts
 from jaggraph._offsets import Array, offsets_of
 from jaggraph._settings.fingerprint import fingerprint
 from jaggraph._workers import default_workers, with_progress
@@ -39,223 +58,380 @@ GROUP_HITS = 1 << 21
 class _Survey(NamedTuple):
     """What the keys of one file show, if its first row begins an event. Rows count from that one.
 
+    It is kept on disk as a JSON list, in the order of these fields.
+
     Attributes:
-        events: How many events begin in each row group.
-        begins: The row of the first of them, or -1.
-        second: The row at which the second event begins, or the file ends.
-        first, last, lowest, highest: Keys, as values that JSON can hold.
+        event_counts: For each stored row group, how many events begin in it.
+        first_event_rows: For each stored row group, the row at which the first of those begins, or -1.
+        first_event_end: The row at which the file's second event begins, or else at which the file ends.
+        first_key, last_key, lowest_key, highest_key: Sortable keys, as values that JSON can hold.
     """
 
-    events: list[int]
-    begins: list[int]
-    second: int
-    first: Any
-    last: Any
-    lowest: Any
-    highest: Any
+    event_counts: list[int]
+    first_event_rows: list[int]
+    first_event_end: int
+    first_key: Any
+    last_key: Any
+    lowest_key: Any
+    highest_key: Any
+
+
+class _EventGroups(NamedTuple):
+    """The `G` row groups of the events that begin in one file.
+
+    Attributes:
+        event_counts: `[G]`, the events in each.
+        hit_edges: `[G + 1]`, the row of the hits' dataset at which each begins, and then where the last ends.
+        later_files: The files in which the last event goes on.
+    """
+
+    event_counts: Array
+    hit_edges: Array
+    later_files: list[int]
 
 
 class Grouping:
-    """Reads the key columns once, to count the events. With `apart`, none goes on in the next file.
+    """The events that the key columns `names` make of a dataset of hits. Making one reads those columns.
+
+    With `apart`, no event goes on in the next file. `folder` is for scratch files.
 
     Attributes:
-        carried: The files whose first rows end an event of an earlier file, each with that file.
+        carried: For each file whose first rows belong to an event of an earlier file, that earlier file.
     """
 
     def __init__(self, dataset: Dataset, names: Sequence[str], apart: bool, folder: Folder) -> None:
-        self._dataset, self._apart, self._folder = dataset, apart, folder
-        self._keys = keys = Keys(dataset, [name for name in names if name != FILE])
-        for leaf in keys.leaves:
+        self._dataset = dataset
+        self._apart = apart
+        self._folder = folder
+        self._keys = Keys(dataset, [name for name in names if name != FILE])
+        for leaf in self._keys.leaves:
             if len(leaf.shape) > 1 or None in leaf.shape:
-                raise keys.refuse_type(leaf.name, leaf.describe())
-        files = np.unique(dataset.file).tolist() if keys.names else []
-        surveys = with_progress(self._remembered, files, default_workers(1), "Finding the events")
-        self._surveys = dict(zip(files, surveys, strict=True))
-        self.carried: dict[int, int] = {}
-        for before, file in () if apart else pairwise(files):
-            # An event has one value of each `key=value` folder.
-            alike = dataset.readers[before].partitions == dataset.readers[file].partitions
-            if alike and self._surveys[before].last == self._surveys[file].first:
-                is_tail = sum(self._surveys[before].events) == 1
-                self.carried[file] = self.carried.get(before, before) if is_tail else before
+                raise self._keys.type_error(leaf.name, leaf.describe())
 
-    def events(self, wanted: Collection[str] | None) -> Dataset:
-        """The dataset of the events. Each is in the file where it begins."""
-        dataset, files = self._dataset, range(len(self._dataset.readers))
-        return dataset.of([_Grouped(self._keys, file, *self._row_groups(file), wanted) for file in files])
+        # A file without rows gets no survey. Nor does any file if each is one event.
+        files = np.unique(dataset.file).tolist() if self._keys.names else []
+        surveys = with_progress(self._remembered_survey, files, default_workers(1), "Finding the events")
+        self._surveys = dict(zip(files, surveys, strict=True))
+        self.carried = {} if apart else self._find_carried()
+
+    def _find_carried(self) -> dict[int, int]:
+        readers = self._dataset.readers
+        carried: dict[int, int] = {}
+        for previous, file in pairwise(self._surveys):
+            # An event has one value of each `key=value` folder.
+            has_same_folders = readers[previous].partitions == readers[file].partitions
+            has_same_key = self._surveys[previous].last_key == self._surveys[file].first_key
+            if not (has_same_folders and has_same_key):
+                continue
+            previous_has_one_key = sum(self._surveys[previous].event_counts) == 1
+            if previous_has_one_key and previous in carried:
+                carried[file] = carried[previous]  # The event runs right through the previous file.
+            else:
+                carried[file] = previous
+        return carried
+
+    def _remembered_survey(self, file: int) -> _Survey:
+        cache_key = self._cache_key("events", self._dataset.readers[file].version_id)
+        fields = store.remembered(cache_key, partial(_survey, self._keys, file, self._folder))
+        return _Survey(*fields)
+
+    def _cache_key(self, subject: str, version_id: str | None) -> str | None:
+        """The key under which a result is kept on disk. Of files without a version, nothing is kept."""
+        if version_id is None:
+            return None
+        type_names = [str(key_type) for key_type in self._keys.types]
+        return fingerprint([subject, version_id, self._keys.names, type_names])
+
+    def _runs(self, file: int) -> Iterator[KeyRuns]:
+        return self._keys.runs(self._dataset.row_groups(file))
+
+    # Checks across files
 
     def refuse_restarts(self) -> None:
         """Raises if a file that goes on with an event may as well begin another with the same id."""
-        stored = any(leaf.index >= 0 for leaf in self._keys.leaves)
-        for file, owner in self.carried.items() if stored else ():
-            if self._surveys[owner].first == self._surveys[file].first:
-                first, second = (self._dataset.readers[each].name for each in (owner, file))
-                key = self._keys.shown(next(self._runs(file))[0][0])
+        # A key that comes from `key=value` folders alone is meant to be the same in several files.
+        if all(leaf.index < 0 for leaf in self._keys.leaves):
+            return
+        readers = self._dataset.readers
+        for file, earlier in self.carried.items():
+            if self._surveys[earlier].first_key == self._surveys[file].first_key:
+                first_runs = next(self._runs(file))
+                key = self._keys.shown(first_runs.keys[0])
                 raise DataError(
-                    f"{first} and {second} both begin with {key}, so it may be one event or two. If each "
-                    'file numbers its own events, add "file()" to group_by. If it is one event, jaggraph '
-                    "convert puts it together."
+                    f"{readers[earlier].name} and {readers[file].name} both begin with {key}, so it may be "
+                    'one event or two. If each file numbers its own events, add "file()" to group_by. If it '
+                    "is one event, jaggraph convert puts it together."
                 )
 
     def refuse_scattered(self) -> None:
         """Raises if the rows of one key lie in several files, and do not just run on into the next."""
-        spans = sorted((each.lowest, each.highest) for each in self._surveys.values())
-        pairs = [(before[1], after[0]) for before, after in pairwise(spans)]
-        ordered = all(a <= b for a, b in pairs) and sum(a == b for a, b in pairs) == len(self.carried)
-        if self._apart or ordered:
+        if self._apart or self._key_ranges_are_disjoint():
             return
+        cache_key = self._cache_key("all", Origins(self._dataset.readers).version_id)
+        message = store.remembered(cache_key, self._describe_scattered_key)
+        if message:
+            raise DataError(message)
 
-        def runs() -> Iterator[Runs]:
-            for file in self._surveys:
-                for number, (keys, edges) in enumerate(self._runs(file)):
-                    skipped = int(file in self.carried and not number)
-                    yield from [(keys[skipped:], edges[skipped:])] * (len(keys) > skipped)
+    def _key_ranges_are_disjoint(self) -> bool:
+        """Whether the surveys alone show that files share no keys but those of the carried events."""
+        key_ranges = sorted((survey.lowest_key, survey.highest_key) for survey in self._surveys.values())
+        shared_keys = 0
+        for (_, highest), (next_lowest, _) in pairwise(key_ranges):
+            if highest > next_lowest:
+                return False
+            if highest == next_lowest:
+                shared_keys += 1
+        return shared_keys == len(self.carried)
 
-        def message() -> str | None:
-            for key, *rows in filter(None, map(repeat_in, sorted_entries(runs(), self._folder))):
-                first, second = (self._dataset.reader_of_row(row).name for row in rows)
-                return (
-                    f"{self._keys.shown(key)} is in both {first} and {second}. If those rows are one event, "
-                    "sort the rows of all files by that key, or list the files in the order of their rows: a "
-                    "folder has part10 before part2. If each file numbers its own events, add "
-                    '"file()" to the keys.'
-                )
-            return None
+    def _describe_scattered_key(self) -> str | None:
+        """Sorts the keys of all files, and gives the error's message for one that begins two events."""
+        for entries in sorted_entries(self._runs_that_begin_events(), self._folder):
+            repeat = key_in_two_runs(entries)
+            if repeat is None:
+                continue
+            first = self._dataset.reader_of_row(repeat.first_row).name
+            second = self._dataset.reader_of_row(repeat.second_row).name
+            return (
+                f"{self._keys.shown(repeat.key)} is in both {first} and {second}. If those rows are one "
+                "event, sort the rows of all files by that key, or list the files in the order of their "
+                "rows: a folder has part10 before part2. If each file numbers its own events, add "
+                '"file()" to the keys.'
+            )
+        return None
 
-        key = self._cache_key(Origins(self._dataset.readers).version_id, "all")
-        if found := store.remembered(key, message):
-            raise DataError(found)
+    def _runs_that_begin_events(self) -> Iterator[KeyRuns]:
+        """The runs of all files, less the first run of each file that goes on with an earlier event."""
+        for file in self._surveys:
+            for index, runs in enumerate(self._runs(file)):
+                if index == 0 and file in self.carried:
+                    runs = KeyRuns(runs.keys[1:], runs.edges[1:])
+                if len(runs.keys):
+                    yield runs
 
-    def _row_groups(self, file: int) -> tuple[Array, Array, list[int]]:
-        """The events in each new row group, the rows between which those lie, and the later files in it."""
-        dataset = self._dataset
-        start, end = dataset.file_start[file : file + 2].tolist()
-        if not self._keys.names:
-            return np.ones(1, np.int64), np.array([start, end]), []
-        if (survey := self._surveys.get(file)) is None:
-            return np.empty(0, np.int64), np.array([start]), []
-        events, begins = np.array(survey.events), np.array(survey.begins)
+    # The events
+
+    def events(self, wanted: Wanted) -> Dataset:
+        """The dataset of the events. Each is in the file where it begins."""
+        files = range(len(self._dataset.readers))
+        readers = [_Grouped(self._keys, file, self._event_groups(file), wanted) for file in files]
+        return self._dataset.of(readers)
+
+    def _event_groups(self, file: int) -> _EventGroups:
+        """Plans a file's row groups. Each begins with the first event that begins in some stored one."""
+        file_start = self._dataset.file_start
+        start = int(file_start[file])
+        end = int(file_start[file + 1])
+        if not self._keys.names:  # The whole file is one event.
+            return _EventGroups(np.ones(1, np.int64), np.array([start, end]), [])
+        if file not in self._surveys:  # It has no rows.
+            return _EventGroups(np.empty(0, np.int64), np.array([start]), [])
+
+        survey = self._surveys[file]
+        event_counts = np.array(survey.event_counts)
+        first_event_rows = np.array(survey.first_event_rows)
         if file in self.carried:
-            events[0], begins[0] = events[0] - 1, survey.second
-        if tails := [tail for tail, owner in self.carried.items() if owner == file]:
-            end = dataset.file_start[tails[-1]] + self._surveys[tails[-1]].second
-        before, edges = offsets_of(events[events > 0]), np.append(start + begins[events > 0], end)
-        size = before * GROUP_HITS + (edges - start) * GROUP_EVENTS
-        kept = size.searchsorted(merged(size, GROUP_EVENTS * GROUP_HITS))
-        return np.diff(before[kept]), edges[kept], tails
+            # What the survey took for the first event belongs to an earlier file.
+            event_counts[0] -= 1
+            first_event_rows[0] = survey.first_event_end
 
-    def _runs(self, file: int) -> Iterator[Runs]:
-        return self._keys.runs(self._dataset.row_groups(file))
+        later_files = [later for later, earlier in self.carried.items() if earlier == file]
+        if later_files:
+            last_file = later_files[-1]
+            end = int(file_start[last_file]) + self._surveys[last_file].first_event_end
 
-    def _cache_key(self, identity: str | None, kind: str) -> str | None:
-        return identity and fingerprint([kind, identity, self._keys.names, list(map(str, self._keys.types))])
+        # The places at which a row group could begin or end, counted in events and in hits.
+        has_events = event_counts > 0
+        event_edges = offsets_of(event_counts[has_events])
+        hit_edges = np.append(start + first_event_rows[has_events], end)
 
-    def _remembered(self, file: int) -> _Survey:
-        key = self._cache_key(self._dataset.readers[file].version_id, "events")
-        return _Survey(*store.remembered(key, partial(self._survey, file)))
+        # A row group is full once `events / GROUP_EVENTS + hits / GROUP_HITS` reaches 1. Both sides are
+        # multiplied by the two limits, to stay with integers.
+        fill = event_edges * GROUP_HITS + (hit_edges - start) * GROUP_EVENTS
+        full = GROUP_EVENTS * GROUP_HITS
+        kept = fill.searchsorted(merged(fill, full))
+        return _EventGroups(np.diff(event_edges[kept]), hit_edges[kept], later_files)
 
-    def _survey(self, file: int) -> _Survey:
-        dataset, numbers = self._dataset, self._dataset.row_groups(file)
-        firsts = dataset.first[numbers.start : numbers.stop]
-        events, begins, ends, bounds = np.zeros(len(firsts), np.int64), np.full(len(firsts), -1), [], []
 
-        def counted() -> Iterator[Runs]:
-            for keys, edges in self._runs(file):
-                # These runs all begin in one batch.
-                if not events[number := firsts.searchsorted(edges[0], "right") - 1]:
-                    begins[number] = edges[0] - firsts[0]
-                events[number] += len(keys)
-                ends.append((int(edges[1] - firsts[0]), keys[0], keys[-1]))
-                yield keys, edges
+def _survey(keys: Keys, file: int, folder: Folder) -> _Survey:
+    """Reads the keys of a file that has rows, in one pass. Raises if a key comes back after others."""
+    dataset = keys.dataset
+    counter = _EventCounter(dataset, file)
+    runs = counter.counting(keys.runs(dataset.row_groups(file)))
+    lowest_key = None
+    highest_key = None
+    for entries in sorted_entries(runs, folder):
+        repeat = key_in_two_runs(entries)
+        if repeat is not None:
+            names = ", ".join(keys.names)
+            row = repeat.second_row - dataset.file_start[file]
+            raise DataError(
+                f"{keys.shown(repeat.key)} comes back after other events in {dataset.readers[file].name}, "
+                f'in row {row}. If those rows are one event, sort the file by "{names}", as with DuckDB\'s '
+                f"COPY (FROM 'FILE' ORDER BY {names}) TO 'sorted.parquet'. If they are two, add a key that "
+                "tells them apart."
+            )
+        if lowest_key is None:
+            lowest_key = entries["key"][0]
+        highest_key = entries["key"][-1]
 
-        for entries in sorted_entries(counted(), self._folder):
-            if repeat := repeat_in(entries):
-                key = ", ".join(self._keys.names)
-                raise DataError(
-                    f"{self._keys.shown(repeat.key)} comes back after other events in "
-                    f"{dataset.readers[file].name}, in row {repeat.second - firsts[0]}. If those rows are "
-                    f"one event, sort the file by \"{key}\", as with DuckDB's COPY (FROM 'FILE' ORDER BY "
-                    f"{key}) TO 'sorted.parquet'. If they are two, add a key that tells them apart."
-                )
-            bounds += [entries["key"][0], entries["key"][-1]]
-        keys = [each.item() for each in (ends[0][1], ends[-1][2], bounds[0], bounds[-1])]
-        plain = (key.decode("latin-1") if isinstance(key, bytes) else key for key in keys)
-        return _Survey(events.tolist(), begins.tolist(), ends[0][0], *plain)
+    return _Survey(
+        event_counts=counter.event_counts.tolist(),
+        first_event_rows=counter.first_event_rows.tolist(),
+        first_event_end=counter.first_event_end,
+        first_key=_for_json(counter.first_key),
+        last_key=_for_json(counter.last_key),
+        lowest_key=_for_json(lowest_key),
+        highest_key=_for_json(highest_key),
+    )
+
+
+def _for_json(key: Any) -> Any:
+    """A sortable key as a Python number or string. Latin-1 holds any bytes, and keeps their order."""
+    value = key.item()
+    return value.decode("latin-1") if isinstance(value, bytes) else value
+
+
+class _EventCounter:
+    """Counts the runs of one file on their way to being sorted. Its attributes are those of `_Survey`."""
+
+    def __init__(self, dataset: Dataset, file: int) -> None:
+        numbers = dataset.row_groups(file)
+        self._file_start = dataset.file_start[file]
+        self._group_starts = dataset.first[numbers.start : numbers.stop]
+        self.event_counts = np.zeros(len(numbers), np.int64)
+        self.first_event_rows = np.full(len(numbers), -1)
+        self.first_event_end = 0
+        self.first_key: Any = None
+        self.last_key: Any = None
+
+    def counting(self, all_runs: Iterable[KeyRuns]) -> Iterator[KeyRuns]:
+        """Yields the runs unchanged."""
+        for runs in all_runs:
+            # These runs all begin in one batch, and so in one row group.
+            group = self._group_starts.searchsorted(runs.edges[0], "right") - 1
+            if self.event_counts[group] == 0:
+                self.first_event_rows[group] = runs.edges[0] - self._file_start
+            self.event_counts[group] += len(runs.keys)
+
+            if self.first_key is None:
+                self.first_key = runs.keys[0]
+                self.first_event_end = int(runs.edges[1] - self._file_start)
+            self.last_key = runs.keys[-1]
+            yield runs
+
+
+class _HitBatch(NamedTuple):
+    """An Arrow batch of hits, and the rows of it at which events begin."""
+
+    hits: Any
+    event_starts: Array
 
 
 class _Grouped(Derived):
-    """The events that begin in one file. `edges` has the rows between which each row group's hits lie."""
+    """The reader of the events that begin in one file."""
 
-    def __init__(
-        self,
-        keys: Keys,
-        file: int,
-        rows: Array,
-        edges: Array,
-        tails: list[int],
-        wanted: Collection[str] | None,
-    ) -> None:
-        dataset, self._keys, self._edges, self.rows = keys.dataset, keys, edges, rows
-        later = [dataset.readers[tail] for tail in tails]
-        within = (edges - dataset.file_start[file]).tolist()
-        super().__init__(dataset, file, Origins(later, keys.names, within))
-        self._hits = hits = unified([self._inner, *later], wanted)
-        found = (leaf for path in keys.paths for leaf in hits.find(path))
-        self._of_event = {leaf.name: leaf.path for leaf in found}
-        listed = [leaf.path for leaf in hits.leaves if leaf.name not in self._of_event]
-        empty = no_rows(hits.actual)
-        fields = [pa.field(k, field_in(empty[v[0]], v[1:]).type) for k, v in self._of_event.items()]
-        fields += [pa.field(each.name, pa.list_(each.type)) for each in pruned(hits.actual, listed)]
-        stored = [
-            each if each.name in self._of_event else pa.field(each.name, pa.list_(each.type))
-            for each in hits.stored or ()
-        ]
-        self.schema = schema_of_fields(fields, stored, hits.unreadable)
-        shares = np.diff(edges) / max(int(self._inner.rows.sum()), 1)
+    def __init__(self, keys: Keys, file: int, groups: _EventGroups, wanted: Wanted) -> None:
+        dataset = keys.dataset
+        later_readers = [dataset.readers[later] for later in groups.later_files]
+        edges_in_file = (groups.hit_edges - dataset.file_start[file]).tolist()
+        super().__init__(dataset, file, Origins(later_readers, keys.names, edges_in_file))
+
+        self._keys = keys
+        self._hit_edges = groups.hit_edges
+        self._hit_schema = unified_schema([self._inner, *later_readers], wanted)
+        # The keys that the file stores, by name. Each becomes a top-level column, even out of a struct.
+        self._key_paths = {
+            leaf.name: leaf.path for path in keys.paths for leaf in self._hit_schema.find(path)
+        }
+        list_paths = [leaf.path for leaf in self._hit_schema.leaves if leaf.name not in self._key_paths]
+
+        self.rows = groups.event_counts
+        self.schema = self._event_schema(list_paths)
+
+        # Each row group is taken to hold the same share of a column's values as of the file's hits.
+        shares = np.diff(groups.hit_edges) / max(int(self._inner.rows.sum()), 1)
         measured = self._inner_values()
-        self._set_values({path: shares * measured[path].sum() for path in listed if path in measured})
+        self._set_values({path: shares * measured[path].sum() for path in list_paths if path in measured})
+
+    def _event_schema(self, list_paths: Collection[Path]) -> Schema:
+        """The keys, and then the hits' other columns, at `list_paths`, as lists."""
+        hit_schema = self._hit_schema
+        no_hits = empty_batch(hit_schema.actual)
+        fields = []
+        for name, path in self._key_paths.items():
+            key_column = field_in(no_hits[path[0]], path[1:])
+            fields.append(pa.field(name, key_column.type))
+        fields += [_as_list(field) for field in pruned(hit_schema.actual, list_paths)]
+
+        stored_fields = hit_schema.stored or ()
+        stored = [field if field.name in self._key_paths else _as_list(field) for field in stored_fields]
+        return schema_of_fields(fields, stored, hit_schema.unreadable)
 
     def read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Iterator[Any]:
         names = list(dict.fromkeys(leaf.path[0] for leaf in leaves))
-        paths = {*(leaf.path for leaf in leaves if leaf.name not in self._of_event), *self._of_event.values()}
-        schema = pa.schema(pruned(self._hits.actual, paths))
+        paths = {leaf.path for leaf in leaves if leaf.name not in self._key_paths}
+        paths.update(self._key_paths.values())
+        schema = pa.schema(pruned(self._hit_schema.actual, paths))
         batches = self._hit_batches(group, paths, schema)
-        held, starts = pa.table(no_rows(schema)), np.empty(0, np.int64)
-        for first, last in stretches(int(self.rows[group]), rows):
-            count = last - first
-            # An event is whole once the next has begun.
-            while len(starts) <= count and (more := next(batches, None)):
-                starts = np.append(starts, len(held) + more[1])
-                held = pa.concat_tables([held, pa.table(more[0])])
-            edges = np.append(
-                starts[:count] if self._keys.names else 0, [*starts[count : count + 1], len(held)][0]
-            )
-            events = self._nested(held[: edges[-1]], edges, names)
-            held, starts = held[edges[-1] :], starts[count:] - edges[-1]
+
+        hits = pa.table(empty_batch(schema))  # those that have been read, and not yet given out
+        event_starts: Array = np.empty(0, np.int64)  # the rows of `hits` at which events begin
+        for first_event, end_event in stretches(int(self.rows[group]), rows):
+            count = end_event - first_event
+            # An event is whole once the next has begun, or the row group has ended.
+            while len(event_starts) <= count:
+                batch = next(batches, None)
+                if batch is None:
+                    break
+                event_starts = np.append(event_starts, len(hits) + batch.event_starts)
+                hits = pa.concat_tables([hits, pa.table(batch.hits)])
+
+            end_hit = event_starts[count] if len(event_starts) > count else len(hits)
+            # A file that is one event may have no hits, and then no row begins that event.
+            starts = event_starts[:count] if self._keys.names else [0]
+            events = self._events_of(hits[:end_hit], np.append(starts, end_hit), names)
+
+            hits = hits[end_hit:]
+            event_starts = event_starts[count:] - end_hit
             yield events
 
-    def _nested(self, hits: Any, edges: Array, names: Sequence[str]) -> Any:
-        return pa.record_batch(
-            {
-                name: field_in(hits[path[0]].take(edges[:-1]).combine_chunks(), path[1:])
-                if (path := self._of_event.get(name))
-                else lists_of(hits[name].combine_chunks(), np.diff(edges))
-                for name in names
-            }
-        )
+    def _events_of(self, hits: Any, offsets: Array, names: Sequence[str]) -> Any:
+        """A batch with the columns `names`, whose event `i` has the hits from `offsets[i]` to the next."""
+        columns = {}
+        for name in names:
+            if name in self._key_paths:
+                path = self._key_paths[name]
+                of_first_hits = hits[path[0]].take(offsets[:-1]).combine_chunks()
+                columns[name] = field_in(of_first_hits, path[1:])
+            else:
+                columns[name] = lists_of(hits[name].combine_chunks(), np.diff(offsets))
+        return pa.record_batch(columns)
 
-    def _hit_batches(self, group: int, paths: Collection[Path], schema: Any) -> Iterator[tuple[Any, Array]]:
-        """The hits of a row group, a batch at a time, with the rows of the batch at which events begin."""
-        dataset, (start, end) = self._dataset, self._edges[group : group + 2].tolist()
-        paths, last = {*paths, *self._keys.paths}, list[Any]()
-        for number in range(dataset.first.searchsorted(start, "right") - 1, dataset.first.searchsorted(end)):
+    def _hit_batches(self, group: int, paths: Collection[Path], schema: Any) -> Iterator[_HitBatch]:
+        """Yields the hits of one row group of events. They may lie in several stored row groups and files."""
+        dataset = self._dataset
+        start = int(self._hit_edges[group])
+        end = int(self._hit_edges[group + 1])
+        first_number = dataset.first.searchsorted(start, "right") - 1
+        end_number = dataset.first.searchsorted(end)
+        paths = {*paths, *self._keys.paths}
+
+        last_key: list[Any] = []
+        for number in range(first_number, end_number):
             row = int(dataset.first[number])
-            step = min(step_rows(dataset, number, paths), end - row)
-            for whole in arrow_batches(dataset, number, paths, step):
-                batch, row = whole[max(start - row, 0) : end - row], row + len(whole)
-                if len(batch):
-                    keys = self._keys.checked(batch, number)
-                    yield with_types(batch, schema, dataset.reader(number).name), starts_of(keys, last)
-                    last = [each[-1:] for each in keys]
+            # The last stored row group may be needed for a few hits only.
+            batch_rows = min(step_rows(dataset, number, paths), end - row)
+            for decoded in arrow_batches(dataset, number, paths, batch_rows):
+                hits = decoded[max(start - row, 0) : end - row]
+                row += len(decoded)
+                if len(hits):
+                    key_parts = self._keys.non_null_parts(hits, number)
+                    hits = with_types(hits, schema, dataset.reader(number).name)
+                    yield _HitBatch(hits, run_starts(key_parts, last_key))
+                    last_key = [part[-1:] for part in key_parts]
                 if row >= end:
                     break
+
+
+def _as_list(field: Any) -> Any:
+    return pa.field(field.name, pa.list_(field.type))

@@ -1,6 +1,12 @@
 """Sorts the keys of a table, which may be larger than memory, and finds the rows of a key.
 
-An entry is a key, and the `start` and `stop` of a run of rows that have it.
+An index is a NumPy array of *entries*, sorted by key and then by row. An entry has the fields `key`, `start`
+and `stop`, and stands for one run of consecutive rows that have that key. Rows with the keys `9, 9, 7, 9`
+give the entries `(7, 2, 3), (9, 0, 2), (9, 3, 4)`.
+
+A large index is sorted in two passes. First, *pieces* of `PIECE_BYTES` are sorted and written to a scratch
+file. Then the range of the keys is cut into *parts* of about that size, and each is collected from all the
+pieces and sorted again.
 """
 
 from collections.abc import Iterable, Iterator
@@ -11,104 +17,172 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from jaggraph._files.mapped import scratch_file
-from jaggraph._formats.keys import Runs
+from jaggraph._formats.keys import KeyRuns
 from jaggraph._offsets import Array, ranges
 
 PIECE_BYTES = 8 << 20
-_SAMPLES = 256  # from each piece, to cut the keys into even parts
+_SAMPLES_PER_PIECE = 256  # keys, by which the range of all keys is cut into even parts
+_HEADER_BYTES = 8  # of a stored index. They hold the NumPy type of its keys, such as `<i8`.
 
 
 class Repeat(NamedTuple):
     """A key, and two rows that have it."""
 
     key: Any
-    first: int
-    second: int
+    first_row: int
+    second_row: int
 
 
-def sorted_entries(runs: Iterable[Runs], folder: Path) -> Iterator[Array]:
-    """All entries by key and then by row, in parts of one type. A key's entries are in one part.
+class _WrittenPiece(NamedTuple):
+    """Where a sorted piece lies in the scratch file. Pieces of text keys may differ in their width."""
 
-    Many are sorted in pieces, which wait in `folder` to be merged.
+    dtype: Any
+    byte_offset: int
+    length: int
+
+    def entries(self, file: IO[bytes]) -> Array:
+        """Maps the piece anew for each use, so that the pages that were read do not add up in memory."""
+        return np.memmap(file, self.dtype, "r", self.byte_offset, self.length)
+
+
+def sorted_entries(runs: Iterable[KeyRuns], folder: Path) -> Iterator[Array]:
+    """Yields the index of `runs` in parts, which all have one dtype. All entries of a key are in one part.
+
+    If there are more than `PIECE_BYTES` of entries, this uses a scratch file in `folder`.
     """
-    pieces = _pieces(runs)
-    first, second = next(pieces, None), next(pieces, None)
-    if first is None or second is None:
-        yield from () if first is None else [first]
+    pieces = _sorted_pieces(runs)
+    first = next(pieces, None)
+    if first is None:
+        return
+    second = next(pieces, None)
+    if second is None:
+        yield first
         return
     with scratch_file(folder) as file:
-        stored, samples = [], []
-        for piece in chain([first, second], pieces):
-            stored.append((piece.dtype, file.tell(), len(piece)))
-            samples.append(piece["key"][:: max(len(piece) // _SAMPLES, 1)].copy())
-            file.write(piece.data)
-        file.flush()
-
-        def part(number: int, start: int = 0, stop: int | None = None) -> Array:
-            dtype, offset, count = stored[number]
-            return np.memmap(file, dtype, "r", offset, count)[start:stop]
-
-        keys = np.sort(np.concatenate(samples))
-        bounds = keys[len(keys) // len(stored) :: len(keys) // len(stored)]
-        cuts = np.array([[0, *part(n)["key"].searchsorted(bounds), stored[n][2]] for n in range(len(stored))])
-        for starts, stops in zip(cuts.T[:-1], cuts.T[1:], strict=True):
-            if len(held := np.flatnonzero(stops > starts)):
-                yield _sorted([part(n, starts[n], stops[n]) for n in held.tolist()], keys.dtype)
+        yield from _merged_parts(chain([first, second], pieces), file)
 
 
-def _pieces(runs: Iterable[Runs]) -> Iterator[Array]:
-    held: list[Array] = []
+def _sorted_pieces(runs: Iterable[KeyRuns]) -> Iterator[Array]:
+    unsorted: list[Array] = []
     for keys, edges in runs:
-        held.append(entries := np.empty(len(keys), _entry(keys.dtype)))
-        entries["key"], entries["start"], entries["stop"] = keys, edges[:-1], edges[1:]
-        if sum(each.nbytes for each in held) >= PIECE_BYTES:
-            yield _sorted(held)
-            held = []
-    if held:
-        yield _sorted(held)
+        entries = np.empty(len(keys), _entry_dtype(keys.dtype))
+        entries["key"] = keys
+        entries["start"] = edges[:-1]
+        entries["stop"] = edges[1:]
+        unsorted.append(entries)
+        if sum(block.nbytes for block in unsorted) >= PIECE_BYTES:
+            yield _sorted_together(unsorted)
+            unsorted = []
+    if unsorted:
+        yield _sorted_together(unsorted)
 
 
-def _entry(key: Any) -> Any:
-    return np.dtype([("key", key), ("start", np.int64), ("stop", np.int64)], align=True)
+def _merged_parts(pieces: Iterable[Array], file: IO[bytes]) -> Iterator[Array]:
+    """Writes sorted pieces to `file`, and then yields all their entries in order, a part at a time."""
+    written = []
+    samples = []
+    for piece in pieces:
+        written.append(_WrittenPiece(piece.dtype, file.tell(), len(piece)))
+        stride = max(len(piece) // _SAMPLES_PER_PIECE, 1)
+        samples.append(piece["key"][::stride].copy())  # A view would keep the whole piece in memory.
+        file.write(piece.data)
+    file.flush()
+
+    # There are about as many parts as pieces. Each bound is the lowest key of a part.
+    sampled_keys = np.sort(np.concatenate(samples))
+    samples_per_part = len(sampled_keys) // len(written)
+    bounds = sampled_keys[samples_per_part::samples_per_part]
+    part_count = len(bounds) + 1
+
+    # `cuts[p, i]` is the entry of piece `p` at which part `i` begins.
+    cuts = np.zeros((len(written), part_count + 1), np.int64)
+    for number, written_piece in enumerate(written):
+        cuts[number, 1:-1] = written_piece.entries(file)["key"].searchsorted(bounds)
+        cuts[number, -1] = written_piece.length
+
+    for part in range(part_count):
+        starts = cuts[:, part]
+        stops = cuts[:, part + 1]
+        contributors = np.flatnonzero(stops > starts).tolist()
+        if contributors:
+            # The slices get no name, so that they are unmapped while the caller works on the part.
+            yield _sorted_together(
+                [written[number].entries(file)[starts[number] : stops[number]] for number in contributors],
+                sampled_keys.dtype,
+            )
 
 
-def _sorted(parts: list[Array], key: Any = None) -> Array:
-    dtype = _entry(key or np.result_type(*(each["key"].dtype for each in parts)))
-    entries = np.concatenate(parts, dtype=dtype)
+def _entry_dtype(key_dtype: Any) -> Any:
+    return np.dtype([("key", key_dtype), ("start", np.int64), ("stop", np.int64)], align=True)
+
+
+def _sorted_together(blocks: list[Array], key_dtype: Any = None) -> Array:
+    """The entries of all `blocks`, sorted by key. Their keys get `key_dtype`, or the widest among them."""
+    if key_dtype is None:
+        key_dtype = np.result_type(*(block["key"].dtype for block in blocks))
+    entries = np.concatenate(blocks, dtype=_entry_dtype(key_dtype))
+    # A stable sort leaves the entries of a key in the order of their rows.
     return entries.take(np.argsort(entries["key"], kind="stable"))
 
 
-def repeat_in(entries: Array, in_one_run: bool = False) -> Repeat | None:
-    """A key that has two runs. With `in_one_run`, a run of two rows counts too."""
-    for place in np.flatnonzero(entries["stop"] - entries["start"] > 1)[:1] if in_one_run else ():
-        return Repeat(entries["key"][place], entries["start"][place], entries["start"][place] + 1)
-    for place in np.flatnonzero(entries["key"][1:] == entries["key"][:-1])[:1]:
-        return Repeat(entries["key"][place], *entries["start"][place : place + 2])
-    return None
+def key_in_two_runs(entries: Array) -> Repeat | None:
+    """The lowest key that comes back after other keys, with the first rows of two of its runs."""
+    keys = entries["key"]
+    repeated = np.flatnonzero(keys[1:] == keys[:-1])
+    if len(repeated) == 0:
+        return None
+    index = repeated[0]
+    return Repeat(keys[index], entries["start"][index], entries["start"][index + 1])
+
+
+def key_in_two_rows(entries: Array) -> Repeat | None:
+    """A key that two rows have, whether they are next to each other or not."""
+    long_runs = np.flatnonzero(entries["stop"] - entries["start"] > 1)
+    if len(long_runs) == 0:
+        return key_in_two_runs(entries)
+    index = long_runs[0]
+    start = entries["start"][index]
+    return Repeat(entries["key"][index], start, start + 1)
 
 
 def write_entries(parts: Iterable[Array], file: IO[bytes]) -> None:
-    """Writes the type of the key in 8 bytes, and then the entries, of which there are some."""
+    """Writes the header and then the entries. There must be at least one part, which gives the type."""
     for number, part in enumerate(parts):
-        file.write(b"" if number else part["key"].dtype.str.encode().ljust(8))
+        if number == 0:
+            file.write(part["key"].dtype.str.encode().ljust(_HEADER_BYTES))
         file.write(part.data)
 
 
 def read_entries(content: Any) -> Array:
-    return np.frombuffer(content, _entry(content[:8].decode().strip()), offset=8)
+    """The index in the bytes that `write_entries` wrote, without a copy."""
+    key_dtype = content[:_HEADER_BYTES].decode().strip()
+    return np.frombuffer(content, _entry_dtype(key_dtype), offset=_HEADER_BYTES)
 
 
 def find(entries: Array, keys: Array) -> tuple[Array, Array]:
-    """How many rows each of `keys` has, and those rows, one key after another."""
-    if not len(entries):
+    """How many rows each of the sortable `keys` has; and all those rows, one key after another.
+
+    In the module's example, the keys `[9, 8, 7]` give the counts `[3, 0, 1]` and the rows `[0, 1, 3, 2]`.
+    """
+    if len(entries) == 0:
         return np.zeros(len(keys), np.int64), np.empty(0, np.int64)
-    # With a longer text than its own, NumPy would copy all the entries.
-    known, cut = entries["key"], keys.astype(entries["key"].dtype)
+
+    # To search for a text that is longer than theirs, NumPy would copy all the entries. So it is cut short.
+    known_keys = entries["key"]
+    sought = keys.astype(known_keys.dtype)
+
     # NumPy searches several times as fast for keys that rise.
-    order, (low, high) = np.argsort(cut), np.empty((2, len(cut)), np.int64)
-    low[order], high[order] = (known.searchsorted(cut[order], side) for side in ("left", "right"))
-    runs = np.where(cut == keys, high - low, 0)
-    found = entries.take(ranges(low, runs))
-    sizes = found["stop"] - found["start"]
-    counts = np.bincount(np.arange(len(keys)).repeat(runs), sizes, len(keys)).astype(np.int64)
-    return counts, ranges(found["start"], sizes)
+    order = np.argsort(sought)
+    rising = sought[order]
+    first_entry = np.empty(len(keys), np.int64)
+    end_entry = np.empty(len(keys), np.int64)
+    first_entry[order] = known_keys.searchsorted(rising, "left")
+    end_entry[order] = known_keys.searchsorted(rising, "right")
+
+    # A key that was cut short is longer than all the known ones, and so matches none.
+    runs_per_key = np.where(sought == keys, end_entry - first_entry, 0)
+    runs = entries.take(ranges(first_entry, runs_per_key))
+    run_lengths = runs["stop"] - runs["start"]
+    key_of_run = np.arange(len(keys)).repeat(runs_per_key)
+    rows_per_key = np.bincount(key_of_run, weights=run_lengths, minlength=len(keys)).astype(np.int64)
+    return rows_per_key, ranges(runs["start"], run_lengths)

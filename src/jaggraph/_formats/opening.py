@@ -1,4 +1,15 @@
-"""Opens what a split names. A `Source` is its files, grouped, then joined, then with its `define`."""
+"""Opens what a split names: paths, arrays in memory, and `Source`s.
+
+A path gives a reader for each of its files. A `Source` is opened in steps, each of which makes new readers
+from those of the step before:
+
+    its files -> pandas indexes that are keys -> tables with a row for each hit and no key
+              -> group_by -> the other joined tables -> define
+
+The files of a `Source`, and those of a joined table, may be `Source`s in turn.
+
+Throughout, `argument` names what is being opened in errors, as in `train.signal` or `train.join.truth`.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -18,8 +29,10 @@ from jaggraph._formats.joining import Joining
 from jaggraph._formats.keys import Keys
 from jaggraph._formats.pairing import in_order_of
 from jaggraph._formats.pandas_index import with_indexes
-from jaggraph._settings.source import Join, Source, is_array, listed, paths_of
+from jaggraph._settings.source import Join, Source, is_array, paths_of
 from jaggraph._workers import default_workers, with_progress
+
+_REMOTE_THREADS = 16  # that open remote files. They mostly wait for the server.
 
 
 def open_dataset(
@@ -32,33 +45,45 @@ def open_dataset(
     array_name: str | None = None,
     texts: Collection[str] = (),
 ) -> Dataset:
-    """The dataset of some named groups. `argument` names it in errors, and `array_name` an array in it.
+    """Opens the dataset of a split.
 
-    `texts` is as for `TextOptions`.
+    Args:
+        argument: Names the dataset in errors.
+        groups: The paths, arrays or `Source`s of each named group. A split without names has the key `None`.
+        wanted: The columns that will be read.
+        storage_options: For fsspec.
+        overlap: Whether named groups may share files.
+        array_name: Names an `ak.Array` in errors.
+        texts: The columns that were text when a checkpoint's model was trained.
     """
     opener = Opener(storage_options, index_folder(), array_name)
     options = TextOptions(texts=frozenset(texts))
     readers = {}
+    readers_of_paths = []  # of the groups that have nothing but paths
     for name, items in groups.items():
-        readers[name] = opener.readers(
-            argument if name is None else f"{argument}.{name}", items, wanted, options
-        )
+        group_argument = argument if name is None else f"{argument}.{name}"
+        readers[name] = opener.readers(group_argument, items, wanted, options)
+        if all(isinstance(item, str) for item in items):
+            readers_of_paths += readers[name]
     if len(groups) > 1:
-        plain = (name for name, items in groups.items() if all(isinstance(item, str) for item in items))
-        agree_on_types(reader for name in plain for reader in readers[name])
+        agree_on_types(readers_of_paths)
     return Dataset(argument, readers, overlap=overlap)
 
 
 def filter_of(
     source: Source, storage_options: Mapping[str, Any] | None = None, outer: FileFilter = NO_FILTER
 ) -> FileFilter:
-    """How to list the files of a source, which may lie within `outer` ones."""
-    may_be_csv, tables = outer.may_be_csv or source.csv is not None, set(outer.tables)
+    """How to list the files of a source: those of its joined tables are left out, even in the same folder.
+
+    `outer` is the filter of any source that this one lies within.
+    """
+    may_be_csv = outer.may_be_csv or source.csv is not None
+    tables = set(outer.tables)
     for join in source.join.values():
         with suppress(DataError):  # Opening the table reports that.
-            found = find_files(paths_of(join.files), "", storage_options, FileFilter((), may_be_csv))
+            files = find_files(paths_of(join.files), "", storage_options, FileFilter((), may_be_csv))
             # A named tree leaves the rest of its file free to hold the events.
-            tables.update(file.place for file in found if file.tree is None)
+            tables.update(file.place for file in files if file.tree is None)
     return FileFilter(tables, may_be_csv)
 
 
@@ -68,22 +93,27 @@ def event_files(
     storage_options: Mapping[str, Any] | None = None,
     search: FileFilter = NO_FILTER,
 ) -> Iterator[File]:
-    """The files that have the events of some paths and `Source`s."""
+    """Lists the files that have the events of some paths and `Source`s, without opening them."""
     for item in items:
         if isinstance(item, str):
             yield from find_files([item], argument, storage_options, search)
         elif isinstance(item, Source):
-            inner = filter_of(item, storage_options, search)
-            yield from event_files(argument, item.files, storage_options, inner)
+            inner_search = filter_of(item, storage_options, search)
+            yield from event_files(argument, item.files, storage_options, inner_search)
 
 
 class Opener:
-    """Makes the readers of paths, arrays and `Source`s. Large tables are sorted in `folder`."""
+    """Makes the readers of paths, arrays and `Source`s. Large tables are sorted in `folder`.
+
+    `jaggraph convert` overrides `of_files`, `check` and `column_names`.
+    """
 
     def __init__(
         self, storage_options: Mapping[str, Any] | None, folder: Path, array_name: str | None = None
     ) -> None:
-        self._storage_options, self._folder, self._array_name = storage_options, folder, array_name
+        self._storage_options = storage_options
+        self._folder = folder
+        self._array_name = array_name
 
     def readers(
         self,
@@ -93,7 +123,10 @@ class Opener:
         options: TextOptions,
         tables: Collection[Any] = (),
     ) -> list[Reader]:
-        """`tables` is as for `FileFilter`."""
+        """A reader for each file or array of `items`, which are all arrays, or else paths and `Source`s.
+
+        `tables` has the `File.place` of joined files, which are left out of folders and globs.
+        """
         if not items:
             raise DataError(
                 f"{argument} names no files. An ak.Array is not saved in a checkpoint: pass it again."
@@ -102,34 +135,43 @@ class Opener:
             # Imported here, so that `jaggraph convert` does not wait for awkward.
             from jaggraph._dataset.memory import MemoryReader
 
-            return [
-                MemoryReader(each, self._array_name or f"the array given as {argument}", wanted)
-                for each in items
-            ]
+            name = self._array_name or f"the array given as {argument}"
+            return [MemoryReader(array, name, wanted) for array in items]
+
         readers: list[Reader] = []
-        search = FileFilter(tables, options.csv is not None)
-        for is_path, run in groupby(items, lambda item: isinstance(item, str)):
-            try:
-                if is_path:
-                    files = find_files(run, argument, self._storage_options, search)
+        search = FileFilter(tables, may_be_csv=options.csv is not None)
+        try:
+            # Consecutive paths are opened together, so that their files agree on types.
+            for are_paths, consecutive in groupby(items, lambda item: isinstance(item, str)):
+                if are_paths:
+                    files = find_files(consecutive, argument, self._storage_options, search)
                     readers += self.of_files(argument, files, wanted, options)
                 else:
-                    for source in run:
+                    for source in consecutive:
                         readers += self.events(argument, source, wanted, options, tables).readers
-            except DataError as error:
-                named = str(error).startswith((f"{argument}:", f"{argument}."))
-                raise (error if named else DataError(f"{argument}: {error}")) from None
+        except DataError as error:
+            if str(error).startswith((f"{argument}:", f"{argument}.")):
+                raise error from None
+            raise DataError(f"{argument}: {error}") from None
         return readers
 
     def of_files(
         self, argument: str, files: Sequence[File], wanted: Wanted, options: TextOptions
     ) -> list[Reader]:
+        """Opens some files, and has them agree on the types of their columns."""
+        # A text file is read whole to find its types, while other formats have them in a footer.
         first_format = files[0].format_by_suffix()
-        is_slow = (first_format is not None and first_format.is_text) or options.csv is not None
-        threads = default_workers(1) * is_slow if all(file.local for file in files) else 16
-        label = f"Reading the types of {argument}" if is_slow else None
-        opening = partial(open_file, wanted=wanted, options=options)
-        readers: list[Reader] = list(with_progress(opening, files, threads, label, "footers"))
+        is_text = (first_format is not None and first_format.is_text) or options.csv is not None
+        if not all(file.local for file in files):
+            threads = _REMOTE_THREADS
+        elif is_text:
+            threads = default_workers(1)
+        else:
+            threads = 0
+        label = f"Reading the types of {argument}" if is_text else None
+
+        open_one = partial(open_file, wanted=wanted, options=options)
+        readers: list[Reader] = list(with_progress(open_one, files, threads, label, "footers"))
         agree_on_types(readers)
         return readers
 
@@ -141,94 +183,133 @@ class Opener:
         options: TextOptions,
         tables: Collection[Any] = (),
     ) -> Dataset:
-        group_by, defining = listed(source.group_by), None
-        keys = [*group_by, *(key for join in source.join.values() for key in join._column_keys())]
+        """The dataset of one `Source`, after all its steps. `tables` is as for `readers`."""
+        keys = list(source._group_keys())
+        for join in source.join.values():
+            keys.extend(join._column_keys())
         options = options.within_source(source.csv, keys)
+
+        defining = None
+        needed = set(keys)  # the columns that the source itself reads
         if source.define:
             # Imported here, so that `jaggraph convert` does not wait for awkward.
             from jaggraph._formats.defining import Defining
 
             defining = Defining(source.define)
+            needed.update(".".join(path) for path in defining.inputs)
         if wanted is not None:
-            wanted = {*wanted, *keys, *map(".".join, defining.inputs if defining else ())}
+            wanted = needed.union(wanted)
 
-        def own(names: Collection[str]) -> list[str]:
-            return [name for name in names if "." not in name or name.partition(".")[0] not in source.join]
+        outer_search = FileFilter(tables, may_be_csv=options.csv is not None)
+        search = filter_of(source, self._storage_options, outer_search)
+        wanted_of_files = None if wanted is None else _not_joined(wanted, source)
+        readers = self.readers(argument, source.files, wanted_of_files, options, search.tables)
 
-        tables = filter_of(source, self._storage_options, FileFilter(tables, options.csv is not None)).tables
-        readers = self.readers(argument, source.files, wanted and own(wanted), options, tables)
-        dataset = with_indexes(Dataset(argument, {None: readers}), own(keys))
-        joins = dict(source.join)
-        opened = dict[str, Dataset]()
-        for name, join in source.join.items() if group_by else ():
-            if join.key is None:
-                opened[name] = self._table(argument, name, join, dataset, opened, wanted, options)
-                if opened[name].first[-1] == dataset.first[-1]:  # it has a row for each hit
-                    dataset = self.joined(dataset, name, joins.pop(name), opened[name], wanted)
-        if group_by:
-            grouping = Grouping(dataset, group_by, source._keeps_files_apart(), self._folder)
+        dataset = Dataset(argument, {None: readers})
+        dataset = with_indexes(dataset, _not_joined(keys, source))
+        dataset = self._grouped_and_joined(argument, source, dataset, wanted, options)
+        if defining is not None:
+            dataset = defining.events(dataset)
+        return dataset
+
+    def _grouped_and_joined(
+        self, argument: str, source: Source, dataset: Dataset, wanted: Wanted, options: TextOptions
+    ) -> Dataset:
+        """Applies a source's `group_by` and `join` to the dataset of its files."""
+        tables: dict[str, Dataset] = {}  # those that have been opened, by the name of their join
+        pending_joins = dict(source.join)
+
+        group_keys = source._group_keys()
+        if group_keys:
+            # Without a key, only its length shows whether a table has a row for each hit or for each event.
+            joins_without_key = {name: join for name, join in source.join.items() if join.key is None}
+            for name, join in joins_without_key.items():
+                tables[name] = self._open_table(argument, name, join, dataset, tables, wanted, options)
+                has_row_per_hit = tables[name].first[-1] == dataset.first[-1]
+                if has_row_per_hit:
+                    dataset = self.joined(dataset, name, join, tables[name], wanted)
+                    del pending_joins[name]
+
+            grouping = Grouping(dataset, group_keys, source._keeps_files_apart(), self._folder)
             self.check(grouping, dataset)
             dataset = grouping.events(wanted)
-        for name, join in joins.items():
-            if name not in opened:
-                opened[name] = self._table(argument, name, join, dataset, opened, wanted, options)
-            dataset = self.joined(dataset, name, join, opened[name], wanted)
-        return defining.events(dataset) if defining else dataset
+
+        for name, join in pending_joins.items():
+            if name not in tables:
+                tables[name] = self._open_table(argument, name, join, dataset, tables, wanted, options)
+            dataset = self.joined(dataset, name, join, tables[name], wanted)
+        return dataset
 
     def check(self, grouping: Grouping, hits: Dataset) -> None:
+        """Raises if keys repeat across the files of `hits` in a way that leaves the events in doubt."""
         grouping.refuse_restarts()
         grouping.refuse_scattered()
 
     def joined(self, dataset: Dataset, name: str, join: Join, table: Dataset, wanted: Wanted) -> Dataset:
+        """`dataset` with the columns of `table`, which is joined under `name`."""
         names = self.column_names(dataset, name, join, table)
-        return Joining(dataset, table, join, names, _below(name, wanted), self._folder).events
+        return Joining(dataset, table, join, names, _wanted_of_table(name, wanted), self._folder).events
 
     def column_names(self, dataset: Dataset, name: str, join: Join, table: Dataset) -> dict[str, str]:
-        """What each column of a joined table is called."""
-        return {
-            old: f"{name}.{old}" for old in (*(leaf.path[0] for leaf in table.leaves()), *table.unreadable())
-        }
+        """For each top-level column of a joined table, what it is called among the events' columns."""
+        columns = [leaf.path[0] for leaf in table.leaves()]
+        columns.extend(table.unreadable())
+        return {column: f"{name}.{column}" for column in columns}
 
-    def _table(
+    def _open_table(
         self,
         argument: str,
         name: str,
         join: Join,
         dataset: Dataset,
-        earlier: Mapping[str, Dataset],
+        earlier_tables: Mapping[str, Dataset],
         wanted: Wanted,
         options: TextOptions,
     ) -> Dataset:
-        """Opens the table that is joined to `dataset` under that name, after the `earlier` ones."""
-        argument, wanted, keys = f"{argument}.join.{name}", _below(name, wanted), join._column_keys()
-        options = options.within_join(name, list(keys.values()), _stored_key_types(dataset, earlier, keys))
-        wanted = wanted if wanted is None else {*wanted, *keys.values()}
+        """Opens the table that is to be joined to `dataset` under `name`."""
+        argument = f"{argument}.join.{name}"
+        keys = join._column_keys()
+        table_keys = list(keys.values())
+        options = options.within_join(name, table_keys, _stored_key_types(dataset, earlier_tables, keys))
+        wanted = _wanted_of_table(name, wanted)
+        if wanted is not None:
+            wanted = {*wanted, *table_keys}
+
         readers = self.readers(argument, join.files, wanted, options)
         if join.key is None:
             readers = in_order_of(dataset.readers, readers)
-        return with_indexes(Dataset(argument, {None: readers}), keys.values())
+        return with_indexes(Dataset(argument, {None: readers}), table_keys)
+
+
+def _not_joined(names: Collection[str], source: Source) -> list[str]:
+    """The names that mean columns of a source's own files. With a join `truth`, `truth.pt` does not."""
+    return [name for name in names if "." not in name or name.partition(".")[0] not in source.join]
+
+
+def _wanted_of_table(join_name: str, wanted: Wanted) -> Wanted:
+    """The wanted columns of a joined table, by its own names: `pt` for `truth.pt`, and all for `truth`."""
+    if wanted is None or join_name in wanted:
+        return None
+    prefix = f"{join_name}."
+    return {name.removeprefix(prefix) for name in wanted if name.startswith(prefix)}
 
 
 def _stored_key_types(
-    events: Dataset, tables: Mapping[str, Dataset], keys: Mapping[str, str]
+    events: Dataset, earlier_tables: Mapping[str, Dataset], keys: Mapping[str, str]
 ) -> dict[str, str]:
-    """By the table's names, the types of the events' keys. They tell whether "007" in a CSV table is 7.
+    """The types of the events' keys, by the table's names. They tell whether "007" in a CSV table is 7.
 
-    A type that was itself found from the cells of a CSV file tells nothing, and is left out.
+    `keys` has the table's name for each key column of the events. A type that was itself guessed from the
+    cells of a CSV file tells nothing, and is left out.
     """
-    ours, types = Keys(events, list(keys)), {}
-    for (name, theirs), kind, leaf in zip(keys.items(), ours.types, ours.leaves, strict=True):
-        origin = tables.get(name.partition(".")[0], events)
-        is_from_cells = leaf.index >= 0 and any(
-            reader.guesses_types for reader in file_readers(origin.readers[:1])
-        )
-        if leaf.kind != "null" and not is_from_cells:
-            types[theirs] = str(kind).replace("large_binary", "string")
+    event_keys = Keys(events, list(keys))
+    types = {}
+    for name, leaf, wide_type in zip(event_keys.names, event_keys.leaves, event_keys.types, strict=True):
+        # A key such as `truth.id` comes from the table of an earlier join.
+        origin = earlier_tables.get(name.partition(".")[0], events)
+        origin_guesses_types = any(reader.guesses_types for reader in file_readers(origin.readers[:1]))
+        is_from_folders = leaf.index < 0
+        is_guessed = origin_guesses_types and not is_from_folders
+        if leaf.kind != "null" and not is_guessed:
+            types[keys[name]] = str(wide_type).replace("large_binary", "string")
     return types
-
-
-def _below(join: str, wanted: Wanted) -> Wanted:
-    """The wanted columns of a joined table, by its own names."""
-    if wanted is None or join in wanted:
-        return None
-    return {name.removeprefix(f"{join}.") for name in wanted if name.startswith(f"{join}.")}

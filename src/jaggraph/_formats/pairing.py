@@ -1,9 +1,17 @@
-"""Pairs each file with its own file of a joined table."""
+"""Pairs each file of the events with its own file of a joined table, by their names.
+
+There are two rules, and the first that works is used:
+
+1. **By differences.** The words in which a path differs from the others of its side are the same. So
+   `part_1.root` and `part_10.root` pair with `part_1_friend.root` and `part_10_friend.root`.
+2. **By labels.** A file's label is the text that the wildcards of its glob stand for. So `event7-hits.csv`
+   from `*-hits.csv` pairs with `event7-truth.csv` from `*-truth.csv`, since both are `event7`.
+"""
 
 import posixpath
 import re
-from collections.abc import Sequence
-from itertools import pairwise, takewhile
+from collections.abc import Collection, Sequence
+from itertools import pairwise
 
 import fsspec
 
@@ -11,29 +19,36 @@ from jaggraph._dataset.reader import Reader, file_readers
 from jaggraph._errors import DataError
 from jaggraph._files.location import File
 
-_WILDCARDS = re.compile(r"(?:\*\*/|[*?]|\[[^\]]+\])+")
+_WILDCARDS = re.compile(r"(?:\*\*/|[*?]|\[[^\]]+\])+")  # one or more of `**/`, `*`, `?` and `[abc]`
+_WORD = re.compile(r"\d+|[^\W\d_]+")  # digits, or letters
+_SEPARATOR = re.compile(r"[\W_]")
 
 
 def in_order_of(readers: Sequence[Reader], tables: Sequence[Reader]) -> list[Reader]:
-    """The files of a table that is joined without a key, each at the place of the file that it belongs to.
+    """The files of a table that is joined without a key, in the order of the `readers` that they belong to.
 
     If the table is cut into another number of files, there is nothing to pair. Its rows then just follow one
     another, which needs an order of the files that is beyond doubt.
     """
-    ours = file_readers(readers)
-    theirs = file_readers(tables)
-    our_rows = _row_counts(ours)
-    their_rows = _row_counts(theirs)
-    is_cut_alike = len(ours) == len(theirs) or (our_rows == their_rows and len(our_rows) > 1)
-    if is_cut_alike and len(ours) > 1:
-        found = partners(readers, tables, required=True)
-        return [tables[found[number]] for number in range(len(readers))]
-    for side in (ours, theirs):
-        _refuse_doubtful_order([reader.file for reader in side])
+    event_readers = file_readers(readers)
+    table_readers = file_readers(tables)
+    if len(event_readers) > 1 and _are_cut_alike(event_readers, table_readers):
+        partner_of = partners(readers, tables, required=True)
+        return [tables[partner_of[number]] for number in range(len(readers))]
+    _refuse_doubtful_order([reader.file for reader in event_readers])
+    _refuse_doubtful_order([reader.file for reader in table_readers])
     return list(tables)
 
 
-def _row_counts(readers: Sequence[Reader]) -> list[int]:
+def _are_cut_alike(readers: Sequence[Reader], tables: Sequence[Reader]) -> bool:
+    """Whether both have as many files; or, leaving out the empty ones, several files of the same sizes."""
+    if len(readers) == len(tables):
+        return True
+    row_counts = _sorted_row_counts(readers)
+    return len(row_counts) > 1 and row_counts == _sorted_row_counts(tables)
+
+
+def _sorted_row_counts(readers: Sequence[Reader]) -> list[int]:
     return sorted(int(reader.rows.sum()) for reader in readers if reader.rows.any())
 
 
@@ -50,94 +65,137 @@ def _refuse_doubtful_order(files: list[File]) -> None:
 
 def _by_numbers(path: str) -> list[str | int]:
     """A key that sorts `part2` before `part10`."""
-    pieces = re.split(r"(\d+)", path)
-    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)]
+    pieces = re.split(r"(\d+)", path)  # Text and numbers take turns, and text comes first.
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 
 
 def partners(readers: Sequence[Reader], tables: Sequence[Reader], required: bool) -> dict[int, int]:
-    """For each of the `readers`, by number, the table whose name differs from the others in the same way.
+    """For each index into `readers`, the index of its partner in `tables`.
 
-    Failing that, it is the one whose wildcards stand for the same text.
+    A file without a partner is an error if one is `required`, or if no file has one. Else it is left out.
     """
-    ours, theirs = _files(readers), _files(tables)
-    if len(ours) == len(theirs) == 1 and not _WILDCARDS.search(theirs[0].source.url):
+    event_files = _files_of(readers)
+    table_files = _files_of(tables)
+    if len(event_files) == len(table_files) == 1 and not _WILDCARDS.search(table_files[0].source.url):
         return {0: 0}
-    if found := _by_differences(ours, theirs):
-        return found
-    named: dict[str, int] = {}
-    for number, table in enumerate(theirs):
-        if (other := named.setdefault(name := _name(table), number)) != number:
-            raise DataError(
-                f'{theirs[other].name} and {table.name} would both be paired as "{name}". Use one glob.'
-            )
-    found = {}
-    owners: dict[str, File] = {}
-    given_names = set(map(_name, ours))
-    for number, file in enumerate(ours):
-        # A glob that the shell has expanded gives whole stems, such as `event7-hits` for `event7`.
-        own, given = file.stem, _name(file)
-        starts = [own[: gap.start()] for gap in re.finditer(r"[\W_]", own)]
-        starts = [each for each in starts if each not in given_names]
-        name = next((each for each in (given, *reversed(starts)) if each in named), given)
-        if name in named:
-            if (owner := owners.setdefault(name, file)) is not file:
-                raise DataError(
-                    f"{owner.name} and {file.name} would both be joined to {theirs[named[name]].name}. Give "
-                    "each of them a source of its own."
-                )
-            found[number] = named[name]
-        elif required or (number == len(ours) - 1 and not found):
-            example, table = next(iter(named.items()))[0], theirs[0]
-            raise DataError(
-                f'no file of the table belongs to {file.name}, which is "{name}" ({table.name} is '
-                f'"{example}"). Add the file, or give both as globs whose wildcards match the same text, '
-                "such as '*-hits.csv' and '*-truth.csv'."
-            )
-    return found
+    by_differences = _pair_by_differences(event_files, table_files)
+    if by_differences is not None:
+        return by_differences
+    return _pair_by_labels(event_files, table_files, required)
 
 
-def _by_differences(ours: list[File], theirs: list[File]) -> dict[int, int]:
-    """Pairs `part_1.root` and `part_10.root` with `part_10_friend.root` and `part_1_friend.root`, say.
-
-    It gives no pairs unless every file of both sides has exactly one.
-    """
-    own_names = _differences(ours)
-    other_names = _differences(theirs)
-    if len(set(own_names)) != len(ours) or sorted(own_names) != sorted(other_names):
-        return {}
-    places = {name: number for number, name in enumerate(other_names)}
-    return {number: places[name] for number, name in enumerate(own_names)} if len(ours) > 1 else {}
-
-
-def _differences(files: list[File]) -> list[tuple[str, ...]]:
-    """The words and numbers of each path, less those that all of the paths begin or end with."""
-    paths = [f"{posixpath.dirname(file.path)}/{file.stem}" for file in files]
-    words = [re.findall(r"\d+|[^\W\d_]+", path) for path in paths]
-    start = _shared_words(words)
-    end = _shared_words([each[start:][::-1] for each in words])
-    return [tuple(each[start : len(each) - end]) for each in words]
-
-
-def _shared_words(paths: list[list[str]]) -> int:
-    """How many words all of the paths begin with."""
-    shared = takewhile(lambda words: len(set(words)) == 1, zip(*paths, strict=False))
-    return len(list(shared))
-
-
-def _files(readers: Sequence[Reader]) -> list[File]:
-    if len(files := [reader.file for reader in file_readers(readers)]) < len(readers):
+def _files_of(readers: Sequence[Reader]) -> list[File]:
+    files = [reader.file for reader in file_readers(readers)]
+    if len(files) < len(readers):
         raise DataError("file() pairs files, and an ak.Array is none.")
     return files
 
 
-def _name(file: File) -> str:
+# By differences
+
+
+def _pair_by_differences(event_files: list[File], table_files: list[File]) -> dict[int, int] | None:
+    """The pairs, if there are several files and every file of both sides has exactly one partner."""
+    if len(event_files) < 2:
+        return None
+    event_words = _differing_words(event_files)
+    table_words = _differing_words(table_files)
+    are_distinct = len(set(event_words)) == len(event_files)
+    if not are_distinct or sorted(event_words) != sorted(table_words):
+        return None
+    table_of_words = {words: number for number, words in enumerate(table_words)}
+    return {number: table_of_words[words] for number, words in enumerate(event_words)}
+
+
+def _differing_words(files: list[File]) -> list[tuple[str, ...]]:
+    """The words and numbers of each path, less those that all of the paths begin or end with."""
+    paths = [_WORD.findall(f"{posixpath.dirname(file.path)}/{file.stem}") for file in files]
+    shared_at_start = _count_shared_first_words(paths)
+    rests = [words[shared_at_start:] for words in paths]
+    shared_at_end = _count_shared_first_words([words[::-1] for words in rests])
+    return [tuple(words[: len(words) - shared_at_end]) for words in rests]
+
+
+def _count_shared_first_words(paths: list[list[str]]) -> int:
+    count = 0
+    for words in zip(*paths, strict=False):
+        if len(set(words)) > 1:
+            break
+        count += 1
+    return count
+
+
+# By labels
+
+
+def _pair_by_labels(event_files: list[File], table_files: list[File], required: bool) -> dict[int, int]:
+    table_of_label = _numbers_by_label(table_files)
+    event_labels = {_label(file) for file in event_files}
+    partner_of: dict[int, int] = {}
+    claimed_by: dict[int, File] = {}  # for each file of the table that has a partner, that partner
+    for number, file in enumerate(event_files):
+        labels = [label for label in _possible_labels(file, event_labels) if label in table_of_label]
+        if not labels:
+            if required:
+                raise _no_partner_error(file, table_files[0])
+            continue
+        table = table_of_label[labels[0]]
+        first_claimant = claimed_by.setdefault(table, file)
+        if first_claimant is not file:
+            raise DataError(
+                f"{first_claimant.name} and {file.name} would both be joined to {table_files[table].name}. "
+                "Give each of them a source of its own."
+            )
+        partner_of[number] = table
+    if not partner_of:
+        raise _no_partner_error(event_files[-1], table_files[0])
+    return partner_of
+
+
+def _numbers_by_label(table_files: list[File]) -> dict[str, int]:
+    numbers: dict[str, int] = {}
+    for number, file in enumerate(table_files):
+        label = _label(file)
+        if label in numbers:
+            earlier = table_files[numbers[label]]
+            raise DataError(
+                f'{earlier.name} and {file.name} would both be paired as "{label}". Use one glob.'
+            )
+        numbers[label] = number
+    return numbers
+
+
+def _possible_labels(file: File, event_labels: Collection[str]) -> list[str]:
+    """The labels that the partner of a file of the events may have, the best first.
+
+    A glob that the shell has expanded leaves no wildcards, so the label is the whole stem: `event7-hits`, and
+    not `event7`. So the starts of the stem that end before a separator are tried too, the longest first,
+    except for those that are the label of another file of the events.
+    """
+    starts = [file.stem[: separator.start()] for separator in _SEPARATOR.finditer(file.stem)]
+    free_starts = [start for start in reversed(starts) if start not in event_labels]
+    return [_label(file), *free_starts]
+
+
+def _label(file: File) -> str:
     """What the wildcards of the file's source stand for; without wildcards, its path in the folder named.
 
-    `event7-hits.csv` from `*-hits.csv` and `event7-truth.csv` from `*-truth.csv` are both `event7`.
+    Several wildcards are joined by `/`, so `run2/7-hits.csv` from `run*/*-hits.csv` is `2/7`.
     """
-    pattern = file.source.url.removesuffix(f":{file.tree}").rpartition("::")[2]
-    literals = _WILDCARDS.split(fsspec.core.strip_protocol(pattern))
-    match = re.fullmatch("(.*?)".join(map(re.escape, literals)), file.path, re.DOTALL)
-    return "/".join(
-        match.groups() if match and match.groups() else [*file.relative.split("/")[:-1], file.stem]
+    # Only the last URL of a chain such as `simplecache::s3://...` has the path.
+    url = file.source.url.removesuffix(f":{file.tree}").rpartition("::")[2]
+    literals = _WILDCARDS.split(fsspec.core.strip_protocol(url))
+    pattern = "(.*?)".join(re.escape(literal) for literal in literals)
+    match = re.fullmatch(pattern, file.path, re.DOTALL)
+    if match and match.groups():
+        return "/".join(match.groups())
+    folders = file.relative.split("/")[:-1]
+    return "/".join([*folders, file.stem])
+
+
+def _no_partner_error(file: File, example: File) -> DataError:
+    return DataError(
+        f'no file of the table belongs to {file.name}, which is "{_label(file)}" ({example.name} is '
+        f'"{_label(example)}"). Add the file, or give both as globs whose wildcards match the same text, '
+        "such as '*-hits.csv' and '*-truth.csv'."
     )

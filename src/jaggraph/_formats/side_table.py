@@ -3,13 +3,17 @@
 A small table is held in memory. A large one has its keys sorted on disk, and its values are read where they
 are. Only if that decodes many rows in vain, because the table has huge row groups or is in another order
 than the events, are the columns copied to a file that can be read at any place.
+
+`SideTable` holds what all threads share: the index of the keys, and any copy. Each read has a `RowFetcher`
+of its own. Rows are numbered through all the files of the table's dataset.
 """
 
 from collections.abc import Collection, Iterator
 from itertools import chain
+from mmap import mmap
 from pathlib import Path as Folder
 from threading import Lock
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 from uuid import uuid4
 
 import numpy as np
@@ -20,153 +24,256 @@ from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Path
 from jaggraph._files.mapped import mapped, release
 from jaggraph._formats import key_index
-from jaggraph._formats.arrow_arrays import no_rows, pruned, with_types
+from jaggraph._formats.arrow_arrays import empty_batch, pruned, with_types
 from jaggraph._formats.derived import Origins, arrow_batches, step_rows
 from jaggraph._formats.keys import Keys
 from jaggraph._offsets import Array
 from jaggraph._settings.fingerprint import fingerprint
 
-MEMORY_ROWS = 1 << 20  # the most keys that are sorted in memory
+MEMORY_ROWS = 1 << 20  # the most keys whose index is held in memory
 MEMORY_BYTES = 32 << 20  # the most values that are held in memory
-_MOST_DECODED = 8  # for each row that is used
+_MOST_DECODED = 8  # rows for each row that is used, before a copy is made
+
+
+class _ColumnCopy(NamedTuple):
+    """Some columns of a whole side table, of which any row can be taken without decoding.
+
+    Attributes:
+        batches: Arrow batches that all have the same length, except the last.
+        mapping: The mapped file that they lie in, or `None` if they are in memory.
+    """
+
+    batches: list[Any]
+    mapping: mmap | None
+
+
+class _PlacedBatch(NamedTuple):
+    """An Arrow batch of a side table, the row at which it begins, and any mapped file that it lies in."""
+
+    batch: Any
+    start: int
+    mapping: mmap | None
 
 
 class SideTable:
-    """The row groups `numbers` of the dataset of `keys`, whose columns get the types of `schema`.
+    """The rows of a joined table that one file of events may match: all, or those of one paired file.
 
-    `usual` are the columns that a copy should have, so that one serves for all that is asked.
+    Attributes:
+        dataset: The whole joined table.
+        start: The first of these rows in `dataset`.
+        row_count: How many rows there are.
+        rows_decoded: How many rows the `RowFetcher`s have decoded from the table's own files.
+        rows_used: How many rows they were asked for.
     """
 
     def __init__(
-        self, keys: Keys, numbers: range, schema: Any, usual: Collection[Path], many: bool, folder: Folder
+        self,
+        keys: Keys,
+        numbers: range,
+        schema: Any,
+        wanted_paths: Collection[Path],
+        many: bool,
+        folder: Folder,
     ) -> None:
-        self._keys, self._schema, self._usual, self._many, self._folder = keys, schema, usual, many, folder
-        self.dataset, self._numbers = keys.dataset, numbers
-        self.start, self.stop = (int(self.dataset.first[end]) for end in (numbers.start, numbers.stop))
-        readers = [self.dataset.readers[file] for file in np.unique(self.dataset.file[numbers])]
-        self._identity = Origins(readers).version_id or uuid4().hex
-        self._lock = Lock()
-        self._index: tuple[Array, Any] | None = None
-        self._copies: dict[frozenset[Path], _Copy | None] = {}
-        self.decoded = self.used = 0  # rows, of those that were read in place
+        """
+        Args:
+            keys: The key columns of the table.
+            numbers: The row groups of the table that have these rows.
+            schema: The Arrow schema that the columns are cast to.
+            wanted_paths: The columns that every copy gets, so that one copy serves for all that is asked.
+            many: Whether a key may have several rows.
+            folder: Where a large index or copy is kept.
+        """
+        self._keys = keys
+        self._numbers = numbers
+        self._schema = schema
+        self._wanted_paths = wanted_paths
+        self._many = many
+        self._folder = folder
 
-    def entries(self) -> Array:
-        """The sorted keys. Making them finds any key that is there twice."""
-        with self._lock:
-            if self._index is None and self.stop - self.start <= MEMORY_ROWS:
-                self._index = np.concatenate(list(self._sorted()) or [np.empty(0)]), None
-            elif self._index is None:
-                name = self._name("keys", self._keys.names, self._keys.forms(), self._many)
-                content = mapped(
-                    self._folder, name, lambda file: key_index.write_entries(self._sorted(), file)
-                )
-                self._index = key_index.read_entries(content), content
-            return self._index[0]
+        self.dataset = keys.dataset
+        self.start = int(self.dataset.first[numbers.start])
+        self.row_count = int(self.dataset.first[numbers.stop]) - self.start
+        self.rows_decoded = 0
+        self.rows_used = 0
+
+        readers = [self.dataset.readers[file] for file in np.unique(self.dataset.file[numbers])]
+        # Without a version, nothing shows that a kept file is still right, so no other table may find it.
+        self._version_id = Origins(readers).version_id or uuid4().hex
+
+        self._lock = Lock()
+        self._entries: Array | None = None
+        self._entries_mapping: mmap | None = None
+        self._copies: dict[frozenset[Path], _ColumnCopy | None] = {}
+
+    def _file_key(self, *settings: Any) -> str:
+        """The key under which an index or a copy with those settings is kept in the folder."""
+        return fingerprint([self._version_id, self.start, *settings])
+
+    # Keys
 
     def find(self, keys: Array) -> tuple[Array, Array]:
-        """How many rows each of `keys` has, and those rows."""
-        found = key_index.find(self.entries(), keys)
-        release(self._index and self._index[1])
-        return found
+        """How many rows each of the sortable `keys` has; and all those rows, one key after another."""
+        counts, rows = key_index.find(self.entries(), keys)
+        release(self._entries_mapping)
+        return counts, rows
+
+    def entries(self) -> Array:
+        """The index of the keys, which is made on first use. Without `many`, a repeated key is an error."""
+        with self._lock:
+            if self._entries is None:
+                fits_in_memory = self.row_count <= MEMORY_ROWS
+                self._entries = self._index_in_memory() if fits_in_memory else self._index_on_disk()
+            return self._entries
+
+    def _index_in_memory(self) -> Array:
+        parts = list(self._index_parts())
+        return np.concatenate(parts) if parts else np.empty(0)
+
+    def _index_on_disk(self) -> Array:
+        def write(file: IO[bytes]) -> None:
+            key_index.write_entries(self._index_parts(), file)
+
+        file_key = self._file_key("keys", self._keys.names, self._keys.conversions(), self._many)
+        self._entries_mapping = mapped(self._folder, file_key, write)
+        return key_index.read_entries(self._entries_mapping)
+
+    def _index_parts(self) -> Iterator[Array]:
+        for entries in key_index.sorted_entries(self._keys.runs(self._numbers), self._folder):
+            if not self._many:
+                self._refuse_repeated_key(entries)
+            yield entries
+
+    def _refuse_repeated_key(self, entries: Array) -> None:
+        repeat = key_index.key_in_two_rows(entries)
+        if repeat is None:
+            return
+        first = self.dataset.reader_of_row(repeat.first_row).name
+        second = self.dataset.reader_of_row(repeat.second_row).name
+        where = f"twice in {first}" if first == second else f"in both {first} and {second}"
+        raise DataError(
+            f"{self._keys.shown(repeat.key)} is {where}. A joined table needs one row for each key. "
+            'Keep one; or add a column to the key, such as "file()" if ids restart in each file; or '
+            "set many, for lists."
+        )
+
+    # Values
 
     def schema(self, paths: Collection[Path]) -> Any:
+        """The Arrow schema of the columns at `paths`."""
         return pa.schema(pruned(self._schema, paths))
 
     def batches(self, number: int, paths: Collection[Path]) -> Iterator[Any]:
-        schema, file = self.schema(paths), self.dataset.reader(number).name
-        for batch in arrow_batches(self.dataset, number, paths, None):
+        """Decodes those columns of row group `number` from the table's own file."""
+        schema = self.schema(paths)
+        file = self.dataset.reader(number).name
+        for batch in arrow_batches(self.dataset, number, paths):
             yield with_types(batch, schema, file)
 
-    def copy(self, paths: Collection[Path]) -> "_Copy | None":
+    def copy(self, paths: Collection[Path]) -> _ColumnCopy | None:
         """A copy with those columns, if there is one or it is time to make one."""
-        paths = frozenset([*paths, *self._usual])
+        paths = frozenset([*paths, *self._wanted_paths])
         with self._lock:
-            wasteful = self.decoded > max(self.stop - self.start, _MOST_DECODED * self.used)
-            if paths not in self._copies or (wasteful and self._copies[paths] is None):
-                self._copies[paths] = self._copied(paths, wasteful)
+            # A copy costs one decoding of the whole table, so it waits until more than that has been spent.
+            is_wasteful = self.rows_decoded > max(self.row_count, _MOST_DECODED * self.rows_used)
+            is_first_request = paths not in self._copies
+            if is_first_request or (is_wasteful and self._copies[paths] is None):
+                if self.dataset.sizes(paths)[self._numbers].sum() <= MEMORY_BYTES:
+                    self._copies[paths] = self._copy_in_memory(paths)
+                else:
+                    self._copies[paths] = self._copy_on_disk(paths, may_write=is_wasteful)
             return self._copies[paths]
 
-    def _copied(self, paths: frozenset[Path], wasteful: bool) -> "_Copy | None":
-        batches = chain.from_iterable(self.batches(number, paths) for number in self._numbers)
-        if self.dataset.sizes(paths)[self._numbers].sum() <= MEMORY_BYTES:
-            return _Copy([pa.concat_batches(batches)], None)
+    def _copy_in_memory(self, paths: frozenset[Path]) -> _ColumnCopy:
+        return _ColumnCopy([pa.concat_batches(self._all_batches(paths))], None)
+
+    def _copy_on_disk(self, paths: frozenset[Path], may_write: bool) -> _ColumnCopy | None:
+        """The copy that another rank or run has left; failing that, a new one if `may_write`."""
+        schema = self.schema(paths)
 
         def write(file: IO[bytes]) -> None:
-            with pa.ipc.new_file(file, self.schema(paths)) as writer:
-                for batch in rechunked(batches, step_rows(self.dataset, self._numbers[0], paths)):
+            batch_rows = step_rows(self.dataset, self._numbers[0], paths)
+            with pa.ipc.new_file(file, schema) as writer:
+                for batch in rechunked(self._all_batches(paths), batch_rows):
                     writer.write_batch(batch)
 
-        name = self._name("values", sorted(paths), str(self.schema(paths)))
-        if (content := mapped(self._folder, name, write if wasteful else None)) is None:
+        file_key = self._file_key("values", sorted(paths), str(schema))
+        mapping = mapped(self._folder, file_key, write if may_write else None)
+        if mapping is None:
             return None
-        reader = pa.ipc.open_file(pa.py_buffer(content))
-        return _Copy([reader.get_batch(number) for number in range(reader.num_record_batches)], content)
-
-    def _name(self, *parts: Any) -> str:
-        return fingerprint([self._identity, self.start, *parts])
-
-    def _sorted(self) -> Iterator[Array]:
-        for entries in key_index.sorted_entries(self._keys.runs(self._numbers), self._folder):
-            if not self._many and (repeat := key_index.repeat_in(entries, in_one_run=True)):
-                first, second = (self.dataset.reader_of_row(row).name for row in repeat[1:])
-                where = f"twice in {first}" if first == second else f"in both {first} and {second}"
-                raise DataError(
-                    f"{self._keys.shown(repeat.key)} is {where}. A joined table needs one row for each key. "
-                    'Keep one; or add a column to the key, such as "file()" if ids restart in each file; or '
-                    "set many, for lists."
-                )
-            yield entries
-
-
-class _Copy:
-    """Batches that all have the same length, except the last."""
-
-    def __init__(self, batches: list[Any], mapping: Any) -> None:
-        self.batches, self.mapping = batches, mapping
+        reader = pa.ipc.open_file(pa.py_buffer(mapping))
+        batches = [reader.get_batch(index) for index in range(reader.num_record_batches)]
         release(mapping)
+        return _ColumnCopy(batches, mapping)
+
+    def _all_batches(self, paths: Collection[Path]) -> Iterator[Any]:
+        return chain.from_iterable(self.batches(number, paths) for number in self._numbers)
 
 
-class Cursor:
-    """Takes rows of some columns. It keeps its place in the table, so rows that rise are decoded once."""
+class RowFetcher:
+    """Takes rows of the columns at `paths` from a side table, by their numbers.
+
+    While the table has no copy, this decodes its files. It keeps its place in them from one call to the next,
+    so rows that are asked for in rising order are decoded only once.
+    """
 
     def __init__(self, table: SideTable, paths: Collection[Path]) -> None:
-        self._table, self._paths = table, paths
+        self._table = table
+        self._paths = paths
         self._schema = table.schema(paths)
-        self._batches: Iterator[Any] = iter(())
-        self._batch: Any = ()
-        self._start = self._end = 0  # the rows at which the batch begins and its row group ends
+
+        # The place in the table's files:
+        self._batch: Any = ()  # the batch that was decoded last
+        self._batch_start = 0  # the row at which it begins
+        self._later_batches: Iterator[Any] = iter(())  # the rest of its row group
+        self._group_end = 0  # the row at which that ends
 
     def take(self, rows: Array) -> Any:
-        """Those rows as an Arrow batch."""
-        order, parts = np.argsort(rows), []
-        left = rows[order]
-        while len(left):
-            start, batch, mapping = self._batch_with(int(left[0]))
-            count = int(left.searchsorted(start + len(batch)))
-            parts.append(
-                with_types(batch.select(self._schema.names).take(left[:count] - start), self._schema, "")
-            )
-            left = left[count:]
-            self._table.used += count
-            release(mapping)
-        if not parts:
-            return no_rows(self._schema)
-        back = np.empty_like(order)
-        back[order] = np.arange(len(order))
-        return pa.concat_batches(parts).take(back)
+        """An Arrow batch of those rows, which may come in any order and more than once."""
+        if len(rows) == 0:
+            return empty_batch(self._schema)
 
-    def _batch_with(self, row: int) -> tuple[int, Any, Any]:
-        """The batch that has a row, after the row at which it begins, and then its mapped file if any."""
+        order = np.argsort(rows)
+        remaining = rows[order]
+        pieces = []
+        while len(remaining):
+            batch, start, mapping = self._batch_with(int(remaining[0]))
+            count = int(remaining.searchsorted(start + len(batch)))
+            piece = batch.select(self._schema.names).take(remaining[:count] - start)
+            # A copy may have more fields in a struct than were asked for. The cast drops those.
+            pieces.append(with_types(piece, self._schema, ""))
+            remaining = remaining[count:]
+            self._table.rows_used += count
+            release(mapping)
+
+        inverse_order = np.empty_like(order)
+        inverse_order[order] = np.arange(len(order))
+        return pa.concat_batches(pieces).take(inverse_order)
+
+    def _batch_with(self, row: int) -> _PlacedBatch:
+        """The batch that holds `row`: from the table's copy if it has one, or else from its files."""
+        copy = self._table.copy(self._paths)
+        if copy is None:
+            self._decode_up_to(row)
+            return _PlacedBatch(self._batch, self._batch_start, None)
+
+        # The files are no longer needed.
+        self._later_batches = iter(())
+        self._batch = ()
+        index, row_in_batch = divmod(row - self._table.start, len(copy.batches[0]))
+        return _PlacedBatch(copy.batches[index], row - row_in_batch, copy.mapping)
+
+    def _decode_up_to(self, row: int) -> None:
+        """Makes `_batch` the batch that holds `row`. A row group can only be decoded from its start."""
         table = self._table
-        if copy := table.copy(self._paths):
-            self._batches, self._batch = iter(()), ()
-            number, place = divmod(row - table.start, len(copy.batches[0]))
-            return row - place, copy.batches[number], copy.mapping
-        if not self._start <= row < self._end:
+        lies_ahead_in_group = self._batch_start <= row < self._group_end
+        if not lies_ahead_in_group:
             number = int(table.dataset.first.searchsorted(row, "right")) - 1
-            self._start, self._end = table.dataset.first[number : number + 2].tolist()
-            self._batches, self._batch = table.batches(number, self._paths), ()
-        while row >= self._start + len(self._batch):
-            self._start, self._batch = self._start + len(self._batch), next(self._batches)
-            table.decoded += len(self._batch)
-        return self._start, self._batch, None
+            self._batch = ()
+            self._batch_start = int(table.dataset.first[number])
+            self._later_batches = table.batches(number, self._paths)
+            self._group_end = int(table.dataset.first[number + 1])
+        while row >= self._batch_start + len(self._batch):
+            self._batch_start += len(self._batch)
+            self._batch = next(self._later_batches)
+            table.rows_decoded += len(self._batch)

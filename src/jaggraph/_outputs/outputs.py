@@ -1,14 +1,13 @@
 """One batch's predictions as Arrow rows."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from jaggraph._batch.graphs import is_padded, real_events
 from jaggraph._batch.view import BatchView
 from jaggraph._errors import did_you_mean
 from jaggraph._offsets import Array, offsets_of
@@ -99,21 +98,22 @@ def by_name(outputs: Any) -> dict[str, Any]:
 
 def to_rows(outputs: Any, batch: Any, recipe: Recipe, lists: Lists) -> Any:
     """A row for each event. Nodes and edges are still in the batch's order and numbers."""
+    view = BatchView.of(batch)
     named = by_name(outputs)
     for name in lists.shifts:
         relation = lists.per_edge[name]
-        named[name] = BatchView.of(batch).edges(relation.key)["edge_shift"].int()
+        named[name] = view.edges(relation.key)["edge_shift"].int()
     for argument, names in (("per_node", lists.per_node), ("per_edge", lists.per_edge)):
         if absent := names.keys() - named.keys():
             name = min(absent)
             raise ValueError(f'{argument}: predict_step gave no output "{name}". {did_you_mean(name, named)}')
     slots = len(batch["entry"])
-    events = real_events(batch) if is_padded(batch) else slots
+    events = view.num_events
     numbers = {
         name: batch[name].numpy(force=True)[:events]
         for name in ("entry", "subentry")[: 1 + bool(recipe.explode)]
     }
-    edges = {relation.key: _edges(batch, recipe, relation) for relation in lists.per_edge.values()}
+    edges = {relation.key: _edges_by_event(view, relation) for relation in lists.per_edge.values()}
     columns = {name: pa.array(values) for name, values in numbers.items()}
     for name, output in named.items():
         values = _numpy(name, output)
@@ -123,29 +123,32 @@ def to_rows(outputs: Any, batch: Any, recipe: Recipe, lists: Lists) -> Any:
             if not np.array_equal(values, numbers.get(name)):  # type: ignore[arg-type]
                 raise ValueError(f'the output name "{name}" is reserved. Choose another.')
         elif name in lists.per_pair:
-            columns[name] = _pairs(name, values, _nodes(batch, recipe, lists.per_node[name]))
+            columns[name] = _pair_lists(name, values, view, lists.per_node[name])
         elif name in lists.per_node:
-            columns[name] = _lists(
-                name, values, _nodes(batch, recipe, lists.per_node[name]), "node", lists.fixed
-            )
+            collection = lists.per_node[name]
+            items = _nested(_real_nodes(name, values, view, collection), lists.fixed)
+            columns[name] = pa.LargeListArray.from_arrays(view.offsets(collection), items)
         elif name in lists.per_edge:
-            columns[name] = _lists(name, values, edges[lists.per_edge[name].key][0], "edge", lists.fixed)
+            relation = lists.per_edge[name]
+            offsets = edges[relation.key].offsets
+            items = _nested(_real_edges(name, values, view, relation, int(offsets[-1])), lists.fixed)
+            columns[name] = pa.LargeListArray.from_arrays(offsets, items)
         elif values.shape[:1] == numbers["entry"].shape:
             columns[name] = _nested(values, lists.fixed)
         else:
-            raise _not_per_event(name, list(values.shape), batch)
+            raise _not_per_event(name, list(values.shape), view)
     for name, (relation, end) in lists.ends.items():
-        places, ends = edges[relation.key]
-        columns[name] = pa.LargeListArray.from_arrays(places.offsets, ends[end])
+        offsets, ends = edges[relation.key]
+        columns[name] = pa.LargeListArray.from_arrays(offsets, ends[end])
     return pa.record_batch(columns)
 
 
-def _not_per_event(name: str, shape: list[int], batch: Any) -> ValueError:
+def _not_per_event(name: str, shape: list[int], view: BatchView) -> ValueError:
     """The error for an output whose first axis is not the events, with the causes that its shape allows."""
-    events, counts = len(batch["entry"]), []
-    if not isinstance(batch, Mapping):
-        counts = [each.num_nodes for each in batch.node_stores]
-        counts += [each.num_edges for each in batch.edge_stores]
+    events, counts = len(view.batch["entry"]), []
+    if not view.is_dense:
+        counts = [view.nodes(collection).num_nodes for collection in view.collections]
+        counts += [view.edges(key).num_edges for key in view.relations]
     message = (
         f'the output "{name}" has the shape {shape} for {events} event(s), which must be its first axis.'
     )
@@ -156,47 +159,21 @@ def _not_per_event(name: str, shape: list[int], batch: Any) -> ValueError:
     return ValueError(message)
 
 
-class _Places(NamedTuple):
-    """The events' offsets among a batch's nodes or edges; in a dense batch, also which places are real.
-
-    With `fixed_shapes`, `padded` is their number with the padding, which an output may or may not have.
-    """
+class _EventEdges(NamedTuple):
+    """A relation's real edges: each event's `offsets` among them, `[B + 1]`, and their `ends`, `[2, E]`."""
 
     offsets: Array
-    mask: Array | None
-    padded: int | None = None
+    ends: Array
 
 
-def _nodes(batch: Any, recipe: Recipe, collection: str) -> _Places:
-    nodes = batch[collection] if recipe.named else batch
-    if not recipe.pads:
-        return _Places(BatchView.of(batch).offsets(collection), None, int(nodes["ptr"][-1]))
-    mask = nodes["mask"].numpy(force=True)
-    return _Places(offsets_of(mask.sum(axis=1)), mask)
-
-
-def _edges(batch: Any, recipe: Recipe, relation: Relation) -> tuple[_Places, list[Array]]:
-    """A relation's places, and each edge's source and target as numbers within its event."""
-    sources, targets = (_nodes(batch, recipe, name) for name in relation.ends)
-    if sources.mask is not None and targets.mask is not None:
-        table = BatchView.of(batch).edges(relation.key)["neighbors"]
-        real = (table := table.numpy(force=True)) >= 0
-        events, centres, _ = real.nonzero()
-        ends = [sources.mask.cumsum(1)[events, table[real]] - 1, targets.mask.cumsum(1)[events, centres] - 1]
-        return _Places(offsets_of(real.sum(axis=(1, 2))), real), ends
-    index = (batch[relation.key] if recipe.named else batch)["edge_index"].numpy(force=True)
-    padded = index.shape[1]
-    index = index[:, index[1] < targets.offsets[-1]] if is_padded(batch) else index
-    events = targets.offsets.searchsorted(index[1], "right") - 1
-    if (np.diff(events) < 0).any():
+def _edges_by_event(view: BatchView, relation: Relation) -> _EventEdges:
+    edges = view.edge_list(relation.key)
+    if (np.diff(edges.events) < 0).any():
         raise ValueError(
             "per_edge: the batch's edges are no longer grouped by event, so they cannot be listed."
         )
-    offsets = events.searchsorted(np.arange(len(targets.offsets)))
-    return _Places(offsets, None, padded), [
-        index[0] - sources.offsets[events],
-        index[1] - targets.offsets[events],
-    ]
+    offsets = edges.events.searchsorted(np.arange(view.num_events + 1))
+    return _EventEdges(offsets, edges.ends)
 
 
 def _numpy(name: str, output: Any) -> Array:
@@ -212,26 +189,64 @@ def _numpy(name: str, output: Any) -> Array:
     return (output.float() if narrow else output).numpy(force=True)
 
 
-def _lists(name: str, values: Array, places: _Places, what: str, fixed: bool) -> Any:
-    leading = (int(places.offsets[-1]),) if places.mask is None else places.mask.shape
-    if values.shape[:1] == (places.padded,):
-        values = values[: leading[0]]
-    if values.shape[: len(leading)] != leading:
-        raise ValueError(
-            f'per_{what}: the output "{name}" has the shape {list(values.shape)}, but one with a value for '
-            f"each {what} of this batch begins with {list(leading)}.{_SQUEEZE if 1 in leading else ''}"
-        )
-    return pa.LargeListArray.from_arrays(
-        places.offsets, _nested(values if places.mask is None else values[places.mask], fixed)
+def _real_nodes(name: str, values: Array, view: BatchView, collection: str) -> Array:
+    """The rows of a `per_node` output that are not padding, `[N, ...]`."""
+    mask = view.node_mask(collection)
+    if mask is not None and _begins_with(values, mask.shape):
+        return view.real(collection, values)
+    _check_unpadded(name, values, "node", mask, int(view.offsets(collection)[-1]))
+    return values
+
+
+def _real_edges(name: str, values: Array, view: BatchView, relation: Relation, count: int) -> Array:
+    """The rows of a `per_edge` output that are not padding, `[count, ...]`."""
+    mask = view.edge_mask(relation.key)
+    if mask is not None and _begins_with(values, mask.shape):
+        return view.real_edges(relation.key, values)
+    _check_unpadded(name, values, "edge", mask, count)
+    return values
+
+
+def _check_unpadded(name: str, values: Array, item: str, mask: torch.Tensor | None, count: int) -> None:
+    """Raises unless an output that is not laid out like `mask` has a row for each of `count` real items.
+
+    Only graphs allow that: with `fixed_shapes`, the model may have dropped the padding itself.
+    """
+    is_dense = mask is not None and mask.ndim > 1
+    if mask is not None and is_dense:
+        raise _wrong_shape(name, values, item, mask.shape)
+    if not _begins_with(values, [count]):
+        raise _wrong_shape(name, values, item, [count])
+
+
+def _pair_lists(name: str, values: Array, view: BatchView, collection: str) -> Any:
+    """`[B, L, L, ...]` as lists: each event has a list for each of its nodes, with an item for each node."""
+    mask = view.node_mask(collection)
+    assert mask is not None
+    is_real = mask.numpy(force=True)
+    is_real_pair = is_real[:, :, None] & is_real[:, None, :]
+    if not _begins_with(values, is_real_pair.shape):
+        raise _wrong_shape(name, values, "pair", is_real_pair.shape)
+    offsets = view.offsets(collection)
+    node_counts = np.diff(offsets)
+    pairs_per_node = node_counts.repeat(node_counts)
+    items = _nested(values[is_real_pair], False)
+    node_lists = pa.LargeListArray.from_arrays(offsets_of(pairs_per_node), items)
+    return pa.LargeListArray.from_arrays(offsets, node_lists)
+
+
+def _begins_with(values: Array, axes: Sequence[int]) -> bool:
+    return values.shape[: len(axes)] == tuple(axes)
+
+
+def _wrong_shape(name: str, values: Array, item: str, expected: Sequence[int]) -> ValueError:
+    message = (
+        f'per_{item}: the output "{name}" has the shape {list(values.shape)}, but one with a value for '
+        f"each {item} of this batch begins with {list(expected)}."
     )
-
-
-def _pairs(name: str, values: Array, places: _Places) -> Any:
-    """For each event, a list for each of its nodes, with an item for each of its nodes."""
-    assert places.mask is not None
-    mask, counts = places.mask[:, :, None] & places.mask[:, None, :], np.diff(places.offsets)
-    items = _lists(name, values, _Places(offsets_of(counts.repeat(counts)), mask), "pair", fixed=False)
-    return pa.LargeListArray.from_arrays(places.offsets, items)
+    if 1 in expected:
+        message += _SQUEEZE
+    return ValueError(message)
 
 
 def _nested(values: Array, fixed: bool) -> Any:

@@ -14,6 +14,7 @@ import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 
 from jaggraph._batch.assembly import assemble
+from jaggraph._batch.view import BatchView
 from jaggraph._outputs.extra_step import extra_step
 from jaggraph._outputs.outputs import Lists, Names, by_name
 from jaggraph._prepare.flat import Pool
@@ -44,7 +45,7 @@ class PaddingCheck:
             if (listed and self._known) or name in self._lists.per_edge:
                 continue
             for collection in recipe.pads:
-                length = (batch[collection] if recipe.named else batch)["mask"].shape[1]
+                length = BatchView.of(batch).nodes(collection)["mask"].shape[1]
                 for axis in range(1 + listed + (name in self._lists.per_pair), output.ndim):
                     self.seen[name, axis, collection].add((output.shape[axis], length))
         self._judge()

@@ -8,6 +8,7 @@ from jaggraph import EventDataModule, PredictionWriter
 from jaggraph.models import EventModel
 from tests.loader.lightning.recorder import quiet_trainer
 from tests.outputs.test_callback import predict
+from tests.reference import write_sized
 
 VARYING, ALIKE = [3, 1, 2, 2, 4], [3, 1, 2, 3]  # in batches of two
 
@@ -54,10 +55,53 @@ def test_one_that_is_missing_from_per_node_is_named_with_its_collection(out):
         predict(data, lambda b: {"first": b["a"]["x"], "second": b["b"]["x"]}, out, per_node={"first": "a"})
 
 
-@pytest.mark.parametrize("sizes", [VARYING, VARYING[::-1], ALIKE, [3]])
-def test_an_output_for_each_event_may_happen_to_be_as_wide_as_a_batch(out, sizes):
-    rows = predict(module(sizes, pad={}), three_scores, out)
+@pytest.mark.parametrize("sizes", [VARYING, ALIKE, [3]])
+def test_an_output_for_each_event_that_is_as_wide_as_the_first_batch_needs_an_empty_per_node(out, sizes):
+    steps = []
+    with pytest.raises(ValueError, match=r'length, 3.*per_node=\["prediction"\].*coincidence.*per_node=\[\]'):
+        predict(module(sizes, pad={}), lambda b: steps.append(1) or three_scores(b), out)
+    assert len(steps) == 1 and not out.exists()
+    rows = predict(module(sizes, pad={}), three_scores, out, per_node=[])
     assert rows.prediction.to_list() == [[size - 1] * 3 for size in sizes]
+
+
+def test_an_output_for_each_event_may_happen_to_be_as_wide_as_a_later_batch(out):
+    rows = predict(module(VARYING[::-1], pad={}), three_scores, out)
+    assert rows.prediction.to_list() == [[size - 1] * 3 for size in VARYING[::-1]]
+
+
+def test_beside_declared_outputs_a_later_batch_clears_a_coincidence(out):
+    def outputs(batch):
+        return {"whole": three_scores(batch), "each": batch["x"].expand(-1, -1, 3)}
+
+    rows = predict(module(VARYING, pad={}), outputs, out, per_node=["each"])
+    assert (ak.num(rows.whole).to_list(), ak.num(rows.each).to_list()) == ([3] * 5, VARYING)
+
+
+@pytest.mark.parametrize(
+    ("other", "per_node", "remedy"),
+    [
+        (lambda x: x, ["each"], r'per_node=\["other"\]'),
+        (lambda x: x * x.transpose(1, 2), ["each", "other"], "name it in per_pair"),
+    ],
+)
+def test_no_file_appears_with_an_undeclared_axis_that_was_always_as_long_as_a_batch(
+    tmp_path, other, per_node, remedy
+):
+    files = [write_sized(tmp_path / f"{name}.parquet", [3, 1]) for name in "ab"]
+    data = EventDataModule(predict=files, nodes={"x": ["e"]}, pad={}, batch_size=2)
+    path = tmp_path / "out/{stem}.parquet"
+    with pytest.raises(ValueError, match=f"as long as the padded length, 3.*{remedy}"):
+        predict(data, lambda b: {"each": b["x"], "other": other(b["x"])}, path, per_node=per_node)
+    assert not list(path.parent.iterdir())
+
+
+def test_an_empty_per_node_clears_a_coincidence_beside_pairs(out):
+    def outputs(batch):
+        return {"whole": three_scores(batch), "pairs": batch["x"] * batch["x"].transpose(1, 2)}
+
+    rows = predict(module(ALIKE, pad={}), outputs, out, per_node=[], per_pair=["pairs"])
+    assert (ak.num(rows.whole).to_list(), ak.num(rows.pairs).to_list()) == ([3] * 4, ALIKE)
 
 
 def test_beside_declared_outputs_another_may_be_as_wide_as_the_fixed_length(out):

@@ -20,8 +20,8 @@ from jaggraph._outputs.drafts import Draft, Drafts
 from jaggraph._outputs.extra_step import rows_of_no_events
 from jaggraph._outputs.finished import Finished, context_stamp, foreign, model_stamp, stamp_of
 from jaggraph._outputs.formats import PASSED, Stamp, check_copies, write_tables
+from jaggraph._outputs.node_axes import NodeAxisCheck
 from jaggraph._outputs.outputs import Names, listed, to_rows
-from jaggraph._outputs.padding import padding_check
 from jaggraph._outputs.probe import Probe, predicts_alike
 from jaggraph._outputs.targets import Target, targets_of
 from jaggraph._settings.options import Sources
@@ -63,7 +63,7 @@ class Run:
             per_node or [], per_edge, per_pair, split.recipe, destination.format != "Parquet"
         )
         self._copied, self.drafts = Copied(split, columns), Drafts(destination)
-        self._padding = padding_check(trainer.lightning_module, split, self._lists, per_node)
+        self._node_axes = NodeAxisCheck(trainer.lightning_module, split.recipe, self._lists, per_node)
         self._fitted = catalog.statistics.fitted(0, predicting=True)
         self._targets = targets = targets_of(split.dataset, destination.per_input)
         self._firsts = np.array([target.first for target in targets])
@@ -119,8 +119,7 @@ class Run:
 
     def add(self, outputs: Any, batch: Any, loader: int, replica: int) -> None:
         rows = to_rows(outputs, batch, self._split.recipe, self._lists)
-        if self._padding:
-            self._padding.note(outputs, batch)
+        self._node_axes.add(outputs, batch)
         if self.drafts.schema is None:
             self._check_columns(rows)
         owners = self._firsts.searchsorted(rows["entry"].to_numpy(), "right") - 1
@@ -130,7 +129,7 @@ class Run:
             # A file that this rank has seen whole does not wait for the end, which a job may never reach.
             if self._destination.per_input and not self._lacking[number]:
                 self._whole.append(number)
-        if self._whole and not (self._padding and self._padding.is_unsure()):
+        if self._whole and not self._node_axes.is_waiting():
             self.drafts.close(self._whole)
             while self._whole:
                 self._publish(self._whole.pop(0))
@@ -143,9 +142,7 @@ class Run:
             if any(schema != schemas[0] for schema in schemas):
                 raise ValueError("predict_step must give the same outputs, of the same types, on every rank.")
             drafts.schema = schemas[0]
-            if padding := self._padding:
-                padding.merge(team.gather(padding.seen))
-                team.each(lambda: padding.finish(self._trainer, self._fitted))
+            self._node_axes.finish(team.gather(self._node_axes.sizes_seen))
         elif left and (rows := rows_of_no_events(self._trainer, self._split, self._lists)) is not None:
             self._check_columns(rows)
             drafts.schema = rows.schema

@@ -32,7 +32,7 @@ from jaggraph._loader.lightning_internals import (
     restored_hparams,
 )
 from jaggraph._loader.loader import Loader, workers_of
-from jaggraph._outputs.callback import leave_out_finished
+from jaggraph._loader.predicted import PredictSource, let_callbacks_choose
 from jaggraph._respelling import with_meanings
 from jaggraph._settings.options import DEFAULT_BATCH, SPLITS, NoSource, Options, make_sources, saved
 from jaggraph._settings.parsing import Respellings, make_recipe
@@ -42,8 +42,9 @@ from jaggraph._settings.summary import summary
 from jaggraph._splits.catalog import Catalog
 from jaggraph._splits.cutflow import Cutflow, count_cutflow
 from jaggraph._splits.events import awkward_chunks
+from jaggraph._splits.held_out import without_marks
 from jaggraph._splits.split import Split
-from jaggraph._splits.statistics import Statistics
+from jaggraph._splits.statistics import Statistics, inherited_scales
 from jaggraph._state import (
     STATE_VERSION,
     ModuleState,
@@ -329,7 +330,7 @@ class EventDataModule(LightningDataModule):
 
     __str__ = __repr__
 
-    # For the layers above the core: see `core.py`. These three are not part of the manual.
+    # For the layers above the core: see `core.py`. These are not part of the manual.
 
     @property
     def recipe(self) -> Recipe:
@@ -341,6 +342,33 @@ class EventDataModule(LightningDataModule):
 
     def open_split(self, name: str) -> Split:
         return self._catalog.split(name)
+
+    def cutflow_over_ranks(self, split: str, trainer: Trainer) -> Cutflow:
+        """`cutflow`, with the scan shared among the Trainer's ranks. All of them must call it."""
+        return count_cutflow(self._catalog.split(split), self._team(trainer))
+
+    def prepare_fine_tuning(self, checkpoint: Mapping[str, Any]) -> None:
+        """Scales the inputs as a checkpoint's weights expect, for a new run that starts from those.
+
+        The rows that they were trained on are never held out. The order of events starts anew.
+        """
+        state = saved_state(checkpoint)
+        if state is None:
+            return
+        scales = inherited_scales(state["statistics"], self.recipe)
+        state = with_meanings(state, self._settings, self._catalog)
+        # Other groups are other classes, so they do not inherit the numbers of `group()`.
+        has_same_groups = set(state["groups"]) == set(self._catalog.group_order())
+        changes = ModuleState(
+            statistics=scales,
+            groups=state["groups"] if has_same_groups else [],
+            # The marks would refuse new files with a selection of the old events, which is the user's choice.
+            held_out=without_marks(state["held_out"]),
+            order={},
+            types=None,
+            augment=False,
+        )
+        self._restore(state | changes)
 
     # Lightning's hooks
 
@@ -355,7 +383,7 @@ class EventDataModule(LightningDataModule):
             self._forget_evaluated(self._host.trainer.lightning_module)
             self._host.start_fit()
         if stage == "predict" and (trainer := self._host.trainer):
-            leave_out_finished(trainer, self._catalog)
+            let_callbacks_choose(trainer, PredictSource(self._catalog))
         try:
             self._index_splits(stage)
         except DataError as error:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaggraph import EventDataModule, plot, to_graphs, to_padded
-from jaggraph.plot import _distributions
+from jaggraph.plot import _sampling
 from tests.reference import as_awkward, edge_index, random_events, sized_module, write_sized
 
 EVENTS = random_events(np.random.default_rng(3), 40)
@@ -95,7 +95,7 @@ def test_a_flat_table_with_a_float_target_has_one_histogram():
 
 @pytest.mark.parametrize("row_group_size", [None, 100])
 def test_a_sample_of_sorted_files_has_every_class_and_stands_for_all(tmp_path, monkeypatch, row_group_size):
-    monkeypatch.setattr(_distributions, "_SAMPLE_BYTES", 20_000)
+    monkeypatch.setattr(_sampling, "_SAMPLE_BYTES", 20_000)
     files = [
         write_sized(tmp_path / f"{n}.parquet", [n + 1] * 4000, row_group_size, label=n) for n in range(3)
     ]

@@ -11,10 +11,8 @@ import yaml  # type: ignore[import-untyped, unused-ignore]
 
 from jaggraph import Join, Source
 from jaggraph._apps.arguments import separated
-from jaggraph._files.secrets import without_secrets
-from jaggraph._settings.public import checked
+from jaggraph.core import FILE, checked, without_secrets
 
-_FILE_KEY = "file()"  # stands for a row's file in `Source.group_by` and `Join.key`
 _WILDCARD = re.compile(r"[*?]+|\[.*?\]")
 
 
@@ -90,7 +88,7 @@ def _group_by_keys(args: argparse.Namespace) -> list[str]:
     if not all(text.strip(",") for text in args.group_by):
         raise ValueError("--group-by needs the name of a column.")
     if args.event_per_file:
-        return [_FILE_KEY]
+        return [FILE]
     return separated(args.group_by, columns=())
 
 
@@ -133,11 +131,11 @@ def _join_on(table: str, keys: list[str], event_per_file: bool) -> Join:
     if event_per_file and "file" in keys:
         # The table's column "file" names the file of each event.
         ours_to_theirs = {key: key for key in keys if key != "file"}
-        ours_to_theirs[_FILE_KEY] = "file"
+        ours_to_theirs[FILE] = "file"
         return Join(table, ours_to_theirs)
-    if event_per_file and _is_glob(table) and _FILE_KEY not in keys:
+    if event_per_file and _is_glob(table) and FILE not in keys:
         # The table has a file for each event, so the files are joined in pairs.
-        return Join(table, [*keys, _FILE_KEY])
+        return Join(table, [*keys, FILE])
     return Join(table, keys)
 
 

@@ -14,7 +14,7 @@ from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.schema import Leaf, saved_leaf
 from jaggraph._dataset.user_arrays import user_array
 from jaggraph._expressions.terms import ENTRY, Path
-from jaggraph._formats.opening import open_dataset
+from jaggraph._formats import open_dataset
 from jaggraph._hashing import NODES, derived
 from jaggraph._offsets import Array, ranges
 from jaggraph._prepare.binding import bind

@@ -8,6 +8,7 @@ from dataclasses import replace
 from types import EllipsisType
 from typing import Any
 
+import jaggraph._expressions.functions  # noqa: F401  # It fills `FUNCTIONS`.
 from jaggraph._errors import did_you_mean
 from jaggraph._expressions.terms import FILE, FUNCTIONS, Expression, Path, Term, Trait
 

@@ -100,6 +100,14 @@ def ask(fs: Any, method: str, *args: Any, **kwargs: Any) -> Any:
     return patiently(call)
 
 
+def modified_time(fs: Any, path: str) -> float | None:
+    """When a file was written, in seconds; `None` if its file system does not tell."""
+    try:
+        return float(ask(fs, "modified", path).timestamp())
+    except NotImplementedError:
+        return None
+
+
 def attempt(call: Callable[[], Any]) -> Any:
     """Calls `call`, and raises its error as a type that tells whether another attempt may succeed."""
     try:

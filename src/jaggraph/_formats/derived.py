@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from jaggraph._dataset.arrow_arrays import pruned, schema_of_fields
 from jaggraph._dataset.dataset import CHUNK_BYTES, Dataset
 from jaggraph._dataset.reader import Origin
 from jaggraph._dataset.row_groups import Rows
 from jaggraph._dataset.schema import Leaf, Schema
 from jaggraph._expressions.terms import Path
-from jaggraph._formats.arrow_arrays import pruned, schema_of_fields
 from jaggraph._hashing import digest
 from jaggraph._offsets import Array
 

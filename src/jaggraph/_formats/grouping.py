@@ -27,14 +27,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from jaggraph._dataset.dataset import Dataset
-from jaggraph._dataset.reader import Wanted
-from jaggraph._dataset.row_groups import Rows, merged, stretches
-from jaggraph._dataset.schema import Leaf, Schema
-from jaggraph._errors import DataError
-from jaggraph._expressions.terms import FILE, Path
-from jaggraph._files import store
-from jaggraph._formats.arrow_arrays import (
+from jaggraph._dataset.arrow_arrays import (
     empty_batch,
     field_in,
     lists_of,
@@ -43,6 +36,13 @@ from jaggraph._formats.arrow_arrays import (
     unified_schema,
     with_types,
 )
+from jaggraph._dataset.dataset import Dataset
+from jaggraph._dataset.reader import Wanted
+from jaggraph._dataset.row_groups import Rows, merged, stretches
+from jaggraph._dataset.schema import Leaf, Schema
+from jaggraph._errors import DataError
+from jaggraph._expressions.terms import FILE, Path
+from jaggraph._files import store
 from jaggraph._formats.derived import Derived, Origins, arrow_batches, step_rows
 from jaggraph._formats.key_index import key_in_two_runs, sorted_entries
 from jaggraph._formats.keys import KeyRuns, Keys, run_starts

@@ -28,18 +28,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaggraph._dataset.dataset import Dataset, advice_on_types
-from jaggraph._dataset.reader import Reader, Wanted, file_readers
-from jaggraph._dataset.schema import Schema, is_list, is_named, unreadable_error
-from jaggraph._errors import DataError
-from jaggraph._expressions.terms import Path
-from jaggraph._formats.arrow_arrays import (
+from jaggraph._dataset.arrow_arrays import (
     list_lengths,
     lists_of,
     schema_of_fields,
     unified_schema,
     with_items,
 )
+from jaggraph._dataset.dataset import Dataset, advice_on_types
+from jaggraph._dataset.reader import Reader, Wanted, file_readers
+from jaggraph._dataset.schema import Schema, is_list, is_named, unreadable_error
+from jaggraph._errors import DataError
+from jaggraph._expressions.terms import Path
 from jaggraph._formats.derived import Extended, Origins
 from jaggraph._formats.keys import (
     KeyPart,
@@ -181,12 +181,12 @@ class Joining:
 
     def _unreadable_columns(self, table_schema: Schema, wanted: Wanted) -> dict[str, str]:
         """Why some added columns cannot be read, by their new names. Raises if `wanted` names one."""
-        reasons_in_files = {}
-        for reader in reversed(self.table.readers):  # so that the first file with a fault is named
+        reasons_in_files: dict[str, str] = {}
+        for reader in self.table.readers:
             for name, reason in reader.schema.unreadable.items():
                 if wanted is not None and is_named(name, wanted):
                     raise unreadable_error(name, reader.name, reason)
-                reasons_in_files[name] = f"in {reader.name}, {reason}"
+                reasons_in_files.setdefault(name, f"in {reader.name}, {reason}")
         return {
             self._new_names[name]: reasons_in_files.get(name, reason)
             for name, reason in table_schema.unreadable.items()
@@ -428,16 +428,15 @@ class _KeyLookup:
 
     def _null_keys(self, parts: list[KeyPart]) -> Any:
         """A mask of the keys that have a null part, or `None`. Raises if every key must match."""
-        masks = {}
+        masks = []
         for part in parts:
             mask = null_mask(part.values)
-            if mask is not None:
-                masks[part.name] = mask
-        if not masks:
-            return None
-        if self._must_match:
-            raise null_key_error(min(masks), self._reader.name)
-        return reduce(pc.or_, masks.values())
+            if mask is None:
+                continue
+            if self._must_match:
+                raise null_key_error(part.name, self._reader.name)
+            masks.append(mask)
+        return reduce(pc.or_, masks) if masks else None
 
     def _missing_keys_error(self, missing: Array) -> DataError:
         key = self._joining.table_keys.shown(missing[0])

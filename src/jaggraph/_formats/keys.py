@@ -16,12 +16,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jaggraph._dataset.arrow_arrays import field_in, list_lengths
 from jaggraph._dataset.dataset import Dataset, NoColumn
 from jaggraph._dataset.schema import uuid_texts
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import FILE
 from jaggraph._expressions.times import iso_times
-from jaggraph._formats.arrow_arrays import field_in, list_lengths
 from jaggraph._formats.derived import arrow_batches
 from jaggraph._offsets import Array
 

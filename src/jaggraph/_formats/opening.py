@@ -29,7 +29,7 @@ from jaggraph._formats.joining import Joining
 from jaggraph._formats.keys import Keys
 from jaggraph._formats.pairing import in_order_of
 from jaggraph._formats.pandas_index import with_indexes
-from jaggraph._settings.source import Join, Source, is_array, paths_of
+from jaggraph._settings.source import Join, Source, is_array, paths_of, saved_items
 from jaggraph._workers import default_workers, with_progress
 
 _REMOTE_THREADS = 16  # that open remote files. They mostly wait for the server.
@@ -102,10 +102,64 @@ def event_files(
             yield from event_files(argument, item.files, storage_options, inner_search)
 
 
+class SourceFiles:
+    """The files of one `Source`, for a tool that works without a data module. Making one touches no file.
+
+    Attributes:
+        keys: The columns by which rows are grouped or joined.
+    """
+
+    def __init__(self, argument: str, source: Source) -> None:
+        self.argument = argument
+        self.source = source
+        self.keys = source._all_keys()
+
+    @property
+    def is_keyed_by_file(self) -> bool:
+        """Whether `file()` is a key of the grouping or of a join."""
+        return self.source._keeps_files_apart()
+
+    @property
+    def shown_paths(self) -> list[str]:
+        """The files, folders, globs and URLs, without their credentials."""
+        return [saved_items([path]) for path in self.source.files]
+
+    @property
+    def shown_settings(self) -> dict[str, Any]:
+        """The arguments of the `Source` that are set, in plain types and without credentials."""
+        return dict(saved_items([self.source]))
+
+    def event_files(self, paths: Sequence[str] | None = None) -> list[File]:
+        """The files with the events; or those that there would be, with `paths` in place of the source's."""
+        items = self.source.files if paths is None else paths
+        return list(event_files(self.argument, items, search=filter_of(self.source)))
+
+    def table_files(self, argument: str) -> list[File]:
+        """The files of all joined tables. `argument` names them in errors."""
+        search = filter_of(self.source)._replace(tables=())
+        files = []
+        for join in self.source.join.values():
+            for path in paths_of(join.files, with_tables=True):
+                files += find_files([path], argument, None, search)
+        return files
+
+    def open(self) -> Dataset:
+        """The events, as a data module gets them."""
+        return open_dataset(self.argument, {None: [self.source]})
+
+    def error_of(self, file: File) -> DataError | None:
+        """Why one of the `event_files` cannot be opened, if it cannot."""
+        try:
+            open_file(file, None, TextOptions(self.source.csv))
+        except DataError as error:
+            return error
+        return None
+
+
 class Opener:
     """Makes the readers of paths, arrays and `Source`s. Large tables are sorted in `folder`.
 
-    `jaggraph convert` overrides `of_files`, `check` and `column_names`.
+    `WholeColumnOpener` overrides `of_files`, `check` and `column_names`.
     """
 
     def __init__(

@@ -19,12 +19,12 @@ from uuid import uuid4
 import numpy as np
 import pyarrow as pa
 
+from jaggraph._dataset.arrow_arrays import empty_batch, pruned, with_types
 from jaggraph._dataset.row_groups import rechunked
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Path
 from jaggraph._files.mapped import mapped, release
 from jaggraph._formats import key_index
-from jaggraph._formats.arrow_arrays import empty_batch, pruned, with_types
 from jaggraph._formats.derived import Origins, arrow_batches, step_rows
 from jaggraph._formats.keys import Keys
 from jaggraph._offsets import Array

@@ -3,20 +3,34 @@
 They are read as the loader reads them, as plain lists and structs, and are then cast to the stored types.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path as Folder
 from typing import Any
 
 import pyarrow as pa
+from tqdm.auto import tqdm
 
+from jaggraph._dataset.arrow_arrays import schema_of_fields
 from jaggraph._dataset.dataset import Dataset
-from jaggraph._dataset.reader import FileReader, Reader, file_readers
+from jaggraph._dataset.reader import (
+    FileReader,
+    Reader,
+    TextOptions,
+    Wanted,
+    agree_on_types,
+    file_readers,
+    open_file,
+)
 from jaggraph._dataset.row_groups import Rows
 from jaggraph._dataset.schema import Leaf
 from jaggraph._expressions.terms import FILE
-from jaggraph._formats.arrow_arrays import schema_of_fields
+from jaggraph._files.location import File
 from jaggraph._formats.derived import Derived, Origins, arrow_batches
+from jaggraph._formats.grouping import Grouping
+from jaggraph._formats.opening import Opener, SourceFiles
 from jaggraph._formats.pandas_index import UNNAMED, range_indexes, with_indexes
-from jaggraph._settings.source import Source
+from jaggraph._settings.source import Join, Source
 
 # Writers describe their columns under these keys, and their readers trust that over the columns.
 _DESCRIPTIONS = (b"pandas", b"huggingface", b"ak:parameters", b"awkward_array_metadata")
@@ -24,7 +38,81 @@ _DESCRIPTIONS = (b"pandas", b"huggingface", b"ak:parameters", b"awkward_array_me
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 
 
-def top_level_columns(reader: FileReader) -> list[str]:
+class WholeColumnOpener(Opener, ABC):
+    """Opens a `Source` as the data module does, but with the top-level columns that a subclass chooses.
+
+    In the subclass's methods, `argument` is that of `files` for the source's own files, and another for those
+    of a joined table. Large tables are sorted in `folder`.
+    """
+
+    def __init__(self, files: SourceFiles, folder: Folder) -> None:
+        super().__init__(None, folder)
+        self.files = files
+
+    def open(self) -> Dataset:
+        return self.events(self.files.argument, self.files.source, None, TextOptions())
+
+    def tables(self, dataset: Dataset, file: int) -> Iterator[Any]:
+        """The events of one file of what `open` gave, as Arrow tables. The first has no rows."""
+        return _stored_tables(dataset, file, self.files.source)
+
+    # What a subclass decides
+
+    @abstractmethod
+    def choose_trees(self, argument: str, files: Sequence[File]) -> Sequence[File]:
+        """The same files, with the tree that is to be read of any that has several."""
+
+    @abstractmethod
+    def choose_columns(self, argument: str, reader: FileReader, names: list[str]) -> list[str] | None:
+        """Those of a file's top-level columns, `names`, that are to be read; or `None` for all."""
+
+    @abstractmethod
+    def check_columns(self, argument: str, readers: Sequence[FileReader], columns: list[list[str]]) -> None:
+        """Sees the open files, and the columns that were chosen of each."""
+
+    @abstractmethod
+    def note_carried(self, first_file: str, later_file: str) -> None:
+        """Hears that the last event of one file goes on in another."""
+
+    # The steps of `Opener`
+
+    def of_files(
+        self, argument: str, files: Sequence[File], wanted: Wanted, options: TextOptions
+    ) -> list[Reader]:
+        readers = []
+        columns = []
+        for file in tqdm(self.choose_trees(argument, files), "Opening", leave=False, delay=0.5):
+            first_look = open_file(file, (), options)
+            names = _top_level_columns(first_look)
+            chosen = self.choose_columns(argument, first_look, names)
+            columns.append(names if chosen is None else chosen)
+            # Now that the reader knows the columns, it measures them and tries those that may be unreadable.
+            readers.append(open_file(file, chosen, options))
+        agree_on_types(readers)
+        self.check_columns(argument, readers, columns)
+        return _with_only(argument, readers, columns)
+
+    def check(self, grouping: Grouping, hits: Dataset) -> None:
+        """Unlike the data module, this takes files that begin with the same key for one event."""
+        grouping.refuse_scattered()
+        for later, first in grouping.carried.items():
+            self.note_carried(hits.readers[first].name, hits.readers[later].name)
+
+    @staticmethod
+    def key_columns(keys: Collection[str]) -> set[str]:
+        """The top-level columns that may hold those keys. One may be in a struct, or be pandas' index."""
+        columns = {*keys, *(key.partition(".")[0] for key in keys)}
+        if "index" in keys:
+            columns.add(UNNAMED)
+        return columns
+
+    @staticmethod
+    def adds_nothing(join: Join, column: str) -> bool:
+        """Whether a table's column is a key, which the events have, or pandas' row numbers."""
+        return column in join._column_keys().values() or column == UNNAMED
+
+
+def _top_level_columns(reader: FileReader) -> list[str]:
     """A file's columns, readable or not, and then the named pandas indexes that it stores as a range."""
     stored = reader.stored_schema()
     indexes = range_indexes(stored, reader.rows.sum())
@@ -35,10 +123,10 @@ def top_level_columns(reader: FileReader) -> list[str]:
     ]
 
 
-def with_only(
+def _with_only(
     argument: str, readers: Sequence[FileReader], columns: Sequence[Collection[str]]
 ) -> list[Reader]:
-    """Readers of the same files, each with just its `columns`, which are some of `top_level_columns`."""
+    """Readers of the same files, each with just its `columns`, which are some of `_top_level_columns`."""
     dataset = Dataset(argument, {None: readers})
     narrowed = [_Narrowed(dataset, file, readers[file], names) for file, names in enumerate(columns)]
     indexes = {name for names in columns for name in names} - {UNNAMED}
@@ -60,7 +148,7 @@ class _Narrowed(Derived):
         return arrow_batches(self._dataset, self._numbers[group], [leaf.path for leaf in leaves], rows)
 
 
-def stored_tables(dataset: Dataset, file: int, source: Source) -> Iterator[Any]:
+def _stored_tables(dataset: Dataset, file: int, source: Source) -> Iterator[Any]:
     """The events of one file of `source` as Arrow tables. The first has no rows, and gives the schema."""
     reader = dataset.readers[file]
     (base,) = file_readers([reader])
@@ -70,9 +158,10 @@ def stored_tables(dataset: Dataset, file: int, source: Source) -> Iterator[Any]:
     fields = {}
     for name in reader.schema.actual.names:
         field = reader.schema.stored_field(name)
-        fields[name] = (
-            pa.field(name, _simplified(field.type)) if is_reshaped else field.with_type(_writable(field.type))
-        )
+        if is_reshaped:
+            fields[name] = pa.field(name, _simplified(field.type))
+        else:
+            fields[name] = field.with_type(_writable(field.type))
     if "index" in keys and "index" not in base.schema.actual.names:
         fields.pop(UNNAMED, None)  # It is written as "index".
     paths = [leaf.path for leaf in reader.schema.leaves if leaf.path[0] in fields]

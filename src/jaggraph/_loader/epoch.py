@@ -31,9 +31,7 @@ class Shuffled(NamedTuple):
     pool: Pool
     order: Array
     offsets: Array
-    batch_growth: (
-        int  # how many times as large as plain ones the batches are, if large events are drawn often
-    )
+    batch_growth: int  # how many times their usual size the batches have, if large events are drawn often
 
 
 class Job(NamedTuple):

@@ -110,9 +110,7 @@ class Loader:
 
         self._reached = Position(0, 0)  # the batch after the last one that was given
         self._next = Position(0, 0)  # where the next iteration starts
-        self._earlier_runs: list[
-            EarlierRun
-        ] = []  # that began the epoch or stream that this loader carries on
+        self._earlier_runs: list[EarlierRun] = []  # that began the epoch or stream that this one carries on
         self._cut_short = False  # whether an epoch was left unfinished, as by `limit_train_batches`
         self._forget()
 
@@ -301,11 +299,7 @@ class Loader:
         if self._is_training and start == 0:
             self._notice_cut(epoch)
 
-        # A Trainer that moves the batches through our hook lets that build `on_device` edges, and cast them.
-        # Of this loader's iterators, the one that is executing is this one.
-        executing = [iterator for iterator in self._iterators if getgeneratorstate(iterator) == GEN_RUNNING]
-        defer = any(map(self._host.transfers, executing))
-
+        defer = self._is_moved_by_our_hook()
         process = os.getpid()
         with closing(self._batches(epoch, start, self._host.device(), defer)) as batches:
             for done, batch in enumerate(batches, start + 1):
@@ -316,6 +310,15 @@ class Loader:
                         "this iterator was started before the process forked, and its threads and files "
                         "belong to the parent. Call iter(loader) again in the child."
                     )
+
+    def _is_moved_by_our_hook(self) -> bool:
+        """Whether a Trainer passes the running iterator's batches through `transfer_batch_to_device`.
+
+        That hook then builds the `on_device` edges, and casts the batch. This is not asked within `_epoch`,
+        because a generator that held on to itself would keep its threads after a `break`.
+        """
+        running = [iterator for iterator in self._iterators if getgeneratorstate(iterator) == GEN_RUNNING]
+        return any(map(self._host.transfers, running))
 
     def _batches(
         self, epoch: int, start: int, device: torch.device | None, defer: bool = False

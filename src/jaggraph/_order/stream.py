@@ -269,9 +269,8 @@ class StreamPlan(Plan):
     def _unused_pieces(self, epoch: int, stop: int) -> tuple[list[Piece], int]:
         """What this rank has left of an epoch's windows before batch `stop`, and the next window's number."""
         position = self._position(epoch, stop)
-        end = (
-            self._position(epoch + 1, 0) if stop > 0 else position
-        )  # An epoch that has not begun is not owed.
+        # An epoch that has not begun is not owed.
+        end = self._position(epoch + 1, 0) if stop > 0 else position
         first_window, place = self._window_at(position)
         last_window, place_of_end = self._window_at(end)
         next_window = last_window + 1 if place_of_end > 0 else last_window

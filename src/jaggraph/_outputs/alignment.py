@@ -1,236 +1,187 @@
-"""Joins the ranks' predictions to the input: a row for each of its rows, a value for each of its nodes."""
+"""Joins the predictions to the input: a row for each of its rows, and a value for each of its nodes.
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from fnmatch import fnmatchcase
-from glob import has_magic
-from itertools import accumulate
+The model saw only the events that passed the cut, and their nodes after the cut, the sort and the limit.
+Here each value goes back to where its event and node are in the file, and all other places get a null.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import awkward as ak
 import numpy as np
 import pyarrow as pa
 
-from jaggraph._dataset.chunks import TRIAL_ROWS
-from jaggraph._dataset.dataset import Dataset
-from jaggraph._dataset.memory import to_arrow
-from jaggraph._errors import DataError, did_you_mean
-from jaggraph._expressions.evaluator import field_of
-from jaggraph._expressions.lists import counts_of
-from jaggraph._expressions.terms import ENTRY, Path
-from jaggraph._formats.arrow_arrays import field_in, pruned
-from jaggraph._offsets import Array, offsets_of, ranges
+from jaggraph._outputs.destination import OutputFile
+from jaggraph._outputs.drafts import OUT_OF_ORDER
 from jaggraph._outputs.formats import PASSED
-from jaggraph._outputs.outputs import Lists
-from jaggraph._outputs.targets import Target
-from jaggraph._prepare.flat import PLACE, Flat, Pool
-from jaggraph._prepare.pipeline import prepare
-from jaggraph._prepare.program import Fitted
-from jaggraph._splits.split import Split
+from jaggraph._outputs.outputs import ListedOutputs
+from jaggraph.core import Array, InputChunk, InputRows, KeptNodes, offsets_of, ranges
 
-_GROUP_BYTES = 16 << 20
-_ENTRY = pa.field("entry", pa.int64(), nullable=False)
+_GROUP_BYTES = 16 << 20  # about the size of each table, and so of a row group in the file
+_ENTRY_FIELD = pa.field("entry", pa.int64(), nullable=False)
+_ABSENT = -1  # in an array of indices: there is nothing to take
 
 
-class Copied:
-    """The input columns that go along. `schema` has types that hold them in every file.
-
-    A column that `transform` replaces is copied as the function returns it, in the order of the outputs.
-    """
-
-    def __init__(self, split: Split, names: Sequence[str]) -> None:
-        self._reader, self._dataset = split.reader, split.dataset
-        dataset = split.dataset
-        left_out = set(split.left_out)
-        try:
-            self.paths = list(dict.fromkeys(path for name in names for path in _paths(dataset, name)))
-            # The first rows of each kind of file show its types.
-            kinds = {
-                dataset.readers[file].schema: number
-                for number, file in enumerate(dataset.file.tolist())
-                if file not in left_out
-            }
-            rows = TRIAL_ROWS if any(map(split.reader.is_transformed, self.paths)) else 1
-            self.first_rows = [next(self._read(number, rows)) for number in kinds.values()]
-            schemas = [table.schema for table in self.first_rows]
-            self.schema = pa.unify_schemas(schemas or [self._without_rows()], promote_options="permissive")
-        except (DataError, pa.ArrowException) as error:
-            raise DataError(f"PredictionWriter columns: {error}") from None
-        if "entry" in self.schema.names:
-            raise ValueError('PredictionWriter columns: "entry" is always written, as the number of the row.')
-
-    def _without_rows(self) -> Any:
-        """The schema of files with no row to show it. Lists and structs get the null type, which fits any."""
-        leaves = map(self._dataset.common, self.paths)
-        return pa.schema(
-            {leaf.column: pa.null() if leaf.shape or leaf.path[1:] else leaf.type for leaf in leaves}
-        )
-
-    def _read(self, number: int, rows: int) -> Iterator[Any]:
-        reader = self._dataset.reader(number)
-        leaves = [leaf for path in self.paths if (leaf := self._dataset.locate(reader, path))]
-        # Parquet holds a duration as a plain integer.
-        times = {leaf.name: leaf.type for leaf in leaves if leaf.kind == "time" and not leaf.shape}
-        file = int(self._dataset.file[number])
-        start = int(self._dataset.first[number])
-        for stored in self._dataset.read(number, self._reader.stored(self.paths), rows):
-            batch = (
-                to_arrow(stored, (leaf.path for leaf in leaves)) if isinstance(stored, ak.Array) else stored
-            )
-            columns = {}
-            for leaf in leaves:
-                column = batch[leaf.path[0]]
-                columns[leaf.column] = (
-                    column if leaf.path == leaf.named_path else field_in(column, leaf.path[1:2])
-                )
-            columns = {name: column.cast(times.get(name, column.type)) for name, column in columns.items()}
-            if any(map(self._reader.is_transformed, self.paths)):
-                made = to_arrow(
-                    self._reader.changes(stored, file, start), (leaf.named_path for leaf in leaves)
-                )
-                columns |= dict(zip(made.schema.names, made.columns, strict=True))
-            start += len(stored)
-            # A struct that `transform` gets whole has more fields than are copied.
-            table = pa.table(columns)
-            yield table.cast(pa.schema(pruned(table.schema, [leaf.named_path for leaf in leaves])))
-
-    def columns(self, number: int, rows: int) -> Iterator[dict[str, Any]]:
-        for table in self._read(number, rows):
-            yield {field.name: table[field.name].cast(field.type) for field in self.schema}
-
-
-def _paths(dataset: Dataset, name: str) -> list[Path]:
-    """The leaves of a column, of a struct, or of those that match a glob pattern."""
-    leaves = dataset.leaves()
-    if not has_magic(name) or any(leaf.within(name) for leaf in leaves):
-        return dataset.under(name)
-    matches = [
-        leaf.name
-        for leaf in leaves
-        if any(fnmatchcase(prefix, name) for prefix in accumulate(leaf.named_path, "{}.{}".format))
-    ]
-    if not matches:
-        raise DataError(f'no column matches "{name}". {did_you_mean(name, (leaf.name for leaf in leaves))}')
-    return [path for match in matches if match != "entry" for path in dataset.under(match)]
-
-
-class _Predictions:
-    """The rows of the ranks' files, which follow each other in the order of `entry`."""
+class _PredictionQueue:
+    """Record batches of predictions, which follow each other in the order of `entry`."""
 
     def __init__(self, batches: Iterable[Any]) -> None:
         self._batches = iter(batches)
-        self._held = next(self._batches, pa.record_batch({"entry": pa.array([], pa.int64())}))
-        self._none = self._held[:0]
-        self.schema = self._none.schema
+        without_outputs = pa.record_batch({"entry": pa.array([], pa.int64())})
+        self._current = next(self._batches, without_outputs)
+        self._no_rows = self._current[:0]
+        self.schema = self._current.schema
 
-    def below(self, stop: int) -> Any:
-        taken = [self._none]
-        while self._held is not None:
-            count = int(np.searchsorted(self._held["entry"].to_numpy(), stop))
-            taken.append(self._held[:count])
-            if count < len(self._held):
-                self._held = self._held[count:]
+    def take_through(self, last_entry: int) -> Any:
+        """Removes the predictions up to that of `last_entry`, and gives them as one record batch."""
+        taken = [self._no_rows]
+        while self._current is not None:
+            count = int(np.searchsorted(self._current["entry"].to_numpy(), last_entry, "right"))
+            taken.append(self._current[:count])
+            if count < len(self._current):
+                self._current = self._current[count:]
                 break
-            self._held = next(self._batches, None)
+            self._current = next(self._batches, None)
         return pa.concat_batches(taken)
 
 
-def aligned(
-    split: Split, target: Target, batches: Iterable[Any], lists: Lists, copied: Copied
-) -> Iterator[Any]:
-    """One or more tables with a row for each input row. `batches` are outputs, in the order of `entry`."""
-    predictions = _Predictions(batches)
-    outputs = list(predictions.schema)[1 + bool(split.recipe.explode) :]
-    outputs = [pa.field(PASSED, pa.bool_())] * lists.fixed + outputs
-    if split.recipe.explode:
-        outputs = [field.with_type(pa.large_list(field.type)) for field in outputs]
-    pending, size = [pa.schema([_ENTRY, *outputs, *copied.schema]).empty_table()], 0
-    for table in _tables(split, target, predictions, lists, copied):
-        if (size := size + pending[-1].nbytes) > _GROUP_BYTES:
+class Aligner:
+    """Makes the tables of an output file.
+
+    Args:
+        key_columns: The columns of the predictions that tell the event.
+        marks_passed: Whether to add the column `passed`, as a format with no nulls needs.
+    """
+
+    def __init__(
+        self, input_rows: InputRows, listed: ListedOutputs, key_columns: Sequence[str], marks_passed: bool
+    ) -> None:
+        self._input_rows = input_rows
+        self._listed = listed
+        self._key_columns = key_columns
+        self._is_exploded = "subentry" in key_columns
+        self._marks_passed = marks_passed
+        self._collections = set(listed.per_node.values())
+        self._collections.update(end.collection for end in listed.ends.values())
+
+    def tables(self, output_file: OutputFile, batches: Iterable[Any]) -> Iterator[Any]:
+        """One or more tables with a row for each input row. `batches` are predictions, in order."""
+        queue = _PredictionQueue(batches)
+        pending: list[Any] = []
+        pending_bytes = 0
+        for chunk in self._input_rows.chunks(output_file.row_groups, self._collections):
+            predictions = queue.take_through(chunk.entries[-1])
+            table = self._chunk_table(chunk, predictions, output_file.first_entry)
+            if pending_bytes > _GROUP_BYTES:
+                yield pa.concat_tables(pending)
+                pending = []
+                pending_bytes = 0
+            pending.append(table)
+            pending_bytes += table.nbytes
+        if pending:
             yield pa.concat_tables(pending)
-            pending, size = [], 0
-        pending = [*filter(len, pending), table]
-    yield pa.concat_tables(pending)
+        else:
+            yield self._empty_table(queue.schema)
+
+    def _empty_table(self, prediction_schema: Any) -> Any:
+        """The table of an input with no rows."""
+        fields = [field for field in prediction_schema if field.name not in self._key_columns]
+        if self._marks_passed:
+            fields.insert(0, pa.field(PASSED, pa.bool_()))
+        if self._is_exploded:
+            fields = [field.with_type(pa.large_list(field.type)) for field in fields]
+        return pa.schema([_ENTRY_FIELD, *fields, *self._input_rows.copied_schema]).empty_table()
+
+    def _chunk_table(self, chunk: InputChunk, predictions: Any, first_entry: int) -> Any:
+        """The output rows of one chunk of the input. Their `entry` counts from `first_entry`."""
+        prediction_of_event = self._find_predictions(chunk, predictions)
+        has_prediction = prediction_of_event != _ABSENT
+        names = [name for name in predictions.schema.names if name not in self._key_columns]
+        outputs = {name: predictions[name] for name in names}
+        if outputs and self._collections:
+            outputs |= self._in_file_terms(outputs, chunk.kept_nodes(has_prediction))
+
+        columns = {}
+        if self._marks_passed:
+            columns[PASSED] = pa.array(has_prediction)
+        for name, output in outputs.items():
+            columns[name] = _take_or_null(output, prediction_of_event)
+        if self._is_exploded:
+            for name, column in columns.items():
+                columns[name] = pa.LargeListArray.from_arrays(chunk.event_offsets, column)
+        table = pa.table({"entry": chunk.entries - first_entry, **columns, **chunk.copies})
+        return table.cast(table.schema.set(0, _ENTRY_FIELD))
+
+    def _find_predictions(self, chunk: InputChunk, predictions: Any) -> Array:
+        """For each event of the chunk, its row of `predictions`, or `_ABSENT`."""
+        rows = predictions["entry"].to_numpy() - chunk.entries[0]
+        if (rows < 0).any():
+            raise ValueError(OUT_OF_ORDER)
+        events = chunk.event_offsets[rows]
+        if self._is_exploded and len(rows):  # Without any prediction, there may be no such column.
+            events = events + predictions["subentry"].to_numpy()
+        are_rising = (np.diff(events, prepend=-1) > 0).all()
+        are_within_rows = (events < chunk.event_offsets[rows + 1]).all()
+        if not (are_rising and are_within_rows):
+            raise ValueError(OUT_OF_ORDER)
+        return _inverse(events, chunk.event_offsets[-1])
+
+    def _in_file_terms(self, outputs: Mapping[str, Any], kept: Mapping[str, KeptNodes]) -> dict[str, Any]:
+        """The columns that depend on the order of the nodes, with the file's order and numbers."""
+        columns = {}
+        for name, collection in self._listed.per_node.items():
+            is_per_pair = name in self._listed.per_pair
+            columns[name] = _in_file_order(outputs[name], kept[collection], is_per_pair)
+        for name, end in self._listed.ends.items():
+            columns[name] = _in_file_numbers(outputs[name], kept[end.collection])
+        return columns
 
 
-def _tables(
-    split: Split, target: Target, predictions: _Predictions, lists: Lists, copied: Copied
-) -> Iterator[Any]:
-    recipe = split.recipe
-    collections = {*lists.per_node.values(), *(each.ends[end] for each, end in lists.ends.values())}
-    # The cut, sort and limit are worked out again: in evaluation they never vary.
-    program = split.program.only({name: replace(recipe.nodes[name], outputs={}) for name in collections})
-    program.with_places = True
-    paths = program.paths if collections else list(filter(None, [program.event_lists]))
-    # Outputs tend to grow with the input, so the chunks are sized by all that was read.
-    sizing = split.reader.stored([*split.program.paths, *copied.paths])
-    for number in target.numbers:
-        rows = int(split.dataset.chunk_rows(sizing, number))
-        chunks = split.reader.read(number, paths, rows, split.group_of(number))
-        for (chunk, *_), columns in zip(chunks, copied.columns(number, rows), strict=True):
-            entry = ak.to_numpy(chunk[ENTRY])
-            found, offsets = predictions.below(entry[-1] + 1), np.arange(len(entry) + 1)
-            if program.event_lists:
-                offsets = offsets_of(counts_of(chunk[field_of(program.event_lists)]))
-            order = _order(found, entry[0], offsets, bool(recipe.explode))
-            outputs = {name: found[name] for name in found.schema.names[1 + bool(recipe.explode) :]}
-            if outputs and collections:
-                pool = Pool.of(prepare(split.own_rows(chunk), program, Fitted()))
-                places = offsets[pool.values("entry") - entry[0]] + (
-                    pool.values("subentry") if recipe.explode else 0
-                )
-                (flat,) = pool.take([np.flatnonzero(order[places] >= 0)])
-                for name, collection in lists.per_node.items():
-                    outputs[name] = _in_file_order(outputs[name], flat, collection, name in lists.per_pair)
-                for name, (relation, end) in lists.ends.items():
-                    outputs[name] = _in_file_numbers(outputs[name], flat, relation.ends[end])
-            own = {PASSED: pa.array(order >= 0)} if lists.fixed else {}
-            own |= {name: array.take(pa.array(order, mask=order < 0)) for name, array in outputs.items()}
-            if recipe.explode:
-                own = {name: pa.LargeListArray.from_arrays(offsets, each) for name, each in own.items()}
-            table = pa.table({"entry": entry - target.first, **own, **columns})
-            yield table.cast(table.schema.set(0, _ENTRY))
-
-
-def _order(found: Any, first: int, offsets: Array, exploded: bool) -> Array:
-    """For each event of the rows from `first` on, whose `offsets` are known, its row of `found`, or -1."""
-    rows = found["entry"].to_numpy() - first
-    places = offsets[rows.clip(0)] + (found["subentry"].to_numpy() if exploded and len(rows) else 0)
-    if (rows < 0).any() or (np.diff(places, prepend=-1) <= 0).any() or (places >= offsets[rows + 1]).any():
-        raise ValueError("PredictionWriter needs the batches in the loader's order, with entry unchanged.")
-    order = np.full(offsets[-1], -1)
-    order[places] = np.arange(len(places))
-    return order
-
-
-def _in_file_order(lists: Any, flat: Flat, collection: str, pairs: bool) -> Any:
-    """A value for each kept node as one for each stored node; or with `pairs`, for each pair of them."""
-    kept, stored = flat.nodes[collection], flat.stored_counts[collection]
-    if not np.array_equal(lists.value_lengths(), counts := np.diff(kept.offsets)):
+def _in_file_order(lists: Any, nodes: KeptNodes, is_per_pair: bool) -> Any:
+    """Lists with a value for each kept node, as lists with one for each stored node. Or so for pairs."""
+    kept_counts = np.diff(nodes.offsets)
+    if not np.array_equal(lists.value_lengths(), kept_counts):
         raise ValueError("per_node: a batch's nodes were added to or dropped, so they cannot be put back.")
-    items, places = lists.flatten(), kept.arrays[PLACE]
-    if pairs:
-        own, starts = counts.repeat(counts), kept.offsets[:-1].repeat(counts)
-        items = _spread(items.flatten(), places[ranges(starts, own)], own, stored.repeat(counts))
-    return _spread(items, places, counts, stored)
+    items = lists.flatten()
+    if is_per_pair:
+        # Each kept node's item is a list with a value for each kept node of its event. Those are put first.
+        partner_counts = kept_counts.repeat(kept_counts)
+        first_partners = nodes.offsets[:-1].repeat(kept_counts)
+        partner_numbers = nodes.stored_numbers[ranges(first_partners, partner_counts)]
+        stored_partner_counts = nodes.stored_counts.repeat(kept_counts)
+        items = _scatter(items.flatten(), partner_numbers, partner_counts, stored_partner_counts)
+    return _scatter(items, nodes.stored_numbers, kept_counts, nodes.stored_counts)
 
 
-def _spread(items: Any, places: Array, counts: Array, lengths: Array) -> Any:
-    """Lists of those `lengths`, each with `counts` of the items at their `places`, and null elsewhere."""
-    offsets = offsets_of(lengths)
-    order = np.full(offsets[-1], -1)
-    order[places + offsets[:-1].repeat(counts)] = np.arange(len(places))
-    return pa.LargeListArray.from_arrays(offsets, items.take(pa.array(order, mask=order < 0)))
-
-
-def _in_file_numbers(lists: Any, flat: Flat, collection: str) -> Any:
-    """Numbers of kept nodes as numbers of stored nodes."""
-    kept, counts, numbers = (
-        flat.nodes[collection],
-        lists.value_lengths().to_numpy(),
-        lists.flatten().to_numpy(),
-    )
-    if len(counts) != len(flat) or ((numbers < 0) | (numbers >= np.diff(kept.offsets).repeat(counts))).any():
+def _in_file_numbers(lists: Any, nodes: KeptNodes) -> Any:
+    """Lists of numbers of kept nodes, one for each edge, as lists of numbers of stored nodes."""
+    edge_counts = lists.value_lengths().to_numpy()
+    numbers = lists.flatten().to_numpy()
+    kept_counts = np.diff(nodes.offsets)
+    has_same_events = len(edge_counts) == len(kept_counts)
+    if not has_same_events or (numbers < 0).any() or (numbers >= kept_counts.repeat(edge_counts)).any():
         raise ValueError("per_edge: a batch's nodes were added to, so its edges cannot be put back.")
-    stored = kept.arrays[PLACE][numbers + kept.offsets[:-1].repeat(counts)]
-    return pa.LargeListArray.from_arrays(offsets_of(counts), stored)
+    first_nodes = nodes.offsets[:-1].repeat(edge_counts)
+    return pa.LargeListArray.from_arrays(offsets_of(edge_counts), nodes.stored_numbers[first_nodes + numbers])
+
+
+def _scatter(items: Any, positions: Array, counts: Array, lengths: Array) -> Any:
+    """Lists of those `lengths`. Each gets `counts` of the items, at their `positions`, and null elsewhere.
+
+    The items `[a, b, c]` with the positions `[2, 0, 1]`, the counts `[2, 1]` and the lengths `[3, 2]` give
+    `[[b, null, a], [null, c]]`.
+    """
+    offsets = offsets_of(lengths)
+    flat_positions = offsets[:-1].repeat(counts) + positions
+    item_at_position = _inverse(flat_positions, offsets[-1])
+    return pa.LargeListArray.from_arrays(offsets, _take_or_null(items, item_at_position))
+
+
+def _inverse(positions: Array, size: int) -> Array:
+    """For each number below `size`, its index in `positions`, or `_ABSENT`."""
+    indices = np.full(size, _ABSENT)
+    indices[positions] = np.arange(len(positions))
+    return indices
+
+
+def _take_or_null(array: Any, indices: Array) -> Any:
+    return array.take(pa.array(indices, mask=indices == _ABSENT))

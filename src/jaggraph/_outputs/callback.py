@@ -1,4 +1,4 @@
-"""The Lightning callback that writes predictions."""
+"""The Lightning callback that writes predictions. It checks its arguments, and follows Lightning's hooks."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -7,15 +7,12 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
-from jaggraph._loader.lightning_host import team_of
-from jaggraph._loader.loader import Loader
 from jaggraph._outputs.destination import Destination
-from jaggraph._outputs.finished import Finished, finished_outputs
-from jaggraph._outputs.outputs import Names
-from jaggraph._outputs.run import Contents, Run
-from jaggraph._settings.public import checked, plain
-from jaggraph._splits.catalog import Catalog
-from jaggraph._splits.split import Split
+from jaggraph._outputs.drafts import HiddenFolder
+from jaggraph._outputs.finished import FinishedOutput, find_finished
+from jaggraph._outputs.outputs import OutputNames
+from jaggraph._outputs.run import FileContents, PredictionRun
+from jaggraph.core import PredictedSplit, PredictSource, checked, plain, team_of
 
 
 class PredictionWriter(Callback):
@@ -66,40 +63,45 @@ class PredictionWriter(Callback):
             raise ValueError(
                 "PredictionWriter: skip_existing needs {stem} in the path, and cannot go with overwrite."
             )
-        nodes, edges, pairs, copies = (
-            [each] if isinstance(each, str) else each or []
-            for each in (per_node, per_edge, per_pair, columns)
+        self._contents: FileContents = FileContents(
+            per_node=None if per_node is None else _checked_names(OutputNames, per_node, "per_node"),
+            per_edge=_checked_names(OutputNames, per_edge, "per_edge"),
+            per_pair=_checked_names(OutputNames, per_pair, "per_pair"),
+            columns=_checked_names(list[str], columns, "columns"),
         )
-        self._contents: Contents = Contents(
-            None if per_node is None else checked(Names, nodes, "per_node"),
-            checked(Names, edges, "per_edge"),
-            checked(Names, pairs, "per_pair"),
-            checked(list[str], copies, "columns"),
-        )
-        self._under_way: bool = False
-        self._run: Run | None = None
-        self._existing: dict[int, Finished] | None = None
-        self._narrowed: Catalog | None = None  # the catalog that leaves out their inputs
+
+        # The state of one `Trainer.predict`.
+        self._folder: HiddenFolder = HiddenFolder(self._destination)
+        self._is_under_way: bool = False
+        self._replica: int | None = None  # `None` if another rank writes this rank's predictions
+        self._run: PredictionRun | None = None
+        self._finished: dict[int, FinishedOutput] | None = None  # what `skip_existing` found
+        self._narrowed_source: PredictSource | None = None  # which leaves out the inputs of those
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Lightning skips the `on_predict_*` hooks on a rank with no batch, so the ranks meet here."""
         if stage != "predict" or trainer.limit_predict_batches == 0:
             return
         team = team_of(trainer)
+
         # With tensor parallelism, several ranks hold one replica and predict the same events. One writes.
-        replicas = team.gather((trainer.distributed_sampler_kwargs or {}).get("rank", team.rank))
-        self._replica = replicas[team.rank] if replicas.index(replicas[team.rank]) == team.rank else None
-        folder = team.each(lambda: "" if team.rank else self._destination.make_folder())[0]
-        team.each(lambda: self._destination.join_folder(folder))
-        self._under_way = True
+        sampler_arguments = trainer.distributed_sampler_kwargs or {}
+        replica = sampler_arguments.get("rank", team.rank)
+        first_rank_of_replica = team.gather(replica).index(replica)
+        self._replica = replica if team.rank == first_rank_of_replica else None
+
+        paths = team.each(lambda: self._folder.create() if team.rank == 0 else "")
+        team.each(lambda: self._folder.join(paths[0]))
+        self._is_under_way = True
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        loaders = CombinedLoader(trainer.predict_dataloaders).flattened
-        split, catalog = _split_of(loaders, trainer.num_predict_batches), loaders[0]._catalog
-        if self._skip_existing and (self._existing is None or split.name != "predict"):
+        split = _predicted_split(trainer)
+        if self._skip_existing and (self._finished is None or split.name != "predict"):
             raise ValueError("PredictionWriter: skip_existing needs Trainer.predict(model, datamodule=...).")
-        existing = self._existing or {}
-        self._run = Run(trainer, catalog, split, self._destination, self._contents, existing, self._overwrite)
+        finished = self._finished or {}
+        self._run = PredictionRun(
+            trainer, split, self._destination, self._folder, self._contents, finished, self._overwrite
+        )
 
     def on_predict_batch_end(
         self,
@@ -110,62 +112,77 @@ class PredictionWriter(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._run and self._replica is not None:
+        if self._run is not None and self._replica is not None:
             self._run.add(outputs, batch, dataloader_idx, self._replica)
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         try:
-            if self._run:
-                self._run.finish()
+            if self._run is not None:
+                self._run.finish(team_of(trainer))
         finally:
-            self._clean()
+            self._clean_up()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._under_way:  # this rank had no batch
+        if self._is_under_way:  # This rank had no batch.
             self.on_predict_start(trainer, pl_module)
             self.on_predict_end(trainer, pl_module)
-        self._read_all_again()
+        self._restore_inputs()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._clean()
-        self._read_all_again()
+        self._clean_up()
+        self._restore_inputs()
 
-    def _read_all_again(self) -> None:
-        """This comes last, as Lightning asks for the loader's length once more after the last batch."""
-        if self._narrowed is not None:
-            self._narrowed.leave_out([])
-        self._narrowed = None
-
-    def _clean(self) -> None:
-        run, self._run, self._existing, self._under_way = self._run, None, None, False
-        try:
-            if run:
-                run.drafts.close()
-        finally:
-            self._destination.remove_folder()
-
-
-def leave_out_finished(trainer: Trainer, catalog: Catalog) -> None:
-    """Has predict do without the files that a writer is to skip. This comes before they are indexed."""
-    writers = [each for each in trainer.callbacks if isinstance(each, PredictionWriter)]  # type: ignore[attr-defined]
-    for writer in (each for each in writers if each._skip_existing):
-        if len(writers) > 1:
+    def choose_inputs(self, trainer: Trainer, source: PredictSource) -> None:
+        """Has predict do without the files that are to be skipped. The data module calls it in its setup."""
+        if not self._skip_existing:
+            return
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if sum(isinstance(callback, PredictionWriter) for callback in callbacks) > 1:
             raise ValueError("PredictionWriter: with skip_existing, there can be only one writer.")
         team = team_of(trainer)
-        team.each(lambda: len(catalog.dataset("predict")))  # If one rank cannot open the files, all raise.
-        writer._existing = finished_outputs(catalog.dataset("predict"), writer._destination, team)
-        writer._narrowed = catalog
-        catalog.leave_out([number for number, output in writer._existing.items() if not output.is_stale])
+        team.each(lambda: len(source.open().files))  # If one rank cannot open the files, all raise.
+        self._finished = find_finished(source.open(), self._destination, team)
+        self._narrowed_source = source
+        source.leave_out([number for number, output in self._finished.items() if not output.is_stale])
+
+    def _restore_inputs(self) -> None:
+        """Has the data module read all of its inputs again.
+
+        This comes last, as Lightning asks for the loader's length once more after the last batch.
+        """
+        if self._narrowed_source is not None:
+            self._narrowed_source.leave_out([])
+        self._narrowed_source = None
+
+    def _clean_up(self) -> None:
+        run = self._run
+        self._run = None
+        self._finished = None
+        self._is_under_way = False
+        try:
+            if run is not None:
+                run.close()
+        finally:
+            self._folder.remove()
 
 
-def _split_of(loaders: list[Any], batches: Sequence[float]) -> Split:
-    splits = {each._schedule().split if isinstance(each, Loader) else None for each in loaders}
-    split = splits.pop()
-    if splits or split is None or split.name == "train":
+def _checked_names(kind: Any, names: Any, argument: str) -> Any:
+    """An argument that holds names, validated as `kind`. One name may come without a list."""
+    if isinstance(names, str):
+        names = [names]
+    return checked(kind, names or [], argument)
+
+
+def _predicted_split(trainer: Trainer) -> PredictedSplit:
+    """The split that the Trainer is about to predict on. It is an error unless it will see all of it."""
+    loaders = CombinedLoader(trainer.predict_dataloaders).flattened
+    split = PredictedSplit.of(loaders)
+    if split is None:
         raise ValueError("PredictionWriter needs the predict, test or val loader of one EventDataModule.")
-    if any(count < len(loader) for loader, count in zip(loaders, batches, strict=True)):
-        raise ValueError(
-            "PredictionWriter writes every row, so unset limit_predict_batches and fast_dev_run: events that "
-            "were left out would look as if they were cut."
-        )
+    for loader, num_batches in zip(loaders, trainer.num_predict_batches, strict=True):
+        if num_batches < len(loader):
+            raise ValueError(
+                "PredictionWriter writes every row, so unset limit_predict_batches and fast_dev_run: events "
+                "that were left out would look as if they were cut."
+            )
     return split

@@ -1,192 +1,321 @@
-"""Where predictions go: files on any fsspec file system, and a hidden folder beside them for the drafts."""
+"""Where predictions go: the output files' names, on any fsspec file system, and the checks of those names.
+
+An output must neither replace an input, nor lie where a source would read it the next time.
+"""
 
 import os
-import re
-import shutil
+import posixpath
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from itertools import product
-from typing import Any
-from uuid import uuid4
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem, make_path_posix
 
-from jaggraph._errors import DataError
-from jaggraph._files.location import File
-from jaggraph._files.remote import ask
-from jaggraph._files.secrets import raise_alone, without_secrets
-from jaggraph._outputs.formats import Stamp, format_of, read_stamp
-from jaggraph._outputs.sources import would_read
+from jaggraph import DataError
+from jaggraph._outputs.formats import Stamp, format_of, read_stamp, suffix_of_other_format
+from jaggraph.core import File, InputFiles, SourcePath, is_hidden, modified_time, raise_alone, without_secrets
 
 STEM = "{stem}"
-_OTHER_FORMAT = re.compile(
-    r"\.(arrows?|feather|ipc|csv|tsv|(ext)?xyz|txt|jsonl?|np[yz]|pth?|pkl|pickle|orc|avro|(root|h5|hdf5?|he5)(?=\.))"
-    r"(\.(gz|bz2|xz|zst))?$",
-    re.IGNORECASE,
-)
+_NO_FILE_NAMES = ("", ".", "..")
+
+
+# The output files
+
+
+class OutputFile(NamedTuple):
+    """One file to write. With `{stem}`, its number among the outputs is that of its input.
+
+    Attributes:
+        stem: What stands for `{stem}`, after any folders that go before that part of the path.
+        row_groups: The row groups of the input that it has the rows of.
+        first_entry: The `entry` that its first row has in the split.
+    """
+
+    stem: str
+    row_groups: range
+    first_entry: int
+
+
+def output_files(inputs: InputFiles, per_input: bool) -> list[OutputFile]:
+    """One output for the whole split, or with `per_input` one for each input."""
+    if not per_input:
+        return [OutputFile(stem="", row_groups=inputs.row_groups, first_entry=0)]
+    if inputs.has_arrays:
+        raise DataError(f"PredictionWriter: {STEM} is the name of an input file, and an ak.Array has none.")
+    return [
+        OutputFile(stem, inputs.row_groups_of(number), inputs.first_entry(number))
+        for number, stem in enumerate(_distinct_stems(inputs))
+    ]
+
+
+def _distinct_stems(inputs: InputFiles) -> list[str]:
+    """The stem of each input. Inputs that share one keep the folders that tell them apart."""
+    stems = []
+    numbers_by_stem = defaultdict(list)
+    for number, file in enumerate(inputs.files):
+        stem = inputs.stem(number)
+        if stem in _NO_FILE_NAMES:
+            raise DataError(
+                f'PredictionWriter: the stem of {file.name} is "{stem}", which would put its output '
+                "in another folder. Rename the file."
+            )
+        stems.append(stem)
+        numbers_by_stem[stem.casefold()].append(number)  # Some file systems ignore case.
+
+    for numbers in numbers_by_stem.values():
+        if len(numbers) > 1:
+            namesakes = [inputs.files[number] for number in numbers]
+            longer_stems = _with_folders(namesakes, [stems[number] for number in numbers])
+            for number, stem in zip(numbers, longer_stems, strict=True):
+                stems[number] = stem
+    return stems
+
+
+def _with_folders(files: Sequence[File], stems: Sequence[str]) -> list[str]:
+    """Each stem after its file's folders below the common one.
+
+    "in/qcd/1.root" and "in/top/a/1.root" give "qcd/1" and "top/a/1".
+    """
+    folders = []
+    for file in files:
+        path = file.name.removesuffix(f":{file.tree}").split("://")[-1]
+        folders.append(posixpath.dirname("/" + path.lstrip("/")))
+    common_folder = posixpath.commonpath(folders)
+
+    longer_stems = []
+    file_by_stem: dict[str, File] = {}
+    for file, folder, stem in zip(files, folders, stems, strict=True):
+        longer_stem = posixpath.relpath(f"{folder}/{stem}", common_folder)
+        other = file_by_stem.get(longer_stem.casefold())
+        if other is not None:
+            raise DataError(
+                f"PredictionWriter: {other.name} and {file.name} would have one output, "
+                "as no folder tells them apart. Predict on each with another path."
+            )
+        file_by_stem[longer_stem.casefold()] = file
+        longer_stems.append(longer_stem)
+    return longer_stems
+
+
+def with_stem(template: str, stem: str) -> str:
+    """A path with `{stem}` filled in. The folders of `stem` go before the part of the path that has it.
+
+    "out/p_{stem}.root" and "top/a/1" give "out/top/a/p_1.root".
+    """
+    folders, slash, name = stem.rpartition("/")
+    start = template.partition(STEM)[0].rfind("/") + 1
+    return template[:start] + folders + slash + template[start:].replace(STEM, name)
+
+
+def top_folder(template: str) -> str:
+    """The deepest folder of a path that is the same for every stem."""
+    before_stem = template.partition(STEM)[0]
+    return before_stem.rpartition("/")[0]
+
+
+# The writer's `path`
 
 
 class Destination:
-    """Making one touches no file. `name` is safe to print. A `stem` is that of a `Target`."""
+    """The writer's `path`. Making one touches no file. A `stem` below is that of an `OutputFile`.
+
+    Attributes:
+        name: The path, safe to print.
+        format: "Parquet", "ROOT" or "HDF5".
+        per_input: Whether the path has `{stem}`.
+    """
 
     def __init__(self, path: str, storage_options: Mapping[str, Any] | None) -> None:
-        self.name, self._options = without_secrets(path), dict(storage_options or {})
-        if other := _OTHER_FORMAT.search(self.name):
+        self.name = without_secrets(path)
+        self._options = dict(storage_options or {})
+        other_suffix = suffix_of_other_format(self.name)
+        if other_suffix:
             raise ValueError(
-                f'PredictionWriter writes Parquet, ROOT or HDF5, but {self.name} ends in "{other[0]}". Use '
-                '".parquet", ".root" or ".h5".'
+                f'PredictionWriter writes Parquet, ROOT or HDF5, but {self.name} ends in "{other_suffix}". '
+                'Use ".parquet", ".root" or ".h5".'
             )
-        if os.path.basename(self.name) in ("", ".", ".."):
+        if os.path.basename(self.name) in _NO_FILE_NAMES:
             raise DataError(
                 f'PredictionWriter writes one file, but "{self.name}" is a folder. Give the name of a file, '
                 f'such as "{os.path.join(self.name, "predictions.parquet")}", or put {STEM} in it for a file '
                 "for each input."
             )
-        # fsspec's paths have "/" between their parts, on Windows too.
-        self._url = path if "://" in path else make_path_posix(os.path.abspath(os.path.expanduser(path)))
-        self._folder: str | None = None
-        self.format, self.per_input = format_of(self.name.replace(STEM, "")), STEM in self.name
-
-    def _locate(self) -> tuple[Any, str]:
-        """Looked up for each use, because a remote file system does not survive a fork."""
-        if "://" not in self._url:
-            return LocalFileSystem(), self._url
-        fs, path = fsspec.core.url_to_fs(self._url, **self._options)
-        fs.invalidate_cache()
-        return fs, path
+        if "://" in path:
+            self._url = path
+        else:
+            # fsspec's paths have "/" between their parts, on Windows too.
+            self._url = make_path_posix(os.path.abspath(os.path.expanduser(path)))
+        self.format = format_of(self.name.replace(STEM, ""))
+        self.per_input = STEM in self.name
 
     @contextmanager
-    def _file_system(self) -> Iterator[tuple[Any, str]]:
-        """The file system and the file's path in it. Its errors come out named, and free of credentials."""
+    def file_system(self) -> Iterator[tuple[Any, str]]:
+        """The file system, and the path in it with `{stem}` unfilled.
+
+        Errors within the block come out named, and free of credentials.
+        """
         try:
-            yield self._locate()
+            yield self._look_up()
         except DataError:
             raise
         except Exception as error:
             reason = without_secrets(str(error) or type(error).__name__, self._options, self._url)
             raise_alone(DataError(f"PredictionWriter: cannot write {self.name}: {reason}"))
 
-    def name_of(self, stem: str) -> str:
-        return _with_stem(self.name, stem)
+    def _look_up(self) -> tuple[Any, str]:
+        """This is done for each use, because a remote file system does not survive a fork."""
+        if "://" not in self._url:
+            return LocalFileSystem(), self._url
+        fs, template = fsspec.core.url_to_fs(self._url, **self._options)
+        fs.invalidate_cache()
+        return fs, template
 
-    def exists(self, stem: str, inputs: Mapping[int, Iterable[File]]) -> bool:
-        """Whether that output is there. It is an error if it is a folder, or one of the `inputs`, by size."""
-        with self._file_system() as (fs, path):
-            if not fs.lexists(path := _with_stem(path, stem)):
+    def name_of(self, stem: str) -> str:
+        """The path of an output, safe to print."""
+        return with_stem(self.name, stem)
+
+    def exists(self, stem: str, inputs_by_size: Mapping[int, Iterable[File]]) -> bool:
+        """Whether an output is there. It is an error if it is a folder, or one of the inputs."""
+        with self.file_system() as (fs, template):
+            path = with_stem(template, stem)
+            if not fs.lexists(path):
                 return False
             if fs.isdir(path):
                 raise DataError(
                     f"PredictionWriter: {self.name_of(stem)} is a folder. Give the name of a file."
                 )
-            size = fs.size(path) if fs.exists(path) else None
-            if any(_same(file, fs, path) for file in inputs.get(size, ())):  # type: ignore[arg-type]
+            if not fs.exists(path):  # a broken link
+                return True
+            candidates = inputs_by_size.get(fs.size(path), ())
+            if any(_is_same_file(file, fs, path) for file in candidates):
                 raise DataError(
                     f"PredictionWriter: {self.name_of(stem)} is one of the input files. Choose another."
                 )
             return True
 
-    def stamp(self, stem: str) -> Stamp:
+    def read_stamp(self, stem: str) -> Stamp:
         """What an output that exists says it was made from."""
-        with self._file_system() as (fs, path), fs.open(_with_stem(path, stem), "rb") as file:
+        with self.file_system() as (fs, template), fs.open(with_stem(template, stem), "rb") as file:
             try:
                 return read_stamp(self.format, file)
             except Exception as error:  # Each library has its own types.
-                reason = without_secrets(" ".join(str(error).split()), self._options, self._url)
+                one_line = " ".join(str(error).split())
+                reason = without_secrets(one_line, self._options, self._url)
                 raise DataError(
                     f"PredictionWriter: {self.name_of(stem)} is cut short or damaged ({reason}), so "
                     "skip_existing cannot keep it. Delete it."
                 ) from None
 
-    def modified(self, stem: str) -> float | None:
-        with self._file_system() as (fs, path):
-            return modified(fs, _with_stem(path, stem))
+    def modified_time(self, stem: str) -> float | None:
+        """When an output was written, in seconds; `None` if its file system does not tell."""
+        with self.file_system() as (fs, template):
+            return modified_time(fs, with_stem(template, stem))
 
     def check_not_read(
-        self, stems: Sequence[str], sources: Iterable[tuple[str, str]], inputs: Sequence[File]
+        self, stems: Sequence[str], sources: Iterable[SourcePath], inputs: Sequence[File]
     ) -> None:
-        """Refuses a file that a later run would take for input. `sources` has each with its split."""
-        folders = {os.path.dirname(file.path) for file in inputs if file.local}
-        places = {file.path for file in inputs}
-        # A source that is one of the input files can take in only that file, which `exists` refuses.
-        sources = [each for each in sources if not self.per_input or os.path.abspath(each[1]) not in places]
+        """Raises if a later run would take one of the outputs for an input."""
+        sources = list(sources)
+        if self.per_input:
+            # A source that is one of the input files can take in only that file, which `exists` refuses.
+            input_paths = {file.path for file in inputs}
+            sources = [source for source in sources if os.path.abspath(source.path) not in input_paths]
+
         # Only a folder above or below the outputs' own can give them other names.
-        top = os.path.realpath(self._url.partition(STEM)[0].rpartition("/")[0] or "/")
-        folders = {
-            each
-            for each in folders
-            if os.path.commonpath([real := os.path.realpath(each), top]) in (real, top)
-        }
-        for stem, (split, source) in product(stems, sources):
-            if would_read(source, _with_stem(self._url, stem), folders):
-                raise DataError(
-                    f"PredictionWriter: {self.name_of(stem)} would be one of the input files next time, "
-                    f'because {split} reads "{without_secrets(source)}". Write it somewhere else, or name '
-                    "the inputs with a glob that does not match it."
-                )
+        output_folder = top_folder(self._url) or "/"
+        input_folders = {os.path.dirname(file.path) for file in inputs if file.local}
+        related_folders = {folder for folder in input_folders if _one_holds_other(folder, output_folder)}
 
-    def make_folder(self) -> str:
-        """Makes the hidden folder. Writing and renaming are tried now, not after all the work."""
-        with self._file_system() as (fs, path):
-            self._folder = folder = f"{path.partition(STEM)[0].rpartition('/')[0]}/.jaggraph-{uuid4().hex}"
-            fs.makedirs(folder, exist_ok=True)
-            fs.pipe_file(f"{folder}/trial", b"-")
-            fs.mv(f"{folder}/trial", f"{folder}/started")
-        return folder
-
-    def join_folder(self, folder: str) -> None:
-        """Uses the folder that rank 0 made."""
-        self._folder = folder
-        with self._file_system() as (fs, _):
-            if not fs.exists(f"{folder}/started"):
-                raise DataError(f"PredictionWriter: {self.name} must be in a folder that all machines share.")
-
-    def open(self, draft: str, mode: str) -> Any:
-        """A file of the hidden folder."""
-        with self._file_system() as (fs, _):
-            return fs.open(f"{self._folder}/{draft}", mode)
-
-    def publish(self, draft: str, stem: str) -> None:
-        """Gives a draft an output's name, in one step on local disks and in object stores."""
-        with self._file_system() as (fs, path):
-            # On Windows, fsspec would copy over a file that exists, which takes more than one step.
-            move = os.replace if isinstance(fs, LocalFileSystem) else fs.mv
-            fs.makedirs((path := _with_stem(path, stem)).rpartition("/")[0] or "/", exist_ok=True)
-            move(f"{self._folder}/{draft}", path)
-
-    def has(self, draft: str) -> bool:
-        with self._file_system() as (fs, _):
-            return bool(fs.exists(f"{self._folder}/{draft}"))
-
-    def remove(self, draft: str) -> None:
-        with self._file_system() as (fs, _):
-            fs.rm_file(f"{self._folder}/{draft}")
-
-    def remove_folder(self) -> None:
-        if self._folder is not None:
-            with suppress(DataError), self._file_system() as (fs, _):
-                if isinstance(fs, LocalFileSystem):  # other ranks may be deleting the same files
-                    shutil.rmtree(self._folder, ignore_errors=True)
-                else:
-                    fs.rm(self._folder, recursive=True)
-        self._folder = None
+        for stem in stems:
+            for source in sources:
+                if _would_read(source.path, with_stem(self._url, stem), related_folders):
+                    raise DataError(
+                        f"PredictionWriter: {self.name_of(stem)} would be one of the input files next time, "
+                        f'because {source.split} reads "{without_secrets(source.path)}". Write it somewhere '
+                        "else, or name the inputs with a glob that does not match it."
+                    )
 
 
-def modified(fs: Any, path: str) -> float | None:
-    """When a file was written, in seconds; `None` if its file system does not tell."""
-    try:
-        return float(ask(fs, "modified", path).timestamp())
-    except NotImplementedError:
-        return None
-
-
-def _with_stem(path: str, stem: str) -> str:
-    """The folders of `stem` go before the part of the path that has `{stem}`."""
-    (folders, slash, name), start = stem.rpartition("/"), path.partition(STEM)[0].rfind("/") + 1
-    return path[:start] + folders + slash + path[start:].replace(STEM, name)
-
-
-def _same(file: File, fs: Any, path: str) -> bool:
+def _is_same_file(file: File, fs: Any, path: str) -> bool:
     if file.local and isinstance(fs, LocalFileSystem):
         return os.path.exists(path) and os.path.samefile(path, file.path)
     return bool(file.fs.protocol == fs.protocol and file.path == path)
+
+
+def _one_holds_other(first: str, second: str) -> bool:
+    """Whether one of two local folders is the other or lies below it, when links are followed."""
+    real_paths = [os.path.realpath(first), os.path.realpath(second)]
+    return os.path.commonpath(real_paths) in real_paths
+
+
+# Whether a source would take in a file that has yet to be written
+
+
+def _would_read(source: str, url: str, input_folders: Iterable[str]) -> bool:
+    """Whether the file, folder or glob `source` takes in `url`. Neither need exist, and no store is asked.
+
+    `input_folders` are the local folders in which files were found, which may be links to anywhere.
+    """
+    # In a chain such as `simplecache::s3://bucket/a`, the last part is where the file lies.
+    source = source.rpartition("::")[2]
+    url = url.rpartition("::")[2]
+    store = fsspec.get_filesystem_class(_protocol(url))
+    protocols = [store.protocol] if isinstance(store.protocol, str) else store.protocol
+    if _protocol(source) not in protocols:
+        return False
+
+    path = store._strip_protocol(url)
+    pattern = store._strip_protocol(source)
+    names = {path}
+    if issubclass(store, LocalFileSystem):
+        parts = pattern.split("/")
+        source_folders = ["/".join(parts[:depth]) for depth in range(1, len(parts) + 1)]
+        names |= _other_names(path, [*source_folders, *input_folders])
+
+    patterns = {pattern}
+    without_tree = pattern.rpartition(":")[0]  # A source may end in the name of a ROOT tree.
+    if without_tree:
+        patterns.add(without_tree)
+    return any(_matches(pattern.split("/"), name.split("/")) for pattern in patterns for name in names)
+
+
+def _protocol(url: str) -> str:
+    protocol, _ = fsspec.core.split_protocol(url)
+    return str(protocol or "file")
+
+
+def _other_names(path: str, folders: Iterable[str]) -> set[str]:
+    """The names that a local file has below any of `folders`, when links and `..` are followed."""
+    # Writing replaces a link that has the file's own name, so that one is not followed.
+    real_path = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+    names = set()
+    for folder in folders:
+        real_folder = os.path.realpath(folder or "/")
+        if real_path.is_relative_to(real_folder):
+            names.add("/".join([folder, *real_path.relative_to(real_folder).parts]))
+    return names
+
+
+def _matches(pattern: Sequence[str], path: Sequence[str]) -> bool:
+    """Whether a source matches a file, or a folder above it. Both are given as their parts between "/"."""
+    if not pattern:
+        # The source is a folder above the file. It takes in all that is not in a hidden folder.
+        folders_between = path[:-1]
+        return not any(is_hidden(folder) for folder in folders_between)
+    if not path:
+        return False
+
+    is_folder = len(path) > 1
+    wildcard_skips_it = is_folder and is_hidden(path[0]) and not is_hidden(pattern[0])
+    if pattern[0] == "**":
+        # It stands for no part, or for this one and maybe more.
+        if _matches(pattern[1:], path):
+            return True
+        return not wildcard_skips_it and _matches(pattern, path[1:])
+    is_spelled_out = path[0] == pattern[0]
+    fits_wildcard = fnmatchcase(path[0], pattern[0]) and not wildcard_skips_it
+    return (is_spelled_out or fits_wildcard) and _matches(pattern[1:], path[1:])

@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningModule
 
-from jaggraph._batch.view import BatchView
-from jaggraph._outputs.outputs import Lists, Names, by_name
-from jaggraph._settings.recipe import Recipe
+from jaggraph._outputs.outputs import ListedOutputs, OutputNames, outputs_by_name
+from jaggraph.core import BatchView, Recipe
 
 
 class OutputAxis(NamedTuple):
@@ -47,7 +46,9 @@ class NodeAxisCheck:
         sizes_seen: The sizes that each axis has had so far.
     """
 
-    def __init__(self, model: LightningModule, recipe: Recipe, listed: Lists, per_node: Names | None) -> None:
+    def __init__(
+        self, model: LightningModule, recipe: Recipe, listed: ListedOutputs, per_node: OutputNames | None
+    ) -> None:
         self._pads = recipe.pads
         self._listed = listed
         self._per_node = per_node
@@ -69,7 +70,7 @@ class NodeAxisCheck:
         if not self._is_needed:
             return
         view = BatchView.of(batch)
-        for name, output in by_name(outputs).items():
+        for name, output in outputs_by_name(outputs).items():
             for collection in self._pads:
                 length = view.nodes(collection)["mask"].shape[1]
                 for axis in self._undeclared_axes(name, output.ndim):

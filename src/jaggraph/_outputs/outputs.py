@@ -1,5 +1,6 @@
-"""One batch's predictions as Arrow rows."""
+"""Turns what `predict_step` returns for one batch into Arrow rows, one for each event."""
 
+import inspect
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,163 +8,228 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import torch
+from lightning.pytorch import Trainer
 
-from jaggraph._batch.view import BatchView
-from jaggraph._errors import did_you_mean
-from jaggraph._offsets import Array, offsets_of
-from jaggraph._settings.recipe import Recipe, Relation
+from jaggraph.core import Array, BatchView, Recipe, Relation, did_you_mean, offsets_of
 
-UNNAMED = "prediction"
-_SQUEEZE = (
+# The outputs in `per_node`, `per_edge` or `per_pair`: a list, or each with its collection or relation.
+OutputNames = list[str] | dict[str, str]
+
+_LONE_OUTPUT = "prediction"  # the name of a tensor that comes without a dict
+_SQUEEZE_ADVICE = (
     " If predict_step calls squeeze(), that drops every axis of length 1, as in a batch of one event. Name "
     "the axis to drop, as in squeeze(-1)."
 )
-Names = list[str] | dict[str, str]
 
 
-class Lists(NamedTuple):
-    """The outputs that become lists.
+# The writer's arguments
+
+
+class EdgeEnd(NamedTuple):
+    """The source (`side` 0) or the target (`side` 1) of a relation's edges."""
+
+    relation: Relation
+    side: int
+
+    @property
+    def collection(self) -> str:
+        return self.relation.ends[self.side]
+
+
+class ListedOutputs(NamedTuple):
+    """The outputs that become lists, and the columns that the writer adds beside them.
 
     Attributes:
-        per_node: The collection of each output with a value for each node.
+        per_node: The collection of each output with a value for each node, or for each pair of nodes.
+        per_pair: Those of `per_node` that have a value for each pair.
         per_edge: The relation of each output with a value for each edge.
-        ends: The columns of node numbers that go beside those, with their relation and end, 0 or 1.
         shifts: Those of `per_edge` that are the batch's own `edge_shift`.
-        per_pair: Those of `per_node` that have a value for each pair of nodes.
-        fixed: Whether inner axes are lists of a fixed size, as a format with no nulls needs.
+        ends: The columns of node numbers that go beside the outputs in `per_edge`.
     """
 
     per_node: dict[str, str]
-    per_edge: dict[str, Relation]
-    ends: dict[str, tuple[Relation, int]]
-    shifts: Collection[str]
     per_pair: Collection[str]
-    fixed: bool
+    per_edge: dict[str, Relation]
+    shifts: Collection[str]
+    ends: dict[str, EdgeEnd]
 
 
-def named_relations(recipe: Recipe) -> dict[str, Relation]:
-    """The relations by the names that `per_edge` takes."""
-    names = [relation.name for relation in recipe.relations]
-    # One unnamed `Edges` gives every collection a relation "to". Those go by their collection.
-    return {each.name if names.count(each.name) == 1 else each.target: each for each in recipe.relations}
-
-
-def listed(per_node: Names, per_edge: Names, per_pair: Names, recipe: Recipe, fixed: bool) -> Lists:
-    """Checks the writer's arguments against the recipe."""
-    relations = named_relations(recipe)
-    collections = _owners(per_node, recipe.nodes, "per_node", "nodes", "collection")
-    edges = _owners(per_edge, relations, "per_edge", "edges", "relation")
-    ends = {
-        f"{name if len(relations) > 1 else 'edge'}_{end}": (relations[name], number)
-        for name in edges.values()
-        for number, end in enumerate(("source", "target"))
-    }
-    # Without its shift, an edge would not say which image of its neighbour it is.
-    shifts = {
-        f"{name if len(relations) > 1 else 'edge'}_shift": name
-        for name in edges.values()
-        if relations[name].settings.cell
-    }
-    edges = edges | shifts
-    pairs = _owners(per_pair, recipe.nodes, "per_pair", "nodes", "collection")
-    if pairs and not recipe.pads:
+def listed_outputs(
+    per_node: OutputNames, per_edge: OutputNames, per_pair: OutputNames, recipe: Recipe
+) -> ListedOutputs:
+    """Checks the writer's arguments against the recipe, and finds each output's collection or relation."""
+    relations = recipe.named_relations
+    node_outputs = _owners(per_node, recipe.nodes, "per_node", needs="nodes", kind="collection")
+    edge_owners = _owners(per_edge, relations, "per_edge", needs="edges", kind="relation")
+    pair_outputs = _owners(per_pair, recipe.nodes, "per_pair", needs="nodes", kind="collection")
+    if pair_outputs and not recipe.pads:
         raise ValueError("per_pair is for [B, L, L, ...], and so needs pad. For graphs, use per_edge.")
-    for name in (name for name, count in Counter([*collections, *edges, *pairs]).items() if count > 1):
-        raise ValueError(f'"{name}" is in both of two lists, such as per_node and per_edge. Leave it in one.')
-    return Lists(
-        collections | pairs,
-        {output: relations[name] for output, name in edges.items()},
-        ends,
-        list(shifts),
-        pairs,
-        fixed,
-    )
 
+    ends = {}
+    shifts = {}
+    for relation_name in edge_owners.values():
+        relation = relations[relation_name]
+        prefix = relation_name if len(relations) > 1 else "edge"
+        ends[f"{prefix}_source"] = EdgeEnd(relation, side=0)
+        ends[f"{prefix}_target"] = EdgeEnd(relation, side=1)
+        # Without its shift, an edge would not say which image of its neighbour it is.
+        if relation.settings.cell:
+            shifts[f"{prefix}_shift"] = relation
+    edge_outputs = {output: relations[name] for output, name in edge_owners.items()} | shifts
 
-def _owners(given: Names, known: Collection[str], argument: str, needs: str, kind: str) -> dict[str, str]:
-    if not isinstance(given, dict):
-        if given and len(known) != 1:
-            raise ValueError(f"{argument} needs {needs}; with several {kind}s, give {{output: {kind}}}.")
-        return dict.fromkeys(given, next(iter(known), ""))
-    if unknown := set(given.values()).difference(known):
+    counts = Counter([*node_outputs, *edge_outputs, *pair_outputs])
+    repeated = [name for name, count in counts.items() if count > 1]
+    if repeated:
         raise ValueError(
-            f'{argument}: there is no {kind} "{min(unknown)}". {did_you_mean(min(unknown), known)}'
+            f'"{repeated[0]}" is in both of two lists, such as per_node and per_edge. Leave it in one.'
         )
-    return given
-
-
-def by_name(outputs: Any) -> dict[str, Any]:
-    return dict(outputs) if isinstance(outputs, Mapping) else {UNNAMED: outputs}
-
-
-def to_rows(outputs: Any, batch: Any, recipe: Recipe, lists: Lists) -> Any:
-    """A row for each event. Nodes and edges are still in the batch's order and numbers."""
-    view = BatchView.of(batch)
-    named = by_name(outputs)
-    for name in lists.shifts:
-        relation = lists.per_edge[name]
-        named[name] = view.edges(relation.key)["edge_shift"].int()
-    for argument, names in (("per_node", lists.per_node), ("per_edge", lists.per_edge)):
-        if absent := names.keys() - named.keys():
-            name = min(absent)
-            raise ValueError(f'{argument}: predict_step gave no output "{name}". {did_you_mean(name, named)}')
-    slots = len(batch["entry"])
-    events = view.num_events
-    numbers = {
-        name: batch[name].numpy(force=True)[:events]
-        for name in ("entry", "subentry")[: 1 + bool(recipe.explode)]
-    }
-    edges = {relation.key: _edges_by_event(view, relation) for relation in lists.per_edge.values()}
-    columns = {name: pa.array(values) for name, values in numbers.items()}
-    for name, output in named.items():
-        values = _numpy(name, output)
-        if name not in lists.per_node and name not in lists.per_edge and values.shape[:1] == (slots,):
-            values = values[:events]
-        if name in numbers or name in lists.ends:
-            if not np.array_equal(values, numbers.get(name)):  # type: ignore[arg-type]
-                raise ValueError(f'the output name "{name}" is reserved. Choose another.')
-        elif name in lists.per_pair:
-            columns[name] = _pair_lists(name, values, view, lists.per_node[name])
-        elif name in lists.per_node:
-            collection = lists.per_node[name]
-            items = _nested(_real_nodes(name, values, view, collection), lists.fixed)
-            columns[name] = pa.LargeListArray.from_arrays(view.offsets(collection), items)
-        elif name in lists.per_edge:
-            relation = lists.per_edge[name]
-            offsets = edges[relation.key].offsets
-            items = _nested(_real_edges(name, values, view, relation, int(offsets[-1])), lists.fixed)
-            columns[name] = pa.LargeListArray.from_arrays(offsets, items)
-        elif values.shape[:1] == numbers["entry"].shape:
-            columns[name] = _nested(values, lists.fixed)
-        else:
-            raise _not_per_event(name, list(values.shape), view)
-    for name, (relation, end) in lists.ends.items():
-        offsets, ends = edges[relation.key]
-        columns[name] = pa.LargeListArray.from_arrays(offsets, ends[end])
-    return pa.record_batch(columns)
-
-
-def _not_per_event(name: str, shape: list[int], view: BatchView) -> ValueError:
-    """The error for an output whose first axis is not the events, with the causes that its shape allows."""
-    events, counts = len(view.batch["entry"]), []
-    if not view.is_dense:
-        counts = [view.nodes(collection).num_nodes for collection in view.collections]
-        counts += [view.edges(key).num_edges for key in view.relations]
-    message = (
-        f'the output "{name}" has the shape {shape} for {events} event(s), which must be its first axis.'
+    return ListedOutputs(
+        per_node=node_outputs | pair_outputs,
+        per_pair=list(pair_outputs),
+        per_edge=edge_outputs,
+        shifts=list(shifts),
+        ends=ends,
     )
-    if events == 1:
-        message += _SQUEEZE
-    if shape and (events != 1 or shape[0] in counts):
-        message += f' If it has a value for each node, pass per_node=["{name}"]; for each edge, per_edge.'
-    return ValueError(message)
+
+
+def _owners(
+    given: OutputNames, known: Collection[str], argument: str, needs: str, kind: str
+) -> dict[str, str]:
+    """Each output with its collection or relation, which is one of `known`. The rest words the errors."""
+    if not given:
+        return {}
+    if isinstance(given, dict):
+        unknown = set(given.values()).difference(known)
+        if unknown:
+            name = min(unknown)
+            raise ValueError(f'{argument}: there is no {kind} "{name}". {did_you_mean(name, known)}')
+        return given
+    if len(known) != 1:
+        raise ValueError(f"{argument} needs {needs}; with several {kind}s, give {{output: {kind}}}.")
+    (owner,) = known
+    return dict.fromkeys(given, owner)
+
+
+# A batch's outputs
+
+
+def outputs_by_name(outputs: Any) -> dict[str, Any]:
+    """What `predict_step` returned, as a new dict."""
+    return dict(outputs) if isinstance(outputs, Mapping) else {_LONE_OUTPUT: outputs}
 
 
 class _EventEdges(NamedTuple):
-    """A relation's real edges: each event's `offsets` among them, `[B + 1]`, and their `ends`, `[2, E]`."""
+    """A relation's real edges.
+
+    Attributes:
+        offsets: Where each event's edges begin, `[B + 1]`.
+        ends: The source and the target of each edge, `[2, E]`, numbered within its event.
+    """
 
     offsets: Array
     ends: Array
+
+
+class RowMaker:
+    """Makes the Arrow rows of a batch's outputs. Nodes and edges stay in the batch's order and numbers.
+
+    Args:
+        fixed_sizes: Whether inner axes become lists of a fixed size, as a format with no nulls needs.
+
+    Attributes:
+        key_columns: The first columns, which tell the event: `entry`, and with `explode` also `subentry`.
+    """
+
+    def __init__(self, recipe: Recipe, listed: ListedOutputs, fixed_sizes: bool) -> None:
+        self._listed = listed
+        self._fixed_sizes = fixed_sizes
+        self.key_columns = ["entry", "subentry"] if recipe.explode else ["entry"]
+
+    def rows(self, outputs: Any, batch: Any) -> Any:
+        """A record batch of the real events, with the key columns, the outputs and the edges' ends."""
+        listed = self._listed
+        view = BatchView.of(batch)
+        named_outputs = outputs_by_name(outputs)
+        for name in listed.shifts:
+            named_outputs[name] = view.edges(listed.per_edge[name].key)["edge_shift"].int()
+        _check_present("per_node", listed.per_node, named_outputs)
+        _check_present("per_edge", listed.per_edge, named_outputs)
+
+        keys = {name: batch[name].numpy(force=True)[: view.num_events] for name in self.key_columns}
+        edges = {relation.key: _edges_by_event(view, relation) for relation in listed.per_edge.values()}
+        columns = {name: pa.array(values) for name, values in keys.items()}
+        for name, output in named_outputs.items():
+            values = _to_numpy(name, output)
+            if name in keys or name in listed.ends:
+                # A model may pass `entry` on as it is.
+                if name not in keys or not np.array_equal(_without_padded_events(values, view), keys[name]):
+                    raise ValueError(f'the output name "{name}" is reserved. Choose another.')
+            elif name in listed.per_pair:
+                columns[name] = _pair_column(name, values, view, listed.per_node[name])
+            elif name in listed.per_node:
+                columns[name] = self._node_column(name, values, view)
+            elif name in listed.per_edge:
+                offsets = edges[listed.per_edge[name].key].offsets
+                columns[name] = self._edge_column(name, values, view, offsets)
+            else:
+                columns[name] = self._event_column(name, values, view)
+        for name, end in listed.ends.items():
+            event_edges = edges[end.relation.key]
+            columns[name] = pa.LargeListArray.from_arrays(event_edges.offsets, event_edges.ends[end.side])
+        return pa.record_batch(columns)
+
+    def predict_rows(self, trainer: Trainer, batch: Any) -> Any:
+        """The `rows` of a batch that is not the loader's. This calls `predict_step` as Lightning would."""
+        model = trainer.lightning_module
+        precision = trainer.precision_plugin
+        takes_batch_index = len(inspect.signature(model.predict_step).parameters) > 1
+        more_arguments = [0] if takes_batch_index else []
+        was_training = {module: module.training for module in model.modules()}
+        try:
+            batch = trainer.strategy.batch_to_device(precision.convert_input(batch), model.device)
+            with torch.no_grad(), precision.predict_step_context():
+                outputs = model.eval().predict_step(batch, *more_arguments)
+        finally:
+            for module, training in was_training.items():
+                module.training = training
+        return self.rows(outputs, batch)
+
+    def _event_column(self, name: str, values: Array, view: BatchView) -> Any:
+        values = _without_padded_events(values, view)
+        if not _begins_with(values, [view.num_events]):
+            raise _not_per_event(name, list(values.shape), view)
+        return _to_arrow(values, self._fixed_sizes)
+
+    def _node_column(self, name: str, values: Array, view: BatchView) -> Any:
+        collection = self._listed.per_node[name]
+        offsets = view.offsets(collection)
+        mask = view.node_mask(collection)
+        if _has_padding(name, values, "node", view, mask, num_real=int(offsets[-1])):
+            values = view.real(collection, values)
+        return pa.LargeListArray.from_arrays(offsets, _to_arrow(values, self._fixed_sizes))
+
+    def _edge_column(self, name: str, values: Array, view: BatchView, offsets: Array) -> Any:
+        key = self._listed.per_edge[name].key
+        mask = view.edge_mask(key)
+        if _has_padding(name, values, "edge", view, mask, num_real=int(offsets[-1])):
+            values = view.real_edges(key, values)
+        return pa.LargeListArray.from_arrays(offsets, _to_arrow(values, self._fixed_sizes))
+
+
+def _pair_column(name: str, values: Array, view: BatchView, collection: str) -> Any:
+    """`[B, L, L, ...]` as lists: each event has a list for each of its nodes, with an item for each node."""
+    mask = view.node_mask(collection)
+    assert mask is not None
+    is_real = mask.numpy(force=True)
+    is_real_pair = is_real[:, :, None] & is_real[:, None, :]
+    if not _begins_with(values, is_real_pair.shape):
+        raise _wrong_shape(name, values, "pair", is_real_pair.shape)
+    offsets = view.offsets(collection)
+    node_counts = np.diff(offsets)
+    pairs_per_node = node_counts.repeat(node_counts)
+    items = _to_arrow(values[is_real_pair], fixed_sizes=False)
+    node_lists = pa.LargeListArray.from_arrays(offsets_of(pairs_per_node), items)
+    return pa.LargeListArray.from_arrays(offsets, node_lists)
 
 
 def _edges_by_event(view: BatchView, relation: Relation) -> _EventEdges:
@@ -176,7 +242,38 @@ def _edges_by_event(view: BatchView, relation: Relation) -> _EventEdges:
     return _EventEdges(offsets, edges.ends)
 
 
-def _numpy(name: str, output: Any) -> Array:
+def _without_padded_events(values: Array, view: BatchView) -> Array:
+    """Drops the rows of the events that `fixed_shapes` added, unless the model has dropped them."""
+    mask = view.event_mask
+    if mask is not None and _begins_with(values, mask.shape):
+        return values[: view.num_events]
+    return values
+
+
+def _has_padding(
+    name: str, values: Array, item: str, view: BatchView, mask: torch.Tensor | None, num_real: int
+) -> bool:
+    """Whether an output for each node or edge is laid out like `mask`, or has just the real ones.
+
+    It is an error if it is neither. Only graphs have the choice: with `fixed_shapes`, the model may have
+    dropped the padding itself.
+    """
+    if mask is not None:
+        if _begins_with(values, mask.shape):
+            return True
+        if view.is_dense:
+            raise _wrong_shape(name, values, item, mask.shape)
+    if not _begins_with(values, [num_real]):
+        raise _wrong_shape(name, values, item, [num_real])
+    return False
+
+
+def _begins_with(values: Array, axes: Sequence[int]) -> bool:
+    return values.shape[: len(axes)] == tuple(axes)
+
+
+def _to_numpy(name: str, output: Any) -> Array:
+    """An output on the CPU. Floats of fewer than 32 bits become float32."""
     if isinstance(output, np.ndarray):
         return output
     if not isinstance(output, torch.Tensor) or output.is_nested:
@@ -185,78 +282,66 @@ def _numpy(name: str, output: Any) -> Array:
             f'predict_step must give a tensor or a dict of them, but "{name}" is {kind}. Give a ragged '
             "output a value for each node, pair or edge, and name it in per_node, per_pair or per_edge."
         )
-    narrow = output.is_floating_point() and output.element_size() < 4
-    return (output.float() if narrow else output).numpy(force=True)
-
-
-def _real_nodes(name: str, values: Array, view: BatchView, collection: str) -> Array:
-    """The rows of a `per_node` output that are not padding, `[N, ...]`."""
-    mask = view.node_mask(collection)
-    if mask is not None and _begins_with(values, mask.shape):
-        return view.real(collection, values)
-    _check_unpadded(name, values, "node", mask, int(view.offsets(collection)[-1]))
+    if output.is_floating_point() and output.element_size() < torch.float32.itemsize:
+        output = output.float()
+    values: Array = output.numpy(force=True)
     return values
 
 
-def _real_edges(name: str, values: Array, view: BatchView, relation: Relation, count: int) -> Array:
-    """The rows of a `per_edge` output that are not padding, `[count, ...]`."""
-    mask = view.edge_mask(relation.key)
-    if mask is not None and _begins_with(values, mask.shape):
-        return view.real_edges(relation.key, values)
-    _check_unpadded(name, values, "edge", mask, count)
-    return values
+def _to_arrow(values: Array, fixed_sizes: bool) -> Any:
+    """An array whose inner axes are lists.
 
-
-def _check_unpadded(name: str, values: Array, item: str, mask: torch.Tensor | None, count: int) -> None:
-    """Raises unless an output that is not laid out like `mask` has a row for each of `count` real items.
-
-    Only graphs allow that: with `fixed_shapes`, the model may have dropped the padding itself.
+    For Parquet those are plain lists, as older readers fail on a null of a fixed size.
     """
-    is_dense = mask is not None and mask.ndim > 1
-    if mask is not None and is_dense:
-        raise _wrong_shape(name, values, item, mask.shape)
-    if not _begins_with(values, [count]):
-        raise _wrong_shape(name, values, item, [count])
+    array = pa.array(values.reshape(-1))
+    for axis in reversed(range(1, values.ndim)):
+        size = values.shape[axis]
+        if fixed_sizes:
+            array = pa.FixedSizeListArray.from_arrays(array, size)
+        else:
+            num_lists = np.prod(values.shape[:axis])
+            array = pa.LargeListArray.from_arrays(np.arange(num_lists + 1) * size, array)
+    return array
 
 
-def _pair_lists(name: str, values: Array, view: BatchView, collection: str) -> Any:
-    """`[B, L, L, ...]` as lists: each event has a list for each of its nodes, with an item for each node."""
-    mask = view.node_mask(collection)
-    assert mask is not None
-    is_real = mask.numpy(force=True)
-    is_real_pair = is_real[:, :, None] & is_real[:, None, :]
-    if not _begins_with(values, is_real_pair.shape):
-        raise _wrong_shape(name, values, "pair", is_real_pair.shape)
-    offsets = view.offsets(collection)
-    node_counts = np.diff(offsets)
-    pairs_per_node = node_counts.repeat(node_counts)
-    items = _nested(values[is_real_pair], False)
-    node_lists = pa.LargeListArray.from_arrays(offsets_of(pairs_per_node), items)
-    return pa.LargeListArray.from_arrays(offsets, node_lists)
+# Errors
 
 
-def _begins_with(values: Array, axes: Sequence[int]) -> bool:
-    return values.shape[: len(axes)] == tuple(axes)
+def _check_present(argument: str, names: Collection[str], outputs: Mapping[str, Any]) -> None:
+    absent = set(names).difference(outputs)
+    if absent:
+        name = min(absent)
+        raise ValueError(f'{argument}: predict_step gave no output "{name}". {did_you_mean(name, outputs)}')
 
 
 def _wrong_shape(name: str, values: Array, item: str, expected: Sequence[int]) -> ValueError:
+    """The error for an output that lacks a value for each `item`: "node", "edge" or "pair"."""
     message = (
         f'per_{item}: the output "{name}" has the shape {list(values.shape)}, but one with a value for '
         f"each {item} of this batch begins with {list(expected)}."
     )
     if 1 in expected:
-        message += _SQUEEZE
+        message += _SQUEEZE_ADVICE
     return ValueError(message)
 
 
-def _nested(values: Array, fixed: bool) -> Any:
-    """Inner axes as lists. For Parquet they are plain, as older readers fail on a null of fixed size."""
-    array = pa.array(values.reshape(-1))
-    for axis in range(values.ndim - 1, 0, -1):
-        offsets = np.arange(np.prod(values.shape[:axis]) + 1) * values.shape[axis]
-        array = (
-            pa.FixedSizeListArray.from_arrays(array, values.shape[axis])
-            if fixed
-            else pa.LargeListArray.from_arrays(offsets, array)
-        )
-    return array
+def _not_per_event(name: str, shape: list[int], view: BatchView) -> ValueError:
+    """The error for an output whose first axis is not the events, with the causes that its shape allows."""
+    num_events = len(view.batch["entry"])
+    message = (
+        f'the output "{name}" has the shape {shape} for {num_events} event(s), which must be its first axis.'
+    )
+    if num_events == 1:
+        message += _SQUEEZE_ADVICE
+    if shape and (num_events != 1 or shape[0] in _node_and_edge_counts(view)):
+        message += f' If it has a value for each node, pass per_node=["{name}"]; for each edge, per_edge.'
+    return ValueError(message)
+
+
+def _node_and_edge_counts(view: BatchView) -> list[int]:
+    """The lengths that the first axis of a graph's node or edge tensor can have."""
+    if view.is_dense:
+        return []
+    node_counts = [view.nodes(collection).num_nodes for collection in view.collections]
+    edge_counts = [view.edges(key).num_edges for key in view.relations]
+    return node_counts + edge_counts

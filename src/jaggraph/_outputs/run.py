@@ -1,202 +1,244 @@
-"""One rank's part in one `Trainer.predict`: it drafts each batch's outputs, and writes the files."""
+"""One rank's part in one `Trainer.predict`: it drafts each batch's outputs, and writes the files.
+
+With `{stem}`, a rank writes an output as soon as it has seen all of its events itself. At the end, rank 0
+writes all other outputs from the drafts of every rank.
+"""
 
 import io
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from lightning.pytorch import Trainer
 
-from jaggraph._dataset.reader import file_readers
-from jaggraph._errors import DataError
-from jaggraph._files.location import File
-from jaggraph._loader.lightning_host import team_of
-from jaggraph._offsets import offsets_of
-from jaggraph._outputs.alignment import Copied, aligned
-from jaggraph._outputs.destination import Destination
-from jaggraph._outputs.drafts import Draft, Drafts
-from jaggraph._outputs.extra_step import rows_of_no_events
-from jaggraph._outputs.finished import Finished, context_stamp, foreign, model_stamp, stamp_of
-from jaggraph._outputs.formats import PASSED, Stamp, check_copies, write_tables
+from jaggraph import DataError
+from jaggraph._outputs.alignment import Aligner
+from jaggraph._outputs.destination import Destination, OutputFile, output_files
+from jaggraph._outputs.drafts import Draft, Drafts, HiddenFolder
+from jaggraph._outputs.finished import FinishedOutput, Stamper
+from jaggraph._outputs.formats import PASSED, Stamp, check_copies, has_nulls, write_tables
 from jaggraph._outputs.node_axes import NodeAxisCheck
-from jaggraph._outputs.outputs import Names, listed, to_rows
-from jaggraph._outputs.probe import Probe, predicts_alike
-from jaggraph._outputs.targets import Target, targets_of
-from jaggraph._settings.options import Sources
-from jaggraph._settings.source import paths_of
-from jaggraph._splits.catalog import Catalog
-from jaggraph._splits.split import Split
-from jaggraph._workers import Team
+from jaggraph._outputs.outputs import OutputNames, RowMaker, listed_outputs
+from jaggraph.core import Array, InputRows, PredictedSplit, Team
 
 _MEETING_SECONDS = 0.2
 
 
-class Contents(NamedTuple):
-    """The writer's arguments of the same names."""
+class FileContents(NamedTuple):
+    """The writer's arguments of the same names. They go into a stored digest, in this order."""
 
-    per_node: Names | None
-    per_edge: Names
-    per_pair: Names
+    per_node: OutputNames | None
+    per_edge: OutputNames
+    per_pair: OutputNames
     columns: list[str]
 
 
-class Run:
-    """Making one checks all that it can. `existing` has the outputs that `skip_existing` found."""
+class PredictionRun:
+    """Takes a rank's batches, and writes the outputs. Making one checks all that can be checked by then.
+
+    An output goes by its number among `output_files`.
+
+    Args:
+        finished: The outputs that `skip_existing` found.
+    """
 
     def __init__(
         self,
         trainer: Trainer,
-        catalog: Catalog,
-        split: Split,
+        split: PredictedSplit,
         destination: Destination,
-        contents: Contents,
-        existing: Mapping[int, Finished],
+        folder: HiddenFolder,
+        contents: FileContents,
+        finished: Mapping[int, FinishedOutput],
         overwrite: bool,
     ) -> None:
-        self._trainer, self._split, self._destination = trainer, split, destination
+        self._trainer = trainer
+        self._split = split
+        self._destination = destination
+        self._folder = folder
         self._overwrite = overwrite
-        self._stale = {number for number, output in existing.items() if output.is_stale}
-        per_node, per_edge, per_pair, columns = contents
-        self._lists = listed(
-            per_node or [], per_edge, per_pair, split.recipe, destination.format != "Parquet"
+
+        # The steps from a batch to a file.
+        model = trainer.lightning_module
+        lacks_nulls = not has_nulls(destination.format)
+        listed = listed_outputs(contents.per_node or [], contents.per_edge, contents.per_pair, split.recipe)
+        self._input_rows = _open_rows(split, contents.columns)
+        self._row_maker = RowMaker(split.recipe, listed, fixed_sizes=lacks_nulls)
+        self._node_axes = NodeAxisCheck(model, split.recipe, listed, contents.per_node)
+        self._drafts = Drafts(folder)
+        self._aligner = Aligner(
+            self._input_rows, listed, self._row_maker.key_columns, marks_passed=lacks_nulls
         )
-        self._copied, self.drafts = Copied(split, columns), Drafts(destination)
-        self._node_axes = NodeAxisCheck(trainer.lightning_module, split.recipe, self._lists, per_node)
-        self._fitted = catalog.statistics.fitted(0, predicting=True)
-        self._targets = targets = targets_of(split.dataset, destination.per_input)
-        self._firsts = np.array([target.first for target in targets])
-        events = offsets_of(catalog.index(split.name, Team()).events)
-        self._lacking = [int(events[each.numbers.stop] - events[each.numbers.start]) for each in targets]
-        self._done = existing.keys() - self._stale
-        self._whole = list[int]()
-        self._stamp = ""
+
+        # The outputs, and how far each has come.
+        self._files = output_files(split.inputs, destination.per_input)
+        self._first_entries = np.array([file.first_entry for file in self._files])
+        self._events_to_come = split.count_events([file.row_groups for file in self._files])
+        self._ready: list[int] = []  # those whose events this rank has all drafted
+        self._stale = {number for number, output in finished.items() if output.is_stale}
+        self._done = finished.keys() - self._stale
+
+        # By size, so that an output is compared with few of them.
+        self._inputs_by_size = defaultdict(list)
+        for input_file in split.inputs.files:
+            self._inputs_by_size[input_file.size].append(input_file)
+
+        self._stamper: Stamper | None = None
         if destination.per_input:
-            self._stamp = model_stamp(trainer.lightning_module, split, self._fitted.scales, contents)
-        self._check_finished(existing)
-        for table in self._copied.first_rows:
-            check_copies(destination.format, table)
-        files = [reader.file for reader in file_readers(split.dataset.readers)]
-        destination.check_not_read([target.stem for target in targets], _paths(catalog.sources), files)
-        self._inputs: dict[int, list[File]] = {}  # by size, so that an output is compared with few of them
-        for file in files:
-            self._inputs.setdefault(file.size, []).append(file)
-        for number in sorted(set(range(len(targets))) - existing.keys()):
-            self._check_free(number)
-
-    def _context(self, number: int) -> str:
-        columns = [
-            ".".join(path)
-            for path in (*self._split.reader.stored(self._split.program.paths), *self._copied.paths)
-        ]
-        return context_stamp(self._trainer.lightning_module, self._split.dataset, number, columns)
-
-    def _check_finished(self, existing: Mapping[int, Finished]) -> None:
-        """Raises unless this run would write the outputs that it keeps just as they are."""
-        probes = {}
-        for number, output in existing.items():
-            is_kept = number not in self._stale
-            if output.model != self._stamp or (
-                is_kept and output.context not in (None, self._context(number))
-            ):
-                raise self._foreign(number, "by this model with these settings")
-            if is_kept and output.probe:
-                probes[number] = Probe(*output.probe)
-        if probes:
-            # Best is one whose events have kept their `entry`, and that has many.
-            number = max(
-                probes, key=lambda n: (probes[n].first == self._targets[n].first, len(probes[n].rows))
-            )
-            target = self._targets[number]
-            if not predicts_alike(
-                probes[number], target, self._trainer, self._split, self._fitted, self._lists
-            ):
-                raise self._foreign(number, "by this code, which predicts other values for its first events")
-
-    def _foreign(self, number: int, how: str) -> DataError:
-        return foreign(self._destination.name_of(self._targets[number].stem), how)
+            columns = self._input_rows.column_names()
+            self._stamper = Stamper(model, split, destination, self._files, columns, contents)
+        self._check_before_work(finished)
 
     def add(self, outputs: Any, batch: Any, loader: int, replica: int) -> None:
-        rows = to_rows(outputs, batch, self._split.recipe, self._lists)
+        """Drafts what `predict_step` gave for a batch, and writes the outputs that this makes whole."""
+        rows = self._row_maker.rows(outputs, batch)
         self._node_axes.add(outputs, batch)
-        if self.drafts.schema is None:
+        if self._drafts.schema is None:
             self._check_columns(rows)
-        owners = self._firsts.searchsorted(rows["entry"].to_numpy(), "right") - 1
-        for start, stop in pairwise([*np.flatnonzero(np.diff(owners, prepend=-1)).tolist(), len(rows)]):
-            self.drafts.write(Draft(number := int(owners[start]), loader, replica), rows[start:stop])
-            self._lacking[number] -= stop - start
-            # A file that this rank has seen whole does not wait for the end, which a job may never reach.
-            if self._destination.per_input and not self._lacking[number]:
-                self._whole.append(number)
-        if self._whole and not self._node_axes.is_waiting():
-            self.drafts.close(self._whole)
-            while self._whole:
-                self._publish(self._whole.pop(0))
 
-    def finish(self) -> None:
+        # A batch may have events of several inputs, one after the other.
+        output_of_row = self._first_entries.searchsorted(rows["entry"].to_numpy(), "right") - 1
+        starts = np.flatnonzero(np.diff(output_of_row, prepend=-1)).tolist()
+        for start, stop in pairwise([*starts, len(rows)]):
+            number = int(output_of_row[start])
+            self._drafts.write(Draft(number, loader, replica), rows[start:stop])
+            self._events_to_come[number] -= stop - start
+            # A file that this rank has seen whole does not wait for the end, which a job may never reach.
+            if self._destination.per_input and self._events_to_come[number] == 0:
+                self._ready.append(number)
+
+        if self._ready and not self._node_axes.is_waiting():
+            self._drafts.close_if_for(self._ready)
+            self._publish_all(self._ready)
+            self._ready = []
+
+    def finish(self, team: Team) -> None:
         """Writes the files that several ranks have shared, and those with no events. All ranks call it."""
-        team, drafts = team_of(self._trainer), self.drafts
-        left = sorted(set(range(len(self._targets))).difference(*team.gather(self._done)))
-        if schemas := [each for each in team.gather(drafts.schema) if each is not None]:
+        done = set().union(*team.gather(self._done))
+        unwritten = [number for number in range(len(self._files)) if number not in done]
+
+        schemas = [schema for schema in team.gather(self._drafts.schema) if schema is not None]
+        if schemas:
             if any(schema != schemas[0] for schema in schemas):
                 raise ValueError("predict_step must give the same outputs, of the same types, on every rank.")
-            drafts.schema = schemas[0]
+            self._drafts.schema = schemas[0]
             self._node_axes.finish(team.gather(self._node_axes.sizes_seen))
-        elif left and (rows := rows_of_no_events(self._trainer, self._split, self._lists)) is not None:
-            self._check_columns(rows)
-            drafts.schema = rows.schema
-        team.each(drafts.close)
-        drafts.written = [each for own in team.gather(drafts.written) for each in own]
-        _on_rank_zero(team, lambda: list(map(self._publish, left)))
+        elif unwritten:
+            self._drafts.schema = self._schema_of_empty_batch()
 
-    def _check_free(self, number: int, in_this_run: bool = True) -> None:
-        """With `in_this_run`, the output may be there because a quicker rank has written it."""
-        destination, stem = self._destination, self._targets[number].stem
-        taken = destination.exists(stem, self._inputs) and not (self._overwrite or number in self._stale)
-        if taken and not (in_this_run and destination.has(f"{number}.ours")):
-            skip = "skip_existing or " * destination.per_input
-            name = destination.name_of(stem)
-            raise DataError(f"PredictionWriter: {name} exists. Set {skip}overwrite, or choose another.")
+        team.each(self._drafts.close)
+        self._drafts.written = list(chain.from_iterable(team.gather(self._drafts.written)))
+        _on_rank_zero(team, lambda: self._publish_all(unwritten))
+
+    def close(self) -> None:
+        self._drafts.close()
+
+    # Batches that are not the loader's
+
+    def _predict_entries(self, entries: Array) -> Any:
+        return self._row_maker.predict_rows(self._trainer, self._input_rows.batch_of(entries))
+
+    def _schema_of_empty_batch(self) -> Any | None:
+        """The columns that the model gives for a batch of no events; `None` if it cannot take one."""
+        try:
+            rows = self._row_maker.predict_rows(self._trainer, self._input_rows.empty_batch())
+        except Exception as error:  # Whatever a model raises must not stop a production job.
+            warnings.warn(
+                f"PredictionWriter: {self._split.name} has no events, and predict_step fails on an empty "
+                f"batch ({error!r}), so the file has no columns for the outputs.",
+                stacklevel=1,
+            )
+            return None
+        self._check_columns(rows)
+        return rows.schema
+
+    # Checks
+
+    def _check_before_work(self, finished: Mapping[int, FinishedOutput]) -> None:
+        if self._stamper is not None:
+            self._stamper.check_settings(finished)
+            self._stamper.check_code(finished, self._predict_entries, str(self._trainer.precision))
+        for sample in self._input_rows.copied_samples:
+            check_copies(self._destination.format, sample)
+        stems = [file.stem for file in self._files]
+        self._destination.check_not_read(stems, self._split.source_paths(), self._split.inputs.files)
+        for number in range(len(self._files)):
+            if number in finished:
+                continue
+            # A quicker rank may have written the output already.
+            if self._is_taken(number) and not self._folder.has(f"{number}.ours"):
+                raise self._taken_error(number)
+
+    def _is_taken(self, number: int) -> bool:
+        """Whether a file that may not be replaced has the output's name."""
+        # This comes first, as it refuses an input file even with `overwrite`.
+        exists = self._destination.exists(self._files[number].stem, self._inputs_by_size)
+        return exists and not self._overwrite and number not in self._stale
+
+    def _taken_error(self, number: int) -> DataError:
+        name = self._destination.name_of(self._files[number].stem)
+        arguments = "skip_existing or overwrite" if self._destination.per_input else "overwrite"
+        return DataError(f"PredictionWriter: {name} exists. Set {arguments}, or choose another.")
 
     def _check_columns(self, rows: Any) -> None:
-        """Raises now, and not after all the work, if the outputs cannot be written."""
-        outputs, copies = rows.schema.names, self._copied.schema.names
-        if both := set(outputs).intersection(copies):
+        """Raises now, and not after all the work, if predictions such as `rows` cannot be written."""
+        outputs = set(rows.schema.names)
+        copies = set(self._input_rows.copied_schema.names)
+        if both := outputs & copies:
             raise ValueError(
                 f'PredictionWriter: "{min(both)}" is both an output and a column. Rename the output.'
             )
-        if self._lists.fixed:
-            if PASSED in (*outputs, *copies):
-                raise ValueError(
-                    f'PredictionWriter: "{PASSED}" says which events passed the cut. Rename yours.'
-                )
-            self._write(Target("", range(0), 0, ""), [rows[:0]], None, io.BytesIO())
+        if has_nulls(self._destination.format):
+            return
+        if PASSED in outputs | copies:
+            raise ValueError(f'PredictionWriter: "{PASSED}" says which events passed the cut. Rename yours.')
+        # A file of no rows, written to memory, shows whether the format can hold the types and names.
+        no_rows = OutputFile(stem="", row_groups=range(0), first_entry=0)
+        self._write(no_rows, [rows[:0]], stamp=None, file=io.BytesIO())
+
+    # Writing
+
+    def _publish_all(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._publish(number)
 
     def _publish(self, number: int) -> None:
-        target, destination = self._targets[number], self._destination
-        batches = self.drafts.take(number)
-        head, stamp = list(islice(batches, 2)), None  # a batch of no rows, and the first one
-        if destination.per_input:
-            probe = Probe.of(head[1], target.first) if len(head) > 1 else None
-            stamp = stamp_of(self._stamp, target.made_from, self._context(number), probe)
-        with destination.open(f"{number}.whole", "wb") as file:
-            self._write(target, chain(head, batches), stamp, file)
-        self._check_free(number, in_this_run=False)
-        destination.open(f"{number}.ours", "wb").close()
-        destination.publish(f"{number}.whole", target.stem)
+        """Writes an output from its drafts, in the hidden folder, and then gives it its name."""
+        output_file = self._files[number]
+        batches = self._drafts.take(number)
+        head = list(islice(batches, 2))  # a batch of no rows, and the first one
+        stamp = None
+        if self._stamper is not None:
+            first_predictions = head[1] if len(head) > 1 else None
+            stamp = self._stamper.stamp(number, first_predictions)
+        with self._folder.open(f"{number}.whole", "wb") as file:
+            self._write(output_file, chain(head, batches), stamp, file)
+
+        if self._is_taken(number):
+            raise self._taken_error(number)
+        self._folder.open(f"{number}.ours", "wb").close()
+        self._folder.publish(f"{number}.whole", output_file.stem)
         self._done.add(number)
 
-    def _write(self, target: Target, batches: Iterable[Any], stamp: Stamp | None, file: Any) -> None:
-        tables = aligned(self._split, target, batches, self._lists, self._copied)
-        write_tables(self._destination.format, tables, self._copied.schema.names, stamp, file)
+    def _write(self, output_file: OutputFile, batches: Iterable[Any], stamp: Stamp | None, file: Any) -> None:
+        tables = self._aligner.tables(output_file, batches)
+        write_tables(self._destination.format, tables, self._input_rows.copied_schema.names, stamp, file)
 
 
-def _paths(sources: Sources) -> Iterator[tuple[str, str]]:
-    """Each file, folder, glob and URL of a data module, with the name of its split."""
-    for split, groups in sources.items():
-        for items in groups.values() if isinstance(groups, dict) else ():
-            yield from ((split, path) for path in paths_of(items, with_tables=True))
+def _open_rows(split: PredictedSplit, columns: list[str]) -> InputRows:
+    """The split's rows with the writer's `columns`. An error names that argument."""
+    try:
+        input_rows = split.rows(columns)
+    except (DataError, pa.ArrowException) as error:
+        raise DataError(f"PredictionWriter columns: {error}") from None
+    if "entry" in input_rows.copied_schema.names:
+        raise ValueError('PredictionWriter columns: "entry" is always written, as the number of the row.')
+    return input_rows
 
 
 def _on_rank_zero(team: Team, work: Callable[[], object]) -> None:
@@ -205,13 +247,16 @@ def _on_rank_zero(team: Team, work: Callable[[], object]) -> None:
         work()
         return
 
-    def finished(job: Future[object] | None) -> bool:
+    def has_ended(job: Future[object] | None) -> bool:
+        """Waits a little for the job, and raises its error if it has one."""
         if job is None or not wait([job], _MEETING_SECONDS).done:
             return False
         job.result()
         return True
 
     with ThreadPoolExecutor(1, "jaggraph-merge") as pool:
-        job = None if team.rank else pool.submit(work)
-        while not team.each(lambda: finished(job))[0]:
-            pass
+        job = pool.submit(work) if team.rank == 0 else None
+        is_done = False
+        while not is_done:
+            answers = team.each(lambda: has_ended(job))
+            is_done = answers[0]

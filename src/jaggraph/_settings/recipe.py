@@ -5,23 +5,18 @@ not compared, or `skip_existing` would refuse the outputs of earlier releases.
 """
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from jaggraph._expressions.terms import Expression, Kind, Path, Trait
-from jaggraph._settings.public import (
-    Edges,
-    Pad,
-    Reweight,
-    Scaling,
-)
+from jaggraph._settings.public import Edges, Pad, Reweight, Scaling
 
 Missing = Literal["raise", "keep"] | float
-TensorKey = tuple[
-    str | None, str
-]  # a collection, or `None` for the event; and the name of one of its tensors
+# A collection, or `None` for the event; and the name of one of its tensors.
+TensorKey = tuple[str | None, str]
 
 CELL = ("cell", "pbc")  # the event tensors that `Edges.cell` adds
 SOLE = "nodes"  # the name of the collection when there is just one, unnamed
@@ -247,6 +242,17 @@ class Recipe:
         return {
             term.value for expression in self.expressions() for term in expression.term.uses(Kind.REINDEX)
         }
+
+    @property
+    def named_relations(self) -> dict[str, Relation]:
+        """The relations by the names that users call them, as in the writer's `per_edge`."""
+        name_counts = Counter(relation.name for relation in self.relations)
+        relations = {}
+        for relation in self.relations:
+            # One unnamed `Edges` gives every collection a relation "to". Those go by their collection.
+            name = relation.name if name_counts[relation.name] == 1 else relation.target
+            relations[name] = relation
+        return relations
 
     @property
     def has_cell(self) -> bool:

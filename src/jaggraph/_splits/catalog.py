@@ -14,7 +14,7 @@ from jaggraph._dataset.schema import Leaf, saved_leaf
 from jaggraph._dataset.transform import Transform
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._expressions.terms import Path, columns_of
-from jaggraph._formats.opening import open_dataset
+from jaggraph._formats import open_dataset
 from jaggraph._order.lanes import EventIndex
 from jaggraph._prepare.binding import bind
 from jaggraph._settings.options import SPLITS, Options, Sources, saved

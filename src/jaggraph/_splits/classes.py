@@ -1,4 +1,4 @@
-"""Counts how often each class comes. `reweight`, the application and `jaggraph inspect` all count here."""
+"""Counts how often each class comes: for `reweight`, the plots, `jaggraph-train` and `jaggraph inspect`."""
 
 from typing import Any
 
@@ -24,6 +24,10 @@ class ClassCounts:
         counts = cls()
         counts._rows = dict(zip(classes.tolist(), table, strict=True))
         return counts
+
+    def __len__(self) -> int:
+        """The number of classes."""
+        return len(self._rows)
 
     def add(self, other: "ClassCounts", scale: float = 1) -> None:
         """Takes in more items, each of which stands for `scale`."""

@@ -16,7 +16,7 @@ from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.reader import FileReader, Reader, file_readers
 from jaggraph._errors import DataError
 from jaggraph._files.location import File
-from jaggraph._formats.opening import event_files
+from jaggraph._formats import event_files
 from jaggraph._offsets import Array
 from jaggraph._settings.options import Groups, Sources
 from jaggraph._settings.recipe import Recipe

@@ -257,6 +257,34 @@ def given(recipe: Recipe) -> SavedStatistics:
     }
 
 
+def inherited_scales(saved: SavedStatistics, recipe: Recipe) -> SavedStatistics:
+    """Those of a checkpoint's statistics that a run keeps which fine-tunes its model.
+
+    It is an error if an input is standardised in just one of the two runs.
+    """
+    scales = {key: scale for key, scale in saved.items() if key != REWEIGHT}
+    needed = wanted(recipe)
+    target_key = key_of((None, "y"))
+
+    only_in_new_run = needed.keys() - given(recipe).keys() - scales.keys()
+    only_in_checkpoint = scales.keys() - needed.keys()
+    mismatched_inputs = (only_in_new_run | only_in_checkpoint) - {target_key, REWEIGHT}
+    if mismatched_inputs:
+        key = min(mismatched_inputs)
+        how = "with" if key in only_in_checkpoint else "without"
+        collection, tensor = _tensor_of(key)
+        raise ValueError(
+            f'init_from: the model was trained {how} standardize for "{collection or tensor}", so its '
+            f"weights "
+            "would get other inputs. Set it as it was."
+        )
+
+    # Another target has other statistics.
+    if target_key in scales and scales[target_key]["of"] != needed.get(target_key):
+        del scales[target_key]
+    return scales
+
+
 def _weight_settings(weighting: Weighting) -> dict[str, Any]:
     """What the weights were fitted by. Checkpoints store it, and earlier ones have no `shares`."""
     left_out = {"sample"} if weighting.settings.shares else {"sample", "shares"}

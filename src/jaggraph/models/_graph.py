@@ -30,7 +30,8 @@ class DynamicEdgeConv(EdgeConv):  # type: ignore[misc]
 
     def forward(self, x: Tensor, batch: Tensor | None = None, *, ptr: Tensor | None = None) -> Tensor:
         """With `ptr`, the events' offsets on the CPU, the search does not wait for the accelerator."""
-        out: Tensor = super().forward(x, knn_graph(x, self.k, batch, loop=True, ptr=ptr))
+        edge_index = knn_graph(x, self.k, batch, loop=True, ptr=ptr)
+        out: Tensor = super().forward(x, edge_index)
         return out
 
     def __repr__(self) -> str:
@@ -69,12 +70,19 @@ class EdgeConvNet(nn.Module):
         edge_features: int = 0,
     ) -> None:
         super().__init__()
-        self.k, self.dynamic = k, dynamic
+        self.k = k
+        self.dynamic = dynamic
         self.embed = mlp(in_features, width, 1)
         self.layers = nn.ModuleList(_EdgeLayer(width, dropout) for _ in range(depth))
-        layers_on_given_edges = (1 if dynamic else depth) if edge_features else 0
+        # `edge_attr` describes the given edges, which a dynamic network uses in its first layer only.
+        if not edge_features:
+            layers_with_edge_attr = 0
+        elif dynamic:
+            layers_with_edge_attr = 1
+        else:
+            layers_with_edge_attr = depth
         self.edge_inputs = nn.ModuleList(
-            nn.Linear(edge_features, width, bias=False) for _ in range(layers_on_given_edges)
+            nn.Linear(edge_features, width, bias=False) for _ in range(layers_with_edge_attr)
         )
 
     def forward(
@@ -89,15 +97,18 @@ class EdgeConvNet(nn.Module):
         edge_attr: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Uses `edge_index`, or else the nearest in `pos`, or else in `x`. `ptr` is as for `knn_graph`."""
-        if len(self.edge_inputs) and (edge_index is None or edge_attr is None):
+        if len(self.edge_inputs) > 0 and (edge_index is None or edge_attr is None):
             raise ValueError("a network with edge_features needs edge_index and edge_attr")
         if edge_index is None:
-            edge_index = knn_graph(x if pos is None else pos, self.k, batch, ptr=ptr)
+            points = x if pos is None else pos
+            edge_index = knn_graph(points, self.k, batch, ptr=ptr)
         states = self.embed(x)
         for number, layer in enumerate(self.layers):
-            if self.dynamic and number:
+            if self.dynamic and number > 0:
                 edge_index = knn_graph(states, self.k, batch, ptr=ptr)
-            edge_states = self.edge_inputs[number](edge_attr) if number < len(self.edge_inputs) else None
+            edge_states = None
+            if number < len(self.edge_inputs):
+                edge_states = self.edge_inputs[number](edge_attr)
             states = states + layer(states, edge_index, edge_states)
         return states, _pool(states, batch, size)
 
@@ -105,7 +116,8 @@ class EdgeConvNet(nn.Module):
 class _EdgeLayer(nn.Module):
     """EdgeConv with one hidden layer and mean aggregation.
 
-    The linear maps commute with gathering and averaging, so they run per node rather than per edge.
+    The message from node `j` to node `i` is `relu(centre(x_i) + difference(x_j - x_i))`. The linear maps
+    commute with gathering and averaging, so they run per node rather than per edge.
     """
 
     def __init__(self, width: int, dropout: float) -> None:
@@ -115,29 +127,43 @@ class _EdgeLayer(nn.Module):
         self.update = mlp(width, width, 1, dropout)
 
     def forward(self, x: Tensor, edge_index: Tensor, edge_states: Tensor | None = None) -> Tensor:
-        neighbors, centres = edge_index[0], edge_index[1]
-        difference = self.difference(x)
-        own = self.centre(x) - difference
-        messages = difference.index_select(0, neighbors).add_(own.index_select(0, centres))
-        messages = (messages if edge_states is None else messages.add_(edge_states)).relu_()
-        size = x.shape[0]  # `len` would fix it at the example's in an exported model.
-        out: Tensor = self.update(
-            _sums(messages, centres, size) / _counts(centres, size).clamp(min=1)[:, None]
-        )
+        """Takes and gives `[N, width]`. `edge_states`, `[E, width]`, is added to the messages."""
+        sources = edge_index[0]
+        targets = edge_index[1]
+        source_term = self.difference(x)
+        target_term = self.centre(x) - source_term
+
+        # The messages are the largest tensor, so they are changed in place.
+        messages = source_term.index_select(0, sources)
+        messages.add_(target_term.index_select(0, targets))
+        if edge_states is not None:
+            messages.add_(edge_states)
+        messages.relu_()
+
+        num_nodes = x.shape[0]  # `len` would fix it at the example's in an exported model.
+        totals = _sums(messages, targets, num_nodes)
+        degrees = _counts(targets, num_nodes)
+        out: Tensor = self.update(totals / degrees.clamp(min=1)[:, None])
         return out
 
 
 def _sums(values: Tensor, index: Tensor, size: int) -> Tensor:
+    """Adds each row of `values`, `[M, W]`, to the row `index`, `[M]`, of a result of `[size, W]`."""
+    sums = values.new_zeros(size, values.shape[1])
     # `index_add` exports as ScatterND, whose threads in onnxruntime lose terms of a repeated index.
-    return values.new_zeros(size, values.shape[1]).scatter_add_(0, index[:, None].expand_as(values), values)
+    return sums.scatter_add_(0, index[:, None].expand_as(values), values)
 
 
 def _counts(index: Tensor, size: int) -> Tensor:
+    """How often each of the numbers below `size` occurs in `index`."""
     # `bincount` would wait for the accelerator.
     return index.new_zeros(size).scatter_add_(0, index, torch.ones_like(index))
 
 
-def _pool(states: Tensor, batch: Tensor, size: int) -> Tensor:
-    empty = states.new_zeros(size, states.shape[1])
-    largest = empty.scatter_reduce(0, batch[:, None].expand_as(states), states, "amax", include_self=False)
-    return summarize(largest, _sums(at_least_float32(states), batch, size), _counts(batch, size))
+def _pool(states: Tensor, batch: Tensor, num_events: int) -> Tensor:
+    """Each event's summary, from the maximum and the mean of its nodes' states. Both are 0 without nodes."""
+    zeros = states.new_zeros(num_events, states.shape[1])
+    events = batch[:, None].expand_as(states)
+    maxima = zeros.scatter_reduce(0, events, states, "amax", include_self=False)
+    totals = _sums(at_least_float32(states), batch, num_events)
+    return summarize(maxima, totals, _counts(batch, num_events))

@@ -6,17 +6,20 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-_MOST_DEVIATIONS = 20.0
+_MOST_DEVIATIONS = 20.0  # Standardised values are clipped to this many deviations from the mean.
+_ROUNDING_ERROR = 1e-6  # A column is constant if its deviation is at most this share of its mean.
 
 
 def at_least_float32(x: Tensor) -> Tensor:
+    """`x` as float32, unless it is float64. Sums and losses need more than 16 bits."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def mlp(in_features: int, width: int, depth: int, dropout: float = 0.0) -> nn.Sequential:
     """`depth` hidden layers, `[..., in_features]` to `[..., width]`."""
     layers = nn.Sequential()
-    for size in [in_features] + [width] * (depth - 1):
+    input_widths = [in_features] + [width] * (depth - 1)
+    for size in input_widths:
         layers.extend([nn.Linear(size, width), nn.LayerNorm(width), nn.GELU(), nn.Dropout(dropout)])
     return layers
 
@@ -27,6 +30,12 @@ class InputScaler(nn.Module):
     Unlike batch normalisation it works on one row or none, and ignores padding. A value that is masked
     or not finite becomes 0, the mean. Only the result has the model's precision. The statistics are float32,
     or float64 for float64 input, since 16 bits cannot hold a running mean.
+
+    Attributes:
+        count: The number of values seen so far in each column, `[features]`.
+        mean: Their mean.
+        deviation: Their standard deviation.
+        like_result: A tensor that is cast with the model, and so has the type that the result is to have.
     """
 
     count: Tensor
@@ -42,59 +51,88 @@ class InputScaler(nn.Module):
         self.register_buffer("like_result", torch.zeros(1), persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
-        statistics, dtype = (self.mean, self.deviation), self.mean.dtype
-        self.mean, self.deviation = (each.float() for each in statistics)  # MPS has no float64.
+        """Torch moves and casts a module through this. The statistics move, but keep their precision."""
+        mean = self.mean
+        deviation = self.deviation
+        # `fn` may move them to MPS, which has no float64.
+        self.mean = mean.float()
+        self.deviation = deviation.float()
         super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
-        if dtype == torch.float64 or self.mean.itemsize < 4:
-            dtype = torch.float32 if self.mean.is_mps else dtype
-            self.mean, self.deviation = (each.to(dtype).to(self.mean.device) for each in statistics)
+
+        is_now_below_float32 = self.mean.itemsize < torch.float32.itemsize
+        if mean.dtype == torch.float64 or is_now_below_float32:
+            device = self.mean.device
+            dtype = torch.float32 if self.mean.is_mps else mean.dtype
+            self.mean = mean.to(dtype).to(device)
+            self.deviation = deviation.to(dtype).to(device)
         return self
 
     def _load_from_state_dict(self, saved: dict[str, Any], prefix: str, *args: Any) -> None:
-        self._widen(saved.get(f"{prefix}mean", self.mean))
+        """Torch copies saved values into the buffers, which would round statistics that were float64."""
+        saved_mean = saved.get(f"{prefix}mean", self.mean)
+        self._widen_for(saved_mean)
         super()._load_from_state_dict(saved, prefix, *args)
 
-    def _widen(self, like: Tensor) -> None:
-        if like.dtype == torch.float64 != self.mean.dtype:
-            self.mean, self.deviation = self.mean.double(), self.deviation.double()
+    def _widen_for(self, values: Tensor) -> None:
+        """Makes the statistics float64 if `values` is."""
+        if values.dtype == torch.float64 and self.mean.dtype != torch.float64:
+            self.mean = self.mean.double()
+            self.deviation = self.deviation.double()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """`x` is `[..., features]` of any type, and `mask` is `[...]`."""
+        """`x` is `[..., features]` of any type, and `mask` is `[...]`. The result has the shape of `x`."""
         if x.shape[-1] != len(self.mean):
             raise ValueError(
                 f"the model takes {len(self.mean)} features, but the batch has {x.shape[-1]}. "
                 "Use the data settings that the model was made for."
             )
         x = x.to(torch.promote_types(x.dtype, self.mean.dtype))
-        valid = x.isfinite() if mask is None else x.isfinite() & mask[..., None]
+        valid = x.isfinite()
+        if mask is not None:
+            valid = valid & mask[..., None]
         if self.training:
             self._update(x.detach().flatten(0, -2), valid.flatten(0, -2))
-        mean, deviation = self.mean.to(x.dtype), self.deviation.to(x.dtype)
+
+        mean = self.mean.to(x.dtype)
+        deviation = self.deviation.to(x.dtype)
         # A constant column has a deviation of rounding errors, which must not be magnified.
-        scale = deviation.where(deviation > 1e-6 * mean.abs(), 1)
+        varies = deviation > _ROUNDING_ERROR * mean.abs()
+        scale = deviation.where(varies, 1)
         scaled = ((x - mean) / scale).clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
         return scaled.where(valid, 0).to(self.like_result.dtype)
 
     def _update(self, x: Tensor, valid: Tensor) -> None:
-        self._widen(x)
-        count = valid.sum(0)
-        mean = x.where(valid, 0).sum(0) / count.clamp(min=1)
-        variance = (x - mean).where(valid, 0).square().sum(0) / count.clamp(min=1)
-        self.count += count
-        share = count.to(x.dtype) / self.count.clamp(min=1)
-        shift = mean - self.mean
-        before = self.deviation.to(x.dtype).square()
-        self.deviation.copy_(((1 - share) * (before + share * shift.square()) + share * variance).sqrt())
-        self.mean.copy_(self.mean + share * shift)
+        """Merges the `valid` values of `x` into the statistics. Both are `[M, features]`."""
+        self._widen_for(x)
+        new_count = valid.sum(0)
+        new_mean = x.where(valid, 0).sum(0) / new_count.clamp(min=1)
+        new_variance = (x - new_mean).where(valid, 0).square().sum(0) / new_count.clamp(min=1)
+
+        # The variance of two groups together is the mean of their own, plus that of their two means.
+        self.count += new_count
+        new_share = new_count.to(x.dtype) / self.count.clamp(min=1)
+        shift = new_mean - self.mean
+        old_variance = self.deviation.to(x.dtype).square()
+        variance = (1 - new_share) * (old_variance + new_share * shift.square()) + new_share * new_variance
+        self.deviation.copy_(variance.sqrt())
+        self.mean.copy_(self.mean + new_share * shift)
 
 
 def summary_width(width: int) -> int:
-    """The width of a network's event summary."""
+    """The width of the event summary of a network whose node states have that width."""
     return 2 * width + 1
 
 
-def summarize(first: Tensor, total: Tensor, counts: Tensor) -> Tensor:
-    """`first` `[B, W]`, the mean of the nodes from their `total` `[B, W]`, and their number's logarithm."""
-    counts = counts[:, None].to(total.dtype)
-    rest = torch.cat([total / counts.clamp(min=1), counts.log1p() / 2], dim=1)
-    return torch.cat([first, rest.to(first.dtype)], dim=1)
+def summarize(pooled: Tensor, totals: Tensor, counts: Tensor) -> Tensor:
+    """Each event's summary, `[B, 2 * W + 1]`: `pooled`, its nodes' mean, and the logarithm of their number.
+
+    Args:
+        pooled: The network's own view of each event, `[B, W]`, such as the maximum over its nodes.
+        totals: The sum of each event's node states, `[B, W]`.
+        counts: Each event's number of nodes, `[B]`.
+    """
+    counts = counts[:, None].to(totals.dtype)
+    means = totals / counts.clamp(min=1)
+    log_counts = counts.log1p() / 2
+    means_and_counts = torch.cat([means, log_counts], dim=1)
+    return torch.cat([pooled, means_and_counts.to(pooled.dtype)], dim=1)

@@ -27,15 +27,20 @@ class Transformer(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """`mask`, `[B, L]`, is true for real nodes."""
-        states = self.embed(x.where(mask[..., None], 0))
-        states = torch.cat([self.token.expand(x.shape[0], -1, -1), states], dim=1)
+        is_real = mask[..., None]
+        embedded = self.embed(x.where(is_real, 0))
+        tokens = self.token.expand(x.shape[0], -1, -1)
+        states = torch.cat([tokens, embedded], dim=1)  # [B, 1 + L, W]
         # The token is always visible, so an event with no nodes still has something to attend to.
         visible = pad(mask, (1, 0), value=True)[:, None, None]
         for layer in self.layers:
             states = layer(states, visible)
         states = self.norm(states)
-        nodes = states[:, 1:].where(mask[..., None], 0)
-        return nodes, summarize(states[:, 0], at_least_float32(nodes).sum(1), mask.sum(1))
+
+        token_states = states[:, 0]
+        node_states = states[:, 1:].where(is_real, 0)
+        totals = at_least_float32(node_states).sum(1)
+        return node_states, summarize(token_states, totals, mask.sum(1))
 
 
 class _Attention(nn.Module):
@@ -55,11 +60,11 @@ class _Attention(nn.Module):
         )
 
     def forward(self, x: Tensor, visible: Tensor) -> Tensor:
-        # [B, L, 3 * W] -> 3 x [B, heads, L, W / heads]
-        query, key, value = self.project(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        x = x + self.merge(
-            scaled_dot_product_attention(query, key, value, visible).transpose(1, 2).flatten(2)
-        )
+        """Takes and gives `[B, L, W]`. `visible`, `[B, 1, 1, L]`, has the nodes that may be attended to."""
+        projected = self.project(x).unflatten(2, (3, self.heads, -1))  # [B, L, 3, heads, W / heads]
+        query, key, value = projected.permute(2, 0, 3, 1, 4)  # each [B, heads, L, W / heads]
+        attended = scaled_dot_product_attention(query, key, value, visible)
+        x = x + self.merge(attended.transpose(1, 2).flatten(2))
         out: Tensor = x + self.feed(x)
         return out
 
@@ -69,39 +74,57 @@ class GRU(nn.Module):
 
     def __init__(self, in_features: int, width: int = 64, depth: int = 2, dropout: float = 0.0) -> None:
         super().__init__()
-        self.rnn = nn.GRU(in_features, width, depth, batch_first=True, dropout=dropout if depth > 1 else 0.0)
+        # Torch drops out between layers only, and warns if there is just one.
+        between_layers = dropout if depth > 1 else 0.0
+        self.rnn = nn.GRU(in_features, width, depth, batch_first=True, dropout=between_layers)
 
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """`lengths`, `[B]`, is each event's number of real nodes."""
-        length = x.shape[1]
-        mask = (torch.arange(length, device=x.device) < lengths.to(x.device)[:, None])[..., None]
+        padded_length = x.shape[1]
+        slots = torch.arange(padded_length, device=x.device)
+        is_real = (slots < lengths.to(x.device)[:, None])[..., None]  # [B, L, 1]
         # Packing refuses an empty sequence, so it gets one step of zeros, whose result is discarded.
-        steps = pad(x.where(mask, 0), (0, 0, 0, 1))
+        steps = pad(x.where(is_real, 0), (0, 0, 0, 1))  # [B, L + 1, F]
         if torch.onnx.is_in_onnx_export():
             # Packing cannot be exported. It only saves work, as no real node comes after padding.
-            states = _in_onnx(self.rnn, steps)
+            states = _states_in_onnx(self.rnn, steps)
         else:
-            packed = pack_padded_sequence(
-                steps, lengths.cpu().clamp(min=1), batch_first=True, enforce_sorted=False
-            )
-            states, _ = pad_packed_sequence(self.rnn(packed)[0], batch_first=True, total_length=length + 1)
-        counts = mask.sum((1, 2))
-        last = states[torch.arange(x.shape[0], device=x.device), (counts - 1).clamp(min=0)]
-        states, last = states[:, :length].where(mask, 0), last.where(counts[:, None] > 0, 0)
-        return states, summarize(last, at_least_float32(states).sum(1), counts)
+            states = _states_by_packing(self.rnn, steps, lengths.cpu().clamp(min=1))
+
+        counts = is_real.sum((1, 2))  # `lengths`, on the device of `x`
+        events = torch.arange(x.shape[0], device=x.device)
+        last_slots = (counts - 1).clamp(min=0)
+        last_states = states[events, last_slots].where(counts[:, None] > 0, 0)
+        node_states = states[:, :padded_length].where(is_real, 0)
+        totals = at_least_float32(node_states).sum(1)
+        return node_states, summarize(last_states, totals, counts)
 
 
-def _in_onnx(rnn: nn.GRU, x: Tensor) -> Tensor:
+def _states_by_packing(rnn: nn.GRU, x: Tensor, lengths: Tensor) -> Tensor:
+    """The states of `rnn`, `[B, L, W]`, for the first `lengths` steps of `x`, `[B, L, F]`."""
+    packed_x = pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+    packed_states, _ = rnn(packed_x)
+    states, _ = pad_packed_sequence(packed_states, batch_first=True, total_length=x.shape[1])
+    return states
+
+
+def _states_in_onnx(rnn: nn.GRU, x: Tensor) -> Tensor:
     """The states of `rnn`, from ONNX's own operator. Torch cannot export a length that depends on data."""
-    x, width = x.transpose(0, 1), rnn.hidden_size
-    gates = torch.arange(3 * width).view(3, width)[[1, 0, 2]].flatten()  # ONNX has the update gate first.
+    width = rnn.hidden_size
+    # Torch stacks the weights of the reset, update and new gates. ONNX has the update gate first.
+    rows_by_gate = torch.arange(3 * width).view(3, width)
+    onnx_rows = rows_by_gate[[1, 0, 2]].flatten()
+
+    steps = x.transpose(0, 1)  # [L, B, F]
     for layer in rnn.all_weights:
-        of_input, of_state, *biases = (each[gates][None] for each in layer)
-        x = torch.onnx.ops.symbolic(
+        # ONNX's tensors have an axis of directions, of which there is one.
+        input_weights, state_weights, *biases = [weights[onnx_rows][None] for weights in layer]
+        states = torch.onnx.ops.symbolic(
             "GRU",
-            (x, of_input, of_state, torch.cat(biases, dim=1)),
+            (steps, input_weights, state_weights, torch.cat(biases, dim=1)),
             {"hidden_size": width, "linear_before_reset": 1},
-            dtype=x.dtype,
-            shape=(x.shape[0], 1, x.shape[1], width),  # [L, directions, B, W]
-        )[:, 0]
-    return x.transpose(0, 1)
+            dtype=steps.dtype,
+            shape=(steps.shape[0], 1, steps.shape[1], width),  # [L, directions, B, W]
+        )
+        steps = states[:, 0]
+    return steps.transpose(0, 1)

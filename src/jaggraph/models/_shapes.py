@@ -3,9 +3,24 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from jaggraph import EventDataModule
-from jaggraph._settings.recipe import SOLE
-from jaggraph.models._batches import as_columns, dotted, edge_columns, features_of, nodes_of
+from jaggraph.core import BatchView, Recipe
+from jaggraph.models._batches import (
+    MATRICES,
+    NodeSet,
+    as_columns,
+    dotted,
+    edge_columns,
+    event_columns,
+    features_of,
+    name_in_view,
+    nodes_of,
+)
+
+# Each collection's nodes by its name, which is `None` if there is just one and it is unnamed.
+NodeSets = Mapping[str | None, NodeSet]
 
 
 def shapes_of(data: EventDataModule, split: str, per_edge: bool | str | None = None) -> dict[str, Any]:
@@ -14,69 +29,89 @@ def shapes_of(data: EventDataModule, split: str, per_edge: bool | str | None = N
     The target is `edge_label` if there is one and `per_edge` is not False; otherwise it is `y`.
     """
     batch = data.preview(split)
-    event = _set(data.hparams.get("event"))
-    nodes = _set(data.hparams.get("nodes"))
-    named = isinstance(data.num_features, Mapping) and bool(nodes)
-    collections: dict[Any, Any] = nodes if named else {None: nodes} if nodes else {}
-    tensors = {name: _set(given) | _set(given.get("extra")) for name, given in collections.items()}
-    pad = _set(data.hparams.get("pad"))
-    transposed = [
-        dotted(name, key)
-        for name in collections
-        for key in ("x", "pos", "y")
-        if pad.get(name, pad).get("channels_first") and isinstance(tensors[name].get(key), list)
-    ]
-    views = {name: nodes_of(batch, name, transposed) for name in collections}
-    widths = {name: features_of(view).shape[-1] for name, view in views.items()}
-    edge_widths = {
-        name: edge_columns(view, "edge_attr").shape[-1]
-        for name, view in views.items()
-        if "edge_attr" in view.tensors
-    }
-    shapes: dict[str, Any] = {
-        "num_features": widths if named else widths.get(None, 0),
-        "event_features": as_columns(batch["features"], 1).shape[1] if "features" in event else 0,
-        "edge_features": edge_widths if named else edge_widths.get(None, 0),
-        "channels_first": transposed,
-    }
-    weighed = list(filter(None, [data._catalog.split(split).program.weighted_collection]))
-    labelled = [name for name in collections if "y" in tensors[name]]
-    with_edge_labels = [name for name, view in views.items() if "edge_label" in view.tensors]
+    recipe = data.recipe
+    view = BatchView.of(batch, recipe.channels_first)
+    names = [name if recipe.named else None for name in recipe.nodes]
+    collections = {name: nodes_of(view, name) for name in names}
+    arguments = _input_arguments(recipe, view, collections)
+
+    reweighted = _reweighted_collection(data, split)
+    with_edge_labels = [name for name, nodes in collections.items() if "edge_label" in nodes.edge_tensors]
+    # The recipe is asked, since an unnamed collection shares its store with the events, and so their `y`.
+    with_node_labels = [name for name in names if _has_node_tensor(recipe, name, "y")]
+    y: Tensor
     if with_edge_labels and per_edge is not False:
-        name = per_edge if per_edge in with_edge_labels else with_edge_labels[0]
-        y = edge_columns(views[name], "edge_label")
-        shapes["per_edge"] = name or True
-    elif "y" in event:
-        y = as_columns(batch["y"], 1)
-    elif len(labelled) == 1:
-        view = views[labelled[0]]
-        y = as_columns(view.tensors["y"], view.axes)
-        shapes["per_node"] = labelled[0] or True
-        weighed = weighed or [name or SOLE for name in labelled if "weight" in tensors[name]]
-        shapes["node_weights"] = weighed == [labelled[0] or SOLE]
+        labelled = with_edge_labels[0]
+        if isinstance(per_edge, str) and per_edge in with_edge_labels:
+            labelled = per_edge
+        y = edge_columns(collections[labelled], "edge_label")
+        arguments["per_edge"] = True if labelled is None else labelled
+    elif "y" in recipe.event:
+        y = event_columns(view, "y")
+    elif len(with_node_labels) == 1:
+        (labelled,) = with_node_labels
+        nodes = collections[labelled]
+        y = as_columns(nodes.node_tensors["y"], nodes.node_axes)
+        arguments["per_node"] = True if labelled is None else labelled
+        if reweighted is None:
+            arguments["node_weights"] = _has_node_tensor(recipe, labelled, "weight")
+        else:
+            arguments["node_weights"] = reweighted == name_in_view(labelled)
     else:
         raise ValueError(
             'the model needs one target called "y": set event.y to a label for each event, '
             "or extra.y in one collection of nodes to a label for each node. For a label on each edge, "
             "set edges.extra.edge_label in the only relation within a collection"
         )
-    if (weighed or "weight" in tensors.get(None, ())) and not shapes.get("node_weights"):
+
+    # The `weight` of an unnamed collection would be taken for that of the events.
+    has_unnamed_weight = None in collections and _has_node_tensor(recipe, None, "weight")
+    if (reweighted is not None or has_unnamed_weight) and not arguments.get("node_weights"):
         raise ValueError(
             'the nodes have a tensor "weight", which the model can use only if they have its target too. '
             "Give reweight.by a value for each event, or nodes.extra.weight another name."
         )
+
     if y.is_floating_point():
-        shapes |= {"regression": True, "outputs": y.shape[-1]}
-    return shapes | {"y_scale": None if shapes.get("per_edge") else scale_of_y(data)}
+        arguments["regression"] = True
+        arguments["outputs"] = y.shape[-1]
+    arguments["y_scale"] = None if "per_edge" in arguments else scale_of_y(data)
+    return arguments
+
+
+def _input_arguments(recipe: Recipe, view: BatchView, collections: NodeSets) -> dict[str, Any]:
+    """The arguments that give the widths of the model's inputs, and their layout."""
+    node_widths = {}
+    edge_widths = {}
+    channels_first = []
+    for name, nodes in collections.items():
+        node_widths[name] = features_of(nodes).shape[-1]
+        if "edge_attr" in nodes.edge_tensors:
+            edge_widths[name] = edge_columns(nodes, "edge_attr").shape[-1]
+        for tensor in MATRICES:
+            if (name_in_view(name), tensor) in recipe.channels_first:
+                channels_first.append(dotted(name, tensor))
+    return {
+        "num_features": node_widths if recipe.named else node_widths.get(None, 0),
+        "event_features": event_columns(view, "features").shape[1] if "features" in recipe.event else 0,
+        "edge_features": edge_widths if recipe.named else edge_widths.get(None, 0),
+        "channels_first": channels_first,
+    }
+
+
+def _has_node_tensor(recipe: Recipe, collection: str | None, tensor: str) -> bool:
+    return tensor in recipe.nodes[name_in_view(collection)].outputs
+
+
+def _reweighted_collection(data: EventDataModule, split: str) -> str | None:
+    """The collection whose nodes each get a `weight` from `reweight`, by its name in the recipe."""
+    return data.open_split(split).program.weighted_collection
 
 
 def scale_of_y(data: EventDataModule) -> dict[str, list[float]] | None:
-    """The statistics of the event tensor `y`, if it is standardised."""
-    if (None, "y") not in data._catalog.recipe.standardized:
+    """The mean and the standard deviation of the event tensor `y`, or `None` if it is not standardised."""
+    event_y = (None, "y")  # Statistics are kept by collection and tensor, with `None` for the events.
+    if event_y not in data.recipe.standardized:
         return None
-    mean, std = data.statistics.fitted().scales[None, "y"]
+    mean, std = data.statistics.fitted().scales[event_y]
     return {"mean": mean.ravel().tolist(), "std": std.ravel().tolist()}
-
-
-def _set(settings: Mapping[str, Any] | None) -> dict[str, Any]:
-    return {key: value for key, value in (settings or {}).items() if value is not None}

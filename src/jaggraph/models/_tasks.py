@@ -1,7 +1,8 @@
 """What is learned: losses, metrics and predictions for classes and for real values.
 
 Outputs are `[M, outputs]`, for `M` events, node slots or edge slots. `real`, `[M]`, is false for padding.
-`weights`, `[M]`, is what each row counts for in the metrics; with `None`, they are left as they are.
+`y` is `[M, 1]` for classes, and has the shape of the outputs for real values.
+`metric_weights`, `[M]`, is what each row counts for in the metrics. With `None`, the metrics are not updated.
 """
 
 import math
@@ -13,7 +14,7 @@ from torch.nn.functional import cross_entropy
 from torchmetrics import MetricCollection
 
 from jaggraph import DataError
-from jaggraph._batch.scaling import unscaled
+from jaggraph.core import unscaled
 from jaggraph.models._metrics import HistogramAUC, RootOfMean, WeightedMean
 
 UNLABELLED = -1
@@ -21,6 +22,8 @@ _MOST_AUC_CLASSES = 4096  # whose histograms take 256 MiB
 
 
 class _Task(nn.Module):
+    """Holds the metrics, which `losses` updates."""
+
     metrics: MetricCollection
 
     def results(self) -> dict[str, Tensor]:
@@ -45,30 +48,41 @@ class Classification(_Task):
             self.metrics.add_metrics({"auc": HistogramAUC(classes)})
 
     def losses(
-        self, outputs: Tensor, y: Tensor, real: Tensor, weights: Tensor | None
+        self, outputs: Tensor, y: Tensor, real: Tensor, metric_weights: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Each row's loss, and whether it counts."""
+        """Each row's loss, and whether it counts: it is real and has a label. Both are `[M]`."""
         if y.is_floating_point() or y.shape[1] != 1:
             raise ValueError("a class label y is one integer or boolean; for floats, set regression=True")
         labels = y[:, 0].long().where(real, UNLABELLED)
         # On an accelerator the check would stall every step; its own assertion stops the run there.
-        checked = labels.is_cpu and not torch.compiler.is_compiling()
-        if checked and len(wrong := labels[(labels < UNLABELLED) | (labels >= self.classes)]):
+        if labels.is_cpu and not torch.compiler.is_compiling():
+            self._check_labels(labels)
+        counted = labels >= 0
+        if metric_weights is not None:
+            is_correct = outputs.argmax(1) == labels
+            self.metrics["accuracy"].update(is_correct, metric_weights.where(counted, 0))
+            if "auc" in self.metrics:
+                self.metrics["auc"].update(outputs, labels, metric_weights)
+        losses = cross_entropy(outputs, labels, ignore_index=UNLABELLED, reduction="none")
+        return losses, counted
+
+    def _check_labels(self, labels: Tensor) -> None:
+        wrong = labels[(labels < UNLABELLED) | (labels >= self.classes)]
+        if len(wrong) > 0:
             raise DataError(
                 f"y has the label {int(wrong[0])}, but the model's classes are 0 to {self.classes - 1}, and "
                 f'{UNLABELLED} for no label. Raise outputs, or renumber the labels with "code(y, [a, b, c])".'
             )
-        if weights is not None:
-            self.metrics["accuracy"].update(outputs.argmax(1) == labels, weights.where(labels >= 0, 0))
-            if "auc" in self.metrics:
-                self.metrics["auc"].update(outputs, labels, weights)
-        return cross_entropy(outputs, labels, ignore_index=UNLABELLED, reduction="none"), labels >= 0
 
     def ceiling(self, y: Tensor, counted: Tensor) -> Tensor | float:
-        """The most loss that a negative weight multiplies: that of a hundredth of a guess's probability."""
+        """The most loss that a negative weight multiplies.
+
+        It is the loss when the right class gets a hundredth of the probability of a blind guess.
+        """
         return math.log(100 * self.classes)
 
     def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
+        """The probability of each class, `[..., classes]`, and the likeliest class, `[...]`."""
         return {"scores": outputs.softmax(-1), "prediction": outputs.argmax(-1)}
 
 
@@ -84,24 +98,34 @@ class Regression(_Task):
         self.metrics = MetricCollection({"rmse": RootOfMean()}, compute_groups=False)
 
     def losses(
-        self, outputs: Tensor, y: Tensor, real: Tensor, weights: Tensor | None
+        self, outputs: Tensor, y: Tensor, real: Tensor, metric_weights: Tensor | None
     ) -> tuple[Tensor, Tensor]:
+        """Each row's loss, and whether it counts: it is real and its target is finite. Both are `[M]`."""
         if y.shape != outputs.shape:
             raise ValueError(f"y has {y.shape[1]} values, but the model has {outputs.shape[1]} outputs")
         counted = real & y.isfinite().all(1)
         errors = (outputs - y.to(outputs.dtype)).where(counted[:, None], 0)
-        if weights is not None:
-            in_units = errors * errors.new_tensor(self.scale["std"]) if self.scale else errors
-            self.metrics["rmse"].update(in_units.square().mean(1), weights.where(counted, 0))
+        if metric_weights is not None:
+            errors_in_file_units = errors
+            if self.scale:
+                errors_in_file_units = errors * errors.new_tensor(self.scale["std"])
+            squares = errors_in_file_units.square().mean(1)
+            self.metrics["rmse"].update(squares, metric_weights.where(counted, 0))
         return errors.square().mean(1), counted
 
     def ceiling(self, y: Tensor, counted: Tensor) -> Tensor | float:
         """The most loss that a negative weight multiplies: that of an error of twice the targets' range."""
-        if not len(y):
+        if len(y) == 0:
             return 0.0
-        y, counted = y.float(), counted[:, None]
-        spread = y.where(counted, -math.inf).amax(0) - y.where(counted, math.inf).amin(0)
-        return (2 * spread).clamp(min=0).square().mean()
+        y = y.float()
+        largest = y.where(counted[:, None], -math.inf).amax(0)
+        smallest = y.where(counted[:, None], math.inf).amin(0)
+        # If no row counts, the difference is minus infinity.
+        ranges = (largest - smallest).clamp(min=0)
+        return (2 * ranges).square().mean()
 
     def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
-        return {"prediction": (unscaled(outputs, **self.scale) if self.scale else outputs).squeeze(-1)}
+        """The values in the file's units, `[..., outputs]`, or `[...]` if there is one output."""
+        if self.scale:
+            outputs = unscaled(outputs, **self.scale)
+        return {"prediction": outputs.squeeze(-1)}

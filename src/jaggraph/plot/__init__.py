@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from jaggraph._errors import needs_extra
+from jaggraph.core import needs_extra
 
 if find_spec("matplotlib") is None:
     raise ImportError(needs_extra("jaggraph.plot", "plot"))

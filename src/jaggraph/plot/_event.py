@@ -1,6 +1,6 @@
 """Draws one event of a batch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping
 from itertools import cycle
 from typing import Any
 
@@ -14,12 +14,22 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from jaggraph._datamodule import EventDataModule
-from jaggraph._errors import did_you_mean
-from jaggraph.plot._slicing import SOLE, Tables, event_of
+from jaggraph import EventDataModule
+from jaggraph.core import SOLE, did_you_mean
+from jaggraph.plot._figures import figure_of, new_axes
+from jaggraph.plot._slicing import Links, Tables, links_of_event, nodes_of_event, view_of
 
-Column = str | tuple[str, int]
-_LEVELS = 256  # the colours of a matplotlib colour map
+ColorBy = str | tuple[str, int]  # a tensor, or a tensor and one of its columns
+PointsByCollection = dict[str, NDArray[Any]]  # where each collection's nodes are drawn, `[n, 2]`
+
+_MARKERS = "o^sDv"  # one for each collection
+# The markers shrink as an event has more nodes, so that together they cover this area, in square points.
+_TOTAL_MARKER_AREA = 4000
+_LEAST_MARKER_AREA = 3
+_MOST_MARKER_AREA = 36
+_OUTLINE_PER_AREA = 1 / 72  # the width of a marker's white outline, as a share of its area
+_COLOR_LEVELS = 256  # the colours of a matplotlib colour map
+_MOST_ID_TICKS = 10
 
 
 def event(
@@ -27,8 +37,8 @@ def event(
     index: int = 0,
     *,
     axes: tuple[int, int] = (0, 1),
-    color: Column | None = None,
-    edge_color: Column | None = None,
+    color: ColorBy | None = None,
+    edge_color: ColorBy | None = None,
     data: EventDataModule | None = None,
     channels_first: bool | None = None,
     ax: Axes | None = None,
@@ -43,118 +53,209 @@ def event(
         channels_first: The layout of a dense batch. It is needed only if the shapes do not tell.
         ax: Where to draw. By default, a new figure.
     """
-    size = len(batch["entry"])
-    if not -size <= index < size:
-        raise ValueError(f"index={index}, but the batch has {size} events")
-    index %= size
-    nodes, links = event_of(batch, index, channels_first)
-    places = {name: found for name, each in nodes.items() if (found := _place(each, axes)) is not None}
-    if not places:
+    view = view_of(batch, channels_first)
+    if not -view.num_events <= index < view.num_events:
+        raise ValueError(f"index={index}, but the batch has {view.num_events} events")
+    index %= view.num_events
+
+    nodes: dict[str, Tables] = {}
+    for collection in view.collections:
+        tables = nodes_of_event(view, collection, index)
+        if "pos" in tables or "x" in tables:
+            nodes[collection] = tables
+    if not nodes:
         raise ValueError("the batch has no nodes with pos or x to draw")
-    links = [each for each in links if each.source in places and each.target in places]
-    node_colors = _Colors("color", "node", color, [nodes[name] for name in places], "viridis")
-    edge_colors = _Colors("edge_color", "edge", edge_color, [each.tensors for each in links], "coolwarm")
-    ax = ax or plt.subplots(layout="constrained")[1]
-    for each, shade in zip(links, edge_colors.shades, strict=True):
-        ends = np.stack([places[each.source][each.pairs[0]], places[each.target][each.pairs[1]]], axis=1)
-        grey: dict[str, Any] = {"colors": "0.5", "linewidths": 0.6, "alpha": 0.5}
-        style = grey if shade is None else {"array": shade, "linewidths": 1.0, **edge_colors.scale}
-        ax.add_collection(LineCollection(list(ends), zorder=1, **style))
-    counts = sum(map(len, places.values())), sum(each.pairs.shape[1] for each in links)
-    area = float(np.clip(4000 / max(counts[0], 1), 3, 36))
-    for (name, points), shade, marker in zip(places.items(), node_colors.shades, cycle("o^sDv")):
-        style = {} if shade is None else {"c": shade, **node_colors.scale}
-        ax.scatter(
-            points[:, 0],
-            points[:, 1],
-            area,
-            marker=marker,
-            edgecolors="white",
-            linewidths=area / 72,
-            label=name,
-            **style,
-        )
-    for axis, names in zip((ax.xaxis, ax.yaxis), _axis_names(nodes, places, axes, data), strict=True):
-        axis.set_label_text(" / ".join(dict.fromkeys(names)), parse_math=False)
+    points = {collection: _points(tables, axes) for collection, tables in nodes.items()}
+    relations = [key for key in view.relations if key.source in nodes and key.target in nodes]
+    edges = [links_of_event(view, relation, index) for relation in relations]
+    node_colors = _Colors("color", "node", color, list(nodes.values()), "viridis")
+    edge_colors = _Colors("edge_color", "edge", edge_color, [links.tables for links in edges], "coolwarm")
+
+    if ax is None:
+        ax = new_axes()
+    _draw_edges(ax, edges, points, edge_colors)
+    _draw_nodes(ax, points, node_colors)
+    _label_axes(ax, nodes, axes, data)
     node_colors.add_bar(ax)
     edge_colors.add_bar(ax)
-    if len(places) > 1:
+    if len(nodes) > 1:
         plt.setp(ax.legend().get_texts(), parse_math=False)
-    ax.set_title(f"entry {int(batch['entry'][index])}: {counts[0]} nodes, {counts[1]} edges")
-    figure = ax.get_figure(root=True)
-    assert figure is not None
-    return figure
+    num_edges = sum(links.ends.shape[1] for links in edges)
+    ax.set_title(f"entry {int(batch['entry'][index])}: {_count_nodes(points)} nodes, {num_edges} edges")
+    return figure_of(ax)
 
 
-def _place(tensors: Tables, axes: tuple[int, int]) -> NDArray[Any] | None:
-    """`[n, 2]` points. A single coordinate is drawn against the node's number."""
-    name = next((name for name in ("pos", "x") if name in tensors), None)
-    if name is None:
-        return None
-    table = tensors[name]
-    if table.shape[1] == 1:
-        return np.column_stack([table, np.arange(len(table))])
-    if not all(0 <= axis < table.shape[1] for axis in axes):
-        raise ValueError(f"axes={axes}, but {name} has {table.shape[1]} columns")
+def _drawn_tensor(tables: Tables) -> str:
+    """The name of the tensor that says where a collection's nodes are drawn."""
+    return "pos" if "pos" in tables else "x"
+
+
+def _points(tables: Tables, axes: tuple[int, int]) -> NDArray[Any]:
+    """Where a collection's nodes are drawn, `[n, 2]`. A single column is drawn against the node's number."""
+    name = _drawn_tensor(tables)
+    table = tables[name]
+    num_nodes, width = table.shape
+    if width == 1:
+        return np.column_stack([table, np.arange(num_nodes)])
+    if not all(0 <= column < width for column in axes):
+        raise ValueError(f"axes={axes}, but {name} has {width} columns")
     return table[:, list(axes)]
 
 
-def _axis_names(
-    nodes: dict[str, Tables], drawn: Iterable[str], axes: tuple[int, int], data: EventDataModule | None
-) -> Iterable[Sequence[str]]:
-    """For each of the two axes, what it shows of each collection."""
-    pairs, given = [], (data.hparams.get("nodes") if data else None) or {}
-    for collection in drawn:
-        settings = given.get(collection, given if collection == SOLE else {})
-        name = "pos" if "pos" in nodes[collection] else "x"
-        width, texts = nodes[collection][name].shape[1], settings.get(name) or name
-        if isinstance(texts, str) or len(texts) != width:
-            whole = texts if isinstance(texts, str) else name
-            texts = [whole] if width == 1 else [f"{whole}[{column}]" for column in range(width)]
-        if name == "x" and settings.get("standardize"):
-            texts = [f"{text}, standardised" for text in texts]
-        pairs.append([texts[0], "node"] if width == 1 else [texts[axis] for axis in axes])
-    return zip(*pairs, strict=True)
+def _count_nodes(points: PointsByCollection) -> int:
+    return sum(map(len, points.values()))
+
+
+def _draw_edges(ax: Axes, edges: list[Links], points: PointsByCollection, colors: "_Colors") -> None:
+    for links, shades in zip(edges, colors.shades, strict=True):
+        sources, targets = links.ends
+        segments = np.stack([points[links.source][sources], points[links.target][targets]], axis=1)
+        style: dict[str, Any]
+        if shades is None:
+            style = {"colors": "0.5", "linewidths": 0.6, "alpha": 0.5}  # grey
+        else:
+            style = {"array": shades, "linewidths": 1.0, **colors.scale}
+        ax.add_collection(LineCollection(list(segments), zorder=1, **style))
+
+
+def _draw_nodes(ax: Axes, points: PointsByCollection, colors: "_Colors") -> None:
+    area_per_node = _TOTAL_MARKER_AREA / max(_count_nodes(points), 1)
+    area = float(np.clip(area_per_node, _LEAST_MARKER_AREA, _MOST_MARKER_AREA))
+    for collection, shades, marker in zip(points, colors.shades, cycle(_MARKERS)):
+        horizontal, vertical = points[collection].T
+        style = {} if shades is None else {"c": shades, **colors.scale}
+        ax.scatter(
+            horizontal,
+            vertical,
+            area,
+            marker=marker,
+            edgecolors="white",
+            linewidths=area * _OUTLINE_PER_AREA,
+            label=collection,
+            **style,
+        )
+
+
+def _label_axes(
+    ax: Axes, nodes: dict[str, Tables], axes: tuple[int, int], data: EventDataModule | None
+) -> None:
+    """Names each axis by what it shows. If that differs between collections, it is as in "eta / mu_eta"."""
+    horizontal_names = []
+    vertical_names = []
+    for collection, tables in nodes.items():
+        names = _column_names(tables, _settings_of(data, collection))
+        if len(names) == 1:
+            horizontal, vertical = names[0], "node"
+        else:
+            horizontal, vertical = [names[column] for column in axes]
+        horizontal_names.append(horizontal)
+        vertical_names.append(vertical)
+    ax.xaxis.set_label_text(" / ".join(dict.fromkeys(horizontal_names)), parse_math=False)
+    ax.yaxis.set_label_text(" / ".join(dict.fromkeys(vertical_names)), parse_math=False)
+
+
+def _settings_of(data: EventDataModule | None, collection: str) -> Mapping[str, Any]:
+    """A collection's part of the data module's argument `nodes`, or nothing if that is not known."""
+    if data is None:
+        return {}
+    nodes: dict[str, Any] = data.hparams.get("nodes") or {}
+    if collection in nodes:
+        return dict(nodes[collection])
+    return nodes if collection == SOLE else {}
+
+
+def _column_names(tables: Tables, settings: Mapping[str, Any]) -> list[str]:
+    """A name for each column of the tensor that is drawn: its expression, or else as in `pos[0]`."""
+    tensor = _drawn_tensor(tables)
+    width = tables[tensor].shape[1]
+    expressions = settings.get(tensor) or tensor
+    if isinstance(expressions, str):
+        names = _numbered(expressions, width)
+    elif len(expressions) == width:
+        names = list(expressions)
+    else:  # Some of the expressions give several columns.
+        names = _numbered(tensor, width)
+    if tensor == "x" and settings.get("standardize"):
+        return [f"{name}, standardised" for name in names]
+    return names
+
+
+def _numbered(name: str, width: int) -> list[str]:
+    if width == 1:
+        return [name]
+    return [f"{name}[{column}]" for column in range(width)]
 
 
 class _Colors:
     """One colour scale for the nodes of all collections, or the edges of all relations.
 
+    Args:
+        argument: The argument of `event` that gave `by`, for errors.
+        kind: "node" or "edge", for errors.
+        by: What to colour by, if anything.
+        groups: The tensors of each collection, or of each relation.
+        cmap: The name of a colour map.
+
     Attributes:
-        shades: For each of `tables`, the numbers to colour by, or `None` if it lacks the tensor.
+        shades: For each of `groups`, the numbers to colour by, or `None` if it lacks the tensor.
         scale: The `cmap` and `norm` that turn those numbers into colours.
     """
 
-    def __init__(self, argument: str, kind: str, by: Column | None, tables: list[Tables], cmap: str) -> None:
-        self._title = by if by is None or isinstance(by, str) else f"{by[0]}[{by[1]}]"
-        self.shades: list[NDArray[Any] | None] = [None] * len(tables)
+    def __init__(self, argument: str, kind: str, by: ColorBy | None, groups: list[Tables], cmap: str) -> None:
+        self.shades: list[NDArray[Any] | None] = [None] * len(groups)
         self.scale: dict[str, Any] = {"cmap": cmap, "norm": Normalize()}
-        self._ids: NDArray[Any] | None = None
+        self._title: str | None = None
+        self._are_integers = False
+        self._ids: NDArray[Any] | None = None  # the distinct values, if the shades are ranks among them
         if by is None:
             return
-        key, column = (by, 0) if isinstance(by, str) else by
-        if not (having := [each[key] for each in tables if key in each]):
-            known = dict.fromkeys(name for each in tables for name in each)
-            raise ValueError(f'{argument}: there is no {kind} tensor "{key}". {did_you_mean(key, known)}')
-        if not all(0 <= column < table.shape[1] for table in having):
-            raise ValueError(f"{argument}: {key} has no column {column}")
-        self.shades = [each[key][:, column] if key in each else None for each in tables]
-        values = np.concatenate([table[:, column] for table in having])
-        self._integers = values.dtype.kind == "i"
-        if self._integers and ((values >= _LEVELS // 2) | (values < -_LEVELS // 2)).any():
-            # Large integers that are close would share a colour, so each is coloured by its rank.
-            self._ids, values = np.unique(values, return_inverse=True)
-            self.shades = [None if each is None else self._ids.searchsorted(each) for each in self.shades]
-            rainbow = plt.get_cmap("turbo")(np.linspace(0.05, 0.95, 32))
-            self.scale["cmap"] = LinearSegmentedColormap.from_list("ids", rainbow, max(len(self._ids), 2))
-        self.scale["norm"].autoscale(np.ma.masked_invalid(np.append(values, np.nan)))
+
+        if isinstance(by, str):
+            tensor, column = by, 0
+            self._title = tensor
+        else:
+            tensor, column = by
+            self._title = f"{tensor}[{column}]"
+        _check_column(argument, kind, groups, tensor, column)
+        self.shades = [tables[tensor][:, column] if tensor in tables else None for tables in groups]
+
+        values = self._all_shades()
+        self._are_integers = values.dtype.kind == "i"
+        limit = _COLOR_LEVELS // 2
+        if self._are_integers and ((values >= limit) | (values < -limit)).any():
+            # Large integers that are close would share a colour.
+            self._color_by_rank(np.unique(values))
+        # Given an empty array, `autoscale` would leave the limits unset. The masked NaN prevents that.
+        self.scale["norm"].autoscale(np.ma.masked_invalid(np.append(self._all_shades(), np.nan)))
+
+    def _all_shades(self) -> NDArray[Any]:
+        return np.concatenate([shades for shades in self.shades if shades is not None])
+
+    def _color_by_rank(self, ids: NDArray[Any]) -> None:
+        """Gives each of the sorted `ids` a colour of its own."""
+        self._ids = ids
+        self.shades = [None if shades is None else ids.searchsorted(shades) for shades in self.shades]
+        rainbow = plt.get_cmap("turbo")(np.linspace(0.05, 0.95, 32))  # without its dark ends
+        self.scale["cmap"] = LinearSegmentedColormap.from_list("ids", rainbow, max(len(ids), 2))
 
     def add_bar(self, ax: Axes) -> None:
+        """Draws the scale beside `ax`, if anything is coloured by it."""
         if self._title is None:
             return
-        ticks = MaxNLocator(integer=True, min_n_ticks=1) if self._integers else None
+        ticks = MaxNLocator(integer=True, min_n_ticks=1) if self._are_integers else None
         bar = ax.figure.colorbar(ScalarMappable(**self.scale), ax=ax, ticks=ticks)
         bar.set_label(self._title, parse_math=False)
         if self._ids is not None:
-            ranks = np.unique(np.linspace(0, len(self._ids) - 1, 10).round().astype(int))
-            bar.set_ticks(ranks.tolist(), labels=[str(each) for each in self._ids[ranks]])
+            evenly_spaced = np.linspace(0, len(self._ids) - 1, _MOST_ID_TICKS)
+            ranks = np.unique(evenly_spaced.round().astype(int))
+            bar.set_ticks(ranks.tolist(), labels=[str(value) for value in self._ids[ranks]])
+
+
+def _check_column(argument: str, kind: str, groups: list[Tables], tensor: str, column: int) -> None:
+    """Raises unless some of `groups` have the tensor, and all of those have the column."""
+    widths = [tables[tensor].shape[1] for tables in groups if tensor in tables]
+    if not widths:
+        known = dict.fromkeys(name for tables in groups for name in tables)
+        raise ValueError(f'{argument}: there is no {kind} tensor "{tensor}". {did_you_mean(tensor, known)}')
+    if not 0 <= column < min(widths):
+        raise ValueError(f"{argument}: {tensor} has no column {column}")

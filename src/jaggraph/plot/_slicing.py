@@ -1,91 +1,116 @@
-"""One event of a graph or dense batch, as NumPy arrays."""
+"""Takes one event out of a graph or dense batch, as NumPy arrays without padding.
 
-from collections.abc import Mapping
+The user may have added tensors to the batch, such as scores. So a tensor is taken to be of the nodes or of
+the edges if its first axes are theirs.
+"""
+
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-SOLE = "nodes"
+from jaggraph.core import BatchView, RelationKey
+
 Tables = dict[str, NDArray[Any]]  # tensors by name, each `[nodes or edges, width]`, as int64 or float64
 
 
 class Links(NamedTuple):
-    """The edges of one relation. `pairs`, `[2, E]`, numbers the event's own nodes."""
+    """One event's edges of one relation.
+
+    Attributes:
+        source: The collection in which they begin.
+        target: The collection in which they end.
+        ends: The source and the target of each edge, `[2, E]`, numbered among the event's real nodes.
+        tables: The edges' tensors.
+    """
 
     source: str
     target: str
-    pairs: NDArray[np.int64]
-    tensors: Tables
+    ends: NDArray[Any]
+    tables: Tables
 
 
-def event_of(batch: Any, index: int, channels_first: bool | None) -> tuple[dict[str, Tables], list[Links]]:
-    """Each collection's tensors, and the edges. Tensors that the user added to the batch are included."""
-    return _dense(batch, index, channels_first) if isinstance(batch, Mapping) else _graph(batch, index)
+def view_of(batch: Any, channels_first: bool | None) -> BatchView:
+    """A view of the batch that knows which of its dense tensors are `[B, F, L]`.
+
+    The shapes tell, unless `F` equals `L`. Then `channels_first` decides.
+    """
+    view = BatchView.of(batch)
+    if not view.is_dense:
+        return view
+    transposed = []
+    for collection in view.collections:
+        _, length = _node_shape(view, collection)
+        for name, tensor in _tensors_in(view.nodes(collection)).items():
+            if _has_channels_first(name, tensor, length, channels_first):
+                transposed.append((collection, name))
+    return BatchView.of(batch, transposed)
 
 
-def _table(tensor: torch.Tensor) -> NDArray[Any]:
-    tensor = tensor.detach().cpu()
-    return (tensor.double() if tensor.is_floating_point() else tensor.long()).unsqueeze(-1).flatten(1).numpy()
+def _has_channels_first(name: str, tensor: Tensor, length: int, channels_first: bool | None) -> bool:
+    """Whether a tensor of a collection that is padded to `length` is `[B, F, L]`."""
+    if tensor.ndim != 3 or tensor.shape[2] != length:
+        return False
+    if tensor.shape[1] != length:
+        return True
+    if channels_first is None and length > 1 and name in ("pos", "x"):
+        raise ValueError(f"{name} is {length} by {length}. Pass channels_first=True or False.")
+    return bool(channels_first)
 
 
-def _rows(store: Any, chosen: torch.Tensor) -> Tables:
-    """The `chosen` rows of those tensors of a store that have a row for each of `chosen`."""
+def nodes_of_event(view: BatchView, collection: str, index: int) -> Tables:
+    """A collection's tensors, with a row for each real node of event `index`."""
+    shape = _node_shape(view, collection)
+    start, stop = view.offsets(collection)[index : index + 2]
+    tables = {}
+    for name in _tensors_in(view.nodes(collection)):
+        tensor = view.node_tensor(collection, name)
+        if tensor.shape[: len(shape)] == shape:
+            rows = view.real(collection, _as_array(tensor))
+            tables[name] = _as_table(rows[start:stop])
+    return tables
+
+
+def links_of_event(view: BatchView, relation: RelationKey, index: int) -> Links:
+    """A relation's real edges in event `index`."""
+    edges = view.edge_list(relation)
+    in_event = edges.events == index
+    mask = view.edge_mask(relation)
+    shape = edges.events.shape if mask is None else mask.shape
+    tables = {}
+    for name, tensor in _tensors_in(view.edges(relation)).items():
+        if tensor.shape[: len(shape)] == shape:
+            rows = view.real_edges(relation, _as_array(tensor))
+            tables[name] = _as_table(rows[in_event])
+    return Links(relation.source, relation.target, edges.ends[:, in_event], tables)
+
+
+def _node_shape(view: BatchView, collection: str) -> tuple[int, ...]:
+    """The first axes of a collection's tensors, with any padding: `[N]` or `[B, L]`."""
+    mask = view.node_mask(collection)
+    if mask is None:
+        return (int(view.offsets(collection)[-1]),)
+    return tuple(mask.shape)
+
+
+def _tensors_in(store: Any) -> dict[str, Tensor]:
+    """A store's tensors, less `edge_index`, which would pass for a tensor of two nodes or edges."""
     return {
-        name: _table(value[chosen.to(value.device)])
-        for name, value in store.items()
-        if isinstance(value, torch.Tensor) and value.shape[:1] == chosen.shape and name != "edge_index"
+        name: value for name, value in store.items() if isinstance(value, Tensor) and name != "edge_index"
     }
 
 
-def _graph(batch: Any, index: int) -> tuple[dict[str, Tables], list[Links]]:
-    named = hasattr(batch, "edge_types")
-    stores = dict(batch.node_items()) if named else {SOLE: batch.stores[0]}
-    relations = dict(batch.edge_items()) if named else {(SOLE, "to", SOLE): stores[SOLE]}
-    links = []
-    for (source, _, target), store in relations.items():
-        if "edge_index" in store:
-            chosen = stores[target].batch[store.edge_index[1]] == index
-            firsts = torch.stack([stores[end].ptr[index] for end in (source, target)])
-            pairs = store.edge_index[:, chosen] - firsts[:, None]
-            links.append(Links(source, target, pairs.cpu().numpy(), _rows(store, chosen)))
-    return {name: _rows(store, store.batch == index) for name, store in stores.items()}, links
+def _as_array(tensor: Tensor) -> NDArray[Any]:
+    tensor = tensor.detach().cpu()
+    if tensor.is_floating_point() and tensor.dtype != torch.float64:
+        tensor = tensor.float()  # NumPy has no bfloat16.
+    return tensor.numpy()
 
 
-def _dense(
-    batch: Mapping[str, Any], index: int, channels_first: bool | None
-) -> tuple[dict[str, Tables], list[Links]]:
-    stores = {SOLE: batch} if "mask" in batch else {k: v for k, v in batch.items() if isinstance(v, Mapping)}
-    events = {name: {key: tensor[index] for key, tensor in store.items()} for name, store in stores.items()}
-    links = [each for target in events for source in events if (each := _neighbors(events, source, target))]
-    return {name: _real_nodes(tensors, channels_first) for name, tensors in events.items()}, links
-
-
-def _real_nodes(tensors: dict[str, torch.Tensor], channels_first: bool | None) -> Tables:
-    mask, found = tensors["mask"], {}
-    length = len(mask)
-    for key, own in tensors.items():
-        if own.ndim == 2 and own.shape[1] == length and (channels_first or len(own) != length):
-            found[key] = _table(own.T[mask])
-        elif own.shape == (length, length) and channels_first is None and length > 1 and key in ("pos", "x"):
-            raise ValueError(f"{key} is {length} by {length}. Pass channels_first=True or False.")
-        elif own.shape[:1] == (length,):
-            found[key] = _table(own[mask])
-    return found
-
-
-def _neighbors(events: dict[str, dict[str, torch.Tensor]], source: str, target: str) -> Links | None:
-    suffix, tensors = "" if source == target else f"_{source}", events[target]
-    if (neighbors := tensors.get(f"neighbors{suffix}")) is None:
-        return None
-    real = neighbors >= 0
-    # A node's number is its place less the padding before it.
-    sources, targets = (events[end]["mask"].cumsum(0) - 1 for end in (source, target))
-    pairs = torch.stack([sources[neighbors[real]], targets[real.nonzero()[:, 0]]]).cpu().numpy()
-    own = {
-        key.removesuffix(suffix): _table(tensor[real])
-        for key, tensor in tensors.items()
-        if key.endswith(suffix) and tensor.shape[:2] == real.shape
-    }
-    return Links(source, target, pairs, own)
+def _as_table(rows: NDArray[Any]) -> NDArray[Any]:
+    """`[n, ...]` as `[n, width]`, in float64 or int64."""
+    dtype = np.float64 if rows.dtype.kind == "f" else np.int64
+    return rows.reshape(len(rows), math.prod(rows.shape[1:])).astype(dtype)

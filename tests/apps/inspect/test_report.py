@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jaggraph._apps.inspect import sample
+from jaggraph._apps.inspect import reading
 
 
 def members(report):
@@ -88,8 +88,8 @@ def test_the_sample_reaches_the_ends_of_sorted_row_groups(inspect, write, lists)
 
 
 def test_many_row_groups_and_large_events_bound_the_sample(inspect, write, lists, monkeypatch):
-    monkeypatch.setattr(sample, "MOST_ROW_GROUPS", 8)
-    monkeypatch.setattr(sample, "SAMPLE_BYTES", 80_000)
+    monkeypatch.setattr(reading, "MOST_ROW_GROUPS", 8)
+    monkeypatch.setattr(reading, "SAMPLE_BYTES", 80_000)
     write({"a": lists([100] * 2000)}, "d/large.parquet", row_group_size=50)
     write({"a": lists([7])}, "d/small.parquet")
     found = inspect.json("d")["sample"]

@@ -283,6 +283,25 @@ def test_an_edit_of_the_data_config_is_taken_or_refused_on_a_resume(train, toy, 
     assert (saved_data()["batch_size"], saved_data()["cut"], checkpoint()["epoch"]) == (16, "label < 5", 1)
 
 
+def test_a_resume_takes_a_data_config_that_is_spelt_otherwise_but_means_the_same(train, toy):
+    def resume(more, steps, **status):
+        Path("my.yaml").write_text(OWN.format(train=toy) + more)
+        command = ["data=my.yaml", "model=deepsets", "ckpt_path=last", *ONE_STEP]
+        return train(*command, f"trainer.max_steps={steps}", **status)
+
+    resume("define: {pt: jet_pt}\ncut: pt>0\nmissing: .nan", steps=1)
+    assert "data.define is " in resume("define: {pt: jet_energy}\ncut: pt>0\nmissing: .nan", 2, status=1)
+    assert "data.cut is pt >" in resume("define: {pt: jet_pt}\ncut: pt >\nmissing: .nan", 2, status=1)
+    assert "data.missing is raise" in resume("define: {pt: jet_pt}\ncut: pt>0", 2, status=1)
+    resume("define: {pt: jet_pt}\ncut: {all: (jet_pt > 0)}\nmissing: .nan", steps=2)
+    assert (saved_data()["cut"], checkpoint()["global_step"]) == ("pt>0", 2)
+
+
+def test_edges_that_the_model_has_no_use_for_need_not_be_valid(train, toy):
+    train(f"data.train={toy}", "model=deepsets", "data.nodes.pos=null", *ONE_STEP)
+    assert saved_data().get("edges") is None
+
+
 def test_a_sweep_refuses_a_url_with_a_secret_as_hydra_would_save_it(train):
     refusal = train("data.train='nostore://SECRET@host/a.parquet'", "seed=1,2", "--multirun", status=1)
     assert "oc.env" in refusal and "SECRET" not in refusal

@@ -8,17 +8,13 @@ from typing import Any
 import pyarrow as pa
 from tqdm import tqdm
 
+from jaggraph import DataError
 from jaggraph._apps.arguments import counted
 from jaggraph._apps.convert.opening import MAIN, ConvertOpener
 from jaggraph._apps.convert.outputs import output_paths, publish, scratch_folder
 from jaggraph._apps.convert.row_groups import write_events
 from jaggraph._apps.source import add_source_flags, source_of
-from jaggraph._dataset.reader import TextOptions
-from jaggraph._errors import DataError
-from jaggraph._files.finding import find_files
-from jaggraph._formats.opening import filter_of
-from jaggraph._formats.whole_columns import stored_tables
-from jaggraph._settings.source import paths_of
+from jaggraph.core import SourceFiles
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,34 +43,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.row_group_size < 1:
         raise ValueError(f"--row-group-size must be at least 1, not {args.row_group_size}.")
-    source = source_of(args.sources, args)
-    file_filter = filter_of(source)
-    files_by_source = [find_files([text], MAIN, None, file_filter) for text in args.sources]
-    table_files = []
-    for join in source.join.values():
-        for url in paths_of(join.files, with_tables=True):
-            table_files += find_files([url], "--join", None, file_filter._replace(tables=()))
-    outputs = output_paths(files_by_source, args.output, table_files)
+    files = SourceFiles(MAIN, source_of(args.sources, args))
+    files_by_source = [files.event_files([path]) for path in args.sources]
+    outputs = output_paths(files_by_source, args.output, files.table_files("--join"))
 
     with scratch_folder(Path(args.output), outputs, args.overwrite) as scratch:
-        dataset = ConvertOpener(source, args, scratch).events(MAIN, source, None, TextOptions())
+        opener = ConvertOpener(files, args, scratch)
+        dataset = opener.open()
         staged = [scratch / f".{number}.tmp" for number in range(len(outputs))]
         with tqdm(desc="Converting", total=int(dataset.first[-1]), unit="event", unit_scale=True) as bar:
-            for file, (reader, path) in enumerate(zip(dataset.readers, staged, strict=True)):
+            for file, path in enumerate(staged):
                 bar.set_postfix_str(f"file {file + 1:,} of {len(staged):,}", refresh=False)
-                try:
-                    write_events(
-                        _with_progress(stored_tables(dataset, file, source), bar), path, args.row_group_size
-                    )
-                except pa.ArrowException as error:
-                    cause = " ".join(str(error).split()).rstrip(".")
-                    raise DataError(
-                        f"cannot convert {reader.name}: {cause}. Store that column in another type, or leave "
-                        "it out."
-                    ) from None
+                tables = _with_progress(opener.tables(dataset, file), bar)
+                _convert_file(dataset.readers[file].name, tables, path, args.row_group_size)
         publish(staged, outputs, args.overwrite)
     events = counted(int(dataset.first[-1]), "event")
     print(f"Wrote {events} in {counted(len(outputs), 'file')} to {args.output}")
+
+
+def _convert_file(name: str, tables: Iterator[Any], path: Path, row_group_size: int) -> None:
+    try:
+        write_events(tables, path, row_group_size)
+    except pa.ArrowException as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise DataError(
+            f"cannot convert {name}: {cause}. Store that column in another type, or leave it out."
+        ) from None
 
 
 def _with_progress(tables: Iterator[Any], bar: Any) -> Iterator[Any]:

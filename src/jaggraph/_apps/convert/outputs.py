@@ -10,10 +10,9 @@ from pathlib import Path, PurePosixPath
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from jaggraph import DataError
 from jaggraph._apps.convert.row_groups import VERSION_METADATA
-from jaggraph._errors import DataError
-from jaggraph._files.finding import refuse_repeats
-from jaggraph._files.location import File
+from jaggraph.core import File, refuse_repeats
 
 # It begins as Parquet does and has no footer, so every reader refuses it as a file that was cut short.
 _PLACEHOLDER = (
@@ -91,10 +90,9 @@ def _check_free(outputs: Sequence[Path], overwrite: bool) -> None:
     for path in outputs:
         if path.is_dir():
             raise DataError(f"the output {path} is a folder. Move it, or choose another -o.")
-        if blocker := next(
-            (parent for parent in path.parents if parent.exists() and not parent.is_dir()), None
-        ):
-            raise DataError(f"cannot write {path}: {blocker} is a file, not a folder. Choose another -o.")
+        for parent in path.parents:
+            if parent.exists() and not parent.is_dir():
+                raise DataError(f"cannot write {path}: {parent} is a file, not a folder. Choose another -o.")
         if os.path.lexists(path) and not overwrite:
             raise DataError(f"{path} exists. Pass --overwrite to replace it, or choose another -o.")
 

@@ -2,74 +2,91 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 
+from jaggraph import DataError, Source
 from jaggraph._apps.arguments import separated
-from jaggraph._apps.inspect.collection import Collection, find_collections
-from jaggraph._apps.inspect.labels import MOST_CLASSES, Label, label_of, plainly_named, surveyed
-from jaggraph._apps.inspect.profile import Profile
-from jaggraph._apps.inspect.sample import Sample, open_source, read_sample
-from jaggraph._dataset.dataset import Dataset
-from jaggraph._dataset.schema import unreadable_error
-from jaggraph._errors import DataError, did_you_mean
-from jaggraph._settings.source import Source
+from jaggraph._apps.inspect.collection import CollectionProfile, collection_of, find_collections
+from jaggraph._apps.inspect.labels import MOST_CLASSES, LabelProfile, as_label, named_like_a_label, survey
+from jaggraph._apps.inspect.profile import ColumnProfile
+from jaggraph._apps.inspect.reading import OpenSource, Sample
 
 
 @dataclass(frozen=True)
 class Findings:
-    """`source` is as it was typed. `columns` are those asked for, and the label."""
+    """What the footers and a sample of the events show.
 
-    source: Source
+    Attributes:
+        columns: The columns that were asked for, and those of the label.
+        collections: The collections that `columns` form.
+        column_patterns: The names and patterns that `--columns` was given.
+    """
+
+    source: OpenSource
     sample: Sample
-    columns: list[Profile]
-    collections: list[Collection]
-    label: Label | None
-    has_lists: bool  # whether the files have any list column, asked for or not
-    spelt_out: Sequence[str]  # what `--columns` was given
+    columns: list[ColumnProfile]
+    collections: list[CollectionProfile]
+    label: LabelProfile | None
+    column_patterns: Sequence[str]
 
     @property
-    def event_columns(self) -> list[Profile]:
+    def event_columns(self) -> list[ColumnProfile]:
+        """The columns that are in no collection."""
         return [column for column in self.columns if column.sizes is None]
 
 
-def examine(source: Source, patterns: Sequence[str] | None, asked: str | None, events: int) -> Findings:
-    """Samples about `events` events of the columns that match `patterns`. `asked` names the label."""
-    dataset = open_source(source)
-    leaves = dataset.leaves()
-    shown = {leaf.name for leaf in leaves}
-    spelt_out = separated(patterns or [], shown)
-    if patterns is not None:
-        shown = set().union(*(_matches(pattern, dataset, "--columns") for pattern in spelt_out))
-    wanted = set(plainly_named(leaves)) if asked is None else _matches(asked, dataset, "--label")
-    sample = read_sample(dataset, [leaf for leaf in leaves if leaf.name in shown | wanted], events)
-    label, own = None, [column for column in sample.columns if column.name in wanted]
-    if sample.events and (asked is not None or len(own) == 1):
-        label = label_of(own, find_collections(sample.columns))
-    if sample.events and asked is not None and label is None:
-        for column in (column for column in own if column.problem):
-            raise DataError(f'--label: "{column.name}" cannot be read: {column.problem}')
-        raise DataError(
-            f'--label: "{asked}" is no label. Name a column of numbers or of up to {MOST_CLASSES} strings, '
-            "with a value per event or per node, or give a pattern that matches one-hot columns."
-        )
-    columns = [c for c in sample.columns if c.name in shown or (label and c in label.columns)]
-    collections = find_collections(columns)
+def examine(
+    source: Source, column_arguments: Sequence[str] | None, label_pattern: str | None, events: int
+) -> Findings:
+    """Opens `source` and samples about `events` of its events.
+
+    `column_arguments` and `label_pattern` are the values of `--columns` and `--label`, if they were given.
+    """
+    opened = OpenSource(source)
+
+    column_patterns = separated(column_arguments or [], opened.column_shapes)
+    if column_arguments is None:
+        shown_names = set(opened.column_shapes)
+    else:
+        shown_names = set()
+        for pattern in column_patterns:
+            shown_names |= opened.columns_matching(pattern, "--columns")
+
+    if label_pattern is None:
+        label_names = set(named_like_a_label(opened.column_shapes))
+    else:
+        label_names = opened.columns_matching(label_pattern, "--label")
+
+    sample = opened.sample(shown_names | label_names, events)
+    label = _find_label(sample, label_names, label_pattern)
     if label:
-        nodes = next((each for each in collections if label.nodes and own[0] in each.columns), None)
-        label = surveyed(replace(label, nodes=nodes), sample)
-    return Findings(
-        source, sample, columns, collections, label, any(leaf.shape for leaf in leaves), spelt_out
+        shown_names |= label_names
+    columns = [column for column in sample.columns if column.name in shown_names]
+    collections = find_collections(columns)
+
+    if label and label.nodes:
+        # The label was found among all sampled columns. It must point to one of the final collections.
+        label = replace(label, nodes=collection_of(label.columns[0], collections))
+    if label:
+        label = survey(label, opened)
+    return Findings(opened, sample, columns, collections, label, column_patterns)
+
+
+def _find_label(sample: Sample, names: set[str], label_pattern: str | None) -> LabelProfile | None:
+    """Returns the named columns as a label. If they are none, that is an error only with `--label`."""
+    if sample.events == 0:
+        return None
+    columns = [column for column in sample.columns if column.name in names]
+    if label_pattern is None and len(columns) != 1:
+        return None
+
+    label = as_label(columns, find_collections(sample.columns))
+    if label or label_pattern is None:
+        return label
+
+    for column in columns:
+        if column.problem:
+            raise DataError(f'--label: "{column.name}" cannot be read: {column.problem}')
+    raise DataError(
+        f'--label: "{label_pattern}" is no label. Name a column of numbers or of up to {MOST_CLASSES} '
+        "strings, with a value per event or per node, or give a pattern that matches one-hot columns."
     )
-
-
-def _matches(pattern: str, dataset: Dataset, flag: str) -> set[str]:
-    """The column or struct called `pattern`, or else the columns that it matches as a glob."""
-    leaves, first = dataset.leaves(), dataset.readers[0]
-    if reason := first.schema.unreadable.get(pattern):
-        raise unreadable_error(pattern, first.name, reason)
-    found = {leaf.name for leaf in leaves if leaf.name == pattern}
-    found = found or {leaf.name for leaf in leaves if leaf.within(pattern) or fnmatchcase(leaf.name, pattern)}
-    if not found:
-        hint = did_you_mean(pattern, [leaf.name for leaf in leaves])
-        raise DataError(f'{flag}: no column matches "{pattern}". {hint}')
-    return found

@@ -9,99 +9,143 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaggraph._apps.arguments import counted
-from jaggraph._apps.inspect import names
 from jaggraph._apps.inspect.findings import Findings
-from jaggraph._apps.inspect.names import has, is_id
-from jaggraph._apps.inspect.profile import Profile
-from jaggraph._apps.inspect.sample import read_row_group
-from jaggraph._files.secrets import without_secrets
-from jaggraph._settings.source import saved_items
+from jaggraph._apps.inspect.names import EVENT_WORDS, LABEL_WORDS, RUN_WORDS, has_word, is_id
+from jaggraph._apps.inspect.profile import ColumnProfile, count_changes
+from jaggraph._apps.inspect.reading import OpenSource
 
-LARGE_GROUP = 10_000
-MOST_REASONS = 4
-_RUNS = frozenset(["run", "subrun", "lumi", "luminosity", "seed"])
+# A sorted row group of up to this many events does no harm.
+LARGE_ROW_GROUP = 10_000
+# The advice is to cut a larger one into this many, but not into very small ones.
+SUGGESTED_PIECES = 100
+SMALLEST_SUGGESTED_ROW_GROUP = 1000
+
+FEWEST_HITS_PER_EVENT = 3
+MOST_REASONS_SHOWN = 4
+MOST_COLUMNS_SHOWN = 4
 
 
 @dataclass(frozen=True)
 class Hazard:
+    """One warning. `kind` is part of the JSON report, and docs/inspect.md lists its values."""
+
     kind: str
     message: str
 
 
-def find_hazards(findings: Findings, limit: int) -> list[Hazard]:
+def find_hazards(findings: Findings, node_limit: int) -> list[Hazard]:
+    """Returns the warnings in the order in which they are shown. Truncation is judged at `node_limit`."""
     return [
-        *_no_events(findings),
-        *_mismatches(findings),
-        *_unreadable(findings),
+        *_empty_files(findings),
+        *_schema_errors(findings),
+        *_unreadable_columns(findings),
         *_hit_table(findings),
         *_one_class(findings),
-        *_sorted_groups(findings),
-        *_truncation(findings, limit),
-        *_missing(findings),
+        *_sorted_row_group(findings),
+        *_truncation(findings, node_limit),
+        *_missing_values(findings),
     ]
 
 
-def _no_events(findings: Findings) -> Iterator[Hazard]:
-    empty = [reader.name for reader in findings.sample.dataset.readers if not reader.rows.any()]
-    if empty:
-        more = f", and nor do {counted(len(empty) - 1, 'other file')}" if empty[1:] else ""
-        yield Hazard("empty_file", f"{empty[0]} has no events{more}.")
+def percent(share: float) -> str:
+    """Writes a share between 0 and 1 as a percentage with three digits."""
+    return f"{100 * share:.3g}%" if share >= 1e-4 else "under 0.01%"
 
 
-def _mismatches(findings: Findings) -> Iterator[Hazard]:
-    errors = list(findings.sample.mismatched.values())
+def _empty_files(findings: Findings) -> Iterator[Hazard]:
+    names = [file.name for file in findings.source.files if file.events == 0]
+    if not names:
+        return
+    message = f"{names[0]} has no events"
+    if len(names) > 1:
+        message += f", and nor do {counted(len(names) - 1, 'other file')}"
+    yield Hazard("empty_file", f"{message}.")
+
+
+def _schema_errors(findings: Findings) -> Iterator[Hazard]:
+    errors = findings.sample.schema_errors
     if errors:
-        count = counted(len(errors), "column")
-        yield Hazard("schema", f"{count} cannot be read across all the files. For one, {errors[0]}")
+        columns = counted(len(errors), "column")
+        yield Hazard("schema", f"{columns} cannot be read across all the files. For one, {errors[0]}")
 
 
-def _unreadable(findings: Findings) -> Iterator[Hazard]:
-    readers = findings.sample.dataset.readers
-    if reasons := {name: why for reader in readers for name, why in reader.schema.unreadable.items()}:
-        examples = {reason: name for name, reason in reversed(reasons.items())}
-        common = [reason for reason, _ in Counter(reasons.values()).most_common(MOST_REASONS)]
-        yield Hazard(
-            "unreadable",
-            f"The report leaves out {counted(len(reasons), 'column')} that cannot be read, such as "
-            + " Or ".join(f'"{examples[reason]}": {reason}.' for reason in common),
-        )
+def _unreadable_columns(findings: Findings) -> Iterator[Hazard]:
+    """Gives the commonest reasons why columns cannot be read, each with the first column that has it."""
+    reason_by_column: dict[str, str] = {}
+    for file in findings.source.files:
+        reason_by_column.update(file.unreadable_columns)
+    if not reason_by_column:
+        return
+
+    first_column_by_reason: dict[str, str] = {}
+    for name, reason in reason_by_column.items():
+        first_column_by_reason.setdefault(reason, name)
+    commonest = Counter(reason_by_column.values()).most_common(MOST_REASONS_SHOWN)
+    examples = " Or ".join(f'"{first_column_by_reason[reason]}": {reason}.' for reason, _ in commonest)
+    columns = counted(len(reason_by_column), "column")
+    yield Hazard("unreadable", f"The report leaves out {columns} that cannot be read, such as {examples}")
 
 
 def _hit_table(findings: Findings) -> Iterator[Hazard]:
-    if findings.has_lists or not findings.sample.events:
+    """Warns of files that have a row for each hit, where `inspect` would take each row for an event."""
+    has_lists = any(len(shape) > 0 for shape in findings.source.column_shapes.values())
+    if has_lists or findings.sample.events == 0:
         return
-    keys = [column for column in findings.columns if _is_key(column)]
-    keys.sort(key=lambda column: not has(column.name, names.EVENT))
-    sample = findings.sample
+
+    keys = [column for column in findings.columns if _could_name_events(column)]
+    # Names such as "event_no" are tried first.
+    keys.sort(key=lambda column: not has_word(column.name, EVENT_WORDS))
     for key in keys:
-        # Runs show only in consecutive rows, which the sample does not have.
-        heads = [
-            next(read_row_group(sample.dataset, d.row_group, [key.leaf], d.count))[0] for d in sample.draws
-        ]
-        runs = sum(1 + int((head.values[1:] != head.values[:-1]).sum()) for head in heads)
-        count = sum(len(head.values) for head in heads)
-        distinct = max(len(np.unique(np.concatenate([head.distinct for head in heads]))), 1)
-        together, named = count >= 2 * runs, has(key.name, names.EVENT)
-        rows = count / (runs if together else distinct)
-        never_returns = together and distinct > 2 and runs <= distinct * len(heads)
-        if rows >= 3 and (named or never_returns):
-            order = "" if together else "sort the rows by that column and "
-            yield Hazard(
-                "hit_table",
-                f"This looks like one row per hit: there are no lists, and about {rows:,.0f} rows share "
-                f'each "{key.name}". To read them as events, {order}add '
-                f"--group-by {shlex.quote(key.name)} here, or group_by to the data module's source.",
-            )
+        if hazard := _hit_table_with_key(findings, key):
+            yield hazard
             return
 
 
-def _is_key(column: Profile) -> bool:
-    if column.problem or not len(column.valid) or column.leaf.index < 0:
+def _could_name_events(column: ColumnProfile) -> bool:
+    """Whether a column is named like an id that could be an event's, and holds whole numbers or text."""
+    if column.problem or len(column.valid_values) == 0 or not column.is_stored:
         return False
-    if has(column.name, _RUNS | names.LABEL) and not has(column.name, names.EVENT):
+    # Many events share a run or a label, so those repeat in a table of events too.
+    if has_word(column.name, RUN_WORDS | LABEL_WORDS) and not has_word(column.name, EVENT_WORDS):
         return False
-    whole = column.kind == "float" and (column.valid == np.round(column.valid)).all()
-    return is_id(column.name) and (column.kind in ("int", "text") or bool(whole))
+    if not is_id(column.name):
+        return False
+    if column.kind == "float":
+        return bool((column.valid_values == np.round(column.valid_values)).all())
+    return column.kind in ("int", "text")
+
+
+def _hit_table_with_key(findings: Findings, key: ColumnProfile) -> Hazard | None:
+    """Returns the warning if the values of `key` repeat as they would for the hits of events."""
+    # A run of equal keys shows only in consecutive rows, which the sample does not have. So this reads the
+    # first rows of each sampled row group.
+    heads = []
+    for row_group, events in findings.sample.events_by_row_group.items():
+        (head,) = next(findings.source.read_row_group(row_group, [key], chunk_events=events))
+        heads.append(head)
+
+    row_count = sum(len(head.values) for head in heads)
+    run_count = sum(1 + count_changes(head.values) for head in heads)
+    distinct_keys = np.unique(np.concatenate([head.distinct_values for head in heads]))
+    key_count = max(len(distinct_keys), 1)
+
+    comes_in_runs = row_count >= 2 * run_count
+    rows_per_key = row_count / run_count if comes_in_runs else row_count / key_count
+    if rows_per_key < FEWEST_HITS_PER_EVENT:
+        return None
+
+    # An event's id does not come back once its run has ended, though each row group may use it again.
+    never_comes_back = comes_in_runs and key_count > 2 and run_count <= key_count * len(heads)
+    if not (never_comes_back or has_word(key.name, EVENT_WORDS)):
+        return None
+
+    sort_first = "" if comes_in_runs else "sort the rows by that column and "
+    return Hazard(
+        "hit_table",
+        f"This looks like one row per hit: there are no lists, and about {rows_per_key:,.0f} rows share "
+        f'each "{key.name}". To read them as events, {sort_first}add '
+        f"--group-by {shlex.quote(key.name)} here, or group_by to the data module's source.",
+    )
 
 
 def _one_class(findings: Findings) -> Iterator[Hazard]:
@@ -113,53 +157,59 @@ def _one_class(findings: Findings) -> Iterator[Hazard]:
         )
 
 
-def _sorted_groups(findings: Findings) -> Iterator[Hazard]:
-    label, dataset = findings.label, findings.sample.dataset
-    large = [n for n in label.sorted_groups if dataset.rows[n] > LARGE_GROUP] if label else []
-    if label and large:
-        number = max(large, key=lambda number: dataset.rows[number])
-        size = str(int(np.clip(dataset.rows[number] // 100, 1000, LARGE_GROUP)))
-        yield Hazard(
-            "sorted_row_group",
-            f"{dataset.reader(number).name} has a row group of {dataset.rows[number]:,} events "
-            f'sorted by "{label.columns[0].name}". Training mixes it through a scratch file, so each epoch '
-            "waits until all of it is decoded. For smaller row groups, run: "
-            + _convert(findings, "--row-group-size", size),
-        )
+def _sorted_row_group(findings: Findings) -> Iterator[Hazard]:
+    """Warns of the largest row group that is sorted by class, if it is large."""
+    label = findings.label
+    if label is None or not label.sorted_row_groups:
+        return
+    source = findings.source
+    largest = max(label.sorted_row_groups, key=lambda row_group: source.row_group_events[row_group])
+    events = int(source.row_group_events[largest])
+    if events <= LARGE_ROW_GROUP:
+        return
+
+    suggested_size = int(np.clip(events // SUGGESTED_PIECES, SMALLEST_SUGGESTED_ROW_GROUP, LARGE_ROW_GROUP))
+    yield Hazard(
+        "sorted_row_group",
+        f"{source.file_of(largest).name} has a row group of {events:,} events "
+        f'sorted by "{label.columns[0].name}". Training mixes it through a scratch file, so each epoch '
+        "waits until all of it is decoded. For smaller row groups, run: "
+        f"{_convert_command(source, suggested_size)}",
+    )
+
+
+def _convert_command(source: OpenSource, row_group_size: int) -> str:
+    """Returns the shell command that rewrites the source's events with smaller row groups."""
+    command = ["jaggraph", "convert", *source.given.shown_paths]
+    command += ["-o", "events", "--row-group-size", str(row_group_size)]
+    options = {key: value for key, value in source.given.shown_settings.items() if key != "files"}
+    if options:
+        command += ["--options", json.dumps(options)]
+    return shlex.join(command)
 
 
 def _truncation(findings: Findings, limit: int) -> Iterator[Hazard]:
     for collection in findings.collections:
-        events, nodes = collection.loss(limit)
-        if events and collection.varies:
+        loss = collection.truncation_loss(limit)
+        if loss.events > 0 and collection.size_varies:
             yield Hazard(
                 "truncation",
-                f'A limit or pad length of {limit} would truncate {percent(events)} of the events in "'
-                f'{collection.name}" and drop {percent(nodes)} of its nodes. '
-                f"{collection.percentile(99):,} keeps 99% of the sampled events whole, and "
-                f"{collection.percentile(100):,} all. Set sort_by to choose which nodes stay, or batch "
+                f"A limit or pad length of {limit} would truncate {percent(loss.events)} of the events in "
+                f'"{collection.name}" and drop {percent(loss.nodes)} of its nodes. '
+                f"{collection.size_percentile(99):,} keeps 99% of the sampled events whole, and "
+                f"{collection.size_percentile(100):,} all. Set sort_by to choose which nodes stay, or batch "
                 "graphs by node_budget and keep them all.",
             )
 
 
-def _missing(findings: Findings) -> Iterator[Hazard]:
-    found = [column.name for column in findings.columns if column.nulls or column.not_finite]
-    if found:
-        yield Hazard(
-            "missing",
-            f"Nulls, NaN or infinities are in {counted(len(found), 'column')}: {', '.join(found[:4])}"
-            f"{', ...' if found[4:] else '.'} One that reaches a tensor is an error unless you set missing "
-            "or use fill().",
-        )
-
-
-def _convert(findings: Findings, *flags: str) -> str:
-    options = {key: value for key, value in saved_items([findings.source]).items() if key != "files"}
-    flags += ("--options", json.dumps(options)) if options else ()
-    return shlex.join(
-        ["jaggraph", "convert", *map(without_secrets, findings.source.files), "-o", "events", *flags]
+def _missing_values(findings: Findings) -> Iterator[Hazard]:
+    names = [column.name for column in findings.columns if column.has_missing_values]
+    if not names:
+        return
+    examples = ", ".join(names[:MOST_COLUMNS_SHOWN])
+    ending = ", ..." if len(names) > MOST_COLUMNS_SHOWN else "."
+    yield Hazard(
+        "missing",
+        f"Nulls, NaN or infinities are in {counted(len(names), 'column')}: {examples}{ending} "
+        "One that reaches a tensor is an error unless you set missing or use fill().",
     )
-
-
-def percent(share: float) -> str:
-    return f"{100 * share:.3g}%" if share >= 1e-4 else "under 0.01%"

@@ -1,169 +1,263 @@
 """The findings as a JSON document, and that document as text."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from textwrap import shorten
 from typing import Any
 
 from jaggraph._apps.arguments import counted
-from jaggraph._apps.inspect.collection import Collection
+from jaggraph._apps.inspect.collection import CollectionProfile
 from jaggraph._apps.inspect.findings import Findings
 from jaggraph._apps.inspect.hazards import Hazard
+from jaggraph._apps.inspect.labels import LabelForm, LabelProfile
 from jaggraph._apps.inspect.names import printable
-from jaggraph._apps.inspect.profile import Profile
+from jaggraph._apps.inspect.profile import ColumnProfile
 
-VERSION = 1
-MOST_COLUMNS = 80
-MOST_FILES = 8
-WIDTH = 110
+# Keys may be added within a version, but none is removed or changes its meaning. See docs/inspect.md.
+FORMAT_VERSION = 1
+
+LINE_WIDTH = 110
+MOST_FILES_SHOWN = 8
+# With more columns than this, the text is brief: it gives their names, and no figures.
+MOST_COLUMNS_IN_FULL = 80
+# In a brief report, the columns that are in no collection get this many lines.
+MOST_LINES_OF_NAMES = 12
+# A line of names leaves room for its last space and comma, and for " ...".
+WIDTH_OF_NAMES = LINE_WIDTH - 6
+MOST_NAMES_OF_ONE_PREFIX = 3
+
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
-_TYPES = {"halffloat": "float16", "float": "float32", "double": "float64"}
+_NUMPY_NAMES_OF_FLOATS = {"halffloat": "float16", "float": "float32", "double": "float64"}
+_WORDS_FOR_COUNTS = {
+    "distinct": "distinct",
+    "nulls": "null",
+    "null_lists": "null lists",
+    "not_finite": "NaN or inf",
+}
 
 Json = dict[str, Any]
 
 
-def document(findings: Findings, hazards: Sequence[Hazard]) -> Json:
-    dataset, label = findings.sample.dataset, findings.label
+# ---- JSON
+
+
+def as_json(findings: Findings, hazards: Sequence[Hazard]) -> Json:
+    """Returns the report that `--json` prints, in plain types."""
+    files = findings.source.files
+    sample = findings.sample
     return {
-        "version": VERSION,
-        "events": int(dataset.first[-1]),
-        "row_groups": sum(len(reader.rows) for reader in dataset.readers),
-        "largest_row_group": int(dataset.rows.max(initial=0)),
+        "version": FORMAT_VERSION,
+        "events": sum(file.events for file in files),
+        "row_groups": sum(file.row_groups for file in files),
+        "largest_row_group": int(findings.source.row_group_events.max(initial=0)),
         "files": [
-            {"name": reader.name, "events": int(reader.rows.sum()), "row_groups": len(reader.rows)}
-            for reader in dataset.readers
+            {"name": file.name, "events": file.events, "row_groups": file.row_groups} for file in files
         ],
         "sample": {
-            "events": findings.sample.events,
-            "files": len({dataset.file[draw.row_group] for draw in findings.sample.draws}),
-            "row_groups": len(findings.sample.draws),
+            "events": sample.events,
+            "files": sample.file_count,
+            "row_groups": len(sample.events_by_row_group),
         },
-        "collections": [_collection(collection) for collection in findings.collections],
-        "columns": [_column(column) for column in findings.columns],
-        "label": label
-        and {
-            "columns": [column.name for column in label.columns],
-            "expression": label.expression,
-            "per_node": label.nodes is not None,
-            "classes": None if label.form == "numbers" else list(label.classes),
-            "guessed": False,
-        },
-        "warnings": [asdict(hazard) for hazard in hazards],
+        "collections": [_collection_json(collection) for collection in findings.collections],
+        "columns": [_column_json(column) for column in findings.columns],
+        "label": _label_json(findings.label) if findings.label else None,
+        "warnings": [{"kind": hazard.kind, "message": hazard.message} for hazard in hazards],
     }
 
 
-def _collection(collection: Collection) -> Json:
-    sizes: Json = {name: collection.percentile(percent) for name, percent in _PERCENTILES.items()}
+def _collection_json(collection: CollectionProfile) -> Json:
+    sizes: Json = {name: collection.size_percentile(percent) for name, percent in _PERCENTILES.items()}
+    sizes["mean"] = float(collection.sizes.mean())
     return {
         "name": collection.name,
         "columns": [column.name for column in collection.columns],
-        "sizes": sizes | {"mean": float(collection.sizes.mean())},
+        "sizes": sizes,
         "empty_events": int((collection.sizes == 0).sum()),
         "confirmed": collection.confirmed,
     }
 
 
-def _column(column: Profile) -> Json:
-    low, high = column.bounds or (None, None)
+def _column_json(column: ColumnProfile) -> Json:
+    least, greatest = column.bounds or (None, None)
+    counts_distinct = column.kind != "float" and not column.problem
     return {
         "name": column.name,
-        "type": _TYPES.get(str(column.leaf.type), str(column.leaf.type)),
+        "type": _NUMPY_NAMES_OF_FLOATS.get(column.arrow_type, column.arrow_type),
         "shape": list(column.shape),
         "values": len(column.values),
-        "nulls": column.nulls,
-        "null_lists": column.null_lists,
-        "not_finite": column.not_finite,
-        "min": low,
-        "max": high,
-        "distinct": None if column.kind == "float" or column.problem else len(column.distinct),
+        "nulls": column.null_count,
+        "null_lists": column.null_list_count,
+        "not_finite": column.not_finite_count,
+        "min": least,
+        "max": greatest,
+        "distinct": len(column.distinct_values) if counts_distinct else None,
         "problem": column.problem,
     }
 
 
+def _label_json(label: LabelProfile) -> Json:
+    return {
+        "columns": [column.name for column in label.columns],
+        "expression": label.expression,
+        "per_node": label.nodes is not None,
+        "classes": None if label.form is LabelForm.NUMBERS else list(label.classes),
+        "guessed": False,  # No label is guessed, but this version of the format has the key.
+    }
+
+
+# ---- Text
+
+
 def as_text(report: Json, in_full: bool) -> str:
-    """Past `MOST_COLUMNS` columns, and unless `in_full`, a collection takes two lines."""
-    return "\n".join(printable(line).rstrip() for line in _lines(report, in_full))
+    """Returns the report of `as_json` as text for a terminal.
+
+    Past `MOST_COLUMNS_IN_FULL` columns, and unless `in_full`, a collection takes only two lines.
+    """
+    is_brief = not in_full and len(report["columns"]) > MOST_COLUMNS_IN_FULL
+    lines = [*_file_lines(report), *_column_lines(report, is_brief)]
+    if report["label"]:
+        lines += ["", _label_line(report["label"])]
+    for warning in report["warnings"]:
+        lines += ["", f"Warning: {warning['message']}"]
+    return "\n".join(printable(line).rstrip() for line in lines)
 
 
-def _lines(report: Json, in_full: bool) -> Iterator[str]:
-    files, sample = report["files"], report["sample"]
+def _file_lines(report: Json) -> Iterator[str]:
+    """Yields the totals, a table of the first files, and the size of the sample."""
+    files = report["files"]
     yield (
         f"{counted(len(files), 'file')}, {counted(report['events'], 'event')}, "
         f"{counted(report['row_groups'], 'row group')} (the largest has {report['largest_row_group']:,}), "
         f"{counted(len(report['columns']), 'column')}"
     )
-    rows = [[f["name"], counted(f["events"], "event"), counted(f["row_groups"], "row group")] for f in files]
-    yield from _table(rows[:MOST_FILES])
-    if files[MOST_FILES:]:
-        yield f"  and {len(files) - MOST_FILES:,} more"
+
+    rows = [
+        [file["name"], counted(file["events"], "event"), counted(file["row_groups"], "row group")]
+        for file in files[:MOST_FILES_SHOWN]
+    ]
+    yield from _aligned(rows)
+    if len(files) > MOST_FILES_SHOWN:
+        yield f"  and {len(files) - MOST_FILES_SHOWN:,} more"
+
+    sample = report["sample"]
     if sample["events"] < report["events"]:
-        read = f"{counted(sample['events'], 'event')} of {counted(sample['files'], 'file')}"
-        yield f"The figures below are from {read}."
-    brief = not in_full and len(report["columns"]) > MOST_COLUMNS
-    columns = {column["name"]: column for column in report["columns"]}
-    for number, collection in enumerate(report["collections"]):
-        members = [columns.pop(name) for name in collection["columns"]]
-        yield from [""] if not (brief and number) else []
-        yield _heading(collection)
-        yield from _names(members, 1) if brief else _table([_row(column) for column in members])
-    for title, has_shape in (("Event columns", False), ("Lists that were not sampled", True)):
-        if members := [column for column in columns.values() if bool(column["shape"]) == has_shape]:
-            yield from ("", f"{title}: {len(members):,}")
-            yield from _names(members, 12) if brief else _table([_row(column) for column in members])
-    if brief:
-        yield from (
-            "",
-            "For types, nulls and ranges, choose columns with --columns 'NAME*', or all with '*'.",
-        )
-    if label := report["label"]:
-        task = "a number" if label["classes"] is None else counted(len(label["classes"]), "class")
-        names = shorten(", ".join(label["columns"]), WIDTH, placeholder=" ...")
-        yield from ("", f"Label: {names}; {task} per {'node' if label['per_node'] else 'event'}")
-    for warning in report["warnings"]:
-        yield from ("", f"Warning: {warning['message']}")
+        events = counted(sample["events"], "event")
+        yield f"The figures below are from {events} of {counted(sample['files'], 'file')}."
 
 
-def _heading(collection: Json) -> str:
+def _column_lines(report: Json, is_brief: bool) -> Iterator[str]:
+    """Yields a section for each collection, and then for the columns that are in none."""
+
+    def describe(columns: Sequence[Json], brief_lines: int) -> list[str]:
+        if is_brief:
+            return _name_lines(columns, brief_lines)
+        return _aligned([_column_cells(column) for column in columns])
+
+    remaining = {column["name"]: column for column in report["columns"]}
+    for index, collection in enumerate(report["collections"]):
+        if index == 0 or not is_brief:
+            yield ""
+        yield _collection_heading(collection)
+        members = [remaining.pop(name) for name in collection["columns"]]
+        yield from describe(members, brief_lines=1)
+
+    other_sections = {
+        "Event columns": [column for column in remaining.values() if not column["shape"]],
+        "Lists that were not sampled": [column for column in remaining.values() if column["shape"]],
+    }
+    for title, members in other_sections.items():
+        if members:
+            yield ""
+            yield f"{title}: {len(members):,}"
+            yield from describe(members, brief_lines=MOST_LINES_OF_NAMES)
+
+    if is_brief:
+        yield ""
+        yield "For types, nulls and ranges, choose columns with --columns 'NAME*', or all with '*'."
+
+
+def _collection_heading(collection: Json) -> str:
     sizes = collection["sizes"]
-    text = ", ".join(f"{name} {sizes[name]:,}" for name in _PERCENTILES)
     if sizes["min"] == sizes["max"]:
-        text = f"always {sizes['max']:,}"
-    elif collection["empty_events"]:
-        text += f"; {collection['empty_events']:,} empty"
+        size_text = f"always {sizes['max']:,}"
+    else:
+        size_text = ", ".join(f"{name} {sizes[name]:,}" for name in _PERCENTILES)
+        if collection["empty_events"]:
+            size_text += f"; {collection['empty_events']:,} empty"
     doubt = "" if collection["confirmed"] else " (unconfirmed)"
     columns = counted(len(collection["columns"]), "column")
-    return f"Collection {collection['name']}{doubt}: {columns}; size {text}"
+    return f"Collection {collection['name']}{doubt}: {columns}; size {size_text}"
 
 
-def _names(columns: Sequence[Json], lines: int) -> Iterator[str]:
-    """Names in at most `lines` lines. With room for several, many names of one prefix become a pattern."""
-    families: dict[str, list[str]] = {}
+def _label_line(label: Json) -> str:
+    names = shorten(", ".join(label["columns"]), LINE_WIDTH, placeholder=" ...")
+    task = "a number" if label["classes"] is None else counted(len(label["classes"]), "class")
+    unit = "node" if label["per_node"] else "event"
+    return f"Label: {names}; {task} per {unit}"
+
+
+def _name_lines(columns: Sequence[Json], most_lines: int) -> list[str]:
+    """Returns the columns' names in at most `most_lines` lines, which end in `...` if some are left out.
+
+    With room for several lines, many names of one prefix become a pattern and a count: `HLT_* (569)`.
+    """
+    entries = []
+    for prefix, names in _names_by_prefix(columns).items():
+        if most_lines > 1 and len(names) > MOST_NAMES_OF_ONE_PREFIX:
+            entries.append(f"{prefix}* ({len(names)})")
+        else:
+            entries.extend(names)
+
+    lines = [" "]
+    for entry in entries:
+        is_full = len(lines[-1]) + len(entry) > WIDTH_OF_NAMES
+        if is_full and lines[-1].strip():
+            lines.append(" ")
+        lines[-1] += f" {entry},"
+
+    if len(lines) > most_lines:
+        lines = lines[:most_lines]
+        lines[-1] += " ..."
+    else:
+        lines[-1] = lines[-1].removesuffix(",")
+    return lines
+
+
+def _names_by_prefix(columns: Sequence[Json]) -> dict[str, list[str]]:
+    """Groups names by their text up to and including the first dot, or else the first underscore."""
+    names_by_prefix: dict[str, list[str]] = {}
     for column in columns:
-        head, separator, _ = column["name"].partition("." if "." in column["name"] else "_")
-        families.setdefault(head + separator, []).append(column["name"])
-    filled = [" "]
-    for prefix, members in families.items():
-        for name in [f"{prefix}* ({len(members)})"] if lines > 1 and len(members) > 3 else members:
-            if len(filled[-1]) + len(name) > WIDTH - 6 and filled[-1].strip():
-                filled.append(" ")
-            filled[-1] += f" {name},"
-    yield from filled[: lines - 1][: len(filled) - 1]
-    yield filled[:lines][-1] + " ..." if filled[lines:] else filled[-1].removesuffix(",")
+        name = column["name"]
+        head, separator, _ = name.partition("." if "." in name else "_")
+        names_by_prefix.setdefault(head + separator, []).append(name)
+    return names_by_prefix
 
 
-def _row(column: Json) -> list[str]:
-    kind = "".join(f"{size or 'var'} * " for size in column["shape"]) + column["type"]
-    bounds = [f"{column[end]:.4g}" if type(column[end]) is float else column[end] for end in ("min", "max")]
-    counts = (("distinct", "distinct"), ("nulls", "null"), ("null_lists", "null lists"))
-    notes = [
-        f"{column[key]:,} {text}" for key, text in (*counts, ("not_finite", "NaN or inf")) if column[key]
-    ]
-    notes += [f"unreadable: {column['problem']}"] if column["problem"] else []
-    return [column["name"], kind, "" if None in bounds else "{} to {}".format(*bounds), ", ".join(notes)]
+def _column_cells(column: Json) -> list[str]:
+    """Returns a column's row of the table: its name, its type, its range and its counts."""
+    list_levels = "".join(f"{size or 'var'} * " for size in column["shape"])
+
+    value_range = ""
+    if column["min"] is not None:
+        value_range = f"{_number(column['min'])} to {_number(column['max'])}"
+
+    notes = [f"{column[key]:,} {words}" for key, words in _WORDS_FOR_COUNTS.items() if column[key]]
+    if column["problem"]:
+        notes.append(f"unreadable: {column['problem']}")
+    return [column["name"], list_levels + column["type"], value_range, ", ".join(notes)]
 
 
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+def _number(value: object) -> str:
+    """Writes a float with four digits, and an integer in full."""
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Returns an indented line for each row, with the cells padded so that they line up."""
+    # Escapes make a cell longer, so they go in before it is measured.
+    printable_rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(len(cell) for cell in cells) for cells in zip(*printable_rows, strict=True)]
+    lines = []
+    for row in printable_rows:
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  " + "  ".join(padded))
+    return lines

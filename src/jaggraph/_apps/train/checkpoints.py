@@ -1,4 +1,4 @@
-"""Writes and finds the checkpoints of a run."""
+"""Writes, finds and reads the checkpoints of a run."""
 
 import os
 import pickle
@@ -11,8 +11,11 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from jaggraph._errors import NO_DATA_SETTINGS
-from jaggraph._files.secrets import without_secrets
+from jaggraph.core import NO_DATA_SETTINGS, without_secrets
+
+# Where Lightning keeps the arguments of the model, if that saved them, and those of the data module.
+_MODEL_SETTINGS_KEY = "hyper_parameters"
+_DATA_SETTINGS_KEY = "datamodule_hyper_parameters"
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -22,7 +25,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     """
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        if "://" in str(path):
+        is_url = "://" in str(path)
+        if is_url:
             super().save_checkpoint(checkpoint, path, storage_options)
             return
         draft = Path(f"{path}.part")
@@ -34,7 +38,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         draft.replace(path)
 
 
-class _IfLogged(ModelCheckpoint):
+class _CheckpointIfLogged(ModelCheckpoint):
     """Saves nothing for a model that does not log the monitored metric, where Lightning would fail."""
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -47,46 +51,69 @@ class _IfLogged(ModelCheckpoint):
 
     @property
     def state_key(self) -> str:
-        """That of the plain callback, under which earlier checkpoints hold the best loss so far."""
+        """The key of the plain callback, under which earlier checkpoints hold the best loss so far."""
         return super().state_key.replace(type(self).__qualname__, ModelCheckpoint.__qualname__, 1)
 
 
-def savers(folder: Path, every_n_steps: int | None, *, best: bool) -> list[ModelCheckpoint]:
-    """Callbacks that keep `last.ckpt` and, if asked, `best.ckpt`, the one with the lowest validation loss."""
-    kinds: list[dict[str, Any]] = [{"every_n_train_steps": every_n_steps}] if every_n_steps else []
-    kinds += [{"save_on_train_epoch_end": True}]
-    last = [ModelCheckpoint(folder, "last", enable_version_counter=False, **kind) for kind in kinds]
-    return [_IfLogged(folder, "best", "val_loss", enable_version_counter=False), *last] if best else last
+def saving_callbacks(
+    run_folder: Path, every_n_steps: int | None, *, keep_best: bool
+) -> list[ModelCheckpoint]:
+    """Returns callbacks that write `last.ckpt` after each epoch, and also every so many steps if that is set.
+
+    With `keep_best`, they also keep `best.ckpt`, the one with the lowest validation loss.
+    """
+    folder = last_path(run_folder).parent
+    callbacks: list[ModelCheckpoint] = []
+    if keep_best:
+        best = _CheckpointIfLogged(folder, "best", monitor="val_loss", enable_version_counter=False)
+        callbacks.append(best)
+    if every_n_steps:
+        by_steps = ModelCheckpoint(
+            folder, "last", every_n_train_steps=every_n_steps, enable_version_counter=False
+        )
+        callbacks.append(by_steps)
+    by_epochs = ModelCheckpoint(folder, "last", save_on_train_epoch_end=True, enable_version_counter=False)
+    callbacks.append(by_epochs)
+    return callbacks
 
 
-def find(given: str | None, folder: Path) -> str | None:
-    """The checkpoint that `ckpt_path` names. For `"last"`, that of `folder`, if it has one yet."""
-    if given == "last":
-        return str(folder / "last.ckpt") if (folder / "last.ckpt").exists() else None
-    return None if given is None else os.path.expanduser(str(given))
+def last_path(run_folder: Path) -> Path:
+    """Returns where a run keeps its latest checkpoint."""
+    return run_folder / "checkpoints" / "last.ckpt"
 
 
-def read(path: str, key: str = "ckpt_path") -> dict[str, Any]:
-    """A checkpoint that has the settings of a data module. `key` names it in errors."""
-    name = without_secrets(path)
+def find(ckpt_path: str | None, run_folder: Path) -> str | None:
+    """Returns the path that `ckpt_path` stands for. `"last"` stands for `None` until the run has saved."""
+    if ckpt_path is None:
+        return None
+    if ckpt_path == "last":
+        last = last_path(run_folder)
+        return str(last) if last.exists() else None
+    return os.path.expanduser(str(ckpt_path))
+
+
+def read(path: str, config_key: str = "ckpt_path") -> dict[str, Any]:
+    """Loads a checkpoint, which must have the settings of a data module. `config_key` names it in errors."""
+    shown_path = without_secrets(path)
     try:
         with fsspec.open(path, "rb") as file:
             checkpoint = torch.load(file, map_location="cpu", weights_only=True)
     except (FileNotFoundError, IsADirectoryError):
-        raise ValueError(f"{key}: there is no file {name}") from None
+        raise ValueError(f"{config_key}: there is no file {shown_path}") from None
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError, OSError):
         checkpoint = None
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise ValueError(
-            f"{key}: {name} is not a readable checkpoint of a model and its data module. "
+            f"{config_key}: {shown_path} is not a readable checkpoint of a model and its data module. "
             "It may hold only tensors and plain values."
         )
-    if "datamodule_hyper_parameters" not in checkpoint:
-        raise ValueError(f"{key}={name}: {NO_DATA_SETTINGS}")
+    if _DATA_SETTINGS_KEY not in checkpoint:
+        raise ValueError(f"{config_key}={shown_path}: {NO_DATA_SETTINGS}")
     return checkpoint
 
 
-def saved_settings(path: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The arguments of the checkpoint's model, if it saved them, and of its data module."""
-    checkpoint = read(path)
-    return dict(checkpoint.get("hyper_parameters", {})), dict(checkpoint["datamodule_hyper_parameters"])
+def saved_settings(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the arguments of a checkpoint's model, if it saved any, and those of its data module."""
+    model_settings = dict(checkpoint.get(_MODEL_SETTINGS_KEY, {}))
+    data_settings = dict(checkpoint[_DATA_SETTINGS_KEY])
+    return model_settings, data_settings

@@ -1,4 +1,10 @@
-"""Prepares the command line for Hydra: config files by path, keys without `+`, and no credentials."""
+"""Rewrites the command line before Hydra sees it.
+
+data=my.yaml                    ->  data=file_my_yaml, an option that is registered with Hydra
+data.nodes.limit=5              ->  ++data.nodes.limit=5, which works whether or not the key exists
+ckpt_path=epoch=0.ckpt          ->  ckpt_path='epoch=0.ckpt'
+data.storage_options.key=...    ->  nothing, as Hydra logs and saves its input
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -11,67 +17,89 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
-from jaggraph._files.secrets import without_secrets
+from jaggraph.core import without_secrets
 
-_OVERRIDE = re.compile(r"\+{0,2}(data|model|(?:data|model|trainer)\.[^=]+)=(.*)", re.DOTALL)
-_YAML = (".yaml", ".yml")
+# The overrides that are rewritten: the choice of data or model, and any key under data, model or trainer.
+_OVERRIDE = re.compile(r"\+{0,2}(?P<key>data|model|(?:data|model|trainer)\.[^=]+)=(?P<value>.*)", re.DOTALL)
+_GROUPS_WITH_FILES = ("data", "model")
+_YAML_SUFFIXES = (".yaml", ".yml")
+_SWEEP_FLAGS = ("-m", "--multirun", "hydra.mode=MULTIRUN")
+
+_QUOTE = re.compile(r"""['"]""")
+# A value with one of these already uses Hydra's grammar, for quotes, a dict, `${...}` or a function.
+_HYDRA_SYNTAX = re.compile(r"""['"{}()\\]""")
+# A whole value, or one item of a list or a sweep.
+_ITEM = re.compile(r"[^\[\],]+")
 
 
 @dataclass
 class CommandLine:
-    """What Hydra gets, and the storage options that it must not see: it logs and saves its input."""
+    """A command line that is ready for Hydra.
+
+    Attributes:
+        arguments: What Hydra gets.
+        storage_options: Those of the data config and the command line. Hydra must not see them.
+        files: The paths of the user's config files, by the name of the option that stands for each.
+    """
 
     arguments: list[str] = field(default_factory=list)
     storage_options: DictConfig = field(default_factory=lambda: OmegaConf.create({}), repr=False)
-    files: dict[str, str] = field(default_factory=dict)  # the config files by the option that stands for each
+    files: dict[str, str] = field(default_factory=dict)
 
 
 def prepare(arguments: list[str]) -> CommandLine:
-    command, typed = CommandLine(), OmegaConf.create({"data": {"storage_options": {}}})
-    for argument in map(_quoted, arguments):
-        key, text = match.groups() if (match := _OVERRIDE.fullmatch(argument)) else ("", "")
-        if key.split(".")[:2] == ["data", "storage_options"]:
-            OmegaConf.update(typed, key, _parse(key, text).value())
-        elif key in ("data", "model"):
-            names = [_store(key, name.strip("'\""), command) for name in text.split(",")]
-            command.arguments.append(f"{key}={','.join(names)}")
-        elif key:
+    """Rewrites `arguments`, and registers the config files that they name with Hydra."""
+    command = CommandLine()
+    withheld = OmegaConf.create({"data": {"storage_options": {}}})
+    for typed_argument in arguments:
+        argument = _with_quotes(typed_argument)
+        override = _OVERRIDE.fullmatch(argument)
+        if override is None:
+            command.arguments.append(argument)
+            continue
+
+        key = override["key"]
+        value = override["value"]
+        if key == "data.storage_options" or key.startswith("data.storage_options."):
+            OmegaConf.update(withheld, key, _parse_override(key, value).value())
+        elif key in _GROUPS_WITH_FILES:
+            names = [name.strip("'\"") for name in value.split(",")]  # A sweep has several.
+            options = [_option_for(key, name, command) for name in names]
+            command.arguments.append(f"{key}={','.join(options)}")
+        else:
+            _parse_override(key, value)  # Only for its error, which says how to quote.
             # A user's file or a checkpoint may have keys that the composed config lacks.
             # The data module, the model and the Trainer refuse those that they do not know.
-            _parse(key, text)
-            command.arguments.append(f"++{key}={text}")
-        else:
-            command.arguments.append(argument)
-    command.storage_options.merge_with(typed.data.storage_options or {})
-    if {"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments):
-        stored = (ConfigStore.instance().repo.get(group, {}) for group in ("data", "model"))
-        files = [node.node for group in stored for name, node in group.items() if name[:-5] in command.files]
-        text = "\n".join(["", *command.arguments, *map(OmegaConf.to_yaml, files)])
-        if without_secrets(text) != text:
-            raise ValueError(
-                "a URL may hold credentials, and in a sweep Hydra logs and saves its input. "
-                "Put the URL in an environment variable, and write '${oc.env:NAME}' in its place."
-            )
+            command.arguments.append(f"++{key}={value}")
+
+    # Merged last, so that the command line wins over a data config.
+    command.storage_options.merge_with(withheld.data.storage_options or {})
+    if any(flag in arguments for flag in _SWEEP_FLAGS):
+        _refuse_secret_urls(command)
     return command
 
 
-def _quoted(argument: str) -> str:
+def _with_quotes(argument: str) -> str:
     """Quotes values with =, {stem} or letters such as é, which Hydra's grammar takes only in quotes."""
-    key, equals, text = argument.partition("=")
-    if key.lstrip("+") == "predictions.path" and "{stem}" in text and not re.search("['\"]", text):
-        return f"{key}='{text}'"
-    if argument.startswith("-") or re.search(r"""['"{}()\\]""", text):
+    key, equals, value = argument.partition("=")
+    if key.lstrip("+") == "predictions.path" and "{stem}" in value and not _QUOTE.search(value):
+        return f"{key}='{value}'"
+    if argument.startswith("-") or _HYDRA_SYNTAX.search(value):
         return argument
-
-    def quoted(item: re.Match[str]) -> str:
-        return item[0] if item[0].isascii() and "=" not in item[0] else f"'{item[0].strip()}'"
-
-    return key + equals + re.sub(r"[^\[\],]+", quoted, text)
+    return key + equals + _ITEM.sub(_quote_if_needed, value)
 
 
-def _parse(key: str, text: str) -> Any:
+def _quote_if_needed(match: re.Match[str]) -> str:
+    item = match.group()
+    if item.isascii() and "=" not in item:
+        return item
+    return f"'{item.strip()}'"
+
+
+def _parse_override(key: str, value: str) -> Any:
+    """Returns Hydra's `Override` for `key=value`."""
     try:
-        return OverridesParser.create().parse_override(f"{key}={text}")
+        return OverridesParser.create().parse_override(f"{key}={value}")
     except HydraException:
         # The value is not repeated, as it may be a credential.
         raise ValueError(
@@ -80,11 +108,33 @@ def _parse(key: str, text: str) -> Any:
         ) from None
 
 
-def _store(group: str, name: str, command: CommandLine) -> str:
-    """The option of `group` for `name`, which is registered first if it is the path of a file."""
-    path = Path(name).expanduser()
-    if path.suffix.lower() not in _YAML:
+def _option_for(group: str, name: str, command: CommandLine) -> str:
+    """Returns the option of `group` that `name` stands for.
+
+    A shipped config's name is its own option. A YAML file is registered with Hydra under a new name, and its
+    storage options move to `command`.
+    """
+    if Path(name).expanduser().suffix.lower() not in _YAML_SUFFIXES:
         return name
+
+    config = _read_config_file(group, name)
+    if group == "data":
+        command.storage_options.merge_with(config.pop("storage_options", None) or {})
+        if "pad" in config and config["pad"] is None:
+            del config["pad"]  # Otherwise it would erase the padding that a model asks for.
+
+    option = "file_" + re.sub(r"\W", "_", name, flags=re.ASCII)
+    # Two files of a sweep may differ only in an accent, which the option's name has lost.
+    while option in command.files and command.files[option] != name:
+        option += "_"
+    command.files[option] = name
+    ConfigStore.instance().store(group=group, name=option, node=config)
+    return option
+
+
+def _read_config_file(group: str, name: str) -> dict[str, Any]:
+    """Returns the content of the file in `group=name`, with any `${...}` still in it."""
+    path = Path(name).expanduser()
     if not path.is_file():
         raise ValueError(
             f"{group}={name}: there is no such file. A shipped config is named without {path.suffix}."
@@ -93,17 +143,27 @@ def _store(group: str, name: str, command: CommandLine) -> str:
         config = OmegaConf.load(path)
     except yaml.YAMLError as error:
         # The parser's message would quote the line, which may hold a credential.
-        line = f" at line {error.problem_mark.line + 1}" if hasattr(error, "problem_mark") else ""
-        raise ValueError(f"{group}={name}: it is not valid YAML{line}") from None
+        where = f" at line {error.problem_mark.line + 1}" if hasattr(error, "problem_mark") else ""
+        raise ValueError(f"{group}={name}: it is not valid YAML{where}") from None
     if not isinstance(config, DictConfig):
         raise ValueError(f"{group}={name}: it must hold _target_ and its arguments, by name")
-    values: Any = OmegaConf.to_container(config)
-    if group == "data":
-        command.storage_options.merge_with(values.pop("storage_options", None) or {})
-        if values.get("pad", {}) is None:
-            del values["pad"]  # or it would erase the padding that a model asks for
-    option = "file_" + re.sub(r"\W", "_", name, flags=re.ASCII)
-    while command.files.setdefault(option, name) != name:  # two files of a sweep may differ only in an accent
-        option += "_"
-    ConfigStore.instance().store(group=group, name=option, node=values)
-    return option
+    content: Any = OmegaConf.to_container(config)
+    return dict(content)
+
+
+def _refuse_secret_urls(command: CommandLine) -> None:
+    """Raises if the arguments or the user's config files have a URL that may hold credentials."""
+    texts = list(command.arguments)
+    for group in _GROUPS_WITH_FILES:
+        registered = ConfigStore.instance().repo.get(group, {})
+        for file_name, entry in registered.items():
+            if file_name.removesuffix(".yaml") in command.files:  # Hydra adds that suffix to an option.
+                texts.append(OmegaConf.to_yaml(entry.node))
+
+    # The first line break keeps `without_secrets` from taking the whole text for one URL.
+    text = "\n" + "\n".join(texts)
+    if without_secrets(text) != text:
+        raise ValueError(
+            "a URL may hold credentials, and in a sweep Hydra logs and saves its input. "
+            "Put the URL in an environment variable, and write '${oc.env:NAME}' in its place."
+        )

@@ -1,4 +1,4 @@
-"""What `init_from` takes of a checkpoint: the network, its weights, and the scaling of its inputs."""
+"""Takes a checkpoint's network and weights for `init_from`. The data module takes its scaling."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -7,78 +7,63 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from omegaconf import DictConfig
 
-from jaggraph import EventDataModule
-from jaggraph._apps.train import modules, settings
-from jaggraph._apps.train.settings import Settings
-from jaggraph._respelling import with_meanings
-from jaggraph._splits import statistics
-from jaggraph._splits.held_out import without_marks
-from jaggraph._state import saved_state
+from jaggraph._apps.train import modules
+from jaggraph._apps.train.settings import SettingsDict
+from jaggraph._apps.train.targets import Factory
 from jaggraph.models import EventModel
 
 # The settings of a reference model that its weights were trained with. The data decides its shapes.
-_NETWORK = ("network", "width", "depth", "k", "dynamic", "heads")
+_NETWORK_KEYS = ("network", "width", "depth", "k", "dynamic", "heads")
+_LAST_LAYER_PREFIX = "output."  # In the state dict of a reference model.
 
 
-def model_factory(config: DictConfig, saved: Settings) -> "partial[Any]":
-    """The config's model. A reference model has the checkpoint's network."""
-    make = modules.model_factory(config)
-    if not modules.is_reference(make.func):
-        return make
-    if not {"network", "num_features"} <= saved.keys():
+def model_factory(config: DictConfig, saved: SettingsDict) -> Factory:
+    """Returns the config's model factory. A reference model gets the network that the checkpoint `saved`."""
+    make_model = modules.model_factory(config)
+    if not modules.makes_reference_model(make_model):
+        return make_model
+    if not modules.is_of_reference_model(saved):
         raise ValueError(
             "init_from: that is not a reference model. Name your own again, with model=FILE.yaml."
         )
-    typed = settings.overrides(config, "model")
-    if settings.is_typed("model"):
-        typed["network"] = config.model.get("network")
-    modules.refuse_changes({key: typed[key] for key in _NETWORK if key in typed}, saved)
-    network = {key: saved[key] for key in _NETWORK if key in saved}
+    typed = modules.typed_model_settings(config)
+    modules.refuse_changes(_network_settings(typed), saved)
+    keywords = make_model.keywords | _network_settings(saved)
     # A `partial` of Hydra's own `partial` would hide its function and keywords.
-    return partial(make.func, *make.args, **make.keywords | network)
+    return partial(make_model.func, *make_model.args, **keywords)
 
 
-def take_scaling(data: EventDataModule, checkpoint: Mapping[str, Any]) -> None:
-    """Inputs are scaled as the weights expect. The rows that they were trained on are never held out."""
-    needed, target = statistics.wanted(data._catalog.recipe), statistics.key_of((None, "y"))
-    if (state := saved_state(checkpoint)) is None:
-        return
-    scales = {key: each for key, each in state["statistics"].items() if key != "reweight"}
-    inputs = needed.keys() - statistics.given(data._catalog.recipe).keys()
-    only_one_has = (inputs - scales.keys() | scales.keys() - needed.keys()) - {target, "reweight"}
-    if only_one_has:
-        key = min(only_one_has)
-        raise ValueError(
-            f"init_from: the model was trained {'with' if key in scales else 'without'} standardize for "
-            f'"{key[len("standardize.") :]}", so its weights would get other inputs. Set it as it was.'
-        )
-    # Another target has other statistics, and other groups are other classes.
-    scales = {key: each for key, each in scales.items() if key != target or each["of"] == needed.get(key)}
-    groups = state["groups"] if set(state["groups"]) == set(data._catalog.group_order()) else []
-    # Fine-tuning on a selection of the old events, in new files, is the user's choice.
-    held_out = without_marks(state["held_out"])
-    changes = {"statistics": scales, "groups": groups, "held_out": held_out}
-    state = with_meanings(state, data._settings, data._catalog)
-    data._restore(state | changes | {"order": {}, "types": None, "augment": False})  # type: ignore[arg-type]
+def _network_settings(settings: SettingsDict) -> SettingsDict:
+    return {key: settings[key] for key in _NETWORK_KEYS if key in settings}
 
 
-def take_weights(model: LightningModule, saved: Mapping[str, Any]) -> None:
-    """All must fit, except that a reference model gets a new last layer for another number of outputs."""
-    own = model.state_dict()
-    unfit = [
-        name
-        for name in {**own, **saved}
-        if name not in own
-        or name not in saved
-        or getattr(own[name], "shape", ()) != getattr(saved[name], "shape", ())
-    ]
-    new = [name for name in unfit if isinstance(model, EventModel) and name.startswith("output.")]
-    for name in (name for name in unfit if name not in new):
-        there, here = (list(each[name].shape) if name in each else "absent" for each in (saved, own))
-        raise ValueError(
-            f"init_from: {name} is {there} in the checkpoint but {here} in the new model. Use data and a "
-            "model with the inputs that it was trained on."
-        )
-    if new:
+def take_weights(model: LightningModule, saved_weights: Mapping[str, Any]) -> None:
+    """Loads a checkpoint's state dict into `model`.
+
+    Every tensor must fit, except that a reference model keeps its new last layer if it has another number
+    of outputs.
+    """
+    initial_weights = model.state_dict()
+    new_last_layer = {}
+    for name in {**initial_weights, **saved_weights}:
+        saved_shape = _shape_in(saved_weights, name)
+        new_shape = _shape_in(initial_weights, name)
+        if saved_shape == new_shape:
+            continue
+        if not (isinstance(model, EventModel) and name.startswith(_LAST_LAYER_PREFIX)):
+            raise ValueError(
+                f"init_from: {name} is {saved_shape} in the checkpoint but {new_shape} in the new model. "
+                "Use data and a model with the inputs that it was trained on."
+            )
+        new_last_layer[name] = initial_weights[name]
+
+    if new_last_layer:
         print(f"The last layer is new, as the model now has {model.hparams['outputs']} output(s).")
-    model.load_state_dict({**saved, **{name: own[name] for name in new}})
+    model.load_state_dict({**saved_weights, **new_last_layer})
+
+
+def _shape_in(state_dict: Mapping[str, Any], name: str) -> list[int] | str:
+    """Returns the shape of an entry, or `"absent"`. A module's extra state is no tensor, and gives `[]`."""
+    if name not in state_dict:
+        return "absent"
+    return list(getattr(state_dict[name], "shape", ()))

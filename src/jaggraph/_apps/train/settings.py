@@ -1,35 +1,19 @@
 """Decides the data module's arguments, from the config, the command line and a checkpoint."""
 
-from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
-from jaggraph._settings.options import SPLITS, is_fraction
-from jaggraph._settings.public import plain
-from jaggraph._settings.source import listed
+from jaggraph._apps.train.overrides import is_typed, typed_values
+from jaggraph.core import SPLITS, is_fraction
 
-Settings = dict[str, Any]
+SettingsDict = dict[str, Any]  # Arguments by name, as a config or a checkpoint has them.
 
-_NEVER_SAVED = ("_target_", "storage_options", "transform", "augment", "if_changed")
-_WHAT = (
-    "nodes",
-    "event",
-    "define",
-    "explode",
-    "cut",
-    "edges",
-    "pad",
-    "missing",
-    "standardize",
-    "reweight",
-    "columns",
-)
+_PLACEHOLDER = "???"  # How a config marks a value that the user must give.
+_NEVER_SAVED_KEYS = ("_target_", "storage_options", "transform", "augment", "if_changed")
 # These say how events are batched and fetched, and not what a model gets or which events it has seen.
-_HOW = (
+_BATCHING_KEYS = (
     "batch_size",
     "node_budget",
     "fixed_shapes",
@@ -42,165 +26,134 @@ _HOW = (
 )
 
 
-def _typed() -> Any:
-    """The command line's overrides, with any `${...}` still in them."""
-    return OmegaConf.to_container(HydraConfig.get().overrides.task, resolve=False)
-
-
-def overrides(config: DictConfig, group: str) -> Settings:
-    """The values that the command line sets under `group`, by dotted key; `None` where it deletes one."""
-    found = {}
-    for override in OverridesParser.create().parse_overrides(_typed()):
-        prefix, _, key = override.key_or_group.partition(".")
-        if prefix == group and key:
-            value = None if override.is_delete() else override.value()
-            found[key] = OmegaConf.to_container(OmegaConf.create([value], parent=config), resolve=True)[0]  # type: ignore[index]
-    return found
-
-
-def is_typed(key: str) -> bool:
-    """Whether the command line sets that key or group."""
-    return any(each.lstrip("+").startswith(f"{key}=") for each in _typed())
-
-
-def from_config(config: DictConfig) -> Settings:
-    """The arguments for a new model."""
-    if gaps := sorted(key for key in OmegaConf.missing_keys(config.data) if key.split(".")[1] in SPLITS):
-        flags = " ".join(f"{key}=FILES" for key in gaps)
-        raise ValueError(f"{gaps[0]} is not set. Add {flags}: a file, folder, glob or URL.")
+def from_config(config: DictConfig) -> SettingsDict:
+    """Returns the arguments for a run that takes none from a checkpoint."""
+    # These keys look like "data.train" or "data.train.files".
+    unset_keys = OmegaConf.missing_keys(config.data)
+    unset_sources = sorted(key for key in unset_keys if key.split(".")[1] in SPLITS)
+    if unset_sources:
+        flags = " ".join(f"{key}=FILES" for key in unset_sources)
+        raise ValueError(f"{unset_sources[0]} is not set. Add {flags}: a file, folder, glob or URL.")
     settings: Any = OmegaConf.to_container(config.data, resolve=True, throw_on_missing=True)
-    return _with_one_size(settings, overrides(config, "data"))
+    return _with_one_batch_limit(settings, chosen=typed_values(config, "data"))
 
 
-def from_checkpoint(config: DictConfig, saved: Settings) -> Settings:
-    """The `saved` arguments, then the config's files and what is never saved, then the command line.
-
-    A data config that the command line names also says how events are batched.
-    """
-    composed: Any = OmegaConf.to_container(config.data, resolve=True)
-    keys = [*(key for key in SPLITS if not is_fraction(composed.get(key))), *_NEVER_SAVED]
-    given = {
-        key: composed[key] for key in keys if composed.get(key) is not None and not _has_gap(composed[key])
-    }
-    if is_typed("data"):
-        given |= {key: composed[key] for key in _HOW if composed.get(key) is not None}
-        given = _with_one_size(given, given)
-    if is_typed("seed") or not OmegaConf.is_interpolation(config.data, "seed"):
-        given["seed"] = composed["seed"]
-    settings, typed = OmegaConf.create(saved | given), overrides(config, "data")
+def from_checkpoint(config: DictConfig, saved: SettingsDict) -> SettingsDict:
+    """Returns a checkpoint's `saved` arguments, updated from the config and then from the command line."""
+    merged = OmegaConf.create(saved | _taken_from_config(config))
+    typed = typed_values(config, "data")
     for key, value in typed.items():
-        OmegaConf.update(settings, key, value, merge=key not in SPLITS)
-    result: Any = OmegaConf.to_container(settings)
-    return _with_one_size(result, typed)
+        # A typed source replaces the saved one, where another typed dict adds to the saved one.
+        OmegaConf.update(merged, key, value, merge=key not in SPLITS)
+    settings: Any = OmegaConf.to_container(merged)
+    return _with_one_batch_limit(settings, chosen=typed)
 
 
-def _has_gap(value: Any) -> bool:
-    """Whether a setting is `???`, or has that inside, as a source that does not name its files does."""
-    return any(map(_has_gap, value.values())) if isinstance(value, dict) else bool(value == "???")
+def _taken_from_config(config: DictConfig) -> SettingsDict:
+    """Returns the config's settings that replace a checkpoint's.
+
+    Those are its files, what is never saved, and a seed that the user chose. A data config that the command
+    line names also says how events are batched.
+    """
+    configured: Any = OmegaConf.to_container(config.data, resolve=True)
+    splits_with_files = [split for split in SPLITS if not is_fraction(configured.get(split))]
+    taken = {}
+    for key in (*splits_with_files, *_NEVER_SAVED_KEYS):
+        value = configured.get(key)
+        if value is not None and not _has_placeholder(value):
+            taken[key] = value
+
+    if is_typed("data"):
+        batching = {key: configured[key] for key in _BATCHING_KEYS if configured.get(key) is not None}
+        taken |= _with_one_batch_limit(batching, chosen=batching)
+
+    # Unless the user sets it, data.seed is "${seed}".
+    if is_typed("seed") or not OmegaConf.is_interpolation(config.data, "seed"):
+        taken["seed"] = configured["seed"]
+    return taken
 
 
-def refuse_edits(edited: Settings, used: Settings, saved_model: Settings) -> None:
-    """Raises if a data config asks for other tensors or events than the checkpoint's `used` settings give."""
-    new: Any
-    old: Any
-    for key in _WHAT:
-        new, old = (_set_only(plain(each.get(key))) for each in (edited, used))
-        if key == "missing":
-            new, old = ("raise" if each is None else each for each in (new, old))
-        elif key == "edges" and old is None and saved_model.get("network") not in (None, "edgeconv"):
-            continue  # the model had no use for them
-        elif key == "pad" and old is not None and not is_typed("model"):
-            new = old | (new or {})  # the model's config, which is not named now, may have added to it
-        if new != old and repr(new) != repr(old):  # NaN differs from itself
-            raise _edited(key, new, old)
-    for key in ("val", "test"):
-        new, old = (each.get(key) for each in (edited, used))
-        # The default of val gives way to the checkpoint's files.
-        if is_fraction(new) and (float(new) != float(old) if is_fraction(old) else key == "test"):
-            raise _edited(key, new, old)
+def _has_placeholder(value: Any) -> bool:
+    """Tells whether a setting is `???`, or has that inside, as a source that does not name its files does."""
+    if isinstance(value, dict):
+        return any(_has_placeholder(item) for item in value.values())
+    return bool(value == _PLACEHOLDER)
 
 
-def refuse_deletions(edited: Settings, used: Settings) -> None:
-    """Raises if training would go on with a setting that the data config does not have, or no longer has."""
-    sized = edited.get("batch_size") or edited.get("node_budget")
-    for key in (
-        "test",
-        "shuffle_buffer",
-        "epoch_size",
-        "mix",
-        *(() if sized else ("batch_size", "node_budget")),
-    ):
-        if (
-            edited.get(key) is None
-            and used.get(key) is not None
-            and (key != "test" or is_fraction(used[key]))
-        ):
-            raise _edited(key, "unset", used[key])
+def for_fine_tuning(config: DictConfig, saved: SettingsDict) -> SettingsDict:
+    """Returns the arguments for `init_from`: those of a named data config, or else the checkpoint's."""
+    if is_typed("data"):
+        return from_config(config)
+
+    inherited = {}
+    for key, value in saved.items():
+        # The checkpoint's other files are not the new run's, but that may hold out the same fractions.
+        belongs_to_old_run = key in ("val", "test", "predict", "mix") and not is_fraction(value)
+        if not belongs_to_old_run:
+            inherited[key] = value
+    inherited["seed"] = config.seed
+    inherited.setdefault("val", config.data.val)
+    return from_checkpoint(config, inherited)
 
 
-def _set_only(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {key: _set_only(each) for key, each in value.items() if each is not None}
+def _with_one_batch_limit(settings: SettingsDict, chosen: SettingsDict) -> SettingsDict:
+    """Returns `settings` with `batch_size` or `node_budget` unset, if `chosen` sets only the other."""
+    if chosen.get("batch_size") is not None and "node_budget" not in chosen:
+        return settings | {"node_budget": None}
+    if chosen.get("node_budget") is not None and "batch_size" not in chosen:
+        return settings | {"batch_size": None}
+    return settings
 
 
-def _edited(key: str, new: Any, old: Any) -> ValueError:
-    return ValueError(
-        f"data.{key} is {new} in the data config, but the checkpoint was trained with {old}. To keep the "
-        f"checkpoint's, leave out data=, or undo the edit. To use another on purpose, also give it on the "
-        f"command line, as data.{key}=... or a key below it."
-    )
+def has_edge_labels(settings: SettingsDict) -> bool:
+    """Tells whether any relation has the tensor `edge_label`.
+
+    The recipe cannot tell: this is asked of edges that are about to be dropped, and those need not parse.
+    For example, they may have no `k` although the model pads.
+    """
+    extras = _dicts_under(settings.get("edges"), "extra")
+    return any(extra.get("edge_label") is not None for extra in extras)
 
 
-def collections(settings: Settings) -> Iterator[tuple[str | None, Settings]]:
-    """Each collection of nodes with its name, which is `None` for a sole unnamed one."""
-    nodes = {key: value for key, value in (settings.get("nodes") or {}).items() if value is not None}
-    if "extra" not in nodes and all(isinstance(value, dict) for value in nodes.values()):
-        yield from nodes.items()
-    else:
-        yield None, settings["nodes"]
+def without_target(settings: SettingsDict) -> SettingsDict:
+    """Returns a copy of `settings` for files that may have no labels: it has no target and no weight."""
+    settings = deepcopy(settings)
+    settings["reweight"] = None
 
+    if event := settings.get("event"):
+        event.pop("y", None)
+        event.pop("weight", None)
+    for node_tensors in _dicts_under(settings.get("nodes"), "extra"):
+        node_tensors.pop("y", None)
+    for edge_tensors in _dicts_under(settings.get("edges"), "extra"):
+        edge_tensors.pop("edge_label", None)
 
-def _edge_tensors(settings: Settings) -> list[Settings]:
-    """The `extra` of each relation."""
-    edges = settings.get("edges") or {}
-    relations = [edges, *(each for each in edges.values() if isinstance(each, dict))]
-    return [each["extra"] for each in relations if isinstance(each.get("extra"), dict)]
-
-
-def has_edge_labels(settings: Settings) -> bool:
-    return any(extra.get("edge_label") is not None for extra in _edge_tensors(settings))
-
-
-def without_target(settings: Settings) -> Settings:
-    """`settings` for files that may have no labels."""
-    settings = deepcopy(settings) | {"reweight": None}
-    pad = settings.get("pad") or {}
-    holders = [settings.get("event"), pad.get("value")]
-    for name, nodes in collections(settings):
-        holders += [nodes.get("extra"), (pad.get(name) or {}).get("value")]
-    for holder in holders:
-        if isinstance(holder, dict):
-            holder.pop("y", None)
-    for extra in _edge_tensors(settings):
-        extra.pop("edge_label", None)
-    if settings.get("event"):
-        settings["event"].pop("weight", None)
+    # A rule for a tensor that is gone would be an error.
+    for padding_values in _dicts_under(settings.get("pad"), "value"):
+        padding_values.pop("y", None)
     for key in ("standardize", "missing"):
-        if isinstance(given := settings.get(key), dict):
-            settings[key] = {
-                name: each
-                for name, each in given.items()
-                if name.split(".")[-1] not in ("y", "edge_label", "weight")
-            }
-    if isinstance(given := settings.get("standardize"), str | list):
-        settings["standardize"] = [name for name in listed(given) if name != "y"]
+        rules = settings.get(key)
+        if isinstance(rules, dict):
+            settings[key] = {name: rule for name, rule in rules.items() if not _is_target_or_weight(name)}
+    standardized = settings.get("standardize")
+    if isinstance(standardized, str):
+        standardized = [standardized]
+    if isinstance(standardized, list):
+        settings["standardize"] = [name for name in standardized if name != "y"]
     return settings
 
 
-def _with_one_size(settings: Settings, typed: Settings) -> Settings:
-    """Setting `batch_size` or `node_budget` on the command line unsets the other."""
-    for chosen, other in (("batch_size", "node_budget"), ("node_budget", "batch_size")):
-        if typed.get(chosen) is not None and other not in typed:
-            settings[other] = None
-    return settings
+def _is_target_or_weight(tensor_name: str) -> bool:
+    """The name may have that of a collection or relation in front, as in `"jet.y"`."""
+    return tensor_name.split(".")[-1] in ("y", "edge_label", "weight")
+
+
+def _dicts_under(setting: SettingsDict | None, field: str) -> list[SettingsDict]:
+    """Returns the dicts that `nodes`, `edges` or `pad` has under `field`, directly or for each name.
+
+    For the field `"extra"`, both `{"extra": d}` and `{"jet": {"extra": d}}` give `[d]`.
+    """
+    if not setting:
+        return []
+    named = [value for value in setting.values() if isinstance(value, dict)]
+    return [owner[field] for owner in [setting, *named] if isinstance(owner.get(field), dict)]

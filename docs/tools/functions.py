@@ -3,7 +3,7 @@
 import re
 
 from docs.tools import ROOT
-from jaggraph._expressions.terms import FUNCTIONS
+from jaggraph._expressions.functions import FUNCTIONS
 
 PAGE = ROOT / "docs/expressions.md"
 START = "<!-- `python -m docs.tools functions` writes this table. -->\n"

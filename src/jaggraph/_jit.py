@@ -36,7 +36,7 @@ def kernel(function: F) -> F:
     # This would import the Numba extensions of every installed package, which only compiling needs.
     compiled._compilation_chain_init_hook = lambda: None
     with suppress(RuntimeError):  # No folder is writable, as in a read-only container.
-        cache: Any = _Cache(function)
+        cache: Any = _KernelCache(function)
         version = numba.__version__, cache._impl.locator.get_source_stamp(), _imported(function)
         cache._cache_file = _CacheFiles(Path(cache.cache_path), cache._impl.filename_base, version)
         compiled._cache = cache
@@ -98,7 +98,7 @@ def pointer(_: Any, location: Any) -> Any:
     return types.voidptr(types.int64), generate
 
 
-class _Cache(FunctionCache):  # type: ignore[misc]
+class _KernelCache(FunctionCache):  # type: ignore[misc]
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         # Numba's own first imports all that it needs to compile, which takes 0.6 s and 70 MiB.
         rtsys.initialize(target_context)

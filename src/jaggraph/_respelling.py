@@ -21,6 +21,7 @@ from jaggraph._dataset.columns import empty_column
 from jaggraph._dataset.schema import Leaf, saved_leaf
 from jaggraph._errors import DataError, Unusable
 from jaggraph._expressions.evaluator import Evaluator, field_of
+from jaggraph._expressions.functions import FUNCTIONS
 from jaggraph._expressions.parser import Parser, one_line
 from jaggraph._expressions.terms import ENTRY, GROUP, SUBENTRY, Kind, Term, Trait, ValueType
 from jaggraph._settings.options import SPLITS
@@ -116,7 +117,7 @@ class _Respeller(ast.NodeTransformer):
         types = [operand_type for term in terms if (operand_type := self._type(term))]
         if len(types) < len(terms):
             return operands
-        together = Term("add", tuple(terms), None, 0)
+        together = Term("add", FUNCTIONS["add"], tuple(terms), None, 0)
         with suppress(Unusable):  # which says that today it is ambiguous
             if not self._evaluator(together).new_axes(together):
                 return operands

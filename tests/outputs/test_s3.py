@@ -8,8 +8,8 @@ import s3fs
 import yaml
 
 from jaggraph._apps.train.main import main
-from tests.loader.test_remote import SECRET, server  # noqa: F401
 from tests.apps.train.runs import LAST, ONE_STEP, QUIET
+from tests.loader.test_remote import SECRET, server  # noqa: F401
 
 pytestmark = pytest.mark.xdist_group("s3")
 

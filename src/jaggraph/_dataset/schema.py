@@ -202,9 +202,8 @@ def agree(a: Leaf, b: Leaf) -> Leaf | None:
     for axis, (size_a, size_b) in enumerate(zip(a.shape, b.shape, strict=True)):
         if size_a == size_b:
             shape.append(size_a)
-        elif (
-            axis == 0
-        ):  # The outermost list may be of one fixed size in one file and of any other in the next.
+        elif axis == 0:
+            # The outermost list may be of one fixed size in one file and of any other in the next.
             shape.append(None)
         elif None in (size_a, size_b):
             shape.append(size_b if size_a is None else size_a)

@@ -5,6 +5,7 @@ To add a function, give it a row. For one that works on each value by itself, th
     "softplus": elementwise(strict(lambda a: np.logaddexp(0, a), reals), 1, "`log(1 + exp(a))`")
 """
 
+import copyreg
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -26,7 +27,7 @@ from jaggraph._expressions.arithmetic import (
     strict,
     truth,
 )
-from jaggraph._expressions.terms import ENTRY, FUNCTIONS, GROUP, SUBENTRY, Function, Kind, Trait
+from jaggraph._expressions.terms import ENTRY, GROUP, SUBENTRY, Function, Kind, Trait
 
 
 def elementwise(
@@ -75,7 +76,7 @@ _EDGE = "In `Edges`, the value of `a` at that end of the edge"
 _OF_REALS = """log log2 log10 log1p exp exp2 expm1 sqrt cbrt reciprocal sin cos tan sinh cosh tanh arcsin
     arccos arctan arcsinh arccosh arctanh arctan2 copysign logaddexp deg2rad rad2deg isnan isinf isfinite"""
 
-_ROWS: dict[str, Function] = {
+FUNCTIONS: dict[str, Function] = {
     **{
         name: elementwise(strict(getattr(np, name), reals), getattr(np, name).nin, _AS_IN_NUMPY)
         for name in _OF_REALS.split()
@@ -212,4 +213,16 @@ _ROWS: dict[str, Function] = {
     "source": Function(Kind.EDGE_END, None, 1, _EDGE, shapes.LIKE_OPERANDS),
     "target": Function(Kind.EDGE_END, None, 1, _EDGE, shapes.LIKE_OPERANDS),
 }
-FUNCTIONS.update(_ROWS)
+
+
+def _row_named(name: str) -> Function:
+    return FUNCTIONS[name]
+
+
+def _pickle_by_name(function: Function) -> tuple[Callable[[str], Function], tuple[str]]:
+    """A row holds closures, which cannot be pickled. So another process finds it in its own table."""
+    name = next(name for name, row in FUNCTIONS.items() if row is function)
+    return _row_named, (name,)
+
+
+copyreg.pickle(Function, _pickle_by_name)

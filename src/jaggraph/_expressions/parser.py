@@ -8,9 +8,9 @@ from dataclasses import replace
 from types import EllipsisType
 from typing import Any
 
-import jaggraph._expressions.functions  # noqa: F401  # It fills `FUNCTIONS`.
 from jaggraph._errors import did_you_mean
-from jaggraph._expressions.terms import FILE, FUNCTIONS, Expression, Path, Term, Trait
+from jaggraph._expressions.functions import FUNCTIONS
+from jaggraph._expressions.terms import FILE, Expression, Path, Term, Trait
 
 MAX_LENGTH = 4000
 MAX_DEPTH = 100
@@ -90,7 +90,7 @@ class Parser:
         key = (op, args, repr(value), from_numpy)
         if key not in self._terms:
             depth = 1 + max((arg.depth for arg in args), default=0)
-            self._terms[key] = Term(op, args, value, depth, from_numpy)
+            self._terms[key] = Term(op, FUNCTIONS[op], args, value, depth, from_numpy)
             for arg in args:
                 arg.users += 1
         _check_depth(self._terms[key].depth)

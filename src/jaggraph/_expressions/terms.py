@@ -6,7 +6,7 @@ and the `Trait`s that the function has in the table of `functions.py`.
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, Flag, auto
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -76,10 +76,6 @@ class Function(NamedTuple):
     field: str | None = None
 
 
-# `functions.py` fills it. A term holds just the name, so that it can be pickled for another process.
-FUNCTIONS: dict[str, Function] = {}
-
-
 class ValueType(NamedTuple):
     """What a term has for each event: a value, under a level of lists for each of `sizes`.
 
@@ -122,15 +118,12 @@ class Term:
     """
 
     op: str
+    function: Function = field(repr=False)
     args: tuple["Term", ...]
     value: Any
     depth: int
     from_numpy: bool = False
     users: int = 0
-
-    @property
-    def function(self) -> Function:
-        return FUNCTIONS[self.op]
 
     @cached_property
     def kind(self) -> Kind:

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jaggraph._hashing import Integers
 from jaggraph._jit import kernel
 from jaggraph._neighbors.metric import (
     Floats,
-    Integers,
     Period,
     folded,
     folded_array,

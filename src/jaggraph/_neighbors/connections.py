@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from jaggraph._hashing import Integers
 from jaggraph._neighbors import cuda, nearest, periodic, portable, uncapped
 from jaggraph._neighbors.attributes import edge_attributes
-from jaggraph._neighbors.metric import Integers, Period, in_one_precision
+from jaggraph._neighbors.metric import Period, in_one_precision
 from jaggraph._neighbors.problems import Keep, SearchProblem, cut_edges, plan
 from jaggraph._neighbors.undirected import symmetrize
 

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jaggraph._hashing import Integers
 from jaggraph._jit import kernel
 from jaggraph._neighbors import portable
-from jaggraph._neighbors.metric import Integers, folded, precision
+from jaggraph._neighbors.metric import folded, precision
 from jaggraph._neighbors.portable import upload
 from jaggraph._neighbors.problems import SearchProblem, TooManyEdges, check_edge_count
 

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jaggraph._hashing import Integers
 from jaggraph._neighbors import periodic
 from jaggraph._neighbors.connections import find
 from jaggraph._neighbors.exportable import standard_graph
-from jaggraph._neighbors.metric import Integers, Period, as_matrix, needs_float64, period_list
+from jaggraph._neighbors.metric import Period, as_matrix, needs_float64, period_list
 from jaggraph._neighbors.problems import MOST_NODES, plan
 
 Offsets = Tensor | Integers | Sequence[int] | None

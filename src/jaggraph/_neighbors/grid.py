@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from jaggraph._hashing import Integers
 from jaggraph._jit import kernel
-from jaggraph._neighbors.metric import Floats, Integers
+from jaggraph._neighbors.metric import Floats
 from jaggraph._neighbors.problems import SearchProblem
 from jaggraph._offsets import offsets_of
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from jaggraph._hashing import Integers
 from jaggraph._jit import inline, kernel
 from jaggraph._neighbors import lattice
-from jaggraph._neighbors.metric import Floats, Integers
+from jaggraph._neighbors.metric import Floats
 from jaggraph._offsets import Array
 
 # So many images are binned along z alone, since one long run is faster than nine short ones.

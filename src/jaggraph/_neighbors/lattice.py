@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaggraph._hashing import Integers
 from jaggraph._jit import kernel
 from jaggraph._neighbors import problems
-from jaggraph._neighbors.metric import Floats, Integers
+from jaggraph._neighbors.metric import Floats
 from jaggraph._offsets import Array
 
 MOST_IMAGES = 1 << 26

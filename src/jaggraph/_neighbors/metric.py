@@ -19,7 +19,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Floats = NDArray[np.floating[Any]]
-Integers = NDArray[np.int64]
 # The periods as a user gives them: for each column None, a number or "2*pi".
 Period = Sequence[float | str | None] | None
 

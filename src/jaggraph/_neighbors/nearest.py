@@ -16,9 +16,10 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 from torch import Tensor
 
+from jaggraph._hashing import Integers
 from jaggraph._jit import inline, kernel
 from jaggraph._neighbors import sorting, tree, vectors
-from jaggraph._neighbors.metric import Floats, Integers, folded_array
+from jaggraph._neighbors.metric import Floats, folded_array
 from jaggraph._neighbors.problems import SearchProblem, empty_index
 from jaggraph._neighbors.sorting import (
     BIAS,

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jaggraph._hashing import Integers
 from jaggraph._jit import kernel
 from jaggraph._neighbors import images, lattice, problems
 from jaggraph._neighbors.attributes import attribute_columns
-from jaggraph._neighbors.metric import Floats, Integers, squared_limit
+from jaggraph._neighbors.metric import Floats, squared_limit
 from jaggraph._offsets import Array
 
 # The first search has room for this many times the expected edges, and for so many more for each centre.

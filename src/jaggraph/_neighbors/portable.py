@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from jaggraph._neighbors.metric import Integers, folded
+from jaggraph._hashing import Integers
+from jaggraph._neighbors.metric import folded
 from jaggraph._neighbors.problems import SearchProblem, check_edge_count
 from jaggraph._offsets import offsets_of
 

@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from jaggraph._neighbors.metric import Floats, Integers, Period, periods, squared_limit
+from jaggraph._hashing import Integers
+from jaggraph._neighbors.metric import Floats, Period, periods, squared_limit
 
 # The CPU's sort keys hold a node's number in 32 bits.
 MOST_NODES = 1 << 31

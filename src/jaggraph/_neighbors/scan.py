@@ -14,10 +14,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from jaggraph._hashing import Integers
 from jaggraph._jit import inline, kernel
 from jaggraph._neighbors import vectors
 from jaggraph._neighbors.grid import LANES, Centres, Grid
-from jaggraph._neighbors.metric import Floats, Integers
+from jaggraph._neighbors.metric import Floats
 from jaggraph._neighbors.sorting import BIAS
 from jaggraph._neighbors.vectors import INT, LONG
 

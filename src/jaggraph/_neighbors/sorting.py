@@ -22,9 +22,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from jaggraph._hashing import Integers
 from jaggraph._jit import inline, kernel
 from jaggraph._neighbors import vectors
-from jaggraph._neighbors.metric import Integers
 
 LANES = 8  # centres that are sorted side by side
 BLOCK = 8  # rows in a block of the table

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaggraph._hashing import Integers
 from jaggraph._jit import inline, kernel
-from jaggraph._neighbors.metric import Floats, Integers
+from jaggraph._neighbors.metric import Floats
 
 LEAF_SIZE = 24
 

@@ -13,9 +13,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from jaggraph._hashing import Integers
 from jaggraph._jit import kernel
 from jaggraph._neighbors import grid, problems
-from jaggraph._neighbors.metric import Floats, Integers, folded_array
+from jaggraph._neighbors.metric import Floats, folded_array
 from jaggraph._neighbors.problems import Keep, SearchProblem
 from jaggraph._neighbors.scan import scan
 from jaggraph._neighbors.sorting import NUMBER_MASK, sort_keys

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jaggraph._hashing import Integers
 from jaggraph._jit import kernel
-from jaggraph._neighbors.metric import Integers
 from jaggraph._neighbors.portable import upload
 from jaggraph._offsets import offsets_of
 

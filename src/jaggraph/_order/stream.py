@@ -282,9 +282,8 @@ class StreamPlan(Plan):
         pieces += _pieces_between(opened, place, _units(opened))
 
         owed = end - position
-        if (
-            stop > 0 and epoch == self.handover.epoch
-        ):  # It is also owed what did not fill a batch on all ranks.
+        if stop > 0 and epoch == self.handover.epoch:
+            # It is also owed what did not fill a batch on all ranks.
             owed_at_handover = _units([piece for piece in self._inherited if not piece.is_late])
             owed = max(owed, owed_at_handover - position)
         in_epoch = [piece._replace(is_late=False) for piece in _pieces_between(pieces, 0, owed)]

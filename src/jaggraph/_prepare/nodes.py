@@ -156,9 +156,8 @@ class NodeItems(Items):
             ak.contents.ListArray(ak.index.Index64(starts), ak.index.Index64(stops), records), highlevel=False
         )
         index = None
-        if (
-            nodes.is_indexed
-        ):  # Where the lists have gaps between them, awkward gives an index in place of a copy.
+        if nodes.is_indexed:
+            # Where the lists have gaps between them, awkward gives an index in place of a copy.
             index = nodes.index.data
             nodes = nodes.content
         return [(ak.Array(nodes.content(number)), index) for number in range(len(items))]

@@ -39,7 +39,7 @@ S = TypeVar("S", bound=Settings)
 Respellings = dict[tuple[str, str], str]  # for an argument and its text, the text to parse in its place
 
 
-class _Parser(Parser):
+class _RespellingParser(Parser):
     """Also knows the `rules` of `missing`, by tensor, and notes the `texts` that it was given."""
 
     def __init__(self, define: Mapping[str, str], missing: Any, respellings: Respellings) -> None:
@@ -108,7 +108,7 @@ def make_recipe(
     """
     definitions: dict[str, Any] = checked(dict[str, str | int | float | None], define or {}, "define")
     texts = {name: str(text) for name, text in definitions.items() if text is not None}
-    parser = _Parser(texts, missing, respellings or {})
+    parser = _RespellingParser(texts, missing, respellings or {})
     collections = _by_name(Nodes, nodes, "nodes")
     named = None not in collections and bool(collections)
     names = [name or SOLE for name in collections]
@@ -201,7 +201,7 @@ def _is_extra(given: Mapping[str, Any]) -> bool:
 
 
 def _outputs(
-    parser: _Parser, argument: str, given: Mapping[str, Any], owner: str | None
+    parser: _RespellingParser, argument: str, given: Mapping[str, Any], owner: str | None
 ) -> dict[str, Output]:
     outputs = {}
     for name, texts in given.items():
@@ -214,7 +214,7 @@ def _outputs(
     return outputs
 
 
-def _event(parser: _Parser, event: Any, standardize: Any) -> dict[str, Output]:
+def _event(parser: _RespellingParser, event: Any, standardize: Any) -> dict[str, Output]:
     outputs = _outputs(parser, "event", checked(dict[str, Texts | None], event or {}, "event"), None)
     if not isinstance(standardize, Mapping):
         names: Any = checked(str | list[str], [] if standardize is None else standardize, "standardize")
@@ -249,7 +249,9 @@ def _periodic_relation(relations: Sequence[Relation], event: Mapping[str, Output
     return first
 
 
-def _cell_outputs(parser: _Parser, relation: Relation, nodes: Mapping[str, NodeRecipe]) -> dict[str, Output]:
+def _cell_outputs(
+    parser: _RespellingParser, relation: Relation, nodes: Mapping[str, NodeRecipe]
+) -> dict[str, Output]:
     """The event tensors `cell` and `pbc`. The cell has the type of the positions."""
     text = parser.spelling(f"{relation.argument}.cell", str(relation.settings.cell))
     pbc = relation.settings.pbc
@@ -264,7 +266,9 @@ def _cell_outputs(parser: _Parser, relation: Relation, nodes: Mapping[str, NodeR
     }
 
 
-def _pbc_output(parser: _Parser, relation: Relation, text: str, may_be_absent: bool = False) -> Output:
+def _pbc_output(
+    parser: _RespellingParser, relation: Relation, text: str, may_be_absent: bool = False
+) -> Output:
     text = parser.spelling(f"{relation.argument}.pbc", text)
     # The `concat` repeats a single boolean for the three axes.
     shaped = f"reshape(concat(True, True, True) and ({text}) != 0, [3])"
@@ -279,7 +283,9 @@ def _standing_for(parser: Parser, argument: str, written: str, computed: str) ->
     return replace(parser.parse(argument, written), term=parser.parse(argument, computed).term)
 
 
-def _node_recipe(parser: _Parser, collection: str | None, nodes: Nodes, pad: Pad | None) -> NodeRecipe:
+def _node_recipe(
+    parser: _RespellingParser, collection: str | None, nodes: Nodes, pad: Pad | None
+) -> NodeRecipe:
     argument = _dotted("nodes", collection)
     outputs = _outputs(parser, argument, {"x": nodes.x, "pos": nodes.pos}, collection)
     extra = _outputs(parser, f"{argument}.extra", nodes.extra, collection)
@@ -310,7 +316,7 @@ def _pads(given: dict[str | None, Pad], names: list[str]) -> dict[str, Pad]:
 
 
 def _relations(
-    parser: _Parser, given: dict[str | None, Edges], nodes: dict[str, NodeRecipe]
+    parser: _RespellingParser, given: dict[str | None, Edges], nodes: dict[str, NodeRecipe]
 ) -> Iterator[Relation]:
     for name, edges in given.items():
         argument = _dotted("edges", name)
@@ -340,7 +346,9 @@ def _targets(argument: str, name: str | None, edges: Edges, nodes: dict[str, Nod
     raise ValueError(f"{argument}: set target to one of {', '.join(nodes)}")
 
 
-def _relation(parser: _Parser, name: str | None, edges: Edges, source: str, target: str) -> Relation:
+def _relation(
+    parser: _RespellingParser, name: str | None, edges: Edges, source: str, target: str
+) -> Relation:
     argument = _dotted("edges", name)
     cut = None if edges.cut is None else parser.parse(f"{argument}.cut", edges.cut)
     extra = _outputs(parser, f"{argument}.extra", edges.extra, name)

@@ -130,3 +130,9 @@ def test_a_small_table_that_is_replaced_between_epochs_is_an_error(name, key, wr
     os.replace(write(f"new-{name}", table(2)), name)
     with pytest.raises(DataError, match=f"{name} has changed"):
         list(loader)
+
+
+def test_a_list_key_with_a_null_in_any_item_has_no_row(joined):
+    pairs = pa.list_(pa.int64(), 2)
+    ours = pa.array([[None, 2], [1, None], [1, 2]], pairs)
+    assert joined({"a": ours}, {"a": pa.array([[0, 0], [1, 2]], pairs)}, required=False) == [None, None, 1]

@@ -8,7 +8,7 @@ from jaggraph._apps.arguments import separated
 from jaggraph._apps.inspect.collection import CollectionProfile, collection_of, find_collections
 from jaggraph._apps.inspect.labels import MOST_CLASSES, LabelProfile, as_label, named_like_a_label, survey
 from jaggraph._apps.inspect.profile import ColumnProfile
-from jaggraph._apps.inspect.reading import OpenSource, Sample
+from jaggraph._apps.inspect.reading import ColumnSample, OpenSource
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Findings:
     """
 
     source: OpenSource
-    sample: Sample
+    sample: ColumnSample
     columns: list[ColumnProfile]
     collections: list[CollectionProfile]
     label: LabelProfile | None
@@ -71,7 +71,7 @@ def examine(
     return Findings(opened, sample, columns, collections, label, column_patterns)
 
 
-def _find_label(sample: Sample, names: set[str], label_pattern: str | None) -> LabelProfile | None:
+def _find_label(sample: ColumnSample, names: set[str], label_pattern: str | None) -> LabelProfile | None:
     """Returns the named columns as a label. If they are none, that is an error only with `--label`."""
     if sample.events == 0:
         return None

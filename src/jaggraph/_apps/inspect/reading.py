@@ -49,7 +49,7 @@ class FileSummary:
 
 
 @dataclass(frozen=True)
-class Sample:
+class ColumnSample:
     """Some columns of a fair sample of the events.
 
     Attributes:
@@ -124,7 +124,7 @@ class OpenSource:
 
     # ---- Reading values
 
-    def sample(self, names: Container[str], events: int) -> Sample:
+    def sample(self, names: Container[str], events: int) -> ColumnSample:
         """Reads the named columns of about `events` events, or of as many as `SAMPLE_BYTES` hold."""
         profiles: dict[str, ColumnProfile] = {}
         readable: list[Leaf] = []
@@ -148,7 +148,7 @@ class OpenSource:
         if readable and draws:
             for column in drawn_columns(self._dataset, draws, readable):
                 profiles[column.leaf.name] = _profile(column)
-        return Sample(
+        return ColumnSample(
             columns=list(profiles.values()),
             events_by_row_group={draw.row_group: draw.count for draw in draws},
             file_count=len({self._dataset.file[draw.row_group] for draw in draws}),

@@ -56,6 +56,8 @@ def assemble(
                 add_stored_edges(batch, relation, flat, edge_values[relation.key])
     else:
         batch = to_dense(flat, program)
+    if augment is None and not recipe.relations and shapes is None:
+        return batch
 
     # 2. The user's augmentation. It may return several batches, as for contrastive training.
     if augment is None:

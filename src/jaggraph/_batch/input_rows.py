@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from jaggraph._batch.assembly import assemble, one_batch
-from jaggraph._dataset.arrow_arrays import field_in, pruned
+from jaggraph._dataset.arrow_arrays import cast, field_in, pruned
 from jaggraph._dataset.chunks import TRIAL_ROWS
 from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.memory import to_arrow
@@ -154,7 +154,7 @@ class _CopiedColumns:
     def read(self, row_group: int, chunk_rows: int) -> Iterator[dict[str, Any]]:
         """The columns of each chunk of a row group, with the types of `schema`."""
         for table in self._tables(row_group, chunk_rows):
-            yield {field.name: table[field.name].cast(field.type) for field in self.schema}
+            yield {field.name: cast(table[field.name], field.type) for field in self.schema}
 
     def _first_rows(self, left_out: Collection[int]) -> list[Any]:
         """The first rows of a row group of each kind of file, which show its types."""
@@ -190,7 +190,8 @@ class _CopiedColumns:
             first_entry += len(stored)
             # A struct that `transform` gets whole has more fields than are copied.
             table = pa.table(columns)
-            yield table.cast(pa.schema(pruned(table.schema, named_paths)))
+            schema = pa.schema(pruned(table.schema, named_paths))
+            yield pa.table([cast(table[field.name], field.type) for field in schema], schema=schema)
 
 
 def _stored_columns(stored: Any, leaves: Sequence[Leaf]) -> dict[str, Any]:
@@ -205,7 +206,7 @@ def _stored_columns(stored: Any, leaves: Sequence[Leaf]) -> dict[str, Any]:
         columns[leaf.column] = column
     # Parquet holds a duration as a plain integer.
     time_types = {leaf.name: leaf.type for leaf in leaves if leaf.kind == "time" and not leaf.shape}
-    return {name: column.cast(time_types.get(name, column.type)) for name, column in columns.items()}
+    return {name: cast(column, time_types.get(name, column.type)) for name, column in columns.items()}
 
 
 def _paths(dataset: Dataset, name: str) -> list[Path]:

@@ -51,10 +51,53 @@ def field_in(array: Any, names: Path) -> Any:
     return with_items(array, field_in(array.flatten(), names))
 
 
+def cast(array: Any, arrow_type: Any) -> Any:
+    """`array` in another type. Lists and structs are taken apart here, and pyarrow casts their values.
+
+    pyarrow's own cast cannot do list views. It also gives too few items to lists of the null type, which is
+    that of a column with no value.
+    """
+    if array.type == arrow_type:
+        return array
+    if isinstance(array, pa.ChunkedArray):
+        return pa.chunked_array([cast(chunk, arrow_type) for chunk in array.chunks], arrow_type)
+    if isinstance(arrow_type, pa.BaseExtensionType):
+        return pa.ExtensionArray.from_storage(arrow_type, cast(array, arrow_type.storage_type))
+    if isinstance(array, pa.ExtensionArray):
+        return cast(array.storage, arrow_type)
+    if pa.types.is_dictionary(arrow_type):
+        return cast(array, arrow_type.value_type).dictionary_encode().cast(arrow_type)
+    if pa.types.is_dictionary(array.type):
+        return cast(array.dictionary, arrow_type).take(array.indices)
+
+    is_null = array.is_null() if array.null_count else None
+    if pa.types.is_struct(arrow_type) and pa.types.is_struct(array.type):
+        fields = [_field_as(array, field) for field in arrow_type]
+        return pa.StructArray.from_arrays(fields, fields=list(arrow_type), mask=is_null)
+    size = getattr(array.type, "list_size", None)
+    if pa.types.is_fixed_size_list(arrow_type) and size == arrow_type.list_size:
+        items = cast(array.values.slice(array.offset * size, len(array) * size), arrow_type.value_type)
+        return pa.FixedSizeListArray.from_arrays(items, type=arrow_type, mask=is_null)
+    has_lists = hasattr(array, "value_lengths")
+    if has_lists and (pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type)):
+        list_class = pa.ListArray if pa.types.is_list(arrow_type) else pa.LargeListArray
+        offsets = offsets_of(array.value_lengths().fill_null(0).to_numpy())
+        items = cast(array.flatten(), arrow_type.value_type)
+        return list_class.from_arrays(offsets, items, type=arrow_type, mask=is_null)
+    return array.cast(arrow_type)
+
+
+def _field_as(structs: Any, field: Any) -> Any:
+    """One field of some structs in the type of `field`. If they lack it, it is null."""
+    if structs.type.get_field_index(field.name) < 0:
+        return pa.nulls(len(structs), field.type)
+    return cast(structs.field(field.name), field.type)
+
+
 def with_types(batch: Any, schema: Any, file: str) -> Any:
     """The columns of `batch` that `schema` has, cast to its types. `file` is for the error."""
     try:
-        columns = [batch[field.name].cast(field.type) for field in schema]
+        columns = [cast(batch[field.name], field.type) for field in schema]
         return pa.record_batch(columns, schema=schema)
     except pa.ArrowException as error:
         raise DataError(

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from jaggraph._dataset.arrow_arrays import cast
 from jaggraph._dataset.reader import Batches, FileReader
 from jaggraph._dataset.row_groups import Rows, group_rows, merged
 from jaggraph._dataset.schema import UNFIT, Leaf, is_list, shared_schema
@@ -83,7 +84,9 @@ class IpcReader(FileReader):
             # Nothing has checked the offsets so far, and a damaged one would point outside its buffer.
             batch.validate(full=True)
             by_name = dict(zip(batch.schema.names, batch.columns, strict=True))
-            yield pa.RecordBatch.from_pydict({name: _as(by_name[name], kind) for name, kind in types.items()})
+            yield pa.RecordBatch.from_pydict(
+                {name: cast(by_name[name], kind) for name, kind in types.items()}
+            )
 
 
 class _FileBatches:
@@ -275,25 +278,3 @@ def _list_like(kind: Any, values: Any) -> Any:
     if pa.types.is_fixed_size_list(kind):
         return pa.list_(values, kind.list_size)
     return pa.list_(values) if pa.types.is_list(kind) else pa.large_list(values)
-
-
-def _as(array: Any, kind: Any) -> Any:
-    """`array` in the type that `_plain` and `_pruned` gave for it. Arrow's casts cannot do list views."""
-    while isinstance(array, pa.ExtensionArray):
-        array = array.storage
-    if array.type == kind:
-        return array
-    if pa.types.is_dictionary(array.type):
-        return _as(array.dictionary, kind).take(array.indices)
-    nulls = array.is_null() if array.null_count else None
-    if pa.types.is_struct(kind):
-        fields = [_as(array.field(field.name), field.type) for field in kind]
-        return pa.StructArray.from_arrays(fields, fields=list(kind), mask=nulls)
-    if pa.types.is_fixed_size_list(kind):
-        values = array.values.slice(array.offset * kind.list_size, len(array) * kind.list_size)
-        return pa.FixedSizeListArray.from_arrays(_as(values, kind.value_type), type=kind, mask=nulls)
-    if is_list(kind):
-        offsets = offsets_of(array.value_lengths().fill_null(0).to_numpy())
-        lists = pa.ListArray if pa.types.is_list(kind) else pa.LargeListArray
-        return lists.from_arrays(offsets, _as(array.flatten(), kind.value_type), type=kind, mask=nulls)
-    return array.cast(kind)

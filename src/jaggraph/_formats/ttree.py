@@ -15,6 +15,7 @@ import pyarrow as pa
 import uproot
 
 from jaggraph._dataset import row_groups
+from jaggraph._dataset.arrow_arrays import cast
 from jaggraph._dataset.reader import Batches, FileReader
 from jaggraph._dataset.row_groups import Rows, group_rows, merged, side_by_side
 from jaggraph._dataset.schema import UNFIT, Leaf, is_named, shared_schema, unreadable_error
@@ -85,11 +86,7 @@ class TreeReader(FileReader):
                     array = _decode(name, branch, start, stop)
             except _UnreadableBranch as reason:
                 raise unreadable_error(name, self.name, str(reason)) from None
-            yield pa.RecordBatch.from_pydict({name: _as_type(array, arrow_type)})
-
-
-def _as_type(array: Any, arrow_type: Any) -> Any:
-    return array if array.type == arrow_type else array.cast(arrow_type)
+            yield pa.RecordBatch.from_pydict({name: cast(array, arrow_type)})
 
 
 # Where to cut the entries

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from jaggraph._dataset.arrow_arrays import schema_of_fields
+from jaggraph._dataset.arrow_arrays import cast, schema_of_fields
 from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.reader import (
     FileReader,
@@ -189,7 +189,7 @@ def _stored_tables(dataset: Dataset, file: int, source: Source) -> Iterator[Any]
     yield pa.Table.from_batches([], schema)
     for number in dataset.row_groups(file):
         for batch in arrow_batches(dataset, number, paths):
-            yield pa.table([_cast(batch[name], fields[name].type) for name in names], schema=schema)
+            yield pa.table([cast(batch[name], fields[name].type) for name in names], schema=schema)
 
 
 def _writable(kind: Any) -> Any:
@@ -226,11 +226,3 @@ def _simplified(kind: Any) -> Any:
     if pa.types.is_string_view(kind):
         return pa.large_string()
     return pa.large_binary() if pa.types.is_binary_view(kind) else _writable(kind)
-
-
-def _cast(column: Any, kind: Any) -> Any:
-    if isinstance(kind, pa.BaseExtensionType):
-        return pa.ExtensionArray.from_storage(kind, _cast(column, kind.storage_type))
-    if pa.types.is_dictionary(kind):
-        column = column.cast(kind.value_type).dictionary_encode()
-    return column.cast(kind)

@@ -109,7 +109,7 @@ class Aligner:
             for name, column in columns.items():
                 columns[name] = pa.LargeListArray.from_arrays(chunk.event_offsets, column)
         table = pa.table({"entry": chunk.entries - first_entry, **columns, **chunk.copies})
-        return table.cast(table.schema.set(0, _ENTRY_FIELD))
+        return table.set_column(0, _ENTRY_FIELD, table["entry"])
 
     def _find_predictions(self, chunk: InputChunk, predictions: Any) -> Array:
         """For each event of the chunk, its row of `predictions`, or `_ABSENT`."""

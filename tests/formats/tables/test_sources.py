@@ -297,10 +297,12 @@ def test_no_credentials_of_a_side_table_are_saved_or_shown():
 def test_the_real_hits_equal_a_pandas_merge(real, read):
     hits = real / "hits"
     join = {"truth": Join(hits / "mc_truth", "event_no"), "sensor": Join(hits / "sensors.csv", "sensor_id")}
-    sensors, truth = pd.read_csv(hits / "sensors.csv"), pd.read_parquet(hits / "mc_truth")
+    # Before 3.1, pandas' own parser of floats is off in the last digit.
+    sensors = pd.read_csv(hits / "sensors.csv", converters={"z": float})
+    truth = pd.read_parquet(hits / "mc_truth")
     rows = pd.read_parquet(hits / "total").reset_index().merge(sensors, "left", on="sensor_id")
-    source, last = Source(hits / "total", group_by="event_no", join=join), sensors.columns[-1]
-    assert read(source, "event_no", "t", f"sensor.{last}", "truth.injection_zenith") == [
-        (key, own["t"].tolist(), own[last].tolist(), truth["injection_zenith"][key])
+    source = Source(hits / "total", group_by="event_no", join=join)
+    assert read(source, "event_no", "t", "sensor.z", "truth.injection_zenith") == [
+        (key, own["t"].tolist(), own["z"].tolist(), truth["injection_zenith"][key])
         for key, own in rows.groupby("event_no", sort=False)
     ]

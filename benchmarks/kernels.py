@@ -21,7 +21,7 @@ from jaggraph._prepare.flat import Flat, Pool, Ragged
 def _taken(self: Pool, selections: Sequence[Any]) -> list[Flat]:
     """Joins the window's arrays once, and then indexes them for each batch."""
     if not hasattr(self, "joined"):
-        flats = self._chunks
+        flats = self._ranges
         event = {k: np.concatenate([flat.event[k][a:b] for flat, a, b in flats]) for k in flats[0][0].event}
         own = [(flat.nodes["nodes"], a, b) for flat, a, b in flats]
         counts = np.concatenate([np.diff(each.offsets[a : b + 1]) for each, a, b in own])

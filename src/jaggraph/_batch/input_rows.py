@@ -210,5 +210,5 @@ def _stored_columns(stored: Any, leaves: Sequence[Leaf]) -> dict[str, Any]:
 
 
 def _paths(dataset: Dataset, name: str) -> list[Path]:
-    """The leaves of a column, of a struct, or of those that match a glob. No glob means `entry`."""
+    """The leaves of a column, of a struct, or of those that match a glob. A glob skips `entry`."""
     return [path for path in dataset.matching(name) if path != ("entry",) or name == "entry"]

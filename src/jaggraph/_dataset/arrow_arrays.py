@@ -81,7 +81,7 @@ def cast(array: Any, arrow_type: Any) -> Any:
     has_lists = hasattr(array, "value_lengths")
     if has_lists and (pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type)):
         list_class = pa.ListArray if pa.types.is_list(arrow_type) else pa.LargeListArray
-        offsets = offsets_of(array.value_lengths().fill_null(0).to_numpy())
+        offsets = offsets_of(list_lengths(array))
         items = cast(array.flatten(), arrow_type.value_type)
         return list_class.from_arrays(offsets, items, type=arrow_type, mask=is_null)
     return array.cast(arrow_type)

@@ -188,3 +188,15 @@ def test_ranks_keep_meeting_during_a_long_merge_so_that_no_wait_times_out(monkey
     assert merged == [True]
     with pytest.raises(ZeroDivisionError):
         run._on_rank_zero(Team(0, 2, gather), lambda: 1 / 0)
+
+
+def test_a_suffix_before_the_stem_does_not_choose_a_format_that_is_only_read(tmp_path):
+    ak.to_parquet(ak.Array({"a": [1.0, 2.0]}), tmp_path / "in.parquet")
+    data = EventDataModule(predict=str(tmp_path / "in.parquet"), event={"a": "a"})
+
+    class Model(Recorder):
+        def predict_step(self, batch, index):
+            return batch["a"]
+
+    quiet_trainer(callbacks=[PredictionWriter(tmp_path / "out/p.csv{stem}")]).predict(Model(), data)
+    assert pq.read_table(tmp_path / "out/p.csvin")["prediction"].to_pylist() == [1.0, 2.0]

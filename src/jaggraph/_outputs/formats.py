@@ -60,7 +60,7 @@ class Stamp(NamedTuple):
 def format_of(name: str) -> str:
     """The format that an output's suffix asks for. It is an error if its library is not installed."""
     row = format_by_suffix(name)
-    if row is None:
+    if row is None or row.name not in _VERSIONS:
         return "Parquet"
     if message := row.missing_extra(f"Writing {name}"):
         raise ValueError(message)

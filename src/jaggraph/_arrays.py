@@ -69,7 +69,5 @@ def _one_batch(events: Any, recipe: Recipe) -> Any:
         raise ValueError("standardize is fitted on a training split, so it needs EventDataModule.")
     catalog = Catalog({"test": {None: [events]}}, recipe, Options(), array_name="events")
     split = catalog.split("test")
-    chunks = (
-        chunk for number in range(len(split.dataset)) for chunk in split.chunks(number, split.program.paths)
-    )
+    chunks = split.chunks(range(len(split.dataset)), split.program.paths)
     return one_batch(chain([split.program.no_rows()], chunks), split.program, catalog.statistics.fitted())

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
 from os import PathLike
 from typing import Any, Literal, NamedTuple, Self, cast
 
@@ -18,8 +17,8 @@ from jaggraph._batch.scaling import unscaled
 from jaggraph._batch.serving import Server, batch_of_entries
 from jaggraph._dataset.transform import Transform
 from jaggraph._errors import NO_DATA_SETTINGS, DataError, did_you_mean
+from jaggraph._loader.building import Augment
 from jaggraph._loader.cache import Cache
-from jaggraph._loader.epoch import Augment
 from jaggraph._loader.lightning_counters import mend
 from jaggraph._loader.lightning_host import TrainerHost, in_precision, team_of
 from jaggraph._loader.lightning_internals import (
@@ -103,7 +102,8 @@ class EventDataModule(LightningDataModule):
             By default it is rank 0's `seed_everything` value, or else 0; a resumed run keeps its own.
         if_changed: What a resume in the middle of an epoch does if the files or settings have changed so
             that the rest of it cannot be found: `"raise"`, or start a `"new_epoch"`. It is never saved.
-        num_workers: Background threads for each stage; by default this rank's share of the cores, up to 8.
+        num_workers: How many workers read the files, and how many more build the batches. They are processes
+            where forking is safe, and else threads. By default this rank's share of the cores, up to 8.
             `0` does everything in the caller.
         cache: A local folder for prepared events. The first epoch fills it, and later ones read no source.
         storage_options: Passed to fsspec, and never saved or shown.
@@ -287,8 +287,7 @@ class EventDataModule(LightningDataModule):
         loader = Loader(self._catalog, split, None, self._host, self._augment)
         if entries is not None:
             return batch_of_entries(self._catalog, split, entries, loader._seed())
-        with closing(loader._batches(0, 0, None)) as batches:
-            return next(batches)
+        return loader._first_batch()
 
     def cutflow(self, split: str = "train") -> Cutflow:
         """The events left after each `and` of the split's cut, for each named group. It prints as a table.

@@ -1,6 +1,6 @@
-"""Background work on threads, and work that the ranks share.
+"""Threads, and work that the ranks share. The loader's own workers are in `_loader/workers.py`.
 
-Workers run an ordered map and decide nothing, so no result depends on their number.
+No result depends on the number of threads.
 """
 
 import math
@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -22,12 +22,19 @@ from jaggraph._errors import DataError
 T = TypeVar("T")
 R = TypeVar("R")
 MOST_BY_DEFAULT = 8
+THREAD_PREFIX = "jaggraph-"
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def default_workers(local_ranks: int) -> int:
     """This rank's share of the machine's cores that the job may use."""
-    total = os.cpu_count() or 1
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
+    usable = usable_cores()
     # SLURM may have bound this rank to its share already. So it is the job's cores that the ranks divide.
     share = max(usable, _slurm_cores()) // max(local_ranks, 1)
     return max(1, min(share, usable, MOST_BY_DEFAULT))
@@ -47,58 +54,32 @@ def _slurm(name: str) -> int:
     return int(value) if value.isdecimal() else 0
 
 
-def _give_way() -> None:
+def give_way() -> None:
     """Lets the training loop keep its core when cores are few. Only on Linux is priority a thread's own."""
     if sys.platform == "linux":
         with suppress(OSError):
             os.nice(5)
 
 
-class Workers:
-    """`count` threads, or with 0 the caller itself. With `give_way` their priority is low."""
+class Threads:
+    """`count` threads, which start when they are first needed. Each calls `initializer` first."""
 
-    def __init__(self, count: int, name: str, give_way: bool = True) -> None:
-        self._name = f"jaggraph-{name}-{id(self):x}"
+    def __init__(self, count: int, name: str, initializer: Callable[[], None] | None = None) -> None:
+        self._name = f"{THREAD_PREFIX}{name}-{id(self):x}"
         self._process = os.getpid()
-        initializer = _give_way if give_way else None
-        self._pool = ThreadPoolExecutor(count, self._name, initializer) if count else None
+        self._pool = ThreadPoolExecutor(count, self._name, initializer)
 
-    def map(
-        self,
-        function: Callable[[T], R],
-        items: Iterable[T],
-        ahead: int,
-        size: Callable[[T], int] = lambda _: 1,
-    ) -> Iterator[R]:
-        """`map`, with up to `ahead` more results in the making. An error comes in its result's turn.
-
-        An item counts for its `size`, so one that is larger than `ahead` is made only when it is needed.
-        """
-        if self._pool is None:
-            # The built-in `map` would take a StopIteration from `function` for the end of the items.
-            yield from (function(item) for item in items)
-            return
-        futures: deque[Future[R]] = deque()
-        sizes: deque[int] = deque()
-        in_the_making = 0
-        for item in items:
-            futures.append(self._pool.submit(function, item))
-            sizes.append(size(item))
-            in_the_making += sizes[-1]
-            while in_the_making > ahead:
-                in_the_making -= sizes.popleft()
-                yield futures.popleft().result()
-        while futures:
-            yield futures.popleft().result()
+    def submit(self, function: Callable[..., R], *args: Any) -> Future[R]:
+        return self._pool.submit(function, *args)
 
     def close(self) -> None:
         """Drops the work that has not begun, and waits for the rest."""
         # A forked child has none of the threads, and a lock that one of them held is never released.
-        if self._pool is None or self._process != os.getpid():
+        if self._process != os.getpid():
             return
         self._pool.shutdown(wait=False, cancel_futures=True)
         # The garbage collector may call this on a worker, which must not wait for itself or its caller.
-        if not threading.current_thread().name.startswith("jaggraph-"):
+        if not threading.current_thread().name.startswith(THREAD_PREFIX):
             # By name, as the pool loses track of a thread if Ctrl-C comes while it is starting.
             for thread in threading.enumerate():
                 if thread.name.startswith(f"{self._name}_"):
@@ -118,9 +99,22 @@ def with_progress(
     function: Callable[[T], R], tasks: Sequence[T], workers: int, label: str | None, name: str = "scan"
 ) -> Iterator[R]:
     """`map` on `workers` threads, with a progress bar if there is a `label` and it takes a while."""
-    with closing(Workers(workers, name, give_way=False)) as pool:
-        results = pool.map(function, tasks, len(tasks))
+    with closing(_mapped(function, tasks, workers, name)) as results:
         yield from tqdm(results, label, len(tasks), leave=False, disable=label is None, delay=0.5)
+
+
+def _mapped(
+    function: Callable[[T], R], tasks: Sequence[T], workers: int, name: str
+) -> Generator[R, None, None]:
+    """An error comes in its result's turn. With no workers, the caller does the work."""
+    if not workers:
+        # The built-in `map` would take a StopIteration from `function` for the end of the tasks.
+        yield from (function(task) for task in tasks)
+        return
+    with closing(Threads(workers, name)) as threads:
+        futures = deque(threads.submit(function, task) for task in tasks)
+        while futures:
+            yield futures.popleft().result()
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaggraph import DataError, EventDataModule
-from jaggraph._loader import preparing
+from jaggraph._dataset import dataset
 from tests.reference import as_rank, entries
 
 COUNT = 4000
@@ -121,9 +121,9 @@ def test_a_resume_from_every_step_gives_the_same_draws(events, tmp_path, more):
 
 
 def test_the_draws_do_not_depend_on_the_size_of_chunks(events, tmp_path, monkeypatch):
-    path, read = write(tmp_path / "a.parquet", events), preparing.Preparer._read
+    path = write(tmp_path / "a.parquet", events)
     expected = entries(module(path).train_dataloader())
-    monkeypatch.setattr(preparing.Preparer, "_read", lambda self, n, _, *more: read(self, n, 333, *more))
+    monkeypatch.setattr(dataset, "CHUNK_BYTES", 7777)
     assert entries(module(path).train_dataloader()) == expected
 
 

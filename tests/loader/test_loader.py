@@ -18,7 +18,7 @@ import pytest
 import torch
 
 from jaggraph import DataError, EventDataModule
-from jaggraph._loader import preparing
+from jaggraph._splits import split
 from tests.reference import as_rank, assert_same, edge_index, entries, sized_module, write_sized
 
 
@@ -65,7 +65,7 @@ def test_ctrl_c_while_waiting_leaves_no_worker(files, tmp_path):
     assert not busy(tmp_path)
 
 
-@pytest.mark.parametrize("pool", ["footers", "scan", "mix", "build"])
+@pytest.mark.parametrize("pool", ["footers", "scan", "read", "build"])
 def test_ctrl_c_while_a_worker_starts_leaves_none(files, tmp_path, monkeypatch, pool):
     start = threading.Thread.start
 
@@ -99,14 +99,14 @@ def test_a_workers_error_reaches_the_caller_as_itself(files, tmp_path, workers):
 
 
 def test_a_slow_consumer_holds_a_few_windows_at_most(tmp_path, monkeypatch):
-    alive, extract = [], preparing.prepare
+    alive, extract = [], split.prepare
 
     def recording(*args):
         for flat in extract(*args):
             alive.append((weakref.ref(flat.nodes["nodes"].arrays["x"]), len(flat)))
             yield flat
 
-    monkeypatch.setattr(preparing, "prepare", recording)
+    monkeypatch.setattr(split, "prepare", recording)
     path = write_sized(tmp_path / "a.parquet", [1] * 40_000, 50)
     most = 0
     for _ in small_windows(path, shuffle_buffer=3200, batch_size=100).train_dataloader():

@@ -31,19 +31,19 @@ def as_lists(flat):
 
 def test_any_selection_is_copied_whatever_the_types():
     rng = np.random.default_rng(0)
-    chunks = [(random_flat(rng, 9), *sorted(rng.integers(10, size=2))) for _ in range(8)]
-    events = [event for flat, start, stop in chunks for event in as_lists(flat)[start:stop]]
+    chunks = [random_flat(rng, 9).between(*sorted(rng.integers(10, size=2))) for _ in range(8)]
+    events = [event for flat in chunks for event in as_lists(flat)]
     selections = [rng.integers(len(events), size=size) for size in (0, 1, 50)]
-    for flat, selection in zip(Pool(chunks).take(selections), selections, strict=True):
-        assert as_lists(flat) == [events[number] for number in selection]
+    for selection in selections:
+        assert as_lists(Pool(chunks).take(selection)) == [events[number] for number in selection]
 
 
 def test_what_the_kernels_would_misread_is_refused():
     flat = random_flat(np.random.default_rng(0), 5)
     for t in (flat.event["t"].astype(np.float32), np.asfortranarray(flat.event["t"]), flat.event["t"][:3]):
         with pytest.raises(RuntimeError, match='"t"'):
-            Pool([(flat, 0, 5), (replace(flat, event=flat.event | {"t": t}), 0, 5)])
-    for pool in (Pool([(flat, 0, 5)]), Pool([(Flat(flat.event, {}, {}), 0, 5)])):
+            Pool([flat, replace(flat, event=flat.event | {"t": t})])
+    for pool in (Pool([flat]), Pool([Flat(flat.event, {}, {})])):
         for number in (-1, 5):
             with pytest.raises(IndexError):
-                pool.take([np.array([number])])
+                pool.take(np.array([number]))

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import awkward as ak
-import numpy as np
 
 from jaggraph._batch.augmenting import augmented
 from jaggraph._batch.cached_edges import cached_edges
@@ -22,9 +21,8 @@ from jaggraph._settings.recipe import Recipe
 
 def one_batch(chunks: Iterable[ak.Array], program: Program, fitted: Fitted) -> Any:
     """All the events of one or more chunks as a batch, which shares no memory with them."""
-    pool = Pool.of(flat for chunk in chunks for flat in prepare(chunk, program, fitted))
-    (flat,) = pool.take([np.arange(len(pool))])
-    return assemble(flat, program)
+    flats = [flat for chunk in chunks for flat in prepare(chunk, program, fitted)]
+    return assemble(Pool(flats).take_all(), program)
 
 
 def assemble(

@@ -24,13 +24,13 @@ class _Movable(Protocol):
 
 
 def pinned(batch: Any, device: torch.device) -> Any:
-    """The batch in page-locked memory. A new thread's device is GPU 0, so the rank's own is named."""
+    """The batch in page-locked memory. The rank's own device is named, or GPU 0 might be opened."""
     with torch.cuda.device(device):
         return each_tensor(batch, _pinned_copy)
 
 
 def _pinned_copy(tensor: Tensor) -> Tensor:
-    """`Tensor.pin_memory` would start a team of threads in every worker, and refuses an expanded tensor."""
+    """`Tensor.pin_memory` would start a team of threads, and refuses an expanded tensor."""
     if not tensor.is_cpu or tensor.layout != torch.strided or tensor.requires_grad:
         return tensor
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)

@@ -54,6 +54,17 @@ def to_graph(flat: Flat, named: bool) -> Any:
     return batch
 
 
+def reduced(value: Any) -> Any:
+    """How to pickle a batch without calling `Batch`, as `__reduce__` would say it; else `NotImplemented`."""
+    if type(value) not in _CLASSES.values():
+        return NotImplemented
+    return _without_attributes, (isinstance(value, HeteroData),), value.__dict__
+
+
+def _without_attributes(named: bool) -> Any:
+    return object.__new__(_CLASSES[named])
+
+
 def tell_kinds(batch: Any, of_events: Iterable[str], of_edges: Iterable[str]) -> None:
     """Tells PyG which tensors have a row for each event or edge. The others have one for each node.
 

@@ -67,11 +67,11 @@ class InputChunk:
 
         The cut, sort and limit are worked out again: in evaluation they never vary.
         """
-        pool = Pool.of(prepare(self._split.own_rows(self._rows), self._program, Fitted()))
+        pool = Pool(prepare(self._split.own_rows(self._rows), self._program, Fitted()))
         event_numbers = self.event_offsets[pool.values("entry") - self.entries[0]]
         if self._split.recipe.explode:
             event_numbers = event_numbers + pool.values("subentry")
-        (flat,) = pool.take([np.flatnonzero(is_wanted[event_numbers])])
+        flat = pool.take(np.flatnonzero(is_wanted[event_numbers]))
         return {
             collection: KeptNodes(nodes.offsets, nodes.arrays[PLACE], flat.stored_counts[collection])
             for collection, nodes in flat.nodes.items()
@@ -180,12 +180,12 @@ class _CopiedColumns:
         located = [self._dataset.locate(reader, path) for path in self.paths]
         leaves = [leaf for leaf in located if leaf]
         named_paths = [leaf.named_path for leaf in leaves]
-        file = int(self._dataset.file[row_group])
         first_entry = int(self._dataset.first[row_group])
         for stored in self._dataset.read(row_group, self._reader.stored(self.paths), chunk_rows):
             columns = _stored_columns(stored, leaves)
             if self._is_transformed:
-                changed = to_arrow(self._reader.changes(stored, file, first_entry), named_paths)
+                entries = np.arange(first_entry, first_entry + len(stored))
+                changed = to_arrow(self._reader.changes(stored, entries), named_paths)
                 columns.update(zip(changed.schema.names, changed.columns, strict=True))
             first_entry += len(stored)
             # A struct that `transform` gets whole has more fields than are copied.

@@ -113,7 +113,8 @@ class Server:
         program = copy.copy(shared_program)
         program.sizes = copy.deepcopy(program.sizes)
         program.results = dict(program.results)
-        return one_batch([reader.chunk(events, changes, program.paths, 0, 0, None)], program, fitted)
+        chunk = reader.chunk(events, changes, program.paths, np.arange(len(events)))
+        return one_batch([chunk], program, fitted)
 
     def _transformed(self, events: ak.Array) -> ak.Array | None:
         """What `transform` changes, if there is one."""
@@ -122,7 +123,7 @@ class Server:
             return None
         dataset = self._no_rows_of(events)
         leaves = [dataset.common(path) for path in transform.inputs(dataset, self._catalog.wanted())]
-        return transform.changes(user_array(events, leaves), 0, _ARRAY_NAME)
+        return transform.changes(user_array(events, leaves), np.arange(len(events)), _ARRAY_NAME)
 
     def _no_rows_of(self, events: ak.Array) -> Dataset:
         """A dataset of the same form. A program bound to it keeps none of the caller's memory alive."""
@@ -157,7 +158,7 @@ def batch_of_entries(catalog: Catalog, name: str, entries: Any, seed: int) -> An
     chunks = list(split.rows_at(np.unique(wanted)))
     fitted = catalog.statistics.fitted(predicting=name == "predict")
     salt = derived(seed, NODES, 0) if name == "train" else 0  # as in the first pass
-    pool = Pool.of(flat for chunk in chunks for flat in prepare(chunk, split.program, fitted, salt))
+    pool = Pool(flat for chunk in chunks for flat in prepare(chunk, split.program, fitted, salt))
     # With `explode`, a row has any number of events.
     starts = pool.values("entry").searchsorted(wanted, "left")
     counts = pool.values("entry").searchsorted(wanted, "right") - starts
@@ -166,7 +167,7 @@ def batch_of_entries(catalog: Catalog, name: str, entries: Any, seed: int) -> An
         if any(entry in ak.to_numpy(explode(chunk, split.program)[ENTRY]) for chunk in chunks):
             raise ValueError(f"entries: entry {entry} does not pass {split.recipe.cut}, so no batch has it.")
         raise ValueError(f"entries: entry {entry} has no event, as its lists of explode are empty.")
-    (flat,) = pool.take([ranges(starts, counts)])
+    flat = pool.take(ranges(starts, counts))
     return assemble(flat, split.program)
 
 

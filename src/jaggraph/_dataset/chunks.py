@@ -1,9 +1,10 @@
-"""Reads chosen columns of a dataset as chunks, through the user's `transform`.
+"""Makes chunks of the rows that were read from a dataset, through the user's `transform`.
 
 A chunk is an `ak.Array` with a record for each row. It has a field for each column, and `ENTRY` and `GROUP`.
+Its rows may come from many files. Their entries rise, and tell where each row is.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,6 +15,8 @@ import numpy as np
 from jaggraph._dataset.columns import column_of, empty_column, null_column
 from jaggraph._dataset.dataset import Dataset, NoColumn
 from jaggraph._dataset.memory import schema_of
+from jaggraph._dataset.pieces import Piece, join, read_pieces
+from jaggraph._dataset.reader import Reader
 from jaggraph._dataset.row_groups import Rows
 from jaggraph._dataset.schema import Leaf, Schema, can_hold
 from jaggraph._dataset.transform import Transform
@@ -22,15 +25,16 @@ from jaggraph._errors import DataError, Unusable, blaming, did_you_mean, located
 from jaggraph._expressions.buffers import records
 from jaggraph._expressions.evaluator import field_of
 from jaggraph._expressions.terms import ENTRY, GROUP, Path
+from jaggraph._offsets import Array
 
 TRIAL_ROWS = 1024  # on which `transform` is tried, to learn the types that it gives
 
 
 def place_in(chunk: ak.Array) -> Callable[[int | None], str]:
     """Words where one of a chunk's rows is, or with `None` the chunk."""
-    file = chunk.attrs["file"]
-    start = chunk.attrs["file_start"]
-    return lambda row: file if row is None else f"row {chunk[ENTRY][row] - start} of {file}"
+    dataset = chunk.attrs["dataset"]
+    entries = ak.to_numpy(chunk[ENTRY])
+    return lambda row: dataset.describe_files(entries) if row is None else dataset.describe_row(entries[row])
 
 
 class ChunkReader:
@@ -56,6 +60,7 @@ class ChunkReader:
     ) -> None:
         self.dataset = dataset
         self._transform = transform
+        self.has_transform = transform is not None
         self._stand_ins = stand_ins or {}
         self.types: dict[Path, Leaf] = {}
         self.transform_columns = [] if transform is None else transform.own_inputs(dataset)
@@ -63,7 +68,7 @@ class ChunkReader:
         self._input_names = {".".join(path).removeprefix(".") for path in self._inputs}
         if transform is not None and changes is None and len(dataset):
             rows = min(TRIAL_ROWS, int(dataset.chunk_rows(self._inputs)[0]))
-            changes = self.changes(next(dataset.read(0, self._inputs, rows)), int(dataset.file[0]), 0)
+            changes = self.changes(next(dataset.read(0, self._inputs, rows)), np.arange(rows))
         self._changed_schema = None if changes is None else schema_of(changes, wanted)
 
     def declare(self, path: Path) -> Leaf:
@@ -120,7 +125,7 @@ class ChunkReader:
     def empty(self, group: int | None) -> ak.Array:
         """No rows, with the types of all declared columns."""
         columns = {field_of(path): empty_column(leaf).layout for path, leaf in self.types.items()}
-        return _chunk(columns, range(0), group, self.dataset.readers[0].name, 0)
+        return self._chunk(columns, np.arange(0), group)
 
     def read(
         self,
@@ -130,18 +135,29 @@ class ChunkReader:
         group: int | None,
     ) -> Iterator[tuple[ak.Array, Any, ak.Array | None]]:
         """Row group `number`, `rows` at a time: each chunk, what was stored, and what `transform` changed."""
-        file = int(self.dataset.file[number])
-        start = int(self.dataset.first[number])
-        transformed = any(map(self.is_transformed, paths))
-        for stored in self.dataset.read(number, self.stored(paths), rows):
-            changes = self.changes(stored, file, start) if transformed else None
-            yield self.chunk(stored, changes, paths, file, start, group), stored, changes
-            start += len(stored)
+        for piece in read_pieces(self.dataset, number, self.stored(paths), rows):
+            chunk, changes = self.joined([piece], paths, group)
+            yield chunk, piece.stored, changes
 
-    def as_user_array(self, stored: Any, paths: Collection[Path], file: int) -> ak.Array:
-        """Those columns of rows that were read from file number `file`. Columns that it lacks are null."""
-        reader = self.dataset.readers[file]
-        leaves = {path: self.dataset.locate(reader, path) for path in paths}
+    def joined(
+        self, pieces: Sequence[Piece], paths: Collection[Path], groups: Array | int | None
+    ) -> tuple[ak.Array, ak.Array | None]:
+        """The chunk of a list from `joinable`, and what `transform` changed. `groups` is as for `chunk`."""
+        stored, entries = join(self.dataset, pieces)
+        try:
+            changes = self.changes(stored, entries) if any(map(self.is_transformed, paths)) else None
+            return self.chunk(stored, changes, paths, entries, groups), changes
+        except Exception as error:
+            failure = error
+        # If one piece fails by itself, its error is better, since it names one file.
+        if len(pieces) > 1:
+            for piece in pieces:
+                self.joined([piece], paths, None)
+        raise failure
+
+    def as_user_array(self, stored: Any, paths: Collection[Path], reader: Reader) -> ak.Array:
+        """Those columns of rows that were read from a file like `reader`'s. Those that it lacks are null."""
+        leaves = self.dataset.leaves_of(reader, paths)
         events = user_array(stored, [leaf for leaf in leaves.values() if leaf], reader.base.schema)
         for path, leaf in leaves.items():
             if leaf is None and len(path) == 1:
@@ -149,25 +165,25 @@ class ChunkReader:
                 events = ak.with_field(events, null_column(len(events), absent), path[0])
         return events
 
-    def changes(self, stored: Any, file: int, start: int) -> ak.Array:
-        """The fields that `transform` adds to or changes in the rows from `entry` number `start` on."""
+    def changes(self, stored: Any, entries: Array) -> ak.Array:
+        """The fields that `transform` adds to or changes in the rows that have those `entries`."""
         assert self._transform is not None
-        events = self.as_user_array(stored, self._inputs, file)
-        return self._transform.changes(events, start, self.dataset.readers[file].name)
+        events = self.as_user_array(stored, self._inputs, self.dataset.reader_of_row(entries[0]))
+        return self._transform.changes(events, entries, self.dataset.describe_files(entries))
 
     def chunk(
         self,
         stored: Any,
         changes: ak.Array | None,
         paths: Collection[Path],
-        file: int,
-        start: int,
-        group: int | None,
+        entries: Array,
+        groups: Array | int | None = None,
     ) -> ak.Array:
-        """The chunk of rows from `entry` number `start` on, which are an Arrow batch or awkward events."""
-        reader = self.dataset.readers[file]
-        file_start = int(self.dataset.file_start[file])
-        entries = range(start, start + len(stored))
+        """The chunk of the rows that have those `entries`, which are an Arrow batch or awkward events.
+
+        `groups` is what `group()` gives, for each row or for all.
+        """
+        reader = self.dataset.reader_of_row(entries[0] if len(entries) else 0)
         changed_schema = None if changes is None else schema_of(changes)
 
         columns = {}
@@ -178,7 +194,7 @@ class ChunkReader:
             if not changed:
                 _refuse_dropped(leaf, changed_schema)
             if changed or self.is_made(path):
-                _check_as_at_first(leaf, declared, reader.name)
+                _check_as_at_first(leaf, declared, self.dataset.describe_files(entries))
             if leaf is None:
                 columns[field_of(path)] = null_column(len(stored), declared).layout
                 continue
@@ -187,9 +203,16 @@ class ChunkReader:
             try:
                 columns[field_of(path)] = convert(None)
             except Unusable as error:
-                rows = _chunk({}, entries, None, reader.name, file_start)
-                raise located(error, convert, len(stored), place_in(rows)) from None
-        return _chunk(columns, entries, group, reader.name, file_start)
+                raise located(error, convert, len(stored), place_in(self._chunk({}, entries))) from None
+        return self._chunk(columns, entries, groups)
+
+    def _chunk(
+        self, layouts: Mapping[str, Any], entries: Array, groups: Array | int | None = None
+    ) -> ak.Array:
+        fields = {**layouts, ENTRY: ak.contents.NumpyArray(entries)}
+        if groups is not None:
+            fields[GROUP] = ak.contents.NumpyArray(np.full(len(entries), groups))
+        return records(fields, len(entries), {"dataset": self.dataset})
 
 
 def _refuse_dropped(stored: Leaf | None, changed: Schema | None) -> None:
@@ -212,13 +235,3 @@ def _check_as_at_first(leaf: Leaf | None, first: Leaf, file: str) -> None:
 def _column(stored: Any, leaf: Leaf, common: Leaf, rows: slice | None) -> Any:
     with blaming(f'the column "{leaf.name}"'):
         return column_of(stored if rows is None else stored[rows], leaf, common)
-
-
-def _chunk(
-    layouts: Mapping[str, Any], entries: range, group: int | None, file: str, file_start: int
-) -> ak.Array:
-    numbers = {ENTRY: np.arange(entries.start, entries.stop)}
-    if group is not None:
-        numbers[GROUP] = np.full(len(entries), group)
-    fields = {**layouts, **{name: ak.contents.NumpyArray(values) for name, values in numbers.items()}}
-    return records(fields, len(entries), {"file": file, "file_start": file_start})

@@ -28,8 +28,15 @@ from jaggraph._files.finding import refuse_repeats
 from jaggraph._offsets import Array, offsets_of
 
 CHUNK_BYTES = 8 << 20
-CHUNK_ROWS = 8192
+_USUAL_COLUMNS = 32  # for which `CHUNK_BYTES` is enough
+_MOST_GROWTH = 4
 _FILE = Leaf((FILE,), -1, "text", (), pa.string())
+
+
+def chunk_bytes(columns: int) -> int:
+    """The decoded bytes of a chunk. Each column costs a fixed time, so very wide chunks are larger."""
+    growth = min(max(columns / _USUAL_COLUMNS, 1), _MOST_GROWTH)
+    return int(CHUNK_BYTES * growth)
 
 
 class NoColumn(DataError):
@@ -80,6 +87,7 @@ class Dataset:
         self._folders = folder_leaves(reader.partitions for reader in self._typed)
         self._optional: set[str] = set()
         self._common: dict[Path, Leaf] = {}
+        self._located: dict[tuple[Any, ...], dict[Path, Leaf | None]] = {}
         self._sizes: dict[frozenset[Path], Array] = {}
 
     def __len__(self) -> int:
@@ -90,7 +98,21 @@ class Dataset:
         return self.readers[int(self.file[number])]
 
     def reader_of_row(self, entry: int) -> Reader:
-        return self.readers[int(self.file_start.searchsorted(entry, "right")) - 1]
+        return self.readers[self._file_of_row(entry)]
+
+    def _file_of_row(self, entry: int) -> int:
+        return int(self.file_start[:-1].searchsorted(entry, "right")) - 1
+
+    def describe_row(self, entry: int) -> str:
+        """Such as `row 7 of a.parquet`."""
+        file = self._file_of_row(entry)
+        return f"row {entry - self.file_start[file]} of {self.readers[file].name}"
+
+    def describe_files(self, entries: Array) -> str:
+        """Names the files of the rows with those rising numbers."""
+        first = self.reader_of_row(entries[0] if len(entries) else 0)
+        last = self.reader_of_row(entries[-1] if len(entries) else 0)
+        return first.name if first is last else f"the files from {first.name} to {last.name}"
 
     def row_groups(self, file: int) -> range:
         """The numbers of a file's row groups."""
@@ -150,6 +172,13 @@ class Dataset:
         if name == FILE and isinstance(reader.base, FileReader):
             return _FILE
         return self._folders[name] if name in reader.partitions else None
+
+    def leaves_of(self, reader: Reader, paths: Collection[Path]) -> dict[Path, Leaf | None]:
+        """`locate` for each of `paths`. Files that share a schema get the same dict."""
+        key = (reader.schema, tuple(reader.partitions), reader.base.reads_array, tuple(paths))
+        if key not in self._located:
+            self._located[key] = {path: self.locate(reader, path) for path in paths}
+        return self._located[key]
 
     def common(self, path: Path) -> Leaf:
         """The type that a column has in all files."""
@@ -233,7 +262,7 @@ class Dataset:
     def _add_up(self, paths: Collection[Path]) -> Array:
         sizes = []
         for reader in self.readers:
-            leaves = {leaf for path in paths if reader.rows.any() and (leaf := self.locate(reader, path))}
+            leaves = set(filter(None, self.leaves_of(reader, paths).values())) if reader.rows.any() else set()
             sizes.append(decoded_bytes(reader, leaves))
         total: Array = np.concatenate(sizes)[self._has_rows]
         return total
@@ -248,21 +277,23 @@ class Dataset:
 
     def chunk_rows(self, paths: Collection[Path], number: int | slice = slice(None)) -> Array:
         """How many rows of each row group, or of one, to decode at a time."""
-        rows: Array = np.clip(CHUNK_BYTES * self.rows[number] // self.sizes(paths)[number], 1, CHUNK_ROWS)
+        fitting = chunk_bytes(len(paths)) * self.rows[number] // self.sizes(paths)[number]
+        rows: Array = np.clip(fitting, 1, self.rows[number])
         return rows
 
     def read(self, number: int, paths: Collection[Path], rows: Rows) -> Iterator[Any]:
         """Row group `number` as Arrow batches that hold just those leaves, or as slices of an array."""
         reader = self.reader(number)
         total = int(self.rows[number])
-        leaves = {leaf for path in paths if (leaf := self.locate(reader, path))}
+        leaves = dict.fromkeys(filter(None, self.leaves_of(reader, paths).values()))
         stored = [leaf for leaf in leaves if leaf.index >= 0]
+        constant = [leaf for leaf in leaves if leaf.index < 0]
         if stored:
             batches = reader.read(int(self._number_in_file[number]), stored, rows)
         else:
             batches = (_without_columns(stop - start) for start, stop in stretches(total, rows))
         for batch in batches:
-            for leaf in leaves.difference(stored):
+            for leaf in constant:
                 value = _file_name(reader) if leaf is _FILE else folder_value(leaf, reader.partitions)
                 batch = batch.append_column(leaf.name, pa.repeat(value, batch.num_rows))
             yield batch

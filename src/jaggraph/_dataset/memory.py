@@ -134,3 +134,8 @@ class MemoryReader:
         events = self.events[group * self._group_rows : (group + 1) * self._group_rows]
         for start, stop in stretches(len(events), rows):
             yield events[start:stop]
+
+    def rows_at(self, rows: Array) -> Any:
+        """The rows with those rising numbers."""
+        are_consecutive = rows[-1] - rows[0] + 1 == len(rows)
+        return self.events[rows[0] : rows[-1] + 1] if are_consecutive else self.events[rows]

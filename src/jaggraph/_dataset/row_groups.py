@@ -1,6 +1,7 @@
 """Row groups and even batches for formats that store rows in blocks: baskets, clusters or HDF5 chunks."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,19 +14,26 @@ GROUP_ROWS = 10_000
 GROUP_BYTES = 64 << 20
 READ_BYTES = 1 << 20
 
-# The rows of every batch; or a function that gives those of the next batch, from the rows before it.
-Rows = int | Callable[[int], int]
+
+@dataclass
+class VaryingRows:
+    """The rows of the next batch. Whoever reads may change the number between two batches."""
+
+    next: int = 1
 
 
-def next_rows(rows: Rows, before: int) -> int:
-    return rows(before) if callable(rows) else rows
+Rows = int | VaryingRows
+
+
+def next_rows(rows: Rows) -> int:
+    return rows.next if isinstance(rows, VaryingRows) else rows
 
 
 def stretches(total: int, rows: Rows) -> Iterator[tuple[int, int]]:
     """The start and stop of each batch of a row group that has `total` rows."""
     start = 0
     while start < total:
-        stop = min(start + next_rows(rows, start), total)
+        stop = min(start + next_rows(rows), total)
         yield start, stop
         start = stop
 
@@ -50,17 +58,15 @@ def merged(edges: Array, fewest: int) -> Array:
 def rechunked(blocks: Iterable[Any], rows: Rows) -> Iterator[Any]:
     """The same Arrow batches, cut and joined so that all but the last have `rows` rows."""
     pieces: list[Any] = []  # of the batch that is being filled
-    rows_before = 0
     lacking = 0  # the rows that the batch still needs
     for block in blocks:
         start = 0
         while start < len(block):
             if not lacking:
-                lacking = next_rows(rows, rows_before)
+                lacking = next_rows(rows)
             taken = min(lacking, len(block) - start)
             pieces.append(block.slice(start, taken))
             start += taken
-            rows_before += taken
             lacking -= taken
             if not lacking:
                 yield _joined(pieces)

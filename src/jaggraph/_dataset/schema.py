@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from jaggraph._dataset.struct_names import struct_names
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Path
 
@@ -119,6 +120,10 @@ class Schema:
         for column, reason in self.unreadable.items():
             if is_named(column, [name]) and name not in self._by_name:
                 raise unreadable_error(column, file, reason)
+
+    @cached_property
+    def struct_names(self) -> dict[Path, str]:
+        return {} if self.stored is None else struct_names(self.stored)
 
     @cached_property
     def _by_name(self) -> dict[str, list[Leaf]]:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import awkward as ak
-import numpy as np
 
 from jaggraph._dataset.dataset import Dataset
 from jaggraph._errors import DataError
 from jaggraph._expressions.buffers import records
 from jaggraph._expressions.terms import Path
+from jaggraph._offsets import Array
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class Transform:
         structs = {leaf.column for leaf in leaves if leaf.name in named or leaf.path in listed}
         return list(dict.fromkeys([*(leaf.path for leaf in leaves if leaf.column in structs), *listed]))
 
-    def changes(self, events: ak.Array, first_entry: int, file: str) -> ak.Array:
+    def changes(self, events: ak.Array, entries: Array, file: str) -> ak.Array:
         """The fields that the function adds to `events`, or gives other values."""
         given = {name: events.layout[name] for name in events.fields}
-        given.setdefault("entry", ak.contents.NumpyArray(np.arange(len(events)) + first_entry))
+        given.setdefault("entry", ak.contents.NumpyArray(entries.copy()))
         layout = ak.contents.RecordArray(
             list(given.values()), list(given), len(events), parameters=events.layout.parameters
         )

@@ -4,8 +4,7 @@ It is what `ak.from_parquet` gives: structs stay structs, with their names and s
 keep their fixed sizes. But a level is optional only if it has a null, and decimals are plain numbers.
 """
 
-import json
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import awkward as ak
@@ -28,7 +27,7 @@ def user_array(stored: Any, leaves: Collection[Leaf], schema: Schema | None = No
         name = stored.layout.purelist_parameter("__record__")
         behavior = stored.behavior
     else:
-        names = {} if schema is None else _struct_names(schema)
+        names = {} if schema is None else schema.struct_names
         tops = dict.fromkeys(leaf.path[0] for leaf in leaves)
         layouts = {top: _from_arrow(stored[top], (top,), 0, leaves, names).layout for top in tops}
         name = names.get(())
@@ -93,39 +92,3 @@ def _values(array: Any, leaf: Leaf) -> ak.Array:
     elif pa.types.is_duration(leaf.type):
         array = array.cast(leaf.type)  # Parquet holds a duration as a plain integer.
     return ak.transform(_usual_form, ak.from_arrow(array))
-
-
-def _struct_names(schema: Schema) -> dict[Path, str]:
-    """The names that awkward's writers recorded, such as `Momentum4D`, by the path of the struct."""
-    if schema.stored is None:
-        return {}
-    metadata = schema.stored.metadata or {}
-    parameters: list[tuple[Path, Any]] = [
-        ((), level.get("RecordArray")) for level in json.loads(metadata.get(b"ak:parameters", "[]"))
-    ]
-    for name, node in json.loads(metadata.get(b"awkward_array_metadata", "{}")).items():
-        parameters += _in_metadata((name,), node)
-    for field in schema.stored:
-        parameters += _in_extension_type((field.name,), field)
-    return {path: level["__record__"] for path, level in parameters if level and "__record__" in level}
-
-
-def _in_metadata(path: Path, node: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
-    """The parameters of a column's levels, as `ak.to_parquet` stores them beside the schema."""
-    yield path, node.get("node_parameters")
-    is_struct = node.get("node_type") == "RecordArray"
-    for child in node.get("subfield_metadata", ()):
-        yield from _in_metadata((*path, child["field_name"]) if is_struct else path, child)
-
-
-def _in_extension_type(path: Path, field: Any) -> Iterator[tuple[Path, Any]]:
-    """The same, as `ak.to_feather` and earlier releases of awkward store them in the types."""
-    kind = field.type
-    metadata = field.metadata or {}
-    if isinstance(kind, pa.BaseExtensionType):
-        yield path, getattr(kind, "node_parameters", None)
-        kind = kind.storage_type
-    elif metadata.get(b"ARROW:extension:name") == b"awkward":  # which was not registered yet
-        yield path, json.loads(metadata[b"ARROW:extension:metadata"]).get("node_parameters")
-    for child in map(kind.field, range(kind.num_fields)):
-        yield from _in_extension_type((*path, child.name) if pa.types.is_struct(kind) else path, child)

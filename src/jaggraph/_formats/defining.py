@@ -89,7 +89,8 @@ class _Defined(Extended):
         expressions = {name: self._expressions[name] for (name,) in paths}
         entry = int(self._dataset.first[number])
         for batch in batches:
-            chunk = self._columns.chunk(batch, None, self._inputs(paths), self._file, entry, None)
+            entries = np.arange(entry, entry + len(batch))
+            chunk = self._columns.chunk(batch, None, self._inputs(paths), entries)
             entry += len(batch)
 
             def compute(rows: slice, chunk: ak.Array = chunk) -> ak.Array:

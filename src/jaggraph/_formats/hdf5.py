@@ -120,7 +120,7 @@ class Hdf5Reader(FileReader):
         start, stop = self._group_edges[group : group + 2].tolist()
         streams = []
         for dataset, columns in columns_by_dataset.items():
-            edges = _read_edges(dataset, start, stop, batch_rows=next_rows(rows, 0))
+            edges = _read_edges(dataset, start, stop, batch_rows=next_rows(rows))
             streams.append(_read_dataset(dataset, columns, edges, open_file))
         yield from side_by_side(streams, rows)
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jaggraph._dataset.reader import Batches, FileReader, decoded_bytes, naming
-from jaggraph._dataset.row_groups import Rows
+from jaggraph._dataset.row_groups import Rows, VaryingRows
 from jaggraph._dataset.schema import Leaf, Schema, shared_schema
 from jaggraph._errors import DataError
 from jaggraph._files.location import File
@@ -64,7 +64,7 @@ class ParquetReader(FileReader):
     def _read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
         self._refuse_encrypted(leaves)
         leaf_indices = sorted({leaf.index for leaf in leaves})
-        batch_rows = self._small_step(group, leaves) if callable(rows) else rows
+        batch_rows = self._small_step(group, leaves) if isinstance(rows, VaryingRows) else rows
         is_held_open = self.file.local and may_hold_open()
         buffer_bytes = _SMALL_BUFFER_BYTES if is_held_open else _LARGE_BUFFER_BYTES
         with self.file.open() as stream:

@@ -12,19 +12,17 @@ source whose folder holds the cache does not look into it just as it goes.
 """
 
 import gc
-import math
 import os
 import shutil
 import time
 import uuid
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from threading import Lock
 from typing import Any, NamedTuple
 
 from jaggraph._files import store
@@ -39,11 +37,17 @@ from jaggraph._splits.split import Split
 
 _RENEW_SECONDS = 60
 _GROWTH = 0.05  # by which the folder may grow before it is trimmed again
-_LOCK = Lock()
+
+
+class Written(NamedTuple):
+    """The bytes that a reader has added to the cache, and why it has stopped writing, if it has."""
+
+    size: int
+    failure: str | None
 
 
 class Cache:
-    """The cache folder of one data module. Making one touches no file."""
+    """The cache folder of one data module. Making one touches no file. Readers report to it."""
 
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder).expanduser().absolute()
@@ -62,11 +66,10 @@ class Cache:
         """Where entries go. Those that are not `lasting` are deleted with this object."""
         if lasting:
             return self._folder / f"v{FILE_VERSION}"
-        with _LOCK:
-            if self._temporary is None:
-                self._temporary = self._folder / f"temporary-{uuid.uuid4().hex}"
-                self._at_end(partial(shutil.rmtree, self._temporary, ignore_errors=True))
-            return self._temporary
+        if self._temporary is None:
+            self._temporary = self._folder / f"temporary-{uuid.uuid4().hex}"
+            self._at_end(partial(shutil.rmtree, self._temporary, ignore_errors=True))
+        return self._temporary
 
     def claim(self, settings: Path) -> None:
         """Keeps those settings' entries while this object lives, and renews its other claims."""
@@ -84,33 +87,54 @@ class Cache:
     def _at_end(self, action: Callable[[], None]) -> None:
         weakref.finalize(self, _in_process, os.getpid(), action)
 
-    def grew(self, size: int) -> None:
-        """Trims the folder after the first entry is written, and now and then after that."""
-        with _LOCK:
-            self._until_trim -= size
-            if self._until_trim > 0:
-                return
-            self._until_trim = math.inf  # so that no other thread trims too
+    def note(self, written: Written) -> None:
+        """Trims the folder after the first entries, and now and then later. A failure ends all writing."""
+        self._until_trim -= written.size
+        if written.size and self._until_trim <= 0:
+            self._trim()
+        if written.failure and self.writable:
+            self.writable = False
+            warnings.warn(
+                f"cache: nothing more is written to {self._folder}: {written.failure}. What it holds is "
+                "still used, and the rest is read from the source. Free some space, or choose another "
+                "folder.",
+                stacklevel=1,
+            )
+
+    def _trim(self) -> None:
         used = cache_trimming.trim(self._folder, self._limit)
         if used > self._limit and not self._collected:
             # A data module that was dropped, as in a notebook, keeps its claims until it is collected.
             self._collected = True
             gc.collect()
             used = cache_trimming.trim(self._folder, self._limit)
-        with _LOCK:
-            self._until_trim = _GROWTH * max(used, self._limit)
+        self._until_trim = _GROWTH * max(used, self._limit)
 
-    def give_up(self, error: OSError) -> None:
-        """Stops writing, with one warning."""
-        with _LOCK:
-            was_writable = self.writable
-            self.writable = False
-        if was_writable:
-            warnings.warn(
-                f"cache: nothing more is written to {self._folder}: {error.strerror}. What it holds is still "
-                "used, and the rest is read from the source. Free some space, or choose another folder.",
-                stacklevel=1,
-            )
+
+class CacheWriter:
+    """Writes one reader's entries. That may be in another process, so it only reports to the `Cache`."""
+
+    def __init__(self, cache: Cache | None) -> None:
+        self._is_on = cache is not None and cache.writable
+        self._size = 0
+        self._failure: str | None = None
+
+    def write(self, path: Path, label: str, arrays: Sequence[Array]) -> None:
+        if not self._is_on:
+            return
+        try:
+            self._size += store.write(path, label, arrays)
+        except FileNotFoundError:
+            pass  # Someone deleted the folder just now. The next entry makes it again.
+        except OSError as error:
+            self._is_on = False
+            self._failure = error.strerror or str(error)
+
+    def report(self) -> Written:
+        """What has happened since the last report."""
+        written = Written(self._size, self._failure)
+        self._size = 0
+        return written
 
 
 def _in_process(process: int, action: Callable[[], None]) -> None:
@@ -129,11 +153,10 @@ class _EntryName(NamedTuple):
 class Entries:
     """The entries of one row group. `empty` is a flat that has the names of the arrays."""
 
-    def __init__(self, cache: Cache, folder: Path, empty: Flat) -> None:
-        self._cache = cache
+    def __init__(self, folder: Path, empty: Flat, writer: CacheWriter) -> None:
+        self._writer = writer
         self._folder = folder
         self._empty = empty
-        cache.claim(folder.parent)
         self._names: list[_EntryName] = []
         with suppress(OSError):
             matches = filter(None, map(cache_trimming.ENTRY_NAME.fullmatch, os.listdir(folder)))
@@ -150,19 +173,12 @@ class Entries:
             if arrays := store.read(*self._path_and_label(name)):
                 units, *of_flat = arrays
                 skipped = event - name.start
-                return self._empty.with_arrays(of_flat).starting_at(skipped), units[skipped:]
+                return self._empty.with_arrays(of_flat).between(skipped, len(units)), units[skipped:]
         return None
 
     def store(self, start: int, flat: Flat, units: Array) -> None:
-        if not self._cache.writable:
-            return
-        path, label = self._path_and_label(_EntryName(start, start + len(flat), int(units[0])))
-        try:
-            self._cache.grew(store.write(path, label, [units, *flat.arrays()]))
-        except FileNotFoundError:
-            pass  # Someone deleted the folder just now. The next entry makes it again.
-        except OSError as error:
-            self._cache.give_up(error)
+        name = _EntryName(start, start + len(flat), int(units[0]))
+        self._writer.write(*self._path_and_label(name), [units, *flat.arrays()])
 
     def _path_and_label(self, name: _EntryName) -> tuple[Path, str]:
         """The label, which the file's checksum covers, is its path within the cache."""

@@ -1,194 +1,95 @@
-"""One epoch, from the plan to the batches. `_prepare/pipeline.py` has what happens to each chunk."""
+"""One epoch, from the plan to the batches:
 
-from collections.abc import Callable, Generator, Iterator
-from functools import partial
+    read -> join -> prepare -> window -> batches
+    └────── readers ──────┘    └── builders ──┘
+
+The training loop's own thread only hands out tasks, and takes the finished batches. `reading.py` has what a
+reader does, `building.py` what a builder does, and `workers.py` where they run.
+"""
+
+from collections import deque
+from collections.abc import Generator, Iterator
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from jaggraph._batch.assembly import assemble
-from jaggraph._batch.device import pinned
-from jaggraph._hashing import AUGMENT, derived
-from jaggraph._loader.preparing import Preparer
-from jaggraph._loader.reading import OpenLanes, Part, Taken
-from jaggraph._loader.schedule import Schedule
-from jaggraph._offsets import Array, ceil_div, offsets_of
-from jaggraph._order.mixing import Packing, shuffle_window
-from jaggraph._order.plans import Portion, Window
-from jaggraph._order.stream import StreamPlan
-from jaggraph._prepare.flat import EventRange, Pool
-from jaggraph._workers import Workers
-
-Augment = Callable[[Any, torch.Generator], Any]
+from jaggraph._loader.building import BuildTask
+from jaggraph._loader.parcels import Parcel
+from jaggraph._loader.windows import LoadedWindow, Readers
+from jaggraph._loader.workers import Worker
+from jaggraph._offsets import ceil_div
+from jaggraph._order.plans import Portion
 
 
-class Shuffled(NamedTuple):
-    """A window that has been read. In its shuffled order, unit `i` is `order[offsets[i]:offsets[i + 1]]`."""
+class _Submitted(NamedTuple):
+    """A task that a builder has. It keeps its `window` in memory, and its batches take `size` tasks' room."""
 
-    window: Window
-    pool: Pool
-    order: Array
-    offsets: Array
-    batch_growth: int  # how many times their usual size the batches have, if large events are drawn often
-
-
-class Job(NamedTuple):
-    """A few batches for one worker to build: the events of each, and the first one's number in the epoch."""
-
-    pool: Pool
-    batches: list[Array]
-    step: int
-    size: int = 1  # how many plain jobs' memory it takes
-
-
-class Progress:
-    """The open lanes and the latest window. Under `mix` or `epoch_size`, the next epoch starts from them."""
-
-    def __init__(self, preparer: Preparer) -> None:
-        self.lanes = OpenLanes(preparer)
-        self.schedule = preparer.schedule
-        self.latest: Shuffled | None = None
+    builder: Worker
+    parcel: Parcel
+    window: LoadedWindow
+    size: int
 
 
 def run_epoch(
-    progress: Progress,
-    epoch: int,
-    start: int,
-    workers: int,
-    augment: Augment | None,
-    defer: bool,
-    device: torch.device | None,
+    readers: Readers, builders: list[Worker], ahead: int, epoch: int, start: int, pin_for: torch.device | None
 ) -> Generator[Any, None, None]:
-    """The batches of an epoch from number `start` on. No thread outlives the last batch, or `close()`.
+    """The batches of an epoch from number `start` on.
 
     Args:
-        defer: Leave the edges that are `on_device` to be built once the batch has moved.
-        device: Where the batches will go.
+        ahead: How many tasks the builders have while the caller works on a batch.
+        pin_for: The CUDA device that the batches will go to, if they will.
     """
-    schedule = progress.schedule
-    readers = Workers(workers, "read")
-    mixer = Workers(min(workers, 1), "mix")
-    builders = Workers(workers, "build")
+    schedule = readers.preparation.schedule
+    post = readers.post
+    submitted: deque[_Submitted] = deque()
 
-    # 1. Plan: which spans of which lanes make each window. This is arithmetic, and reads nothing.
-    portions = schedule.plan.portions(epoch, start)
+    def batches_of_oldest() -> Iterator[Any]:
+        builder, parcel, *_ = submitted[0]
+        builder.wait()
+        submitted.popleft()
+        yield from post.copies(parcel, pin_for)
+        post.release(parcel)
 
-    def load(portion: Portion) -> tuple[Shuffled, Portion]:
-        if progress.latest is None or progress.latest.window != portion.window:
-            progress.latest = None
-            # 2. Read and prepare: decode the spans, cut their events, and compute the tensors.
-            taken = progress.lanes.read(portion.window, readers)
-            # 3. Shuffle: put the window's events in order. Nothing is copied yet.
-            progress.latest = _shuffled(schedule, portion.window, taken)
-        return progress.latest, portion
+    # The plan says which spans of which lanes make each window. It is arithmetic, and reads nothing.
+    portions = chain(schedule.plan.portions(epoch, start), [None])
+    step = start
+    turn = 0
+    for number, (portion, following) in enumerate(pairwise(portions)):
+        assert portion is not None
+        window = readers.finish(portion.window)
 
-    def build(job: Job) -> list[Any]:
-        batches = []
-        for step, flat in enumerate(job.pool.take(job.batches), job.step):
-            # 4. Edges and batch: a PyG batch or padded tensors, augmented before its edges are found.
-            change = None if augment is None else partial(_augmented, augment, schedule, epoch, step)
-            batch = assemble(flat, schedule.split.program, change, defer, schedule.shapes)
-            # 5. Device: page-locked memory, so that the copy to a GPU does not block.
-            batches.append(pinned(batch, device) if device is not None and device.type == "cuda" else batch)
-        return batches
+        # Larger batches go fewer to a task. If one alone is as large as several tasks, it counts as so many.
+        batches_per_task = max(schedule.task_batches // window.growth, 1)
+        size = ceil_div(window.growth, schedule.task_batches)
+        for task in _tasks(number, window.parcels, portion, step, batches_per_task):
+            submitted.append(_Submitted(builders[turn % len(builders)], post.new(), window, size))
+            submitted[-1].builder.submit(task, submitted[-1].parcel)
+            if not task.unfinished:  # Otherwise the same builder gets the rest of the batch.
+                turn += 1
+                step += len(task.bounds) - 1
 
-    # The next window is loaded, and a few jobs are built, while the caller works on a batch.
-    jobs = _jobs(mixer.map(load, portions, 1), start, schedule.job_batches)
-    remaining = schedule.plan.steps - start
-    last = []
-    try:
-        for batch in chain.from_iterable(builders.map(build, jobs, workers + 1, lambda job: job.size)):
-            remaining -= 1
-            if not remaining:
-                # Lightning stops at the length and never asks for more, so tidy up before the last batch.
-                last.append(batch)
-                break
-            yield batch
-    finally:
-        if remaining:
-            progress.lanes.stop.set()
-        for pool in (builders, readers, mixer):
-            pool.close()
-        if remaining or not isinstance(schedule.plan, StreamPlan):
-            progress.lanes.close()
-            progress.latest = None
-    yield from last
+            # The next window is read once the last one is free, so that two are in memory at most.
+            if following is not None and submitted[0].window is window:
+                readers.begin(following.window)
+            while sum(each.size for each in submitted) > ahead:
+                yield from batches_of_oldest()
+        del window
+    while submitted:
+        yield from batches_of_oldest()
 
 
-def _shuffled(schedule: Schedule, window: Window, taken: list[Taken]) -> Shuffled:
-    """`taken` has the events of each of the window's spans."""
-    order = schedule.order
-    collections = list(schedule.split.recipe.nodes)
-    parts = [part for span in taken for part in span]
-    counts = [sum(len(part.units) for part in span) for span in taken]
-    pool = Pool([part.events for part in parts])
-
-    # What is shuffled is the pool's events, or if they are drawn by weight, the draws.
-    events = np.arange(len(pool))
-    copies = None
-    batch_growth = 1
-    if schedule.weights is not None:
-        events, copies = _draws(pool, parts)
-        sizes = pool.sizes(collections) + 1
-        batch_growth = max(round(sizes[events].mean() / sizes.mean()), 1)
-
-    lengths = pool.sizes(order.bucketed)[events] if order.bucketed else None
-    packing = None
-    if order.node_budget:
-        first_units = offsets_of(np.array([span.size for span in window.spans]))[:-1]
-        units = np.concatenate([part.units for part in parts]) + first_units.repeat(counts)
-        most_events = schedule.shapes.events if schedule.shapes else None
-        packing = Packing(np.maximum(pool.sizes(collections), 1), units, most_events)
-
-    batches = shuffle_window(window, order, counts, lengths, packing, copies)
-    # A unit is one event, or under a budget one of the batches that were packed.
-    offsets = np.arange(len(events) + 1) if packing is None else offsets_of(np.array(list(map(len, batches))))
-    return Shuffled(window, pool, events[np.concatenate(batches)], offsets, batch_growth)
-
-
-def _draws(pool: Pool, parts: list[Part]) -> tuple[Array, Array]:
-    """Each draw's number in the pool, and a number that the draws of one event share."""
-    flats = [flat for flat, _, _ in (part.events for part in parts)]
-    first_events = offsets_of(np.array(list(map(len, flats))))
-    events = np.concatenate([first + part.picks for first, part in zip(first_events, parts, strict=False)])
-    ids = pool.values("entry")
-    if "subentry" in flats[0].event:
-        subentry = pool.values("subentry")
-        ids = ids * (subentry.max() + 1) + subentry
-    return events, ids[events]
-
-
-def _jobs(loaded: Iterator[tuple[Shuffled, Portion]], step: int, job_batches: int) -> Iterator[Job]:
-    """The batches of the windows, from number `step` on, a few to a job."""
-    begun: list[EventRange] = []  # a batch that spans windows, which only the rest of a resumed epoch has
-    for shuffled, portion in loaded:
-        bounds = shuffled.offsets[portion.bounds].tolist()
-        batches = [shuffled.order[start:stop] for start, stop in pairwise(bounds)]
-        unfinished = batches.pop() if portion.unfinished else None
-        if begun and batches:
-            pool = Pool([*begun, _copied(shuffled.pool, batches.pop(0))])
-            yield Job(pool, [np.arange(len(pool))], step)
-            begun = []
-            step += 1
-        if unfinished is not None:
-            begun.append(_copied(shuffled.pool, unfinished))
-
-        # Larger batches go fewer to a job. If one alone is as large as several jobs, it counts as so many.
-        count = max(job_batches // shuffled.batch_growth, 1)
-        size = ceil_div(shuffled.batch_growth, job_batches)
-        for first in range(0, len(batches), count):
-            yield Job(shuffled.pool, batches[first : first + count], step + first, size)
-        step += len(batches)
-        del shuffled  # or the window would stay in memory while the next one is awaited
-
-
-def _copied(pool: Pool, events: Array) -> EventRange:
-    (flat,) = pool.take([events])
-    return flat, 0, len(flat)
-
-
-def _augmented(augment: Augment, schedule: Schedule, epoch: int, step: int, batch: Any) -> Any:
-    seed = derived(schedule.order.seed, AUGMENT, epoch, schedule.plan.rank, step)
-    return augment(batch, torch.Generator().manual_seed(seed))
+def _tasks(
+    window_number: int, parcels: list[Parcel], portion: Portion, step: int, batches_per_task: int
+) -> list[BuildTask]:
+    """The batches of a portion, the first of which has the number `step`, a few to a task."""
+    bounds = portion.bounds[:-1] if portion.unfinished else portion.bounds
+    tasks = [
+        BuildTask(window_number, parcels, bounds[first : first + batches_per_task + 1], step + first)
+        for first in range(0, len(bounds) - 1, batches_per_task)
+    ]
+    if portion.unfinished:
+        tasks.append(BuildTask(window_number, parcels, portion.bounds[-2:], step, unfinished=True))
+    if tasks:
+        tasks[-1] = tasks[-1]._replace(ends_window=True)
+    return tasks

@@ -13,9 +13,10 @@ from weakref import WeakSet
 import torch
 
 from jaggraph._batch.assembly import assemble
+from jaggraph._loader.building import Augment
 from jaggraph._loader.cache import Cache
-from jaggraph._loader.epoch import Augment, Progress, run_epoch
-from jaggraph._loader.preparing import Preparer
+from jaggraph._loader.crew import Crew
+from jaggraph._loader.preparing import Preparation
 from jaggraph._loader.reading import even_out
 from jaggraph._loader.resuming import EarlierRun, Resumed, cannot_resume, hands_over, resumed
 from jaggraph._loader.schedule import Schedule, make_schedule
@@ -25,7 +26,7 @@ from jaggraph._order.stream import StreamPlan
 from jaggraph._settings.options import Options
 from jaggraph._splits.catalog import Catalog
 from jaggraph._state import STATE_VERSION, LoaderState, OrderState, loader_state
-from jaggraph._workers import Team, default_workers
+from jaggraph._workers import Team, default_workers, usable_cores
 
 # What `Loader._forget` sets
 _FORGOTTEN = (
@@ -33,8 +34,7 @@ _FORGOTTEN = (
     "_schedule_key",
     "_last_resumed",
     "_resumed_key",
-    "_preparer",
-    "_open_stream",
+    "_crew",
     "_iterators",
 )
 
@@ -86,7 +86,7 @@ class Position(NamedTuple):
 
 
 class Loader:
-    """Batches of one split. Nothing is read, and no thread starts, before the first batch is asked for."""
+    """Batches of one split. Nothing is read, and no worker starts, before the first batch is asked for."""
 
     batch_sampler = None  # Lightning looks for it on whatever has a sampler
 
@@ -120,8 +120,7 @@ class Loader:
         self._schedule_key: Any = None  # what that was made from
         self._last_resumed: Resumed | None = None
         self._resumed_key: Any = None
-        self._preparer: Preparer | None = None
-        self._open_stream: Progress | None = None  # where the last epoch of a stream left the lanes
+        self._crew: Crew | None = None
         self._iterators: WeakSet[Generator[Any, None, None]] = WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -301,13 +300,15 @@ class Loader:
 
         defer = self._is_moved_by_our_hook()
         process = os.getpid()
-        with closing(self._batches(epoch, start, self._host.device(), defer)) as batches:
+        with closing(
+            self._crew_for(epoch, start).batches(epoch, start, defer, self._cuda_device())
+        ) as batches:
             for done, batch in enumerate(batches, start + 1):
                 self._reached = Position(epoch, done) if done < steps else Position(epoch + 1, 0)
                 yield self._host.skipping_cast(batch) if defer else batch
                 if os.getpid() != process:
                     raise RuntimeError(
-                        "this iterator was started before the process forked, and its threads and files "
+                        "this iterator was started before the process forked, and its workers and files "
                         "belong to the parent. Call iter(loader) again in the child."
                     )
 
@@ -315,38 +316,44 @@ class Loader:
         """Whether a Trainer passes the running iterator's batches through `transfer_batch_to_device`.
 
         That hook then builds the `on_device` edges, and casts the batch. This is not asked within `_epoch`,
-        because a generator that held on to itself would keep its threads after a `break`.
+        because a generator that held on to itself would keep its workers after a `break`.
         """
         running = [iterator for iterator in self._iterators if getgeneratorstate(iterator) == GEN_RUNNING]
         return any(map(self._host.transfers, running))
 
-    def _batches(
-        self, epoch: int, start: int, device: torch.device | None, defer: bool = False
-    ) -> Generator[Any, None, None]:
+    def _cuda_device(self) -> torch.device | None:
+        """The GPU that the batches will go to, if any."""
+        device = self._host.device()
+        if device is None and torch.cuda.is_initialized():
+            return torch.device("cuda", torch.cuda.current_device())
+        return device if device is not None and device.type == "cuda" else None
+
+    def _crew_for(self, epoch: int, start: int, is_one_batch: bool = False) -> Crew:
+        """The last epoch's, with the events that it keeps in memory, unless something has changed."""
         schedule = self._schedule_from(epoch, start)
         workers = self._alone().workers
         fitted = self._catalog.statistics.fitted(workers, predicting=self._name == "predict")
-        preparer = self._preparer
-        if preparer is None or preparer.schedule is not schedule or preparer.fitted is not fitted:
-            preparer = self._preparer = Preparer(schedule, fitted, self._cache, bool(self._augment))
-            self._open_stream = None
-        preparer.start_epoch()
-        progress = self._open_stream or Progress(preparer)
-        self._open_stream = None
+        if self._crew is not None:
+            if self._crew.preparation.schedule is schedule and self._crew.preparation.fitted is fitted:
+                return self._crew
+            self._crew.close()
 
-        if device is None and torch.cuda.is_initialized():
-            device = torch.device("cuda", torch.cuda.current_device())
-        with closing(run_epoch(progress, epoch, start, workers, self._augment, defer, device)) as batches:
-            for done, batch in enumerate(batches, start + 1):
-                if done == schedule.plan.steps and isinstance(schedule.plan, StreamPlan):
-                    self._open_stream = progress
-                yield batch
+        # With a single core, another process could not work beside the training step either.
+        has_use_for_processes = self._catalog.options.num_workers is not None or usable_cores() > 1
+        preparation = Preparation(schedule, fitted, self._cache, augmented=self._augment is not None)
+        self._crew = Crew(preparation, self._augment, workers, has_use_for_processes and not is_one_batch)
+        return self._crew
+
+    def _first_batch(self) -> Any:
+        with closing(self._crew_for(0, 0, is_one_batch=True).batches(0, 0, False, None)) as batches:
+            return next(batches)
 
     def _close(self) -> None:
         """Ends every iteration that is under way, and closes the files."""
         for iterator in list(self._iterators):
             iterator.close()
-        self._open_stream = None
+        if self._crew is not None:
+            self._crew.close()
 
 
 def workers_of(options: Options, host: Host) -> int:

@@ -26,8 +26,8 @@ BUFFER_EVENTS = 100_000
 BUFFER_BYTES = 256 << 20
 _HELD_BYTES = 350 << 20  # for the open row groups and the two windows, counted as decoded columns
 _OPEN_BYTES = 3 << 19  # about what an open row group holds of each list column: a page, and its buffers
-_JOB_EVENTS = 2048
-_JOB_BATCHES = 32
+_TASK_EVENTS = 2048
+_TASK_BATCHES = 32
 _SHARE_UNITS = 2**40  # into which the shares of `mix` are rounded
 
 
@@ -40,7 +40,7 @@ class Schedule:
         plan_of: Makes the plan of any rank.
         chunk_rows: For each row group, the most rows to decode at a time.
         retained: For each row group, whether it stays in memory once it is prepared.
-        job_batches: The batches that a worker builds in one go.
+        task_batches: The batches that a builder makes in one go.
     """
 
     split: Split
@@ -53,7 +53,7 @@ class Schedule:
     shapes: FixedShapes | None
     chunk_rows: Array
     retained: Array
-    job_batches: int
+    task_batches: int
 
 
 def make_schedule(
@@ -105,8 +105,8 @@ def make_schedule(
         row_groups_of_groups = [row_groups]
         plan_of = partial(PassPlan, [lane.units for lane in lanes], order, num_events=num_events)
 
-    job_events = min(_JOB_EVENTS, window_events // 16)
-    job_batches = job_events * num_units // (order.batch_units * max(num_events, 1))
+    task_events = min(_TASK_EVENTS, window_events // 16)
+    task_batches = task_events * num_units // (order.batch_units * max(num_events, 1))
     return Schedule(
         split=split,
         index=index,
@@ -118,7 +118,7 @@ def make_schedule(
         shapes=_fixed_shapes(index, order),
         chunk_rows=split.chunk_rows(split.program.paths),
         retained=_retained(split, index, row_groups_of_groups, buffer),
-        job_batches=max(min(job_batches, _JOB_BATCHES), 1),
+        task_batches=max(min(task_batches, _TASK_BATCHES), 1),
     )
 
 

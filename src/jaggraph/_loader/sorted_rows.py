@@ -164,7 +164,7 @@ def _sample(schedule: Schedule, program: Program, labels: list[_Label], parts: i
     share = _SAMPLED_EVENTS / schedule.index.events[number]
     entries = []
     values: list[list[Array]] = [[] for _ in labels]
-    for flat in filter(len, schedule.split.flats(number, program)):
+    for _, flat in schedule.split.flats([number], program):
         chosen = rng.random(len(flat)) < share
         entries.append(flat.event["entry"][chosen])
         for place, label in enumerate(labels):

@@ -38,8 +38,8 @@ def draws_before(weights: Reals, draws: int, start: float) -> Integers:
     return before
 
 
-def draws_in_parts(copies: Integers, size: int, rng: np.random.Generator) -> Iterator[Integers]:
-    """Each event's number as often as `copies` says, spread out, and at most `size` at a time."""
+def draws_in_rounds(copies: Integers, rng: np.random.Generator) -> Iterator[Integers]:
+    """Each event's number as often as `copies` says, spread out, about `_ROUND` at a time."""
     rounds = ceil_div(int(copies.sum()), _ROUND)
     # Each round gets an equal share of an event's copies. The shifts say which rounds get the remainder.
     shifts = rng.integers(max(rounds, 1), size=len(copies))
@@ -48,8 +48,7 @@ def draws_in_parts(copies: Integers, size: int, rng: np.random.Generator) -> Ite
         after = ((number + 1) * copies + shifts) // rounds
         events = np.repeat(np.arange(len(copies)), after - before)
         order, _ = copies_apart(events, rng)
-        for first in range(0, len(events), size):
-            yield events[order[first : first + size]]
+        yield events[order]
 
 
 def copies_apart(events: Integers, rng: np.random.Generator) -> tuple[Integers, Integers]:

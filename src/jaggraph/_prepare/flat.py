@@ -118,15 +118,6 @@ class Flat:
         """The events from `start` to `stop`. Each array is sliced once."""
         return self.map(lambda array: array[start:stop], lambda ragged: ragged.between(start, stop))
 
-    def starting_at(self, event: int) -> "Flat":
-        """A view without the first events, for a `Pool`. Its offsets need not start at 0."""
-        return self.map(
-            lambda array: array[event:], lambda ragged: Ragged(ragged.offsets[event:], ragged.arrays)
-        )
-
-
-EventRange = tuple[Flat, int, int]  # a flat, and the start and stop of the events to use
-
 
 class Pool:
     """The events of some flats, numbered from 0 in the order given. Nothing is copied until `take`.
@@ -135,13 +126,12 @@ class Pool:
     them alive.
     """
 
-    def __init__(self, ranges: Sequence[EventRange]) -> None:
-        self._ranges = ranges
-        starts = np.array([start for _, start, _ in ranges])
-        stops = np.array([stop for _, _, stop in ranges])
-        self._flat_of_event = np.repeat(np.arange(len(ranges)), stops - starts)
+    def __init__(self, flats: Iterable[Flat]) -> None:
+        self._flats = list(flats)
+        lengths = np.array([len(flat) for flat in self._flats])
+        self._flat_of_event = np.repeat(np.arange(len(lengths)), lengths)
         # For each flat, what to add to an event's number in the pool to get its number in the flat.
-        self._shifts = stops - np.cumsum(stops - starts)
+        self._shifts = -offsets_of(lengths)[:-1]
 
         # These three have a line for each array of a flat, and the first two a column for each flat.
         offset_addresses: list[list[int]] = []
@@ -149,61 +139,45 @@ class Pool:
         row_sizes: list[int] = []
         self._counts: dict[int, Array] = {}  # by the id of a ragged of the first flat, the rows of each event
 
-        for part_name, *parts in zip(
-            ranges[0][0].part_names(), *(flat.parts() for flat, _, _ in ranges), strict=True
-        ):
+        part_names = self._flats[0].part_names()
+        for part_name, *parts in zip(part_names, *(flat.parts() for flat in self._flats), strict=True):
             if isinstance(parts[0], Ragged):
-                self._counts[id(parts[0])] = _checked_counts(part_name, parts, ranges)
+                self._counts[id(parts[0])] = _checked_counts(part_name, parts, lengths)
                 offsets = [address(ragged.offsets) for ragged in parts]
-                rows_needed = [
-                    ragged.offsets[stop] for ragged, (_, _, stop) in zip(parts, ranges, strict=True)
-                ]
+                rows_needed = [ragged.offsets[-1] for ragged in parts]
                 tensors = {name: [ragged.arrays[name] for ragged in parts] for name in parts[0].arrays}
             else:
-                offsets = [0] * len(ranges)
-                rows_needed = stops.tolist()
+                offsets = [0] * len(lengths)
+                rows_needed = lengths.tolist()
                 tensors = {part_name: parts}
             for name, arrays in tensors.items():
                 _check_arrays(name, arrays, rows_needed)
                 offset_addresses.append(offsets)
                 value_addresses.append([address(array) for array in arrays])
                 row_sizes.append(row_bytes(arrays[0]))
-
-        if ((starts < 0) | (stops < starts)).any():
-            raise RuntimeError("a range of events is not within its chunk. Please report this.")
         self._layout = np.array(offset_addresses), np.array(value_addresses), np.array(row_sizes)
-
-    @classmethod
-    def of(cls, flats: Iterable[Flat]) -> "Pool":
-        """All the events of those flats."""
-        return cls([(flat, 0, len(flat)) for flat in flats])
 
     def __len__(self) -> int:
         return len(self._flat_of_event)
 
     def values(self, name: str) -> Array:
         """The event tensor of that name, for all events."""
-        return np.concatenate([flat.event[name][start:stop] for flat, start, stop in self._ranges])
+        return np.concatenate([flat.event[name] for flat in self._flats])
 
     def sizes(self, collections: Sequence[str]) -> Array:
         """The number of nodes that each event has in those collections."""
-        first_flat, _, _ = self._ranges[0]
         total = np.zeros(len(self), np.int64)
         for name in collections:
-            total += self._counts[id(first_flat.nodes[name])]
+            total += self._counts[id(self._flats[0].nodes[name])]
         return total
 
-    def take(self, selections: Sequence[Array]) -> list[Flat]:
-        """A fresh, writable copy of each selection of events."""
-        selections = [np.ascontiguousarray(events, np.int64) for events in selections]
-        targets: list[int] = []
-        flats = [self._allocate(events, targets) for events in selections]
-        wanted = np.array([(address(events), len(events)) for events in selections])
-        gather(wanted, self._flat_of_event, self._shifts, *self._layout, np.array(targets))
-        return flats
+    def take_all(self) -> Flat:
+        return self.take(np.arange(len(self)))
 
-    def _allocate(self, events: Array, targets: list[int]) -> Flat:
-        """A flat with room for those events. The address of each of its arrays is added to `targets`."""
+    def take(self, events: Array) -> Flat:
+        """A fresh, writable copy of the events with those numbers."""
+        events = np.ascontiguousarray(events, np.int64)
+        targets: list[int] = []  # the address of each array
 
         def allocate(like: Array, length: int = len(events)) -> Array:
             array = np.empty((length, *like.shape[1:]), like.dtype)
@@ -216,19 +190,18 @@ class Pool:
                 offsets, {name: allocate(array, offsets[-1]) for name, array in like.arrays.items()}
             )
 
-        first_flat, _, _ = self._ranges[0]
-        return first_flat.map(allocate, allocate_ragged)
+        flat = self._flats[0].map(allocate, allocate_ragged)
+        gather(events, self._flat_of_event, self._shifts, *self._layout, np.array(targets))
+        return flat
 
 
-def _checked_counts(name: str, raggeds: Sequence[Ragged], ranges: Sequence[EventRange]) -> Array:
+def _checked_counts(name: str, raggeds: Sequence[Ragged], lengths: Array) -> Array:
     """The number of rows of each event of a pool, from offsets that the kernel can use."""
-    counts = []
-    for ragged, (_, start, stop) in zip(raggeds, ranges, strict=True):
+    for ragged, length in zip(raggeds, lengths, strict=True):
         offsets = ragged.offsets
-        if offsets.dtype != np.int64 or not offsets.flags.c_contiguous or stop >= len(offsets):
+        if offsets.dtype != np.int64 or not offsets.flags.c_contiguous or len(offsets) != length + 1:
             raise RuntimeError(f'the offsets of "{name}" do not fit its events. Please report this.')
-        counts.append(lengths_of(offsets[start : stop + 1]))
-    return np.concatenate(counts)
+    return np.concatenate([lengths_of(ragged.offsets) for ragged in raggeds])
 
 
 def _check_arrays(name: str, arrays: Sequence[Array], rows_needed: Sequence[int]) -> None:
@@ -261,7 +234,7 @@ def _prefetch(_: Any, location: Any) -> Any:
 
 @kernel
 def gather(
-    wanted: Array,
+    events: Array,
     flat_of_event: Array,
     shifts: Array,
     offset_addresses: Array,
@@ -269,40 +242,37 @@ def gather(
     row_sizes: Array,
     targets: Array,
 ) -> None:
-    """Copies every array of a pool, for each selection of events, to the next address of `targets`.
+    """Copies those `events` of every array of a pool to that array's address among `targets`.
 
     Args:
-        wanted: The address and the length of each selection.
         offset_addresses: `[arrays, flats]`, with 0 for an array that has one row for each event.
         value_addresses: `[arrays, flats]`.
         row_sizes: `[arrays]`, in bytes.
     """
-    for selection in range(len(wanted)):
-        events = numba.carray(_jit.pointer(wanted[selection, 0]), wanted[selection, 1], np.int64)
-        origins = np.empty(len(events), np.int64)
-        sizes = np.empty(len(events), np.int64)
-        for array, row_size in enumerate(row_sizes):
-            # 1. Find where each event's bytes lie.
-            for slot, event in enumerate(events):
-                if not 0 <= event < len(flat_of_event):
-                    raise IndexError("the pool has no such event")
-                flat = flat_of_event[event]
-                first_row = event + shifts[flat]
-                num_rows = 1
-                if offset_addresses[array, flat]:
-                    bounds = numba.carray(
-                        _jit.pointer(offset_addresses[array, flat] + 8 * first_row), 2, np.int64
-                    )
-                    first_row = bounds[0]
-                    num_rows = bounds[1] - bounds[0]
-                origins[slot] = value_addresses[array, flat] + first_row * row_size
-                sizes[slot] = num_rows * row_size
+    origins = np.empty(len(events), np.int64)
+    sizes = np.empty(len(events), np.int64)
+    for array, row_size in enumerate(row_sizes):
+        # 1. Find where each event's bytes lie.
+        for slot, event in enumerate(events):
+            if not 0 <= event < len(flat_of_event):
+                raise IndexError("the pool has no such event")
+            flat = flat_of_event[event]
+            first_row = event + shifts[flat]
+            num_rows = 1
+            if offset_addresses[array, flat]:
+                bounds = numba.carray(
+                    _jit.pointer(offset_addresses[array, flat] + 8 * first_row), 2, np.int64
+                )
+                first_row = bounds[0]
+                num_rows = bounds[1] - bounds[0]
+            origins[slot] = value_addresses[array, flat] + first_row * row_size
+            sizes[slot] = num_rows * row_size
 
-            # 2. Copy them. Events are too short for the processor to see the next one coming, so it is told.
-            target = targets[selection * len(row_sizes) + array]
-            for slot in range(len(events)):
-                ahead = min(slot + _PREFETCH_EVENTS_AHEAD, len(events) - 1)
-                for line in range(0, min(sizes[ahead], _PREFETCH_BYTES), _CACHE_LINE):
-                    _prefetch(origins[ahead] + line)
-                _jit.move(target, origins[slot], sizes[slot])
-                target += sizes[slot]
+        # 2. Copy them. Events are too short for the processor to see the next one coming, so it is told.
+        target = targets[array]
+        for slot in range(len(events)):
+            ahead = min(slot + _PREFETCH_EVENTS_AHEAD, len(events) - 1)
+            for line in range(0, min(sizes[ahead], _PREFETCH_BYTES), _CACHE_LINE):
+                _prefetch(origins[ahead] + line)
+            _jit.move(target, origins[slot], sizes[slot])
+            target += sizes[slot]

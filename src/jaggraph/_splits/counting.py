@@ -1,7 +1,9 @@
 """Scans for what the plan needs of each row group: its events, and the total of their weights."""
 
 import warnings
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import groupby, repeat
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from jaggraph._expressions.terms import Kind
 from jaggraph._offsets import Array
 from jaggraph._order.lanes import NO_OPEN_UNIT, EventIndex
 from jaggraph._order.mixing import capacity, next_fit
+from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.program import Fitted, Program, WeightTable
 from jaggraph._settings.options import Options
 from jaggraph._splits.split import Split
@@ -66,14 +69,14 @@ def _count(split: Split, program: Program, copied: list[str], budget: int | None
     fill = NO_OPEN_UNIT  # the nodes in the unit that is open
     events_in_unit = 0
     units_in_block = 0
-    for number in numbers:
+    for flats in _of_each(numbers, split.flats(numbers, program)):
         if units_in_block >= _BLOCK_UNITS:
             fill = NO_OPEN_UNIT
             units_in_block = 0
         carry = fill
         events = units = oversize = copies = 0
         fullest = 1
-        for flat in filter(len, split.flats(number, program)):
+        for flat in flats:
             events += len(flat)
             copies += int(flat.node_counts({name: limits[name] for name in copied}).sum())
             if budget:
@@ -91,15 +94,24 @@ def _count(split: Split, program: Program, copied: list[str], budget: int | None
     return np.array(rows, np.int64)
 
 
+def _of_each(numbers: Array, flats: Iterable[tuple[int, Flat]]) -> Iterator[Iterable[Flat]]:
+    """The flats of each of some consecutive row groups, also of those that have none."""
+    following = int(numbers[0])
+    for number, numbered in groupby(flats, key=lambda pair: pair[0]):
+        yield from repeat([], number - following)
+        yield (flat for _, flat in numbered)
+        following = number + 1
+    yield from repeat([], int(numbers[-1]) + 1 - following)
+
+
 def total_weights(split: Split, table: WeightTable, table_id: str, team: Team) -> Array:
     """The sum of the sizes of the weights in each row group."""
     program = split.program.only(weighted=True)
 
     def add_up(numbers: Array) -> Array:
         totals = np.zeros(len(numbers))
-        for row, number in enumerate(numbers):
-            for flat in split.flats(number, program, Fitted(weights=table)):
-                totals[row] += np.abs(flat.event["weight"]).sum(dtype=np.float64)
+        for number, flat in split.flats(numbers, program, Fitted(weights=table)):
+            totals[number - numbers[0]] += np.abs(flat.event["weight"]).sum(dtype=np.float64)
         return totals
 
     totals = split.scan("Adding up the weights", program, add_up, team, [table_id])

@@ -56,9 +56,8 @@ def count_cutflow(split: Split, team: Team) -> Cutflow:
     def count(numbers: Array) -> Array:
         """The totals of these row groups, `[1, named groups, events or weights, steps]`."""
         totals = np.zeros((1, len(dataset.names), 2, 1 + len(steps)))
-        for number in numbers.tolist():
-            for chunk in split.chunks(number, program.paths):
-                totals[0, dataset.group[number]] += sum(_totals(chunk, program, steps, base))
+        for chunk in split.chunks(numbers, program.paths):
+            totals[0, dataset.group[numbers[0]]] += sum(_totals(chunk, program, steps, base))
         return totals
 
     depends_on = [base.term.digest if base else None, *(step.term.digest for step in steps)]

@@ -62,7 +62,7 @@ def _columns(
     of_file = [path for path in paths if split.dataset.has(path) or not reader.is_made(path)]
     if changes is not None:
         of_file += reader.transform_columns
-    parts = [reader.as_user_array(stored, of_file, int(split.dataset.file[number]))]
+    parts = [reader.as_user_array(stored, of_file, split.dataset.reader(number))]
     if changes is not None:
         schema = schema_of(changes)
         parts.append(user_array(changes, [leaf for path in paths for leaf in schema.find(path)]))

@@ -42,19 +42,25 @@ class SplitRows:
     starts: tuple[int, ...]
     keys: tuple[HashKey, ...]
 
-    def chosen(self, start: int, stop: int) -> Array:
-        """Which of the rows from `start` to `stop`, all of one file, are the split's."""
-        file = bisect_right(self.starts, start) - 1
-        hashes = _split_hashes(self.keys[file], np.arange(start, stop) - self.starts[file])
+    def chosen(self, entries: Array) -> Array:
+        """Which of the rows with those rising numbers are the split's."""
+        hashes = np.empty(len(entries), np.int64)
+        done = 0
+        while done < len(entries):
+            file = bisect_right(self.starts, entries[done]) - 1
+            is_last_file = file + 1 == len(self.starts)
+            stop = len(entries) if is_last_file else int(entries.searchsorted(self.starts[file + 1]))
+            hashes[done:stop] = _split_hashes(self.keys[file], entries[done:stop] - self.starts[file])
+            done = stop
         edges = _edges(self.val, self.test)
         number = _ORDER_OF_SPLITS.index(self.split)
         chosen: Array = (edges[number] <= hashes) & (hashes < edges[number + 1])
         return chosen
 
     def count(self, start: int, stop: int) -> int:
-        """How many of those rows are the split's."""
+        """How many of the rows from `start` to `stop` are the split's."""
         parts = pairwise([*range(start, stop, _COUNTED_AT_ONCE), stop])
-        return sum(int(self.chosen(low, high).sum()) for low, high in parts)
+        return sum(int(self.chosen(np.arange(low, high)).sum()) for low, high in parts)
 
 
 def _edges(val: float, test: float) -> Array:

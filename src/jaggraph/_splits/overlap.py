@@ -192,8 +192,7 @@ def _shared_events(first: Split, second: Split, files: tuple[int, int]) -> Array
 def _event_ids(split: Split, file: int) -> Array:
     program = split.program.counting(())
     ids = [np.empty(0, np.int64)]
-    for number in split.dataset.row_groups(file):
-        for flat in split.flats(number, program):
-            rows = flat.event["entry"] - split.dataset.file_start[file]
-            ids.append((rows << _SUBENTRY_BITS) + flat.event.get("subentry", 0))
+    for _, flat in split.flats(split.dataset.row_groups(file), program):
+        rows = flat.event["entry"] - split.dataset.file_start[file]
+        ids.append((rows << _SUBENTRY_BITS) + flat.event.get("subentry", 0))
     return np.concatenate(ids)

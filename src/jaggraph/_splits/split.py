@@ -15,6 +15,7 @@ import awkward as ak
 import numpy as np
 
 from jaggraph._dataset.chunks import ChunkReader
+from jaggraph._dataset.pieces import Piece, joinable, read_pieces
 from jaggraph._dataset.reader import check_unchanged, describe_files
 from jaggraph._dataset.row_groups import Rows
 from jaggraph._dataset.sample import Draw, draw_sample
@@ -116,7 +117,9 @@ class Split:
 
     def _small_flats(self, program: Program) -> Generator[Flat, None, None]:
         for number, rows in enumerate(self.chunk_rows(program.paths).tolist()):
-            yield from self.flats(number, program, rows=min(rows, _FIRST_ROWS))
+            for piece in self.read([number], program.paths, min(rows, _FIRST_ROWS)):
+                for chunk in self.join([piece], program.paths):
+                    yield from prepare(chunk, program, Fitted())
 
     # What is known without reading
 
@@ -156,32 +159,64 @@ class Split:
         """What `group()` gives in a row group."""
         return self.group_numbers[int(self.dataset.group[number])]
 
-    # Reading
+    # Read, join and prepare: the way from the files to tensors, for the loader and for every scan
 
-    def chunks(
-        self, number: int, paths: Collection[Path], rows: Rows | None = None
-    ) -> Generator[ak.Array, None, None]:
-        """The split's rows in a row group, decoded `rows` at a time."""
-        if not self._is_read[number]:
-            return
-        if rows is None:
-            rows = int(self.chunk_rows(paths, number))
-        for chunk, _, _ in self.reader.read(number, paths, rows, self.group_of(number)):
+    def read(
+        self, numbers: Iterable[int], paths: Collection[Path], rows: Rows | None = None
+    ) -> Generator[Piece, None, None]:
+        """What is needed for those columns of some row groups, decoded `rows` or else a chunk at a time."""
+        stored = self.reader.stored(paths)
+        for number in map(int, numbers):
+            if self._is_read[number]:
+                piece_rows = rows or int(self.dataset.chunk_rows(stored, number))
+                yield from read_pieces(self.dataset, number, stored, piece_rows)
+
+    def join(self, pieces: Iterable[Piece], paths: Collection[Path]) -> Generator[ak.Array, None, None]:
+        """The split's rows among some pieces, in chunks of some megabytes."""
+        for alike in joinable(self.dataset, pieces, self.reader.stored(paths)):
+            groups = None
+            if None not in self.group_numbers:
+                of_pieces = np.array([self.group_of(piece.row_group) for piece in alike])
+                groups = of_pieces.repeat([len(piece.stored) for piece in alike])
+            chunk, _ = self.reader.joined(alike, paths, groups)
+            alike.clear()  # which frees the pieces, now that they have been copied
             yield self.own_rows(chunk)
 
     def own_rows(self, chunk: ak.Array) -> ak.Array:
         """Leaves out the rows that a fraction gives to another split."""
         if self.share is None:
             return chunk
-        first = int(chunk[ENTRY][0])
-        return chunk[self.share.chosen(first, first + len(chunk))]
+        return chunk[self.share.chosen(ak.to_numpy(chunk[ENTRY]))]
+
+    def prepare(
+        self, pieces: Iterable[Piece], program: Program, fitted: Fitted | None = None, salt: int | None = 0
+    ) -> Generator[tuple[int, Flat], None, None]:
+        """Joins and prepares some pieces. Gives their events as flats of one row group, with its number.
+
+        `program` is the split's own, or one from its `only`. No flat is empty.
+        """
+        for chunk in self.join(pieces, program.paths):
+            for flat in prepare(chunk, program, fitted or Fitted(), salt):
+                yield from self._by_row_group(flat)
+
+    def _by_row_group(self, flat: Flat) -> Iterator[tuple[int, Flat]]:
+        entries = flat.event["entry"]
+        start = 0
+        while start < len(flat):
+            number = int(self.dataset.first.searchsorted(entries[start], "right")) - 1
+            stop = int(entries.searchsorted(self.dataset.first[number + 1]))
+            yield number, flat.between(start, stop)
+            start = stop
+
+    def chunks(self, numbers: Iterable[int], paths: Collection[Path]) -> Generator[ak.Array, None, None]:
+        """The split's rows in the row groups with those rising numbers."""
+        return self.join(self.read(numbers, paths), paths)
 
     def flats(
-        self, number: int, program: Program, fitted: Fitted | None = None, rows: int | None = None
-    ) -> Generator[Flat, None, None]:
-        """The events of a row group, prepared by the split's program or by one from its `only`."""
-        for chunk in self.chunks(number, program.paths, rows):
-            yield from prepare(chunk, program, fitted or Fitted())
+        self, numbers: Iterable[int], program: Program, fitted: Fitted | None = None
+    ) -> Generator[tuple[int, Flat], None, None]:
+        """The events of the row groups with those rising numbers, in order, as `prepare` gives them."""
+        return self.prepare(self.read(numbers, program.paths), program, fitted)
 
     def rows_at(self, entries: Array) -> Iterator[ak.Array]:
         """The rows with those rising numbers, even of files that are left out.
@@ -273,7 +308,7 @@ class Split:
             is_chosen = draw.chosen()
             group = int(self.dataset.group[number])
             results = []
-            with closing(self.chunks(number, program.paths)) as chunks:
+            with closing(self.chunks([number], program.paths)) as chunks:
                 for chunk in chunks:
                     rows = chunk[is_chosen[ak.to_numpy(chunk[ENTRY]) - self.dataset.first[number]]]
                     for flat in filter(len, prepare(rows, program, fitted or Fitted())):

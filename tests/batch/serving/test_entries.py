@@ -35,7 +35,7 @@ def test_only_the_rows_up_to_those_chosen_in_their_row_groups_are_decoded(files,
             yield batch
 
     monkeypatch.setattr(dataset.Dataset, "read", counting)
-    monkeypatch.setattr(dataset, "CHUNK_ROWS", 4)
+    monkeypatch.setattr(dataset.Dataset, "chunk_rows", lambda *_: 4)
     assert data.preview("test", torch.tensor([45, 10, 40, 10]))["id"].tolist() == [45, 10, 40, 10]
     assert decoded == [1, 4, 4]
 

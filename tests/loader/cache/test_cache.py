@@ -21,7 +21,7 @@ from jaggraph._batch import cached_edges
 from jaggraph._batch import edges as batch_edges
 from jaggraph._dataset.dataset import Dataset
 from jaggraph._files import store as entry
-from jaggraph._loader import preparing
+from jaggraph._loader import decoding
 from tests.formats.formats import SUFFIXES, sized, write_as
 from tests.reference import as_rank, assert_same, random_events, sized_module, write_events, write_sized
 
@@ -60,7 +60,7 @@ SETTINGS = {
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(preparing, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(decoding, "_FEWEST_PASSED", 1)
     monkeypatch.setattr(cached_edges, "_SEARCHED_NODES", 40)
 
 

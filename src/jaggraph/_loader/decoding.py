@@ -1,0 +1,141 @@
+"""Decodes one row group from front to back, and numbers the events that its rows give."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaggraph._dataset.pieces import Piece
+from jaggraph._dataset.row_groups import VaryingRows
+from jaggraph._errors import DataError
+from jaggraph._files.remote import raise_if_cancelled
+from jaggraph._loader.schedule import Schedule
+from jaggraph._offsets import Array, ceil_div
+from jaggraph._order.mixing import capacity, next_fit
+from jaggraph._prepare.flat import Flat
+from jaggraph._prepare.program import Program
+
+_FEWEST_PASSED = 256  # Fewer unwanted events than this are quicker to prepare than to count.
+_DEVIATIONS = 3  # by which an estimate of the rows that give some events errs on the safe side
+
+
+class _Count(NamedTuple):
+    """What the rows so far have given. `fill` is the nodes in the last unit, under a node budget."""
+
+    events: int
+    units: int
+    fill: int
+
+
+class Decoder:
+    """Reads the columns of `program` from row group `number`. The file is opened by the first read.
+
+    The caller prepares the pieces that it gets, and must pass all their events to `number`, in order.
+
+    Attributes:
+        rows_left: The rows that have not been decoded.
+    """
+
+    def __init__(self, schedule: Schedule, program: Program, number: int) -> None:
+        self._schedule = schedule
+        self._number = number
+        self._total_events = int(schedule.index.events[number])
+        self._total_units = int(schedule.index.units[number])
+        self._piece_rows = VaryingRows()
+        self._pieces = schedule.split.read([number], program.paths, self._piece_rows)
+        self._count = _Count(0, 0, int(schedule.index.carry[number]))
+        self.rows_left = int(schedule.split.dataset.rows[number])
+
+    @property
+    def events(self) -> int:
+        """The events that have been numbered or passed over."""
+        return self._count.events
+
+    def events_in(self, units: int) -> int:
+        """About how many events make so many units."""
+        return ceil_div(units * self._total_events, max(self._total_units, 1))
+
+    def rows_for(self, events: int, deviations: int = _DEVIATIONS) -> int:
+        """How many rows will give at least so many more events, nearly always.
+
+        With negative `deviations`, it is how many will give at most so many.
+        """
+        events_left = self._total_events - self._count.events
+        if events >= events_left:
+            return self.rows_left
+        is_one_to_one = events_left == self.rows_left and not self._schedule.split.recipe.explode
+        if is_one_to_one and not self._schedule.order.node_budget:
+            return events
+        with_margin = events + deviations * math.sqrt(events)
+        return min(math.ceil(with_margin * self.rows_left / events_left), self.rows_left)
+
+    def read(self, rows: int) -> Iterator[Piece]:
+        """The next `rows` rows, in equal pieces of at most a chunk."""
+        rows = min(rows, self.rows_left)
+        most_rows = int(self._schedule.chunk_rows[self._number])
+        while rows > 0:
+            raise_if_cancelled()
+            self._piece_rows.next = ceil_div(rows, ceil_div(rows, most_rows))
+            piece = next(self._pieces)
+            rows -= len(piece.stored)
+            self.rows_left -= len(piece.stored)
+            if not self.rows_left:
+                next(self._pieces, None)  # The reader checks that there is no more, and closes the file.
+            yield piece
+
+    def pass_over(self, event: int, unit: int) -> Piece | None:
+        """Drops most of the rows whose events come before `event` or before `unit`. They are only counted.
+
+        If it decodes a piece that turns out to have a later event, it returns that.
+        """
+        split = self._schedule.split
+        while self.rows_left:
+            unwanted = max(event - self._count.events, self.events_in(unit - self._count.units))
+            if unwanted < _FEWEST_PASSED:
+                return None
+            counting = split.program.counting(split.recipe.nodes if self._schedule.order.node_budget else ())
+            for piece in self.read(self.rows_for(unwanted, -_DEVIATIONS)):
+                count = self._count
+                for _, flat in split.prepare([piece], counting):
+                    _, count = self._numbered(flat, count)
+                if count.events > event and count.units > unit:
+                    return piece
+                self._count = count
+        return None
+
+    def number(self, flat: Flat) -> Array:
+        """The unit of each of the next events."""
+        units, self._count = self._numbered(flat, self._count)
+        if self._count.events > self._total_events or self._count.units > self._total_units:
+            raise self._changed()
+        return units
+
+    def _numbered(self, flat: Flat, before: _Count) -> tuple[Array, _Count]:
+        """The unit of each event, and the count after them."""
+        order = self._schedule.order
+        fill = before.fill
+        if order.node_budget:
+            nodes = np.maximum(flat.node_counts(self._schedule.split.recipe.limits), 1)
+            bins, fill = next_fit(nodes, capacity(order.node_budget, order.training), fill)
+            units = before.units + bins
+        else:
+            units = np.arange(before.units, before.units + len(flat))
+        return units, _Count(before.events + len(flat), int(units[-1]) + 1, fill)
+
+    def check_if_finished(self) -> None:
+        """Raises if all rows have been decoded, and have not given what the index says."""
+        is_as_indexed = (self._count.events, self._count.units) == (self._total_events, self._total_units)
+        if not self.rows_left and not is_as_indexed:
+            raise self._changed()
+
+    def _changed(self) -> DataError:
+        file = self._schedule.split.dataset.reader(self._number).name
+        return DataError(
+            f"{file} gave other events than when it was indexed ({self._count.events} against "
+            f"{self._total_events} in one row group, or other sizes). It has changed, or transform does not "
+            "give the same result each time."
+        )
+
+    def close(self) -> None:
+        self._pieces.close()

@@ -1,5 +1,7 @@
 """`fixed_shapes` and `packed`. Batches without padding are the reference."""
 
+import pickle
+
 import awkward as ak
 import numpy as np
 import pytest
@@ -142,6 +144,27 @@ def test_padding_edges_give_finite_gradients():
     assert pos.grad.isfinite().all()
 
 
+@pytest.mark.parametrize("budget", [31, 32, 63, 1000])
+@pytest.mark.parametrize(
+    "edges",
+    [{}, {"undirected": True}, {"on_device": True}, {"source": "first"}, {"target": "first"}],
+    ids=str,
+)
+def test_no_node_has_more_than_33_k_padding_edges_even_in_a_full_batch_without_real_edges(budget, edges):
+    settings = {"edges": {"k": 4, "radius": 1e-9} | edges}
+    if edges.keys() & {"source", "target"}:
+        settings["nodes"] = {"all": NODES, "first": NODES | {"cut": "e > 9", "limit": 1}}
+        settings["edges"] = {"to": {"source": "all", "target": "all"} | settings["edges"]}
+    (batch,) = fixed([budget], budget, **settings).predict_dataloader()
+    (store,) = batch.edge_stores
+    bound = 66 * 4 if "undirected" in edges else 33 * 4
+    assert not store.edge_mask.any()
+    for ends in store.edge_index:
+        assert ends.bincount().max() <= bound
+    for nodes in batch.node_stores:
+        assert len(nodes.batch) <= budget + budget // 32 + 2
+
+
 def test_small_events_that_a_shuffle_brings_together_still_fit():
     # In file order a unit has two events, and a shuffled batch could have twenty.
     settings = {"nodes": NODES, "node_budget": 20, "fixed_shapes": True}
@@ -177,8 +200,8 @@ def test_what_augment_adds_is_padded_in_every_view():
 
     data = fixed([0], 60, train=events_of([7] * 50), augment=views, edges={"k": 2})
     for batch in (view for pair in data.train_dataloader() for view in pair):
-        assert torch.equal(batch.noise > 0, batch.node_mask) and len(batch.noise) == 62
-        assert torch.equal(batch.turn > 0, batch.event_mask) and batch.edge_index.shape == (2, 124)
+        assert torch.equal(batch.noise > 0, batch.node_mask) and len(batch.noise) == 63
+        assert torch.equal(batch.turn > 0, batch.event_mask) and batch.edge_index.shape == (2, 126)
 
 
 def test_augment_may_not_outgrow_the_shapes():
@@ -242,11 +265,84 @@ def test_packed_gives_int32_offsets_and_an_int_that_needs_no_device(sizes, offse
     assert found.is_meta and (most, type(most)) == (longest, int)
 
 
-def test_packed_takes_the_padding_as_a_sequence_and_one_bound_for_all_batches():
-    (batch,) = fixed([2, 3], 10).predict_dataloader()
-    offsets, longest = jaggraph.packed(batch)
-    assert (offsets.tolist(), longest) == ([0, 2, 5, 12, 12, 12], 12)
-    assert {jaggraph.packed(each)[1] for each in fixed([2, 3, 9, 1, 10], 10).predict_dataloader()} == {12}
+def check_packed(batches, name=None):
+    """Holds `packed` to a loop over each batch's sequences, and gives the one `max_seqlen` of all batches."""
+    seen = set()
+    for batch in batches:
+        offsets, longest = jaggraph.packed(batch, name)
+        store = batch[name] if name else batch
+        expected = store.ptr[: batch.event_mask.sum() + 1].tolist()
+        while len(expected) < len(offsets):
+            expected.append(min(expected[-1] + longest, len(store.batch)))
+        assert offsets.tolist() == expected and offsets.dtype == torch.int32
+        assert offsets[-1] == len(store.batch) and offsets.diff().max() <= longest
+        seen.add((offsets.shape, longest))
+    assert len(seen) == 1
+    return longest
+
+
+@pytest.mark.parametrize("sizes", [[2, 3], [0, 0], [10], [0] * 30 + [4], [2, 3, 9, 1, 10]], ids=str)
+def test_packed_cuts_the_padding_into_sequences_as_long_as_the_longest_event(sizes):
+    assert check_packed(fixed(sizes, 10).predict_dataloader()) == max(*sizes, 1)
+
+
+def test_packed_has_one_bound_for_each_collection_whichever_row_group_has_the_longest_event(tmp_path):
+    sizes = [*np.random.default_rng(0).integers(0, 9, 80), 25, 1, 1, 1, 1, 1, 1, 1, 1]
+    ak.to_parquet(events_of(sizes), tmp_path / "a.parquet", row_group_size=7)
+    nodes = {"all": NODES, "first": NODES | {"limit": 2}}
+    for _ in range(2):  # The second time, the index is read from disk.
+        batches = list(fixed([0], 60, train=tmp_path / "a.parquet", nodes=nodes).train_dataloader())
+        assert [check_packed(batches, name) for name in nodes] == [27, 2]
+
+
+@pytest.mark.parametrize("name", [None, "all"])
+def test_packed_is_the_same_for_a_copy_and_needs_no_values_from_the_device(name):
+    data = fixed([2, 5, 1], 20, nodes={name: NODES} if name else NODES)
+    (batch,) = data.predict_dataloader()
+    moved = data.transfer_batch_to_device(batch.clone(), torch.device("cpu"), 0)
+    copies = [batch, moved, batch.clone().to("cpu"), pickle.loads(pickle.dumps(batch))]
+    assert check_packed(copies, name) == 5
+    offsets, longest = jaggraph.packed(batch.clone().to("meta"))
+    assert offsets.is_meta and offsets.shape == jaggraph.packed(batch)[0].shape
+    assert (longest, type(longest)) == (5, int)
+
+
+def test_packed_follows_a_batch_that_is_copied_into_another():
+    static, *others = fixed([2, 3, 9, 1, 10, 1, 1, 1, 1], 10).predict_dataloader()
+    for batch in others:
+        for name, tensor in batch.to_dict().items():
+            static[name].copy_(tensor)
+        assert torch.equal(jaggraph.packed(static)[0], jaggraph.packed(batch)[0])
+
+
+@pytest.mark.parametrize("nodes", [NODES, {"all": NODES}])
+def test_packed_compiles_once(nodes):
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    graphs = []
+    compiled = torch.compile(jaggraph.packed, backend=backend)
+    for batch in fixed([2, 3, 9, 1, 10, 1, 1, 1, 1], 10, nodes=nodes).predict_dataloader():
+        torch.testing.assert_close(compiled(batch), jaggraph.packed(batch))
+    assert len(graphs) == 1
+
+
+def test_packed_keeps_one_bound_when_augment_lengthens_the_events_of_some_batches():
+    def lengthened(batch, generator):
+        if 0 not in batch.entry:
+            return batch
+        first, *others = batch.to_data_list()
+        first.x = first.x.repeat(12, 1)
+        return Batch.from_data_list([first, *others[:2]])
+
+    events = events_of([4] * 50)
+    data = fixed([0], 60, train=events, val=events, nodes={"x": ["e"], "limit": 4}, augment=lengthened)
+    batches = list(data.train_dataloader())
+    assert {int(batch.ptr[1]) for batch in batches} == {4, 48}
+    assert check_packed(batches) == 62
+    assert check_packed(data.val_dataloader()) == 4
 
 
 @pytest.mark.parametrize("more", [{}, {"node_budget": 80, "fixed_shapes": True}])

@@ -111,6 +111,7 @@ def _fit_graph(
         _check_shapes(view.nodes(name), nodes.arrays, (int(offsets[name][-1]),), "nodes")
         graphs.set_nodes(view.batch, name, nodes.arrays, offsets[name])
     graphs.set_events(view.batch, num_events, flat.event)
+    graphs.set_augmented(view.batch)
     for key in view.relations:
         if key.source in offsets and key.target in offsets:
             _fit_edges(view, recipe, flat, key, [offsets[key.source], offsets[key.target]])

@@ -13,7 +13,7 @@ from torch import Tensor
 from jaggraph._batch import graphs
 from jaggraph._batch.view import BatchView, GraphView
 from jaggraph._neighbors import MOST_EDGES
-from jaggraph._offsets import Array, lengths_of
+from jaggraph._offsets import Array, ceil_div, lengths_of
 from jaggraph._settings.public import LONGEST_AXIS
 from jaggraph._settings.recipe import Recipe, Relation, RelationKey
 
@@ -21,15 +21,19 @@ MASKS = ("node_mask", "edge_mask", "event_mask")
 # The fewest padding nodes. A padding edge joins two of them.
 # If it had no length, its gradients would be NaN even under a mask.
 _SPARE_NODES = 2
+# A batch that is full of nodes may have no real edges, as when a radius is small. So that the padding edges
+# can still be spread, there is one more padding node for this many nodes.
+_NODES_PER_SPARE = 32
 
 _Owner = str | RelationKey | None  # a collection, a relation, or the events
 
 
 class FixedShapes(NamedTuple):
-    """The most events and nodes that a batch has before it is padded."""
+    """The most events and nodes that a batch has before it is padded, and the most nodes in one event."""
 
     events: int
     nodes: int
+    longest_event: int
 
 
 def check_fixed_shapes(recipe: Recipe, node_budget: int) -> None:
@@ -52,7 +56,7 @@ def check_fixed_shapes(recipe: Recipe, node_budget: int) -> None:
                 f"{relation.argument}: fixed_shapes needs edges that are searched for with k, since that "
                 "bounds their number."
             )
-        edges = _most_edges(relation, node_budget)
+        edges = _most_edges(relation, node_budget + _spare_nodes(node_budget))
         if edges > MOST_EDGES:
             raise ValueError(
                 f"{relation.argument}: fixed_shapes would pad every batch to {edges:,} edges, and the limit "
@@ -71,11 +75,10 @@ def pad_graph(
     batch = view.batch
     num_events = batch.num_graphs
     padded_events = shapes.events + 1
-    padded_nodes = {}
+    most_nodes = {}
     for name, limit in recipe.limits.items():
-        most_nodes = shapes.nodes if limit is None else min(shapes.nodes, limit * shapes.events)
-        padded_nodes[name] = most_nodes + _SPARE_NODES
-        if num_events > shapes.events or len(view.nodes(name).batch) > most_nodes:
+        most_nodes[name] = shapes.nodes if limit is None else min(shapes.nodes, limit * shapes.events)
+        if num_events > shapes.events or len(view.nodes(name).batch) > most_nodes[name]:
             raise ValueError("augment added more events or nodes than fixed_shapes has room for.")
 
     tensors_of = _tensors_by_owner(view, recipe, relations, weighted_collection)
@@ -88,7 +91,7 @@ def pad_graph(
     graphs.set_events(batch, padded_events, [*tensors_of[None], "event_mask"])
     graphs.set_real_events(batch, num_events)
 
-    for name, length in padded_nodes.items():
+    for name, length in _padded_nodes(recipe, most_nodes).items():
         store = view.nodes(name)
         num_nodes = len(store.batch)
         for tensor in tensors_of[name]:
@@ -99,6 +102,12 @@ def pad_graph(
         store.node_mask = torch.from_numpy(np.arange(length) < num_nodes)
         offsets = _with_padding(store.ptr.numpy(), padded_events, length)
         graphs.set_nodes(batch, name, [*tensors_of[name], "node_mask"], offsets)
+        if graphs.is_augmented(batch):
+            # In this batch or a later one, `augment` may give one event all the nodes that there is room for.
+            graphs.set_max_seqlen(store, length)
+        else:
+            limit = recipe.limits[name] or length
+            graphs.set_max_seqlen(store, min(shapes.longest_event, limit))
 
     for relation in relations:
         pad_edges(view, relation, tensors_of[relation.key])
@@ -121,7 +130,7 @@ def pad_edges(view: BatchView, relation: Relation, names: list[str]) -> None:
     numbers = np.arange(length) if index.is_cpu else torch.arange(length, device=device)
 
     # A padding edge goes from one padding node to the one before it. The edges are spread over those nodes,
-    # since sums into one node would wait for each other.
+    # since sums into one node would wait for each other, and could overflow in float16.
     first_source = int(sources[view.num_events])
     first_target = int(targets[view.num_events])
     spare_nodes = min(int(sources[-1]) - first_source, int(targets[-1]) - first_target)
@@ -134,6 +143,27 @@ def pad_edges(view: BatchView, relation: Relation, names: list[str]) -> None:
     tensors["edge_mask"] = torch.as_tensor(numbers < num_real, device=device)
     offsets = _with_padding(graphs.edge_offsets(batch, relation.key), len(sources) - 1, length)
     graphs.set_edges(batch, relation.key, tensors, offsets, [sources, targets])
+
+
+def _padded_nodes(recipe: Recipe, most_nodes: dict[str, int]) -> dict[str, int]:
+    """Each collection's number of nodes with padding, from the most real nodes that it can have."""
+    # The targets set the number of edges. The sources need as many spare nodes, for the sums of gradients.
+    most_targets = max((most_nodes[relation.target] for relation in recipe.relations), default=0)
+    with_edges = {name for relation in recipe.relations for name in relation.ends}
+    padded = {}
+    for name, count in most_nodes.items():
+        spare = _spare_nodes(most_targets) if name in with_edges else _SPARE_NODES
+        padded[name] = count + spare
+    return padded
+
+
+def _spare_nodes(most_targets: int) -> int:
+    """So many padding nodes that at most `33 * k` padding edges end at one, and at most as many start there.
+
+    With `undirected` it is twice that. For example, 64 targets get 4 spare nodes and so `68 * k` edges. Those
+    are spread over 3 pairs of nodes, which is under `23 * k` for each.
+    """
+    return _SPARE_NODES + most_targets // _NODES_PER_SPARE
 
 
 def _most_edges(relation: Relation, num_nodes: int) -> int:
@@ -210,8 +240,13 @@ def packed(batch: Any, name: str | None = None) -> tuple[Tensor, int]:
     """`(cu_seqlens, max_seqlen)` of a graph batch, for variable-length attention over each event's nodes.
 
     `cu_seqlens` is `ptr` as int32, `[B + 1]`, on the batch's device. `max_seqlen` is a Python int, and is
-    found without waiting for the device. With `fixed_shapes`, the padding nodes are a sequence too, so
-    `max_seqlen` is the number of nodes, in every batch.
+    found without waiting for the device.
+
+    With `fixed_shapes`, all batches of a split have one shape of `cu_seqlens` and one `max_seqlen`. The real
+    events are the first sequences. The padding nodes follow, in sequences of at most `max_seqlen`, and the
+    remaining sequences are empty. `max_seqlen` is the most nodes in an event of the split, in all collections
+    together, or the collection's `limit` if that is less. In a split with `augment`, which may lengthen
+    events, it is the batch's number of nodes.
 
     Args:
         batch: A batch of graphs.
@@ -229,6 +264,24 @@ def packed(batch: Any, name: str | None = None) -> tuple[Tensor, int]:
 
     store = view.nodes(name)
     if graphs.is_padded(batch):
-        return store.ptr.int(), store.batch.shape[0]
+        max_seqlen = graphs.max_seqlen(store)
+        return _cut_padding(store, batch.event_mask, max_seqlen), max_seqlen
     lengths = lengths_of(view.host_ptr(name).numpy())
     return store.ptr.int(), int(lengths.max(initial=0))
+
+
+def _cut_padding(store: Any, event_mask: Tensor, max_seqlen: int) -> Tensor:
+    """The offsets of the real events, and then of the padding nodes in pieces of `max_seqlen`.
+
+    With two real events and a `max_seqlen` of 3, `[0, 2, 5, 9, 9]` becomes `[0, 2, 5, 8, 9, 9, 9]`.
+    """
+    num_nodes = store.batch.shape[0]
+    most_events = event_mask.shape[0] - 1
+    most_pieces = ceil_div(num_nodes, max_seqlen)  # if every real event is empty
+    sequences = torch.arange(most_events + most_pieces + 1, device=store.ptr.device)
+
+    # The events are counted on the device, so that a CUDA graph is right for each batch that is copied in.
+    events_before = torch.minimum(sequences, event_mask.sum())
+    pieces_before = sequences - events_before
+    offsets: Tensor = store.ptr[events_before] + pieces_before * max_seqlen
+    return offsets.clamp(max=num_nodes).int()

@@ -113,6 +113,24 @@ def real_events(batch: Any) -> int:
     return int(batch._real_events if is_padded(batch) else batch.num_graphs)
 
 
+def set_augmented(batch: Any) -> None:
+    """Notes that the batch came from `augment`, so its events may be longer than those in the files."""
+    batch._is_augmented = True
+
+
+def is_augmented(batch: Any) -> bool:
+    return bool(getattr(batch, "_is_augmented", False))
+
+
+def set_max_seqlen(store: Any, length: int) -> None:
+    """Notes the most nodes that an event has in a collection's store, in this batch or any of its split."""
+    store._max_seqlen = length
+
+
+def max_seqlen(store: Any) -> int:
+    return int(store._max_seqlen)
+
+
 def set_nodes(batch: Any, collection: str, names: Iterable[str], offsets: Array) -> None:
     """Gives a collection the offsets, in `ptr` and for its tensors `names` and any that PyG slices alike."""
     store, slices, increments = _tables(batch, collection)

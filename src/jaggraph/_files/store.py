@@ -31,7 +31,7 @@ from jaggraph._files import drafts
 from jaggraph._offsets import Array, ceil_div
 
 T = TypeVar("T")
-INDEX_VERSION = 4
+INDEX_VERSION = 5
 _MOST_BYTES = 10**9
 _INDEX = re.compile(r"index-\d+-[0-9a-f]{32}(\.npz)?")  # Older versions are never read, and so go first.
 

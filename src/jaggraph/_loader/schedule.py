@@ -180,7 +180,7 @@ def _fixed_shapes(index: EventIndex, order: OrderSettings) -> FixedShapes | None
         return None
     # Events in file order fill two units at most. Shuffled ones that would not fit are packed otherwise.
     most_events = min(2 * int(index.fullest.max(initial=1)), order.node_budget)
-    return FixedShapes(most_events, order.node_budget)
+    return FixedShapes(most_events, order.node_budget, longest_event=int(index.longest.max(initial=1)))
 
 
 def _checksum_of_texts(split: Split) -> str | None:

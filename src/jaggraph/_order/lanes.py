@@ -28,6 +28,7 @@ class EventIndex:
         oversize: Its events that are over the budget.
         copies: With `explode`, the nodes that its events take from the lists of their rows.
         fullest: The most events in a unit that has some in it.
+        longest: Under a node budget, the most nodes in one of its events, in all collections together.
     """
 
     events: Integers
@@ -36,12 +37,15 @@ class EventIndex:
     oversize: Integers
     copies: Integers
     fullest: Integers
+    longest: Integers
 
     @classmethod
     def of_events(cls, events: Integers) -> "EventIndex":
         zeros = np.zeros_like(events)
         carry = np.full(len(events), NO_OPEN_UNIT)
-        return cls(events, units=events, carry=carry, oversize=zeros, copies=zeros, fullest=zeros + 1)
+        return cls(
+            events, units=events, carry=carry, oversize=zeros, copies=zeros, fullest=zeros + 1, longest=zeros
+        )
 
 
 MOST_LANES = 32

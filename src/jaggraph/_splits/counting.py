@@ -74,7 +74,7 @@ def _count(split: Split, program: Program, copied: list[str], budget: int | None
             fill = NO_OPEN_UNIT
             units_in_block = 0
         carry = fill
-        events = units = oversize = copies = 0
+        events = units = oversize = copies = longest = 0
         fullest = 1
         for flat in flats:
             events += len(flat)
@@ -84,12 +84,13 @@ def _count(split: Split, program: Program, copied: list[str], budget: int | None
                 bins, fill = next_fit(nodes, capacity(budget, split.name == "train"), fill)
                 units += bins[-1] + 1
                 oversize += int((nodes > budget).sum())
+                longest = max(longest, int(nodes.max()))
                 # The first of these is bin -1, the unit that was open.
                 events_per_unit = np.bincount(bins + 1)
                 events_per_unit[0] += events_in_unit
                 fullest = max(fullest, int(events_per_unit.max()))
                 events_in_unit = int(events_per_unit[-1])
-        rows.append((events, units if budget else events, carry, oversize, copies, fullest))
+        rows.append((events, units if budget else events, carry, oversize, copies, fullest, longest))
         units_in_block += units
     return np.array(rows, np.int64)
 

@@ -7,6 +7,7 @@ import fsspec
 import pytest
 
 from jaggraph import DataError, PredictionWriter
+from jaggraph._outputs import destination
 from tests.outputs.test_callback import predict
 from tests.reference import sized_module, write_sized
 
@@ -77,3 +78,29 @@ def test_the_same_path_in_another_store_is_another_file(tmp_path):
 def test_the_name_of_a_folder_is_refused(path):
     with pytest.raises(DataError, match=r"is a folder. Give the name of a file, such as \S*predictions"):
         PredictionWriter(path)
+
+
+@pytest.mark.parametrize("source", ["runs/{}", "runs/{}/*.parquet"])
+@pytest.mark.parametrize("output", ["out/{stem}.parquet", "{stem}.scores.parquet"])
+def test_ten_times_the_folders_take_at_most_ten_times_the_checks(source, output, tmp_path, monkeypatch):
+    calls = []
+
+    def counted(function):
+        return lambda *arguments, **options: calls.append(function) or function(*arguments, **options)
+
+    def stop(batch):
+        raise ZeroDivisionError
+
+    for number in range(30):
+        Path(f"runs/{number}").mkdir(parents=True)
+        write_sized(tmp_path / f"runs/{number}/{number}.parquet", [2])
+    monkeypatch.setattr(os.path, "realpath", counted(os.path.realpath))
+    monkeypatch.setattr(destination, "fnmatchcase", counted(destination.fnmatchcase))
+
+    counts = []
+    for folders in (3, 3, 30):  # The first run also imports.
+        calls.clear()
+        with pytest.raises(ZeroDivisionError):
+            predict(sized_module(predict=[source.format(number) for number in range(folders)]), stop, output)
+        counts.append(len(calls))
+    assert counts[2] <= 10 * counts[1]

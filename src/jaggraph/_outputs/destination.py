@@ -5,10 +5,12 @@ An output must neither replace an input, nor lie where a source would read it th
 
 import os
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +23,7 @@ from jaggraph.core import File, InputFiles, SourcePath, is_hidden, modified_time
 
 STEM = "{stem}"
 _NO_FILE_NAMES = ("", ".", "..")
+_WILDCARD = re.compile(r"[*?\[]")
 
 
 # The output files
@@ -224,20 +227,24 @@ class Destination:
             # A source that is one of the input files can take in only that file, which `exists` refuses.
             input_paths = {file.path for file in inputs}
             sources = [source for source in sources if os.path.abspath(source.path) not in input_paths]
+        if not sources:
+            return
 
         # Only a folder above or below the outputs' own can give them other names.
         output_folder = top_folder(self._url) or "/"
         input_folders = {os.path.dirname(file.path) for file in inputs if file.local}
         related_folders = {folder for folder in input_folders if _one_holds_other(folder, output_folder)}
 
+        index_for = cache(partial(_SourceIndex, sources, related_folders))
         for stem in stems:
-            for source in sources:
-                if _would_read(source.path, with_stem(self._url, stem), related_folders):
-                    raise DataError(
-                        f"PredictionWriter: {self.name_of(stem)} would be one of the input files next time, "
-                        f'because {source.split} reads "{without_secrets(source.path)}". Write it somewhere '
-                        "else, or name the inputs with a glob that does not match it."
-                    )
+            url = _last_link(with_stem(self._url, stem))
+            source = index_for(_protocol(url)).first_to_read(url)
+            if source is not None:
+                raise DataError(
+                    f"PredictionWriter: {self.name_of(stem)} would be one of the input files next time, "
+                    f'because {source.split} reads "{without_secrets(source.path)}". Write it somewhere '
+                    "else, or name the inputs with a glob that does not match it."
+                )
 
 
 def _is_same_file(file: File, fs: Any, path: str) -> bool:
@@ -255,49 +262,92 @@ def _one_holds_other(first: str, second: str) -> bool:
 # Whether a source would take in a file that has yet to be written
 
 
-def _would_read(source: str, url: str, input_folders: Iterable[str]) -> bool:
-    """Whether the file, folder or glob `source` takes in `url`. Neither need exist, and no store is asked.
+class _Pattern(NamedTuple):
+    """One reading of a source's path.
 
-    `input_folders` are the local folders in which files were found, which may be links to anywhere.
+    Attributes:
+        source: The number of the source.
+        parts: Its parts between "/".
+        folders: The path itself and each folder on the way to it, any of which may be a link.
     """
-    # In a chain such as `simplecache::s3://bucket/a`, the last part is where the file lies.
-    source = source.rpartition("::")[2]
-    url = url.rpartition("::")[2]
-    store = fsspec.get_filesystem_class(_protocol(url))
-    protocols = [store.protocol] if isinstance(store.protocol, str) else store.protocol
-    if _protocol(source) not in protocols:
-        return False
 
-    path = store._strip_protocol(url)
-    pattern = store._strip_protocol(source)
-    names = {path}
-    if issubclass(store, LocalFileSystem):
-        parts = pattern.split("/")
-        source_folders = ["/".join(parts[:depth]) for depth in range(1, len(parts) + 1)]
-        names |= _other_names(path, [*source_folders, *input_folders])
+    source: int
+    parts: list[str]
+    folders: set[str]
 
-    patterns = {pattern}
-    without_tree = pattern.rpartition(":")[0]  # A source may end in the name of a ROOT tree.
-    if without_tree:
-        patterns.add(without_tree)
-    return any(_matches(pattern.split("/"), name.split("/")) for pattern in patterns for name in names)
+
+class _SourceIndex:
+    """The files, folders and globs in the store of one protocol. None need exist, and no store is asked.
+
+    There may be as many sources as outputs. So each link is followed once, and an output is compared only
+    with the sources that begin as it does.
+    """
+
+    def __init__(self, sources: Sequence[SourcePath], input_folders: set[str], protocol: str) -> None:
+        """`input_folders` are the local folders in which files were found, which may be links to anywhere."""
+        self._sources = sources
+        self._input_folders = input_folders
+        self._store = fsspec.get_filesystem_class(protocol)
+        protocols = [self._store.protocol] if isinstance(self._store.protocol, str) else self._store.protocol
+
+        self._patterns_by_start: dict[str, list[_Pattern]] = {}  # by their text before any wildcard
+        all_folders = set(input_folders)
+        for number, source in enumerate(sources):
+            url = _last_link(source.path)
+            if _protocol(url) not in protocols:
+                continue
+            path = self._store._strip_protocol(url)
+            parts = path.split("/")
+            folders = {"/".join(parts[:depth]) for depth in range(1, len(parts) + 1)}
+            all_folders |= folders
+
+            without_tree = path.rpartition(":")[0]  # A source may end in the name of a ROOT tree.
+            readings = [path, without_tree] if without_tree else [path]
+            for reading in readings:
+                start = _WILDCARD.split(reading)[0]
+                pattern = _Pattern(number, reading.split("/"), folders)
+                self._patterns_by_start.setdefault(start, []).append(pattern)
+
+        self._folders_by_real_path: dict[Path, list[str]] = {}
+        if issubclass(self._store, LocalFileSystem):
+            for folder in all_folders:
+                real_path = Path(os.path.realpath(folder or "/"))
+                self._folders_by_real_path.setdefault(real_path, []).append(folder)
+
+    def first_to_read(self, url: str) -> SourcePath | None:
+        """The first source that takes in the file `url`, if any does."""
+        path = self._store._strip_protocol(url)
+        numbers = [pattern.source for pattern in self._patterns_matching(path)]
+        for folder, name in self._other_names(path):
+            for pattern in self._patterns_matching(name):
+                if folder in pattern.folders or folder in self._input_folders:
+                    numbers.append(pattern.source)
+        return self._sources[min(numbers)] if numbers else None
+
+    def _patterns_matching(self, path: str) -> Iterator[_Pattern]:
+        parts = path.split("/")
+        for length in range(len(path) + 1):
+            for pattern in self._patterns_by_start.get(path[:length], ()):
+                if _matches(pattern.parts, parts):
+                    yield pattern
+
+    def _other_names(self, path: str) -> Iterator[tuple[str, str]]:
+        """Each local folder that holds a file when links and `..` are followed, and the file's name there."""
+        # Writing replaces a link that has the file's own name, so that one is not followed.
+        real_path = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+        for real_folder in (real_path, *real_path.parents):
+            for folder in self._folders_by_real_path.get(real_folder, ()):
+                yield folder, "/".join([folder, *real_path.relative_to(real_folder).parts])
+
+
+def _last_link(url: str) -> str:
+    """In a chain such as `simplecache::s3://bucket/a`, the last part is where the file lies."""
+    return url.rpartition("::")[2]
 
 
 def _protocol(url: str) -> str:
     protocol, _ = fsspec.core.split_protocol(url)
     return str(protocol or "file")
-
-
-def _other_names(path: str, folders: Iterable[str]) -> set[str]:
-    """The names that a local file has below any of `folders`, when links and `..` are followed."""
-    # Writing replaces a link that has the file's own name, so that one is not followed.
-    real_path = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-    names = set()
-    for folder in folders:
-        real_folder = os.path.realpath(folder or "/")
-        if real_path.is_relative_to(real_folder):
-            names.add("/".join([folder, *real_path.relative_to(real_folder).parts]))
-    return names
 
 
 def _matches(pattern: Sequence[str], path: Sequence[str]) -> bool:

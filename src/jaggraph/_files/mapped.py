@@ -7,17 +7,21 @@ their folder cannot be written to, each process makes its own in the system's te
 import mmap
 import os
 import re
+import shutil
 import sys
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from threading import Lock
+from typing import IO, NamedTuple
 
 import xxhash
 
 from jaggraph._errors import DataError
 from jaggraph._files import drafts
+from jaggraph._offsets import ceil_div
 
 VERSION = 2
 _UNUSED_SECONDS = 30 * drafts.DAY
@@ -28,18 +32,90 @@ _BLOCK_BYTES = 1 << 20
 Write = Callable[[IO[bytes]], None]
 
 
-def mapped(folder: Path, key: str, write: Write | None) -> mmap.mmap | None:
-    """The file that is kept under `key`. If there is none, `write` makes it; or without that, `None`."""
-    path = folder / f"join-{VERSION}-{key}"
-    content = _opened(path)
-    if content is not None or write is None:
-        return content
-    with suppress(OSError), _locked(path):
-        content = _opened(path) or _kept(path, write)
-    if content is not None:
-        return content
-    with _temporary_file(None) as file:
-        return _written(file, write)
+class _Stretch(NamedTuple):
+    """Some bytes of an open file."""
+
+    file: IO[bytes]
+    start: int
+    size: int
+
+
+class MappedFiles:
+    """The files that are kept in `folder`.
+
+    A mapping holds its file open, and there may be thousands of files. So a caller maps one anew for each
+    use. That takes the same time at any size, because a file's checksum is compared only the first time.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._is_swept = False
+        self._checked: dict[Path, tuple[int, int]] = {}  # the inode and size of each file that is whole
+
+        # What the folder cannot take goes into one temporary file for each process, by its id.
+        self._spare_files: dict[int, IO[bytes]] = {}
+        self._in_spare_file: dict[str, _Stretch] = {}
+        self._spare_lock = Lock()
+
+    def mapped(self, key: str, write: Write | None) -> mmap.mmap | None:
+        """The file that is kept under `key`. If there is none, `write` makes it; or without that, `None`."""
+        if key not in self._in_spare_file:
+            path = self.folder / f"join-{VERSION}-{key}"
+            content = self._opened(path)
+            if content is not None or write is None:
+                return content
+            with suppress(OSError), _locked(path):
+                return self._opened(path) or self._kept(path, write)
+            self._in_spare_file[key] = self._add_to_spare_file(write)
+        file, start, size = self._in_spare_file[key]
+        return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=start)
+
+    def _opened(self, path: Path) -> mmap.mmap | None:
+        """The content of a kept file; `None` if it is gone or damaged."""
+        try:
+            with path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                size = status.st_size - _CHECKSUM_BYTES
+                identity = (status.st_ino, status.st_size)
+                if self._checked.get(path) != identity:
+                    if size <= 0 or _checksum(file, size) != file.read():
+                        return None
+                    self._checked[path] = identity
+                    with suppress(OSError):
+                        os.utime(path)  # which tells when it was last used
+                return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+        except OSError:
+            return None
+
+    def _kept(self, path: Path, write: Write) -> mmap.mmap:
+        """Writes the file under its name. Before the first, it deletes those that have long been unused."""
+        if not self._is_swept:
+            self._is_swept = True
+            drafts.sweep(drafts.kept_files(self.folder, _NAME), most_seconds=_UNUSED_SECONDS)
+        with drafts.atomic(path) as draft, draft.open("w+b") as file:
+            return _written(file, write)
+
+    def _add_to_spare_file(self, write: Write) -> _Stretch:
+        # `write` needs a file of its own, since Arrow stores positions from the file's start.
+        with _temporary_file(None) as draft:
+            write(draft)
+            size = draft.tell()
+            draft.seek(0)
+            with self._spare_lock:
+                file = self._spare_file()
+                pages = ceil_div(file.tell(), mmap.ALLOCATIONGRANULARITY)
+                start = file.seek(pages * mmap.ALLOCATIONGRANULARITY)  # A mapping must begin at a page.
+                shutil.copyfileobj(draft, file)
+                file.flush()
+        return _Stretch(file, start, size)
+
+    def _spare_file(self) -> IO[bytes]:
+        """A forked process reads its parent's file, but must not write to it."""
+        process = os.getpid()
+        if process not in self._spare_files:
+            self._spare_files[process] = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._spare_files[process].close)
+        return self._spare_files[process]
 
 
 def release(mapping: mmap.mmap | None) -> None:
@@ -85,28 +161,6 @@ def _locked(path: Path) -> Iterator[None]:
             with suppress(OSError):
                 fcntl.flock(stack.enter_context(open(f"{path}.lock", "wb")), fcntl.LOCK_EX)
         yield
-
-
-def _opened(path: Path) -> mmap.mmap | None:
-    """The content of a kept file; `None` if it is gone or damaged."""
-    try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES
-            if size <= 0 or _checksum(file, size) != file.read():
-                return None
-            content = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
-    except OSError:
-        return None
-    with suppress(OSError):
-        os.utime(path)  # which tells when it was last used
-    return content
-
-
-def _kept(path: Path, write: Write) -> mmap.mmap:
-    """Writes the file under its name, and first deletes those that have long been unused."""
-    drafts.sweep(drafts.kept_files(path.parent, _NAME), most_seconds=_UNUSED_SECONDS)
-    with drafts.atomic(path) as draft, draft.open("w+b") as file:
-        return _written(file, write)
 
 
 def _written(file: IO[bytes], write: Write) -> mmap.mmap:

@@ -8,7 +8,7 @@ import io
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from threading import Event, RLock
 from typing import Any
@@ -37,7 +37,7 @@ _may_hold_open: ContextVar[bool] = ContextVar("may_hold_open", default=True)
 
 
 @contextmanager
-def reading(cancel: Event, hold_open: bool) -> Iterator[None]:
+def reading(cancel: Event | None, hold_open: bool) -> Iterator[None]:
     """Within this block, setting `cancel` ends any wait for a remote file.
 
     Without `hold_open`, no file stays open between two batches. A generator follows the block in which it is
@@ -50,6 +50,11 @@ def reading(cancel: Event, hold_open: bool) -> Iterator[None]:
     finally:
         _may_hold_open.reset(hold_token)
         _cancel.reset(cancel_token)
+
+
+def holding_nothing_open() -> AbstractContextManager[None]:
+    """`reading` without `hold_open`, which is cancelled as the block around it is."""
+    return reading(_cancel.get(), hold_open=False)
 
 
 def may_hold_open() -> bool:

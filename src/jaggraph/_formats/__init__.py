@@ -11,6 +11,7 @@ The core imports from this module only, and knows a reader only by the protocol 
     whole_columns   columns in the types that their writer gave them, for `jaggraph convert`
 """
 
+from jaggraph._formats.joining import SharedTables
 from jaggraph._formats.opening import SourceFiles, event_files, open_dataset
 
-__all__ = ["SourceFiles", "event_files", "open_dataset"]
+__all__ = ["SharedTables", "SourceFiles", "event_files", "open_dataset"]

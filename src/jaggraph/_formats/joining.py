@@ -19,9 +19,8 @@ The rows that get the columns are called events here, though they may be hits th
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial, reduce
-from pathlib import Path as Folder
-from threading import Lock
+from contextlib import suppress
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -36,10 +35,11 @@ from jaggraph._dataset.arrow_arrays import (
     with_items,
 )
 from jaggraph._dataset.dataset import Dataset, advice_on_types
-from jaggraph._dataset.reader import Reader, Wanted, file_readers
+from jaggraph._dataset.reader import Reader, Wanted, file_readers, files_behind
 from jaggraph._dataset.schema import Schema, is_list, is_named, unreadable_error
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Path
+from jaggraph._files.mapped import MappedFiles
 from jaggraph._formats.derived import Extended, Origins
 from jaggraph._formats.keys import (
     KeyPart,
@@ -53,10 +53,12 @@ from jaggraph._formats.keys import (
 )
 from jaggraph._formats.pairing import partners
 from jaggraph._formats.side_table import RowFetcher, SideTable
+from jaggraph._hashing import digest
 from jaggraph._offsets import Array
 from jaggraph._settings.source import Join
 
-_SIDE_TABLES_KEPT = 2  # Where files are paired, each has a `SideTable`, with an index and perhaps a copy.
+# The side tables that joins share, by a digest of what each is made from, and by its row groups.
+SharedTables = dict[tuple[str, range], SideTable]
 
 
 class Joining:
@@ -78,18 +80,21 @@ class Joining:
         join: Join,
         names: Mapping[str, str],
         wanted: Wanted,
-        folder: Folder,
+        files: MappedFiles,
+        shared: SharedTables,
     ) -> None:
         """
         Args:
             names: For each top-level column of the table that is to be added, its new name.
             wanted: The columns that will be read, by the table's own names.
-            folder: Where the index or copy of a large table is kept.
+            files: Where the index or copy of a large table is kept.
+            shared: The side tables of other joins with the same storage options. This join adds its own.
         """
         self.join = join
         self.table = table
         self.table_columns = {new: old for old, new in names.items()}
         self._new_names = names
+        self._all_row_groups = range(len(table))
 
         keys = join._column_keys()
         self.event_keys = Keys(dataset, list(keys))
@@ -120,30 +125,61 @@ class Joining:
         self.values_per_row = {
             (names[path[0]], *path[1:]): table.values_per_row(path) for path in wanted_paths
         }
-        new_side_table = partial(
+        self._new_side_table = partial(
             SideTable,
             self.table_keys,
             schema=fetched_schema,
             wanted_paths=wanted_paths,
             many=join.many,
-            folder=folder,
+            files=files,
         )
-        self._side_table_of_row_groups = lru_cache(_SIDE_TABLES_KEPT)(new_side_table)
-        self._lock = Lock()
+        self._kept_tables = self._tables_to_keep(dataset, shared, self._digest(fetched_schema, wanted_paths))
+        if wanted_paths and self._all_row_groups in self._kept_tables:
+            # Workers that are forked later inherit this, and would otherwise each make it in every epoch.
+            with suppress(DataError):  # Reading the columns reports that.
+                self._kept_tables[self._all_row_groups].load()
 
         self._whole_table = Origins(table.readers, join.key, join.many, join.required, names)
         self.events = dataset.of([self._joined_reader(dataset, file) for file in range(len(dataset.readers))])
 
     def side_table(self, file: int) -> SideTable:
         """The rows of the table that a file of the events may match."""
+        numbers = self._row_groups_for(file)
+        return self._kept_tables.get(numbers) or self._new_side_table(numbers, may_use_memory=True)
+
+    def _row_groups_for(self, file: int) -> range:
         if self._partners is None:
-            numbers = range(len(self.table))
-        elif file in self._partners:
-            numbers = self.table.row_groups(self._partners[file])
-        else:
-            numbers = range(0)
-        with self._lock:
-            return self._side_table_of_row_groups(numbers)
+            return self._all_row_groups
+        if file in self._partners:
+            return self.table.row_groups(self._partners[file])
+        return range(0)
+
+    def _tables_to_keep(self, dataset: Dataset, shared: SharedTables, name: str) -> dict[range, SideTable]:
+        """The side tables that outlast a read, by their row groups. Any other is made for each read.
+
+        A shuffle comes back to a file for each of its row groups, and there may be any number of pairs. So a
+        pair's table is kept on disk, unless making it again each time takes no more rows than the events.
+        """
+        kept = {}
+        for file, reader in enumerate(dataset.readers):
+            numbers = self._row_groups_for(file)
+            is_whole_table = numbers == self._all_row_groups
+            table_rows = self.table.first[numbers.stop] - self.table.first[numbers.start]
+            later_reads = len(dataset.row_groups(file)[1:])
+            if is_whole_table or later_reads * table_rows > reader.rows.sum():
+                if (name, numbers) not in shared:
+                    shared[name, numbers] = self._new_side_table(numbers, may_use_memory=is_whole_table)
+                kept[numbers] = shared[name, numbers]
+        return kept
+
+    def _digest(self, schema: Any, wanted_paths: list[Path]) -> str:
+        """Equal for two joins only if their side tables are, and are reached with the same credentials."""
+        readers = self.table.readers
+        # Without a version, only the very same reader is known to have the same rows.
+        versions = [reader.version_id or id(reader) for reader in readers]
+        urls = [reader.file.source.url for reader in files_behind(readers)]
+        keys = [self.table_keys.names, self.table_keys.conversions(), self.join.many]
+        return digest([versions, urls, keys, schema.serialize().to_pybytes(), wanted_paths])
 
     def table_name(self, file: int) -> str:
         """Names the `side_table` of a file of the events in messages."""

@@ -23,12 +23,14 @@ from jaggraph._dataset.reader import Reader, TextOptions, Wanted, agree_on_types
 from jaggraph._errors import DataError
 from jaggraph._files.finding import NO_FILTER, FileFilter, find_files
 from jaggraph._files.location import File
+from jaggraph._files.mapped import MappedFiles
 from jaggraph._files.store import folder as index_folder
 from jaggraph._formats.grouping import Grouping
-from jaggraph._formats.joining import Joining
+from jaggraph._formats.joining import Joining, SharedTables
 from jaggraph._formats.keys import Keys
 from jaggraph._formats.pairing import in_order_of
 from jaggraph._formats.pandas_index import with_indexes
+from jaggraph._settings.fingerprint import plain_digest
 from jaggraph._settings.source import Join, Source, is_array, paths_of, saved_items
 from jaggraph._workers import default_workers, with_progress
 
@@ -44,6 +46,7 @@ def open_dataset(
     overlap: bool = False,
     array_name: str | None = None,
     texts: Collection[str] = (),
+    shared_tables: SharedTables | None = None,
 ) -> Dataset:
     """Opens the dataset of a split.
 
@@ -55,8 +58,9 @@ def open_dataset(
         overlap: Whether named groups may share files.
         array_name: Names an `ak.Array` in errors.
         texts: The columns that were text when a checkpoint's model was trained.
+        shared_tables: The side tables of other datasets with the same `storage_options`. New ones join it.
     """
-    opener = Opener(storage_options, index_folder(), array_name)
+    opener = Opener(storage_options, index_folder(), array_name, shared_tables)
     options = TextOptions(texts=frozenset(texts))
     readers = {}
     readers_of_paths = []  # of the groups that have nothing but paths
@@ -163,11 +167,18 @@ class Opener:
     """
 
     def __init__(
-        self, storage_options: Mapping[str, Any] | None, folder: Path, array_name: str | None = None
+        self,
+        storage_options: Mapping[str, Any] | None,
+        folder: Path,
+        array_name: str | None = None,
+        shared_tables: SharedTables | None = None,
     ) -> None:
         self._storage_options = storage_options
         self._folder = folder
         self._array_name = array_name
+        self._mapped_files = MappedFiles(folder)
+        self._shared_tables = {} if shared_tables is None else shared_tables
+        self._table_readers: dict[str, list[Reader]] = {}  # by a digest of how they were opened
 
     def readers(
         self,
@@ -302,7 +313,8 @@ class Opener:
     def joined(self, dataset: Dataset, name: str, join: Join, table: Dataset, wanted: Wanted) -> Dataset:
         """`dataset` with the columns of `table`, which is joined under `name`."""
         names = self.column_names(dataset, name, join, table)
-        return Joining(dataset, table, join, names, _wanted_of_table(name, wanted), self._folder).events
+        wanted = _wanted_of_table(name, wanted)
+        return Joining(dataset, table, join, names, wanted, self._mapped_files, self._shared_tables).events
 
     def column_names(self, dataset: Dataset, name: str, join: Join, table: Dataset) -> dict[str, str]:
         """For each top-level column of a joined table, what it is called among the events' columns."""
@@ -327,9 +339,14 @@ class Opener:
         options = options.within_join(name, table_keys, _stored_key_types(dataset, earlier_tables, keys))
         wanted = _wanted_of_table(name, wanted)
         if wanted is not None:
-            wanted = {*wanted, *table_keys}
+            wanted = frozenset([*wanted, *table_keys])
 
-        readers = self.readers(argument, join.files, wanted, options)
+        # Many sources may join one table. An array or a `Source` is known by its identity.
+        items = [item if isinstance(item, str) else id(item) for item in join.files]
+        request = plain_digest([name, items, wanted, options])
+        if request not in self._table_readers:
+            self._table_readers[request] = self.readers(argument, join.files, wanted, options)
+        readers = self._table_readers[request]
         if join.key is None:
             readers = in_order_of(dataset.readers, readers)
         return with_indexes(Dataset(argument, {None: readers}), table_keys)

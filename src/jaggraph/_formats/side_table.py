@@ -4,14 +4,14 @@ A small table is held in memory. A large one has its keys sorted on disk, and it
 are. Only if that decodes many rows in vain, because the table has huge row groups or is in another order
 than the events, are the columns copied to a file that can be read at any place.
 
-`SideTable` holds what all threads share: the index of the keys, and any copy. Each read has a `RowFetcher`
-of its own. Rows are numbered through all the files of the table's dataset.
+`SideTable` holds what all threads share: the index of the keys, and any copy. What lies on disk is mapped for
+each use, so it takes neither memory nor an open file in between. Each read has a `RowFetcher` of its own.
+Rows are numbered through all the files of the table's dataset.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import chain
 from mmap import mmap
-from pathlib import Path as Folder
 from threading import Lock
 from typing import IO, Any, NamedTuple
 from uuid import uuid4
@@ -23,7 +23,8 @@ from jaggraph._dataset.arrow_arrays import empty_batch, pruned, with_types
 from jaggraph._dataset.row_groups import rechunked
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Path
-from jaggraph._files.mapped import mapped, release
+from jaggraph._files.mapped import MappedFiles, release
+from jaggraph._files.remote import holding_nothing_open
 from jaggraph._formats import key_index
 from jaggraph._formats.derived import Origins, arrow_batches, step_rows
 from jaggraph._formats.keys import Keys
@@ -39,11 +40,13 @@ class _ColumnCopy(NamedTuple):
     """Some columns of a whole side table, of which any row can be taken without decoding.
 
     Attributes:
-        batches: Arrow batches that all have the same length, except the last.
+        batch: Gives an Arrow batch by its number.
+        batch_rows: The length of every batch but the last.
         mapping: The mapped file that they lie in, or `None` if they are in memory.
     """
 
-    batches: list[Any]
+    batch: Callable[[int], Any]
+    batch_rows: int
     mapping: mmap | None
 
 
@@ -73,7 +76,8 @@ class SideTable:
         schema: Any,
         wanted_paths: Collection[Path],
         many: bool,
-        folder: Folder,
+        files: MappedFiles,
+        may_use_memory: bool,
     ) -> None:
         """
         Args:
@@ -82,14 +86,16 @@ class SideTable:
             schema: The Arrow schema that the columns are cast to.
             wanted_paths: The columns that every copy gets, so that one copy serves for all that is asked.
             many: Whether a key may have several rows.
-            folder: Where a large index or copy is kept.
+            files: Where an index or copy is kept on disk.
+            may_use_memory: Whether a small index or copy is held in memory instead.
         """
         self._keys = keys
         self._numbers = numbers
         self._schema = schema
         self._wanted_paths = wanted_paths
         self._many = many
-        self._folder = folder
+        self._files = files
+        self._may_use_memory = may_use_memory
 
         self.dataset = keys.dataset
         self.start = int(self.dataset.first[numbers.start])
@@ -103,8 +109,15 @@ class SideTable:
 
         self._lock = Lock()
         self._entries: Array | None = None
-        self._entries_mapping: mmap | None = None
-        self._copies: dict[frozenset[Path], _ColumnCopy | None] = {}
+        self._copies_in_memory: dict[frozenset[Path], _ColumnCopy | None] = {}
+
+    def load(self) -> None:
+        """Makes the index, and any copy in memory, ahead of their first use."""
+        if self.row_count == 0:
+            return
+        if self._keys.names:
+            self.entries()
+        self.copy(self._wanted_paths)
 
     def _file_key(self, *settings: Any) -> str:
         """The key under which an index or a copy with those settings is kept in the folder."""
@@ -114,16 +127,15 @@ class SideTable:
 
     def find(self, keys: Array) -> tuple[Array, Array]:
         """How many rows each of the sortable `keys` has; and all those rows, one key after another."""
-        counts, rows = key_index.find(self.entries(), keys)
-        release(self._entries_mapping)
-        return counts, rows
+        return key_index.find(self.entries(), keys)
 
     def entries(self) -> Array:
         """The index of the keys, which is made on first use. Without `many`, a repeated key is an error."""
         with self._lock:
+            if not self._may_use_memory or self.row_count > MEMORY_ROWS:
+                return self._index_on_disk()
             if self._entries is None:
-                fits_in_memory = self.row_count <= MEMORY_ROWS
-                self._entries = self._index_in_memory() if fits_in_memory else self._index_on_disk()
+                self._entries = self._index_in_memory()
             return self._entries
 
     def _index_in_memory(self) -> Array:
@@ -135,11 +147,10 @@ class SideTable:
             key_index.write_entries(self._index_parts(), file)
 
         file_key = self._file_key("keys", self._keys.names, self._keys.conversions(), self._many)
-        self._entries_mapping = mapped(self._folder, file_key, write)
-        return key_index.read_entries(self._entries_mapping)
+        return key_index.read_entries(self._files.mapped(file_key, write))
 
     def _index_parts(self) -> Iterator[Array]:
-        for entries in key_index.sorted_entries(self._keys.runs(self._numbers), self._folder):
+        for entries in key_index.sorted_entries(self._keys.runs(self._numbers), self._files.folder):
             if not self._many:
                 self._refuse_repeated_key(entries)
             yield entries
@@ -174,21 +185,20 @@ class SideTable:
         """A copy with those columns, if there is one or it is time to make one."""
         paths = frozenset([*paths, *self._wanted_paths])
         with self._lock:
+            if paths not in self._copies_in_memory:
+                self._copies_in_memory[paths] = self._copy_in_memory(paths)
             # A copy costs one decoding of the whole table, so it waits until more than that has been spent.
             is_wasteful = self.rows_decoded > max(self.row_count, _MOST_DECODED * self.rows_used)
-            is_first_request = paths not in self._copies
-            if is_first_request or (is_wasteful and self._copies[paths] is None):
-                if self.dataset.sizes(paths)[self._numbers].sum() <= MEMORY_BYTES:
-                    self._copies[paths] = self._copy_in_memory(paths)
-                else:
-                    self._copies[paths] = self._copy_on_disk(paths, may_write=is_wasteful)
-            return self._copies[paths]
+            return self._copies_in_memory[paths] or self._copy_on_disk(paths, may_write=is_wasteful)
 
-    def _copy_in_memory(self, paths: frozenset[Path]) -> _ColumnCopy:
-        return _ColumnCopy([pa.concat_batches(self._all_batches(paths))], None)
+    def _copy_in_memory(self, paths: frozenset[Path]) -> _ColumnCopy | None:
+        if not self._may_use_memory or self.dataset.sizes(paths)[self._numbers].sum() > MEMORY_BYTES:
+            return None
+        batch = pa.concat_batches(self._all_batches(paths))
+        return _ColumnCopy(lambda _: batch, len(batch), None)
 
     def _copy_on_disk(self, paths: frozenset[Path], may_write: bool) -> _ColumnCopy | None:
-        """The copy that another rank or run has left; failing that, a new one if `may_write`."""
+        """The copy that any worker, rank or run has left; failing that, a new one if `may_write`."""
         schema = self.schema(paths)
 
         def write(file: IO[bytes]) -> None:
@@ -198,13 +208,11 @@ class SideTable:
                     writer.write_batch(batch)
 
         file_key = self._file_key("values", sorted(paths), str(schema))
-        mapping = mapped(self._folder, file_key, write if may_write else None)
+        mapping = self._files.mapped(file_key, write if may_write else None)
         if mapping is None:
             return None
         reader = pa.ipc.open_file(pa.py_buffer(mapping))
-        batches = [reader.get_batch(index) for index in range(reader.num_record_batches)]
-        release(mapping)
-        return _ColumnCopy(batches, mapping)
+        return _ColumnCopy(reader.get_batch, len(reader.get_batch(0)), mapping)
 
     def _all_batches(self, paths: Collection[Path]) -> Iterator[Any]:
         return chain.from_iterable(self.batches(number, paths) for number in self._numbers)
@@ -236,8 +244,10 @@ class RowFetcher:
         order = np.argsort(rows)
         remaining = rows[order]
         pieces = []
+        copy = None
         while len(remaining):
-            batch, start, mapping = self._batch_with(int(remaining[0]))
+            copy = copy or self._table.copy(self._paths)
+            batch, start, mapping = self._batch_with(int(remaining[0]), copy)
             count = int(remaining.searchsorted(start + len(batch)))
             piece = batch.select(self._schema.names).take(remaining[:count] - start)
             # A copy may have more fields in a struct than were asked for. The cast drops those.
@@ -250,18 +260,19 @@ class RowFetcher:
         inverse_order[order] = np.arange(len(order))
         return pa.concat_batches(pieces).take(inverse_order)
 
-    def _batch_with(self, row: int) -> _PlacedBatch:
+    def _batch_with(self, row: int, copy: _ColumnCopy | None) -> _PlacedBatch:
         """The batch that holds `row`: from the table's copy if it has one, or else from its files."""
-        copy = self._table.copy(self._paths)
         if copy is None:
-            self._decode_up_to(row)
+            # Each lane of the loader may hold one file open, and that is the file of its events.
+            with holding_nothing_open():
+                self._decode_up_to(row)
             return _PlacedBatch(self._batch, self._batch_start, None)
 
         # The files are no longer needed.
         self._later_batches = iter(())
         self._batch = ()
-        index, row_in_batch = divmod(row - self._table.start, len(copy.batches[0]))
-        return _PlacedBatch(copy.batches[index], row - row_in_batch, copy.mapping)
+        index, row_in_batch = divmod(row - self._table.start, copy.batch_rows)
+        return _PlacedBatch(copy.batch(index), row - row_in_batch, copy.mapping)
 
     def _decode_up_to(self, row: int) -> None:
         """Makes `_batch` the batch that holds `row`. A row group can only be decoded from its start."""

@@ -14,7 +14,7 @@ from jaggraph._dataset.schema import Leaf, saved_leaf
 from jaggraph._dataset.transform import Transform
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._expressions.terms import Path, columns_of
-from jaggraph._formats import open_dataset
+from jaggraph._formats import SharedTables, open_dataset
 from jaggraph._order.lanes import EventIndex
 from jaggraph._prepare.binding import bind
 from jaggraph._settings.options import SPLITS, Options, Sources, saved
@@ -69,6 +69,7 @@ class Catalog:
     def _forget(self) -> None:
         self._process = os.getpid()
         self._opened: dict[str, Dataset] = {}
+        self._shared_tables: SharedTables = {}
         self._parted_by_cuts: set[frozenset[str]] = set()  # pairs of splits that share files
         self._forget_splits()
 
@@ -79,7 +80,7 @@ class Catalog:
         self._found_apart: set[frozenset[str]] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_opened": {}, "_splits": {}, "_indexes": {}}
+        return self.__dict__ | {"_opened": {}, "_shared_tables": {}, "_splits": {}, "_indexes": {}}
 
     def use_recipe(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -160,6 +161,7 @@ class Catalog:
                 overlap=overlap,
                 array_name=self._array_name,
                 texts=self._saved_texts(),
+                shared_tables=self._shared_tables,
             )
             dataset.allow_absence(self.recipe.for_columns(["pbc"]).optional_columns())
             pairs = refuse_overlap(dataset, self.sources, self._opened, self.recipe, self._storage_options)

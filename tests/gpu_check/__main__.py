@@ -25,6 +25,13 @@ def checks(device: str, ranks: int, folder: Path) -> list[Step]:
     found.append(
         Step("packed attention equals padded", "tests.gpu_check.fixed:attention", {"device": device})
     )
+    for title, function in (
+        ("packed attention in a split", "fixed:attention_in_split"),
+        ("padding edges in float16", "fixed:padding_edges"),
+        ("capture beside a loader", "workers:capture"),
+        ("forked workers", "workers:forked"),
+    ):
+        found.append(Step(title, f"tests.gpu_check.{function}", {"device": device}))
     for layout, precision, on_device in product(
         ("graphs", "dense"), ("32-true", "bf16-mixed"), (False, True)
     ):

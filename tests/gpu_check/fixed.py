@@ -1,4 +1,4 @@
-"""`fixed_shapes` under CUDA graphs, and `packed` in torch's variable-length attention."""
+"""`fixed_shapes` under CUDA graphs and in float16, and `packed` in torch's variable-length attention."""
 
 import copy
 from functools import partial
@@ -110,18 +110,96 @@ def attention(device: str) -> Result:
     return Result("ok", f"within {error:.0e} of padded attention")
 
 
-def _attend(batch):
-    if batch.x.is_cpu:
-        events = [
-            each.transpose(0, 1) for each in batch.x.tensor_split(jaggraph.packed(batch)[0][1:-1].long())
-        ]
-        return torch.cat([scaled_dot_product_attention(x, x, x).transpose(0, 1) for x in events])
-    from torch.nn.attention.varlen import varlen_attn
+def attention_in_split(device: str) -> Result:
+    """Attention over `packed` in every padded batch of a split, against attention on each event."""
+    rng = np.random.default_rng(0)
+    sizes = rng.integers(60, size=200)
+    sizes[77] = 150  # more than one of FlashAttention's blocks
+    values = rng.normal(size=(sizes.sum(), HEADS, WIDTH)).astype(np.float16).astype(np.float32)
+    events = ak.Array({"a": ak.unflatten(values, sizes)})
+    data = jaggraph.EventDataModule(val=events, nodes={"x": "a"}, node_budget=2000, fixed_shapes=True)
 
+    shapes = set()
+    for batch in data.val_dataloader():
+        real_events = batch.to_data_list()[: batch.event_mask.sum()]
+        expected = torch.cat([_self_attention(event.x) for event in real_events])
+        batch = batch.to(device)
+        offsets, longest = _packed_without_waiting(batch)
+        shapes.add(offsets.shape)
+        assert longest == sizes.max(), f"max_seqlen is {longest}, not {sizes.max()}"
+        assert offsets[-1] == batch.num_nodes, "some nodes lie in no sequence"
+        assert offsets.diff().max() <= longest, "a sequence is longer than max_seqlen"
+        found = _attend(batch).float().cpu()
+        assert found.isfinite().all(), "attention gives NaN"
+        torch.testing.assert_close(found[: len(expected)], expected, rtol=0, atol=1e-2)
+    assert len(shapes) == 1, f"cu_seqlens has the shapes {shapes}"
+    kernel = "varlen_attn" if _has_varlen(batch) else "a loop in place of varlen_attn"
+    return Result("ok", f"max_seqlen {longest} for {batch.num_nodes} nodes, with {kernel}")
+
+
+def _has_varlen(batch) -> bool:
+    return batch.x.is_cuda and find_spec("torch.nn.attention.varlen") is not None
+
+
+def _packed_without_waiting(batch):
+    if batch.x.is_cpu:
+        return jaggraph.packed(batch)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        offsets, longest = jaggraph.packed(batch)
+        return jaggraph.packed(batch)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def _self_attention(nodes):
+    x = nodes.transpose(0, 1)  # [heads, nodes, width]
+    return scaled_dot_product_attention(x, x, x).transpose(0, 1)
+
+
+def _attend(batch):
+    offsets, longest = _packed_without_waiting(batch)
+    if not _has_varlen(batch):
+        sequences = batch.x.cpu().split(offsets.diff().tolist())
+        return torch.cat([_self_attention(nodes) for nodes in sequences])
+    from torch.nn.attention.varlen import varlen_attn
+
     x = batch.x.half()
     return varlen_attn(x, x, x, offsets, offsets, longest, longest)
+
+
+def padding_edges(device: str) -> Result:
+    """Sums over edges in float16, in evaluation batches that are full of nodes and have few real edges."""
+    k = 16
+    # Events of 4 nodes fill two batches exactly, and each node has only 3 of its k neighbours.
+    positions = np.random.default_rng(0).random(14_000, np.float32)
+    events = ak.Array({"z": ak.unflatten(positions, [4] * 3500)})
+    most = 0
+    for on_device in (False, True):
+        data = jaggraph.EventDataModule(
+            val=events,
+            nodes={"pos": ["z"]},
+            edges={"k": k, "on_device": on_device},
+            node_budget=7000,
+            fixed_shapes=True,
+        )
+        for batch in data.val_dataloader():
+            if on_device:
+                del batch.edge_index, batch.edge_mask  # so that they are found, and padded, on the device
+            batch = data.transfer_batch_to_device(batch, torch.device(device), 0)
+            assert _float16_gradient(batch).isfinite().all(), "the float16 gradients overflowed"
+            for ends in batch.edge_index[:, ~batch.edge_mask]:
+                most = max(most, int(ends.bincount().max()))
+    assert most <= 33 * k, f"{most} padding edges meet at one node"
+    return Result("ok", f"finite gradients; at most {most} padding edges at a node")
+
+
+def _float16_gradient(batch):
+    """The gradient of a layer that masks only its loss. An infinite sum in the padding makes it NaN."""
+    sources, targets = batch.edge_index
+    pos = batch.pos.half()
+    weight = pos.new_ones(()).requires_grad_()
+    # A float16 sum of equal terms stops growing at 2048 of them, so they must be over 32 to overflow.
+    messages = weight * (pos[sources] - pos[targets]).abs().sum(dim=1) + 64
+    sums = pos.new_zeros(len(pos)).index_add(0, targets, messages)
+    (weight * sums).float()[batch.node_mask].mean().backward()
+    return weight.grad

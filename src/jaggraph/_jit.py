@@ -1,5 +1,6 @@
 """How the CPU kernels are compiled and cached. Only this module uses the private parts of Numba's cache."""
 
+import ctypes
 import hashlib
 import math
 import pickle
@@ -69,7 +70,10 @@ def inline(function: F) -> F:
 
 
 def address(array: Array) -> int:
-    return int(array.ctypes.data)
+    """Where a contiguous array's bytes begin."""
+    if array.flags.writeable and array.size:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    return int(array.ctypes.data)  # This works on any array, but takes three times as long.
 
 
 def row_bytes(array: Array) -> int:

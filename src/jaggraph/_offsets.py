@@ -12,7 +12,7 @@ Number = TypeVar("Number", int, Array)
 def offsets_of(counts: Array) -> Array:
     """`[0, counts[0], counts[0] + counts[1], ...]` as int64."""
     offsets = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=offsets[1:])
+    np.add.accumulate(counts, dtype=np.int64, out=offsets[1:])
     return offsets
 
 

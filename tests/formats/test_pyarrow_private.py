@@ -25,3 +25,12 @@ def test_pyarrows_inner_parquet_reader_takes_leaves_by_number():
     reader = leaf_reader(pa.BufferReader(data), plain_metadata(footer)[0], 1 << 16)
     batches = reader.iter_batches(2, [0], [1], use_threads=False)
     assert [batch["a"].to_pylist() for batch in batches] == [[{"c": 0}, {"c": -1}], [{"c": -2}]]
+
+
+def test_pyarrows_inner_parquet_reader_takes_another_batch_size_between_two_batches():
+    data, footer = written({"a": [[n] for n in range(9)]})
+    reader = leaf_reader(pa.BufferReader(data), plain_metadata(footer)[0], 1 << 16)
+    batches = reader.iter_batches(2, [0], [0], use_threads=False)
+    assert len(next(batches)) == 2
+    reader.set_batch_size(4)
+    assert list(map(len, batches)) == [4, 3]

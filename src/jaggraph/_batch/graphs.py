@@ -1,9 +1,10 @@
 """A flat as the PyG batch that `Batch.from_data_list` would give.
 
-This is the only module that touches PyG's private parts: a store's `_mapping`, `_num_nodes` and
-`_cached_attr`, and a batch's `_store`, `_global_store`, `_num_graphs`, `_slice_dict` and `_inc_dict`.
+This is the only module that touches PyG's private parts: the attributes of a batch and of its stores that
+begin with an underscore. `tests/batch/test_pyg_private.py` checks what we assume of them.
 """
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -12,46 +13,80 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
-from torch_geometric.data.storage import AttrType
+from torch_geometric.data.storage import AttrType, BaseStorage, GlobalStorage, NodeStorage
 
+from jaggraph._jit import kernel
 from jaggraph._offsets import Array, lengths_of, offsets_of
 from jaggraph._prepare.flat import Flat
 from jaggraph._settings.recipe import RelationKey
 
-# Calling `Batch` works out this class anew each time, which costs more than the rest of a small batch.
-_CLASSES = {False: type(Batch(_base_cls=Data)), True: type(Batch(_base_cls=HeteroData))}
+# Calling `Batch` works out its class anew each time, and PyG's constructors and assignments take longer than
+# the rest of a small batch. So a batch is put together from its parts, the constant ones of which are these.
+_NEW = {False: Batch(_base_cls=Data), True: Batch(_base_cls=HeteroData)}
+_CLASSES = {named: type(batch) for named, batch in _NEW.items()}
+_NEW_ATTRIBUTES = {named: vars(batch) for named, batch in _NEW.items()}
 
 
 def to_graph(flat: Flat, named: bool) -> Any:
     """The nodes and event tensors of a batch, which shares the flat's memory."""
-    batch = type.__call__(_CLASSES[named])
+    batch = _without_attributes(named)
+    vars(batch).update(_NEW_ATTRIBUTES[named])
     num_events = len(flat)
     no_increments = torch.from_numpy(np.zeros(num_events, np.int64))
-    batch._num_graphs = num_events
-    batch._slice_dict = {}
-    batch._inc_dict = {}
+    slices: dict[str, Any] = {}
+    increments: dict[str, Any] = {}
+    tensors: dict[str, Any] = {}
+    of_batch = {"_num_graphs": num_events, "_slice_dict": slices, "_inc_dict": increments}
+    node_stores = {}
 
     for name, nodes in flat.nodes.items():
-        store, slices, increments = _tables(batch, name)
-        offsets = torch.from_numpy(nodes.offsets)
-        counts = lengths_of(nodes.offsets)
-        for key, array in nodes.arrays.items():
-            store._mapping[key] = torch.from_numpy(array)
-            slices[key] = offsets
-            increments[key] = no_increments
-        if "x" not in nodes.arrays and "pos" not in nodes.arrays:  # from which PyG would count the nodes
-            store._num_nodes = counts.tolist()
-            store.num_nodes = int(nodes.offsets[-1])
-        store._mapping["batch"] = torch.from_numpy(np.arange(num_events).repeat(counts))
-        store._mapping["ptr"] = torch.from_numpy(nodes.offsets.copy())
+        of_nodes: dict[str, Any] = {key: torch.from_numpy(array) for key, array in nodes.arrays.items()}
+        node_slices = dict.fromkeys(of_nodes, torch.from_numpy(nodes.offsets))
+        node_increments = dict.fromkeys(of_nodes, no_increments)
+        of_store = {}
+        if "x" not in of_nodes and "pos" not in of_nodes:  # from which PyG would count the nodes
+            of_store["_num_nodes"] = lengths_of(nodes.offsets).tolist()
+            of_nodes["num_nodes"] = int(nodes.offsets[-1])
+        of_nodes["batch"] = torch.from_numpy(_event_of_rows(nodes.offsets))
+        of_nodes["ptr"] = torch.from_numpy(nodes.offsets.copy())
+        if named:
+            node_stores[name] = _store(NodeStorage, batch, of_nodes, of_store | {"_key": name})
+            slices[name] = node_slices
+            increments[name] = node_increments
+        else:
+            tensors |= of_nodes
+            slices |= node_slices
+            increments |= node_increments
+            of_batch |= of_store
 
-    store = batch._global_store if named else batch._store
-    one_row_each = torch.from_numpy(np.arange(num_events + 1))
-    for name, array in flat.event.items():
-        store._mapping[name] = torch.from_numpy(array)
-        batch._slice_dict[name] = one_row_each
-        batch._inc_dict[name] = no_increments
+    tensors |= {name: torch.from_numpy(array) for name, array in flat.event.items()}
+    slices |= dict.fromkeys(flat.event, torch.from_numpy(np.arange(num_events + 1)))
+    increments |= dict.fromkeys(flat.event, no_increments)
+    if named:
+        vars(batch)["_global_store"] = _store(BaseStorage, batch, tensors, of_batch)
+        vars(batch)["_node_store_dict"] = node_stores
+        vars(batch)["_edge_store_dict"] = {}
+    else:
+        vars(batch)["_store"] = _store(GlobalStorage, batch, tensors, of_batch)
     return batch
+
+
+def _store(kind: type, batch: Any, tensors: dict[str, Any], attributes: dict[str, Any]) -> Any:
+    """One of a batch's stores, as its constructor and assignments would leave it."""
+    store: Any = object.__new__(kind)
+    vars(store).update(attributes, _mapping=tensors, _parent=weakref.ref(batch))
+    return store
+
+
+@kernel
+def _event_of_rows(offsets: Array) -> Array:
+    """As `np.repeat` of the events' numbers, which is slow on short lists."""
+    events = np.zeros(offsets[-1] + 1, np.int64)
+    for start in offsets[1:-1]:
+        events[start] += 1
+    for row in range(1, len(events)):
+        events[row] += events[row - 1]
+    return events[:-1]
 
 
 def reduced(value: Any) -> Any:

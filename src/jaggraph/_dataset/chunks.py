@@ -16,7 +16,9 @@ from jaggraph._dataset.columns import column_of, empty_column, null_column
 from jaggraph._dataset.dataset import Dataset, NoColumn
 from jaggraph._dataset.memory import schema_of
 from jaggraph._dataset.pieces import Piece, join, read_pieces
+from jaggraph._dataset.plain_lists import PlainLists
 from jaggraph._dataset.reader import Reader
+from jaggraph._dataset.record_columns import with_plain_columns
 from jaggraph._dataset.row_groups import Rows
 from jaggraph._dataset.schema import Leaf, Schema, can_hold
 from jaggraph._dataset.transform import Transform
@@ -158,7 +160,9 @@ class ChunkReader:
     def as_user_array(self, stored: Any, paths: Collection[Path], reader: Reader) -> ak.Array:
         """Those columns of rows that were read from a file like `reader`'s. Those that it lacks are null."""
         leaves = self.dataset.leaves_of(reader, paths)
-        events = user_array(stored, [leaf for leaf in leaves.values() if leaf], reader.base.schema)
+        present = [leaf for leaf in leaves.values() if leaf]
+        stored = with_plain_columns(stored, [leaf.path[0] for leaf in present])
+        events = user_array(stored, present, reader.base.schema)
         for path, leaf in leaves.items():
             if leaf is None and len(path) == 1:
                 absent = self._stand_ins.get(path) or self.dataset.common(path)
@@ -186,6 +190,7 @@ class ChunkReader:
         reader = self.dataset.reader_of_row(entries[0] if len(entries) else 0)
         changed_schema = None if changes is None else schema_of(changes)
 
+        plain_lists = PlainLists(stored)
         columns = {}
         for path in paths:
             declared = self.types[path]
@@ -199,7 +204,12 @@ class ChunkReader:
                 columns[field_of(path)] = null_column(len(stored), declared).layout
                 continue
 
-            convert = partial(_column, changes if changed else stored, leaf, declared)
+            if not changed and (layout := plain_lists.column(leaf, declared)) is not None:
+                columns[field_of(path)] = layout
+                continue
+
+            source = changes if changed else with_plain_columns(stored, leaf.path[:1])
+            convert = partial(_column, source, leaf, declared)
             try:
                 columns[field_of(path)] = convert(None)
             except Unusable as error:

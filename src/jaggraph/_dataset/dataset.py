@@ -27,7 +27,7 @@ from jaggraph._expressions.terms import FILE, Path
 from jaggraph._files.finding import refuse_repeats
 from jaggraph._offsets import Array, offsets_of
 
-CHUNK_BYTES = 8 << 20
+CHUNK_BYTES = int(__import__("os").environ.get("CB", 8)) << 20
 _USUAL_COLUMNS = 32  # for which `CHUNK_BYTES` is enough
 _MOST_GROWTH = 4
 _FILE = Leaf((FILE,), -1, "text", (), pa.string())
@@ -281,15 +281,23 @@ class Dataset:
         rows: Array = np.clip(fitting, 1, self.rows[number])
         return rows
 
-    def read(self, number: int, paths: Collection[Path], rows: Rows) -> Iterator[Any]:
-        """Row group `number` as Arrow batches that hold just those leaves, or as slices of an array."""
+    def read(
+        self, number: int, paths: Collection[Path], rows: Rows, as_records: bool = False
+    ) -> Iterator[Any]:
+        """Row group `number` as Arrow batches that hold just those leaves, or as slices of an array.
+
+        With `as_records`, some of the leaves may come as in `record_columns.py`.
+        """
         reader = self.reader(number)
         total = int(self.rows[number])
         leaves = dict.fromkeys(filter(None, self.leaves_of(reader, paths).values()))
         stored = [leaf for leaf in leaves if leaf.index >= 0]
         constant = [leaf for leaf in leaves if leaf.index < 0]
-        if stored:
-            batches = reader.read(int(self._number_in_file[number]), stored, rows)
+        group = int(self._number_in_file[number])
+        if stored and isinstance(reader, FileReader):
+            batches = reader.read(group, stored, rows, as_records)
+        elif stored:
+            batches = reader.read(group, stored, rows)
         else:
             batches = (_without_columns(stop - start) for start, stop in stretches(total, rows))
         for batch in batches:

@@ -31,10 +31,12 @@ class Piece(NamedTuple):
     stored: Any
 
 
-def read_pieces(dataset: Dataset, number: int, paths: Collection[Path], rows: Rows) -> Iterator[Piece]:
-    """Those columns of row group `number`, `rows` at a time."""
+def read_pieces(
+    dataset: Dataset, number: int, paths: Collection[Path], rows: Rows, as_records: bool = False
+) -> Iterator[Piece]:
+    """Those columns of row group `number`, `rows` at a time. `as_records` is as for `Dataset.read`."""
     first = int(dataset.first[number])
-    for stored in dataset.read(number, paths, rows):
+    for stored in dataset.read(number, paths, rows, as_records):
         yield Piece(number, first, stored)
         first += len(stored)
 

@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
-from jaggraph._dataset.row_groups import Rows, rechunked
+from jaggraph._dataset.row_groups import Rows, VaryingRows, rechunked, sliced
 from jaggraph._dataset.schema import Leaf, Schema
 from jaggraph._errors import DataError
 from jaggraph._files.formats import FORMATS, Format, format_names
@@ -97,6 +97,8 @@ class Reader(Origin, Protocol):
 
     def read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Iterator[Any]:
         """Those leaves of row group `group`, as Arrow batches of `rows` rows; the last may be shorter.
+
+        With `VaryingRows`, any may be shorter.
 
         The columns are plain lists and structs, without extension types. Only an array in memory gives
         slices of itself in place of Arrow, since a copy would lose its behaviours and take time.
@@ -195,6 +197,10 @@ class FileReader(ABC):
     def agree_on_types(cls, readers: Sequence[Self]) -> None:
         """For a format that stores no types: gives each column the type that all the files show together."""
 
+    def _read_records(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
+        """As `_read`, for a caller that also takes the columns of `record_columns.py`."""
+        return self._read(group, leaves, rows)
+
     def is_constant(self, group: int, leaf: Leaf) -> bool:
         """Whether the file's own statistics show that `leaf` has one value throughout a row group."""
         return False
@@ -213,14 +219,19 @@ class FileReader(ABC):
     def base(self) -> Reader:
         return self
 
-    def read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Iterator[Any]:
+    def read(
+        self, group: int, leaves: Collection[Leaf], rows: Rows, as_records: bool = False
+    ) -> Iterator[Any]:
         total = int(self.rows[group])
         seen = 0
-        with naming(self.file), closing(self._read(group, leaves, rows)) as blocks:
+        read = self._read_records if as_records else self._read
+        # Whoever varies the rows joins the batches afterwards, so joining them here would be one more copy.
+        cut = sliced if isinstance(rows, VaryingRows) else rechunked
+        with naming(self.file), closing(read(group, leaves, rows)) as blocks:
             if self.file.local:
                 self._raise_if_rewritten()
             try:
-                for batch in rechunked(blocks, rows):
+                for batch in cut(blocks, rows):
                     # Asking a server takes a request, so a remote file is checked at each end of a row group.
                     is_at_an_end = seen == 0 or seen + len(batch) == total
                     if self.file.local or is_at_an_end:

@@ -17,8 +17,17 @@ READ_BYTES = 1 << 20
 
 @dataclass
 class VaryingRows:
-    """The rows of the next batch. Whoever reads may change the number between two batches."""
+    """The most rows of the `next` batch. Whoever reads may change that number between two batches.
 
+    A shuffle reads like that, a few rows at a time from many row groups that stay open side by side.
+
+    Attributes:
+        open_at_once: How many row groups are open.
+        usual: About how many rows are read from this one before the others have their turn.
+    """
+
+    open_at_once: int
+    usual: int
     next: int = 1
 
 
@@ -53,6 +62,14 @@ def merged(edges: Array, fewest: int) -> Array:
         next_edge = int(edges.searchsorted(edges[kept[-1]] + fewest))
         kept.append(min(next_edge, len(edges) - 1))
     return edges[kept]
+
+
+def sliced(blocks: Iterable[Any], rows: Rows) -> Iterator[Any]:
+    """The same Arrow batches, cut so that none has more than `rows` rows."""
+    for block in blocks:
+        for start, stop in stretches(len(block), rows):
+            yield block.slice(start, stop - start)
+        del block  # or it would stay in memory while the next is decoded
 
 
 def rechunked(blocks: Iterable[Any], rows: Rows) -> Iterator[Any]:

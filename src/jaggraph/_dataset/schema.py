@@ -71,7 +71,7 @@ class Leaf:
             return "float32" if self.type in (pa.float16(), pa.float32()) else "float64"
         return {"bool": "bool", "text": "text", "null": "float32"}.get(self.kind, "int64")
 
-    @property
+    @cached_property
     def width(self) -> int:
         """Bytes per value once decoded, at least those of a float32."""
         if pa.types.is_primitive(self.type) and self.kind != "null":

@@ -16,7 +16,9 @@ import pyarrow as pa
 from jaggraph._offsets import Array
 
 TEXT = np.dtypes.StringDType()
-DTYPES = {"?": "bool", "f": "float32", "d": "float64"} | dict.fromkeys("lqLQO", "int64")  # by NumPy's codes
+DTYPES = {"?": "bool", "f": "float32", "d": "float64"} | dict.fromkeys("bhilqBHILQO", "int64")  # by code
+# The narrow types that a chunk's columns may have, and what expressions get them as
+WIDER = {np.dtype(code): np.dtype(np.int64) for code in "bhiBHI"} | {np.dtype("e"): np.dtype(np.float32)}
 _DIGITS = "digits"  # the parameter that marks strings as integers
 
 
@@ -37,6 +39,22 @@ def values_of(items: ak.Array) -> Values:
     if data.dtype == np.uint64:
         data = data.astype(object if data.max(initial=0) >= 2**63 else np.int64)
     return Values(filled(data, null), null)
+
+
+def widened(data: Array) -> Array:
+    """Numbers in a type that expressions know."""
+    return data.astype(WIDER[data.dtype]) if data.dtype in WIDER else data
+
+
+def with_widened_values(layout: Any) -> Any:
+    """A column whose numbers are `widened` and contiguous."""
+    if not layout.is_numpy:
+        content = with_widened_values(layout.content)
+        return layout if content is layout.content else layout.copy(content=content)
+    if layout.parameters:  # as the bytes of text have
+        return layout
+    data = np.ascontiguousarray(widened(layout.data))
+    return layout if data is layout.data else ak.contents.NumpyArray(data)
 
 
 def _values_of_strings(layout: Any, null: Array | None) -> Values:

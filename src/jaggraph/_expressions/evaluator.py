@@ -7,15 +7,33 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import awkward as ak
 import numpy as np
 
 from jaggraph._errors import Unusable
 from jaggraph._expressions import lists, shapes
-from jaggraph._expressions.buffers import Values, array_of, dtype_of, innermost, sizes_of, take, values_of
-from jaggraph._expressions.lists import TooLarge, itemwise, rectangular, with_null_items, with_sizes, wrapped
+from jaggraph._expressions.buffers import (
+    Values,
+    array_of,
+    dtype_of,
+    innermost,
+    sizes_of,
+    take,
+    values_of,
+    with_widened_values,
+)
+from jaggraph._expressions.lists import (
+    TooLarge,
+    Unpacked,
+    itemwise,
+    rectangular,
+    unpacked,
+    with_null_items,
+    with_sizes,
+    wrapped,
+)
 from jaggraph._expressions.reducers import one_hot
 from jaggraph._expressions.reshaping import Operand, reindex
 from jaggraph._expressions.terms import ENTRY, GROUP, SUBENTRY, Kind, Path, Term, ValueType
@@ -69,6 +87,14 @@ def _call(term: Term, operands: list[Any]) -> Any:
     return call(*operands) if term.value is None else call(*operands, term.value)
 
 
+class _Bounds(NamedTuple):
+    """Where some lists lie. It is found by the ids of the arrays `made_from`, and so keeps those alive."""
+
+    starts: Array
+    counts: Array
+    made_from: tuple[Any, Any]
+
+
 class Evaluator:
     """Gives terms as awkward arrays with an item for each of `events`, and computes each of them once.
 
@@ -100,6 +126,7 @@ class Evaluator:
             for term, array in self._values.items()
         }
         self._is_busy = False
+        self._bounds: dict[tuple[int, int], _Bounds] = {}
 
     def __call__(self, term: Term) -> ak.Array:
         if term not in self._values:
@@ -117,7 +144,30 @@ class Evaluator:
             return self(term)
         column = self.events.layout[field_of(term.value)]
         # A cut leaves an index over the columns. Applying it to lists moves their ends, and copies no items.
-        return ak.Array(column.project() if column.is_indexed and not column.is_option else column)
+        if column.is_indexed and not column.is_option:
+            column = column.project()
+        return ak.Array(with_widened_values(column))
+
+    def plain_lists(self, term: Term) -> Unpacked | None:
+        """A column that has lists of numbers and no nulls, opened without touching them. They may be narrow.
+
+        Columns that share their offsets get the very same `starts` and `counts`. Other terms give `None`.
+        """
+        if term.kind is not Kind.COLUMN or term in self._values:
+            return None
+        column = self.events.layout[field_of(term.value)]
+        index = column.index.data if column.is_indexed and not column.is_option else None
+        lists = column if index is None else column.content
+        has_offsets = isinstance(lists, ak.contents.ListOffsetArray)
+        if not (has_offsets or lists.is_regular) or not lists.content.is_numpy or lists.parameters:
+            return None
+
+        offsets = lists.offsets.data if has_offsets else None
+        key = (id(index), id(offsets) if has_offsets else lists.size)
+        if key not in self._bounds:
+            starts, counts, _ = unpacked(ak.Array(column))
+            self._bounds[key] = _Bounds(starts, counts, (index, offsets))
+        return Unpacked(self._bounds[key].starts, self._bounds[key].counts, lists.content)
 
     def numbers(self, field: str) -> Array:
         """The events' `ENTRY` or `SUBENTRY`."""

@@ -20,7 +20,7 @@ from jaggraph._expressions.buffers import (
     with_nulls,
     without_nulls,
 )
-from jaggraph._offsets import Array, offsets_of
+from jaggraph._offsets import Array, offsets_of, ranges
 
 MOST_VALUES = 1 << 27
 PART_VALUES = 1 << 20  # Lists that grow past this are computed for a few events at a time.
@@ -66,6 +66,20 @@ def unpacked(lists: ak.Array) -> Unpacked:
     starts = np.asarray(layout.starts.data[: layout.length], np.int64)
     counts = np.asarray(layout.stops.data[: layout.length], np.int64) - starts
     return Unpacked(filled(starts, null), filled(counts, null), layout.content)
+
+
+def positions_of(starts: Array, counts: Array) -> slice | Array:
+    """Where the items of some lists lie. It is a slice if each list starts where the one before it stops."""
+    if not len(starts):
+        return slice(0, 0)
+    stops = starts + counts
+    breaks = np.flatnonzero(starts[1:] != stops[:-1])
+    if not len(breaks):
+        return slice(int(starts[0]), int(stops[-1]))
+    # Lists that follow each other make one run, since each range has a cost of its own.
+    run_starts = np.append(starts[0], starts[breaks + 1])
+    run_stops = np.append(stops[breaks], stops[-1])
+    return ranges(run_starts.astype(np.int64, copy=False), run_stops - run_starts)
 
 
 def flattened(lists: ak.Array) -> ak.Array:

@@ -9,10 +9,9 @@ It rests on three modules, each of which uses only those before it:
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import h5py
@@ -21,6 +20,7 @@ import pyarrow as pa
 
 from jaggraph._dataset import row_groups
 from jaggraph._dataset.reader import Batches, FileReader, TextOptions, Wanted, naming
+from jaggraph._dataset.record_columns import record_column
 from jaggraph._dataset.row_groups import Rows, group_rows, next_rows, side_by_side
 from jaggraph._dataset.schema import Leaf, is_named, shared_schema, unreadable_error
 from jaggraph._errors import DataError
@@ -30,6 +30,8 @@ from jaggraph._formats.hdf5_file import H5pyStream
 from jaggraph._formats.hdf5_values import OpenHdf5
 from jaggraph._hashing import digest
 from jaggraph._offsets import Array
+
+_MOST_RECORD_BYTES_PER_FIELD = 8
 
 
 class Hdf5Reader(FileReader):
@@ -109,7 +111,10 @@ class Hdf5Reader(FileReader):
 
     # Reading
 
-    def _read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
+    def _read_records(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
+        return self._read(group, leaves, rows, as_records=True)
+
+    def _read(self, group: int, leaves: Collection[Leaf], rows: Rows, as_records: bool = False) -> Batches:
         # The fields of a compound dataset are stored together, so each dataset is read once for all of them.
         columns_by_dataset: dict[MeasuredDataset, dict[str, Hdf5Column]] = {}
         for leaf in sorted(leaves, key=lambda leaf: leaf.index):
@@ -120,8 +125,8 @@ class Hdf5Reader(FileReader):
         start, stop = self._group_edges[group : group + 2].tolist()
         streams = []
         for dataset, columns in columns_by_dataset.items():
-            edges = _read_edges(dataset, start, stop, batch_rows=next_rows(rows))
-            streams.append(_read_dataset(dataset, columns, edges, open_file))
+            reads = _reads(dataset, start, stop, rows)
+            streams.append(_read_dataset(dataset, columns, reads, open_file, as_records))
         yield from side_by_side(streams, rows)
 
     @contextmanager
@@ -191,25 +196,40 @@ def _row_group_edges(datasets: set[MeasuredDataset], total_rows: int) -> Array:
     return np.append(np.arange(0, total_rows, step), total_rows)
 
 
-def _read_edges(dataset: MeasuredDataset, start: int, stop: int, batch_rows: int) -> list[int]:
-    """Cuts the rows `start:stop` into reads of a few whole HDF5 chunks, and returns their edges.
+def _reads(dataset: MeasuredDataset, start: int, stop: int, rows: Rows) -> Iterator[tuple[int, int]]:
+    """Cuts the rows `start:stop` into reads of a few whole HDF5 chunks, and gives each one's start and stop.
 
-    With chunks of 100 rows and two in a read, the rows `250:700` give `[250, 400, 600, 700]`.
+    With chunks of 100 rows and two in a read, the rows `250:700` are cut at 400 and 600.
     """
     blocks_per_read = math.ceil(row_groups.READ_BYTES / dataset.row_bytes / dataset.block_rows)
-    step = blocks_per_read * dataset.block_rows
-    if dataset.block_rows == 1:
-        # Without chunks, reading whole batches of the caller's saves joining them.
-        batches_per_read = 1 if dataset.is_ragged else max(step // batch_rows, 1)
-        step = batches_per_read * batch_rows
-    first_block_start = start - start % dataset.block_rows
-    return [start, *range(first_block_start + step, stop, step), stop]
+    usual_rows = blocks_per_read * dataset.block_rows
+    while start < stop:
+        if dataset.block_rows > 1:
+            end = start - start % dataset.block_rows + usual_rows
+        else:
+            # Without chunks, reading whole batches of the caller's saves joining them.
+            batches = 1 if dataset.is_ragged else max(usual_rows // next_rows(rows), 1)
+            end = start + batches * next_rows(rows)
+        yield start, min(end, stop)
+        start = end
 
 
 def _read_dataset(
-    dataset: MeasuredDataset, columns: dict[str, Hdf5Column], edges: list[int], open_file: OpenHdf5
+    dataset: MeasuredDataset,
+    columns: dict[str, Hdf5Column],
+    reads: Iterable[tuple[int, int]],
+    open_file: OpenHdf5,
+    as_records: bool,
 ) -> Iterator[Any]:
-    """Some columns of one dataset, as an Arrow batch for the rows between each two `edges`."""
-    for start, stop in pairwise(edges):
+    """Some columns of one dataset, as an Arrow batch for each of the `reads`."""
+    fields = {name: column.field_path[0] for name, column in columns.items() if column.can_stay_in_records}
+    # Chunks are sized by their columns, at four bytes a value or more. Much wider records would swell them.
+    if not as_records or dataset.values.dtype.itemsize > _MOST_RECORD_BYTES_PER_FIELD * len(fields):
+        fields = {}
+    for start, stop in reads:
         rows = dataset.values.read(start, stop, open_file)
-        yield pa.RecordBatch.from_pydict({name: column.to_arrow(rows) for name, column in columns.items()})
+        arrays = {name: column.to_arrow(rows) for name, column in columns.items() if name not in fields}
+        if fields:
+            name, records = record_column(rows, fields)
+            arrays[name] = records
+        yield pa.RecordBatch.from_pydict(arrays)

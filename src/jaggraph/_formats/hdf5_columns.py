@@ -58,6 +58,20 @@ class Hdf5Column(NamedTuple):
     arrow_type: Any
     values_per_row: int
 
+    @property
+    def can_stay_in_records(self) -> bool:
+        """Whether it is a field of a table `[rows, items]`, whose numbers NumPy can use where they lie."""
+        values = self.dataset.values
+        if (
+            len(self.field_path) != 1
+            or len(values.shape) != 2
+            or not values.shape[1]
+            or values.dtype.hasobject
+        ):
+            return False
+        dtype = values.dtype[self.field_path[0]]
+        return dtype.kind in "biuf" and dtype.isnative and self.packing == CfPacking()
+
     def to_arrow(self, rows: Array) -> Any:
         """This column as an Arrow array, from some rows of its dataset."""
         values, is_null = self.packing.unpack(_select_field(rows, self.field_path))

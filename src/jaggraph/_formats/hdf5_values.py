@@ -4,6 +4,7 @@ They lie in the dataset's own file; or, for a virtual dataset, in other datasets
 gives fill values for a source that it cannot open, so virtual datasets are put together here.
 """
 
+import math
 import os
 import posixpath
 from bisect import bisect_left
@@ -35,6 +36,7 @@ class DatasetValues:
 
     Attributes:
         chunk_rows: The rows in one of its HDF5 chunks, or 1 if it has none.
+        first_byte: Where its values begin in the file, if they lie there just as they would in memory.
         parts: What a virtual dataset is made of; `None` for any other.
     """
 
@@ -43,6 +45,7 @@ class DatasetValues:
     shape: tuple[int, ...]
     dtype: Any
     chunk_rows: int
+    first_byte: int | None = None
     parts: "list[VirtualPart] | None" = None
 
     @property
@@ -57,12 +60,20 @@ class DatasetValues:
 
     def read(self, start: int, stop: int, open_file: OpenHdf5, dtype: Any = None) -> Array:
         """The rows `start:stop`. If `dtype` is another type, HDF5 converts them."""
+        if self.first_byte is not None and dtype is None:
+            return self._read_bytes(self.first_byte, start, stop)
         if self.parts is None:
             return self._read_stored(start, stop, open_file, dtype)
         rows = np.empty((stop - start, *self.shape[1:]), self.dtype)
         for part in self.parts:
             part.fill(rows, start, self.dtype, open_file)
         return rows
+
+    def _read_bytes(self, first_byte: int, start: int, stop: int) -> Array:
+        """This spares opening the file with h5py, which takes longer than reading a megabyte."""
+        row_bytes = self.dtype.itemsize * math.prod(self.shape[1:])
+        content = self.file.ranges().between(first_byte + start * row_bytes, first_byte + stop * row_bytes)
+        return np.frombuffer(content, self.dtype).reshape(stop - start, *self.shape[1:])
 
     def _read_stored(self, start: int, stop: int, open_file: OpenHdf5, dtype: Any) -> Array:
         with open_file(self.file) as root:
@@ -135,7 +146,7 @@ def locate_values(file: File, path: str, dataset: Any, chain: _VirtualChain = ()
         raise UnreadableDataset("it is a single value, not one for each row")
     if not dataset.is_virtual:
         chunk_rows = dataset.chunks[0] if dataset.chunks else 1
-        return DatasetValues(file, path, dataset.shape, dataset.dtype, chunk_rows)
+        return DatasetValues(file, path, dataset.shape, dataset.dtype, chunk_rows, _first_byte(dataset))
 
     link = (file.place, path)
     if link in chain:
@@ -149,7 +160,17 @@ def locate_values(file: File, path: str, dataset: Any, chain: _VirtualChain = ()
         for mapping, target in zip(mappings, targets, strict=True)
     ]
     chunk_rows = max((part.source.chunk_rows for part in parts), default=1)
-    return DatasetValues(file, path, dataset.shape, dataset.dtype, chunk_rows, parts)
+    return DatasetValues(file, path, dataset.shape, dataset.dtype, chunk_rows, parts=parts)
+
+
+def _first_byte(dataset: Any) -> int | None:
+    """See `DatasetValues`. HDF5 gives no offset for a dataset that is in chunks, or was never written."""
+    dtype = dataset.dtype
+    if dtype.hasobject or dtype.subdtype or dataset.id.get_storage_size() != dataset.nbytes:
+        return None
+    is_as_in_memory = dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True)
+    has_text = "S" in str(dtype)  # whose padding HDF5 may change
+    return dataset.id.get_offset() if is_as_in_memory and not has_text else None
 
 
 def _virtual_mappings(dataset: Any) -> list[Any]:

@@ -7,18 +7,21 @@ import base64
 import hashlib
 from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from jaggraph._dataset.dataset import chunk_bytes
 from jaggraph._dataset.reader import Batches, FileReader, decoded_bytes, naming
-from jaggraph._dataset.row_groups import Rows, VaryingRows
+from jaggraph._dataset.row_groups import Rows, VaryingRows, stretches
 from jaggraph._dataset.schema import Leaf, Schema, shared_schema
 from jaggraph._errors import DataError
 from jaggraph._files.location import File
 from jaggraph._files.remote import may_hold_open
+from jaggraph._offsets import ceil_div
 
 # A file is laid out as: the magic, the row groups, the metadata, the metadata's length, and the magic again.
 # We call the last three its footer.
@@ -31,7 +34,8 @@ _SCHEMA_KEY = b"ARROW:schema"  # The writer's Arrow schema is kept in the metada
 
 _SMALL_BUFFER_BYTES = 1 << 16
 _LARGE_BUFFER_BYTES = 1 << 20
-_STEP_BYTES_PER_COLUMN = 32 << 10
+_STEP_BYTES = 32 << 20  # that all the open row groups together decode in one step
+_FEWEST_STEP_BYTES_PER_COLUMN = 32 << 10
 
 
 class ParquetReader(FileReader):
@@ -64,22 +68,28 @@ class ParquetReader(FileReader):
     def _read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
         self._refuse_encrypted(leaves)
         leaf_indices = sorted({leaf.index for leaf in leaves})
-        batch_rows = self._small_step(group, leaves) if isinstance(rows, VaryingRows) else rows
         is_held_open = self.file.local and may_hold_open()
         buffer_bytes = _SMALL_BUFFER_BYTES if is_held_open else _LARGE_BUFFER_BYTES
-        with self.file.open() as stream:
-            reader = leaf_reader(stream, _footer(self.file).metadata, buffer_bytes)
-            yield from _leaf_batches(reader, group, leaf_indices, batch_rows)
 
-    def _small_step(self, group: int, leaves: Collection[Leaf]) -> int:
-        """The rows to decode at a time when the caller's batches vary in size, and are joined from steps.
+        def decoded(steps: Iterable[int]) -> Batches:
+            with self.file.open() as stream:
+                reader = leaf_reader(stream, _footer(self.file).metadata, buffer_bytes)
+                yield from _leaf_batches(reader, group, leaf_indices, steps)
 
-        Such batches are for row groups that stay open side by side. For each of those, pyarrow keeps buffers
-        of several times the bytes that it decodes in one step, so the steps are small.
-        """
-        step_bytes = _STEP_BYTES_PER_COLUMN * len({leaf.index for leaf in leaves})
+        total = int(self.rows[group])
+        if not isinstance(rows, VaryingRows):
+            yield from decoded(stop - start for start, stop in stretches(total, rows))
+            return
+        # pyarrow keeps buffers of several times the bytes that it decodes in one step, so steps are bounded.
+        step_bytes = max(
+            _STEP_BYTES // max(rows.open_at_once, 4), _FEWEST_STEP_BYTES_PER_COLUMN * len(leaves)
+        )
         group_bytes = int(decoded_bytes(self, leaves)[group])
-        return max(step_bytes * int(self.rows[group]) // group_bytes, 1)
+        if total <= 2 * rows.usual and group_bytes <= chunk_bytes(len(leaves)):
+            # The rest will soon be wanted, and takes no more memory decoded than its open pages would.
+            yield from list(decoded([total]))
+        else:
+            yield from decoded(_steps(total, rows, max(step_bytes * total // group_bytes, 1)))
 
     def is_constant(self, group: int, leaf: Leaf) -> bool:
         if leaf.shape:
@@ -105,7 +115,7 @@ class ParquetReader(FileReader):
             reader = leaf_reader(stream, _footer(self.file).metadata, _SMALL_BUFFER_BYTES)
             for leaf in self.schema.leaves:
                 try:
-                    next(_leaf_batches(reader, group=0, leaf_indices=[leaf.index], batch_rows=1), None)
+                    next(_leaf_batches(reader, group=0, leaf_indices=[leaf.index], steps=[1]), None)
                 except (OSError, pa.ArrowException):
                     encrypted.add(leaf)
         return encrypted
@@ -116,6 +126,15 @@ class ParquetReader(FileReader):
             raise DataError(
                 f'{self.name} is encrypted in its column "{names[0]}". Write it again without encryption.'
             )
+
+
+def _steps(total: int, rows: VaryingRows, most_rows: int) -> Iterator[int]:
+    """The rows to decode at a time, so that a step ends where the caller stops."""
+    while total:
+        wanted = min(rows.next, total)
+        step = ceil_div(wanted, ceil_div(wanted, most_rows))
+        total -= step
+        yield step
 
 
 def _count_values(column_chunk: Any, leaf: Leaf) -> int:
@@ -224,10 +243,15 @@ def leaf_reader(stream: Any, metadata: Any, buffer_size: int = 0, extensions: bo
     return reader
 
 
-def _leaf_batches(reader: Any, group: int, leaf_indices: list[int], batch_rows: int) -> Iterator[Any]:
-    """Some leaves of one row group as Arrow batches, from a `leaf_reader`."""
-    batches: Iterator[Any] = reader.iter_batches(batch_rows, [group], leaf_indices, use_threads=False)
-    return batches
+def _leaf_batches(reader: Any, group: int, leaf_indices: list[int], steps: Iterable[int]) -> Iterator[Any]:
+    """Some leaves of one row group from a `leaf_reader`, as an Arrow batch of so many rows for each step."""
+    batches = None
+    for rows in steps:
+        if batches is None:
+            batches = reader.iter_batches(rows, [group], leaf_indices, use_threads=False)
+        reader.set_batch_size(rows)  # It is looked up anew for each batch.
+        yield from islice(batches, 1)
+    yield from batches or ()
 
 
 def _arrow_schema(metadata: Any, extensions: bool = False) -> Any:

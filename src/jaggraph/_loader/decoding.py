@@ -42,10 +42,12 @@ class Decoder:
         self._number = number
         self._total_events = int(schedule.index.events[number])
         self._total_units = int(schedule.index.units[number])
-        self._piece_rows = VaryingRows()
+        self.rows_left = int(schedule.split.dataset.rows[number])
+        lanes = len(schedule.lanes)
+        usual_rows = self.rows_left * schedule.order.window_units // (lanes * max(self._total_units, 1))
+        self._piece_rows = VaryingRows(lanes, usual_rows)
         self._pieces = schedule.split.read([number], program.paths, self._piece_rows)
         self._count = _Count(0, 0, int(schedule.index.carry[number]))
-        self.rows_left = int(schedule.split.dataset.rows[number])
 
     @property
     def events(self) -> int:
@@ -71,7 +73,7 @@ class Decoder:
         return min(math.ceil(with_margin * self.rows_left / events_left), self.rows_left)
 
     def read(self, rows: int) -> Iterator[Piece]:
-        """The next `rows` rows, in equal pieces of at most a chunk."""
+        """The next `rows` rows, in pieces of at most a chunk."""
         rows = min(rows, self.rows_left)
         most_rows = int(self._schedule.chunk_rows[self._number])
         while rows > 0:

@@ -11,7 +11,7 @@ from jaggraph._errors import Unusable, blaming, located
 from jaggraph._expressions.arithmetic import passing
 from jaggraph._expressions.buffers import Values, array_of, sizes_of
 from jaggraph._expressions.evaluator import Evaluator
-from jaggraph._expressions.lists import check_lengths, filtered, wrapped
+from jaggraph._expressions.lists import check_lengths, wrapped
 from jaggraph._expressions.reducers import with_default
 from jaggraph._expressions.terms import Expression, Term
 from jaggraph._offsets import Array, offsets_of
@@ -62,7 +62,7 @@ def _stored_edges(relation: Relation, sources: NodeItems, targets: NodeItems) ->
         ends.append(nodes.renumbered(places, edges.counts))
     has_both_ends = (ends[0] >= 0) & (ends[1] >= 0)
     if not has_both_ends.all():
-        edges = edges.keeping(filtered(edges.places, has_both_ends))
+        edges = edges.where(has_both_ends)
     return edges, np.stack(ends, axis=1)[has_both_ends]
 
 

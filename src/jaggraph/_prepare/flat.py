@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 
 from jaggraph import _jit
 from jaggraph._jit import address, kernel, row_bytes
-from jaggraph._offsets import Array, lengths_of, offsets_of
+from jaggraph._offsets import Array, lengths_of
 from jaggraph._settings.recipe import RelationKey
 
 PLACE = "place()"  # the array that has each node's place in the file's list. No tensor has such a name.
@@ -128,37 +128,39 @@ class Pool:
 
     def __init__(self, flats: Iterable[Flat]) -> None:
         self._flats = list(flats)
-        lengths = np.array([len(flat) for flat in self._flats])
-        self._flat_of_event = np.repeat(np.arange(len(lengths)), lengths)
-        # For each flat, what to add to an event's number in the pool to get its number in the flat.
-        self._shifts = -offsets_of(lengths)[:-1]
+        lengths = [len(flat) for flat in self._flats]
 
-        # These three have a line for each array of a flat, and the first two a column for each flat.
-        offset_addresses: list[list[int]] = []
-        value_addresses: list[list[int]] = []
+        # These three have a line for each array of a flat, and the first a column for each flat.
+        addresses: list[list[int]] = []
         row_sizes: list[int] = []
-        self._counts: dict[int, Array] = {}  # by the id of a ragged of the first flat, the rows of each event
+        owners: list[int] = []  # the number of its ragged, or -1 if it has one row for each event
+        offsets: list[list[Array]] = []  # of each ragged in each flat
 
         part_names = self._flats[0].part_names()
         for part_name, *parts in zip(part_names, *(flat.parts() for flat in self._flats), strict=True):
             if isinstance(parts[0], Ragged):
-                self._counts[id(parts[0])] = _checked_counts(part_name, parts, lengths)
-                offsets = [address(ragged.offsets) for ragged in parts]
+                owner = len(offsets)
+                offsets.append([ragged.offsets for ragged in parts])
+                _check_offsets(part_name, offsets[-1], lengths)
                 rows_needed = [ragged.offsets[-1] for ragged in parts]
                 tensors = {name: [ragged.arrays[name] for ragged in parts] for name in parts[0].arrays}
             else:
-                offsets = [0] * len(lengths)
-                rows_needed = lengths.tolist()
+                owner = -1
+                rows_needed = lengths
                 tensors = {part_name: parts}
             for name, arrays in tensors.items():
                 _check_arrays(name, arrays, rows_needed)
-                offset_addresses.append(offsets)
-                value_addresses.append([address(array) for array in arrays])
+                addresses.append([address(array) for array in arrays])
                 row_sizes.append(row_bytes(arrays[0]))
-        self._layout = np.array(offset_addresses), np.array(value_addresses), np.array(row_sizes)
+                owners.append(owner)
+
+        self._layout = np.array(addresses), np.array(row_sizes), np.array(owners)
+        self._places = np.empty((sum(lengths), _FIRST_RAGGED + 2 * len(offsets)), np.int64)
+        offset_addresses = np.array([address(each) for of_flats in offsets for each in of_flats], np.int64)
+        _find_places(np.array(lengths), offset_addresses.reshape(-1, len(lengths)), self._places)
 
     def __len__(self) -> int:
-        return len(self._flat_of_event)
+        return len(self._places)
 
     def values(self, name: str) -> Array:
         """The event tensor of that name, for all events."""
@@ -166,17 +168,18 @@ class Pool:
 
     def sizes(self, collections: Sequence[str]) -> Array:
         """The number of nodes that each event has in those collections."""
-        total = np.zeros(len(self), np.int64)
-        for name in collections:
-            total += self._counts[id(self._flats[0].nodes[name])]
-        return total
+        limits = dict.fromkeys(collections)
+        return np.concatenate([flat.node_counts(limits) for flat in self._flats])
 
     def take_all(self) -> Flat:
         return self.take(np.arange(len(self)))
 
     def take(self, events: Array) -> Flat:
         """A fresh, writable copy of the events with those numbers."""
-        events = np.ascontiguousarray(events, np.int64)
+        if len(events) and events.min() < 0:  # `take` would count it from the end.
+            raise IndexError("the pool has no such event")
+        places = self._places.take(events, axis=0)
+        offsets_of_raggeds = iter(_offsets_of(places))
         targets: list[int] = []  # the address of each array
 
         def allocate(like: Array, length: int = len(events)) -> Array:
@@ -185,23 +188,19 @@ class Pool:
             return array
 
         def allocate_ragged(like: Ragged) -> Ragged:
-            offsets = offsets_of(self._counts[id(like)][events])
-            return Ragged(
-                offsets, {name: allocate(array, offsets[-1]) for name, array in like.arrays.items()}
-            )
+            offsets = next(offsets_of_raggeds)
+            length = int(offsets[-1])
+            return Ragged(offsets, {name: allocate(array, length) for name, array in like.arrays.items()})
 
         flat = self._flats[0].map(allocate, allocate_ragged)
-        gather(events, self._flat_of_event, self._shifts, *self._layout, np.array(targets))
+        gather(places, *self._layout, np.array(targets))
         return flat
 
 
-def _checked_counts(name: str, raggeds: Sequence[Ragged], lengths: Array) -> Array:
-    """The number of rows of each event of a pool, from offsets that the kernel can use."""
-    for ragged, length in zip(raggeds, lengths, strict=True):
-        offsets = ragged.offsets
+def _check_offsets(name: str, offsets_of_flats: Sequence[Array], lengths: Sequence[int]) -> None:
+    for offsets, length in zip(offsets_of_flats, lengths, strict=True):
         if offsets.dtype != np.int64 or not offsets.flags.c_contiguous or len(offsets) != length + 1:
             raise RuntimeError(f'the offsets of "{name}" do not fit its events. Please report this.')
-    return np.concatenate([lengths_of(ragged.offsets) for ragged in raggeds])
 
 
 def _check_arrays(name: str, arrays: Sequence[Array], rows_needed: Sequence[int]) -> None:
@@ -214,8 +213,42 @@ def _check_arrays(name: str, arrays: Sequence[Array], rows_needed: Sequence[int]
             raise RuntimeError(f'"{name}" is not contiguous in memory. Please report this.')
 
 
-_PREFETCH_EVENTS_AHEAD = 2
-_PREFETCH_BYTES = 2048  # of each event
+# An event's line in a pool's table of places has the number of its flat, its number in that flat, and then
+# for each ragged the start and the count of its rows. They lie together, so a shuffle fetches them at once.
+_FLAT = 0
+_ROW = 1
+_FIRST_RAGGED = 2
+
+
+@kernel
+def _find_places(lengths: Array, offset_addresses: Array, places: Array) -> None:
+    """Fills the table for flats of those `lengths`. `offset_addresses` is `[raggeds, flats]`."""
+    event = 0
+    for flat, length in enumerate(lengths):
+        for row in range(length):
+            places[event, _FLAT] = flat
+            places[event, _ROW] = row
+            for ragged in range(len(offset_addresses)):
+                bounds = numba.carray(_jit.pointer(offset_addresses[ragged, flat] + 8 * row), 2, np.int64)
+                places[event, _FIRST_RAGGED + 2 * ragged] = bounds[0]
+                places[event, _FIRST_RAGGED + 2 * ragged + 1] = bounds[1] - bounds[0]
+            event += 1
+
+
+@kernel
+def _offsets_of(places: Array) -> Array:
+    """The offsets of those events in each ragged, `[raggeds, events + 1]`."""
+    offsets = np.zeros(((places.shape[1] - _FIRST_RAGGED) // 2, len(places) + 1), np.int64)
+    for ragged in range(len(offsets)):
+        for event in range(len(places)):
+            offsets[ragged, event + 1] = (
+                offsets[ragged, event] + places[event, _FIRST_RAGGED + 2 * ragged + 1]
+            )
+    return offsets
+
+
+_PREFETCH_BYTES = 4096  # the distance that is fetched ahead, and the most that is fetched of one event
+_PREFETCH_EVENTS = 24  # the most events that are fetched ahead
 _CACHE_LINE = 64
 
 
@@ -233,46 +266,33 @@ def _prefetch(_: Any, location: Any) -> Any:
 
 
 @kernel
-def gather(
-    events: Array,
-    flat_of_event: Array,
-    shifts: Array,
-    offset_addresses: Array,
-    value_addresses: Array,
-    row_sizes: Array,
-    targets: Array,
-) -> None:
-    """Copies those `events` of every array of a pool to that array's address among `targets`.
+def gather(places: Array, addresses: Array, row_sizes: Array, owners: Array, targets: Array) -> None:
+    """Copies the events at those `places` from each array of a pool to its address among `targets`.
 
     Args:
-        offset_addresses: `[arrays, flats]`, with 0 for an array that has one row for each event.
-        value_addresses: `[arrays, flats]`.
+        addresses: `[arrays, flats]`.
         row_sizes: `[arrays]`, in bytes.
+        owners: `[arrays]`: the number of each one's ragged, or -1 if it has one row for each event.
     """
-    origins = np.empty(len(events), np.int64)
-    sizes = np.empty(len(events), np.int64)
+    num_events = len(places)
+    origins = np.empty(num_events, np.int64)
+    sizes = np.empty(num_events, np.int64)
     for array, row_size in enumerate(row_sizes):
         # 1. Find where each event's bytes lie.
-        for slot, event in enumerate(events):
-            if not 0 <= event < len(flat_of_event):
-                raise IndexError("the pool has no such event")
-            flat = flat_of_event[event]
-            first_row = event + shifts[flat]
-            num_rows = 1
-            if offset_addresses[array, flat]:
-                bounds = numba.carray(
-                    _jit.pointer(offset_addresses[array, flat] + 8 * first_row), 2, np.int64
-                )
-                first_row = bounds[0]
-                num_rows = bounds[1] - bounds[0]
-            origins[slot] = value_addresses[array, flat] + first_row * row_size
-            sizes[slot] = num_rows * row_size
+        is_ragged = owners[array] >= 0
+        column = _FIRST_RAGGED + 2 * owners[array] if is_ragged else _ROW
+        total = 0
+        for event in range(num_events):
+            origins[event] = addresses[array, places[event, _FLAT]] + places[event, column] * row_size
+            sizes[event] = places[event, column + 1] * row_size if is_ragged else row_size
+            total += sizes[event]
 
         # 2. Copy them. Events are too short for the processor to see the next one coming, so it is told.
+        events_ahead = min(max(_PREFETCH_BYTES * num_events // max(total, 1), 1), _PREFETCH_EVENTS)
         target = targets[array]
-        for slot in range(len(events)):
-            ahead = min(slot + _PREFETCH_EVENTS_AHEAD, len(events) - 1)
+        for event in range(num_events):
+            ahead = min(event + events_ahead, num_events - 1)
             for line in range(0, min(sizes[ahead], _PREFETCH_BYTES), _CACHE_LINE):
                 _prefetch(origins[ahead] + line)
-            _jit.move(target, origins[slot], sizes[slot])
-            target += sizes[slot]
+            _jit.move(target, origins[event], sizes[event])
+            target += sizes[event]

@@ -2,13 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
+import numba
 import numpy as np
+from llvmlite import ir  # type: ignore[import-untyped]
+from numba.core import types
+from numba.extending import intrinsic
 
+from jaggraph import _jit
 from jaggraph._errors import Unusable, blaming
 from jaggraph._expressions.buffers import Values
 from jaggraph._expressions.terms import Expression
-from jaggraph._jit import kernel
+from jaggraph._jit import address, kernel
 from jaggraph._offsets import Array
 from jaggraph._prepare.program import Scale
 
@@ -91,7 +97,7 @@ class TooCoarse(Unusable):
 
 def check_rounding(data: Array, null: Array | None, text: str) -> None:
     """Raises if float32 is too coarse for the values of the expression `text`."""
-    if data.dtype in (np.float32, bool):
+    if data.dtype == np.float32 or data.itemsize <= 2:  # which float32 holds exactly
         return
     known = data.reshape(-1) if null is None else data[~null]
     if known.min(initial=0) >= -_LARGE and known.max(initial=0) <= _LARGE:
@@ -129,7 +135,8 @@ def _is_blurred(large: Array) -> bool:
 
 
 _WIDE = 4  # NumPy is as fast with arrays that are wider than this
-_AT_ONCE = 8  # columns, whose addresses then fit in the processor's registers
+_SIDE = 4  # of the squares in which columns are turned into rows
+_TILE_ROWS = 128  # that are checked while they are still in the processor's first cache
 _EXPONENT = np.uint32(0x7F800000)  # These bits of a float32 are all set in NaN and infinity.
 
 
@@ -142,28 +149,73 @@ def write_columns(arrays: Sequence[Array], out: Array) -> bool:
         np.concatenate(arrays, axis=1, out=out)
         return bool(np.isfinite(out).all())
 
-    columns = [
-        np.require(column, np.float32, ["C", "A"]).view(np.uint32) for array in arrays for column in array.T
-    ]
-    if any(len(column) != len(out) for column in columns) or len(columns) != out.shape[1]:
+    columns = [np.require(column, np.float32, ["C", "A"]) for array in arrays for column in array.T]
+    fits = all(len(column) == len(out) for column in columns) and len(columns) == out.shape[1]
+    if not fits or not out.flags.c_contiguous:
         raise RuntimeError("the columns do not fit their matrix. Please report this.")
-    for column in columns:
-        column.flags.writeable = False  # Numba needs them all to be of one type.
-    bits = out.view(np.uint32)
-    all_finite = True
-    for first in range(0, len(columns), _AT_ONCE):
-        if _write(tuple(columns[first : first + _AT_ONCE]), bits, first):
-            all_finite = False
-    return all_finite
+    addresses = np.array([address(column) for column in columns], np.int64)
+    return not _write(addresses, out.view(np.uint32))
 
 
 @kernel
-def _write(columns: tuple[Array, ...], out: Array, first: int) -> bool:
-    """Writes the columns of `out` from `first` on, and tells whether any value is NaN or infinite."""
+def _write(addresses: Array, out: Array) -> bool:
+    """Writes the columns at those addresses into `out`, and tells whether any value is NaN or infinite."""
+    num_rows, width = out.shape
+    target = np.int64(out.ctypes.data)
+    rows_in_squares = num_rows - num_rows % _SIDE if width >= _SIDE else 0
     highest = np.uint32(0)
-    for row in range(len(out)):
-        for column in range(len(columns)):
-            value = columns[column][row]
-            out[row, np.uint64(first + column)] = value
-            highest = max(highest, np.uint32(value & _EXPONENT))
+    for start in range(0, num_rows, _TILE_ROWS):
+        stop = min(start + _TILE_ROWS, num_rows)
+
+        # 1. Squares of values. The last of a row may overlap the one before it.
+        for row in range(start, min(stop, rows_in_squares), _SIDE):
+            for next_column in range(0, width, _SIDE):
+                column = min(next_column, width - _SIDE)
+                sources = (
+                    addresses[column],
+                    addresses[column + 1],
+                    addresses[column + 2],
+                    addresses[column + 3],
+                )
+                _transpose(sources, 4 * row, target + 4 * (row * width + column), 4 * width)
+
+        # 2. The rows that fill no square.
+        for column in range(width):
+            values = numba.carray(_jit.pointer(addresses[column]), num_rows, np.uint32)
+            for row in range(max(start, rows_in_squares), stop):
+                out[np.uint64(row), column] = values[np.uint64(row)]
+
+        written = numba.carray(_jit.pointer(target + 4 * start * width), (stop - start) * width, np.uint32)
+        for value in range(len(written)):
+            highest = max(highest, np.uint32(written[value] & _EXPONENT))
     return bool(highest == _EXPONENT)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _transpose(_: Any, sources: Any, offset: Any, target: Any, stride: Any) -> Any:
+    """Reads four values `offset` bytes past each of four addresses, and writes them as four rows of four.
+
+    The rows begin at the address `target`, `stride` bytes apart. This is done in vector registers, which
+    LLVM does not find by itself.
+    """
+
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
+        sources, offset, target, stride = args
+        vector = ir.VectorType(ir.IntType(32), _SIDE)
+
+        def load(number: int) -> Any:
+            source = builder.add(builder.extract_value(sources, number), offset)
+            return builder.load(builder.inttoptr(source, vector.as_pointer()), align=4)
+
+        def mixed(first: Any, second: Any, picks: list[int]) -> Any:
+            return builder.shuffle_vector(first, second, ir.Constant(vector, picks))
+
+        a, b, c, d = map(load, range(_SIDE))
+        for half in ([0, 4, 1, 5], [2, 6, 3, 7]):
+            ab = mixed(a, b, half)  # such as a0 b0 a1 b1
+            cd = mixed(c, d, half)
+            for pair in ([0, 1, 4, 5], [2, 3, 6, 7]):
+                builder.store(mixed(ab, cd, pair), builder.inttoptr(target, vector.as_pointer()), align=4)
+                target = builder.add(target, stride)
+
+    return types.void(sources, types.int64, types.int64, types.int64), generate

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import permutations
-from typing import Any
 
 import awkward as ak
 import numpy as np
@@ -14,12 +13,12 @@ from jaggraph._expressions import lists
 from jaggraph._expressions.arithmetic import passing
 from jaggraph._expressions.buffers import Values, array_of, innermost, take, values_of, without_nulls
 from jaggraph._expressions.evaluator import Evaluator
-from jaggraph._expressions.lists import check_lengths, counts_of, filtered, grouped, unpacked
+from jaggraph._expressions.lists import check_lengths, counts_of, grouped, positions_of, unpacked
 from jaggraph._expressions.matching import sort_keys
 from jaggraph._expressions.reshaping import reindex
 from jaggraph._expressions.terms import ENTRY, SUBENTRY, Expression, Term, Trait
 from jaggraph._hashing import scrambled
-from jaggraph._offsets import Array, offsets_of, ranges
+from jaggraph._offsets import Array, lengths_of, offsets_of, ranges
 from jaggraph._prepare.flat import Flat, Ragged
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.tensors import Fetched, Items
@@ -39,10 +38,9 @@ class NodeItems(Items):
     Args:
         term: The term that gives those lists.
         stored: Their lengths.
-        places: For each event, the places in its list of the items that are kept. By default all, in order.
-
-    Attributes:
         counts: How many items each event keeps.
+        chosen: The kept items' numbers among all the stored ones, laid end to end. By default, each event
+            keeps its first items, in order.
     """
 
     def __init__(
@@ -51,39 +49,65 @@ class NodeItems(Items):
         program: Program,
         term: Term,
         stored: Array,
-        places: ak.Array | None = None,
+        counts: Array,
+        chosen: Array | None = None,
     ) -> None:
         self.evaluator = evaluator
         self.stored = stored
-        self.counts = stored if places is None else unpacked(places).counts
+        self.counts = counts
         self._term = term
-        self._chosen = places
-        super().__init__(program, int(self.counts.sum()))
+        self._chosen = chosen
+        self._found: list[tuple[Array, slice | Array]] = []  # what `_positions` has given for some starts
+        super().__init__(program, int(counts.sum()))
 
     @classmethod
     def of(cls, evaluator: Evaluator, program: Program, term: Term) -> "NodeItems":
         """All the items of a term's lists."""
-        return cls(evaluator, program, term, counts_of(evaluator(term)))
+        lists = evaluator.plain_lists(term)
+        stored = counts_of(evaluator(term)) if lists is None else lists.counts
+        return cls(evaluator, program, term, stored, stored)
+
+    def _with(self, counts: Array, chosen: Array | None) -> "NodeItems":
+        return NodeItems(self.evaluator, self.program, self._term, self.stored, counts, chosen)
 
     def keeping(self, places: ak.Array) -> "NodeItems":
-        return NodeItems(self.evaluator, self.program, self._term, self.stored, places)
+        """The items at those places of each stored list."""
+        counts = unpacked(places).counts
+        return self._with(counts, ak.to_numpy(ak.flatten(places)) + self._stored_starts.repeat(counts))
+
+    def where(self, keep: Array) -> "NodeItems":
+        """The items for which `keep`, which has a value for each, is true."""
+        counts = lengths_of(offsets_of(keep)[offsets_of(self.counts)])
+        kept = np.flatnonzero(keep)
+        if self._chosen is None and self.counts is self.stored:
+            remaining = self._with(counts, kept)
+        else:
+            chosen = ranges(self._stored_starts, self.counts) if self._chosen is None else self._chosen
+            remaining = self._with(counts, chosen[kept])
+        for starts, positions in self._found:
+            of_kept = kept + positions.start if isinstance(positions, slice) else positions[kept]
+            remaining._found.append((starts, of_kept))
+        return remaining
 
     def first(self, limit: int) -> "NodeItems":
-        """Just the first `limit` items of each stored list. Unlike `keeping`, it needs no place for each."""
-        kept = NodeItems(self.evaluator, self.program, self._term, self.stored)
-        kept.counts = np.minimum(self.stored, limit)
-        kept.length = int(kept.counts.sum())
-        return kept
+        """Just the first `limit` items of each stored list."""
+        return self._with(np.minimum(self.stored, limit), None)
 
     @cached_property
-    def places(self) -> ak.Array:
-        if self._chosen is not None:
-            return self._chosen
-        return ak.local_index(grouped(array_of(Values(np.empty(self.length, bool))), self.counts))
+    def _stored_starts(self) -> Array:
+        return offsets_of(self.stored)[:-1]
 
     @cached_property
     def flat_places(self) -> Array:
-        return np.ascontiguousarray(ak.to_numpy(ak.flatten(self.places)))
+        """Each item's place in its event's stored list."""
+        if self._chosen is None:
+            return ranges(np.zeros_like(self.counts), self.counts)
+        places: Array = self._chosen - self._stored_starts.repeat(self.counts)
+        return places
+
+    @cached_property
+    def places(self) -> ak.Array:
+        return grouped(ak.Array(self.flat_places), self.counts)
 
     @cached_property
     def event_of_item(self) -> Array:
@@ -93,7 +117,7 @@ class NodeItems(Items):
         """Places in the stored lists, `counts` for each event, as places among the kept items or else -1."""
         if self._chosen is None:
             return np.where(places < self.counts.repeat(counts), places, -1)
-        return np.asarray(ak.to_numpy(ak.flatten(reindex(grouped(ak.Array(places), counts), self._chosen))))
+        return np.asarray(ak.to_numpy(ak.flatten(reindex(grouped(ak.Array(places), counts), self.places))))
 
     def is_input(self, term: Term) -> bool:
         """What has one value for each event, or a list for each exploded row, is computed once for that."""
@@ -109,22 +133,38 @@ class NodeItems(Items):
 
     def fetch(self, terms: Mapping[Term, object]) -> dict[Term, Fetched]:
         fetched: dict[Term, Fetched] = {}
-        lying_alike: dict[bytes, dict[Term, Any]] = {}  # the items of the lists, by where those start
         for term, subject in terms.items():
             with blaming(subject):
-                value = self.evaluator(term)
-                if not self._is_list(term):
-                    fetched[term] = self._repeated(value)
-                elif self.evaluator.type(term).sizes[0] == 1:
-                    fetched[term] = self._repeated(ak.flatten(value))
-                else:
-                    starts, counts, items = unpacked(self._with_null_nodes(value))
-                    check_lengths(self.stored, counts)
-                    lying_alike.setdefault(starts.tobytes(), {})[term] = items
-        for starts_as_bytes, items_of in lying_alike.items():
-            flattened = self._flattened(np.frombuffer(starts_as_bytes, np.int64), list(items_of.values()))
-            fetched.update(zip(items_of, flattened, strict=True))
+                fetched[term] = self._fetched(term)
         return fetched
+
+    def _fetched(self, term: Term) -> Fetched:
+        if not self._is_list(term):
+            return self._repeated(self.evaluator(term))
+        if self.evaluator.type(term).sizes[0] == 1:
+            return self._repeated(ak.flatten(self.evaluator(term)))
+
+        lists = self.evaluator.plain_lists(term) or unpacked(self._with_null_nodes(self.evaluator(term)))
+        if lists.counts is not self.stored:
+            check_lengths(self.stored, lists.counts)
+        positions = self._positions(lists.starts)
+        if isinstance(positions, slice):
+            return ak.Array(lists.items[positions]), None
+        return ak.Array(lists.items), positions
+
+    def _positions(self, starts: Array) -> slice | Array:
+        """Where the kept items lie, if the stored lists start there. Lists that lie alike share it."""
+        for other_starts, positions in self._found:
+            if other_starts is starts or np.array_equal(other_starts, starts):
+                return positions
+        if self._chosen is None:
+            positions = positions_of(starts, self.counts)
+        elif np.array_equal(starts, self._stored_starts):
+            positions = self._chosen
+        else:
+            positions = self._chosen + (starts - self._stored_starts).repeat(self.counts)
+        self._found.append((starts, positions))
+        return positions
 
     def _with_null_nodes(self, lists: ak.Array) -> ak.Array:
         """`lists`, with a null for each of the event's nodes in place of a null list."""
@@ -144,23 +184,6 @@ class NodeItems(Items):
         if are_plain_numbers:
             return array_of(Values(values_of(of_events).data.repeat(self.counts))), None
         return of_events, self.event_of_item
-
-    def _flattened(self, starts: Array, items: list[Any]) -> list[Fetched]:
-        """Flattens lists that lie alike as one list of records, which is quicker than one by one."""
-        if self._chosen is not None:
-            positions = self.flat_places + starts.repeat(self.counts)
-            return [(ak.Array(layout), positions) for layout in items]
-        stops = starts + self.counts
-        records = ak.contents.RecordArray(items, None)
-        nodes = ak.flatten(
-            ak.contents.ListArray(ak.index.Index64(starts), ak.index.Index64(stops), records), highlevel=False
-        )
-        index = None
-        if nodes.is_indexed:
-            # Where the lists have gaps between them, awkward gives an index in place of a copy.
-            index = nodes.index.data
-            nodes = nodes.content
-        return [(ak.Array(nodes.content(number)), index) for number in range(len(items))]
 
 
 def select(evaluator: Evaluator, program: Program, name: str, salt: int | None) -> NodeItems:
@@ -202,7 +225,7 @@ def _cut(nodes: NodeItems, cut: Expression, are_copies: bool) -> NodeItems:
             _check_copies(nodes.counts)
         if linked is not None and len(conditions) == 1:
             return nodes
-        return nodes.keeping(filtered(nodes.places, passing(nodes.values(cut))))
+        return nodes.where(passing(nodes.values(cut)))
 
 
 def _check_copies(counts: Array) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaggraph._errors import Unusable, blaming
 from jaggraph._expressions.arithmetic import NOT_A_NUMBER, is_float, isnull
-from jaggraph._expressions.buffers import DTYPES, TEXT, Values, sizes_of, values_of
+from jaggraph._expressions.buffers import DTYPES, TEXT, Values, sizes_of, values_of, widened
 from jaggraph._expressions.evaluator import Evaluator, compute, size_key
 from jaggraph._expressions.lists import WrongSize, check_sizes, rectangular, wrapped
 from jaggraph._expressions.reducers import with_default
@@ -25,7 +25,7 @@ from jaggraph._prepare.floats import write_floats
 from jaggraph._prepare.program import PER_NODE, Program, Scale
 from jaggraph._settings.recipe import Output
 
-BLOCK_VALUES = 1 << 18
+BLOCK_VALUES = 1 << int(__import__("os").environ.get("BV", 16))
 
 
 # An input's items, and the position of each row's item if they are not just one for each row
@@ -43,7 +43,9 @@ class _Input(NamedTuple):
         if self.positions is None:
             return Values(data[rows], None if null is None else null[rows])
         at = self.positions[rows]
-        return Values(data.take(at, axis=0), None if null is None else null.take(at, axis=0))
+        # `take` is quicker, but would first copy all of an array that has gaps.
+        chosen = data.take(at, axis=0) if data.flags.c_contiguous else data[at]
+        return Values(chosen, None if null is None else null.take(at, axis=0))
 
 
 class Items(ABC):
@@ -114,7 +116,8 @@ class Items(ABC):
     ) -> Iterator[tuple[slice, list[Values]]]:
         """Some rows, and the terms' values `[rows, ...]` for them. There is one block even with no rows.
 
-        `subjects` has the expression to blame for each term.
+        `subjects` has the expression to blame for each term. A term that is just a column may give narrow
+        integers.
         """
         inputs_of_terms = [term.inputs(self.is_input) for term in terms]
         self._fetch_inputs(inputs_of_terms, subjects)
@@ -131,10 +134,14 @@ class Items(ABC):
             results = []
             with np.errstate(all="ignore"):  # `missing` deals with NaN and infinity.
                 for term, subject, (inputs, shape) in zip(terms, subjects, lined_up, strict=True):
+                    if not shape and term in inputs and inputs[term].values.data.dtype.kind in "iu":
+                        results.append(_with_shape(inputs[term].block(rows), (stop - start,)))
+                        continue
                     known = {} if shape else shared
                     for part, values in inputs.items():
                         if part not in known:
-                            known[part] = values.block(rows)
+                            data, null = values.block(rows)
+                            known[part] = Values(widened(data), null)
                     with blaming(subject):
                         results.append(_with_shape(compute(term, known), (stop - start, *shape)))
             yield rows, results
@@ -143,8 +150,8 @@ class Items(ABC):
         """An expression, or a `part` of it, for all rows."""
         blocks = [values for _, (values,) in self.blocks([part or expression.term], [expression])]
         if len(blocks) == 1:
-            return blocks[0]
-        data = np.concatenate([block.data for block in blocks])
+            return Values(widened(blocks[0].data), blocks[0].null)
+        data = widened(np.concatenate([block.data for block in blocks]))
         if all(block.null is None for block in blocks):
             return Values(data)
         return Values(data, np.concatenate([isnull(block).data for block in blocks]))

@@ -169,7 +169,7 @@ class Split:
         for number in map(int, numbers):
             if self._is_read[number]:
                 piece_rows = rows or int(self.dataset.chunk_rows(stored, number))
-                yield from read_pieces(self.dataset, number, stored, piece_rows)
+                yield from read_pieces(self.dataset, number, stored, piece_rows, as_records=True)
 
     def join(self, pieces: Iterable[Piece], paths: Collection[Path]) -> Generator[ak.Array, None, None]:
         """The split's rows among some pieces, in chunks of some megabytes."""

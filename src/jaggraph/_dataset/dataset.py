@@ -27,9 +27,9 @@ from jaggraph._expressions.terms import FILE, Path
 from jaggraph._files.finding import refuse_repeats
 from jaggraph._offsets import Array, offsets_of
 
-CHUNK_BYTES = int(__import__("os").environ.get("CB", 8)) << 20
+CHUNK_BYTES = 16 << 20
 _USUAL_COLUMNS = 32  # for which `CHUNK_BYTES` is enough
-_MOST_GROWTH = 4
+_MOST_GROWTH = 2
 _FILE = Leaf((FILE,), -1, "text", (), pa.string())
 
 

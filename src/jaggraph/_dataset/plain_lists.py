@@ -97,7 +97,6 @@ class PlainLists:
         return self._bounds_by_size[size]
 
     def _lists(self, starts: Array, stops: Array) -> _Lists:
-        lists: _Lists
         for lists in reversed(self._seen):
             if lists.starts is starts:
                 return lists

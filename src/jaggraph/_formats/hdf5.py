@@ -226,10 +226,13 @@ def _read_dataset(
     # Chunks are sized by their columns, at four bytes a value or more. Much wider records would swell them.
     if not as_records or dataset.values.dtype.itemsize > _MOST_RECORD_BYTES_PER_FIELD * len(fields):
         fields = {}
-    for start, stop in reads:
-        rows = dataset.values.read(start, stop, open_file)
+
+    def as_batch(rows: Array) -> Any:
         arrays = {name: column.to_arrow(rows) for name, column in columns.items() if name not in fields}
         if fields:
             name, records = record_column(rows, fields)
             arrays[name] = records
-        yield pa.RecordBatch.from_pydict(arrays)
+        return pa.RecordBatch.from_pydict(arrays)
+
+    for start, stop in reads:
+        yield as_batch(dataset.values.read(start, stop, open_file))

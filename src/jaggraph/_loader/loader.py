@@ -13,6 +13,7 @@ from weakref import WeakSet
 import torch
 
 from jaggraph._batch.assembly import assemble
+from jaggraph._dataset.reader import files_behind
 from jaggraph._loader.building import Augment
 from jaggraph._loader.cache import Cache
 from jaggraph._loader.crew import Crew
@@ -338,10 +339,14 @@ class Loader:
                 return self._crew
             self._crew.close()
 
-        # With a single core, another process could not work beside the training step either.
-        has_use_for_processes = self._catalog.options.num_workers is not None or usable_cores() > 1
+        prefers_fork = not is_one_batch
+        if self._catalog.options.num_workers is None and usable_cores() == 1:
+            # Nothing can run beside the training step. A thread can still do the waiting for a server.
+            prefers_fork = False
+            files = files_behind(schedule.split.dataset.readers)
+            workers = 0 if all(reader.file.local for reader in files) else 1
         preparation = Preparation(schedule, fitted, self._cache, augmented=self._augment is not None)
-        self._crew = Crew(preparation, self._augment, workers, has_use_for_processes and not is_one_batch)
+        self._crew = Crew(preparation, self._augment, workers, prefers_fork)
         return self._crew
 
     def _first_batch(self) -> Any:

@@ -25,7 +25,7 @@ from jaggraph._prepare.floats import write_floats
 from jaggraph._prepare.program import PER_NODE, Program, Scale
 from jaggraph._settings.recipe import Output
 
-BLOCK_VALUES = 1 << int(__import__("os").environ.get("BV", 16))
+BLOCK_VALUES = 1 << 16
 
 
 # An input's items, and the position of each row's item if they are not just one for each row

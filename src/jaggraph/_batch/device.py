@@ -26,10 +26,10 @@ class _Movable(Protocol):
 def pinned(batch: Any, device: torch.device) -> Any:
     """The batch in page-locked memory. The rank's own device is named, or GPU 0 might be opened."""
     with torch.cuda.device(device):
-        return each_tensor(batch, _pinned_copy)
+        return each_tensor(batch, pinned_copy)
 
 
-def _pinned_copy(tensor: Tensor) -> Tensor:
+def pinned_copy(tensor: Tensor) -> Tensor:
     """`Tensor.pin_memory` would start a team of threads, and refuses an expanded tensor."""
     if not tensor.is_cpu or tensor.layout != torch.strided or tensor.requires_grad:
         return tensor

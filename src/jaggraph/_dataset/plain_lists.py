@@ -97,7 +97,7 @@ class PlainLists:
         return self._bounds_by_size[size]
 
     def _lists(self, starts: Array, stops: Array) -> _Lists:
-        for lists in reversed(self._seen):
+        for lists in self._seen[::-1]:  # The columns of one collection usually follow each other.
             if lists.starts is starts:
                 return lists
             is_likely_equal = lists.stops[-1] == stops[-1]

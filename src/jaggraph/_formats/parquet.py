@@ -34,7 +34,8 @@ _SCHEMA_KEY = b"ARROW:schema"  # The writer's Arrow schema is kept in the metada
 
 _SMALL_BUFFER_BYTES = 1 << 16
 _LARGE_BUFFER_BYTES = 1 << 20
-_STEP_BYTES = 32 << 20  # that all the open row groups together decode in one step
+_STEP_BYTES = 16 << 20  # that all the open row groups together decode in one step
+_MOST_STEP_BYTES = 2 << 20
 _FEWEST_STEP_BYTES_PER_COLUMN = 32 << 10
 
 
@@ -81,9 +82,8 @@ class ParquetReader(FileReader):
             yield from decoded(stop - start for start, stop in stretches(total, rows))
             return
         # pyarrow keeps buffers of several times the bytes that it decodes in one step, so steps are bounded.
-        step_bytes = max(
-            _STEP_BYTES // max(rows.open_at_once, 4), _FEWEST_STEP_BYTES_PER_COLUMN * len(leaves)
-        )
+        step_bytes = min(_STEP_BYTES // rows.open_at_once, _MOST_STEP_BYTES)
+        step_bytes = max(step_bytes, _FEWEST_STEP_BYTES_PER_COLUMN * len(leaves))
         group_bytes = int(decoded_bytes(self, leaves)[group])
         if total <= 2 * rows.usual and group_bytes <= chunk_bytes(len(leaves)):
             # The rest will soon be wanted, and takes no more memory decoded than its open pages would.

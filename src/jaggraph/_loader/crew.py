@@ -4,11 +4,10 @@ from collections.abc import Generator
 from contextlib import closing, suppress
 from typing import Any
 
-import numpy as np
 import torch
 
 from jaggraph._loader.building import Augment, Builder
-from jaggraph._loader.epoch import run_epoch
+from jaggraph._loader.epoch import Builders, run_epoch
 from jaggraph._loader.forking import can_read_after_fork, may_fork
 from jaggraph._loader.parcels import LocalPost, Post, SharedPost
 from jaggraph._loader.preparing import Preparation
@@ -20,7 +19,7 @@ from jaggraph._prepare.flat import Pool
 
 
 class Crew:
-    """The workers of one loader: `count` readers and as many builders, which are processes if `prefers_fork`.
+    """The workers of one loader: `count` readers and up to as many builders, processes if `prefers_fork`.
 
     They are started anew in each epoch, so that they see what has changed in the user's functions. Only the
     readers of a stream stay, since the next epoch goes on where they are.
@@ -36,6 +35,8 @@ class Crew:
         self._of_stream: Readers | None = None
         schedule = preparation.schedule
         self._stays_in_memory = all(schedule.retained[lane.row_groups].all() for lane in schedule.lanes)
+        # Without these, a batch is one copy out of the window. Fetching it from a builder would take longer.
+        self._needs_builders = count > 0 and (augment is not None or bool(schedule.split.recipe.relations))
 
     def batches(
         self, epoch: int, start: int, defer: bool, pin_for: torch.device | None
@@ -49,7 +50,7 @@ class Crew:
         forks = self._forks()
         readers = self._of_stream or self._start_readers(forks)
         self._of_stream = None
-        builders: list[Worker] = []
+        workers: list[Worker] = []
         last = []
         try:
             # The readers begin before the builders are forked, unless they are threads, which rule out a
@@ -57,13 +58,8 @@ class Crew:
             readers.start_epoch()
             if readers.are_forked:
                 readers.begin(next(schedule.plan.portions(epoch, start)).window)
-            forks = forks and isinstance(readers.post, SharedPost)
-            for _ in range(max(min(self._count, ceil_div(remaining, schedule.task_batches)), 1)):
-                builder = Builder(schedule, readers.post, epoch, self._augment, defer)
-                builders.append(start_worker(builder, readers.post, "build", self._count > 0, forks))
-
-            ahead = self._count + 1 if self._count else 0
-            with closing(run_epoch(readers, builders, ahead, epoch, start, pin_for)) as batches:
+            builders = self._start_builders(readers, workers, epoch, remaining, defer, forks)
+            with closing(run_epoch(readers, builders, epoch, start, pin_for)) as batches:
                 for batch in batches:
                     remaining -= 1
                     if not remaining:
@@ -72,15 +68,12 @@ class Crew:
                         break
                     yield batch
         finally:
-            self._end_epoch(
-                readers, builders, goes_on=not remaining and isinstance(schedule.plan, StreamPlan)
-            )
+            self._end_epoch(readers, workers, goes_on=not remaining and isinstance(schedule.plan, StreamPlan))
         yield from last
 
     def _forks(self) -> bool:
-        # Once all events are in memory, a batch is quicker to build than to fetch from another process.
-        is_mere_copying = self._stays_in_memory and self.preparation.in_memory and self._augment is None
-        if not self._prefers_fork or is_mere_copying:
+        # The epochs of a split that stays in memory are short. Only the user's code is worth a fork there.
+        if not self._prefers_fork or (self._stays_in_memory and self._augment is None):
             return False
         has_transform = self.preparation.schedule.split.reader.has_transform
         return may_fork(runs_user_code=has_transform or self._augment is not None)
@@ -91,11 +84,24 @@ class Crew:
         if forks:
             with suppress(OSError):
                 post = SharedPost()
-            # This loads the shuffle's kernel, which every builder would otherwise load for itself.
-            Pool([split.empty]).take(np.arange(0))
         # Events that stay in memory must be read in this process, to be there in the next epoch.
         forks = isinstance(post, SharedPost) and not self._stays_in_memory and can_read_after_fork(split)
         return Readers(self.preparation, post, self._count, forks)
+
+    def _start_builders(
+        self, readers: Readers, workers: list[Worker], epoch: int, batches: int, defer: bool, forks: bool
+    ) -> Builders:
+        """Each is added to `workers` at once, so that it is ended even if the next cannot start."""
+        schedule = self.preparation.schedule
+        count = min(self._count, ceil_div(batches, schedule.task_batches)) if self._needs_builders else 0
+        forks = forks and count > 0 and isinstance(readers.post, SharedPost)
+        post = readers.post if forks else LocalPost()
+        if forks:  # This loads the shuffle's kernels, which every builder would otherwise load for itself.
+            Pool([schedule.split.empty]).take_all()
+        for _ in range(max(count, 1)):
+            builder = Builder(schedule, readers.post, epoch, self._augment, defer)
+            workers.append(start_worker(builder, post, "build", count > 0, forks))
+        return Builders(workers, post, ahead=count + 1 if count else 0)
 
     def _end_epoch(self, readers: Readers, builders: list[Worker], goes_on: bool) -> None:
         # All are stopped before any is waited for, so that they end side by side.

@@ -3,8 +3,8 @@
     read -> join -> prepare -> window -> batches
     └────── readers ──────┘    └── builders ──┘
 
-The training loop's own thread only hands out tasks, and takes the finished batches. `reading.py` has what a
-reader does, `building.py` what a builder does, and `workers.py` where they run.
+This module runs in the training loop's own thread. It hands out tasks, and takes the finished batches.
+`reading.py` has what a reader does, `building.py` what a builder does, and `crew.py` where they run.
 """
 
 from collections import deque
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from jaggraph._loader.building import BuildTask
-from jaggraph._loader.parcels import Parcel
+from jaggraph._loader.parcels import Parcel, Post
 from jaggraph._loader.windows import LoadedWindow, Readers
 from jaggraph._loader.workers import Worker
 from jaggraph._offsets import ceil_div
@@ -31,17 +31,23 @@ class _Submitted(NamedTuple):
     size: int
 
 
-def run_epoch(
-    readers: Readers, builders: list[Worker], ahead: int, epoch: int, start: int, pin_for: torch.device | None
-) -> Generator[Any, None, None]:
-    """The batches of an epoch from number `start` on.
+class Builders(NamedTuple):
+    """The builders of an epoch, and the `post` that their batches come by.
 
-    Args:
-        ahead: How many tasks the builders have while the caller works on a batch.
-        pin_for: The CUDA device that the batches will go to, if they will.
+    `ahead` is how many tasks they have while the caller works on a batch.
     """
+
+    workers: list[Worker]
+    post: Post
+    ahead: int
+
+
+def run_epoch(
+    readers: Readers, builders: Builders, epoch: int, start: int, pin_for: torch.device | None
+) -> Generator[Any, None, None]:
+    """The batches of an epoch from number `start` on. `pin_for` is the GPU that they go to, if any."""
     schedule = readers.preparation.schedule
-    post = readers.post
+    post = builders.post
     submitted: deque[_Submitted] = deque()
 
     def batches_of_oldest() -> Iterator[Any]:
@@ -60,11 +66,12 @@ def run_epoch(
         window = readers.finish(portion.window)
 
         # Larger batches go fewer to a task. If one alone is as large as several tasks, it counts as so many.
-        batches_per_task = max(schedule.task_batches // window.growth, 1)
+        batches_per_task = max(schedule.task_batches // window.growth, 1) if builders.ahead else 1
         size = ceil_div(window.growth, schedule.task_batches)
         for task in _tasks(number, window.parcels, portion, step, batches_per_task):
-            submitted.append(_Submitted(builders[turn % len(builders)], post.new(), window, size))
-            submitted[-1].builder.submit(task, submitted[-1].parcel)
+            builder = builders.workers[turn % len(builders.workers)]
+            submitted.append(_Submitted(builder, post.new(), window, size))
+            builder.submit(task, submitted[-1].parcel)
             if not task.unfinished:  # Otherwise the same builder gets the rest of the batch.
                 turn += 1
                 step += len(task.bounds) - 1
@@ -72,7 +79,7 @@ def run_epoch(
             # The next window is read once the last one is free, so that two are in memory at most.
             if following is not None and submitted[0].window is window:
                 readers.begin(following.window)
-            while sum(each.size for each in submitted) > ahead:
+            while sum(each.size for each in submitted) > builders.ahead:
                 yield from batches_of_oldest()
         del window
     while submitted:
@@ -81,15 +88,12 @@ def run_epoch(
 
 def _tasks(
     window_number: int, parcels: list[Parcel], portion: Portion, step: int, batches_per_task: int
-) -> list[BuildTask]:
+) -> Iterator[BuildTask]:
     """The batches of a portion, the first of which has the number `step`, a few to a task."""
     bounds = portion.bounds[:-1] if portion.unfinished else portion.bounds
-    tasks = [
-        BuildTask(window_number, parcels, bounds[first : first + batches_per_task + 1], step + first)
-        for first in range(0, len(bounds) - 1, batches_per_task)
-    ]
+    for first in range(0, len(bounds) - 1, batches_per_task):
+        of_task = bounds[first : first + batches_per_task + 1]
+        is_last = first + len(of_task) == len(portion.bounds)
+        yield BuildTask(window_number, parcels, of_task, step + first, ends_window=is_last)
     if portion.unfinished:
-        tasks.append(BuildTask(window_number, parcels, portion.bounds[-2:], step, unfinished=True))
-    if tasks:
-        tasks[-1] = tasks[-1]._replace(ends_window=True)
-    return tasks
+        yield BuildTask(window_number, parcels, portion.bounds[-2:], step, unfinished=True, ends_window=True)

@@ -12,13 +12,13 @@ import pickle
 import struct
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from jaggraph._batch.device import pinned
+from jaggraph._batch.device import pinned, pinned_copy
 from jaggraph._loader import pickling
 from jaggraph._offsets import Array, ceil_div
 
@@ -69,12 +69,14 @@ class LocalPost:
 
 
 _BLOCK_BYTES = 1 << 38  # from one block to the next. The file takes memory only where it has been written.
-_HEADER = struct.Struct("qq")  # at the start of a block: where its table of items starts and stops
+_MAPPING_STEP = 64 << 20
+_HEADER = struct.Struct("qqq")  # at a block's start: its table's start and stop, and its bytes in memory
 _ALIGNMENT = 64
 _CLOSE_ON_EXEC = 1
+_MADV_POPULATE_WRITE = 23
 
-# Where an array's bytes start in the block, its NumPy or torch type, and its shape
-_Placed = tuple[int, Any, tuple[int, ...]]
+# Where an array's bytes start in the block, its NumPy type, its shape, and whether it is a tensor
+_Placed = tuple[int, str, tuple[int, ...], bool]
 
 
 class SharedPost:
@@ -93,33 +95,37 @@ class SharedPost:
         os.ftruncate(self._file, _BLOCK_BYTES)  # which fails under `ulimit -f`
         self._num_blocks = 0
         self._free: list[int] = []
+        self._mappings: dict[int, mmap.mmap] = {}  # They are kept, since a page's first use is slow.
 
     def new(self) -> int:
         if self._free:
             return self._free.pop()
         self._num_blocks += 1
-        block = (self._num_blocks - 1) * _BLOCK_BYTES
-        self._write(_HEADER.pack(0, 0), block)
-        return block
+        os.ftruncate(self._file, self._num_blocks * _BLOCK_BYTES)
+        return (self._num_blocks - 1) * _BLOCK_BYTES
 
     def release(self, parcel: int) -> None:
         self._free.append(parcel)
 
     def close(self) -> None:
+        self._mappings = {}
         self._close()
 
     @contextmanager
     def filling(self, parcel: int) -> Iterator[Put]:
-        _, earlier_end = self._header(parcel)
-        items: list[tuple[Any, ...]] = []
+        items: list[tuple[bytes, list[_Placed]]] = []
         placed: list[_Placed] = []
         end = _ALIGNMENT
+        _, _, in_memory = _HEADER.unpack_from(self._mapped(parcel, _HEADER.size))
 
         def set_aside(array: Any) -> int:
             nonlocal end
-            placed.append((end, array.dtype, tuple(array.shape)))
-            values = np.ascontiguousarray(array if isinstance(array, np.ndarray) else array.numpy(force=True))
-            self._write(values, parcel + end)
+            values = array if isinstance(array, np.ndarray) else array.numpy(force=True)
+            block = self._mapped(parcel, end + values.nbytes)
+            if end + values.nbytes > in_memory:
+                _populate(block, end, values.nbytes)
+            np.copyto(np.ndarray(values.shape, values.dtype, block, end), values)
+            placed.append((end, values.dtype.str, values.shape, values is not array))
             end += _rounded_up(values.nbytes, _ALIGNMENT)
             return len(placed) - 1
 
@@ -130,74 +136,61 @@ class SharedPost:
 
         yield put
         table = pickle.dumps(items)
-        self._write(table, parcel + end)
-        self._write(_HEADER.pack(end, end + len(table)), parcel)
-        self._free_between(parcel + end + len(table), parcel + earlier_end)
+        stop = end + len(table)
+        block = self._mapped(parcel, stop)
+        block[end:stop] = table
+
+        # If the block was much fuller before, the rest of its memory is given back.
+        needed = _rounded_up(stop, mmap.PAGESIZE)
+        if in_memory > needed + needed // 4:
+            self._mapped(parcel, in_memory).madvise(mmap.MADV_REMOVE, needed, in_memory - needed)
+            in_memory = 0
+        _HEADER.pack_into(block, 0, end, stop, max(in_memory, needed))
 
     def views(self, parcel: int) -> list[Any]:
-        _, end = self._header(parcel)
-        block = mmap.mmap(self._file, end, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ, offset=parcel)
-
-        def view(start: int, dtype: Any, shape: tuple[int, ...]) -> Array:
-            return np.ndarray(shape, dtype, block, start)
-
         return [
-            pickling.loads(content, [view(*array) for array in arrays])
-            for content, arrays in self._table(parcel)
+            pickling.loads(content, [values for values, _ in arrays])
+            for content, arrays in self._items(parcel)
         ]
 
     def copies(self, parcel: int, pin_for: torch.device | None) -> Iterator[Any]:
-        for content, arrays in self._table(parcel):
+        for content, arrays in self._items(parcel):
             # Each array gets memory of its own, or keeping a batch's labels would keep all of it.
             with nullcontext() if pin_for is None else torch.cuda.device(pin_for):
-                copies = [self._copy(parcel + start, dtype, shape, pin_for) for start, dtype, shape in arrays]
+                copies = [_copy(values, is_tensor, pin_for is not None) for values, is_tensor in arrays]
             yield pickling.loads(content, copies)
 
-    def _copy(self, start: int, dtype: Any, shape: tuple[int, ...], pin_for: torch.device | None) -> Any:
-        copy: Any
-        if isinstance(dtype, np.dtype):
-            copy = values = np.empty(shape, dtype)
-        elif pin_for is None:
-            values = np.empty(shape, pickling.NUMPY_TYPES[dtype])
-            copy = torch.from_numpy(values)
-        else:
-            copy = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
-            values = copy.numpy()
-        self._read_into(values, start)
-        return copy
+    def _items(self, parcel: int) -> Iterator[tuple[bytes, list[tuple[Array, bool]]]]:
+        """Each item's pickle; and the arrays that were left out of that, each with whether it is a tensor."""
+        start, stop, _ = _HEADER.unpack_from(self._mapped(parcel, _HEADER.size))
+        block = self._mapped(parcel, stop)
+        for content, placed in pickle.loads(block[start:stop]):
+            arrays = [
+                (np.ndarray(shape, dtype, block, at), is_tensor) for at, dtype, shape, is_tensor in placed
+            ]
+            yield content, arrays
 
-    # The file
+    def _mapped(self, parcel: int, size: int) -> mmap.mmap:
+        """At least the first `size` bytes of a block."""
+        block = self._mappings.get(parcel)
+        if block is None or len(block) < size:
+            length = _rounded_up(4 * size, _MAPPING_STEP)
+            block = self._mappings[parcel] = mmap.mmap(self._file, length, offset=parcel)
+        return block
 
-    def _header(self, block: int) -> tuple[int, int]:
-        return _HEADER.unpack(os.pread(self._file, _HEADER.size, block))
 
-    def _table(self, block: int) -> list[tuple[bytes, list[_Placed]]]:
-        """For each item, its pickle and the arrays that were left out of that."""
-        start, stop = self._header(block)
-        table = np.empty(stop - start, np.uint8)
-        self._read_into(table, block + start)
-        items: list[tuple[bytes, list[_Placed]]] = pickle.loads(table.data)
-        return items
+def _populate(block: mmap.mmap, start: int, size: int) -> None:
+    """Gets fresh pages in one call, which is quicker than a fault for each."""
+    past_page = start % mmap.PAGESIZE
+    with suppress(OSError):  # Linux has it from 5.14 on.
+        block.madvise(_MADV_POPULATE_WRITE, start - past_page, size + past_page)
 
-    # A call moves at most 2 GB, so these two repeat it.
 
-    def _write(self, content: bytes | Array, position: int) -> None:
-        size = len(content) if isinstance(content, bytes) else content.nbytes
-        done = os.pwrite(self._file, content, position)  # type: ignore[arg-type]
-        while done < size:
-            done += os.pwrite(self._file, memoryview(content).cast("B")[done:], position + done)  # type: ignore[arg-type]
-
-    def _read_into(self, values: Array, position: int) -> None:
-        done = os.preadv(self._file, [values], position)  # type: ignore[list-item]
-        while done < values.nbytes:
-            done += os.preadv(self._file, [values.data.cast("B")[done:]], position + done)
-
-    def _free_between(self, start: int, stop: int) -> None:
-        """Gives back the memory of the pages between two positions."""
-        start = _rounded_up(start, mmap.PAGESIZE)
-        if stop > start:
-            with mmap.mmap(self._file, stop - start, offset=start) as pages:
-                pages.madvise(mmap.MADV_REMOVE)
+def _copy(values: Array, is_tensor: bool, pin: bool) -> Any:
+    if not is_tensor:
+        return values.copy()
+    tensor = torch.from_numpy(values if pin else values.copy())
+    return pinned_copy(tensor) if pin else tensor
 
 
 def _rounded_up(size: int, step: int) -> int:

@@ -60,11 +60,11 @@ def _is_plain(array: Any) -> bool:
     if isinstance(array, np.ndarray):
         return array.dtype.kind in "biuf"
     is_dense = array.is_cpu and array.layout == torch.strided and not array.is_nested
-    return is_dense and array.dtype in NUMPY_TYPES and not array.requires_grad and not vars(array)
+    return is_dense and array.dtype in _IN_NUMPY and not array.requires_grad and not vars(array)
 
 
-NUMPY_TYPES = {
-    getattr(torch, name): np.dtype(name)
+_IN_NUMPY = {
+    getattr(torch, name)
     for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 }
 

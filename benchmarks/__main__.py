@@ -13,6 +13,8 @@ from benchmarks import timing
 
 SUITES = [
     "throughput",
+    "wide",
+    "workers",
     "peers",
     "formats",
     "tables",
@@ -29,6 +31,7 @@ SUITES = [
     "memory",
     "drawing",
     "sorted_rows",
+    "growth",
 ]
 
 

@@ -25,17 +25,17 @@ _GROUP = 1000  # rows in a row group
 
 
 def run(folder: Path, repeats: int) -> None:
-    paths = [_file(folder, seed, scaled(4000)) for seed in range(4)]
+    paths = files(folder)
     torch.testing.assert_close(
-        _in_order(_ours(paths[:1])), _in_order(_script(paths[:1])), atol=1e-5, rtol=1e-5
+        _in_order(loader(paths[:1])), _in_order(_script(paths[:1])), atol=1e-5, rtol=1e-5
     )
-    total = _count(_ours, paths)
+    total = _count(loader, paths)
     sizes = {str(rows): partial(_count, _script, paths[:1], rows) for rows in (100, 250, _GROUP)}
     rows = int(fastest(sizes, 2))
     name, decode = limit.best(paths, (16, 64, 250))
     script = f"awkward script, {rows} rows at a time"
     sides = {
-        "jaggraph": partial(_count, _ours, paths),
+        "jaggraph": partial(_count, loader, paths),
         script: partial(_count, _script, paths, rows),
         name: lambda: decode() and total,
     }
@@ -66,14 +66,18 @@ def _memory(folder: Path, growth: int) -> list[str]:
 
 
 def _nodes(path: Path) -> int:
-    return sum(len(batch.x) for batch in _ours([path]))
+    return sum(len(batch.x) for batch in loader([path]))
 
 
 def _count(side: Any, *arguments: Any) -> int:
     return sum(len(batch.entry) for batch in side(*arguments))
 
 
-def _ours(paths: list[Path]) -> Any:
+def files(folder: Path) -> list[Path]:
+    return [_file(folder, seed, scaled(4000)) for seed in range(4)]
+
+
+def loader(paths: list[Path], **more: Any) -> Any:
     return EventDataModule(
         train=paths,
         explode=["Jet_*"],
@@ -92,6 +96,7 @@ def _ours(paths: list[Path]) -> Any:
         event={"y": "Jet_hadronFlavour"},
         batch_size=jets.BATCH,
         shuffle_buffer=_BUFFER,
+        **more,
     ).train_dataloader()
 
 

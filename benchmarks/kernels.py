@@ -1,6 +1,6 @@
 """What each kernel of our own gains: the epoch with it, against the same epoch with awkward or NumPy."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -18,31 +18,18 @@ from jaggraph._prepare import floats
 from jaggraph._prepare.flat import Flat, Pool, Ragged
 
 
-def _taken(self: Pool, selections: Sequence[Any]) -> list[Flat]:
+def _taken(self: Pool, events: Any) -> Flat:
     """Joins the window's arrays once, and then indexes them for each batch."""
     if not hasattr(self, "joined"):
-        flats = self._ranges
-        event = {k: np.concatenate([flat.event[k][a:b] for flat, a, b in flats]) for k in flats[0][0].event}
-        own = [(flat.nodes["nodes"], a, b) for flat, a, b in flats]
-        counts = np.concatenate([np.diff(each.offsets[a : b + 1]) for each, a, b in own])
-        arrays = {
-            k: np.concatenate([each.arrays[k][each.offsets[a] : each.offsets[b]] for each, a, b in own])
-            for k in own[0][0].arrays
-        }
-        self.joined = event, counts, {k: ak.unflatten(array, counts) for k, array in arrays.items()}
+        event = {name: self.values(name) for name in self._flats[0].event}
+        nodes = [flat.nodes["nodes"] for flat in self._flats]
+        counts = self.sizes(["nodes"])
+        arrays = {name: np.concatenate([each.arrays[name] for each in nodes]) for name in nodes[0].arrays}
+        self.joined = event, counts, {name: ak.unflatten(array, counts) for name, array in arrays.items()}
     event, counts, arrays = self.joined
-    return [
-        Flat(
-            {k: array[at] for k, array in event.items()},
-            {
-                "nodes": Ragged(
-                    offsets_of(counts[at]), {k: ak.flatten(a[at]).to_numpy() for k, a in arrays.items()}
-                )
-            },
-            {},
-        )
-        for at in selections
-    ]
+    taken = {name: ak.flatten(lists[events]).to_numpy() for name, lists in arrays.items()}
+    nodes = Ragged(offsets_of(counts[events]), taken)
+    return Flat({name: array[events] for name, array in event.items()}, {"nodes": nodes}, {})
 
 
 def _written(arrays: list[Any], out: Any) -> bool:

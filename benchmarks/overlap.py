@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from benchmarks import jets
+from benchmarks import jets, shapes
 from benchmarks.timing import CORES, cores, rates, scaled, spread, table
 from jaggraph.models import EventModel
 
-_MILLISECONDS = 8
+_MILLISECONDS = 5
+_MOST_STEPS = 780
 
 Step = Callable[[Any], None]
 
@@ -26,8 +27,9 @@ def run(folder: Path, repeats: int) -> None:
     with cores(2), tempfile.TemporaryDirectory(dir=folder) as cache:
         jets.fill(paths, cache)
         loaders = {
-            "Threads, first epoch": lambda: jets.module(paths).train_dataloader(),
-            "Threads, from the cache": lambda: jets.module(paths, cache=cache).train_dataloader(),
+            "Seven features": lambda: jets.module(paths).train_dataloader(),
+            "Seven features, from the cache": lambda: jets.module(paths, cache=cache).train_dataloader(),
+            "Five lists": shapes.lists(folder).loader,
         }
         _compare(loaders, repeats)
     if torch.cuda.is_available():
@@ -73,7 +75,7 @@ def _launch_bound() -> Step:
 def _train(batches: Callable[[], Iterable[Any]], step: Step) -> tuple[float, float, float]:
     """Seconds per step with and without the wait for the first batch, and how often a step had to sleep."""
     start = time.perf_counter()
-    rest = iter(batches())
+    rest = islice(batches(), _MOST_STEPS)
     step(next(rest))
     first, waits = time.perf_counter(), getrusage(RUSAGE_THREAD).ru_nvcsw
     steps = len([step(batch) for batch in rest])

@@ -1,4 +1,4 @@
-"""Runs a function in a process of its own, to learn its peak memory.
+"""Runs a function in a process of its own, to learn the peak memory of that and of its workers.
 
 The processes are forked from one that has done the imports and nothing else, so each starts at once.
 """
@@ -7,28 +7,49 @@ import multiprocessing
 import os
 import re
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+_SAMPLE_SECONDS = 0.03
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["benchmarks.jets"])
 
 
 def peak(work: Callable[[], int], warm_up: Callable[[], object] = int) -> tuple[int, int]:
-    """What `work` returns, and by how many MiB it raised the resident memory at its highest.
+    """What `work` returns, and by how many MiB it raised the memory at its highest, over all processes.
 
     `warm_up` runs first, so that what it loads is not counted. The process gets the caller's cores.
     """
     with ProcessPoolExecutor(1, CONTEXT) as pool:
-        return pool.submit(_measure, work, warm_up, os.sched_getaffinity(0)).result()
+        process = psutil.Process(pool.submit(_warmed_up, warm_up, os.sched_getaffinity(0)).result())
+        before = highest = _memory(process)
+        result = pool.submit(work)
+        while wait([result], _SAMPLE_SECONDS).not_done:
+            highest = max(highest, _memory(process))
+        return result.result(), (highest - before) >> 20
 
 
-def _measure(work: Callable[[], int], warm_up: Callable[[], object], cores: set[int]) -> tuple[int, int]:
+def _warmed_up(warm_up: Callable[[], object], cores: set[int]) -> int:
     os.sched_setaffinity(0, cores)
     warm_up()
-    before = status("VmRSS")
-    return work(), (status("VmHWM") - before) >> 10
+    return os.getpid()
+
+
+def _memory(process: psutil.Process) -> int:
+    """The bytes of a process and its children, less mapped files. A shared page counts once.
+
+    The process that they were forked from is counted too, so that its share of their pages is.
+    """
+    total = 0
+    for member in [process.parent(), *process.parent().children(recursive=True)]:
+        with suppress(OSError):  # A worker has just ended.
+            text = Path(f"/proc/{member.pid}/smaps_rollup").read_text()
+            total += sum(map(int, re.findall(r"^Pss_(?:Anon|Shmem):\s*(\d+)", text, re.MULTILINE)))
+    return total << 10
 
 
 def status(field: str, thread: Any = None) -> int:

@@ -1,10 +1,10 @@
 """One awkward array to one batch, through the same code as the data module."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 import awkward as ak
+import numpy as np
 
 from jaggraph._batch.assembly import one_batch
 from jaggraph._settings.options import Options
@@ -69,5 +69,7 @@ def _one_batch(events: Any, recipe: Recipe) -> Any:
         raise ValueError("standardize is fitted on a training split, so it needs EventDataModule.")
     catalog = Catalog({"test": {None: [events]}}, recipe, Options(), array_name="events")
     split = catalog.split("test")
-    chunks = split.chunks(range(len(split.dataset)), split.program.paths)
-    return one_batch(chain([split.program.no_rows()], chunks), split.program, catalog.statistics.fitted())
+    chunk = split.program.no_rows()
+    if len(events):
+        chunk = split.reader.chunk(events, None, split.program.paths, np.arange(len(events)))
+    return one_batch([chunk], split.program, catalog.statistics.fitted())

@@ -1,8 +1,11 @@
-"""The private parts of PyG that `_collate/graphs.py` uses. A failure here means that PyG has changed."""
+"""The private parts of PyG that `_batch/graphs.py` uses. A failure here means that PyG has changed."""
 
+import awkward as ak
 import pytest
 import torch
 from torch_geometric.data import Batch, Data, HeteroData
+
+from jaggraph import to_graphs
 
 GRAPH = {"x": torch.zeros(2), "edge_index": torch.tensor([[0], [1]])}
 
@@ -21,3 +24,14 @@ def test_pyg_keeps_num_graphs_and_num_nodes_under_private_names():
 def test_pyg_keeps_tensors_in_the_mapping_of_a_store():
     assert Data(**GRAPH)._store._mapping.keys() == GRAPH.keys()
     assert HeteroData(y=1)._global_store._mapping == {"y": 1}
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_batch_that_is_put_together_has_all_that_pygs_constructors_give(named):
+    ours = to_graphs(ak.Array({"a": [[1.0]]}), {"hits": {"x": "a"}} if named else {"x": "a"})
+    graph = HeteroData(hits={"x": GRAPH["x"]}) if named else Data(x=GRAPH["x"])
+    theirs = Batch.from_data_list([graph])
+    assert vars(ours).keys() == vars(theirs).keys()
+    for store, other in zip(ours.stores, theirs.stores, strict=True):
+        assert (type(store), vars(store).keys()) == (type(other), vars(other).keys())
+        assert store._parent() is ours

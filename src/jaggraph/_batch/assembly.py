@@ -22,7 +22,9 @@ from jaggraph._settings.recipe import Recipe
 def one_batch(chunks: Iterable[ak.Array], program: Program, fitted: Fitted) -> Any:
     """All the events of one or more chunks as a batch, which shares no memory with them."""
     flats = [flat for chunk in chunks for flat in prepare(chunk, program, fitted)]
-    return assemble(Pool(flats).take_all(), program)
+    # A flat's tensors are new arrays, but what it carries to the edges may be a view of a column.
+    is_ready = len(flats) == 1 and not flats[0].edges
+    return assemble(flats[0] if is_ready else Pool(flats).take_all(), program)
 
 
 def assemble(

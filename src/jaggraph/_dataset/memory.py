@@ -109,10 +109,12 @@ class MemoryReader:
         self.partitions: Mapping[str, str | None] = {}
         self._group_rows = max(_FEWEST_GROUP_ROWS, len(events) // _ROW_GROUPS)
         self.rows = np.diff([*range(0, len(events), self._group_rows), len(events)]).astype(np.int64)
-        self.values: dict[int, Array] = {}
-        if len(events):
-            leaves = self.schema.under(None if wanted is None else frozenset(wanted))
-            self.values = {leaf.index: self._estimate_values(leaf) for leaf in leaves}
+        self._wanted = None if wanted is None else frozenset(wanted)
+
+    @cached_property
+    def values(self) -> dict[int, Array]:
+        leaves = self.schema.under(self._wanted) if len(self.events) else []
+        return {leaf.index: self._estimate_values(leaf) for leaf in leaves}
 
     def _estimate_values(self, leaf: Leaf) -> Array:
         if not leaf.shape or leaf.kind == "text":

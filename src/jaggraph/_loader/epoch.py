@@ -66,7 +66,7 @@ def run_epoch(
         window = readers.finish(portion.window)
 
         # Larger batches go fewer to a task. If one alone is as large as several tasks, it counts as so many.
-        batches_per_task = max(schedule.task_batches // window.growth, 1) if builders.ahead else 1
+        batches_per_task = max(schedule.task_batches // window.growth, 1)
         size = ceil_div(window.growth, schedule.task_batches)
         for task in _tasks(number, window.parcels, portion, step, batches_per_task):
             builder = builders.workers[turn % len(builders.workers)]

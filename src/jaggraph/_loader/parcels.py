@@ -20,6 +20,7 @@ import torch
 
 from jaggraph._batch.device import pinned, pinned_copy
 from jaggraph._loader import pickling
+from jaggraph._loader.forking import THREADS_INSTEAD
 from jaggraph._offsets import Array, ceil_div
 
 Parcel = Any  # small, and of use only to the `Post` that made it
@@ -130,7 +131,13 @@ class SharedPost:
             return len(placed) - 1
 
         def put(item: Any) -> None:
-            content = pickling.dumps(item, set_aside)
+            try:
+                content = pickling.dumps(item, set_aside)
+            except (pickle.PicklingError, TypeError, AttributeError) as error:
+                raise TypeError(
+                    f"what augment returns cannot leave its worker process: {error}. Return tensors and "
+                    f"other values that pickle can save, or {THREADS_INSTEAD}."
+                ) from error
             items.append((content, placed.copy()))
             placed.clear()
 
@@ -154,11 +161,15 @@ class SharedPost:
         ]
 
     def copies(self, parcel: int, pin_for: torch.device | None) -> Iterator[Any]:
-        for content, arrays in self._items(parcel):
-            # Each array gets memory of its own, or keeping a batch's labels would keep all of it.
-            with nullcontext() if pin_for is None else torch.cuda.device(pin_for):
+        # All are made in one go. After a training step, the processor's caches have none of this code.
+        items = []
+        with nullcontext() if pin_for is None else torch.cuda.device(pin_for):
+            for content, arrays in self._items(parcel):
+                # Each array gets memory of its own, or keeping a batch's labels would keep all of it.
                 copies = [_copy(values, is_tensor, pin_for is not None) for values, is_tensor in arrays]
-            yield pickling.loads(content, copies)
+                items.append(pickling.loads(content, copies))
+        while items:
+            yield items.pop(0)
 
     def _items(self, parcel: int) -> Iterator[tuple[bytes, list[tuple[Array, bool]]]]:
         """Each item's pickle; and the arrays that were left out of that, each with whether it is a tensor."""

@@ -26,7 +26,8 @@ BUFFER_EVENTS = 100_000
 BUFFER_BYTES = 256 << 20
 _HELD_BYTES = 350 << 20  # for the open row groups and the two windows, counted as decoded columns
 _OPEN_BYTES = 3 << 19  # about what an open row group holds of each list column: a page, and its buffers
-_TASK_EVENTS = 2048
+_TASK_EVENTS = 8192
+_GROWN_TASK_EVENTS = 2048  # where padding or edges make a batch larger than its events
 _TASK_BATCHES = 32
 _SHARE_UNITS = 2**40  # into which the shares of `mix` are rounded
 
@@ -105,7 +106,8 @@ def make_schedule(
         row_groups_of_groups = [row_groups]
         plan_of = partial(PassPlan, [lane.units for lane in lanes], order, num_events=num_events)
 
-    task_events = min(_TASK_EVENTS, window_events // 16)
+    batches_grow = split.recipe.pads or split.recipe.relations
+    task_events = min(_GROWN_TASK_EVENTS if batches_grow else _TASK_EVENTS, window_events // 16)
     task_batches = task_events * num_units // (order.batch_units * max(num_events, 1))
     return Schedule(
         split=split,

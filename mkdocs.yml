@@ -38,6 +38,7 @@ nav:
       - expressions.md
       - batches.md
       - order.md
+      - workers.md
       - cache.md
       - predictions.md
       - models.md

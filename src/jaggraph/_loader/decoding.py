@@ -97,7 +97,7 @@ class Decoder:
             if unwanted < _FEWEST_PASSED:
                 return None
             counting = split.program.counting(split.recipe.nodes if self._schedule.order.node_budget else ())
-            for piece in self.read(self.rows_for(unwanted, -_DEVIATIONS)):
+            for piece in self.read(max(self.rows_for(unwanted, -_DEVIATIONS), 1)):
                 count = self._count
                 for _, flat in split.prepare([piece], counting):
                     _, count = self._numbered(flat, count)

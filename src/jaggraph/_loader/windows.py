@@ -85,7 +85,7 @@ class Readers:
         self._latest = None
         self.begin(window)
         loaded = self._under_way
-        assert loaded is not None
+        assert loaded is not None and loaded.window == window
         for worker in self._workers:
             growth, written = worker.wait()
             loaded.growth = max(loaded.growth, round(growth))

@@ -174,7 +174,8 @@ def _end(process: BaseProcess, connection: Connection) -> None:
     if process.pid is not None:
         process.kill()
         process.join()
-        process.close()
+        with suppress(ValueError):  # It seems to live on if the program ignores SIGCHLD.
+            process.close()
     connection.close()
 
 

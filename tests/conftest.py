@@ -8,6 +8,9 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Forking would take most of the time of thousands of tiny epochs, and hide the calls that tests count.
+# The tests that have the fixture `forked` get worker processes, as users do.
+os.environ["JAGGRAPH_WORKERS"] = "threads"
 
 
 def pytest_addoption(parser):
@@ -34,6 +37,14 @@ def real():
     if not os.environ.get("JAGGRAPH_TEST_DATA"):
         pytest.skip("JAGGRAPH_TEST_DATA is not set")
     return Path(os.environ["JAGGRAPH_TEST_DATA"])
+
+
+@pytest.fixture
+def forked(monkeypatch):
+    """Workers are processes, as in a new program: earlier tests may have started polars' threads."""
+    monkeypatch.delenv("JAGGRAPH_WORKERS")
+    monkeypatch.setattr("jaggraph._loader.forking._has_thread_pools", lambda: False)
+    gc.collect()  # which ends the threads of loaders that were dropped
 
 
 @pytest.fixture(autouse=True)

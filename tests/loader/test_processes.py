@@ -26,15 +26,10 @@ from jaggraph import DataError, EventDataModule
 from jaggraph._loader import forking
 from tests.reference import assert_same, entries, random_events, sized_module, write_events, write_sized
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
-
-
-@pytest.fixture(autouse=True)
-def _as_in_a_new_process(monkeypatch):
-    """Earlier tests may have started polars' threads, or left a loader's."""
-    monkeypatch.delenv("JAGGRAPH_WORKERS", raising=False)
-    monkeypatch.setattr(forking, "_has_thread_pools", lambda: False)
-    gc.collect()
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks"),
+    pytest.mark.usefixtures("forked"),
+]
 
 
 @pytest.fixture

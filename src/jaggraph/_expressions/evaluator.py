@@ -165,7 +165,10 @@ class Evaluator:
         offsets = lists.offsets.data if has_offsets else None
         key = (id(index), id(offsets) if has_offsets else lists.size)
         if key not in self._bounds:
-            starts, counts, _ = unpacked(ak.Array(column))
+            starts, counts, _ = unpacked(ak.Array(lists))
+            if index is not None:
+                starts = starts[index]
+                counts = counts[index]
             self._bounds[key] = _Bounds(starts, counts, (index, offsets))
         return Unpacked(self._bounds[key].starts, self._bounds[key].counts, lists.content)
 

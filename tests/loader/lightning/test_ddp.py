@@ -24,7 +24,7 @@ def launch(*commands):
         "text": True,
         "start_new_session": True,
     }
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "JAGGRAPH_WORKERS": "processes"}
     started = [
         subprocess.Popen(
             [sys.executable, *map(str, c)], cwd=Path(__file__).parents[3], env=environment, **options

@@ -81,7 +81,7 @@ def test_ctrl_c_while_a_worker_starts_leaves_none(files, tmp_path, monkeypatch, 
     fsspec.filesystem("memory").put_file(str(files[0]), url)
     monkeypatch.setattr(threading.Thread, "start", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        list(small_windows(url, cut="id > 0").train_dataloader())
+        list(small_windows(url, cut="id > 0", augment=lambda batch, _: batch).train_dataloader())
     assert not busy(tmp_path)
 
 
@@ -200,7 +200,7 @@ def test_a_stop_iteration_from_augment_is_an_error(files, workers):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_forked_child_cannot_carry_on_with_its_parents_iterator(files, workers):
+def test_a_forked_child_cannot_carry_on_with_its_parents_iterator(files, workers, forked):
     def carry_on():
         with pytest.raises(RuntimeError, match="before the process forked"):
             next(iterator)
@@ -218,7 +218,8 @@ def test_a_forked_child_cannot_carry_on_with_its_parents_iterator(files, workers
 
 def test_an_iterator_that_is_alive_at_exit_prints_nothing(files):
     program = f"""
-import jaggraph
+import os, jaggraph
+del os.environ["JAGGRAPH_WORKERS"]
 data = jaggraph.EventDataModule(train={files}, nodes=dict(x="e"), shuffle_buffer=60, num_workers=2)
 iterator = iter(data.train_dataloader())
 next(iterator)

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import warnings
+import zipfile
 from collections import namedtuple
 from contextlib import suppress
 from itertools import chain
@@ -121,8 +122,8 @@ def test_an_unknown_kind_of_worker_is_an_error(files, monkeypatch):
 
 
 def test_only_file_systems_that_survive_a_fork_are_read_in_processes(files, tmp_path):
-    with fsspec.open(f"zip://0.parquet::{tmp_path}/a.zip", "wb") as file:
-        file.write(Path(write_sized(tmp_path / "all.parquet", [3] * 900, 50)).read_bytes())
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.write(write_sized(tmp_path / "all.parquet", [3] * 900, 50), "0.parquet")
     fsspec.filesystem("memory").put_file(str(tmp_path / "all.parquet"), f"/{tmp_path.name}.parquet")
     assert os.getpid() not in processes(module(f"memory://{tmp_path.name}.parquet"))[0]
     assert processes(module(f"zip://0.parquet::{tmp_path}/a.zip"))[0] == {os.getpid()}

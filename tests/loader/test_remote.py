@@ -115,7 +115,9 @@ def test_credentials_reach_no_checkpoint_log_repr_or_error(server, tmp_path):
     assert not any(SECRET.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
-def test_a_restart_of_the_server_repeats_and_skips_nothing(server):
+@pytest.mark.parametrize("kind", ["threads", "processes"])
+def test_a_restart_of_the_server_repeats_and_skips_nothing(server, kind, forked, monkeypatch):
+    monkeypatch.setenv("JAGGRAPH_WORKERS", kind)
     far, near = modules(server, shuffle_buffer=20)
     batches = iter(far.train_dataloader())
     first = next(batches)

@@ -17,6 +17,9 @@ from jaggraph._prepare.flat import Flat
 from jaggraph._prepare.program import Program
 
 _FEWEST_PASSED = 256  # Fewer unwanted events than this are quicker to prepare than to count.
+# Under a small `shuffle_buffer`, a read covers several windows: up to so many rows, within so many bytes.
+_FEWEST_ROWS = 1024
+_FEWEST_BYTES = 256 << 10
 _DEVIATIONS = 3  # by which an estimate of the rows that give some events errs on the safe side
 
 
@@ -35,6 +38,7 @@ class Decoder:
 
     Attributes:
         rows_left: The rows that have not been decoded.
+        fewest_rows: The rows that are worth the fixed costs of a read, and of an entry in the cache.
     """
 
     def __init__(self, schedule: Schedule, program: Program, number: int) -> None:
@@ -43,6 +47,8 @@ class Decoder:
         self._total_events = int(schedule.index.events[number])
         self._total_units = int(schedule.index.units[number])
         self.rows_left = int(schedule.split.dataset.rows[number])
+        size = int(schedule.split.sizes(program.paths)[number])
+        self.fewest_rows = min(_FEWEST_BYTES * self.rows_left // size, _FEWEST_ROWS)
         lanes = len(schedule.lanes)
         usual_rows = self.rows_left * schedule.order.window_units // (lanes * max(self._total_units, 1))
         self._piece_rows = VaryingRows(lanes, usual_rows)

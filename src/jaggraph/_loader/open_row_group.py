@@ -111,7 +111,7 @@ class OpenRowGroup:
 
         # Where a cut leaves few events, each further try reads twice as far.
         unwanted = self._next_event - decoder.events
-        rows = decoder.rows_for(unwanted + self._lacking_events()) << self._reads
+        rows = max(decoder.rows_for(unwanted + self._lacking_events()), decoder.fewest_rows) << self._reads
         self._reads += 1
         for piece in decoder.read(rows):
             yield piece

@@ -60,6 +60,7 @@ SETTINGS = {
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
+    monkeypatch.setattr(decoding, "_FEWEST_ROWS", 1)
     monkeypatch.setattr(decoding, "_FEWEST_PASSED", 1)
     monkeypatch.setattr(cached_edges, "_SEARCHED_NODES", 40)
 

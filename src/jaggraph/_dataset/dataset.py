@@ -27,14 +27,14 @@ from jaggraph._expressions.terms import FILE, Path
 from jaggraph._files.finding import refuse_repeats
 from jaggraph._offsets import Array, offsets_of
 
-CHUNK_BYTES = 16 << 20
-_USUAL_COLUMNS = 32  # for which `CHUNK_BYTES` is enough
-_MOST_GROWTH = 2
+CHUNK_BYTES = 8 << 20
+_USUAL_COLUMNS = 7  # for which `CHUNK_BYTES` is enough
+_MOST_GROWTH = 2.5
 _FILE = Leaf((FILE,), -1, "text", (), pa.string())
 
 
 def chunk_bytes(columns: int) -> int:
-    """The decoded bytes of a chunk. Each column costs a fixed time, so very wide chunks are larger."""
+    """The decoded bytes of a chunk. Each column costs a fixed time, so wide chunks are larger."""
     growth = min(max(columns / _USUAL_COLUMNS, 1), _MOST_GROWTH)
     return int(CHUNK_BYTES * growth)
 

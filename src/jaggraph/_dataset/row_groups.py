@@ -19,15 +19,10 @@ READ_BYTES = 1 << 20
 class VaryingRows:
     """The most rows of the `next` batch. Whoever reads may change that number between two batches.
 
-    A shuffle reads like that, a few rows at a time from many row groups that stay open side by side.
-
-    Attributes:
-        open_at_once: How many row groups are open.
-        usual: About how many rows are read from this one before the others have their turn.
+    A shuffle reads like that, a few rows at a time from each of `open_at_once` row groups.
     """
 
     open_at_once: int
-    usual: int
     next: int = 1
 
 

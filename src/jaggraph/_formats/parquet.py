@@ -14,7 +14,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jaggraph._dataset.dataset import chunk_bytes
 from jaggraph._dataset.reader import Batches, FileReader, decoded_bytes, naming
 from jaggraph._dataset.row_groups import Rows, VaryingRows, stretches
 from jaggraph._dataset.schema import Leaf, Schema, shared_schema
@@ -34,8 +33,10 @@ _SCHEMA_KEY = b"ARROW:schema"  # The writer's Arrow schema is kept in the metada
 
 _SMALL_BUFFER_BYTES = 1 << 16
 _LARGE_BUFFER_BYTES = 1 << 20
-_STEP_BYTES = 16 << 20  # that all the open row groups together decode in one step
+_STEP_BYTES = 8 << 20  # that all the open row groups together decode in one step
 _MOST_STEP_BYTES = 2 << 20
+_PAGE_BYTES = 1 << 20
+_MOST_WHOLE_BYTES = 6 << 20  # of a row group that is decoded in one step, whatever is asked for
 _FEWEST_STEP_BYTES_PER_COLUMN = 32 << 10
 
 
@@ -85,8 +86,8 @@ class ParquetReader(FileReader):
         step_bytes = min(_STEP_BYTES // rows.open_at_once, _MOST_STEP_BYTES)
         step_bytes = max(step_bytes, _FEWEST_STEP_BYTES_PER_COLUMN * len(leaves))
         group_bytes = int(decoded_bytes(self, leaves)[group])
-        if total <= 2 * rows.usual and group_bytes <= chunk_bytes(len(leaves)):
-            # The rest will soon be wanted, and takes no more memory decoded than its open pages would.
+        if group_bytes <= min(_PAGE_BYTES * len(leaves), _MOST_WHOLE_BYTES):
+            # Decoded, it takes less memory than its open pages would, which are held twice.
             yield from list(decoded([total]))
         else:
             yield from decoded(_steps(total, rows, max(step_bytes * total // group_bytes, 1)))

@@ -49,9 +49,7 @@ class Decoder:
         self.rows_left = int(schedule.split.dataset.rows[number])
         size = int(schedule.split.sizes(program.paths)[number])
         self.fewest_rows = min(_FEWEST_BYTES * self.rows_left // size, _FEWEST_ROWS)
-        lanes = len(schedule.lanes)
-        usual_rows = self.rows_left * schedule.order.window_units // (lanes * max(self._total_units, 1))
-        self._piece_rows = VaryingRows(lanes, usual_rows)
+        self._piece_rows = VaryingRows(open_at_once=len(schedule.lanes))
         self._pieces = schedule.split.read([number], program.paths, self._piece_rows)
         self._count = _Count(0, 0, int(schedule.index.carry[number]))
 

@@ -24,7 +24,7 @@ from jaggraph._splits.split import Split
 
 BUFFER_EVENTS = 100_000
 BUFFER_BYTES = 256 << 20
-_HELD_BYTES = 350 << 20  # for the open row groups and the two windows, counted as decoded columns
+_HELD_BYTES = 220 << 20  # for the open row groups and the two windows, counted as decoded columns
 _OPEN_BYTES = 3 << 19  # about what an open row group holds of each list column: a page, and its buffers
 _TASK_EVENTS = 8192
 _GROWN_TASK_EVENTS = 2048  # where padding or edges make a batch larger than its events

@@ -102,8 +102,8 @@ class EventDataModule(LightningDataModule):
             By default it is rank 0's `seed_everything` value, or else 0; a resumed run keeps its own.
         if_changed: What a resume in the middle of an epoch does if the files or settings have changed so
             that the rest of it cannot be found: `"raise"`, or start a `"new_epoch"`. It is never saved.
-        num_workers: How many workers read the files. With `augment` or `edges`, as many more build the
-            batches. They are processes where forking is safe, and else threads. By default it is this rank's
+        num_workers: How many workers read the files, and at most how many more build the batches.
+            They are processes where forking is safe, and else threads. By default it is this rank's
             share of the cores, up to 8. `0` does everything in the caller.
         cache: A local folder for prepared events. The first epoch fills it, and later ones read no source.
         storage_options: Passed to fsspec, and never saved or shown.

@@ -24,7 +24,7 @@ import pytest
 import torch
 
 from jaggraph import DataError, EventDataModule
-from jaggraph._loader import forking
+from jaggraph._loader import epoch, forking
 from tests.reference import assert_same, entries, random_events, sized_module, write_events, write_sized
 
 pytestmark = [
@@ -158,6 +158,22 @@ def test_batches_are_the_same_for_any_number_and_kind_of_workers(seed, tmp_path,
     for kind, count in (("threads", 2), ("processes", 1), ("processes", 3)):
         for found, wanted in zip(two_epochs(kind, count), expected, strict=True):
             assert_same(found, wanted)
+
+
+@pytest.mark.parametrize("patience", [-1, 1000])
+def test_plain_batches_are_the_same_whether_a_builder_or_the_idle_caller_makes_them(
+    files, patience, monkeypatch
+):
+    monkeypatch.setattr(epoch, "_IDLE_SECONDS", patience)
+    earlier = module(files, augment=None, num_workers=0).train_dataloader()
+    earlier.load_state_dict(earlier.state_dict() | {"batch": 7})
+    found = []
+    for count in (0, 2):
+        # With another batch size, the rest of the epoch has batches that span two windows.
+        loader = module(files, augment=None, num_workers=count, batch_size=13).train_dataloader()
+        loader.load_state_dict(earlier.state_dict())
+        found.append(entries(loader))
+    assert found[0] == found[1] and len(set(chain(*found[0]))) == 830
 
 
 def test_whatever_augment_returns_crosses_over(files):

@@ -6,7 +6,7 @@ nanoseconds. A level is optional only if it has a null.
 
 import math
 from contextlib import suppress
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import getitem
 from typing import Any
 
@@ -47,10 +47,15 @@ def column_of(stored: Any, leaf: Leaf, common: Leaf) -> Any:
 
 def empty_column(leaf: Leaf, depth: int = 0) -> ak.Array:
     """No items of a column, or of its lists that many levels down."""
-    column = array_of(Values(np.empty(0, TEXT if leaf.dtype == "text" else leaf.dtype)))
-    for size in reversed(leaf.shape[depth:]):
+    return ak.Array(_empty_layout(leaf.dtype, leaf.shape[depth:]))
+
+
+@lru_cache(maxsize=64)
+def _empty_layout(dtype: str, shape: tuple[int | None, ...]) -> Any:
+    column = array_of(Values(np.empty(0, TEXT if dtype == "text" else dtype)))
+    for size in reversed(shape):
         column = grouped(column, np.empty(0, np.int64), size)
-    return column
+    return column.layout
 
 
 def null_column(count: int, leaf: Leaf, depth: int = 0) -> ak.Array:

@@ -35,8 +35,7 @@ class Crew:
         self._of_stream: Readers | None = None
         schedule = preparation.schedule
         self._stays_in_memory = all(schedule.retained[lane.row_groups].all() for lane in schedule.lanes)
-        # Without these, a batch is one copy out of the window. Fetching it from a builder would take longer.
-        self._needs_builders = count > 0 and (augment is not None or bool(schedule.split.recipe.relations))
+        self._only_copies = augment is None and not schedule.split.recipe.relations
 
     def batches(
         self, epoch: int, start: int, defer: bool, pin_for: torch.device | None
@@ -93,15 +92,25 @@ class Crew:
     ) -> Builders:
         """Each is added to `workers` at once, so that it is ended even if the next cannot start."""
         schedule = self.preparation.schedule
-        count = min(self._count, ceil_div(batches, schedule.task_batches)) if self._needs_builders else 0
-        forks = forks and count > 0 and isinstance(readers.post, SharedPost)
-        post = readers.post if forks else LocalPost()
-        if forks:  # This loads the shuffle's kernels, which every builder would otherwise load for itself.
-            Pool([schedule.split.empty]).take_all()
-        for _ in range(max(count, 1)):
-            builder = Builder(schedule, readers.post, epoch, self._augment, defer)
-            workers.append(start_worker(builder, post, "build", count > 0, forks))
-        return Builders(workers, post, ahead=count + 1 if count else 0)
+
+        def start(count: int, post: Post, forks: bool) -> Builders:
+            started = len(workers)
+            for _ in range(max(count, 1)):
+                builder = Builder(schedule, readers.post, epoch, self._augment, defer)
+                workers.append(start_worker(builder, post, "build", count > 0, forks))
+            return Builders(workers[started:], post, ahead=count + 1 if count else 0)
+
+        count = min(self._count, ceil_div(batches, schedule.task_batches))
+        if not forks or not isinstance(readers.post, SharedPost):
+            # A thread that only copies would cost the training step more, for the GIL, than it saves.
+            return start(0 if self._only_copies else count, LocalPost(), forks=False)
+
+        Pool([schedule.split.empty]).take_all()  # This loads the kernels that every builder needs.
+        if not self._only_copies:
+            return start(count, readers.post, forks=True)
+        # One builder keeps up with many readers. But it is one more copy, which an idle caller can spare.
+        builders = start(1, readers.post, forks=True)
+        return builders._replace(if_idle=start(0, LocalPost(), forks=False))
 
     def _end_epoch(self, readers: Readers, builders: list[Worker], goes_on: bool) -> None:
         # All are stopped before any is waited for, so that they end side by side.

@@ -7,6 +7,7 @@ This module runs in the training loop's own thread. It hands out tasks, and take
 `reading.py` has what a reader does, `building.py` what a builder does, and `crew.py` where they run.
 """
 
+import time
 from collections import deque
 from collections.abc import Generator, Iterator
 from itertools import chain, pairwise
@@ -21,25 +22,31 @@ from jaggraph._loader.workers import Worker
 from jaggraph._offsets import ceil_div
 from jaggraph._order.plans import Portion
 
-
-class _Submitted(NamedTuple):
-    """A task that a builder has. It keeps its `window` in memory, and its batches take `size` tasks' room."""
-
-    builder: Worker
-    parcel: Parcel
-    window: LoadedWindow
-    size: int
+_IDLE_SECONDS = 0.005  # A longer wait for a window shows that reading is what holds the loop up.
 
 
 class Builders(NamedTuple):
     """The builders of an epoch, and the `post` that their batches come by.
 
-    `ahead` is how many tasks they have while the caller works on a batch.
+    Attributes:
+        ahead: How many tasks they have while the caller works on a batch.
+        if_idle: Who builds instead while the caller has nothing to do but wait for the readers.
     """
 
     workers: list[Worker]
     post: Post
     ahead: int
+    if_idle: "Builders | None" = None
+
+
+class _Submitted(NamedTuple):
+    """A task that a builder has. It keeps its `window` in memory, and its batches take `size` tasks' room."""
+
+    builder: Worker
+    post: Post
+    parcel: Parcel
+    window: LoadedWindow
+    size: int
 
 
 def run_epoch(
@@ -47,11 +54,10 @@ def run_epoch(
 ) -> Generator[Any, None, None]:
     """The batches of an epoch from number `start` on. `pin_for` is the GPU that they go to, if any."""
     schedule = readers.preparation.schedule
-    post = builders.post
     submitted: deque[_Submitted] = deque()
 
     def batches_of_oldest() -> Iterator[Any]:
-        builder, parcel, *_ = submitted[0]
+        builder, post, parcel, *_ = submitted[0]
         builder.wait()
         submitted.popleft()
         yield from post.copies(parcel, pin_for)
@@ -61,16 +67,23 @@ def run_epoch(
     portions = chain(schedule.plan.portions(epoch, start), [None])
     step = start
     turn = 0
+    chosen = builders
+    is_batch_open = False  # whether a batch has begun in the last window
     for number, (portion, following) in enumerate(pairwise(portions)):
         assert portion is not None
+        asked = time.monotonic()
         window = readers.finish(portion.window)
+        if not is_batch_open:
+            is_idle = number > 0 and time.monotonic() - asked > _IDLE_SECONDS
+            chosen = builders.if_idle if builders.if_idle and is_idle else builders
+        is_batch_open = portion.unfinished
 
         # Larger batches go fewer to a task. If one alone is as large as several tasks, it counts as so many.
         batches_per_task = max(schedule.task_batches // window.growth, 1)
         size = ceil_div(window.growth, schedule.task_batches)
         for task in _tasks(number, window.parcels, portion, step, batches_per_task):
-            builder = builders.workers[turn % len(builders.workers)]
-            submitted.append(_Submitted(builder, post.new(), window, size))
+            builder = chosen.workers[turn % len(chosen.workers)]
+            submitted.append(_Submitted(builder, chosen.post, chosen.post.new(), window, size))
             builder.submit(task, submitted[-1].parcel)
             if not task.unfinished:  # Otherwise the same builder gets the rest of the batch.
                 turn += 1
@@ -79,7 +92,7 @@ def run_epoch(
             # The next window is read once the last one is free, so that two are in memory at most.
             if following is not None and submitted[0].window is window:
                 readers.begin(following.window)
-            while sum(each.size for each in submitted) > builders.ahead:
+            while sum(each.size for each in submitted) > chosen.ahead:
                 yield from batches_of_oldest()
         del window
     while submitted:

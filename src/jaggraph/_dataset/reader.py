@@ -90,7 +90,9 @@ class Reader(Origin, Protocol):
     schema: Schema
     partitions: Mapping[str, str | None]
     rows: Array
-    values: dict[int, Array]
+
+    @property
+    def values(self) -> dict[int, Array]: ...
 
     @property
     def base(self) -> "Reader": ...

@@ -83,7 +83,7 @@ def run_epoch(
         size = ceil_div(window.growth, schedule.task_batches)
         for task in _tasks(number, window.parcels, portion, step, batches_per_task):
             builder = chosen.workers[turn % len(chosen.workers)]
-            submitted.append(_Submitted(builder, chosen.post, chosen.post.new(), window, size))
+            submitted.append(_Submitted(builder, chosen.post, chosen.post.new("builder"), window, size))
             builder.submit(task, submitted[-1].parcel)
             if not task.unfinished:  # Otherwise the same builder gets the rest of the batch.
                 turn += 1

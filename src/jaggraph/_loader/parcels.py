@@ -11,6 +11,7 @@ import os
 import pickle
 import struct
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Protocol
@@ -30,7 +31,8 @@ Put = Callable[[Any], None]
 class Post(Protocol):
     """Only the loader's own thread makes and releases parcels. Workers fill them and look into them."""
 
-    def new(self) -> Parcel: ...
+    def new(self, filler: str) -> Parcel:
+        """`filler` names who will fill it. Each gets the same memory again, which it has mapped already."""
 
     def filling(self, parcel: Parcel) -> AbstractContextManager[Put]:
         """Gives a function that adds an item."""
@@ -49,7 +51,7 @@ class Post(Protocol):
 class LocalPost:
     """Within one process."""
 
-    def new(self) -> list[Any]:
+    def new(self, filler: str) -> list[Any]:
         return []
 
     def filling(self, parcel: list[Any]) -> AbstractContextManager[Put]:
@@ -94,19 +96,20 @@ class SharedPost:
             raise OSError(ctypes.get_errno(), "no file in memory can be made")
         self._close = weakref.finalize(self, _close, self._file, os.getpid())
         os.ftruncate(self._file, _BLOCK_BYTES)  # which fails under `ulimit -f`
-        self._num_blocks = 0
-        self._free: list[int] = []
+        self._fillers: list[str] = []  # of each block
+        self._free: defaultdict[str, list[int]] = defaultdict(list)
         self._mappings: dict[int, mmap.mmap] = {}  # They are kept, since a page's first use is slow.
 
-    def new(self) -> int:
-        if self._free:
-            return self._free.pop()
-        self._num_blocks += 1
-        os.ftruncate(self._file, self._num_blocks * _BLOCK_BYTES)
-        return (self._num_blocks - 1) * _BLOCK_BYTES
+    def new(self, filler: str) -> int:
+        if self._free[filler]:
+            return self._free[filler].pop()
+        block = len(self._fillers) * _BLOCK_BYTES
+        os.ftruncate(self._file, block + _BLOCK_BYTES)
+        self._fillers.append(filler)
+        return block
 
     def release(self, parcel: int) -> None:
-        self._free.append(parcel)
+        self._free[self._fillers[parcel // _BLOCK_BYTES]].append(parcel)
 
     def close(self) -> None:
         self._mappings = {}

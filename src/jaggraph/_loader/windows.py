@@ -23,7 +23,7 @@ class LoadedWindow:
 
     def __init__(self, window: Window, post: Post, num_readers: int) -> None:
         self.window = window
-        self.parcels = [post.new() for _ in range(1 + num_readers)]
+        self.parcels = [post.new("loader"), *(post.new(f"reader {number}") for number in range(num_readers))]
         self.growth = 1
         weakref.finalize(self, _release, post, self.parcels)
         with post.filling(self.parcels[0]) as put:

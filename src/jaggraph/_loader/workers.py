@@ -3,6 +3,7 @@
 The work is the same code in all three. It decides nothing, so batches do not depend on the workers.
 """
 
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -31,6 +32,8 @@ from jaggraph._workers import Threads, give_way
 # It gets a task and a function that takes each result, and returns a small report.
 Work = Callable[[Any, Put], Any]
 
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _CHECK_SECONDS = 0.2  # how often a parent and its worker look whether the other is still there
 
 
@@ -221,8 +224,17 @@ def _settle_in(parent: int) -> None:
     np.random.seed()
     torch.default_generator.seed()
 
+    _keep_freed_memory()
     give_way()
     threading.Thread(target=_exit_with, args=[parent], daemon=True).start()
+
+
+def _keep_freed_memory() -> None:
+    """A worker frees and needs the same megabytes again and again, and fresh pages are slow to get."""
+    with suppress(AttributeError):  # Only glibc has `mallopt`.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def _exit_with(parent: int) -> None:

@@ -25,6 +25,7 @@ import torch
 
 from jaggraph import DataError, EventDataModule
 from jaggraph._loader import epoch, forking
+from tests.formats.formats import serving
 from tests.reference import assert_same, entries, random_events, sized_module, write_events, write_sized
 
 pytestmark = [
@@ -106,7 +107,7 @@ def test_where_forking_is_not_safe_or_not_allowed_threads_do_the_work(files, why
     elif why == "no fork":
         monkeypatch.setattr(os, "fork", refuse)
     elif why == "no shared memory":
-        monkeypatch.setattr(os, "ftruncate", lambda file, size: size and refuse())
+        monkeypatch.setattr(os, "ftruncate", refuse)
     else:
         done = threading.Event()
         thread = threading.Thread(target=done.wait, name="jaggraph-scan")
@@ -325,16 +326,47 @@ def epoch(work):
     print(sum(int(batch["z"].sum()) for batch in data.train_dataloader()))
 torch.set_num_threads(2)
 epoch(lambda: int(torch.ones(1 << 20).max()))
+"""
+POLARS = """
 import polars
 epoch(lambda: polars.DataFrame({"a": np.ones(1 << 16, int)}).lazy().group_by("a").len().collect().height)
 """
+NUMBA = """
+import numba
+parallel = numba.njit(lambda values: (values + 1).max(), parallel=True)
+epoch(lambda: int(parallel(np.zeros(1 << 16))))
+"""
 
 
-def test_a_transform_may_use_libraries_that_have_thread_pools(files):
-    pytest.importorskip("polars")
-    with run(POOLS, *files) as process:
+@pytest.mark.parametrize("library", [POLARS, NUMBA], ids=["polars", "numba"])
+def test_a_transform_may_use_libraries_that_have_thread_pools(files, library):
+    with run(POOLS + library, *files) as process:
         try:
             printed, errors = process.communicate(timeout=200)
         finally:
             process.kill()
     assert printed.split() == ["900", "900"], errors
+
+
+def test_processes_read_from_a_web_server_that_their_parent_has_used(tmp_path):
+    pytest.importorskip("aiohttp")
+    path = Path(write_sized(tmp_path / "a.parquet", [3] * 900, 50))
+    with serving(tmp_path) as server:
+        readers, _ = processes(module(server.url(path)))
+    assert os.getpid() not in readers
+
+
+def test_a_notebook_has_worker_processes_and_shows_what_they_print(files):
+    nbclient = pytest.importorskip("nbclient")
+    nbformat = pytest.importorskip("nbformat")
+    source = f"""
+import os, jaggraph
+here = os.getpid()
+data = jaggraph.EventDataModule(train={files}, nodes=dict(x="e"), shuffle_buffer=300, batch_size=300,
+    num_workers=2, augment=lambda batch, _: print(os.getpid() != here) or batch)
+assert len(list(data.train_dataloader())) == 3
+"""
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)])
+    nbclient.NotebookClient(notebook, timeout=200, kernel_name="python3").execute()
+    outputs = notebook.cells[0].outputs
+    assert "".join(each.text for each in outputs if each.get("name") == "stdout").split() == ["True"] * 3

@@ -52,9 +52,8 @@ class Crew:
         workers: list[Worker] = []
         last = []
         try:
-            # The readers begin before the builders are forked, unless they are threads, which rule out a
-            # fork.
             readers.start_epoch()
+            # Processes can read while the builders are forked. Threads would rule that fork out.
             if readers.are_forked:
                 readers.begin(next(schedule.plan.portions(epoch, start)).window)
             builders = self._start_builders(readers, workers, epoch, remaining, defer, forks)

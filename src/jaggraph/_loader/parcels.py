@@ -76,6 +76,7 @@ _MAPPING_STEP = 64 << 20
 _HEADER = struct.Struct("qqq")  # at a block's start: its table's start and stop, and its bytes in memory
 _ALIGNMENT = 64
 _CLOSE_ON_EXEC = 1
+_PUNCH_HOLE = 3  # and keep the file's size
 _MADV_POPULATE_WRITE = 23
 
 # Where an array's bytes start in the block, its NumPy type, its shape, and whether it is a tensor
@@ -212,6 +213,9 @@ def _rounded_up(size: int, step: int) -> int:
 
 
 def _close(file: int, owner: int) -> None:
+    """Frees the memory, even if other children of this process have inherited the file."""
     if os.getpid() == owner:
-        os.ftruncate(file, 0)  # Other children of this process may have inherited the file.
+        # After `ftruncate`, a debugger that looked at a view which is still mapped would crash.
+        size = ctypes.c_int64(os.fstat(file).st_size)
+        ctypes.CDLL(None).fallocate(file, _PUNCH_HOLE, ctypes.c_int64(0), size)
     os.close(file)

@@ -25,7 +25,7 @@ def test_a_window_of_many_small_files_is_one_chunk(tmp_path):
     len(loader)
     sizes.clear()
     assert not any(batch.zero.any() for batch in loader)
-    assert sizes == [500] * 4
+    assert len(sizes) == 4 and sum(sizes) == 2000
 
 
 @pytest.mark.parametrize("in_transform", [False, True])

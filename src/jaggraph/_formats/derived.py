@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from jaggraph._dataset.arrow_arrays import pruned, schema_of_fields
-from jaggraph._dataset.dataset import Dataset
+from jaggraph._dataset.dataset import CHUNK_BYTES, Dataset
 from jaggraph._dataset.reader import Origin
 from jaggraph._dataset.row_groups import Rows, rechunked
 from jaggraph._dataset.schema import Leaf, Schema
@@ -24,9 +24,7 @@ from jaggraph._expressions.terms import Path
 from jaggraph._hashing import digest
 from jaggraph._offsets import Array
 
-# The most rows and bytes in a batch whose size the caller leaves open
-STEP_ROWS = 1 << 16
-_STEP_BYTES = 8 << 20
+STEP_ROWS = 1 << 16  # the most rows in a batch whose size the caller leaves open
 
 
 def arrow_batches(
@@ -51,8 +49,8 @@ def arrow_batches(
 
 
 def step_rows(dataset: Dataset, number: int, paths: Collection[Path]) -> int:
-    """How many rows of row group `number` to read at a time, so that those columns take `_STEP_BYTES`."""
-    rows_that_fit = _STEP_BYTES * dataset.rows[number] // dataset.sizes(paths)[number]
+    """How many rows of row group `number` to read at a time, so that those columns take `CHUNK_BYTES`."""
+    rows_that_fit = CHUNK_BYTES * dataset.rows[number] // dataset.sizes(paths)[number]
     return int(np.clip(rows_that_fit, 1, STEP_ROWS))
 
 

@@ -56,6 +56,9 @@ class OpenRowGroup:
                 self._next_event = entries.before(segment.start)
 
         self.want(segment)
+        # A span that starts within a row group may be the first after a resume. It reads only what it needs.
+        _, number_in_span = segment.place
+        self._reads_ahead = segment.start == 0 and number_in_span == 0
         if number in preparation.in_memory:
             self._next_event = self._total_events
             for events in preparation.in_memory[number]:
@@ -67,6 +70,7 @@ class OpenRowGroup:
     def want(self, segment: Segment) -> None:
         self.segment = segment
         self._reads = 0  # for this segment
+        self._reads_ahead = True
         self._queue.want(segment.start, segment.stop)
 
     def _lacking_events(self) -> int:
@@ -109,9 +113,11 @@ class OpenRowGroup:
             yield piece
             return
 
-        # Where a cut leaves few events, each further try reads twice as far.
         unwanted = self._next_event - decoder.events
-        rows = max(decoder.rows_for(unwanted + self._lacking_events()), decoder.fewest_rows) << self._reads
+        rows = decoder.rows_for(unwanted + self._lacking_events())
+        if self._reads_ahead:
+            rows = max(rows, decoder.fewest_rows)
+        rows <<= self._reads  # Where a cut leaves few events, each further try reads twice as far.
         self._reads += 1
         for piece in decoder.read(rows):
             yield piece

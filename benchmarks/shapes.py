@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import awkward as ak
-import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -96,6 +95,8 @@ _PADDED_BATCH = 4000
 
 
 def padded(folder: Path, rows: int = 200_000, length: int = 40, halves: int = 10, small: int = 9) -> Shape:
+    import h5py  # The GPU check imports this module, and must do without extras.
+
     rows = scaled(rows)
     features = [(f"f{n}", "f2") for n in range(halves)] + [(f"n{n}", "u1") for n in range(small)]
     names = [name for name, _ in features]
@@ -121,6 +122,8 @@ def padded(folder: Path, rows: int = 200_000, length: int = 40, halves: int = 10
 
 def _padded_script(path: Path, names: list[str]) -> Iterator[Any]:
     """As Salt reads them: only the order of the batches is shuffled."""
+    import h5py
+
     with h5py.File(path) as file:
         for start in np.random.default_rng(0).permutation(range(0, len(file["label"]), _PADDED_BATCH)):
             rows = slice(start, start + _PADDED_BATCH)

@@ -16,6 +16,7 @@ from jaggraph._dataset.arrow_arrays import cast, field_in, pruned
 from jaggraph._dataset.chunks import TRIAL_ROWS
 from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.memory import to_arrow
+from jaggraph._dataset.pieces import read_pieces
 from jaggraph._dataset.schema import Leaf
 from jaggraph._expressions.evaluator import field_of
 from jaggraph._expressions.lists import counts_of
@@ -180,14 +181,13 @@ class _CopiedColumns:
         located = [self._dataset.locate(reader, path) for path in self.paths]
         leaves = [leaf for leaf in located if leaf]
         named_paths = [leaf.named_path for leaf in leaves]
-        first_entry = int(self._dataset.first[row_group])
-        for stored in self._dataset.read(row_group, self._reader.stored(self.paths), chunk_rows):
+        stored_paths = self._reader.stored(self.paths)
+        for _, first_entry, stored in read_pieces(self._dataset, row_group, stored_paths, chunk_rows):
             columns = _stored_columns(stored, leaves)
             if self._is_transformed:
                 entries = np.arange(first_entry, first_entry + len(stored))
                 changed = to_arrow(self._reader.changes(stored, entries), named_paths)
                 columns.update(zip(changed.schema.names, changed.columns, strict=True))
-            first_entry += len(stored)
             # A struct that `transform` gets whole has more fields than are copied.
             table = pa.table(columns)
             schema = pa.schema(pruned(table.schema, named_paths))

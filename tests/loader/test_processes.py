@@ -362,8 +362,12 @@ def test_a_notebook_has_worker_processes_and_shows_what_they_print(files):
     source = f"""
 import os, jaggraph
 here = os.getpid()
+def augment(batch, _):
+    # In one write, since two workers print at the same time.
+    print(str(os.getpid() != here) + os.linesep, end="")
+    return batch
 data = jaggraph.EventDataModule(train={files}, nodes=dict(x="e"), shuffle_buffer=300, batch_size=300,
-    num_workers=2, augment=lambda batch, _: print(os.getpid() != here) or batch)
+    num_workers=2, augment=augment)
 assert len(list(data.train_dataloader())) == 3
 """
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)])

@@ -90,8 +90,7 @@ class SharedPost:
     """
 
     def __init__(self) -> None:
-        # `os.memfd_create` is missing from the builds of Python that are made for old systems, as conda's
-        # are.
+        # Conda builds Python for old systems, and so without `os.memfd_create`.
         self._file = ctypes.CDLL(None, use_errno=True).memfd_create(b"jaggraph", _CLOSE_ON_EXEC)
         if self._file < 0:
             raise OSError(ctypes.get_errno(), "no file in memory can be made")

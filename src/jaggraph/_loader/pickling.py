@@ -35,9 +35,8 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, set_aside: Callable[[Any], int] | None) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._set_aside = set_aside
-        self._numbers: dict[
-            int, tuple[int, Any]
-        ] = {}  # by id. The array is kept, so that its id stays unique.
+        # By id. The array is kept, so that its id stays unique.
+        self._numbers: dict[int, tuple[int, Any]] = {}
 
     def persistent_id(self, value: Any) -> int | None:
         if type(value) not in (np.ndarray, torch.Tensor) or self._set_aside is None:

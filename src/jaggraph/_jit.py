@@ -115,7 +115,7 @@ class _KernelCache(FunctionCache):  # type: ignore[misc]
 
 
 class _CacheFiles:
-    """A kernel's machine code on disk, with one file for value signature.
+    """A kernel's machine code on disk, with one file for each signature.
 
     Numba's own store numbers its files through a shared index, so two processes that save at once can
     leave one signature pointing at the code of another.

@@ -58,7 +58,9 @@ def give_way() -> None:
     """Lets the training loop keep its core when cores are few. Only on Linux is priority a thread's own."""
     if sys.platform == "linux":
         with suppress(OSError):
-            os.nice(5)
+            os.nice(10)
+            # A worker that wakes up then waits for its turn, and does not interrupt the loop.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 class Threads:

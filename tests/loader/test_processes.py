@@ -161,11 +161,11 @@ def test_batches_are_the_same_for_any_number_and_kind_of_workers(seed, tmp_path,
             assert_same(found, wanted)
 
 
-@pytest.mark.parametrize("patience", [-1, 1000])
+@pytest.mark.parametrize("idle_share", [0, 2])
 def test_plain_batches_are_the_same_whether_a_builder_or_the_idle_caller_makes_them(
-    files, patience, monkeypatch
+    files, idle_share, monkeypatch
 ):
-    monkeypatch.setattr(epoch, "_IDLE_SECONDS", patience)
+    monkeypatch.setattr(epoch, "_IDLE_SHARE", idle_share)
     earlier = module(files, augment=None, num_workers=0).train_dataloader()
     earlier.load_state_dict(earlier.state_dict() | {"batch": 7})
     found = []

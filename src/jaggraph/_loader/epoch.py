@@ -21,8 +21,9 @@ from jaggraph._loader.windows import LoadedWindow, Readers
 from jaggraph._loader.workers import Worker
 from jaggraph._offsets import ceil_div
 from jaggraph._order.plans import Portion
+from jaggraph._order.stream import StreamPlan
 
-_IDLE_SECONDS = 0.005  # A longer wait for a window shows that reading is what holds the loop up.
+_IDLE_SHARE = 1 / 3  # A loop that works on its batches for less of its time is held up by the loader.
 
 
 class Builders(NamedTuple):
@@ -30,7 +31,7 @@ class Builders(NamedTuple):
 
     Attributes:
         ahead: How many tasks they have while the caller works on a batch.
-        if_idle: Who builds instead while the caller has nothing to do but wait for the readers.
+        if_idle: Who builds instead while the caller mostly waits for the loader.
     """
 
     workers: list[Worker]
@@ -49,18 +50,37 @@ class _Submitted(NamedTuple):
     size: int
 
 
+class _Stopwatch:
+    """Tells how much of the time since its first batch the training loop has worked on its batches."""
+
+    def __init__(self) -> None:
+        self._first: float | None = None
+        self._working = 0.0
+
+    def timed(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            given = time.monotonic()
+            self._first = self._first or given
+            yield batch
+            self._working += time.monotonic() - given
+
+    def is_idle(self) -> bool:
+        return self._first is not None and self._working < _IDLE_SHARE * (time.monotonic() - self._first)
+
+
 def run_epoch(
     readers: Readers, builders: Builders, epoch: int, start: int, pin_for: torch.device | None
 ) -> Generator[Any, None, None]:
     """The batches of an epoch from number `start` on. `pin_for` is the GPU that they go to, if any."""
     schedule = readers.preparation.schedule
     submitted: deque[_Submitted] = deque()
+    stopwatch = _Stopwatch()
 
     def batches_of_oldest() -> Iterator[Any]:
         builder, post, parcel, *_ = submitted[0]
         builder.wait()
         submitted.popleft()
-        yield from post.copies(parcel, pin_for)
+        yield from stopwatch.timed(post.copies(parcel, pin_for))
         post.release(parcel)
 
     # The plan says which spans of which lanes make each window. It is arithmetic, and reads nothing.
@@ -68,30 +88,31 @@ def run_epoch(
     step = start
     turn = 0
     chosen = builders
-    is_batch_open = False  # whether a batch has begun in the last window
+    is_batch_open = False  # If it is, the same builder gets the rest of it, from the next window.
     for number, (portion, following) in enumerate(pairwise(portions)):
         assert portion is not None
-        asked = time.monotonic()
-        window = readers.finish(portion.window)
-        if not is_batch_open:
-            is_idle = number > 0 and time.monotonic() - asked > _IDLE_SECONDS
-            chosen = builders.if_idle if builders.if_idle and is_idle else builders
-        is_batch_open = portion.unfinished
+        # The next window is read once the last one is free, so that two are in memory at most.
+        next_window = None if following is None else following.window
+        window = readers.finish(portion.window, None if submitted else next_window)
+        if next_window is None and not isinstance(schedule.plan, StreamPlan):
+            readers.stop()  # They end while the last batches are built.
 
         # Larger batches go fewer to a task. If one alone is as large as several tasks, it counts as so many.
         batches_per_task = max(schedule.task_batches // window.growth, 1)
         size = ceil_div(window.growth, schedule.task_batches)
         for task in _tasks(number, window.parcels, portion, step, batches_per_task):
+            if not is_batch_open:
+                chosen = builders.if_idle if builders.if_idle and stopwatch.is_idle() else builders
             builder = chosen.workers[turn % len(chosen.workers)]
             submitted.append(_Submitted(builder, chosen.post, chosen.post.new("builder"), window, size))
             builder.submit(task, submitted[-1].parcel)
-            if not task.unfinished:  # Otherwise the same builder gets the rest of the batch.
+            is_batch_open = task.unfinished
+            if not is_batch_open:
                 turn += 1
                 step += len(task.bounds) - 1
 
-            # The next window is read once the last one is free, so that two are in memory at most.
-            if following is not None and submitted[0].window is window:
-                readers.begin(following.window)
+            if next_window is not None and submitted[0].window is window:
+                readers.begin(next_window)
             while sum(each.size for each in submitted) > chosen.ahead:
                 yield from batches_of_oldest()
         del window

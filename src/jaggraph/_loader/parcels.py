@@ -75,6 +75,7 @@ _BLOCK_BYTES = 1 << 38  # from one block to the next. The file takes memory only
 _MAPPING_STEP = 64 << 20
 _HEADER = struct.Struct("qqq")  # at a block's start: its table's start and stop, and its bytes in memory
 _ALIGNMENT = 64
+_COPIED_AT_ONCE = 4 << 20
 _CLOSE_ON_EXEC = 1
 _PUNCH_HOLE = 3  # and keep the file's size
 _MADV_POPULATE_WRITE = 23
@@ -99,6 +100,7 @@ class SharedPost:
         self._fillers: list[str] = []  # of each block
         self._free: defaultdict[str, list[int]] = defaultdict(list)
         self._mappings: dict[int, mmap.mmap] = {}  # They are kept, since a page's first use is slow.
+        self._populated: dict[int, int] = {}  # of each mapping, the bytes that are ready to be written
 
     def new(self, filler: str) -> int:
         if self._free[filler]:
@@ -126,8 +128,7 @@ class SharedPost:
             nonlocal end
             values = array if isinstance(array, np.ndarray) else array.numpy(force=True)
             block = self._mapped(parcel, end + values.nbytes)
-            if end + values.nbytes > in_memory:
-                _populate(block, end, values.nbytes)
+            self._populate(parcel, end + values.nbytes)
             np.copyto(np.ndarray(values.shape, values.dtype, block, end), values)
             placed.append((end, values.dtype.str, values.shape, values is not array))
             end += _rounded_up(values.nbytes, _ALIGNMENT)
@@ -154,6 +155,7 @@ class SharedPost:
         needed = _rounded_up(stop, mmap.PAGESIZE)
         if in_memory > needed + needed // 4:
             self._mapped(parcel, in_memory).madvise(mmap.MADV_REMOVE, needed, in_memory - needed)
+            self._populated[parcel] = min(self._populated[parcel], needed)
             in_memory = 0
         _HEADER.pack_into(block, 0, end, stop, max(in_memory, needed))
 
@@ -164,15 +166,21 @@ class SharedPost:
         ]
 
     def copies(self, parcel: int, pin_for: torch.device | None) -> Iterator[Any]:
-        # All are made in one go. After a training step, the processor's caches have none of this code.
-        items = []
-        with nullcontext() if pin_for is None else torch.cuda.device(pin_for):
-            for content, arrays in self._items(parcel):
+        # Small ones are made in one go: after a training step, the processor's caches have none of this code.
+        # Many large ones would be freed together, and the allocator would give their pages back each time.
+        items: list[Any] = []
+        copied_bytes = 0
+        for content, arrays in self._items(parcel):
+            with nullcontext() if pin_for is None else torch.cuda.device(pin_for):
                 # Each array gets memory of its own, or keeping a batch's labels would keep all of it.
                 copies = [_copy(values, is_tensor, pin_for is not None) for values, is_tensor in arrays]
                 items.append(pickling.loads(content, copies))
-        while items:
-            yield items.pop(0)
+            del copies
+            copied_bytes += sum(values.nbytes for values, _ in arrays)
+            if copied_bytes >= _COPIED_AT_ONCE:
+                yield from _emptied(items)
+                copied_bytes = 0
+        yield from _emptied(items)
 
     def _items(self, parcel: int) -> Iterator[tuple[bytes, list[tuple[Array, bool]]]]:
         """Each item's pickle; and the arrays that were left out of that, each with whether it is a tensor."""
@@ -190,14 +198,22 @@ class SharedPost:
         if block is None or len(block) < size:
             length = _rounded_up(4 * size, _MAPPING_STEP)
             block = self._mappings[parcel] = mmap.mmap(self._file, length, offset=parcel)
+            self._populated[parcel] = 0
         return block
 
+    def _populate(self, parcel: int, size: int) -> None:
+        """Gets the pages of a mapping's first `size` bytes in one call, instead of by a fault for each."""
+        start = self._populated[parcel]
+        if size > start:
+            stop = self._populated[parcel] = _rounded_up(size, mmap.PAGESIZE)
+            with suppress(OSError):  # Linux has it from 5.14 on.
+                self._mappings[parcel].madvise(_MADV_POPULATE_WRITE, start, stop - start)
 
-def _populate(block: mmap.mmap, start: int, size: int) -> None:
-    """Gets fresh pages in one call, which is quicker than a fault for each."""
-    past_page = start % mmap.PAGESIZE
-    with suppress(OSError):  # Linux has it from 5.14 on.
-        block.madvise(_MADV_POPULATE_WRITE, start - past_page, size + past_page)
+
+def _emptied(items: list[Any]) -> Iterator[Any]:
+    """The items in order. The list lets go of each, so that its memory is free once the caller drops it."""
+    while items:
+        yield items.pop(0)
 
 
 def _copy(values: Array, is_tensor: bool, pin: bool) -> Any:

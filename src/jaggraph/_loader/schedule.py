@@ -26,8 +26,8 @@ BUFFER_EVENTS = 100_000
 BUFFER_BYTES = 256 << 20
 _HELD_BYTES = 220 << 20  # for the open row groups and the two windows, counted as decoded columns
 _OPEN_BYTES = 3 << 19  # about what an open row group holds of each list column: a page, and its buffers
-_TASK_EVENTS = 8192
-_GROWN_TASK_EVENTS = 2048  # where padding or edges make a batch larger than its events
+_TASK_EVENTS = 4096
+_GROWN_TASK_EVENTS = 1024  # where padding or edges make a batch larger than its events
 _TASK_BATCHES = 32
 _SHARE_UNITS = 2**40  # into which the shares of `mix` are rounded
 

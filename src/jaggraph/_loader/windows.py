@@ -1,6 +1,7 @@
 """The loader's side of the first stage: it shares each window out among the readers, and waits for them."""
 
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from threading import Event
 
@@ -36,7 +37,7 @@ def _release(post: Post, parcels: Sequence[Parcel]) -> None:
 
 
 class Readers:
-    """`count` workers that read one window at a time; with 0, the caller does. They are processes if `forks`.
+    """`count` workers that read the windows in turn; with 0, the caller does. They are processes if `forks`.
 
     Under `mix` or `epoch_size`, the next epoch goes on with their open row groups and their latest window.
     """
@@ -54,7 +55,7 @@ class Readers:
         self._sharing = Sharing(num_readers, schedule.retained)
         self._epochs = 0
         self._latest: LoadedWindow | None = None
-        self._under_way: LoadedWindow | None = None
+        self._under_way: deque[LoadedWindow] = deque()
 
     def start_epoch(self) -> None:
         """Raises if a file whose events are held in memory has changed."""
@@ -64,8 +65,8 @@ class Readers:
             check_unchanged(self.preparation.schedule.split.dataset.reader(number), unchanged)
 
     def begin(self, window: Window) -> None:
-        """Starts to read the window that `finish` will be asked for next, unless that has been done."""
-        if self._under_way is not None or self._is_latest(window):
+        """Starts to read a window, unless that has been done. They must be finished in the same order."""
+        if self._is_latest(window) or any(loaded.window == window for loaded in self._under_way):
             return
         self.preparation.claim_cache()
         segments = list(self._locator.segments(window.spans))
@@ -74,25 +75,27 @@ class Readers:
         for segment, reader in zip(segments, self._sharing.readers(segments), strict=True):
             tasks[reader].segments.append(segment)
 
-        self._under_way = LoadedWindow(window, self.post, len(self._workers))
-        for worker, task, parcel in zip(self._workers, tasks, self._under_way.parcels[1:], strict=True):
+        loaded = LoadedWindow(window, self.post, len(self._workers))
+        self._under_way.append(loaded)
+        for worker, task, parcel in zip(self._workers, tasks, loaded.parcels[1:], strict=True):
             worker.submit(task, parcel)
 
-    def finish(self, window: Window) -> LoadedWindow:
-        """The window, once it has been read."""
+    def finish(self, window: Window, following: Window | None = None) -> LoadedWindow:
+        """The window, once it has been read. A reader that has done its part goes on to `following`."""
         if self._latest is not None and self._is_latest(window):
             return self._latest
         self._latest = None
         self.begin(window)
-        loaded = self._under_way
-        assert loaded is not None and loaded.window == window
+        if following is not None:
+            self.begin(following)
+        loaded = self._under_way[0]
+        assert loaded.window == window
         for worker in self._workers:
             growth, written = worker.wait()
             loaded.growth = max(loaded.growth, round(growth))
             if self.preparation.cache is not None:
                 self.preparation.cache.note(written)
-        self._latest = loaded
-        self._under_way = None
+        self._latest = self._under_way.popleft()
         return loaded
 
     def _is_latest(self, window: Window) -> bool:
@@ -116,5 +119,5 @@ class Readers:
         for reader in self._readers:
             reader.close()
         self._latest = None
-        self._under_way = None
+        self._under_way.clear()
         self.post.close()

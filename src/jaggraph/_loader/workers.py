@@ -7,10 +7,10 @@ import ctypes
 import gc
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
-import time
 import warnings
 from collections import deque
 from collections.abc import Callable
@@ -19,6 +19,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
+from queue import SimpleQueue
 from typing import Any, Protocol
 
 import numpy as np
@@ -184,16 +185,18 @@ def _end(process: BaseProcess, connection: Connection) -> None:
 
 def _serve(work: Work, post: Post, connection: Connection, parent: int) -> None:
     """All that a worker process does."""
-    _settle_in(parent)
+    _settle_in()
+    messages: SimpleQueue[bytes] = SimpleQueue()
+    threading.Thread(target=_listen, args=[connection, messages, parent], daemon=True).start()
     warned: list[tuple[Any, ...]] = []
 
     def note_warning(message: Any, category: Any, filename: str, lineno: int, *_: Any) -> None:
         warned.append((str(message), category, filename, lineno))
 
     warnings.showwarning = note_warning  # type: ignore[assignment]
-    with suppress(EOFError, ConnectionError):  # The parent is gone.
+    with suppress(ConnectionError):  # The parent is gone.
         while True:
-            task, parcel = connection.recv()
+            task, parcel = pickle.loads(messages.get())
             report = None
             packed_error = None
             try:
@@ -207,7 +210,7 @@ def _serve(work: Work, post: Post, connection: Connection, parent: int) -> None:
             warned.clear()
 
 
-def _settle_in(parent: int) -> None:
+def _settle_in() -> None:
     """Makes a fork of the training process a worker."""
     # A collection would write to all inherited objects, and so copy their memory. It might also close them.
     gc.freeze()
@@ -226,7 +229,6 @@ def _settle_in(parent: int) -> None:
 
     _keep_freed_memory()
     give_way()
-    threading.Thread(target=_exit_with, args=[parent], daemon=True).start()
 
 
 def _keep_freed_memory() -> None:
@@ -237,8 +239,14 @@ def _keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
-def _exit_with(parent: int) -> None:
-    """A parent that is killed cannot stop its workers. They get another parent then."""
-    while os.getppid() == parent:
-        time.sleep(_CHECK_SECONDS)
-    os._exit(1)
+def _listen(connection: Connection, messages: SimpleQueue[bytes], parent: int) -> None:
+    """Takes tasks also while the worker is busy, or both sides could wait for room to send.
+
+    It ends the worker when the parent is gone. One that is killed cannot do that itself.
+    """
+    try:
+        while os.getppid() == parent:
+            if connection.poll(_CHECK_SECONDS):
+                messages.put(connection.recv_bytes())
+    finally:
+        os._exit(1)

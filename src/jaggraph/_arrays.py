@@ -1,17 +1,24 @@
 """One awkward array to one batch, through the same code as the data module."""
 
+import pickle
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import awkward as ak
 import numpy as np
 
 from jaggraph._batch.assembly import one_batch
+from jaggraph._dataset.memory import check_has_fields
+from jaggraph._prepare.program import Fitted
 from jaggraph._settings.options import Options
 from jaggraph._settings.parsing import make_recipe
 from jaggraph._settings.public import Edges, Nodes, Pad
 from jaggraph._settings.recipe import Recipe
 from jaggraph._splits.catalog import Catalog
+from jaggraph._splits.split import Split
+
+_NAME = "events"  # what errors call the array
 
 
 def to_graphs(
@@ -63,13 +70,31 @@ def _one_batch(events: Any, recipe: Recipe) -> Any:
         raise ValueError(
             f"events must be an ak.Array, not a {type(events).__name__}. For files, use EventDataModule."
         )
+    check_has_fields(events, _NAME)
     if recipe.split_cuts:
         raise ValueError("an array has no splits, so give cut as one expression.")
     if any(output.standardize is True for output in recipe.standardized.values()):
         raise ValueError("standardize is fitted on a training split, so it needs EventDataModule.")
-    catalog = Catalog({"test": {None: [events]}}, recipe, Options(), array_name="events")
-    split = catalog.split("test")
+
+    split, fitted = _opened_without_values(pickle.dumps((events.layout.form, recipe)))
+    if split.needs_values:
+        split, fitted = _opened(events, recipe)
     chunk = split.program.no_rows()
     if len(events):
         chunk = split.reader.chunk(events, None, split.program.paths, np.arange(len(events)))
-    return one_batch([chunk], split.program, catalog.statistics.fitted())
+    return one_batch([chunk], split.program, fitted)
+
+
+def _opened(events: ak.Array, recipe: Recipe) -> tuple[Split, Fitted]:
+    catalog = Catalog({"test": {None: [events]}}, recipe, Options(), array_name=_NAME)
+    return catalog.split("test"), catalog.statistics.fitted()
+
+
+@lru_cache(maxsize=32)
+def _opened_without_values(form_and_recipe: bytes) -> tuple[Split, Fitted]:
+    """Checking a recipe takes longer than running it on thousands of events, so it is done once for a form.
+
+    The two come pickled, since a recipe has no hash. The result keeps none of the caller's memory alive.
+    """
+    form, recipe = pickle.loads(form_and_recipe)
+    return _opened(ak.Array(form.length_zero_array()), recipe)

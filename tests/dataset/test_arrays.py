@@ -1,5 +1,8 @@
 """An `ak.Array` gives its own values, whatever buffers it shares with its parent."""
 
+import gc
+import weakref
+
 import awkward as ak
 import numpy as np
 import pytest
@@ -66,3 +69,23 @@ def test_a_field_that_arrow_cannot_hold_matters_only_if_asked_for(odd):
 def test_an_array_with_no_fields_is_refused():
     with pytest.raises(DataError, match="no fields"):
         to_graphs(ak.Array([[1.0], []]), nodes={"x": "a"})
+
+
+def test_arrays_of_one_type_each_give_their_own_values_and_sizes():
+    for width in (2, 3, 2):
+        points = np.arange(4.0 * width).reshape(2, 2, width) + width
+        events = ak.Array({"point": points.tolist(), "e": points[:, :, 0].tolist()})
+        assert to_graphs(events, {"x": ["point"]}).x.tolist() == points.reshape(4, width).tolist()
+        for factor in (1, 2):
+            x = to_graphs(events, {"x": [f"e * {factor}"]}).x
+            assert x.tolist() == (points[:, :, 0].reshape(4, 1) * factor).tolist()
+
+
+def test_an_array_is_not_kept_in_memory_after_its_batch():
+    values = np.arange(6.0)
+    is_alive = weakref.ref(values)
+    batch = to_graphs(ak.Array({"kept": ak.unflatten(values, [2, 4])}), {"x": ["kept"]})
+    del values
+    gc.collect()
+    assert is_alive() is None
+    assert batch.x.flatten().tolist() == [0, 1, 2, 3, 4, 5]

@@ -93,6 +93,11 @@ def _pruned(layout: Any, path: Path, keep: Callable[[Path, Any], Any]) -> Any:
     return None if content is None else layout.copy(content=content)
 
 
+def check_has_fields(events: Any, name: str) -> None:
+    if not events.fields and len(events):
+        raise DataError(f"{name} has no fields. Use ak.Array({{'name': values}}).")
+
+
 class MemoryReader:
     """The `Reader` of an `ak.Array`, cut into row groups so that lanes can mix it."""
 
@@ -101,8 +106,7 @@ class MemoryReader:
     inputs: Sequence[Origin] = ()
 
     def __init__(self, events: Any, name: str, wanted: Wanted) -> None:
-        if not events.fields and len(events):
-            raise DataError(f"{name} has no fields. Use ak.Array({{'name': values}}).")
+        check_has_fields(events, name)
         self.events = events
         self.name = name
         self.schema = schema_of(events, wanted)

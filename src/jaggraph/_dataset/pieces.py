@@ -41,10 +41,12 @@ def read_pieces(
         first += len(stored)
 
 
-def joinable(dataset: Dataset, pieces: Iterable[Piece], paths: Collection[Path]) -> Iterator[list[Piece]]:
-    """Collects pieces into lists that make one chunk each. In a list, the entries rise."""
+def joinable(
+    dataset: Dataset, pieces: Iterable[Piece], paths: Collection[Path], chunk_share: float
+) -> Iterator[list[Piece]]:
+    """Collects pieces into lists that each make that share of a chunk. In a list, the entries rise."""
     sizes = dataset.sizes(paths)
-    most_bytes = chunk_bytes(len(paths))
+    most_bytes = chunk_bytes(len(paths)) * chunk_share
     collected: list[Piece] = []
     collected_bytes = 0
     for piece in pieces:

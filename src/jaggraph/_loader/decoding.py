@@ -41,7 +41,7 @@ class Decoder:
         fewest_rows: The rows that are worth the fixed costs of a read, and of an entry in the cache.
     """
 
-    def __init__(self, schedule: Schedule, program: Program, number: int) -> None:
+    def __init__(self, schedule: Schedule, program: Program, number: int, chunk_share: float) -> None:
         self._schedule = schedule
         self._number = number
         self._total_events = int(schedule.index.events[number])
@@ -49,6 +49,7 @@ class Decoder:
         self.rows_left = int(schedule.split.dataset.rows[number])
         size = int(schedule.split.sizes(program.paths)[number])
         self.fewest_rows = min(_FEWEST_BYTES * self.rows_left // size, _FEWEST_ROWS)
+        self._most_rows = math.ceil(schedule.chunk_rows[number] * chunk_share)  # of a piece
         self._piece_rows = VaryingRows(open_at_once=len(schedule.lanes))
         self._pieces = schedule.split.read([number], program.paths, self._piece_rows)
         self._count = _Count(0, 0, int(schedule.index.carry[number]))
@@ -77,12 +78,11 @@ class Decoder:
         return min(math.ceil(with_margin * self.rows_left / events_left), self.rows_left)
 
     def read(self, rows: int) -> Iterator[Piece]:
-        """The next `rows` rows, in pieces of at most a chunk."""
+        """The next `rows` rows, in pieces of at most `chunk_share` of a chunk."""
         rows = min(rows, self.rows_left)
-        most_rows = int(self._schedule.chunk_rows[self._number])
         while rows > 0:
             raise_if_cancelled()
-            self._piece_rows.next = ceil_div(rows, ceil_div(rows, most_rows))
+            self._piece_rows.next = ceil_div(rows, ceil_div(rows, self._most_rows))
             piece = next(self._pieces)
             rows -= len(piece.stored)
             self.rows_left -= len(piece.stored)

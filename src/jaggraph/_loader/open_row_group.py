@@ -22,7 +22,9 @@ class OpenRowGroup:
     it hands the results to `receive`. Whenever events have come in, `take` gives those that are wanted.
     """
 
-    def __init__(self, preparation: Preparation, segment: Segment, entries: Entries | None) -> None:
+    def __init__(
+        self, preparation: Preparation, segment: Segment, entries: Entries | None, chunk_share: float
+    ) -> None:
         schedule = preparation.schedule
         number = segment.row_group
         self._preparation = preparation
@@ -31,7 +33,8 @@ class OpenRowGroup:
         self._is_retained = bool(schedule.retained[number])
         self._added: list[Prepared] = []  # only if it is retained
         self._open = ExitStack()
-        self._decoder = self._open.enter_context(closing(Decoder(schedule, preparation.program, number)))
+        self._decoder = Decoder(schedule, preparation.program, number, chunk_share)
+        self._open.callback(self._decoder.close)
 
         # 1. The order in which the events are given.
         is_packed = bool(schedule.order.node_budget)

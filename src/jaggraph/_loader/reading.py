@@ -57,11 +57,13 @@ class WindowReader:
     """One reader. It keeps its row groups open between windows, so that each row is decoded once.
 
     Setting `cancel` ends a read that is under way on another thread.
+    It prepares `chunk_share` of a chunk at a time.
     """
 
-    def __init__(self, preparation: Preparation, cancel: Event) -> None:
+    def __init__(self, preparation: Preparation, cancel: Event, chunk_share: float = 1) -> None:
         self._preparation = preparation
         self._cancel = cancel
+        self._chunk_share = chunk_share
         self._writer = CacheWriter(preparation.cache)
         self._open: dict[int, OpenRowGroup] = {}  # by lane
         self._epoch: int | None = None
@@ -98,7 +100,8 @@ class WindowReader:
             # 2. Read the rows of all row groups, join them, and prepare them.
             pieces = chain.from_iterable(row_group.read() for row_group in unfinished.values())
             split = preparation.schedule.split
-            for number, flat in split.prepare(pieces, preparation.program, preparation.fitted, salt):
+            flats = split.prepare(pieces, preparation.program, preparation.fitted, salt, self._chunk_share)
+            for number, flat in flats:
                 unfinished[number].receive(flat)
                 yield from self._parts(unfinished[number])
 
@@ -131,7 +134,7 @@ class WindowReader:
             if earlier is not None:
                 earlier.close()
             entries = None if is_in_memory else preparation.entries(segment.row_group, self._writer)
-            row_group = OpenRowGroup(preparation, segment, entries)
+            row_group = OpenRowGroup(preparation, segment, entries, self._chunk_share)
         if segment.stop < segment.units:
             self._open[segment.lane] = row_group
         return row_group

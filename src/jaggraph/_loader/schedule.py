@@ -39,7 +39,7 @@ class Schedule:
     Attributes:
         weights: If events are drawn by weight, each row group's total.
         plan_of: Makes the plan of any rank.
-        chunk_rows: For each row group, the most rows to decode at a time.
+        chunk_rows: For each row group, the rows of a chunk.
         retained: For each row group, whether it stays in memory once it is prepared.
         task_batches: The batches that a builder makes in one go.
     """

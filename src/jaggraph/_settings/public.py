@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -241,10 +242,13 @@ class Reweight(Settings):
         return self
 
 
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)  # Making one is slower than using it.
+
+
 def checked(kind: type[T] | Any, value: Any, argument: str) -> T:
     """`value` validated as `kind`, or a `ValueError` that names the argument and says what it may be."""
     try:
-        result: T = TypeAdapter(kind).validate_python(plain(value))
+        result: T = _adapter(kind).validate_python(plain(value))
     except ValidationError as error:
         raise ValueError(_explained(error, argument)) from None
     return result

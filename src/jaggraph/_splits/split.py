@@ -61,6 +61,7 @@ class Split:
         left_out: The numbers of the files that are not read, and give no events. Their rows keep their
             numbers.
         empty: The flat of no events, which has every array's type and shape.
+        needs_values: Whether the columns' types left something open that only some events could show.
     """
 
     def __init__(
@@ -105,7 +106,8 @@ class Split:
         def wants_more() -> bool:
             return pairs.wants_events or any(None in sizes for sizes in inner_sizes)
 
-        if check_first_rows or wants_more():
+        self.needs_values = wants_more()
+        if check_first_rows or self.needs_values:
             with closing(self._small_flats(trial)) as flats:
                 for flat in flats:
                     pairs.note(flat)
@@ -171,9 +173,11 @@ class Split:
                 piece_rows = rows or int(self.dataset.chunk_rows(stored, number))
                 yield from read_pieces(self.dataset, number, stored, piece_rows, as_records=True)
 
-    def join(self, pieces: Iterable[Piece], paths: Collection[Path]) -> Generator[ak.Array, None, None]:
-        """The split's rows among some pieces, in chunks of some megabytes."""
-        for alike in joinable(self.dataset, pieces, self.reader.stored(paths)):
+    def join(
+        self, pieces: Iterable[Piece], paths: Collection[Path], chunk_share: float = 1
+    ) -> Generator[ak.Array, None, None]:
+        """The split's rows among some pieces, in chunks of some megabytes, or of that share of them."""
+        for alike in joinable(self.dataset, pieces, self.reader.stored(paths), chunk_share):
             groups = None
             if None not in self.group_numbers:
                 of_pieces = np.array([self.group_of(piece.row_group) for piece in alike])
@@ -189,13 +193,18 @@ class Split:
         return chunk[self.share.chosen(ak.to_numpy(chunk[ENTRY]))]
 
     def prepare(
-        self, pieces: Iterable[Piece], program: Program, fitted: Fitted | None = None, salt: int | None = 0
+        self,
+        pieces: Iterable[Piece],
+        program: Program,
+        fitted: Fitted | None = None,
+        salt: int | None = 0,
+        chunk_share: float = 1,
     ) -> Generator[tuple[int, Flat], None, None]:
         """Joins and prepares some pieces. Gives their events as flats of one row group, with its number.
 
         `program` is the split's own, or one from its `only`. No flat is empty.
         """
-        for chunk in self.join(pieces, program.paths):
+        for chunk in self.join(pieces, program.paths, chunk_share):
             for flat in prepare(chunk, program, fitted or Fitted(), salt):
                 yield from self._by_row_group(flat)
 

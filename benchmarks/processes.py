@@ -1,6 +1,6 @@
 """Runs a function in a process of its own, to learn the peak memory of that and of its workers.
 
-The processes are forked from one that has done the imports and nothing else, so each starts at once.
+The process is a new interpreter, as a user's is. A fork would also count the imports' pages that it copies.
 """
 
 import multiprocessing
@@ -9,14 +9,13 @@ import re
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 _SAMPLE_SECONDS = 0.03
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["benchmarks.jets"])
 
 
 def peak(work: Callable[[], int], warm_up: Callable[[], object] = int) -> tuple[int, int]:
@@ -24,7 +23,7 @@ def peak(work: Callable[[], int], warm_up: Callable[[], object] = int) -> tuple[
 
     `warm_up` runs first, so that what it loads is not counted. The process gets the caller's cores.
     """
-    with ProcessPoolExecutor(1, CONTEXT) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         process = psutil.Process(pool.submit(_warmed_up, warm_up, os.sched_getaffinity(0)).result())
         before = highest = _memory(process)
         result = pool.submit(work)
@@ -35,17 +34,15 @@ def peak(work: Callable[[], int], warm_up: Callable[[], object] = int) -> tuple[
 
 def _warmed_up(warm_up: Callable[[], object], cores: set[int]) -> int:
     os.sched_setaffinity(0, cores)
+    import_module("benchmarks.jets")
     warm_up()
     return os.getpid()
 
 
 def _memory(process: psutil.Process) -> int:
-    """The bytes of a process and its children, less mapped files. A shared page counts once.
-
-    The process that they were forked from is counted too, so that its share of their pages is.
-    """
+    """The bytes of a process and its children, less mapped files. A shared page counts once."""
     total = 0
-    for member in [process.parent(), *process.parent().children(recursive=True)]:
+    for member in [process, *process.children(recursive=True)]:
         with suppress(OSError):  # A worker has just ended.
             text = Path(f"/proc/{member.pid}/smaps_rollup").read_text()
             total += sum(map(int, re.findall(r"^Pss_(?:Anon|Shmem):\s*(\d+)", text, re.MULTILINE)))

@@ -282,12 +282,13 @@ def test_a_signal_that_the_training_process_handles_leaves_the_workers_alone(fil
 
 
 # It has no `__main__` guard, and lambdas. One builder is busy, and the other workers wait.
+# With `epoch_size`, the readers stay although they have read everything.
 UNGUARDED = """
 import multiprocessing, sys, time, jaggraph
 multiprocessing.set_start_method("forkserver")
 slow = lambda batch, _: time.sleep(600) if 899 in batch.entry else batch
 data = jaggraph.EventDataModule(train=sys.argv[1:], nodes={"x": "e"}, shuffle_buffer=0, batch_size=300,
-    augment=slow, num_workers=2)
+    epoch_size=900, augment=slow, num_workers=2)
 for batch in data.train_dataloader():
     print(*(child.pid for child in multiprocessing.active_children()), flush=True)
 """
@@ -306,7 +307,7 @@ def test_no_worker_outlives_a_killed_parent_and_none_uses_dev_shm(files):
             paths = [mapping.path for child in children for mapping in child.memory_maps()]
         finally:
             parent.kill()
-    assert len(children) >= 2
+    assert len(children) == 4
     assert any("memfd:jaggraph" in path for path in paths)
     assert not any(path.startswith("/dev/shm/") and "sem." not in path for path in paths)
     deadline = time.monotonic() + 60

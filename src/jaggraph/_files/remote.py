@@ -15,6 +15,7 @@ from typing import Any
 
 import tenacity
 from fsspec import AbstractFileSystem
+from fsspec.asyn import reset_lock
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
@@ -260,6 +261,8 @@ def _after_fork() -> None:
     global _lock, _reopened
     _lock = RLock()
     _reopened = {}
+    # The thread of fsspec's event loop did not come along. Older releases, such as 2024.6, would wait for it.
+    reset_lock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -6,7 +6,7 @@ from pathlib import Path
 from lightning.pytorch.strategies import DDPStrategy
 
 from jaggraph import PredictionWriter
-from tests.loader.lightning.recorder import Recorder, quiet_trainer
+from tests.loader.lightning.recorder import Recorder, end_job, quiet_trainer
 from tests.reference import sized_module
 
 
@@ -30,3 +30,4 @@ def main(folder):
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]))
+    end_job()

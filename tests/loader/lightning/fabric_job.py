@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lightning import Fabric, seed_everything
 
+from tests.loader.lightning.recorder import end_job
 from tests.reference import sized_module
 
 
@@ -32,3 +33,4 @@ def main(folder):
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]))
+    end_job()

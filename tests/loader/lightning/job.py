@@ -10,7 +10,7 @@ from lightning import Callback, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from jaggraph import DataError, PredictionWriter
-from tests.loader.lightning.recorder import Recorder, noise, quiet_trainer
+from tests.loader.lightning.recorder import Recorder, end_job, noise, quiet_trainer
 from tests.reference import sized_module
 
 
@@ -74,3 +74,4 @@ def main(folder, task, nodes):
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+    end_job()

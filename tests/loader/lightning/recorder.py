@@ -10,6 +10,11 @@ from lightning.fabric.utilities import registry
 registry.entry_points = cache(registry.entry_points)
 
 
+def end_job():
+    """Ends gloo's threads. One that frees a tensor while Python exits would abort the process."""
+    torch.distributed.destroy_process_group()
+
+
 def quiet_trainer(**arguments):
     quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
     checkpoints = any(hasattr(callback, "dirpath") for callback in arguments.get("callbacks", ()))

@@ -34,6 +34,11 @@ def ceil_div(dividend: Number, divisor: Number | int) -> Number:
     return -(-dividend // divisor)
 
 
+def round_up(size: int, step: int) -> int:
+    """The least multiple of `step` that is at least `size`."""
+    return ceil_div(size, step) * step
+
+
 def even_parts(total: int, count: int) -> list[tuple[int, int]]:
     """The start and stop of `count` parts of `total` items, whose sizes differ by one at most."""
     return [(total * part // count, total * (part + 1) // count) for part in range(count)]

@@ -11,7 +11,7 @@ from jaggraph import _jit
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Kind
 from jaggraph._jit import address, kernel, row_bytes
-from jaggraph._offsets import Array, ceil_div, lengths_of
+from jaggraph._offsets import Array, lengths_of, round_up
 from jaggraph._prepare.flat import Flat, Ragged
 from jaggraph._prepare.program import Program
 from jaggraph._settings.public import Pad
@@ -113,7 +113,7 @@ def _filling(pad: Pad, name: str, dtype: Any) -> Any:
 def _padded_length(lengths: Array, pad: Pad) -> int:
     """`L`, for events of those lengths."""
     longest = pad.length or int(lengths.max(initial=0))
-    return ceil_div(longest, pad.multiple) * pad.multiple
+    return round_up(longest, pad.multiple)
 
 
 @kernel

@@ -28,7 +28,7 @@ import pyarrow as pa
 import xxhash
 
 from jaggraph._files import drafts
-from jaggraph._offsets import Array, ceil_div
+from jaggraph._offsets import Array, round_up
 
 T = TypeVar("T")
 INDEX_VERSION = 5
@@ -98,7 +98,7 @@ def write(path: Path, label: str, arrays: Sequence[Array]) -> int:
     parts: list[Any] = [len(header).to_bytes(8, "little"), header]
     size = _HEADER_START + len(header)
     for array in arrays:
-        padding = _aligned(size) - size
+        padding = round_up(size, _ALIGNMENT) - size
         parts += [bytes(padding), array.reshape(-1).view(np.uint8).data]
         size += padding + array.nbytes
 
@@ -132,15 +132,11 @@ def read(path: Path, label: str) -> list[Array] | None:
     header = json.loads(bytes(content[_HEADER_START:position]))
     arrays = []
     for dtype, shape in header:
-        position = _aligned(position)
+        position = round_up(position, _ALIGNMENT)
         array = np.frombuffer(content, dtype, math.prod(shape), position).reshape(shape)
         arrays.append(array)
         position += array.nbytes
     return arrays
-
-
-def _aligned(position: int) -> int:
-    return ceil_div(position, _ALIGNMENT) * _ALIGNMENT
 
 
 @cache

@@ -22,7 +22,7 @@ import torch
 from jaggraph._batch.device import pinned, pinned_copy
 from jaggraph._loader import pickling
 from jaggraph._loader.forking import THREADS_INSTEAD
-from jaggraph._offsets import Array, ceil_div
+from jaggraph._offsets import Array, round_up
 
 Parcel = Any  # small, and of use only to the `Post` that made it
 Put = Callable[[Any], None]
@@ -131,7 +131,7 @@ class SharedPost:
             self._populate(parcel, end + values.nbytes)
             np.copyto(np.ndarray(values.shape, values.dtype, block, end), values)
             placed.append((end, values.dtype.str, values.shape, values is not array))
-            end += _rounded_up(values.nbytes, _ALIGNMENT)
+            end += round_up(values.nbytes, _ALIGNMENT)
             return len(placed) - 1
 
         def put(item: Any) -> None:
@@ -152,7 +152,7 @@ class SharedPost:
         block[end:stop] = table
 
         # If the block was much fuller before, the rest of its memory is given back.
-        needed = _rounded_up(stop, mmap.PAGESIZE)
+        needed = round_up(stop, mmap.PAGESIZE)
         if in_memory > needed + needed // 4:
             self._mapped(parcel, in_memory).madvise(mmap.MADV_REMOVE, needed, in_memory - needed)
             self._populated[parcel] = min(self._populated[parcel], needed)
@@ -196,7 +196,7 @@ class SharedPost:
         """At least the first `size` bytes of a block."""
         block = self._mappings.get(parcel)
         if block is None or len(block) < size:
-            length = _rounded_up(4 * size, _MAPPING_STEP)
+            length = round_up(4 * size, _MAPPING_STEP)
             block = self._mappings[parcel] = mmap.mmap(self._file, length, offset=parcel)
             self._populated[parcel] = 0
         return block
@@ -205,7 +205,7 @@ class SharedPost:
         """Gets the pages of a mapping's first `size` bytes in one call, instead of by a fault for each."""
         start = self._populated[parcel]
         if size > start:
-            stop = self._populated[parcel] = _rounded_up(size, mmap.PAGESIZE)
+            stop = self._populated[parcel] = round_up(size, mmap.PAGESIZE)
             with suppress(OSError):  # Linux has it from 5.14 on.
                 self._mappings[parcel].madvise(_MADV_POPULATE_WRITE, start, stop - start)
 
@@ -221,10 +221,6 @@ def _copy(values: Array, is_tensor: bool, pin: bool) -> Any:
         return values.copy()
     tensor = torch.from_numpy(values if pin else values.copy())
     return pinned_copy(tensor) if pin else tensor
-
-
-def _rounded_up(size: int, step: int) -> int:
-    return ceil_div(size, step) * step
 
 
 def _close(file: int, owner: int) -> None:

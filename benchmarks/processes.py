@@ -34,7 +34,7 @@ def peak(work: Callable[[], int], warm_up: Callable[[], object] = int) -> tuple[
 
 def _warmed_up(warm_up: Callable[[], object], cores: set[int]) -> int:
     os.sched_setaffinity(0, cores)
-    import_module("benchmarks.jets")
+    import_module("benchmarks.jets")  # and with it torch and jaggraph, so that they are not counted
     warm_up()
     return os.getpid()
 

@@ -9,15 +9,16 @@ from typing import Any, Literal, NamedTuple, Self, cast
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities import AttributeDict
+from pydantic import PositiveInt
 
 from jaggraph._batch.description import describe
 from jaggraph._batch.device import move
 from jaggraph._batch.fixed import check_fixed_shapes
 from jaggraph._batch.scaling import unscaled
-from jaggraph._batch.serving import Server, batch_of_entries
+from jaggraph._batch.serving import Server, batch_of_entries, first_entries
+from jaggraph._batch.single_events import feature_names, num_features
 from jaggraph._dataset.transform import Transform
 from jaggraph._errors import NO_DATA_SETTINGS, DataError, did_you_mean
-from jaggraph._loader.building import Augment
 from jaggraph._loader.cache import Cache
 from jaggraph._loader.lightning_counters import mend
 from jaggraph._loader.lightning_host import TrainerHost, in_precision, team_of
@@ -33,11 +34,13 @@ from jaggraph._loader.lightning_internals import (
 from jaggraph._loader.loader import Loader, workers_of
 from jaggraph._loader.predicted import PredictSource, let_callbacks_choose
 from jaggraph._respelling import with_meanings
-from jaggraph._settings.options import DEFAULT_BATCH, SPLITS, NoSource, Options, make_sources, saved
+from jaggraph._settings.keywords import LOADER_KEYWORDS, with_hints
+from jaggraph._settings.options import SPLITS, NoSource, Options, make_sources, saved
 from jaggraph._settings.parsing import Respellings, make_recipe
 from jaggraph._settings.public import Edges, Nodes, Pad, Reweight, checked, plain
-from jaggraph._settings.recipe import Recipe
+from jaggraph._settings.recipe import SOLE, Recipe
 from jaggraph._settings.summary import summary
+from jaggraph._settings.user_functions import Functions, UserFunctions, check_transform, for_all_splits
 from jaggraph._splits.catalog import Catalog
 from jaggraph._splits.cutflow import Cutflow, count_cutflow
 from jaggraph._splits.events import awkward_chunks
@@ -88,7 +91,10 @@ class EventDataModule(LightningDataModule):
         standardize: The event tensors to give mean 0 and deviation 1 on the training split; or
             `{tensor: {"mean": [...], "std": [...]}}`, with `True` for those to be fitted.
         reweight: A `Reweight`, which adds the tensor `weight`.
-        batch_size: Events per batch on each rank; 128 if there is no `node_budget`.
+        batch_size: Events per batch on each rank; 128 if there is no `node_budget`. Or `{split: events}`,
+            with `"all"` for the other splits.
+        drop_last: In training, leave out the events that do not fill a batch, as several ranks always do.
+            Evaluation never drops an event.
         node_budget: The most nodes per batch on each rank, over all collections. An empty event counts as
             one, and an event over the budget travels alone, with a warning.
         fixed_shapes: Pad every graph batch of a split to the same numbers of nodes, edges and graphs, for
@@ -107,17 +113,26 @@ class EventDataModule(LightningDataModule):
             share of the cores, up to 8. `0` does everything in the caller.
         cache: A local folder for prepared events. The first epoch fills it, and later ones read no source.
         storage_options: Passed to fsspec, and never saved or shown.
-        transform: A deterministic function of a chunk of awkward events. It gets every column that the
-            settings name, and the fields that it returns are added or replace those.
-        columns: The columns that `transform` reads.
-        augment: A function `(batch, torch.Generator) -> batch` for training, run before edges are built.
-            `False` trains on without the one that a checkpoint had.
+        transform: A deterministic function of a chunk of awkward events. It returns them with more or other
+            fields, or a dict of new fields.
+        columns: Names or glob patterns of the columns that `transform` reads, besides those that the settings
+            name. By default it gets all.
+        augment: A function `(batch)` or `(batch, torch.Generator)` that changes a training batch before its
+            edges are built. A PyG transform runs on each graph.
+        graph_transform: A function of one `Data` or `HeteroData`, such as a PyG transform. It runs on each
+            graph once the edges are built.
+        batch_transform: A function of the finished batch. It may return anything, such as a tuple.
+
+    Each of the last three may also be a list of functions, or `{split: function}`, where `"all"` applies to
+    every split too. `random`, NumPy and torch are seeded for each batch while they run. No function is saved:
+    a checkpoint asks for it again, and `False` does without.
     """
 
+    @with_hints(LOADER_KEYWORDS)
     def __init__(
         self,
-        *,
         train: Any = None,
+        *,
         val: Any = None,
         test: Any = None,
         predict: Any = None,
@@ -132,7 +147,8 @@ class EventDataModule(LightningDataModule):
         missing: str | float | Mapping[str, str | float | None] | None = "raise",
         standardize: str | Sequence[str] | Mapping[str, Any] | None = None,
         reweight: Reweight | Mapping[str, Any] | None = None,
-        batch_size: int | None = None,
+        batch_size: int | Mapping[str, int | None] | None = None,
+        drop_last: bool | None = False,
         node_budget: int | None = None,
         fixed_shapes: bool | None = False,
         shuffle_buffer: int | None = None,
@@ -145,7 +161,9 @@ class EventDataModule(LightningDataModule):
         storage_options: Mapping[str, Any] | None = None,
         transform: Callable[[Any], Any] | None = None,
         columns: Sequence[str] | None = None,
-        augment: Augment | Literal[False] | None = None,
+        augment: Functions = None,
+        graph_transform: Functions = None,
+        batch_transform: Functions = None,
     ) -> None:
         super().__init__()
         self.allow_zero_length_dataloader_with_multiple_devices = True  # predict may have few events
@@ -169,6 +187,7 @@ class EventDataModule(LightningDataModule):
             {
                 "separate_groups": separate_groups,
                 "batch_size": batch_size,
+                "drop_last": drop_last,
                 "node_budget": node_budget,
                 "shuffle_buffer": shuffle_buffer,
                 "mix": mix,
@@ -185,8 +204,9 @@ class EventDataModule(LightningDataModule):
         if options.node_budget:
             _check_node_budget(recipe, options.node_budget, options.fixed_shapes, trains="train" in sources)
         names: list[str] | None = checked(list[str] | None, columns, "columns")
-        _check_function("transform", transform)
-        _check_function("augment", augment or None)
+        if transform is not None:
+            check_transform(transform)
+        self._functions = UserFunctions(recipe, augment, graph_transform, batch_transform)
         if transform and not names:
             raise ValueError("transform needs columns, the names of the columns that it reads.")
 
@@ -196,13 +216,10 @@ class EventDataModule(LightningDataModule):
         self._host = TrainerHost(self)
         self._cache = Cache(options.cache) if options.cache else None
         self._loaders: dict[tuple[str, str | None], Loader] = {}  # by split and named group
-        self._augment = augment or None
-        self._augment_is_chosen = augment is not None
         self._settings = content
         self._features = features_of(recipe)
 
         # What restoring a checkpoint leaves behind
-        self._augment_is_lost = False
         self._respellings: list[list[str]] | None = None
         self._loaded_version: int | None = None
         self._failed_setup: tuple[str | None, DataError] | None = None  # its stage, and why
@@ -256,37 +273,55 @@ class EventDataModule(LightningDataModule):
 
     @property
     def batch_size(self) -> int | None:
-        """Events per batch, or `None` under a node budget. It can be set, as Lightning's Tuner does."""
-        options = self._catalog.options
-        return None if options.node_budget else options.batch_size or DEFAULT_BATCH
+        """Events per training batch, or `None` under a node budget. Lightning's Tuner can set it."""
+        return self._catalog.options.batch_size_of("train")
 
     @batch_size.setter
     def batch_size(self, size: int) -> None:
-        given = self._catalog.options.model_dump() | {"batch_size": size}
-        self._catalog.options = checked(Options, given, "EventDataModule")
-        self.hparams["batch_size"] = plain(size)
+        given = self._catalog.options.model_dump()
+        by_split = given["batch_size"]
+        sizes = (
+            by_split | {"train": size}
+            if isinstance(by_split, dict) and not isinstance(size, Mapping)
+            else size
+        )
+        self._catalog.options = checked(Options, given | {"batch_size": sizes}, "EventDataModule")
+        self.hparams["batch_size"] = plain(sizes)
 
     @property
     def num_features(self) -> Any:
-        """The flattened width of a node's `x`, 0 if there is none; for several collections, a dict."""
-        widths = {}
-        for name, nodes in self._catalog.any_split().empty.nodes.items():
-            widths[name] = math.prod(nodes.arrays["x"].shape[1:]) if "x" in nodes.arrays else 0
-        return widths if self._catalog.recipe.named else sum(widths.values())
+        """The flattened width of `x` after `graph_transform`, or 0; for several collections, a dict."""
+        split = self._catalog.any_split()
+        return num_features(split, self._functions.of(split.name).graph_transform)
+
+    @property
+    def feature_names(self) -> Any:
+        """A name for each column that `nodes` gives `x`; for several collections, a dict of such lists."""
+        names = feature_names(self._catalog.any_split())
+        return names if self.recipe.named else names.get(SOLE, [])
 
     def events(self, split: str = "train") -> Iterator[Any]:
         """Awkward chunks in file order, after `define` and `cut`, with `entry` and the columns named."""
         self._catalog.check_apart(split, self._team())
         return awkward_chunks(self._catalog.split(split))
 
-    def preview(self, split: str = "train", entries: Any = None) -> Any:
+    def preview(self, split: str | int = "train", entries: Any = None) -> Any:
         """The split's first batch, which leaves the loaders where they are.
 
         With `entries`, a list of row numbers, the batch has those rows' events in that order, unaugmented.
+        A number in place of the split, as in `preview(5)`, gives so many of the first events in file order.
         """
-        loader = Loader(self._catalog, split, None, self._host, self._augment)
+        if not isinstance(split, str):
+            name = next(iter(self._catalog.sources))
+            return self.preview(
+                name, first_entries(self._catalog.split(name), checked(PositiveInt, split, "preview"))
+            )
+        self._catalog.origin(split)  # raises if there is no such split
+        self._functions.require(split, with_augment=False)
+        functions = self._functions.of(split)
+        loader = Loader(self._catalog, split, None, self._host, functions)
         if entries is not None:
-            return batch_of_entries(self._catalog, split, entries, loader._seed())
+            return batch_of_entries(self._catalog, split, entries, loader._seed(), functions)
         return loader._first_batch()
 
     def cutflow(self, split: str = "train") -> Cutflow:
@@ -316,7 +351,8 @@ class EventDataModule(LightningDataModule):
 
         No file is read, unless statistics have yet to be fitted.
         """
-        return self._server.to_batch(events)
+        self._functions.require("predict")
+        return self._server.to_batch(events, self._functions.of("predict"))
 
     def describe(self) -> dict[str, Any]:
         """The preprocessing as plain JSON values, from which it can be written again in another language."""
@@ -365,7 +401,7 @@ class EventDataModule(LightningDataModule):
             held_out=without_marks(state["held_out"]),
             order={},
             types=None,
-            augment=False,
+            functions=for_all_splits(state["functions"]),
         )
         self._restore(state | changes)
 
@@ -423,11 +459,7 @@ class EventDataModule(LightningDataModule):
             self._restore(before.state)
 
     def train_dataloader(self) -> Any:
-        if self._augment_is_lost:
-            raise ValueError(
-                "this checkpoint was trained with augment, which is never saved. To train on, pass "
-                "augment=... again, or augment=False to do without."
-            )
+        self._functions.require("train")
         return self._groups("train")[None]
 
     @ValidationHook
@@ -444,6 +476,7 @@ class EventDataModule(LightningDataModule):
 
     def _evaluation(self, split: str) -> Any:
         loaders = self._groups(split)
+        self._functions.require(split)
         self._catalog.check_held_out(split)
         return loaders.get(None, loaders)
 
@@ -458,7 +491,7 @@ class EventDataModule(LightningDataModule):
         for group in groups:
             if (split, group) not in self._loaders:
                 self._loaders[split, group] = Loader(
-                    self._catalog, split, group, self._host, self._augment, self._cache
+                    self._catalog, split, group, self._host, self._functions.of(split), self._cache
                 )
         return {group: self._loaders[split, group] for group in groups}
 
@@ -487,7 +520,7 @@ class EventDataModule(LightningDataModule):
         state |= ModuleState(
             version=STATE_VERSION,
             transform=catalog.transform is not None,
-            augment=self._augment is not None or self._augment_is_lost,
+            functions=self._functions.saved(),
             statistics=catalog.statistics.saved,
             groups=catalog.group_order(),
             held_out=catalog.held_out_state(has_trained),
@@ -550,9 +583,9 @@ class EventDataModule(LightningDataModule):
             raise ValueError(
                 "this checkpoint was made with a transform, which is never saved. Pass transform=..."
             )
+        self._functions.restore(state["functions"])
         refuse_moved(state["features"], self._features)
         self._respell(state["respellings"])
-        self._augment_is_lost = state["augment"] and not self._augment_is_chosen
         self._catalog.restore(state)
         self._server.restore(state.get("types"))
         if "seed" in state.get("order", {}):
@@ -580,8 +613,3 @@ def _check_node_budget(recipe: Recipe, node_budget: int, fixed_shapes: bool, tra
             "reweight.sample cannot go with node_budget: the sizes of the events that will be drawn are "
             "not known when the batches are counted. Use batch_size, or unset sample and weight the loss."
         )
-
-
-def _check_function(argument: str, function: Any) -> None:
-    if function is not None and not callable(function):
-        raise ValueError(f"{argument} must be a function. In Hydra, give it _target_ and _partial_: true.")

@@ -9,6 +9,7 @@ State 1 is of release 0.1, state 2 of 0.2, and state 3 of 0.3. All three differ 
 - They have no marks by which to see that a file's rows have moved.
 - The order of the features is only among the hyperparameters.
 - Every row group was read from front to back, sorted or not.
+- Their only function of a batch was an `augment` for training, and they had no `drop_last`.
 
 States 1 and 2 also differ in these:
 
@@ -64,7 +65,8 @@ class ModuleState(OrderState, total=False):
     """The state of a data module. It has the `OrderState` and the last three only once it has trained.
 
     Attributes:
-        transform, augment: Whether there was such a function. The functions themselves are never saved.
+        transform: Whether there was one. No function is ever saved.
+        functions: For `augment`, `graph_transform` and `batch_transform`, the splits that had one.
         statistics: Those of `standardize` and `reweight`: see `_splits/statistics.py`.
         groups: The named groups, in the order in which `group()` numbers them.
         held_out: From `HeldOut`: the files that were trained on, and which of their rows were not.
@@ -79,7 +81,7 @@ class ModuleState(OrderState, total=False):
 
     version: int
     transform: bool
-    augment: bool
+    functions: dict[str, list[str]]
     statistics: dict[str, dict[str, Any]]
     groups: list[str]
     held_out: dict[str, Any]
@@ -157,6 +159,7 @@ def module_state(saved: Mapping[str, Any], hparams: Mapping[str, Any]) -> Module
         _module_to_3(state, hparams)
     if saved["version"] < 4:
         state["old_settings"] = dict(hparams)
+        state["functions"] = {"augment": ["train"]} if state.pop("augment") else {}
         state["held_out"].setdefault("train", _scrubbed(hparams.get("train")))
     return cast(ModuleState, state)
 
@@ -222,12 +225,14 @@ _OLD_ORDER_KEYS = {
     "the nodes kept": "node_selection",
 }
 
+_NEW_IN_4: dict[str, Any] = {"spread": [], "drop_last": False}
+
 
 def _order_to_4(state: dict[str, Any]) -> None:
     if "order" in state:
         state["order"] = {_OLD_ORDER_KEYS.get(key, key): value for key, value in state["order"].items()}
-        state["order"]["spread"] = []
-    state["layouts"] = [layout | {"spread": []} for layout in state.get("layouts", [])]
+        state["order"] |= _NEW_IN_4
+    state["layouts"] = [layout | _NEW_IN_4 for layout in state.get("layouts", [])]
 
 
 def _module_to_3(state: dict[str, Any], hparams: Mapping[str, Any]) -> None:

@@ -35,6 +35,10 @@ _HOMES = {
     "PredictedSplit": "_loader.predicted",
     "PredictSource": "_loader.predicted",
     "SourcePath": "_loader.predicted",
+    "through_batch_hooks": "_loader.lightning_internals",
+    "NodeOrigins": "_batch.outline",
+    "Outline": "_batch.outline",
+    "Outlined": "_batch.outline",
     "InputChunk": "_batch.input_rows",
     "InputRows": "_batch.input_rows",
     "KeptNodes": "_batch.input_rows",
@@ -83,6 +87,9 @@ if TYPE_CHECKING:
     from jaggraph._batch.input_rows import InputChunk as InputChunk
     from jaggraph._batch.input_rows import InputRows as InputRows
     from jaggraph._batch.input_rows import KeptNodes as KeptNodes
+    from jaggraph._batch.outline import NodeOrigins as NodeOrigins
+    from jaggraph._batch.outline import Outline as Outline
+    from jaggraph._batch.outline import Outlined as Outlined
     from jaggraph._batch.scaling import unscaled as unscaled
     from jaggraph._batch.view import BatchView as BatchView
     from jaggraph._batch.view import GraphView as GraphView
@@ -114,6 +121,7 @@ if TYPE_CHECKING:
     from jaggraph._formats.whole_columns import WholeColumnOpener as WholeColumnOpener
     from jaggraph._hashing import digest as digest
     from jaggraph._loader.lightning_host import team_of as team_of
+    from jaggraph._loader.lightning_internals import through_batch_hooks as through_batch_hooks
     from jaggraph._loader.predicted import InputFiles as InputFiles
     from jaggraph._loader.predicted import PredictedSplit as PredictedSplit
     from jaggraph._loader.predicted import PredictSource as PredictSource

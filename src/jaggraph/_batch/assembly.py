@@ -1,95 +1,244 @@
-"""The steps from a flat to the batch that a model gets."""
+"""The steps from a flat to the batch that a model gets:
 
-from collections.abc import Callable, Iterable
-from typing import Any
+nodes -> augment -> edges -> graph_transform -> the padding of fixed_shapes -> batch_transform
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import awkward as ak
+import numpy as np
+import torch
 
+from jaggraph._batch import graphs
 from jaggraph._batch.augmenting import augmented
 from jaggraph._batch.cached_edges import cached_edges
 from jaggraph._batch.dense import to_dense
+from jaggraph._batch.each_graph import on_each_graph
 from jaggraph._batch.edges import add_edges, add_stored_edges, real_nodes
 from jaggraph._batch.fixed import FixedShapes, pad_graph
-from jaggraph._batch.graphs import to_graph
-from jaggraph._batch.view import BatchView
+from jaggraph._batch.node_origins import NEW, NodeTracker
+from jaggraph._batch.outline import KEYS, NodeOrigins, Outline, Outlined, Outlining, skeleton
+from jaggraph._batch.user_code import AUGMENT, BATCH_TRANSFORM, GRAPH_TRANSFORM, batch_name, noting, seeded
+from jaggraph._batch.view import BatchView, distinct_views
+from jaggraph._offsets import Array
 from jaggraph._prepare.edges import EdgeValues
 from jaggraph._prepare.flat import Flat, Pool
 from jaggraph._prepare.pipeline import prepare
 from jaggraph._prepare.program import Fitted, Program
-from jaggraph._settings.recipe import Recipe
+from jaggraph._settings.recipe import Relation
+from jaggraph._settings.user_functions import NO_FUNCTIONS, BatchFunctions
+
+_TREAT_ALIKE = "Treat all of a node's tensors alike, also those that you did not ask for, as subgraph does."
 
 
-def one_batch(chunks: Iterable[ak.Array], program: Program, fitted: Fitted) -> Any:
+class Assembly(NamedTuple):
+    """How batches are put together, besides what the recipe says.
+
+    Attributes:
+        shapes: With `fixed_shapes`, what a batch is padded to.
+        defer: Leave the edges that are `on_device` to `device.move`.
+        outlining: If it is set, each batch comes as an `Outlined`.
+    """
+
+    functions: BatchFunctions = NO_FUNCTIONS
+    shapes: FixedShapes | None = None
+    defer: bool = False
+    outlining: Outlining | None = None
+
+
+PLAIN = Assembly()
+
+
+def one_batch(chunks: Iterable[ak.Array], program: Program, fitted: Fitted, how: Assembly = PLAIN) -> Any:
     """All the events of one or more chunks as a batch, which shares no memory with them."""
     flats = [flat for chunk in chunks for flat in prepare(chunk, program, fitted)]
     # A flat's tensors are new arrays, but what it carries to the edges may be a view of a column.
     is_ready = len(flats) == 1 and not flats[0].edges
-    return assemble(flats[0] if is_ready else Pool(flats).take_all(), program)
+    return assemble(flats[0] if is_ready else Pool(flats).take_all(), program, how)
 
 
-def assemble(
-    flat: Flat,
-    program: Program,
-    augment: Callable[[Any], Any] | None = None,
-    defer: bool = False,
-    shapes: FixedShapes | None = None,
-) -> Any:
-    """The batch of a flat's events.
-
-    Args:
-        defer: Leave the edges that are `on_device` to `device.move`.
-        shapes: With `fixed_shapes`, what the batch is padded to.
-    """
-    recipe = program.recipe
+def assemble(flat: Flat, program: Program, how: Assembly = PLAIN, seed: int = 0) -> Any:
+    """The batch of a flat's events. `seed` decides the random numbers of the user's functions."""
     flat = program.with_positions(flat)
-    edge_values = {
-        relation.key: EdgeValues(program, relation, flat)
-        for relation in recipe.relations
-        if relation.index or relation.has_expressions
-    }
-
-    # 1. The nodes and the event tensors, and the edges that are stored in the file.
-    if recipe.gives_graphs:
-        batch = to_graph(flat, recipe.named)
-        for relation in recipe.relations:
-            if relation.index:
-                add_stored_edges(batch, relation, flat, edge_values[relation.key])
-    else:
-        batch = to_dense(flat, program)
-    if augment is None and not recipe.relations and shapes is None:
+    batch = _with_stored_edges(flat, program)
+    if not (how.functions or how.shapes or how.outlining or program.recipe.relations):
         return batch
 
-    # 2. The user's augmentation. It may return several batches, as for contrastive training.
-    if augment is None:
-        views = [BatchView.of(batch, recipe.channels_first)]
-    else:
-        batch, views = augmented(batch, augment, recipe, flat)
-        _refuse_own_edges(views, recipe)
+    steps = _Steps(batch, flat, program, how, seed)
+    steps.augment()
+    steps.add_edges()
+    steps.graph_transform()
+    origins = steps.origins_for_writer()
+    steps.pad()
+    outline = steps.outline(origins)
+    steps.batch_transform()
+    return steps.batch if outline is None else Outlined(steps.batch, outline)
 
-    # 3. The edges that depend on the positions.
-    relations = [relation for relation in recipe.relations if not (defer and relation.settings.on_device)]
-    if relations and not views:
-        raise ValueError("augment must return the batch, or a list or dict of batches, to add edges to")
-    for view in views:
-        nodes = real_nodes(view, relations)
-        for relation in relations:
-            cached = cached_edges(flat, relation) if flat.edges else None
-            add_edges(view, relation, nodes, edge_values.get(relation.key), cached)
 
-    # 4. The padding of `fixed_shapes`.
-    if shapes is not None:
-        for view in views:
-            pad_graph(view, recipe, shapes, relations, program.weighted_collection)
+def _with_stored_edges(flat: Flat, program: Program) -> Any:
+    """A batch of the nodes, the event tensors, and the edges that are stored in the file."""
+    recipe = program.recipe
+    if not recipe.gives_graphs:
+        return to_dense(flat, program)
+    batch = graphs.to_graph(flat, recipe.named)
+    for relation in recipe.relations:
+        if relation.index:
+            add_stored_edges(batch, relation, flat, EdgeValues(program, relation, flat))
     return batch
 
 
-def _refuse_own_edges(views: list[BatchView], recipe: Recipe) -> None:
-    """Raises if `augment` has made edges that the search would replace."""
-    for view in views:
-        for relation in recipe.relations:
-            if not relation.index and view.has_edges(relation.key):
-                tensor = "neighbors" if view.is_dense else "edge_index"
+class _Steps:
+    """One batch on its way through the steps.
+
+    Attributes:
+        batch: What the latest step gave. A function may return several batches, as for contrastive training.
+    """
+
+    def __init__(self, batch: Any, flat: Flat, program: Program, how: Assembly, seed: int) -> None:
+        self.batch = batch
+        self._flat = flat
+        self._program = program
+        self._recipe = recipe = program.recipe
+        self._how = how
+        self._seed = seed
+        self._views = [BatchView.of(batch, recipe.channels_first)]
+        self._relations = [each for each in recipe.relations if not (how.defer and each.settings.on_device)]
+
+        # These are copied, since the batch shares the flat's memory, and a function may write to it.
+        functions = how.functions
+        self._entries = flat.event["entry"].copy() if functions else flat.event["entry"]
+        self._keys = self._copied_keys()
+
+        # The collections whose nodes must be followed through the functions
+        self._for_edges: set[str] = set()
+        if functions.augment:
+            for relation in filter(_reads_nodes_later, recipe.relations):
+                self._for_edges.update(relation.ends)
+        self._for_writer: set[str] = set()
+        if how.outlining and (functions.augment or functions.graph_transform):
+            self._for_writer.update(how.outlining.collections)
+        self._offsets = {name: flat.nodes[name].offsets.copy() for name in self._for_writer}
+        self._tracker = NodeTracker(self._views[0], recipe, self._for_edges | self._for_writer)
+
+    def _copied_keys(self) -> dict[str, torch.Tensor]:
+        """For an outline, the tensors that tell the events of the first batch."""
+        if self._how.outlining is None or not self._views:
+            return {}
+        tensors = {name: self._views[0].event_tensor(name) for name in KEYS}
+        return {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+
+    def augment(self) -> None:
+        functions = self._how.functions.augment
+        if not functions:
+            return
+        generator = torch.Generator().manual_seed(self._seed)
+        with seeded(self._seed, AUGMENT), noting("augment", self._entries):
+            for function in functions:
+                self.batch = augmented(self.batch, function, generator, self._recipe, self._flat)
+        self._views = distinct_views(self.batch, self._recipe)
+        self._keys |= self._copied_keys()
+
+        how = self._how
+        if not self._views and (self._relations or how.functions.graph_transform):
+            raise ValueError(
+                "augment must return the batch, or a list or dict of batches, to add edges to or for "
+                f"graph_transform. For {batch_name(self._entries)}, it returned {type(self.batch).__name__}. "
+                "For a batch of another kind, use batch_transform."
+            )
+        self._refuse_own_edges()
+
+    def _refuse_own_edges(self) -> None:
+        """Raises if `augment` has made edges that the search would replace."""
+        for view in self._views:
+            for relation in self._recipe.relations:
+                if not relation.index and view.has_edges(relation.key):
+                    tensor = "neighbors" if view.is_dense else "edge_index"
+                    raise ValueError(
+                        f'augment sets "{tensor}", but {relation.argument} is built after it and would '
+                        f"replace that. Unset {relation.argument} to keep your own edges, or give them "
+                        "another name."
+                    )
+
+    def add_edges(self) -> None:
+        """Adds the edges that depend on the positions."""
+        for view in self._views:
+            origins = {name: self._tracker.origins(view, name) for name in self._for_edges}
+            self._tracker.remove(view, self._for_edges - self._for_writer)
+            nodes = real_nodes(view, self._relations)
+            for relation in self._relations:
+                cached = cached_edges(self._flat, relation) if self._flat.edges else None
+                add_edges(view, relation, nodes, self._edge_values(relation, origins), cached)
+
+    def _edge_values(self, relation: Relation, origins: dict[str, Array | None]) -> EdgeValues | None:
+        if not (relation.index or relation.has_expressions):
+            return None
+        if not (origins and _reads_nodes_later(relation)):
+            return EdgeValues(self._program, relation, self._flat)
+        sources, targets = (origins[end] for end in relation.ends)
+        if sources is None or targets is None or NEW in sources or NEW in targets:
+            raise ValueError(
+                f"{relation.argument}: augment added nodes to {batch_name(self._entries)}, or dropped or "
+                f"moved them tensor by tensor, so source and target no longer know their values. "
+                f"{_TREAT_ALIKE} Add nodes in graph_transform."
+            )
+        return EdgeValues(self._program, relation, self._flat, (sources, targets))
+
+    def graph_transform(self) -> None:
+        functions = self._how.functions.graph_transform
+        if not functions:
+            return
+        results = {}
+        with seeded(self._seed, GRAPH_TRANSFORM), noting("graph_transform", self._entries):
+            for view in self._views:
+                results[id(view.batch)] = on_each_graph(view.batch, functions, "graph_transform")
+        self.batch = graphs.replaced(self.batch, results)
+        self._views = distinct_views(self.batch, self._recipe)
+
+    def origins_for_writer(self) -> dict[str, NodeOrigins]:
+        """Where the nodes came from, for the collections in which that is not plain."""
+        changed = {}
+        for name in self._for_writer:
+            numbers = self._tracker.origins(self._views[0], name) if len(self._views) == 1 else None
+            if numbers is None:
                 raise ValueError(
-                    f'augment sets "{tensor}", but {relation.argument} is built after it and would replace '
-                    f"that. Unset {relation.argument} to keep your own edges, or give them another name."
+                    f"PredictionWriter cannot tell which node is which in {batch_name(self._entries)}, after "
+                    f"augment or graph_transform. Return one batch with the same collections. {_TREAT_ALIKE}"
                 )
+            if not np.array_equal(numbers, np.arange(self._offsets[name][-1])):
+                changed[name] = NodeOrigins(self._offsets[name], numbers)
+        for view in self._views:
+            self._tracker.remove(view, self._for_writer)
+        return changed
+
+    def pad(self) -> None:
+        shapes = self._how.shapes
+        if shapes is None:
+            return
+        for view in self._views:
+            if self._how.functions.graph_transform:
+                graphs.set_augmented(view.batch)
+            pad_graph(view, self._recipe, shapes, self._relations, self._program.weighted_collection)
+
+    def outline(self, origins: dict[str, NodeOrigins]) -> Outline | None:
+        outlining = self._how.outlining
+        if outlining is None:
+            return None
+        # Without a batch of our layout, there are still the events.
+        batch = self._views[0].batch if self._views else {}
+        return Outline(skeleton(batch, self._keys, outlining.with_edges), origins)
+
+    def batch_transform(self) -> None:
+        functions = self._how.functions.batch_transform
+        if not functions:
+            return
+        with seeded(self._seed, BATCH_TRANSFORM), noting("batch_transform", self._entries):
+            for function in functions:
+                self.batch = function(self.batch)
+                if self.batch is None:
+                    raise ValueError("batch_transform returned None. It must return what the model gets.")
+
+
+def _reads_nodes_later(relation: Relation) -> bool:
+    """Whether the relation's expressions are computed after `augment`. Those of stored edges come first."""
+    return relation.has_expressions and not relation.index

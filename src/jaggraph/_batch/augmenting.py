@@ -4,9 +4,7 @@ A graph's `batch` and a dense batch's `mask` say where the nodes are. `ptr`, PyG
 `lengths` follow from them.
 """
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
-from itertools import product
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,34 +12,37 @@ import torch
 from torch import Tensor
 
 from jaggraph._batch import graphs
-from jaggraph._batch.view import BatchView, views_in
+from jaggraph._batch.each_graph import on_each_graph
+from jaggraph._batch.view import BatchView, distinct_views, is_batch
 from jaggraph._offsets import Array, offsets_of
 from jaggraph._prepare.flat import Flat
 from jaggraph._settings.recipe import Recipe, RelationKey
+from jaggraph._settings.user_functions import Function, is_pyg_transform, takes_generator
 
 # What a tensor's first axes count, and the tensor that says how many there are
 _COUNTED_BY = {"events": "entry", "nodes": "batch", "places": "mask", "edges": "edge_index"}
 
 
-def augmented(
-    batch: Any, augment: Callable[[Any], Any], recipe: Recipe, flat: Flat
-) -> tuple[Any, list[BatchView]]:
-    """What `augment` returns for `batch`, which was made from `flat`; and a view of each batch in that."""
-    # They are copied, since the batch shares the flat's memory and `augment` may write to it.
-    old_offsets = {name: nodes.offsets.copy() for name, nodes in flat.nodes.items()}
-    node_order = _NodeOrder(BatchView.of(batch, recipe.channels_first), recipe)
+def augmented(batch: Any, augment: Function, generator: torch.Generator, recipe: Recipe, flat: Flat) -> Any:
+    """What `augment` returns for `batch`, which was made from `flat`."""
+    if not is_batch(batch, recipe):
+        raise ValueError("of several functions in augment, only the last may return anything but the batch.")
+    # They are copied, since `augment` may write to the batch.
+    old_offsets = {name: BatchView.of(batch).offsets(name).copy() for name in recipe.nodes}
     if recipe.gives_graphs:
         edge_tensors = [name for relation in recipe.relations for name in relation.outputs]
         graphs.tell_kinds(batch, flat.event, edge_tensors)
 
-    with _tensors_on_cpu():
+    if is_pyg_transform(augment):
+        result = on_each_graph(batch, [augment], "augment")
+    elif takes_generator(augment):
+        result = augment(batch, generator)
+    else:
         result = augment(batch)
     if result is None:
         raise ValueError("augment must return the batch")
 
-    # The same batch may come back twice.
-    views = list({id(view.batch): view for view in views_in(result, recipe)}.values())
-    for view in views:
+    for view in distinct_views(result, recipe):
         num_events = _count_events(view)
         _check_shapes(view.batch, flat.event, (num_events,), "events")
         if recipe.gives_graphs:
@@ -49,13 +50,7 @@ def augmented(
         else:
             for name, nodes in flat.nodes.items():
                 _fit_dense(view, recipe, name, nodes.arrays, np.diff(old_offsets[name]), num_events)
-    node_order.check(views)
-    return result, views
-
-
-def _tensors_on_cpu() -> AbstractContextManager[Any]:
-    """Overrides `torch.set_default_device`, which holds in the caller's thread but not in a worker's."""
-    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    return result
 
 
 def _count_events(view: BatchView) -> int:
@@ -171,83 +166,3 @@ def _fit_edges(
             tensors[name] = tensor.index_select(view.batch.__cat_dim__(name, tensor), order)
     offsets = offsets_of(np.bincount(events, minlength=num_events))
     graphs.set_edges(view.batch, key, tensors, offsets, node_offsets)
-
-
-_NUMBER = "jaggraph_node"
-_ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # mixes the bits of a hash
-
-
-class _NodeOrder:
-    """Notices if `augment` moves the nodes whose values the expressions of edges will read.
-
-    It numbers those nodes, in a tensor that `check` takes out again. The numbers show what `subgraph` did, or
-    code that treats all tensors alike. Nodes that were moved tensor by tensor show in their values.
-    """
-
-    def __init__(self, view: BatchView, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self._watched = {  # each such collection, with the argument that needs it
-            name: relation.argument
-            for relation in recipe.relations
-            if relation.has_expressions and not relation.index
-            for name in relation.ends
-        }
-        self._numbers: dict[str, Array] = {}
-        self._hashes: dict[str, Array] = {}
-        for name in self._watched:
-            store = view.nodes(name)
-            shape = _node_axes(view, name)
-            store[_NUMBER] = torch.arange(shape.numel(), device="cpu").view(shape)
-            if not view.is_dense:
-                graphs.set_nodes(view.batch, name, [_NUMBER], store["ptr"].numpy().copy())
-            self._numbers[name] = _real_values(view, name, _NUMBER).copy()
-            self._hashes[name] = self._node_hashes(view, name)
-
-    def check(self, views: list[BatchView]) -> None:
-        """Raises unless each of the batches has the same nodes in the same order."""
-        for view, name in product(views, self._watched):
-            if self._has_moved(view, name):
-                raise ValueError(
-                    f"{self._watched[name]}: augment added or dropped nodes, or changed their order or that "
-                    "of the events, so source and target no longer know their values. Choose nodes with "
-                    "Nodes.cut, sort_by or limit, or change the batch in on_after_batch_transfer."
-                )
-        for view, name in product(views, self._watched):
-            if view.is_dense:
-                view.nodes(name).pop(_NUMBER, None)
-            else:
-                graphs.drop_node_tensor(view.batch, name, _NUMBER)
-
-    def _has_moved(self, view: BatchView, name: str) -> bool:
-        store = view.nodes(name)
-        # Code that cuts the padding short may leave the numbers as they are.
-        has_numbers = _NUMBER in store and store[_NUMBER].shape == _node_axes(view, name)
-        if has_numbers and not np.array_equal(_real_values(view, name, _NUMBER), self._numbers[name]):
-            return True
-        before = self._hashes[name]
-        after = self._node_hashes(view, name)
-        if len(after) != len(before):
-            return True
-        return not np.array_equal(after, before) and np.array_equal(np.sort(after), np.sort(before))
-
-    def _node_hashes(self, view: BatchView, name: str) -> Array:
-        """A number for each node that depends on all of its values."""
-        num_nodes = int(view.offsets(name)[-1])
-        hashes = np.zeros(num_nodes, np.uint64)
-        for tensor in self._recipe.nodes[name].outputs:
-            if num_nodes and isinstance(view.nodes(name).get(tensor), Tensor):
-                columns = _real_values(view, name, tensor).reshape(num_nodes, -1).T
-                for bits in columns.view(np.uint64):
-                    hashes = (hashes ^ bits ^ (bits >> 32)) * _ODD_MULTIPLIER
-        return hashes
-
-
-def _node_axes(view: BatchView, name: str) -> torch.Size:
-    """`[N]`, or `[B, L]`."""
-    shape: torch.Size = view.nodes(name)["mask" if view.is_dense else "batch"].shape
-    return shape
-
-
-def _real_values(view: BatchView, name: str, tensor: str) -> Array:
-    """A tensor as float64 `[N, ...]`, without padding."""
-    return view.real(name, view.node_tensor(name, tensor).detach().double().numpy())

@@ -92,8 +92,6 @@ def add_edges(
     """
     if relation.index and not relation.geometry:
         return
-    if values is not None and not relation.index:
-        _check_nodes(values.flat, relation, nodes)
     targets = _points(view, relation.target, nodes)
     sources = targets if relation.is_within_one_collection else _points(view, relation.source, nodes)
 
@@ -210,16 +208,6 @@ def _points(view: BatchView, name: str, nodes: dict[str, RealNodes]) -> Points:
 
 def _from_numpy(arrays: dict[str, Array]) -> dict[str, Tensor]:
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
-
-
-def _check_nodes(flat: Flat, relation: Relation, nodes: dict[str, RealNodes]) -> None:
-    """Raises unless the batch still has the nodes of the flat."""
-    for name in relation.ends:
-        if not np.array_equal(nodes[name].offsets, flat.nodes[name].offsets):
-            raise ValueError(
-                f"{relation.argument}: augment added or dropped nodes, so source and target no longer know "
-                "their values. Drop nodes with Nodes.cut or limit."
-            )
 
 
 def _joined_attr(values: EdgeValues, computed: Tensor, geometry: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ _SPARE_NODES = 2
 # can still be spread, there is one more padding node for this many nodes.
 _NODES_PER_SPARE = 32
 
+_FUNCTIONS = "augment or graph_transform"
 _Owner = str | RelationKey | None  # a collection, a relation, or the events
 
 
@@ -79,7 +80,7 @@ def pad_graph(
     for name, limit in recipe.limits.items():
         most_nodes[name] = shapes.nodes if limit is None else min(shapes.nodes, limit * shapes.events)
         if num_events > shapes.events or len(view.nodes(name).batch) > most_nodes[name]:
-            raise ValueError("augment added more events or nodes than fixed_shapes has room for.")
+            raise ValueError(f"{_FUNCTIONS} added more events or nodes than fixed_shapes has room for.")
 
     tensors_of = _tensors_by_owner(view, recipe, relations, weighted_collection)
     graphs.copy_tables(batch)
@@ -103,7 +104,7 @@ def pad_graph(
         offsets = _with_padding(store.ptr.numpy(), padded_events, length)
         graphs.set_nodes(batch, name, [*tensors_of[name], "node_mask"], offsets)
         if graphs.is_augmented(batch):
-            # In this batch or a later one, `augment` may give one event all the nodes that there is room for.
+            # In this batch or a later one, a function may give one event all the room that there is.
             graphs.set_max_seqlen(store, length)
         else:
             limit = recipe.limits[name] or length
@@ -123,6 +124,11 @@ def pad_edges(view: BatchView, relation: Relation, names: list[str]) -> None:
     num_real = store.edge_index.shape[1]
     length = _most_edges(relation, int(targets[-1]))
     num_padding = length - num_real
+    if num_padding < 0:
+        raise ValueError(
+            f"graph_transform added more edges than fixed_shapes has room for, which is {length:,}. In place "
+            f"of ToUndirected or AddSelfLoops, set undirected or loop in {relation.argument}."
+        )
 
     index = store.edge_index.new_empty(2, length)
     rows = _writable(index)
@@ -134,7 +140,7 @@ def pad_edges(view: BatchView, relation: Relation, names: list[str]) -> None:
     first_source = int(sources[view.num_events])
     first_target = int(targets[view.num_events])
     spare_nodes = min(int(sources[-1]) - first_source, int(targets[-1]) - first_target)
-    steps = numbers[:num_padding] * (spare_nodes - 1) // num_padding
+    steps = numbers[:num_padding] * (spare_nodes - 1) // max(num_padding, 1)
     rows[0, num_real:] = first_source + steps + 1
     rows[1, num_real:] = first_target + steps
 
@@ -177,11 +183,13 @@ def _tensors_by_owner(
 ) -> dict[_Owner, list[str]]:
     """The names of the tensors that have a row for each node, edge or event of each owner.
 
-    A tensor that `augment` added goes to the first owner in its store that has as many rows.
+    A tensor that a user's function added goes to the first owner in its store that has as many rows.
     """
     batch = view.batch
     if sum("edge_index" in store for store in batch.stores) > len(relations):
-        raise ValueError("augment added edges, whose number fixed_shapes cannot know. Use edges with k.")
+        raise ValueError(
+            f"{_FUNCTIONS} added edges, whose number fixed_shapes cannot know. Use edges with k."
+        )
 
     ours: dict[_Owner, set[str]] = {}  # the tensors that the recipe gives
     rows: dict[_Owner, int] = {}
@@ -245,8 +253,8 @@ def packed(batch: Any, name: str | None = None) -> tuple[Tensor, int]:
     With `fixed_shapes`, all batches of a split have one shape of `cu_seqlens` and one `max_seqlen`. The real
     events are the first sequences. The padding nodes follow, in sequences of at most `max_seqlen`, and the
     remaining sequences are empty. `max_seqlen` is the most nodes in an event of the split, in all collections
-    together, or the collection's `limit` if that is less. In a split with `augment`, which may lengthen
-    events, it is the batch's number of nodes.
+    together, or the collection's `limit` if that is less. In a split with `augment` or `graph_transform`,
+    which may lengthen events, it is the batch's number of nodes.
 
     Args:
         batch: A batch of graphs.

@@ -6,13 +6,15 @@ begin with an underscore. `tests/batch/test_pyg_private.py` checks what we assum
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import AttrType, BaseStorage, GlobalStorage, NodeStorage
 
 from jaggraph._jit import kernel
@@ -89,6 +91,29 @@ def _event_of_rows(offsets: Array) -> Array:
     return events[:-1]
 
 
+def separate(batch: Any) -> list[Any]:
+    """The graphs of a batch."""
+    return list(batch.to_data_list())
+
+
+def collate(graphs: list[Any]) -> Any:
+    return Batch.from_data_list(graphs)
+
+
+def attribute_names(graph: Any) -> set[str]:
+    """The attributes in all of a graph's stores, as errors show them."""
+    return {
+        f'"{name}"' if store._key is None else f'"{name}" in {store._key}'
+        for store in graph.stores
+        for name in store._mapping
+    }
+
+
+def replaced(value: Any, replacements: Mapping[int, Any]) -> Any:
+    """A batch, or a container of batches, in which each has given way to what its `id` names."""
+    return apply_to_collection(value, BaseData, lambda batch: replacements.get(id(batch), batch))
+
+
 def reduced(value: Any) -> Any:
     """How to pickle a batch without calling `Batch`, as `__reduce__` would say it; else `NotImplemented`."""
     if type(value) not in _CLASSES.values():
@@ -149,7 +174,7 @@ def real_events(batch: Any) -> int:
 
 
 def set_augmented(batch: Any) -> None:
-    """Notes that the batch came from `augment`, so its events may be longer than those in the files."""
+    """Notes that the batch came from a user's function, so its events may be longer than the files'."""
     batch._is_augmented = True
 
 

@@ -11,7 +11,7 @@ import awkward as ak
 import numpy as np
 import pyarrow as pa
 
-from jaggraph._batch.assembly import assemble, one_batch
+from jaggraph._batch.assembly import Assembly, assemble, one_batch
 from jaggraph._dataset.arrow_arrays import cast, field_in, pruned
 from jaggraph._dataset.chunks import TRIAL_ROWS
 from jaggraph._dataset.dataset import Dataset
@@ -125,13 +125,13 @@ class InputRows:
             for (rows, *_), copies in zip(chunks, copied_chunks, strict=True):
                 yield InputChunk(rows, copies, split, program)
 
-    def batch_of(self, entries: Array) -> Any:
+    def batch_of(self, entries: Array, how: Assembly) -> Any:
         """One batch of the events in the rows with those rising numbers, even of files that are left out."""
-        return one_batch(self._split.rows_at(entries), self._split.program, self._fitted)
+        return one_batch(self._split.rows_at(entries), self._split.program, self._fitted, how)
 
-    def empty_batch(self) -> Any:
+    def empty_batch(self, how: Assembly) -> Any:
         """A batch of no events, which has every tensor."""
-        return assemble(self._split.empty, self._split.program)
+        return assemble(self._split.empty, self._split.program, how)
 
 
 class _CopiedColumns:

@@ -2,17 +2,19 @@
 
 import copy
 import warnings
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import awkward as ak
 import numpy as np
 
-from jaggraph._batch.assembly import assemble, one_batch
+from jaggraph._batch.assembly import Assembly, assemble, one_batch
 from jaggraph._dataset.chunks import ChunkReader
 from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.schema import Leaf, saved_leaf
 from jaggraph._dataset.user_arrays import user_array
+from jaggraph._errors import DataError
 from jaggraph._expressions.terms import ENTRY, Path
 from jaggraph._formats import open_dataset
 from jaggraph._hashing import NODES, derived
@@ -22,6 +24,7 @@ from jaggraph._prepare.flat import Pool
 from jaggraph._prepare.pipeline import explode, prepare
 from jaggraph._prepare.program import Fitted, Program
 from jaggraph._settings.public import plain
+from jaggraph._settings.user_functions import BatchFunctions
 from jaggraph._splits.catalog import Catalog
 from jaggraph._splits.known_types import (
     KnownTypes,
@@ -89,7 +92,7 @@ class Server:
             self._known_from = None
             self._bound = {}
 
-    def to_batch(self, events: Any) -> Any:
+    def to_batch(self, events: Any, functions: BatchFunctions) -> Any:
         if not isinstance(events, ak.Array):
             raise ValueError(
                 f"events must be an ak.Array, not a {type(events).__name__}. For one event of an array, "
@@ -114,7 +117,7 @@ class Server:
         program.sizes = copy.deepcopy(program.sizes)
         program.results = dict(program.results)
         chunk = reader.chunk(events, changes, program.paths, np.arange(len(events)))
-        return one_batch([chunk], program, fitted)
+        return one_batch([chunk], program, fitted, Assembly(functions))
 
     def _transformed(self, events: ak.Array) -> ak.Array | None:
         """What `transform` changes, if there is one."""
@@ -151,8 +154,8 @@ class Server:
         return program, reader
 
 
-def batch_of_entries(catalog: Catalog, name: str, entries: Any, seed: int) -> Any:
-    """The events of the rows numbered `entries`, in that order. `seed` is that of the split's loader."""
+def batch_of_entries(catalog: Catalog, name: str, entries: Any, seed: int, functions: BatchFunctions) -> Any:
+    """The events of the rows numbered `entries`, in that order and unaugmented. `seed` is the loader's."""
     split = catalog.split(name)
     wanted = _checked(split, entries)
     chunks = list(split.rows_at(np.unique(wanted)))
@@ -168,7 +171,20 @@ def batch_of_entries(catalog: Catalog, name: str, entries: Any, seed: int) -> An
             raise ValueError(f"entries: entry {entry} does not pass {split.recipe.cut}, so no batch has it.")
         raise ValueError(f"entries: entry {entry} has no event, as its lists of explode are empty.")
     flat = pool.take(ranges(starts, counts))
-    return assemble(flat, split.program)
+    return assemble(flat, split.program, Assembly(replace(functions, augment=())))
+
+
+def first_entries(split: Split, count: int) -> Array:
+    """The rows of the split's first `count` events, or of all if it has fewer."""
+    entries = np.zeros(0, np.int64)
+    with closing(split.flats(range(len(split.dataset)), split.program)) as flats:
+        for _, flat in flats:
+            entries = np.append(entries, flat.event["entry"])
+            if len(entries) >= count:
+                break
+    if not len(entries):
+        raise DataError(f"{split.name} has no events. Check its files and any cut.")
+    return np.unique(entries[:count])
 
 
 def _checked(split: Split, entries: Any) -> Array:

@@ -314,7 +314,7 @@ def views_in(value: Any, recipe: Recipe) -> Iterator[BatchView]:
 
     A `CombinedLoader` or `augment` may put batches into lists and dicts.
     """
-    if _is_batch(value, recipe):
+    if is_batch(value, recipe):
         yield BatchView.of(value, recipe.channels_first)
     elif isinstance(value, Mapping):
         yield from views_in(list(value.values()), recipe)
@@ -323,7 +323,13 @@ def views_in(value: Any, recipe: Recipe) -> Iterator[BatchView]:
             yield from views_in(item, recipe)
 
 
-def _is_batch(value: Any, recipe: Recipe) -> bool:
+def distinct_views(value: Any, recipe: Recipe) -> list[BatchView]:
+    """`views_in`, where a function may have returned the same batch twice."""
+    return list({id(view.batch): view for view in views_in(value, recipe)}.values())
+
+
+def is_batch(value: Any, recipe: Recipe) -> bool:
+    """Whether `value` has the recipe's layout and collections."""
     if not recipe.nodes:
         return isinstance(value, Mapping) and "entry" in value
     if not isinstance(value, BaseData if recipe.gives_graphs else Mapping):
@@ -342,4 +348,4 @@ def each_tensor(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
             return item.apply(changed)
         return function(item) if isinstance(item, Tensor) else item
 
-    return apply_to_collection(value, (Tensor, BaseData), changed)
+    return apply_to_collection(value, (Tensor, BaseData), changed, allow_frozen=True)

@@ -1,14 +1,12 @@
 """The second stage of an epoch: a builder shuffles a window that has been read, and builds some batches."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from jaggraph._batch.assembly import assemble
+from jaggraph._batch.assembly import Assembly, assemble
 from jaggraph._hashing import AUGMENT, derived
 from jaggraph._loader.parcels import Parcel, Post
 from jaggraph._loader.reading import Part
@@ -17,8 +15,6 @@ from jaggraph._offsets import Array, offsets_of
 from jaggraph._order.mixing import Packing, shuffle_window
 from jaggraph._order.plans import Window
 from jaggraph._prepare.flat import Flat, Pool
-
-Augment = Callable[[Any, torch.Generator], Any]
 
 
 class BuildTask(NamedTuple):
@@ -50,19 +46,13 @@ class _Shuffled(NamedTuple):
 
 
 class Builder:
-    """One builder of an epoch. Each finds a window's order for itself, since it follows from the seed.
+    """One builder of an epoch. Each finds a window's order for itself, since it follows from the seed."""
 
-    `defer` leaves the edges that are `on_device` to be built once the batch has moved.
-    """
-
-    def __init__(
-        self, schedule: Schedule, post: Post, epoch: int, augment: Augment | None, defer: bool
-    ) -> None:
+    def __init__(self, schedule: Schedule, post: Post, epoch: int, assembly: Assembly) -> None:
         self._schedule = schedule
         self._post = post
         self._epoch = epoch
-        self._augment = augment
-        self._defer = defer
+        self._assembly = assembly
         self._latest: _Shuffled | None = None
         self._begun: list[Flat] = []  # the events of an unfinished batch
 
@@ -87,14 +77,13 @@ class Builder:
                 flat = Pool([*self._begun, flat]).take_all()
                 self._begun = []
 
-            # 3. Batch: a PyG batch or padded tensors, augmented before its edges are found.
-            augment = None if self._augment is None else partial(self._augmented, step)
-            put(assemble(flat, self._schedule.split.program, augment, self._defer, self._schedule.shapes))
+            # 3. Batch: a PyG batch or padded tensors, with its edges, through the user's functions.
+            seed = self._seed(step) if self._assembly.functions else 0
+            put(assemble(flat, self._schedule.split.program, self._assembly, seed))
 
-    def _augmented(self, step: int, batch: Any) -> Any:
-        assert self._augment is not None
-        seed = derived(self._schedule.order.seed, AUGMENT, self._epoch, self._schedule.plan.rank, step)
-        return self._augment(batch, torch.Generator().manual_seed(seed))
+    def _seed(self, step: int) -> int:
+        """For the random numbers of the user's functions. In evaluation, every epoch has the number 0."""
+        return derived(self._schedule.order.seed, AUGMENT, self._epoch, self._schedule.plan.rank, step)
 
 
 def _shuffled(schedule: Schedule, window: Window, parts: list[Part]) -> tuple[Pool, Array, Array]:

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from jaggraph._loader.building import Augment, Builder
+from jaggraph._batch.assembly import Assembly
+from jaggraph._batch.outline import Outlining
+from jaggraph._loader.building import Builder
 from jaggraph._loader.epoch import Builders, run_epoch
 from jaggraph._loader.forking import can_read_after_fork, may_fork
 from jaggraph._loader.parcels import LocalPost, Post, SharedPost
@@ -16,6 +18,7 @@ from jaggraph._loader.workers import Worker, start_worker
 from jaggraph._offsets import ceil_div
 from jaggraph._order.stream import StreamPlan
 from jaggraph._prepare.flat import Pool
+from jaggraph._settings.user_functions import BatchFunctions
 
 
 class Crew:
@@ -26,25 +29,31 @@ class Crew:
     """
 
     def __init__(
-        self, preparation: Preparation, augment: Augment | None, count: int, prefers_fork: bool
+        self, preparation: Preparation, functions: BatchFunctions, count: int, prefers_fork: bool
     ) -> None:
         self.preparation = preparation
-        self._augment = augment
+        self._functions = functions
         self._count = count
         self._prefers_fork = prefers_fork and count > 0
         self._of_stream: Readers | None = None
         schedule = preparation.schedule
         self._stays_in_memory = all(schedule.retained[lane.row_groups].all() for lane in schedule.lanes)
-        self._only_copies = augment is None and not schedule.split.recipe.relations
+        self._only_copies = not functions and not schedule.split.recipe.relations
 
     def batches(
-        self, epoch: int, start: int, defer: bool, pin_for: torch.device | None
+        self,
+        epoch: int,
+        start: int,
+        defer: bool = False,
+        outlining: Outlining | None = None,
+        pin_for: torch.device | None = None,
     ) -> Generator[Any, None, None]:
         """An epoch from batch number `start` on. No builder outlives the last batch, or `close()`.
 
-        `defer` is as for a `Builder`, and `pin_for` as for `run_epoch`.
+        `defer` and `outlining` are as for an `Assembly`, and `pin_for` as for `run_epoch`.
         """
         schedule = self.preparation.schedule
+        assembly = Assembly(self._functions, schedule.shapes, defer, outlining)
         remaining = schedule.plan.steps - start
         forks = self._forks()
         readers = self._of_stream or self._start_readers(forks)
@@ -56,7 +65,7 @@ class Crew:
             # Processes can read while the builders are forked. Threads would rule that fork out.
             if readers.are_forked:
                 readers.begin(next(schedule.plan.portions(epoch, start)).window)
-            builders = self._start_builders(readers, workers, epoch, remaining, defer, forks)
+            builders = self._start_builders(readers, workers, epoch, remaining, assembly, forks)
             with closing(run_epoch(readers, builders, epoch, start, pin_for)) as batches:
                 for batch in batches:
                     remaining -= 1
@@ -71,10 +80,10 @@ class Crew:
 
     def _forks(self) -> bool:
         # The epochs of a split that stays in memory are short. Only the user's code is worth a fork there.
-        if not self._prefers_fork or (self._stays_in_memory and self._augment is None):
+        if not self._prefers_fork or (self._stays_in_memory and not self._functions):
             return False
         has_transform = self.preparation.schedule.split.reader.has_transform
-        return may_fork(runs_user_code=has_transform or self._augment is not None)
+        return may_fork(runs_user_code=has_transform or bool(self._functions))
 
     def _start_readers(self, forks: bool) -> Readers:
         split = self.preparation.schedule.split
@@ -87,22 +96,33 @@ class Crew:
         return Readers(self.preparation, post, self._count, forks)
 
     def _start_builders(
-        self, readers: Readers, workers: list[Worker], epoch: int, batches: int, defer: bool, forks: bool
+        self,
+        readers: Readers,
+        workers: list[Worker],
+        epoch: int,
+        batches: int,
+        assembly: Assembly,
+        forks: bool,
     ) -> Builders:
         """Each is added to `workers` at once, so that it is ended even if the next cannot start."""
         schedule = self.preparation.schedule
+        # The user's functions get the global random generators. On a thread they would share those with the
+        # training step, and neither would be reproducible.
+        suits_threads = not self._functions
 
         def start(count: int, post: Post, forks: bool) -> Builders:
             started = len(workers)
             for _ in range(max(count, 1)):
-                builder = Builder(schedule, readers.post, epoch, self._augment, defer)
-                workers.append(start_worker(builder, post, "build", count > 0, forks))
+                builder = Builder(schedule, readers.post, epoch, assembly)
+                workers.append(
+                    start_worker(builder, post, "build", forks, may_be_thread=count > 0 and suits_threads)
+                )
             return Builders(workers[started:], post, ahead=count + 1 if count else 0)
 
         count = min(self._count, ceil_div(batches, schedule.task_batches))
         if not forks or not isinstance(readers.post, SharedPost):
             # A thread that only copies would cost the training step more, for the GIL, than it saves.
-            return start(0 if self._only_copies else count, LocalPost(), forks=False)
+            return start(count if suits_threads and not self._only_copies else 0, LocalPost(), forks=False)
 
         Pool([schedule.split.empty]).take_all()  # This loads the kernels that every builder needs.
         if not self._only_copies:

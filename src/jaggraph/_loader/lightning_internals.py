@@ -81,6 +81,13 @@ def transferred_iterators(trainer: Trainer, module: LightningDataModule) -> list
     return list(iterator.iterators) if iterator is not None else []
 
 
+def through_batch_hooks(trainer: Trainer, batch: Any) -> Any:
+    """A batch as a step gets it: cast, on the model's device, and through the user's hooks around that."""
+    model = trainer.lightning_module
+    batch = model._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+    return trainer.strategy.batch_to_device(batch, model.device)
+
+
 def log_hyperparameters(module: LightningDataModule) -> None:
     """Has the Trainer give `module.hparams_initial` to its loggers, as `save_hyperparameters` would."""
     module._log_hyperparams = True

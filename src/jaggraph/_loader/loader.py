@@ -6,15 +6,18 @@ import os
 from collections.abc import Generator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from inspect import GEN_RUNNING, getgeneratorstate
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
 
 import torch
+from torch.utils.data import SequentialSampler
 
 from jaggraph._batch.assembly import assemble
+from jaggraph._batch.outline import Outline, Outlined, Outlining
+from jaggraph._batch.single_events import EventList
 from jaggraph._dataset.reader import files_behind
-from jaggraph._loader.building import Augment
 from jaggraph._loader.cache import Cache
 from jaggraph._loader.crew import Crew
 from jaggraph._loader.preparing import Preparation
@@ -25,6 +28,7 @@ from jaggraph._loader.sorted_rows import sorted_row_groups
 from jaggraph._order.settings import OrderSettings
 from jaggraph._order.stream import StreamPlan
 from jaggraph._settings.options import Options
+from jaggraph._settings.user_functions import BatchFunctions
 from jaggraph._splits.catalog import Catalog
 from jaggraph._state import STATE_VERSION, LoaderState, OrderState, loader_state
 from jaggraph._workers import Team, default_workers, usable_cores
@@ -86,8 +90,23 @@ class Position(NamedTuple):
     batch: int
 
 
+class _Sampler(SequentialSampler):
+    """Has `set_epoch`, where loops that were written for a `DistributedSampler` look for it.
+
+    It chooses nothing. But under `overfit_batches`, Lightning tries to rebuild a loader with any other kind.
+    """
+
+    def __init__(self, loader: "Loader") -> None:
+        super().__init__(loader.dataset)
+        self.set_epoch = loader.set_epoch
+
+
 class Loader:
-    """Batches of one split. Nothing is read, and no worker starts, before the first batch is asked for."""
+    """Batches of one split. Nothing is read, and no worker starts, before the first batch is asked for.
+
+    Attributes:
+        dataset: The split's events in file order, unaugmented.
+    """
 
     batch_sampler = None  # Lightning looks for it on whatever has a sampler
 
@@ -97,7 +116,7 @@ class Loader:
         split: str,
         group: str | None,
         host: Host,
-        augment: Augment | None,
+        functions: BatchFunctions,
         cache: Cache | None = None,
     ) -> None:
         catalog.origin(split)  # raises if there is no such split
@@ -106,8 +125,15 @@ class Loader:
         self._group = group
         self._host = host
         self._is_training = split == "train"
-        self._augment = augment if self._is_training else None
+        self._functions = functions
         self._cache = cache
+        # A method here would make a cycle, and a loader that is dropped would keep its workers for a while.
+        self._alone = partial(_alone, catalog, host)
+        self.dataset = EventList(catalog, split, group, functions.graph_transform, self._alone)
+
+        # While a writer of predictions listens: what it asks for, and the outline of the latest batch
+        self._outlining: Outlining | None = None
+        self._outline: Outline | None = None
 
         self._reached = Position(0, 0)  # the batch after the last one that was given
         self._next = Position(0, 0)  # where the next iteration starts
@@ -145,9 +171,13 @@ class Loader:
         return iterator
 
     @property
-    def sampler(self) -> "Loader":
-        """Has `set_epoch`, where loops written for a `DistributedSampler` look for it."""
-        return self
+    def batch_size(self) -> int | None:
+        """Events per batch on each rank, or `None` under a node budget."""
+        return self._catalog.options.batch_size_of(self._name)
+
+    @property
+    def sampler(self) -> _Sampler:
+        return _Sampler(self)
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next iteration that epoch. A restored position inside it stays."""
@@ -224,10 +254,6 @@ class Loader:
 
     # The schedule
 
-    def _alone(self) -> Team:
-        """For scans outside a Trainer's hooks, which the other ranks may not be running."""
-        return Team(workers=workers_of(self._catalog.options, self._host))
-
     def _seed(self) -> int:
         given = self._catalog.options.seed
         if given is not None:
@@ -259,13 +285,14 @@ class Loader:
         split = self._catalog.split(self._name)
         index = self._catalog.index(self._name, self._alone())
         weights = self._catalog.statistics.total_weights(self._name, self._alone())
-        return make_schedule(split, index, weights, options, self._group, rank, run)
+        on_each_graph = self._functions.run_on_each_graph
+        return make_schedule(split, index, weights, options, self._group, rank, run, on_each_graph)
 
     def _resumed(self) -> Resumed:
         """The schedule that carries on from the earlier runs."""
 
         def schedule_of(order: OrderSettings) -> Schedule:
-            changes = {"batch_size": order.batch_size, "shuffle_buffer": order.shuffle_buffer}
+            changes = {name: getattr(order, name) for name in ("batch_size", "drop_last", "shuffle_buffer")}
             options = self._catalog.options.model_copy(update=changes)
             return self._make_schedule(options, 0, replace(order, seed=self._seed()))
 
@@ -301,10 +328,12 @@ class Loader:
 
         defer = self._is_moved_by_our_hook()
         process = os.getpid()
-        with closing(
-            self._crew_for(epoch, start).batches(epoch, start, defer, self._cuda_device())
-        ) as batches:
+        crew = self._crew_for(epoch, start)
+        with closing(crew.batches(epoch, start, defer, self._outlining, self._cuda_device())) as batches:
             for done, batch in enumerate(batches, start + 1):
+                if isinstance(batch, Outlined):
+                    self._outline = batch.outline
+                    batch = batch.batch
                 self._reached = Position(epoch, done) if done < steps else Position(epoch + 1, 0)
                 yield self._host.skipping_cast(batch) if defer else batch
                 if os.getpid() != process:
@@ -345,12 +374,12 @@ class Loader:
             prefers_fork = False
             files = files_behind(schedule.split.dataset.readers)
             workers = 0 if all(reader.file.local for reader in files) else 1
-        preparation = Preparation(schedule, fitted, self._cache, augmented=self._augment is not None)
-        self._crew = Crew(preparation, self._augment, workers, prefers_fork)
+        preparation = Preparation(schedule, fitted, self._cache, augmented=bool(self._functions.augment))
+        self._crew = Crew(preparation, self._functions, workers, prefers_fork)
         return self._crew
 
     def _first_batch(self) -> Any:
-        with closing(self._crew_for(0, 0, is_one_batch=True).batches(0, 0, False, None)) as batches:
+        with closing(self._crew_for(0, 0, is_one_batch=True).batches(0, 0)) as batches:
             return next(batches)
 
     def _close(self) -> None:
@@ -359,6 +388,11 @@ class Loader:
             iterator.close()
         if self._crew is not None:
             self._crew.close()
+
+
+def _alone(catalog: Catalog, host: Host) -> Team:
+    """For scans outside a Trainer's hooks, which the other ranks may not be running."""
+    return Team(workers=workers_of(catalog.options, host))
 
 
 def workers_of(options: Options, host: Host) -> int:

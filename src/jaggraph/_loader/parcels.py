@@ -139,8 +139,9 @@ class SharedPost:
                 content = pickling.dumps(item, set_aside)
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 raise TypeError(
-                    f"what augment returns cannot leave its worker process: {error}. Return tensors and "
-                    f"other values that pickle can save, or {THREADS_INSTEAD}."
+                    "what augment, graph_transform or batch_transform returns cannot leave its worker "
+                    f"process: {error}. Return tensors and other values that pickle can save, or "
+                    f"{THREADS_INSTEAD}."
                 ) from error
             items.append((content, placed.copy()))
             placed.clear()

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from lightning.pytorch import Trainer
 
+from jaggraph._batch.assembly import Assembly
 from jaggraph._batch.input_rows import InputRows
+from jaggraph._batch.outline import Outline, Outlining
 from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.reader import FileReader, file_readers, files_behind, naming
 from jaggraph._files.remote import modified_time
@@ -86,8 +88,9 @@ class PredictedSplit:
         recipe: What its batches hold.
     """
 
-    def __init__(self, catalog: Catalog, split: Split) -> None:
-        self._catalog = catalog
+    def __init__(self, loaders: Sequence[Loader], split: Split) -> None:
+        self._loaders = loaders
+        self._catalog = catalog = loaders[0]._catalog
         self._split = split
         self._fitted = catalog.statistics.fitted(workers=0, predicting=True)
         self.name = split.name
@@ -103,7 +106,31 @@ class PredictedSplit:
         split = splits.pop()
         if splits or split.name == "train":
             return None
-        return PredictedSplit(loaders[0]._catalog, split)
+        return PredictedSplit(loaders, split)
+
+    def keep_outlines(self, collections: Collection[str], with_edges: bool) -> Assembly:
+        """Has the loaders keep an outline of their latest batch, and gives how to build one like theirs.
+
+        Args:
+            collections: Those whose nodes must be followed through the user's functions.
+        """
+        for loader in self._loaders:
+            asked = loader._outlining or Outlining(frozenset(), with_edges=False)  # by another writer
+            loader._outlining = Outlining(
+                asked.collections.union(collections), asked.with_edges or with_edges
+            )
+        return Assembly(self._loaders[0]._functions, outlining=self._loaders[0]._outlining)
+
+    def latest_outline(self, loader: int) -> Outline:
+        """That of the batch that a loader gave last. Lightning does not fetch ahead if it knows a length."""
+        outline = self._loaders[loader]._outline
+        assert outline is not None
+        return outline
+
+    def drop_outlines(self) -> None:
+        for loader in self._loaders:
+            loader._outlining = None
+            loader._outline = None
 
     def rows(self, columns: Sequence[str]) -> InputRows:
         """The split's rows, with those input columns copied."""

@@ -18,7 +18,7 @@ from jaggraph._order.plans import PassPlan, Plan
 from jaggraph._order.settings import OrderSettings
 from jaggraph._order.stream import StreamPlan
 from jaggraph._prepare.nodes import random_collections
-from jaggraph._settings.options import DEFAULT_BATCH, Options
+from jaggraph._settings.options import Options
 from jaggraph._splits.counting import node_count_key
 from jaggraph._splits.split import Split
 
@@ -28,6 +28,7 @@ _HELD_BYTES = 220 << 20  # for the open row groups and the two windows, counted 
 _OPEN_BYTES = 3 << 19  # about what an open row group holds of each list column: a page, and its buffers
 _TASK_EVENTS = 4096
 _GROWN_TASK_EVENTS = 1024  # where padding or edges make a batch larger than its events
+_EACH_GRAPH_TASK_EVENTS = 128  # where the user's functions run on each graph
 _TASK_BATCHES = 32
 _SHARE_UNITS = 2**40  # into which the shares of `mix` are rounded
 
@@ -65,6 +66,7 @@ def make_schedule(
     group: str | None,
     rank: int,
     run: OrderSettings,
+    runs_on_each_graph: bool = False,
 ) -> Schedule:
     """The schedule of a split, or of one named `group` of it.
 
@@ -86,6 +88,7 @@ def make_schedule(
     default_buffer = max(min(BUFFER_EVENTS, fitting_events), 1)
     buffer = default_buffer if options.shuffle_buffer is None else options.shuffle_buffer
     order = _order_settings(run, split, options, weights, num_events, buffer)
+    _check_full_batch(order)
     lanes = _lanes(split, index if weights is None else by_weight(weights), row_groups, order)
 
     # 2. The window. By default it makes room for the open row groups, down to half its size.
@@ -108,6 +111,8 @@ def make_schedule(
 
     batches_grow = split.recipe.pads or split.recipe.relations
     task_events = min(_GROWN_TASK_EVENTS if batches_grow else _TASK_EVENTS, window_events // 16)
+    if runs_on_each_graph:
+        task_events = min(task_events, _EACH_GRAPH_TASK_EVENTS)
     task_batches = task_events * num_units // (order.batch_units * max(num_events, 1))
     return Schedule(
         split=split,
@@ -129,7 +134,7 @@ def _order_settings(
 ) -> OrderSettings:
     recipe = split.recipe
     training = split.name == "train"
-    batch_size = None if options.node_budget else options.batch_size or DEFAULT_BATCH
+    batch_size = options.batch_size_of(split.name)
     bucketed = [name for name, pad in recipe.pads.items() if pad.bucket and training]
     sizes_matter = options.node_budget or bucketed
     return replace(
@@ -138,6 +143,7 @@ def _order_settings(
         batch_size=batch_size,
         batch_units=batch_size or 1,
         shuffle_buffer=buffer,
+        drop_last=options.drop_last and training,
         files=split.description,
         text_checksum=_checksum_of_texts(split),
         node_budget=options.node_budget,
@@ -229,6 +235,17 @@ def _check_enough(split: Split, name: str, num_events: int, world: int) -> None:
         f"{name} has {num_events} event(s){passing}, fewer than the {world} ranks, and each rank needs one. "
         "Add events, or use fewer devices."
     )
+
+
+def _check_full_batch(order: OrderSettings) -> None:
+    """Raises if `drop_last` would leave an epoch with no batch."""
+    num_events = min(order.num_events, order.epoch_size or order.num_events)
+    if order.drop_last and num_events < order.batch_units * order.world:
+        raise DataError(
+            f"drop_last leaves no batch: an epoch of train has {num_events} event(s), and a full batch on "
+            f"{order.world} rank(s) takes {order.batch_units * order.world}. Lower batch_size, or unset "
+            "drop_last."
+        )
 
 
 def _stream(

@@ -52,7 +52,9 @@ class Readers:
         # A reader holds several times the bytes of what it prepares. Less than half a chunk would be slow.
         chunk_share = 1 if num_readers == 1 else 1 / 2
         self._readers = [WindowReader(preparation, self._cancel, chunk_share) for _ in range(num_readers)]
-        self._workers = [start_worker(reader, post, "read", count > 0, forks) for reader in self._readers]
+        self._workers = [
+            start_worker(reader, post, "read", forks, may_be_thread=count > 0) for reader in self._readers
+        ]
         self._locator = Locator(schedule.lanes, schedule.index, schedule.weights, schedule.order)
         self._sharing = Sharing(num_readers, schedule.retained)
         self._epochs = 0

@@ -52,14 +52,15 @@ class Worker(Protocol):
         """Begins to end the worker for good. `rest` then waits until it is gone."""
 
 
-def start_worker(work: Work, post: Post, name: str, in_background: bool, forks: bool) -> Worker:
-    """A process if it `forks` and the system allows that. `post` must then be a `SharedPost`."""
-    if not in_background:
-        return _InCaller(work, post)
+def start_worker(work: Work, post: Post, name: str, forks: bool, may_be_thread: bool) -> Worker:
+    """A process if it `forks` and the system allows that. `post` must then be a `SharedPost`.
+
+    Otherwise it is a thread, or if it may not be one, the work is done in the caller.
+    """
     if forks and not has_our_threads():
         with suppress(OSError):
             return _InProcess(work, post, name)
-    return _OnThread(work, post, name)
+    return _OnThread(work, post, name) if may_be_thread else _InCaller(work, post)
 
 
 def _do(work: Work, post: Post, task: Any, parcel: Parcel) -> Any:
@@ -158,7 +159,7 @@ class _InProcess:
         self._process.join(1)
         code = self._process.exitcode or 0
         cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with the code {code}"
-        advice = f"If transform or augment cannot run in a forked process, {THREADS_INSTEAD}."
+        advice = f"If one of your functions cannot run in a forked process, {THREADS_INSTEAD}."
         if code == -signal.SIGKILL:
             advice = "If memory ran out, lower shuffle_buffer or num_workers."
         return RuntimeError(f"the loader's worker process {self._process.pid} died: it {cause}. {advice}")

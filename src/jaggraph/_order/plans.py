@@ -139,8 +139,8 @@ class RankShare:
 
     Attributes:
         start, size: Which units are the rank's.
-        used: How many of them are in batches. In training on several ranks all batches are full, so the
-            rest is left out.
+        used: How many of them are in batches. In training on several ranks, or with `drop_last`, all
+            batches are full, so the rest is left out.
         steps: The number of batches, which is at most `most_steps`.
     """
 
@@ -155,7 +155,7 @@ class RankShare:
         if not order.training:
             # As many as the rank with the most has, where that is possible.
             self.steps = min(ceil_div(total, order.world * batch), self.size)
-        elif order.world > 1:
+        elif order.world > 1 or order.drop_last:
             self.steps = max(total // order.world // batch, 1)
             self.used = min(self.size, self.steps * batch)
         else:

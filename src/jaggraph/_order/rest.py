@@ -75,7 +75,9 @@ class RestPlan(Plan):
         self._share = RankShare(line.size, self.order, self.rank, self.steps)
         self._line = _Line(line.between(self._share.start, self._share.start + self._share.used))
         # Too few events for BatchNorm on every rank are less than one global batch, and are left out.
-        is_enough = line.size >= self.order.world * min(self.order.batch_units, FEWEST_FOR_BATCH_NORM)
+        full = self.order.batch_units
+        smallest_batch = full if self.order.drop_last else min(full, FEWEST_FOR_BATCH_NORM)
+        is_enough = line.size >= self.order.world * smallest_batch
         self.first_step = self.steps - self._share.steps if is_enough else self.steps
 
     def portions(self, epoch: int, start: int = 0) -> Iterator[Portion]:

@@ -8,7 +8,7 @@ ORDER_VERSION = 3
 
 # These say how the events are divided among ranks and windows. If one changes in the middle of an epoch, the
 # events that remain can still be found: see `rest.py`. If any other setting changes, they cannot.
-DIVISION = ("world", "batch_size", "shuffle_buffer", "order_version", "cut_short", "spread")
+DIVISION = ("world", "batch_size", "drop_last", "shuffle_buffer", "order_version", "cut_short", "spread")
 
 # What messages call the settings that are not arguments of the data module
 _PHRASES = {
@@ -29,6 +29,7 @@ class OrderSettings:
     Attributes:
         world: The number of ranks.
         batch_size: `None` under a node budget.
+        drop_last: Whether a single rank, too, leaves out the events that do not fill a batch.
         shuffle_buffer: In events, also where the user left it to us.
         order_version: Earlier versions serve only to find the events that an old checkpoint's run left.
         cut_short: Whether epochs are left unfinished, as by `limit_train_batches`.
@@ -45,6 +46,7 @@ class OrderSettings:
 
     world: int = 1
     batch_size: int | None = None
+    drop_last: bool = False
     shuffle_buffer: int = 0
     order_version: int = ORDER_VERSION
     cut_short: bool = False

@@ -60,8 +60,7 @@ class Aligner:
         self._key_columns = key_columns
         self._is_exploded = "subentry" in key_columns
         self._marks_passed = marks_passed
-        self._collections = set(listed.per_node.values())
-        self._collections.update(end.collection for end in listed.ends.values())
+        self._collections = listed.collections
 
     def tables(self, output_file: OutputFile, batches: Iterable[Any]) -> Iterator[Any]:
         """One or more tables with a row for each input row. `batches` are predictions, in order."""

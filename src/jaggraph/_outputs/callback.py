@@ -74,6 +74,7 @@ class PredictionWriter(Callback):
         self._folder: HiddenFolder = HiddenFolder(self._destination)
         self._is_under_way: bool = False
         self._replica: int | None = None  # `None` if another rank writes this rank's predictions
+        self._split: PredictedSplit | None = None
         self._run: PredictionRun | None = None
         self._finished: dict[int, FinishedOutput] | None = None  # what `skip_existing` found
         self._narrowed_source: PredictSource | None = None  # which leaves out the inputs of those
@@ -99,6 +100,7 @@ class PredictionWriter(Callback):
         if self._skip_existing and (self._finished is None or split.name != "predict"):
             raise ValueError("PredictionWriter: skip_existing needs Trainer.predict(model, datamodule=...).")
         finished = self._finished or {}
+        self._split = split
         self._run = PredictionRun(
             trainer, split, self._destination, self._folder, self._contents, finished, self._overwrite
         )
@@ -159,6 +161,9 @@ class PredictionWriter(Callback):
         self._run = None
         self._finished = None
         self._is_under_way = False
+        if self._split is not None:
+            self._split.drop_outlines()
+            self._split = None
         try:
             if run is not None:
                 run.close()

@@ -65,11 +65,10 @@ class NodeAxisCheck:
         declares_no_nodes = per_node is not None and not listed.per_node
         self._is_needed = bool(recipe.pads) and not has_only_event_outputs and not declares_no_nodes
 
-    def add(self, outputs: Any, batch: Any) -> None:
+    def add(self, outputs: Any, view: BatchView) -> None:
         """Takes note of one batch's outputs, and raises if they show an axis of nodes."""
         if not self._is_needed:
             return
-        view = BatchView.of(batch)
         for name, output in outputs_by_name(outputs).items():
             for collection in self._pads:
                 length = view.nodes(collection)["mask"].shape[1]

@@ -10,7 +10,17 @@ import pyarrow as pa
 import torch
 from lightning.pytorch import Trainer
 
-from jaggraph.core import Array, BatchView, Recipe, Relation, did_you_mean, offsets_of
+from jaggraph.core import (
+    Array,
+    BatchView,
+    NodeOrigins,
+    Outlined,
+    Recipe,
+    Relation,
+    did_you_mean,
+    offsets_of,
+    through_batch_hooks,
+)
 
 # The outputs in `per_node`, `per_edge` or `per_pair`: a list, or each with its collection or relation.
 OutputNames = list[str] | dict[str, str]
@@ -52,6 +62,11 @@ class ListedOutputs(NamedTuple):
     per_edge: dict[str, Relation]
     shifts: Collection[str]
     ends: dict[str, EdgeEnd]
+
+    @property
+    def collections(self) -> set[str]:
+        """Those whose nodes are put back into the file's order."""
+        return {*self.per_node.values(), *(end.collection for end in self.ends.values())}
 
 
 def listed_outputs(
@@ -131,7 +146,7 @@ class _EventEdges(NamedTuple):
 
 
 class RowMaker:
-    """Makes the Arrow rows of a batch's outputs. Nodes and edges stay in the batch's order and numbers.
+    """Makes the Arrow rows of a batch's outputs. Nodes have the order and numbers that `Nodes` gave them.
 
     Args:
         fixed_sizes: Whether inner axes become lists of a fixed size, as a format with no nulls needs.
@@ -141,22 +156,34 @@ class RowMaker:
     """
 
     def __init__(self, recipe: Recipe, listed: ListedOutputs, fixed_sizes: bool) -> None:
+        self._recipe = recipe
         self._listed = listed
         self._fixed_sizes = fixed_sizes
         self.key_columns = ["entry", "subentry"] if recipe.explode else ["entry"]
 
-    def rows(self, outputs: Any, batch: Any) -> Any:
-        """A record batch of the real events, with the key columns, the outputs and the edges' ends."""
+    def rows(self, outputs: Any, view: BatchView, origins: Mapping[str, NodeOrigins]) -> Any:
+        """A record batch of the real events, with the key columns, the outputs and the edges' ends.
+
+        Args:
+            origins: For each collection whose nodes the user's functions have changed, which node is which.
+        """
         listed = self._listed
-        view = BatchView.of(batch)
+        for relation in listed.per_edge.values():
+            if not view.has_edges(relation.key):
+                raise ValueError(
+                    f"per_edge: the batch that predict_step got has no edges of {relation.argument}. If they "
+                    "are built on_device, a hook must leave the batch's layout as it is. Or unset on_device."
+                )
         named_outputs = outputs_by_name(outputs)
         for name in listed.shifts:
             named_outputs[name] = view.edges(listed.per_edge[name].key)["edge_shift"].int()
         _check_present("per_node", listed.per_node, named_outputs)
         _check_present("per_edge", listed.per_edge, named_outputs)
 
-        keys = {name: batch[name].numpy(force=True)[: view.num_events] for name in self.key_columns}
-        edges = {relation.key: _edges_by_event(view, relation) for relation in listed.per_edge.values()}
+        keys = {name: view.batch[name].numpy(force=True)[: view.num_events] for name in self.key_columns}
+        edges = {
+            relation.key: _edges_by_event(view, relation, origins) for relation in listed.per_edge.values()
+        }
         columns = {name: pa.array(values) for name, values in keys.items()}
         for name, output in named_outputs.items():
             values = _to_numpy(name, output)
@@ -165,9 +192,11 @@ class RowMaker:
                 if name not in keys or not np.array_equal(_without_padded_events(values, view), keys[name]):
                     raise ValueError(f'the output name "{name}" is reserved. Choose another.')
             elif name in listed.per_pair:
+                if listed.per_node[name] in origins:
+                    raise ValueError("per_pair: augment has changed the nodes, so pairs cannot be put back.")
                 columns[name] = _pair_column(name, values, view, listed.per_node[name])
             elif name in listed.per_node:
-                columns[name] = self._node_column(name, values, view)
+                columns[name] = self._node_column(name, values, view, origins.get(listed.per_node[name]))
             elif name in listed.per_edge:
                 offsets = edges[listed.per_edge[name].key].offsets
                 columns[name] = self._edge_column(name, values, view, offsets)
@@ -178,7 +207,7 @@ class RowMaker:
             columns[name] = pa.LargeListArray.from_arrays(event_edges.offsets, event_edges.ends[end.side])
         return pa.record_batch(columns)
 
-    def predict_rows(self, trainer: Trainer, batch: Any) -> Any:
+    def predict_rows(self, trainer: Trainer, outlined: Outlined) -> Any:
         """The `rows` of a batch that is not the loader's. This calls `predict_step` as Lightning would."""
         model = trainer.lightning_module
         precision = trainer.precision_plugin
@@ -186,13 +215,14 @@ class RowMaker:
         more_arguments = [0] if takes_batch_index else []
         was_training = {module: module.training for module in model.modules()}
         try:
-            batch = trainer.strategy.batch_to_device(precision.convert_input(batch), model.device)
+            batch = through_batch_hooks(trainer, outlined.batch)
             with torch.no_grad(), precision.predict_step_context():
                 outputs = model.eval().predict_step(batch, *more_arguments)
         finally:
             for module, training in was_training.items():
                 module.training = training
-        return self.rows(outputs, batch)
+        outline = outlined.outline
+        return self.rows(outputs, outline.view(batch, self._recipe), outline.origins)
 
     def _event_column(self, name: str, values: Array, view: BatchView) -> Any:
         values = _without_padded_events(values, view)
@@ -200,13 +230,22 @@ class RowMaker:
             raise _not_per_event(name, list(values.shape), view)
         return _to_arrow(values, self._fixed_sizes)
 
-    def _node_column(self, name: str, values: Array, view: BatchView) -> Any:
+    def _node_column(self, name: str, values: Array, view: BatchView, origins: NodeOrigins | None) -> Any:
         collection = self._listed.per_node[name]
         offsets = view.offsets(collection)
         mask = view.node_mask(collection)
         if _has_padding(name, values, "node", view, mask, num_real=int(offsets[-1])):
             values = view.real(collection, values)
-        return pa.LargeListArray.from_arrays(offsets, _to_arrow(values, self._fixed_sizes))
+        items = _to_arrow(values, self._fixed_sizes)
+        if origins is None:
+            return pa.LargeListArray.from_arrays(offsets, items)
+
+        # A node that was dropped gets a null, one that was added is left out, and of copies the last counts.
+        _check_same_events(view, collection, origins)
+        places = np.full(origins.offsets[-1], -1)
+        old_nodes = np.flatnonzero(origins.numbers >= 0)
+        places[origins.numbers[old_nodes]] = old_nodes
+        return pa.LargeListArray.from_arrays(origins.offsets, items.take(pa.array(places, mask=places < 0)))
 
     def _edge_column(self, name: str, values: Array, view: BatchView, offsets: Array) -> Any:
         key = self._listed.per_edge[name].key
@@ -232,14 +271,35 @@ def _pair_column(name: str, values: Array, view: BatchView, collection: str) -> 
     return pa.LargeListArray.from_arrays(offsets, node_lists)
 
 
-def _edges_by_event(view: BatchView, relation: Relation) -> _EventEdges:
+def _edges_by_event(view: BatchView, relation: Relation, origins: Mapping[str, NodeOrigins]) -> _EventEdges:
     edges = view.edge_list(relation.key)
     if (np.diff(edges.events) < 0).any():
         raise ValueError(
             "per_edge: the batch's edges are no longer grouped by event, so they cannot be listed."
         )
     offsets = edges.events.searchsorted(np.arange(view.num_events + 1))
-    return _EventEdges(offsets, edges.ends)
+    ends = edges.ends.copy()
+    for side, collection in enumerate(relation.ends):
+        if collection in origins:
+            _check_same_events(view, collection, origins[collection])
+            old_offsets, numbers = origins[collection]
+            in_batch = view.offsets(collection)[edges.events] + ends[side]
+            ends[side] = numbers[in_batch] - old_offsets[edges.events]  # It is negative for a new node.
+    return _EventEdges(offsets, ends)
+
+
+def _check_same_events(view: BatchView, collection: str, origins: NodeOrigins) -> None:
+    """Raises unless the batch has the nodes that `origins` tells of, each in the event that it came from."""
+    offsets = view.offsets(collection)
+    if len(offsets) == len(origins.offsets) and offsets[-1] == len(origins.numbers):
+        events_now = np.arange(view.num_events).repeat(np.diff(offsets))
+        events_before = origins.offsets.searchsorted(origins.numbers, "right") - 1
+        if ((events_now == events_before) | (origins.numbers < 0)).all():
+            return
+    raise ValueError(
+        "per_node and per_edge: the batch's nodes cannot be put back, since its events were dropped or "
+        "mixed, or its nodes were changed in batch_transform or a hook. Change nodes in graph_transform."
+    )
 
 
 def _without_padded_events(values: Array, view: BatchView) -> Array:

@@ -70,6 +70,7 @@ class PredictionRun:
         self._input_rows = _open_rows(split, contents.columns)
         self._row_maker = RowMaker(split.recipe, listed, fixed_sizes=lacks_nulls)
         self._node_axes = NodeAxisCheck(model, split.recipe, listed, contents.per_node)
+        self._assembly = split.keep_outlines(listed.collections, with_edges=bool(listed.per_edge))
         self._drafts = Drafts(folder)
         self._aligner = Aligner(
             self._input_rows, listed, self._row_maker.key_columns, marks_passed=lacks_nulls
@@ -96,8 +97,10 @@ class PredictionRun:
 
     def add(self, outputs: Any, batch: Any, loader: int, replica: int) -> None:
         """Drafts what `predict_step` gave for a batch, and writes the outputs that this makes whole."""
-        rows = self._row_maker.rows(outputs, batch)
-        self._node_axes.add(outputs, batch)
+        outline = self._split.latest_outline(loader)
+        view = outline.view(batch, self._split.recipe)
+        rows = self._row_maker.rows(outputs, view, outline.origins)
+        self._node_axes.add(outputs, view)
         if self._drafts.schema is None:
             self._check_columns(rows)
 
@@ -141,12 +144,12 @@ class PredictionRun:
     # Batches that are not the loader's
 
     def _predict_entries(self, entries: Array) -> Any:
-        return self._row_maker.predict_rows(self._trainer, self._input_rows.batch_of(entries))
+        return self._row_maker.predict_rows(self._trainer, self._input_rows.batch_of(entries, self._assembly))
 
     def _schema_of_empty_batch(self) -> Any | None:
         """The columns that the model gives for a batch of no events; `None` if it cannot take one."""
         try:
-            rows = self._row_maker.predict_rows(self._trainer, self._input_rows.empty_batch())
+            rows = self._row_maker.predict_rows(self._trainer, self._input_rows.empty_batch(self._assembly))
         except Exception as error:  # Whatever a model raises must not stop a production job.
             warnings.warn(
                 f"PredictionWriter: {self._split.name} has no events, and predict_step fails on an empty "

@@ -109,11 +109,21 @@ def _unpacked(data: Array, flags: Array) -> Values:
 class EdgeValues:
     """The cut and the tensors of one relation, for the events of a flat.
 
-    In every method, `index` is `[2, E]` with nodes numbered through the flat, and `origins` says which stored
-    edge each edge is.
+    In every method, `index` is `[2, E]` with nodes numbered through the batch, and `origins` says which
+    stored edge each edge is.
+
+    Args:
+        node_origins: If `augment` may have moved nodes, the number in the flat of each source and target.
     """
 
-    def __init__(self, program: Program, relation: Relation, flat: Flat) -> None:
+    def __init__(
+        self,
+        program: Program,
+        relation: Relation,
+        flat: Flat,
+        node_origins: tuple[Array, Array] | None = None,
+    ) -> None:
+        self._node_origins = node_origins
         self.program = program
         self.relation = relation
         self.flat = flat
@@ -161,6 +171,9 @@ class EdgeValues:
         return keep
 
     def _naming_the_row(self, work: Callable[["EdgeItems"], R], index: Array, origins: Array | None) -> R:
+        if self._node_origins is not None:
+            index = np.stack([numbers[end] for numbers, end in zip(self._node_origins, index, strict=True)])
+
         def place(edge: int | None) -> str:
             if edge is None:
                 return "the split"

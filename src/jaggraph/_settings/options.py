@@ -28,7 +28,8 @@ class Options(Settings):
     """The data module's arguments of the same names."""
 
     separate_groups: bool = False
-    batch_size: PositiveInt | None = None
+    batch_size: PositiveInt | dict[str, PositiveInt | None] | None = None
+    drop_last: bool = False
     node_budget: Annotated[int, Field(gt=0, lt=2**60)] | None = None
     fixed_shapes: bool = False
     shuffle_buffer: NonNegativeInt | None = None
@@ -43,6 +44,10 @@ class Options(Settings):
     def _check(self) -> Self:
         if self.batch_size and self.node_budget:
             raise ValueError("give batch_size or node_budget, not both. Set the other to None")
+        if isinstance(self.batch_size, dict):
+            check_splits("batch_size", self.batch_size)
+        if self.drop_last and self.node_budget:
+            raise ValueError("drop_last needs batch_size. Under node_budget, no batch is full or short")
         if self.fixed_shapes and not self.node_budget:
             raise ValueError("fixed_shapes needs node_budget, which sets the number of nodes")
         if self.cache and "://" in self.cache:
@@ -50,6 +55,22 @@ class Options(Settings):
         if self.mix and not any(self.mix.values()):
             raise ValueError("mix needs a share above zero")
         return self
+
+    def batch_size_of(self, split: str) -> int | None:
+        """A split's events per batch, or `None` under a node budget."""
+        if self.node_budget:
+            return None
+        if isinstance(self.batch_size, dict):
+            return self.batch_size.get(split) or self.batch_size.get("all") or DEFAULT_BATCH
+        return self.batch_size or DEFAULT_BATCH
+
+
+def check_splits(argument: str, by_split: Mapping[Any, Any]) -> None:
+    """Raises unless each key of an argument that is given as `{split: value}` is a split or "all"."""
+    known = ["all", *SPLITS]
+    for key in by_split:
+        if key not in known:
+            raise ValueError(f'{argument}: there is no split "{key}". {did_you_mean(str(key), known)}')
 
 
 def make_sources(given: Mapping[str, Any], mix: Mapping[str, float] | None) -> Sources:

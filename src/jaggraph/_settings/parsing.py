@@ -8,7 +8,7 @@ from jaggraph._errors import did_you_mean
 from jaggraph._expressions.parser import Parser
 from jaggraph._expressions.terms import Expression
 from jaggraph._settings.checks import check_recipe
-from jaggraph._settings.options import SPLITS
+from jaggraph._settings.options import check_splits
 from jaggraph._settings.public import (
     GEOMETRY,
     Edges,
@@ -155,10 +155,7 @@ def _cuts(parser: Parser, given: Any) -> dict[str, Expression]:
     if not isinstance(given, Mapping):
         return {} if given is None else {"all": parser.condition("cut", checked(str, given, "cut"))}
     texts: dict[str, str | None] = checked(dict[str, str | None], given, "cut")
-    if unknown := texts.keys() - {"all", *SPLITS}:
-        raise ValueError(
-            f'cut: there is no split "{min(unknown)}". {did_you_mean(min(unknown), ["all", *SPLITS])}'
-        )
+    check_splits("cut", texts)
     cuts = {name: parser.condition(f"cut.{name}", text) for name, text in texts.items() if text is not None}
     if common := cuts.get("all"):
         return {name: cut if cut is common else parser.both(common, cut) for name, cut in cuts.items()}

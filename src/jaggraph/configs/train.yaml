@@ -31,7 +31,8 @@ data:
   missing: null
   standardize: null # event tensors, such as [features, y]
   reweight: null
-  batch_size: null
+  batch_size: null # or one for each split: {train: ..., all: ...}
+  drop_last: null
   node_budget: null
   fixed_shapes: null
   shuffle_buffer: null
@@ -45,6 +46,8 @@ data:
   transform: null
   columns: null
   augment: null
+  graph_transform: null
+  batch_transform: null
 
 predictions:
   path: null # predictions.parquet in the run folder; with {stem}, a file for each input

@@ -98,11 +98,13 @@ def _toy_source(config: DictConfig) -> str:
 
 
 def _without_unused_edges(data_settings: SettingsDict, make_model: Factory) -> SettingsDict:
-    """Unsets `edges` if the model neither reads them nor is to classify them."""
+    """Unsets `edges` if nothing reads them, and the model is not to classify them."""
     if not modules.makes_reference_model(make_model):
         return data_settings
     if modules.may_use_edges(make_model.keywords) or settings.has_edge_labels(data_settings):
         return data_settings
+    if data_settings.get("graph_transform") or data_settings.get("batch_transform"):
+        return data_settings  # They may turn the edges into features.
     return data_settings | {"edges": None}
 
 

@@ -11,10 +11,12 @@ from jaggraph.core import SPLITS, is_fraction
 SettingsDict = dict[str, Any]  # Arguments by name, as a config or a checkpoint has them.
 
 _PLACEHOLDER = "???"  # How a config marks a value that the user must give.
-_NEVER_SAVED_KEYS = ("_target_", "storage_options", "transform", "augment", "if_changed")
+_FUNCTION_KEYS = ("transform", "augment", "graph_transform", "batch_transform")
+_NEVER_SAVED_KEYS = ("_target_", "storage_options", "if_changed", *_FUNCTION_KEYS)
 # These say how events are batched and fetched, and not what a model gets or which events it has seen.
 _BATCHING_KEYS = (
     "batch_size",
+    "drop_last",
     "node_budget",
     "fixed_shapes",
     "shuffle_buffer",
@@ -148,12 +150,12 @@ def _is_target_or_weight(tensor_name: str) -> bool:
     return tensor_name.split(".")[-1] in ("y", "edge_label", "weight")
 
 
-def _dicts_under(setting: SettingsDict | None, field: str) -> list[SettingsDict]:
+def _dicts_under(setting: Any, field: str) -> list[SettingsDict]:
     """Returns the dicts that `nodes`, `edges` or `pad` has under `field`, directly or for each name.
 
     For the field `"extra"`, both `{"extra": d}` and `{"jet": {"extra": d}}` give `[d]`.
     """
-    if not setting:
+    if not isinstance(setting, dict):  # It is unset, or a short form such as pad=100.
         return []
     named = [value for value in setting.values() if isinstance(value, dict)]
     return [owner[field] for owner in [setting, *named] if isinstance(owner.get(field), dict)]

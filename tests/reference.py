@@ -78,7 +78,7 @@ def edge_index(sources, centres, within=True, **search):
         for i, centre in enumerate(centres)
         for j in neighbours(sources, centre, own=i if within else None, **search)
     ]
-    return torch.tensor(pairs, dtype=torch.int64).reshape(-1, 2).T
+    return torch.tensor(pairs, dtype=torch.int64).reshape(-1, 2).T.contiguous()
 
 
 def matrix(rows, width):

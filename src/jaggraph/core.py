@@ -37,7 +37,6 @@ _HOMES = {
     "SourcePath": "_loader.predicted",
     "through_batch_hooks": "_loader.lightning_internals",
     "NodeOrigins": "_batch.outline",
-    "Outline": "_batch.outline",
     "Outlined": "_batch.outline",
     "InputChunk": "_batch.input_rows",
     "InputRows": "_batch.input_rows",
@@ -88,7 +87,6 @@ if TYPE_CHECKING:
     from jaggraph._batch.input_rows import InputRows as InputRows
     from jaggraph._batch.input_rows import KeptNodes as KeptNodes
     from jaggraph._batch.outline import NodeOrigins as NodeOrigins
-    from jaggraph._batch.outline import Outline as Outline
     from jaggraph._batch.outline import Outlined as Outlined
     from jaggraph._batch.scaling import unscaled as unscaled
     from jaggraph._batch.view import BatchView as BatchView

@@ -130,18 +130,70 @@ def test_tensors_that_no_longer_fit_each_other_are_refused(augment, settings, me
 SWAP = torch.tensor([1, 0, 2, 3, 4, 5, 6, 7])
 
 
+OF_NODES = {"k": 2, "attr": ["source(z)", "target(z)", "delta"], "cut": "source(z) != 9"}
+
+
+@pytest.mark.parametrize(
+    ("augment", "events", "nodes"),
+    [
+        (lambda b: b.subgraph(b.pos > 1), EVENTS, NODES | {"cut": "z > 1"}),
+        (lambda b: b.subgraph(b.pos > 99), EVENTS, NODES | {"cut": "z > 99"}),
+        (lambda b: b.subgraph(torch.tensor([2, 1, 0, 6, 5, 4, 3, 7])), EVENTS, NODES | {"sort_by": "-z"}),
+        (lambda b: Batch.from_data_list(b[[2, 2, 1, 0]]), EVENTS[[2, 2, 1, 0]], NODES),
+    ],
+)
+def test_edge_expressions_follow_nodes_that_are_treated_alike(augment, events, nodes):
+    found = changed(augment, edges=OF_NODES)
+    expected = built(events, nodes, edges=OF_NODES)
+    found.entry = expected.entry
+    assert_same_graphs(found, expected)
+
+
+def test_edge_expressions_keep_stored_values_when_nodes_are_dropped_and_moved():
+    def augment(batch):
+        batch = batch.subgraph(batch.pos != 2)
+        batch.pos = batch.pos + 0.5
+        return batch
+
+    found = changed(augment, edges=OF_NODES)
+    assert_same(found.edge_attr, built(nodes=NODES | {"cut": "z != 2"}, edges=OF_NODES).edge_attr)
+
+
+@pytest.mark.parametrize("pad", [{}, {"side": "left"}])
+def test_edge_expressions_follow_the_mask_of_a_dense_batch(pad):
+    def masked(batch):
+        return batch | {"mask": batch["mask"] & (batch["pos"] != 2), "twice": batch["twice"] + 1}
+
+    found = changed(masked, edges=OF_NODES, pad=pad)
+    expected = built(nodes=NODES | {"cut": "z != 2"}, edges=OF_NODES)
+    assert_same(found["edge_attr"][found["neighbors"] >= 0], expected.edge_attr)
+    assert "jaggraph_node" not in found
+
+
+def with_a_new_node(batch):
+    for name in set(batch.node_attrs()) - {"batch"}:
+        batch[name] = torch.cat([batch[name], batch[name].new_zeros(1)])
+    batch.batch = torch.cat([batch.batch, batch.batch[-1:]])
+    return batch
+
+
+def closed_up(batch):
+    """Drops each event's first node tensor by tensor, and changes the values, so that nothing tells."""
+    moved = {name: batch[name].roll(-1, 1) + 0.5 for name in ("pos", "twice")}
+    return batch | moved | {"mask": torch.arange(4) < batch["lengths"][:, None] - 1}
+
+
 @pytest.mark.parametrize(
     ("augment", "pad"),
     [
-        (lambda b: b.subgraph(b.pos > 1), None),
-        (lambda b: b.subgraph(SWAP).update({"pos": b.pos[SWAP] + 0.1}), None),
         (lambda b: b.update({"pos": b.pos[SWAP], "twice": b.twice[SWAP]}), None),
-        (lambda b: Batch.from_data_list(b[[2, 1, 0, 3]]), None),
-        (lambda b: {name: each.flip(0) for name, each in b.items()}, {}),
+        (lambda b: b.update({name: b[name][1:] for name in ("pos", "twice", "batch")}), None),
+        (with_a_new_node, None),
         (lambda b: b | {name: b[name].flip(1) for name in ("pos", "twice", "mask")}, {}),
+        (closed_up, {}),
     ],
 )
-def test_edge_expressions_refuse_nodes_that_have_moved(augment, pad):
+def test_edge_expressions_refuse_nodes_that_are_new_or_moved_tensor_by_tensor(augment, pad):
     with pytest.raises(ValueError, match="source and target no longer know their values"):
         changed(augment, edges={"k": 1, "attr": ["source(z)"]}, pad=pad)
 

@@ -150,8 +150,8 @@ def test_expressions_see_stored_values_and_geometry_sees_augmented_ones():
         [1, 3],
         [-1, -3],
     ]
-    with pytest.raises(ValueError, match="augment added or dropped nodes"):
-        module(lambda b, _: b | {"mask": torch.tensor([[True, False]])}).preview()
+    alone = module(lambda b, _: b | {"mask": torch.tensor([[True, False]])}).preview()
+    assert alone["neighbors"].tolist() == [[[-1], [-1]]]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch_geometric.data.data import BaseData
 
 from jaggraph._batch import graphs
@@ -17,9 +18,20 @@ def on_each_graph(batch: Any, functions: Sequence[Function], argument: str) -> A
     if not batch.num_graphs:
         return batch
     entries = batch["entry"].tolist() if "entry" in batch else [None] * batch.num_graphs
+    of_the_batch = graphs.adopt_added(batch)
     separate = zip(graphs.separate(batch), entries, strict=True)
     results = [transformed(graph, functions, argument, entry) for graph, entry in separate]
-    return _collate(results, argument)
+    collated = _collate(results, argument)
+    if of_the_batch:
+        apply_to_collection(collated, BaseData, _put_back, of_the_batch)
+    return collated
+
+
+def _put_back(batch: Any, attributes: Mapping[tuple[Any, str], Any]) -> None:
+    """Gives the new batch what `augment` had added to the old one as a whole, such as an angle."""
+    for (key, name), value in attributes.items():
+        store = batch.stores[0] if key is None else batch[key]
+        store.setdefault(name, value)
 
 
 def transformed(graph: Any, functions: Sequence[Function], argument: str, entry: int | None) -> Any:

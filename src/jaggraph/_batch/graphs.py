@@ -6,7 +6,8 @@ begin with an underscore. `tests/batch/test_pyg_private.py` checks what we assum
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from jaggraph._settings.recipe import RelationKey
 # the rest of a small batch. So a batch is put together from its parts, the constant ones of which are these.
 _NEW = {False: Batch(_base_cls=Data), True: Batch(_base_cls=HeteroData)}
 _CLASSES = {named: type(batch) for named, batch in _NEW.items()}
+_NEW_DATA_ATTRIBUTES = vars(Data())
 _NEW_ATTRIBUTES = {named: vars(batch) for named, batch in _NEW.items()}
 
 
@@ -92,8 +94,88 @@ def _event_of_rows(offsets: Array) -> Array:
 
 
 def separate(batch: Any) -> list[Any]:
-    """The graphs of a batch."""
-    return list(batch.to_data_list())
+    """The graphs of a batch, as `to_data_list` gives them but several times as fast, and contiguous.
+
+    Several of PyG's transforms refuse an `edge_index` that is not contiguous.
+    """
+    tables = [(store, *_tables_of(batch, store)) for store in batch.stores]
+    is_plain = type(batch) in _CLASSES.values() and all(
+        _is_plain(name, store[name]) for store, slices, _ in tables for name in slices if name in store
+    )
+    if not is_plain:
+        return [graph.contiguous() for graph in batch.to_data_list()]
+
+    named = isinstance(batch, HeteroData)
+    graphs = [_empty_graph(named) for _ in range(batch.num_graphs)]
+    for store, slices, increments in tables:
+        pieces = {
+            name: _pieces(name, store[name], slices[name], increments[name])
+            for name in slices
+            if name in store
+        }
+        if "_num_nodes" in vars(store):
+            pieces["num_nodes"] = store._num_nodes
+        for number, graph in enumerate(graphs):
+            own_store = graph.stores[0] if store._key is None else graph[store._key]
+            own_store._mapping.update({name: of_graphs[number] for name, of_graphs in pieces.items()})
+    return graphs
+
+
+def _tables_of(batch: Any, store: Any) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """The slices and the increments of a store's attributes."""
+    if store._key is None:
+        return batch._slice_dict, batch._inc_dict
+    return batch._slice_dict.setdefault(store._key, {}), batch._inc_dict.setdefault(store._key, {})
+
+
+def _is_plain(name: str, value: Any) -> bool:
+    """Whether it is `edge_index`, or a tensor that PyG joins along its first axis and does not increment."""
+    if type(value) is not Tensor or value.layout != torch.strided or value.is_nested or not value.ndim:
+        return False
+    if name == "edge_index":
+        return value.dtype == torch.int64 and value.ndim == 2 and value.is_cpu
+    return "index" not in name and "batch" not in name and name != "face"
+
+
+def _pieces(name: str, tensor: Tensor, slices: Tensor, increments: Tensor) -> Sequence[Any]:
+    """Each graph's part of a plain tensor."""
+    if name != "edge_index":
+        return tensor.contiguous().split_with_sizes(slices.diff().tolist())
+    index = tensor.numpy()
+    bounds = zip(pairwise(slices.tolist()), increments.numpy(), strict=True)
+    return [
+        torch.from_numpy(np.subtract(index[:, start:stop], first_nodes, order="C"))
+        for (start, stop), first_nodes in bounds
+    ]
+
+
+def _empty_graph(named: bool) -> Any:
+    if named:
+        return HeteroData()
+    graph = object.__new__(Data)
+    vars(graph).update(_NEW_DATA_ATTRIBUTES, _store=_store(GlobalStorage, graph, {}, {}))
+    return graph
+
+
+def adopt_added(batch: Any) -> dict[tuple[Any, str], Any]:
+    """Has `separate` share out the tensors that `augment` added, if they have a row for each node or event.
+
+    PyG would leave them out. Returns all other added attributes, by their store's key and their name.
+    """
+    others = {}
+    for store in batch.stores:
+        slices, increments = _tables_of(batch, store)
+        for name in store.keys() - slices.keys() - {"batch", "ptr", "num_nodes"}:
+            value = store[name]
+            by_length = {batch.num_graphs: torch.arange(batch.num_graphs + 1)}
+            if "ptr" in store:
+                by_length[int(store.ptr[-1])] = store.ptr
+            if _is_plain(name, value) and len(value) in by_length:
+                slices[name] = by_length[len(value)]
+                increments[name] = torch.zeros(batch.num_graphs, dtype=torch.int64)
+            else:
+                others[store._key, name] = value
+    return others
 
 
 def collate(graphs: list[Any]) -> Any:

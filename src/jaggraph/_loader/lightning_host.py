@@ -226,7 +226,7 @@ def skipping_cast(batch: Any, plugin: Precision) -> Any:
     def marked(tensor: Tensor) -> Tensor:
         return tensor.as_subclass(_SkipsOneCast) if tensor.is_floating_point() else tensor
 
-    return apply_to_collection(batch, Tensor, marked, allow_frozen=True) if _casts(plugin) else batch
+    return apply_to_collection(batch, Tensor, marked) if _casts(plugin) else batch
 
 
 def in_precision(batch: Any, plugin: Precision) -> Any:

@@ -19,6 +19,7 @@ CORE = [
     "_offsets",
     "_hashing",
     "_workers",
+    "_seeding",
     "_files",
     "_jit",
     "_expressions",

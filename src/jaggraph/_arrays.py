@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from os import PathLike
 from typing import Any
 
 import awkward as ak
@@ -10,11 +11,14 @@ import numpy as np
 
 from jaggraph._batch.assembly import one_batch
 from jaggraph._dataset.memory import check_has_fields
+from jaggraph._dataset.user_arrays import as_awkward
+from jaggraph._expressions.terms import columns_of
 from jaggraph._prepare.program import Fitted
 from jaggraph._settings.options import Options
 from jaggraph._settings.parsing import make_recipe
 from jaggraph._settings.public import Edges, Nodes, Pad
 from jaggraph._settings.recipe import Recipe
+from jaggraph._settings.tables import TABLES
 from jaggraph._splits.catalog import Catalog
 from jaggraph._splits.split import Split
 
@@ -32,7 +36,7 @@ def to_graphs(
     edges: Edges | Mapping[str, Any] | None = None,
     missing: str | float | Mapping[str, Any] | None = "raise",
 ) -> Any:
-    """The events of an `ak.Array` as one PyG `Batch`. The arguments are `EventDataModule`'s."""
+    """An `ak.Array` or another table as one PyG `Batch`. The arguments are `EventDataModule`'s."""
     recipe = make_recipe(
         nodes=nodes, event=event, define=define, explode=explode, cut=cut, edges=edges, missing=missing
     )
@@ -51,7 +55,7 @@ def to_padded(
     pad: Pad | Mapping[str, Any] | None = None,
     missing: str | float | Mapping[str, Any] | None = "raise",
 ) -> Any:
-    """The events of an `ak.Array` as one dict of padded tensors, by default as long as the longest."""
+    """An `ak.Array` or another table as one dict of padded tensors, by default as long as the longest."""
     recipe = make_recipe(
         nodes=nodes,
         event=event,
@@ -59,17 +63,18 @@ def to_padded(
         explode=explode,
         cut=cut,
         edges=edges,
-        pad=pad or {},
+        pad=pad or True,
         missing=missing,
     )
     return _one_batch(events, recipe)
 
 
 def _one_batch(events: Any, recipe: Recipe) -> Any:
-    if not isinstance(events, ak.Array):
+    if isinstance(events, str | PathLike):
         raise ValueError(
-            f"events must be an ak.Array, not a {type(events).__name__}. For files, use EventDataModule."
+            f"events must be {TABLES}, not a {type(events).__name__}. For files, use EventDataModule."
         )
+    events = as_awkward(events, _NAME, [".".join(path) for path in columns_of(recipe.expressions())])
     check_has_fields(events, _NAME)
     if recipe.split_cuts:
         raise ValueError("an array has no splits, so give cut as one expression.")

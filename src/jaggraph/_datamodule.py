@@ -74,9 +74,9 @@ class EventDataModule(LightningDataModule):
     `None` leaves an argument unset, and a dict stands for a `Source`, `Nodes`, `Edges`, `Pad` or `Reweight`.
 
     Args:
-        train, val, test, predict: A file, folder, glob or URL, a `Source`, a list of those, or an
-            `ak.Array`; or `{name: source}` for named groups. `val` and `test` may be a fraction, taken out
-            of `train`.
+        train, val, test, predict: A file, folder, glob or URL, a `Source`, a list of those, or a table in
+            memory, such as an `ak.Array` or a data frame; or `{name: source}` for named groups. `val` and
+            `test` may be a fraction, taken out of `train`.
         separate_groups: In evaluation, give `{name: loader}` in place of one loader.
         nodes: A `Nodes`, or `{name: Nodes}`. Without it, a batch is a dict of event tensors.
         event: `{tensor name: expression or list}`, with one value for each event.
@@ -160,7 +160,7 @@ class EventDataModule(LightningDataModule):
         cache: str | PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         transform: Callable[[Any], Any] | None = None,
-        columns: Sequence[str] | None = None,
+        columns: str | Sequence[str] | None = None,
         augment: Functions = None,
         graph_transform: Functions = None,
         batch_transform: Functions = None,
@@ -203,14 +203,13 @@ class EventDataModule(LightningDataModule):
         sources = make_sources({"train": train, "val": val, "test": test, "predict": predict}, options.mix)
         if options.node_budget:
             _check_node_budget(recipe, options.node_budget, options.fixed_shapes, trains="train" in sources)
-        names: list[str] | None = checked(list[str] | None, columns, "columns")
+        names: list[str] | None = checked(
+            list[str] | None, [columns] if isinstance(columns, str) else columns, "columns"
+        )
         if transform is not None:
             check_transform(transform)
         self._functions = UserFunctions(recipe, augment, graph_transform, batch_transform)
-        if transform and not names:
-            raise ValueError("transform needs columns, the names of the columns that it reads.")
-
-        chunk_transform = Transform(transform, names) if transform and names else None
+        chunk_transform = None if transform is None else Transform(transform, names or None)
         self._catalog = Catalog(sources, recipe, options, chunk_transform, plain(storage_options))
         self._server = Server(self._catalog)
         self._host = TrainerHost(self)
@@ -347,7 +346,7 @@ class EventDataModule(LightningDataModule):
         return unscaled(values, *fitted.scales[names[tensor]])
 
     def to_batch(self, events: Any) -> Any:
-        """An `ak.Array` as the one batch that `predict` would give. Labels may be absent.
+        """An `ak.Array` or another table as the one batch that `predict` would give. Labels may be absent.
 
         No file is read, unless statistics have yet to be fitted.
         """
@@ -360,7 +359,7 @@ class EventDataModule(LightningDataModule):
 
     def __repr__(self) -> str:
         catalog = self._catalog
-        columns = catalog.transform.columns if catalog.transform else ()
+        columns = (catalog.transform.columns or ["*"]) if catalog.transform else ()
         return summary(type(self).__name__, catalog.sources, catalog.recipe, catalog.options, columns)
 
     __str__ = __repr__

@@ -212,7 +212,10 @@ def test_augment_may_not_outgrow_the_shapes():
         batch.edge_index = torch.zeros(2, 1, dtype=torch.long)
         return batch
 
-    for augment, message in ((doubled, "more events or nodes"), (linked, "augment or graph_transform added edges")):
+    for augment, message in (
+        (doubled, "more events or nodes"),
+        (linked, "augment or graph_transform added edges"),
+    ):
         with pytest.raises(ValueError, match=message):
             fixed([0], 60, train=events_of([7] * 50), augment=augment).preview()
 

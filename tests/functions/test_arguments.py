@@ -22,8 +22,15 @@ QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": 
 
 @pytest.fixture
 def module(tmp_path):
-    files = {name: write_sized(tmp_path / f"{name}.parquet", [2, 3, 4] * 4, first=100 * number) for number, name in enumerate(SPLITS)}
-    settings = {"nodes": {"x": ["e"], "pos": ["e + local_index(e)"]}, "event": {"y": "id % 2"}, "batch_size": 4}
+    files = {
+        name: write_sized(tmp_path / f"{name}.parquet", [2, 3, 4] * 4, first=100 * number)
+        for number, name in enumerate(SPLITS)
+    }
+    settings = {
+        "nodes": {"x": ["e"], "pos": ["e + local_index(e)"]},
+        "event": {"y": "id % 2"},
+        "batch_size": 4,
+    }
     return partial(EventDataModule, **files, **settings, shuffle_buffer=0, num_workers=0)
 
 
@@ -45,7 +52,12 @@ def test_which_splits_a_function_runs_on(module, argument):
     assert first_values(module(**{argument: plus(1)})) == bare
     assert first_values(module(**{argument: {"val": plus(1), "test": None}})) == [0, 101, 200, 300]
     assert first_values(module(**{argument: {"all": plus(1), "val": times(2)}})) == [1, 202, 201, 301]
-    assert first_values(module(**{argument: {"val": [times(2), plus(5)], "all": plus(1)}})) == [1, 206, 201, 301]
+    assert first_values(module(**{argument: {"val": [times(2), plus(5)], "all": plus(1)}})) == [
+        1,
+        206,
+        201,
+        301,
+    ]
 
 
 def test_the_steps_come_in_order(module):
@@ -123,13 +135,20 @@ def test_num_features_and_for_data_see_the_result_of_graph_transform(module):
 
 def test_feature_names_has_a_name_for_each_column():
     events = ak.Array({"p": [[[1.0, 2.0, 3.0]]], "e": [[1.0]]})
-    assert EventDataModule(events, nodes={"x": ["log(e)", "p"]}).feature_names == ["log(e)", "p[0]", "p[1]", "p[2]"]
+    assert EventDataModule(events, nodes={"x": ["log(e)", "p"]}).feature_names == [
+        "log(e)",
+        "p[0]",
+        "p[1]",
+        "p[2]",
+    ]
 
 
 def test_fixed_shapes_pads_the_result_of_graph_transform(module):
     settings = {"batch_size": None, "node_budget": 12, "edges": {"k": 2}, "graph_transform": T.Distance()}
     padded = list(module(fixed_shapes=True, **settings).val_dataloader())
-    assert len({batch.edge_attr.shape for batch in padded}) == len({packed(batch)[1] for batch in padded}) == 1
+    assert (
+        len({batch.edge_attr.shape for batch in padded}) == len({packed(batch)[1] for batch in padded}) == 1
+    )
     real = torch.cat([batch.edge_attr[batch.edge_mask] for batch in padded])
     assert_same(real, torch.cat([batch.edge_attr for batch in module(**settings).val_dataloader()]))
 
@@ -157,7 +176,9 @@ def test_a_trainer_gets_a_tuple(module, precision, forked):
 
     data = module(batch_transform=lambda b: (({"x": b.x}, OwnBatch(b.y)), "text"), num_workers=1)
     found = Trainer(precision=precision, **QUIET).predict(Model(), datamodule=data)
-    assert set(map(tuple, found)) == {(torch.float32 if "32" in precision else torch.bfloat16, OwnBatch, "text")}
+    assert set(map(tuple, found)) == {
+        (torch.float32 if "32" in precision else torch.bfloat16, OwnBatch, "text")
+    }
 
 
 # Errors
@@ -213,8 +234,14 @@ def test_a_wrong_result_is_an_error(module, arguments, message):
         ({"edges": T.KNNGraph(3)}, "edges is a PyG transform.*graph_transform"),
         ({"graph_transform": T.Center(), "pad": {}}, "graph_transform needs graphs.*Unset pad"),
         ({"augment": T.Center(), "nodes": None}, "a PyG transform as augment needs graphs.*Set nodes"),
-        ({"graph_transform": T.Center(), "edges": {"k": 1, "on_device": True}}, "cannot go with edges.on_device"),
-        ({"batch_transform": {"val": abs}, "edges": {"k": 1, "on_device": True}}, "cannot go with edges.on_dev"),
+        (
+            {"graph_transform": T.Center(), "edges": {"k": 1, "on_device": True}},
+            "cannot go with edges.on_device",
+        ),
+        (
+            {"batch_transform": {"val": abs}, "edges": {"k": 1, "on_device": True}},
+            "cannot go with edges.on_dev",
+        ),
     ],
 )
 def test_what_cannot_work_is_refused_in_the_constructor(module, arguments, message):
@@ -250,7 +277,12 @@ def test_a_checkpoint_asks_for_a_function_again(module, argument, tmp_path):
     path = checkpoint_of(module(**{argument: plus(1)}), tmp_path)
     with pytest.raises(ValueError, match=f"trained with {argument}, which is never saved"):
         EventDataModule.load_from_checkpoint(path)
-    assert first_values(EventDataModule.load_from_checkpoint(path, **{argument: plus(1)})) == [1, 101, 201, 301]
+    assert first_values(EventDataModule.load_from_checkpoint(path, **{argument: plus(1)})) == [
+        1,
+        101,
+        201,
+        301,
+    ]
     assert first_values(EventDataModule.load_from_checkpoint(path, **{argument: False})) == [0, 100, 200, 300]
 
 

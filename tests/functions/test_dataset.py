@@ -14,7 +14,11 @@ NODES = {"x": ["e"], "pos": ["u", "v"]}
 SETTINGS = [
     {"nodes": NODES, "edges": {"k": 2}},
     {"nodes": NODES | {"standardize": True}, "cut": "mass > 15", "val": 0.3},
-    {"nodes": {"a": NODES, "b": NODES | {"limit": 1}}, "edges": {"k": 1}, "graph_transform": T.AddSelfLoops()},
+    {
+        "nodes": {"a": NODES, "b": NODES | {"limit": 1}},
+        "edges": {"k": 1},
+        "graph_transform": T.AddSelfLoops(),
+    },
     {"nodes": NODES, "pad": {"length": 12}},
     {"explode": "e", "event": {"e": "e"}},
 ]
@@ -34,7 +38,9 @@ def test_events_come_in_file_order_by_any_route(files, settings, monkeypatch):
     for batch in EventDataModule(files, shuffle_buffer=0, **settings).train_dataloader():
         expected.append(batch[0] if hasattr(batch, "stores") else {name: batch[name][0] for name in batch})
 
-    data = EventDataModule(files, augment=lambda batch: 1 / 0, batch_transform=lambda batch: 1 / 0, **settings)
+    data = EventDataModule(
+        files, augment=lambda batch: 1 / 0, batch_transform=lambda batch: 1 / 0, **settings
+    )
     dataset = as_rank(data, 1, 2).train_dataloader().dataset
     assert len(dataset) == len(expected) > 30
     for found, wanted in zip(dataset, expected, strict=True):

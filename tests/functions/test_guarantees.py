@@ -114,7 +114,11 @@ def test_the_loops_own_generators_are_not_disturbed(file, workers):
 def test_pygs_random_transform_resumes_exactly(file):
     def loader():
         nodes = {"pos": ["e", "e + 1"]}
-        functions = {"augment": T.RandomRotate(90), "graph_transform": T.RandomJitter(0.1), "batch_transform": None}
+        functions = {
+            "augment": T.RandomRotate(90),
+            "graph_transform": T.RandomJitter(0.1),
+            "batch_transform": None,
+        }
         return module(file, nodes=nodes, **functions).train_dataloader()
 
     first = loader()
@@ -128,7 +132,9 @@ def test_pygs_random_transform_resumes_exactly(file):
 @pytest.mark.parametrize("world", [1, 3])
 @pytest.mark.parametrize("settings", [{}, {"epoch_size": 100}, {"shuffle_buffer": 0}])
 def test_drop_last_gives_full_batches_in_training_and_every_event_in_evaluation(file, world, settings):
-    modules = [as_rank(module(file, drop_last=True, batch_size=13, **settings), rank, world) for rank in range(world)]
+    modules = [
+        as_rank(module(file, drop_last=True, batch_size=13, **settings), rank, world) for rank in range(world)
+    ]
     trained = []
     for data in modules:
         loader = data.train_dataloader()

@@ -109,7 +109,11 @@ TRANSFORMS = {
     "NormalizeScale": [T.NormalizeScale()],
     "OneHotDegree": [T.OneHotDegree(12)],
     "Pad": [T.Pad(12, 40)],
-    "PointPairFeatures": [setting(normal=lambda graph: graph.x[:, :3]), setting(norm=lambda graph: graph.x[:, :3]), T.PointPairFeatures()],
+    "PointPairFeatures": [
+        setting(normal=lambda graph: graph.x[:, :3]),
+        setting(norm=lambda graph: graph.x[:, :3]),
+        T.PointPairFeatures(),
+    ],
     "Polar": [IN_2D, T.Polar()],
     "RandomFlip": [T.RandomFlip(0)],
     "RandomJitter": [T.RandomJitter(0.1)],
@@ -221,7 +225,12 @@ def test_a_transform_as_augment_runs_on_each_graph_before_the_edges(name):
     steps = T.Compose([seed_by_entry, *TRANSFORMS[name]])
     numbers = [number for number, size in enumerate(SIZES) if size > 1]
     data = EventDataModule(
-        EVENTS, event={"y": "id % 3"}, cut="count(p[:, 0]) > 1", augment=steps, shuffle_buffer=0, **ONE_COLLECTION
+        EVENTS,
+        event={"y": "id % 3"},
+        cut="count(p[:, 0]) > 1",
+        augment=steps,
+        shuffle_buffer=0,
+        **ONE_COLLECTION,
     )
     expected = [steps(plain_graph(number)) for number in numbers]
     for graph in expected:

@@ -22,7 +22,9 @@ def written(tmp_path):
     file = write_events(tmp_path / "a.parquet", EVENTS, 16)
 
     def predict(step, writer, hooks=None, path="out.parquet", **settings):
-        model = type("Model", (LightningModule,), {"predict_step": lambda _, batch: step(batch), **(hooks or {})})
+        model = type(
+            "Model", (LightningModule,), {"predict_step": lambda _, batch: step(batch), **(hooks or {})}
+        )
         settings = {"nodes": NODES, "event": {"id": "id"}, "batch_size": 7, "num_workers": 0} | settings
         callback = PredictionWriter(tmp_path / "out" / path, **writer)
         Trainer(callbacks=[callback], **QUIET).predict(model(), EventDataModule(predict=file, **settings))
@@ -56,13 +58,16 @@ def test_a_tuple_from_a_hook(written, hook):
 
 
 @pytest.mark.parametrize(
-    "mask_of", [torch.logical_not, lambda mask: mask[:, None], lambda mask: torch.where(mask, 0.0, -torch.inf)]
+    "mask_of",
+    [torch.logical_not, lambda mask: mask[:, None], lambda mask: torch.where(mask, 0.0, -torch.inf)],
 )
 def test_a_mask_with_another_meaning(written, mask_of):
     def changed(batch):
         return batch | {"mask": mask_of(batch["mask"])}
 
-    table = written(lambda batch: {"e": batch["x"][..., 0]}, {"per_node": ["e"]}, pad={}, batch_transform=changed)
+    table = written(
+        lambda batch: {"e": batch["x"][..., 0]}, {"per_node": ["e"]}, pad={}, batch_transform=changed
+    )
     assert table["e"] == KEPT
 
 
@@ -102,7 +107,9 @@ def test_nodes_and_edges_that_graph_transform_has_shuffled(written, batch_transf
     table = written(step, {"per_node": ["e"], "per_edge": ["ends"]}, **settings)
     assert table["e"] == KEPT
     assert sum(map(len, table["ends"])) > 100
-    for e, ends, sources, targets in zip(KEPT, table["ends"], table["edge_source"], table["edge_target"], strict=True):
+    for e, ends, sources, targets in zip(
+        KEPT, table["ends"], table["edge_source"], table["edge_target"], strict=True
+    ):
         assert ends == [[e[source], e[target]] for source, target in zip(sources, targets, strict=True)]
 
 
@@ -118,7 +125,9 @@ def test_nodes_that_are_dropped_get_nulls(written, pad):
             return batch.subgraph(batch.x[:, 0] > 1)
         return batch | {"mask": batch["mask"] & (batch["x"][..., 0] > 1)}
 
-    table = written(lambda batch: {"e": batch["x"][..., 0]}, {"per_node": ["e"]}, pad=pad, augment={"predict": dropping})
+    table = written(
+        lambda batch: {"e": batch["x"][..., 0]}, {"per_node": ["e"]}, pad=pad, augment={"predict": dropping}
+    )
     assert table["e"] == [[e if e and e > 1 else None for e in kept] for kept in KEPT]
 
 
@@ -135,7 +144,9 @@ def test_skip_existing_probes_through_the_functions_and_hooks(written):
     def run(factor):
         hooks = {"on_before_batch_transfer": lambda _, batch, index: batch[0]}
         writer = {"skip_existing": True}
-        return written(lambda ids: ids, writer, hooks, "{stem}.parquet", batch_transform=lambda b: (b.id * factor,))
+        return written(
+            lambda ids: ids, writer, hooks, "{stem}.parquet", batch_transform=lambda b: (b.id * factor,)
+        )
 
     assert run(2) == run(2)
     with pytest.raises(ValueError, match="predicts other values"):

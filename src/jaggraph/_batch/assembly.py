@@ -19,7 +19,7 @@ from jaggraph._batch.edges import add_edges, add_stored_edges, real_nodes
 from jaggraph._batch.fixed import FixedShapes, pad_graph
 from jaggraph._batch.node_origins import NEW, NodeTracker
 from jaggraph._batch.outline import KEYS, NodeOrigins, Outline, Outlined, Outlining, skeleton
-from jaggraph._batch.user_code import AUGMENT, BATCH_TRANSFORM, GRAPH_TRANSFORM, batch_name, noting, seeded
+from jaggraph._batch.user_code import batch_name, running
 from jaggraph._batch.view import BatchView, distinct_views
 from jaggraph._offsets import Array
 from jaggraph._prepare.edges import EdgeValues
@@ -133,7 +133,7 @@ class _Steps:
         if not functions:
             return
         generator = torch.Generator().manual_seed(self._seed)
-        with seeded(self._seed, AUGMENT), noting("augment", self._entries):
+        with running("augment", self._entries, self._seed):
             for function in functions:
                 self.batch = augmented(self.batch, function, generator, self._recipe, self._flat)
         self._views = distinct_views(self.batch, self._recipe)
@@ -189,7 +189,7 @@ class _Steps:
         if not functions:
             return
         results = {}
-        with seeded(self._seed, GRAPH_TRANSFORM), noting("graph_transform", self._entries):
+        with running("graph_transform", self._entries, self._seed):
             for view in self._views:
                 results[id(view.batch)] = on_each_graph(view.batch, functions, "graph_transform")
         self.batch = graphs.replaced(self.batch, results)
@@ -232,7 +232,7 @@ class _Steps:
         functions = self._how.functions.batch_transform
         if not functions:
             return
-        with seeded(self._seed, BATCH_TRANSFORM), noting("batch_transform", self._entries):
+        with running("batch_transform", self._entries, self._seed):
             for function in functions:
                 self.batch = function(self.batch)
                 if self.batch is None:

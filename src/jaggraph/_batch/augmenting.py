@@ -17,7 +17,8 @@ from jaggraph._batch.view import BatchView, distinct_views, is_batch
 from jaggraph._offsets import Array, offsets_of
 from jaggraph._prepare.flat import Flat
 from jaggraph._settings.recipe import Recipe, RelationKey
-from jaggraph._settings.user_functions import Function, is_pyg_transform, takes_generator
+from jaggraph._settings.signatures import is_pyg_transform
+from jaggraph._settings.user_functions import Function, takes_generator
 
 # What a tensor's first axes count, and the tensor that says how many there are
 _COUNTED_BY = {"events": "entry", "nodes": "batch", "places": "mask", "edges": "edge_index"}

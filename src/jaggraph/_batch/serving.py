@@ -13,7 +13,7 @@ from jaggraph._batch.assembly import Assembly, assemble, one_batch
 from jaggraph._dataset.chunks import ChunkReader
 from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.schema import Leaf, saved_leaf
-from jaggraph._dataset.user_arrays import user_array
+from jaggraph._dataset.user_arrays import as_awkward, user_array
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import ENTRY, Path
 from jaggraph._formats import open_dataset
@@ -93,11 +93,7 @@ class Server:
             self._bound = {}
 
     def to_batch(self, events: Any, functions: BatchFunctions) -> Any:
-        if not isinstance(events, ak.Array):
-            raise ValueError(
-                f"events must be an ak.Array, not a {type(events).__name__}. For one event of an array, "
-                "pass events[i : i + 1]."
-            )
+        events = as_awkward(events, _ARRAY_NAME, self._catalog.wanted())
         fitted = self._catalog.statistics.fitted(predicting=True)
         known = self.known_types()
         changes = self._transformed(events)

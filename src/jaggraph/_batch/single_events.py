@@ -14,7 +14,7 @@ from torch_geometric.data.data import BaseData
 from jaggraph._batch import graphs
 from jaggraph._batch.assembly import assemble
 from jaggraph._batch.each_graph import transformed
-from jaggraph._batch.user_code import GRAPH_TRANSFORM, seeded
+from jaggraph._batch.user_code import running
 from jaggraph._batch.view import each_tensor
 from jaggraph._dataset.reader import check_unchanged
 from jaggraph._offsets import Array, offsets_of
@@ -121,7 +121,7 @@ def one_event(flat: Flat, split: Split, graph_transform: Sequence[Function], see
     (graph,) = graphs.separate(batch)
     if not graph_transform:
         return graph
-    with seeded(seed, GRAPH_TRANSFORM):
+    with running("graph_transform", flat.event["entry"], seed):
         return transformed(graph, graph_transform, "graph_transform", int(flat.event["entry"][0]))
 
 

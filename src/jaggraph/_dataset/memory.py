@@ -9,22 +9,31 @@ import numpy as np
 import pyarrow as pa
 
 from jaggraph._dataset.reader import Origin, Reader, Wanted
-from jaggraph._dataset.row_groups import Rows, stretches
-from jaggraph._dataset.schema import Leaf, Schema, is_named
+from jaggraph._dataset.row_groups import Rows, in_memory_edges, stretches
+from jaggraph._dataset.schema import UNFIT, Leaf, Schema, is_named
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Path
 from jaggraph._hashing import digest
 from jaggraph._offsets import Array
+from jaggraph._settings.tables import Table
 
-# Saved loader states depend on the row groups, and so on these two numbers.
-_ROW_GROUPS = 64
-_FEWEST_GROUP_ROWS = 1024
 _SAMPLED_ROWS = 256  # to estimate the length of a column's lists
 
 
 def to_arrow(events: Any, paths: Iterable[Path]) -> Any:
     """Those leaves of `events` as an Arrow batch."""
     return _batch(chosen_columns(events, paths))
+
+
+def to_table(events: Any) -> Table:
+    """All that Arrow can hold of `events`. Awkward's extension types keep the names of the structs."""
+    paths = [leaf.path for leaf in schema_of(events).leaves]
+    columns = chosen_columns(events, paths)
+    arrays = {name: ak.to_arrow(_convertible(column.layout)) for name, column in columns.items()}
+    unreadable = {
+        name: UNFIT.format(events[name].type.content) for name in events.fields if name not in columns
+    }
+    return Table(pa.table(arrays), unreadable)
 
 
 def schema_of(events: Any, wanted: Collection[str] | None = None) -> Schema:
@@ -111,8 +120,8 @@ class MemoryReader:
         self.name = name
         self.schema = schema_of(events, wanted)
         self.partitions: Mapping[str, str | None] = {}
-        self._group_rows = max(_FEWEST_GROUP_ROWS, len(events) // _ROW_GROUPS)
-        self.rows = np.diff([*range(0, len(events), self._group_rows), len(events)]).astype(np.int64)
+        self._edges = in_memory_edges(len(events))
+        self.rows: Array = np.diff(self._edges)
         self._wanted = None if wanted is None else frozenset(wanted)
 
     @cached_property
@@ -125,7 +134,8 @@ class MemoryReader:
             return self.rows
         sample = self.events[leaf.path][:: max(1, len(self.events) // _SAMPLED_ROWS)]
         count = max(int(ak.count(sample, axis=None)), len(sample))
-        return self.rows * count // len(sample)
+        values: Array = self.rows * count // len(sample)
+        return values
 
     @property
     def base(self) -> Reader:
@@ -137,7 +147,7 @@ class MemoryReader:
         return digest([len(self.events), *(str(self.events[name]) for name in self.events.fields[:16])])
 
     def read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Iterator[Any]:
-        events = self.events[group * self._group_rows : (group + 1) * self._group_rows]
+        events = self.events[self._edges[group] : self._edges[group + 1]]
         for start, stop in stretches(len(events), rows):
             yield events[start:stop]
 

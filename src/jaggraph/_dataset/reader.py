@@ -13,10 +13,11 @@ from typing import Any, Protocol, Self
 from jaggraph._dataset.row_groups import Rows, VaryingRows, rechunked, sliced
 from jaggraph._dataset.schema import Leaf, Schema
 from jaggraph._errors import DataError
-from jaggraph._files.formats import FORMATS, Format, format_names
+from jaggraph._files.formats import BY_FUNCTION, FORMATS, Format, format_names
 from jaggraph._files.location import File
 from jaggraph._files.remote import NoRanges
 from jaggraph._files.secrets import raise_alone
+from jaggraph._files.spool import Spool
 from jaggraph._hashing import digest
 from jaggraph._offsets import Array
 
@@ -27,31 +28,36 @@ _ENTRY_BYTES = 8  # of a row's number
 
 
 @dataclass(frozen=True)
-class TextOptions:
-    """These formats store no types, so whatever else is known of a column counts.
+class ReadOptions:
+    """What is known of how to read some files. Text formats store no types, so all that tells of one counts.
 
     Attributes:
         csv: `Source.csv`. If it is set, even to `{}`, a file of no other format is CSV.
         keys: The columns by which rows are grouped or joined.
         key_types: For a joined table, the types that the events' files store for its keys.
         texts: The columns that were text when a checkpoint's model was trained.
+        function: `Source.reader`. If it is set, it reads the files, whatever their format.
+        spool: Where the events of files that can only be read whole are kept.
     """
 
     csv: Mapping[str, Any] | None = None
     keys: frozenset[str] = frozenset()
     key_types: Mapping[str, str] = field(default_factory=dict)
     texts: frozenset[str] = frozenset()
+    function: Any = field(default=None, compare=False)
+    spool: Spool = field(default_factory=Spool, compare=False)
 
-    def within_source(self, csv: Mapping[str, Any] | None, keys: list[str]) -> Self:
+    def within_source(self, csv: Mapping[str, Any] | None, function: Any, keys: list[str]) -> Self:
         """The options for the files of a `Source` that has those."""
         merged = self.csv if csv is None else {**(self.csv or {}), **csv}
-        return replace(self, csv=merged, keys=self.keys.union(keys))
+        function = self.function if function is None else function
+        return replace(self, csv=merged, function=function, keys=self.keys.union(keys))
 
     def within_join(self, name: str, keys: list[str], key_types: Mapping[str, str]) -> Self:
         """The options for the table that is joined under that name."""
         prefix = f"{name}."
         texts = (text.removeprefix(prefix) for text in self.texts if text.startswith(prefix))
-        return replace(self, keys=frozenset(keys), key_types=key_types, texts=frozenset(texts))
+        return replace(self, keys=frozenset(keys), key_types=key_types, texts=frozenset(texts), function=None)
 
 
 class Origin(Protocol):
@@ -60,7 +66,7 @@ class Origin(Protocol):
     Attributes:
         content_id: Identifies the contents, wherever the files are copied to. Checkpoints store it.
         version_id: Changes when a file is moved or rewritten. It is `None` if nothing would show that.
-        reads_array: Whether any of it is an `ak.Array` in memory, and not a file.
+        reads_array: Whether any of it is an `ak.Array` or another table in memory, and not a file.
         inputs: What it is made from, if anything.
     """
 
@@ -166,7 +172,7 @@ class FileReader(ABC):
     reads_array = False
     inputs: Sequence[Origin] = ()
 
-    def __init__(self, file: File, wanted: Wanted, options: TextOptions) -> None:
+    def __init__(self, file: File, wanted: Wanted, options: ReadOptions) -> None:
         self.file = file
         self.name = file.name
         self.partitions: Mapping[str, str | None] = file.partitions()
@@ -266,10 +272,10 @@ class FileReader(ABC):
         return self._content_id_of(now) != self._file_content_id
 
 
-def open_file(file: File, wanted: Wanted = None, options: TextOptions | None = None) -> FileReader:
+def open_file(file: File, wanted: Wanted = None, options: ReadOptions | None = None) -> FileReader:
     """Reads the schema and the row groups of a file, with the reader of its format."""
-    options = options or TextOptions()
-    row = _format_of(file, may_be_csv=options.csv is not None)
+    options = options or ReadOptions()
+    row = BY_FUNCTION if options.function is not None else _format_of(file, options.csv is not None)
     if file.tree is not None and not row.has_trees:
         raise DataError(f"{file} is not a ROOT file, so it has no trees. Name the file alone.")
     if message := row.missing_extra(f"Reading {file}"):
@@ -287,12 +293,13 @@ def _format_of(file: File, may_be_csv: bool) -> Format:
         return by_magic
 
     by_suffix = file.format_by_suffix()
-    if by_suffix is None and may_be_csv:
+    if may_be_csv and (by_suffix is None or by_suffix.rank > 0):
         return FORMATS["CSV"]
     if by_suffix is None:
         raise DataError(
             f"{file} is not a {format_names()} file. Leave it out of the source. "
-            'If it is CSV, say so: {"files": FILES, "csv": {}}.'
+            'If it is CSV, say so: {"files": FILES, "csv": {}}. '
+            "For any other format, pass Source(files, reader=...) a function that loads it."
         )
     if by_suffix.magic and not by_suffix.may_lack_magic:
         reason = by_suffix.if_not_it or f"is not a {by_suffix.name} file. Leave it out of the source."

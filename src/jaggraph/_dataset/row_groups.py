@@ -1,17 +1,22 @@
 """Row groups and even batches for formats that store rows in blocks: baskets, clusters or HDF5 chunks."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from jaggraph._dataset.schema import is_named
 from jaggraph._offsets import Array
 
-# Saved loader states depend on the row groups, and so on these two numbers.
+# Saved loader states depend on the row groups, and so on these four numbers.
 GROUP_ROWS = 10_000
 GROUP_BYTES = 64 << 20
+_GROUPS_IN_MEMORY = 64
+_FEWEST_ROWS_IN_MEMORY = 1024
+
 READ_BYTES = 1 << 20
 
 
@@ -45,6 +50,34 @@ def stretches(total: int, rows: Rows) -> Iterator[tuple[int, int]]:
 def group_rows(row_bytes: float) -> int:
     """The fewest rows that make a row group, if a row of the file takes `row_bytes`."""
     return int(np.clip(GROUP_BYTES // max(row_bytes, 1), 1, GROUP_ROWS))
+
+
+def in_memory_edges(total: int) -> Array:
+    """Where the row groups of a table in memory begin, and where the last one ends."""
+    rows = max(_FEWEST_ROWS_IN_MEMORY, total // _GROUPS_IN_MEMORY)
+    return np.array([*range(0, total, rows), total], np.int64)
+
+
+def common_length(lengths: dict[str, int], wanted: frozenset[str] | None) -> int:
+    """The commonest length among the wanted columns, or else among all. In a tie, the longer wins."""
+    voters = list(lengths)
+    if wanted is not None:
+        # If `id` is a dataset, that name does not also mean the datasets that begin with it, like `id.seq`.
+        group_names = wanted - lengths.keys()
+        wanted_columns = [name for name in lengths if name in wanted or is_named(name, group_names)]
+        if wanted_columns:
+            voters = wanted_columns
+    votes = Counter(lengths[name] for name in voters)
+    return max(votes, key=lambda length: (votes[length], length), default=0)
+
+
+def other_lengths(lengths: Mapping[str, int], rows: int) -> dict[str, str]:
+    """Why each column that does not have the `common_length` cannot be read."""
+    return {
+        name: f"it has {length:,} rows where the other columns have {rows:,}"
+        for name, length in lengths.items()
+        if length != rows
+    }
 
 
 def merged(edges: Array, fewest: int) -> Array:

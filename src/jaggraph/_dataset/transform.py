@@ -1,7 +1,9 @@
 """The user's `transform`: which columns it gets, and which of them it has changed."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from glob import has_magic
 from typing import Any
 
 import awkward as ak
@@ -15,15 +17,22 @@ from jaggraph._offsets import Array
 
 @dataclass(frozen=True)
 class Transform:
-    """The function, and the `columns` that it reads besides those that the settings name."""
+    """The function, and the `columns` that it reads besides those that the settings name; `None` for all."""
 
     function: Callable[[Any], Any]
-    columns: Sequence[str]
+    columns: Sequence[str] | None
+
+    @property
+    def names_its_columns(self) -> bool:
+        """Whether they are known before the files are opened."""
+        return self.columns is not None and not any(map(has_magic, self.columns))
 
     def own_inputs(self, dataset: Dataset) -> list[Path]:
         """The leaves that `columns` names."""
+        if self.columns is None:
+            return readable_columns(dataset)
         try:
-            return [path for name in self.columns for path in dataset.under(name)]
+            return [path for pattern in self.columns for path in dataset.matching(pattern)]
         except DataError as error:
             raise DataError(f"columns: {error}") from None
 
@@ -34,6 +43,8 @@ class Transform:
         would be joined to the wrong items.
         """
         listed = self.own_inputs(dataset)
+        if self.columns is None:
+            return listed
         leaves = [leaf for leaf in dataset.leaves() if leaf.kind != "map"]
         structs = {leaf.column for leaf in leaves if leaf.name in named or leaf.path in listed}
         return list(dict.fromkeys([*(leaf.path for leaf in leaves if leaf.column in structs), *listed]))
@@ -46,14 +57,8 @@ class Transform:
             list(given.values()), list(given), len(events), parameters=events.layout.parameters
         )
         returned = self._call(ak.Array(layout, behavior=events.behavior), file)
-        if not isinstance(returned, ak.Array) or not returned.fields or len(returned) != len(events):
-            raise DataError(
-                f"transform must return an ak.Array of the {len(events)} events it was given from {file}, "
-                "with more or other fields. To drop events, use cut."
-            )
         changed = {}
-        for name in returned.fields:
-            column = returned[name].layout
+        for name, column in _columns_of(returned, len(events), file).items():
             if name not in given or not _is_unchanged(column, given[name]):
                 changed[name] = column
         entries = changed.pop("entry", None)
@@ -70,12 +75,43 @@ class Transform:
         try:
             return self.function(events)
         except (AttributeError, ak.errors.FieldNotFoundError) as error:
-            raise DataError(
-                f"{context} {type(error).__name__}: {error}. Name any other column in columns."
-            ) from error
+            advice = "" if self.columns is None else " Name any other column in columns."
+            raise DataError(f"{context} {type(error).__name__}: {error}.{advice}") from error
         except Exception as error:
             error.add_note(context)
             raise
+
+
+def readable_columns(dataset: Dataset) -> list[Path]:
+    """The leaves that all files have, with types that agree, and that are not part of a map."""
+    paths = []
+    for leaf in dataset.leaves():
+        with suppress(DataError):
+            if dataset.common(leaf.path).kind != "map":
+                paths.append(leaf.path)
+    return paths
+
+
+def _columns_of(returned: Any, count: int, file: str) -> dict[str, Any]:
+    """The layout of each field of what the function has returned for `count` events."""
+    if isinstance(returned, ak.Array) and returned.fields:
+        returned = {name: returned[name] for name in returned.fields}
+    expected = (
+        f"transform must return an ak.Array of the {count} events it was given from {file}, with more or "
+        "other fields, or a dict with an array for each new field."
+    )
+    if not isinstance(returned, Mapping):
+        raise DataError(f"{expected} It returned {type(returned).__name__}.")
+    columns = {}
+    for name, values in returned.items():
+        try:
+            column = ak.to_layout(values, allow_record=False, primitive_policy="error", string_policy="error")
+        except TypeError:
+            raise DataError(f'{expected} Its "{name}" is {type(values).__name__}.') from None
+        if column.length != count:
+            raise DataError(f'{expected} Its "{name}" has {column.length} values. To drop events, use cut.')
+        columns[str(name)] = column
+    return columns
 
 
 def _is_unchanged(returned: Any, given: Any) -> bool:

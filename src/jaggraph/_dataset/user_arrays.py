@@ -14,9 +14,11 @@ import pyarrow as pa
 from jaggraph._dataset.columns import decimals, tensors
 from jaggraph._dataset.memory import chosen_columns
 from jaggraph._dataset.schema import UNNAMED, Leaf, Schema, is_list, uuid_texts
+from jaggraph._dataset.table_reader import TableReader
 from jaggraph._expressions.buffers import Values, array_of, records, with_nulls
 from jaggraph._expressions.lists import grouped
 from jaggraph._expressions.terms import Path
+from jaggraph._settings.tables import as_events
 
 
 def user_array(stored: Any, leaves: Collection[Leaf], schema: Schema | None = None) -> ak.Array:
@@ -38,6 +40,18 @@ def user_array(stored: Any, leaves: Collection[Leaf], schema: Schema | None = No
             name = names.get((UNNAMED,))
     layout = records(layouts, len(stored)).layout
     return ak.Array(layout.with_parameter("__record__", name), behavior=behavior)
+
+
+def as_awkward(events: Any, name: str, wanted: Collection[str]) -> ak.Array:
+    """An `ak.Array` as it is, and any other table as one. The `wanted` columns must be readable."""
+    events = as_events(name, events)
+    if isinstance(events, ak.Array):
+        return events
+    reader = TableReader(events, name, None)
+    for column in wanted:
+        reader.schema.refuse_unreadable(column, name)
+    leaves = [leaf for leaf in reader.schema.leaves if leaf.kind != "map"]
+    return user_array(reader.between(0, len(events), leaves), leaves, reader.schema)
 
 
 def _usual_form(layout: Any, continuation: Callable[[], Any], **_: Any) -> Any:

@@ -35,10 +35,12 @@ class FileFilter(NamedTuple):
     Attributes:
         tables: The `File.place` of the files that it joins, which hold no events.
         may_be_csv: Whether its `csv` is set.
+        has_reader: Whether its `reader` is set, which may read files of any kind.
     """
 
     tables: Collection[Any] = frozenset()
     may_be_csv: bool = False
+    has_reader: bool = False
 
 
 NO_FILTER = FileFilter()  # for files that are in no `Source`
@@ -64,9 +66,11 @@ def find_files(
             reason = location.scrub(str(error) or repr(error))
             raise_alone(DataError(f'{argument}: cannot list "{location}": {reason}'))
         if not matches:
+            nothing = f'no Parquet file matches "{location}", nor any {format_names(skip=1)} file'
+            if file_filter.has_reader:
+                nothing = f'no file matches "{location}"'
             raise DataError(
-                f'{argument}: no Parquet file matches "{location}", nor any {format_names(skip=1)} file. '
-                f"Check the path; a relative one starts from {os.getcwd()}."
+                f"{argument}: {nothing}. Check the path; a relative one starts from {os.getcwd()}."
             )
         files += [replace(file, source=location) for file in matches]
     refuse_repeats(argument, ((file, file.tree) for file in files))
@@ -150,12 +154,12 @@ def _expand(location: Location, file_filter: FileFilter) -> list[File]:
     ]
 
     # 3. The data among them.
+    globs_for = partial(_globs_for, location, matches)
     pick = partial(
-        _data_files,
-        globs_for=partial(_globs_for, location, matches),
-        wants_hidden=wants_hidden,
-        may_be_csv=file_filter.may_be_csv,
+        _data_files, globs_for=globs_for, wants_hidden=wants_hidden, may_be_csv=file_filter.may_be_csv
     )
+    if file_filter.has_reader:
+        pick = partial(_files_for_reader, globs_for=globs_for, wants_hidden=wants_hidden)
     data = []
     if file_filter.tables:
         data = pick([file for file in files if file.place not in file_filter.tables])
@@ -200,18 +204,31 @@ _NEVER_DATA = re.compile(
     r"(^|/)(_metadata|_common_metadata|\.nfs[0-9a-f]+|\.#[^/]*|[^/]*\.crc|\.[0-9a-f]{8}-\d+-[0-9a-f]{32})$"
 )
 # Under `Source.csv`, any file of no known format is CSV, unless its name shows it to be one of these.
-_NOTE_SUFFIXES = (
-    "md rst pdf html tex bib cff png jpg jpeg gif svg eps json yaml yml toml xml ini cfg conf log out err "
-    "lock done md5 sha1 sha256 sha512 dvc py pyc ipynb sh c cc cpp cxx h ckpt onnx pt pth pkl npy npz"
+_NEVER_EVENTS = (
+    "md rst pdf html tex bib cff svg eps toml ini cfg conf log out err lock done md5 sha1 sha256 sha512 dvc "
+    "py pyc ipynb sh c cc cpp cxx h"
 )
-_NOTES = (
-    rf"[^/]*\.({'|'.join(_NOTE_SUFFIXES.split())})~?",
-    r"(readme|licen[cs]e|copying|notice|authors|citation|changelog|version|manifest|makefile)(\.txt)?",
-    r"((md5|sha\d+)sums?|checksums?)(\.txt)?|success|done|_[^./]*|\.[^/]*|[^/]*:zone\.identifier",
+_RARELY_EVENTS = (
+    "png jpg jpeg gif json yaml yml xml ckpt onnx pt pth pkl npy npz"  # A `reader` may read these.
 )
-_NOTE = re.compile(rf"(^|/)({'|'.join(_NOTES)})$", re.IGNORECASE)
+
+
+def _notes(suffixes: str) -> re.Pattern[str]:
+    patterns = (
+        rf"[^/]*\.({'|'.join(suffixes.split())})~?",
+        r"(readme|licen[cs]e|copying|notice|authors|citation|changelog|version|manifest|makefile)(\.txt)?",
+        r"((md5|sha\d+)sums?|checksums?)(\.txt)?|success|done|_[^./]*|\.[^/]*|[^/]*:zone\.identifier",
+    )
+    return re.compile(rf"(^|/)({'|'.join(patterns)})$", re.IGNORECASE)
+
+
+_NOTE = _notes(f"{_NEVER_EVENTS} {_RARELY_EVENTS}")
+_PLAIN_NOTE = _notes(_NEVER_EVENTS)
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst|lz4|zip)$", re.IGNORECASE)
-_NO_DATA = 'Name other files; or if it is CSV, say so: {"files": FILES, "csv": {}}.'
+_NO_DATA = (
+    'Name other files; or if it is CSV, say so: {"files": FILES, "csv": {}}. For any other format, pass '
+    "Source(files, reader=...) a function that loads it."
+)
 
 
 def _data_files(
@@ -224,10 +241,12 @@ def _data_files(
         wants_hidden: Whether the source asks for hidden files.
         may_be_csv: Whether `Source.csv` is set.
     """
+    formats = [_format_of(file) for file in files]
+    lowest_rank = 0 if may_be_csv else min((row.rank for row in formats if row), default=0)
     by_format: dict[str, list[File]] = {}
     others = []
-    for file in files:
-        if row := _format_of(file):
+    for file, row in zip(files, formats, strict=True):
+        if row and row.rank == lowest_rank:
             by_format.setdefault(row.name, []).append(file)
         else:
             others.append(file)
@@ -239,19 +258,37 @@ def _data_files(
             texts, others = others, []
         by_format["CSV"] = sorted(by_format.get("CSV", []) + texts, key=lambda file: file.path)
 
-    globs = " or ".join(map(globs_for, by_format.values()))
+    data = _only_format(by_format, globs_for)
+    if unread := _may_hold_events(others, data):
+        advice = f"To leave it out, move it or name {globs_for(data)}." if data else _NO_DATA
+        raise ValueError(f"{unread.name} may hold events, but is not a {format_names()} file. {advice}")
+    _refuse_leftovers(data, wants_hidden)
+    return data
+
+
+def _files_for_reader(
+    files: list[File], globs_for: Callable[[list[File]], str], wants_hidden: bool
+) -> list[File]:
+    """All files but the plain notes, which must have one suffix. The arguments are as for `_data_files`."""
+    candidates = [file for file in files if not _PLAIN_NOTE.search(file.name)]
+    by_suffix: dict[str, list[File]] = {}
+    for file in candidates or files:  # There are none for a glob such as `*.log`.
+        suffix = PurePosixPath(_without_numbers(file)).suffix.lower()
+        by_suffix.setdefault(suffix or "other", []).append(file)
+    data = _only_format(by_suffix, globs_for)
+    _refuse_leftovers(data, wants_hidden)
+    return data
+
+
+def _only_format(by_format: dict[str, list[File]], globs_for: Callable[[list[File]], str]) -> list[File]:
     if len(by_format) > 1:
         examples = " and ".join(f"{name} files ({group[0].name})" for name, group in by_format.items())
+        globs = " or ".join(map(globs_for, by_format.values()))
         raise ValueError(
             f"it has {examples}, and one may be a copy of the other. Name one format: {globs}. "
             "To read several, list them."
         )
-    data = next(iter(by_format.values()), [])
-    if unread := _may_hold_events(others, data):
-        advice = f"To leave it out, move it or name {globs}." if data else _NO_DATA
-        raise ValueError(f"{unread.name} may hold events, but is not a {format_names()} file. {advice}")
-    _refuse_leftovers(data, wants_hidden)
-    return data
+    return next(iter(by_format.values()), [])
 
 
 def _format_of(file: File) -> Format | None:
@@ -270,10 +307,14 @@ def _may_hold_events(others: list[File], data: list[File]) -> File | None:
     if not data:
         return next((file for file in others if not _NOTE.search(file.name)), None)
     patterns = {_without_numbers(file) for file in data}
+    format_of_data = data[0].format_by_suffix()
+    rank = format_of_data.rank if format_of_data else 0
     for file in others:
-        unpacked_name = _COMPRESSED.sub("", file.name)
-        is_hidden = file.base_name.startswith(".")
-        if not is_hidden and (format_by_suffix(unpacked_name) or _without_numbers(file) in patterns):
+        if_unpacked = format_by_suffix(_COMPRESSED.sub("", file.name))
+        is_like_data = (if_unpacked and if_unpacked.rank <= rank) or _without_numbers(file) in patterns
+        # A JSON file or an array may well be a note on data that is in a format which we do not know.
+        is_unknown = rank > 0 and not if_unpacked and not _NOTE.search(file.name)
+        if (is_like_data or is_unknown) and not file.base_name.startswith("."):
             return file
     return None
 

@@ -31,12 +31,14 @@ class Format(NamedTuple):
         magic: The bytes that a file can begin with. A format without any is known by its suffix alone.
         open: `open(file, wanted, options)` gives a `FileReader`: see `_dataset/reader.py`.
         extra: What must be installed to read it.
-        is_text: Whether opening a file reads all of it, to find its types.
+        is_read_whole: Whether opening a file reads all of it, as to find the types of a text's columns.
         has_trees: Whether a source can name a part of a file, as in `a.root:Events`.
         may_lack_magic: Whether the magic may come later, so that the suffix is enough to try the reader.
         trusts_suffix: Whether listing a folder takes the suffix for proof, which saves a request for each
             file. Otherwise what a file begins with counts first.
         if_not_it: The message for a file that has the suffix but not the magic, if more is to be said.
+        rank: A folder's data are its files of the lowest rank. Formats in which people also keep notes and
+            side products, such as JSON, have a higher one than 0.
     """
 
     name: str
@@ -44,11 +46,12 @@ class Format(NamedTuple):
     magic: tuple[bytes, ...]
     open: Callable[..., Any]
     extra: Extra | None = None
-    is_text: bool = False
+    is_read_whole: bool = False
     has_trees: bool = False
     may_lack_magic: bool = False
     trusts_suffix: bool = False
     if_not_it: str | None = None
+    rank: int = 0
 
     def missing_extra(self, action: str) -> str | None:
         """If the format's library is not installed, the message for an `action` such as "Reading a.root"."""
@@ -67,7 +70,16 @@ def _plug_in(name: str) -> Callable[..., Any]:
 
 
 def _also_compressed(*suffixes: str) -> tuple[str, ...]:
-    return (*suffixes, *(f"{suffix}.{codec}" for suffix in suffixes for codec in CODECS))
+    return (*suffixes, *_compressed(*suffixes))
+
+
+def _compressed(*suffixes: str) -> tuple[str, ...]:
+    return tuple(f"{suffix}.{codec}" for suffix in suffixes for codec in CODECS)
+
+
+def _converted(name: str, suffixes: tuple[str, ...], reader: str, rank: int = 1) -> Format:
+    """A format that is read through `_formats/converted.py`."""
+    return Format(name, suffixes, (), _plug_in(reader), is_read_whole=True, rank=rank)
 
 
 _ROWS = [
@@ -108,18 +120,26 @@ _ROWS = [
         (),
         _plug_in("xyz:XyzReader"),
         Extra("ase", "xyz"),
-        is_text=True,
+        is_read_whole=True,
     ),
     Format(
         "CSV",
         _also_compressed(".csv", ".tsv"),
         (),
         _plug_in("csv:CsvReader"),
-        is_text=True,
+        is_read_whole=True,
         trusts_suffix=True,
+    ),
+    _converted("NPZ", (".npz",), "numpy_arrays:NumpyReader"),
+    _converted("NPY", (".npy",), "numpy_arrays:NumpyReader"),
+    _converted("JSON lines", _also_compressed(".jsonl", ".ndjson"), "json_lines:JsonLinesReader"),
+    _converted("JSON", _also_compressed(".json"), "json_lines:JsonLinesReader", rank=2),  # as Spark writes it
+    _converted("compressed XYZ", _compressed(".xyz", ".extxyz"), "xyz:CompressedXyzReader")._replace(
+        extra=Extra("ase", "xyz")
     ),
 ]
 FORMATS = {row.name: row for row in _ROWS}
+BY_FUNCTION = _converted("any", (), "converted:FunctionReader")  # for the files of a `Source` with a `reader`
 
 
 def format_by_suffix(name: str) -> Format | None:
@@ -143,6 +163,6 @@ def without_suffix(name: str) -> str:
 
 
 def format_names(skip: int = 0) -> str:
-    """Such as "Parquet, ROOT or CSV", without the first `skip` of them."""
-    *names, last = list(FORMATS)[skip:]
+    """The formats of rank 0, as in "Parquet, ROOT or CSV", without the first `skip` of them."""
+    *names, last = [row.name for row in FORMATS.values() if row.rank == 0][skip:]
     return f"{', '.join(names)} or {last}"

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from jaggraph._dataset.reader import Batches, FileReader, TextOptions, Wanted, naming
+from jaggraph._dataset.reader import Batches, FileReader, ReadOptions, Wanted, naming
 from jaggraph._dataset.row_groups import Rows
 from jaggraph._dataset.schema import Leaf, shared_schema
 from jaggraph._errors import DataError
@@ -60,7 +60,7 @@ class CsvReader(FileReader):
     advice_on_names = " The first line is read as the header. If it is a title, set the csv option skip_rows."
     advice_on_types = ' For CSV files, set the csv option column_types, as in {"id": "string"}.'
 
-    def __init__(self, file: File, wanted: Wanted, options: TextOptions) -> None:
+    def __init__(self, file: File, wanted: Wanted, options: ReadOptions) -> None:
         self._given_options = dict(options.csv or {})
         self._given_types = {**options.key_types, **self._given_options.get("column_types", {})}
         self._key_columns = options.keys

@@ -8,7 +8,6 @@ It rests on three modules, each of which uses only those before it:
 """
 
 import math
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -19,9 +18,16 @@ import numpy as np
 import pyarrow as pa
 
 from jaggraph._dataset import row_groups
-from jaggraph._dataset.reader import Batches, FileReader, TextOptions, Wanted, naming
+from jaggraph._dataset.reader import Batches, FileReader, ReadOptions, Wanted, naming
 from jaggraph._dataset.record_columns import record_column
-from jaggraph._dataset.row_groups import Rows, group_rows, next_rows, side_by_side
+from jaggraph._dataset.row_groups import (
+    Rows,
+    common_length,
+    group_rows,
+    next_rows,
+    other_lengths,
+    side_by_side,
+)
 from jaggraph._dataset.schema import Leaf, is_named, shared_schema, unreadable_error
 from jaggraph._errors import DataError
 from jaggraph._files.location import File
@@ -40,7 +46,7 @@ class Hdf5Reader(FileReader):
     The file has as many rows as most of the wanted columns; a dataset of another length is unreadable.
     """
 
-    def __init__(self, file: File, wanted: Wanted, options: TextOptions) -> None:
+    def __init__(self, file: File, wanted: Wanted, options: ReadOptions) -> None:
         super().__init__(file, wanted, options)
         # Virtual datasets take their values from other files, so both ids must cover those too.
         if self.sources:
@@ -58,11 +64,9 @@ class Hdf5Reader(FileReader):
     def _describe(self, wanted: frozenset[str] | None) -> None:
         contents = Hdf5Contents(self.file, wanted)
         lengths = {name: column.dataset.rows for name, column in contents.accepted().items()}
-        total_rows = _most_common_length(lengths, wanted)
+        total_rows = common_length(lengths, wanted)
         unreadable = dict(contents.refused)
-        for name, length in lengths.items():
-            if length != total_rows:
-                unreadable[name] = f"it has {length:,} rows where the other columns have {total_rows:,}"
+        unreadable |= other_lengths(lengths, total_rows)
         if total_rows == 0:
             self._check_really_empty(contents, unreadable, wanted)
 
@@ -165,19 +169,6 @@ class Hdf5Reader(FileReader):
                     f"{source.name}, a source of {self.name}, has changed since it was opened. "
                     "Create the data module again."
                 )
-
-
-def _most_common_length(lengths: dict[str, int], wanted: frozenset[str] | None) -> int:
-    """The commonest length among the wanted columns, or else among all. In a tie, the longer wins."""
-    voters = list(lengths)
-    if wanted is not None:
-        # If `id` is a dataset, that name does not also mean the datasets that begin with it, like `id.seq`.
-        group_names = wanted - lengths.keys()
-        wanted_columns = [name for name in lengths if name in wanted or is_named(name, group_names)]
-        if wanted_columns:
-            voters = wanted_columns
-    votes = Counter(lengths[name] for name in voters)
-    return max(votes, key=lambda length: (votes[length], length), default=0)
 
 
 def _row_group_edges(datasets: set[MeasuredDataset], total_rows: int) -> Array:

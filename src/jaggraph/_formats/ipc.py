@@ -13,12 +13,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jaggraph._dataset.arrow_arrays import cast
+from jaggraph._dataset.plain_types import (
+    column_types,
+    count_values,
+    nested_types,
+    plain_schema,
+    with_column_types,
+)
 from jaggraph._dataset.reader import Batches, FileReader
 from jaggraph._dataset.row_groups import Rows, group_rows, merged
-from jaggraph._dataset.schema import UNFIT, Leaf, is_list, shared_schema
+from jaggraph._dataset.schema import Leaf
 from jaggraph._errors import DataError
-from jaggraph._expressions.terms import Path
 from jaggraph._files import store
 from jaggraph._files.location import File
 from jaggraph._offsets import offsets_of
@@ -38,15 +43,7 @@ class IpcReader(FileReader):
         else:
             self._batches = _StreamBatches(self.file, self._file_content_id)
 
-        stored = self._batches.schema
-        unreadable = {
-            field.name: UNFIT.format(field.type)
-            for field in stored
-            if not all(map(_is_supported, _nested(field.type)))
-        }
-        readable = pa.schema([field for field in stored if field.name not in unreadable], stored.metadata)
-        actual = pa.schema([field.with_type(_plain(field.type)).remove_metadata() for field in readable])
-        self.schema = shared_schema(actual, readable.serialize().to_pybytes(), unreadable)
+        self.schema = plain_schema(self._batches.schema)
 
         # Batches with no rows are passed over.
         batch_rows = np.array(self._batches.rows, np.int64)
@@ -64,8 +61,7 @@ class IpcReader(FileReader):
         middle = int(self._batch_numbers[len(self._batch_numbers) // 2])
         (batch,) = self._decode([middle], lists)
         for leaf in lists:
-            count = _count_values(batch.column(batch.schema.names.index(leaf.path[0])), leaf.path[1:])
-            self.values[leaf.index] = self.rows * count // len(batch)
+            self.values[leaf.index] = self.rows * count_values(batch, leaf) // len(batch)
 
     def _read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
         first, last = self._first_batches[group : group + 2]
@@ -73,20 +69,12 @@ class IpcReader(FileReader):
 
     def _decode(self, numbers: list[int], leaves: Collection[Leaf]) -> Iterator[Any]:
         """The record batches with those rising numbers, with just those leaves, in plain types."""
-        paths = {leaf.path[:depth] for leaf in leaves for depth in range(1, len(leaf.path) + 1)}
-        types = {
-            field.name: _pruned(field.type, (field.name,), paths)
-            for field in self.schema.actual
-            if (field.name,) in paths
-        }
+        types = column_types(self.schema, leaves)
         columns = [number for number, name in enumerate(self._batches.schema.names) if name in types]
         for batch in self._batches.read(numbers, columns):
             # Nothing has checked the offsets so far, and a damaged one would point outside its buffer.
             batch.validate(full=True)
-            by_name = dict(zip(batch.schema.names, batch.columns, strict=True))
-            yield pa.RecordBatch.from_pydict(
-                {name: cast(by_name[name], kind) for name, kind in types.items()}
-            )
+            yield with_column_types(batch, types)
 
 
 class _FileBatches:
@@ -143,7 +131,7 @@ class _StreamBatches:
             "with_all_dictionaries": [],
         }
         num_dictionaries = sum(
-            pa.types.is_dictionary(kind) for field in self.schema for kind in _nested(field.type)
+            pa.types.is_dictionary(kind) for field in self.schema for kind in nested_types(field.type)
         )
         with self._open() as stream:
             reader = pa.ipc.open_stream(stream, options=_options(_cheapest_column(self.schema)))
@@ -179,7 +167,7 @@ class _StreamBatches:
     def _needed_before(self, number: int, columns: list[int]) -> list[int]:
         """The earlier batches that must be read for their dictionaries, to read those columns of a batch."""
         earlier = self._with_dictionaries[: bisect_left(self._with_dictionaries, number)]
-        kinds = (kind for column in columns for kind in _nested(self.schema.field(column).type))
+        kinds = (kind for column in columns for kind in nested_types(self.schema.field(column).type))
         if not any(map(pa.types.is_dictionary, kinds)):
             return earlier[:1]  # pyarrow insists on the first ones.
         # A dictionary either adds to the last one, or replaces it. Once all are replaced, the older ones are
@@ -213,68 +201,3 @@ def _cheapest_column(schema: Any) -> list[int]:
         for field in schema
     ]
     return [int(np.argmin(widths))] if widths else []
-
-
-def _count_values(array: Any, names: Path) -> int:
-    """How many values an array of plain lists and structs has in the field `names`."""
-    if is_list(array.type):
-        return _count_values(array.flatten(), names)
-    if pa.types.is_struct(array.type) and names:
-        return _count_values(array.field(array.type.names.index(names[0])), names[1:])
-    return len(array)
-
-
-def _storage(kind: Any) -> Any:
-    while isinstance(kind, pa.BaseExtensionType):
-        kind = kind.storage_type
-    return kind
-
-
-def _nested(kind: Any) -> Iterator[Any]:
-    """A type and all those inside it, depth first."""
-    kind = _storage(kind)
-    yield kind
-    for number in range(kind.num_fields):
-        yield from _nested(kind.field(number).type)
-
-
-def _is_leaf(kind: Any) -> bool:
-    return not kind.num_fields and not pa.types.is_struct(kind)
-
-
-def _is_supported(kind: Any) -> bool:
-    if pa.types.is_dictionary(kind):
-        values = _storage(kind.value_type)
-        return _is_leaf(values) and _is_supported(values)
-    # pyarrow has a test for only one of the three interval types.
-    return not (
-        pa.types.is_union(kind) or pa.types.is_run_end_encoded(kind) or str(kind).endswith("_interval")
-    )
-
-
-def _plain(kind: Any) -> Any:
-    """`kind` without extension types, dictionaries and views."""
-    kind = _storage(kind)
-    if pa.types.is_dictionary(kind):
-        return _plain(kind.value_type)
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_plain(field.type)).remove_metadata() for field in kind])
-    if pa.types.is_map(kind):
-        return kind
-    if kind.num_fields:
-        return _list_like(kind, _plain(kind.value_type))
-    return {"string_view": pa.large_string(), "binary_view": pa.large_binary()}.get(str(kind), kind)
-
-
-def _pruned(kind: Any, path: Path, paths: Collection[Path]) -> Any:
-    """The plain type `kind`, with only the struct fields that are among `paths`."""
-    if pa.types.is_struct(kind):
-        kept = (field for field in kind if (*path, field.name) in paths)
-        return pa.struct([(field.name, _pruned(field.type, (*path, field.name), paths)) for field in kept])
-    return _list_like(kind, _pruned(kind.value_type, path, paths)) if is_list(kind) else kind
-
-
-def _list_like(kind: Any, values: Any) -> Any:
-    if pa.types.is_fixed_size_list(kind):
-        return pa.list_(values, kind.list_size)
-    return pa.list_(values) if pa.types.is_list(kind) else pa.large_list(values)

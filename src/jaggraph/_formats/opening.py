@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from jaggraph._dataset.dataset import Dataset
-from jaggraph._dataset.reader import Reader, TextOptions, Wanted, agree_on_types, file_readers, open_file
+from jaggraph._dataset.reader import Reader, ReadOptions, Wanted, agree_on_types, file_readers, open_file
+from jaggraph._dataset.table_reader import TableReader
 from jaggraph._errors import DataError
 from jaggraph._files.finding import NO_FILTER, FileFilter, find_files
 from jaggraph._files.location import File
@@ -31,7 +32,8 @@ from jaggraph._formats.keys import Keys
 from jaggraph._formats.pairing import in_order_of
 from jaggraph._formats.pandas_index import with_indexes
 from jaggraph._settings.fingerprint import plain_digest
-from jaggraph._settings.source import Join, Source, is_array, paths_of, saved_items
+from jaggraph._settings.source import Join, Source, paths_of, saved_items
+from jaggraph._settings.tables import Table, is_in_memory
 from jaggraph._workers import default_workers, with_progress
 
 _REMOTE_THREADS = 16  # that open remote files. They mostly wait for the server.
@@ -61,7 +63,7 @@ def open_dataset(
         shared_tables: The side tables of other datasets with the same `storage_options`. New ones join it.
     """
     opener = Opener(storage_options, index_folder(), array_name, shared_tables)
-    options = TextOptions(texts=frozenset(texts))
+    options = ReadOptions(texts=frozenset(texts))
     readers = {}
     readers_of_paths = []  # of the groups that have nothing but paths
     for name, items in groups.items():
@@ -85,10 +87,10 @@ def filter_of(
     tables = set(outer.tables)
     for join in source.join.values():
         with suppress(DataError):  # Opening the table reports that.
-            files = find_files(paths_of(join.files), "", storage_options, FileFilter((), may_be_csv))
+            files = list(event_files("", join.files, storage_options, FileFilter((), may_be_csv)))
             # A named tree leaves the rest of its file free to hold the events.
             tables.update(file.place for file in files if file.tree is None)
-    return FileFilter(tables, may_be_csv)
+    return FileFilter(tables, may_be_csv, has_reader=outer.has_reader or source.reader is not None)
 
 
 def event_files(
@@ -140,7 +142,7 @@ class SourceFiles:
 
     def table_files(self, argument: str) -> list[File]:
         """The files of all joined tables. `argument` names them in errors."""
-        search = filter_of(self.source)._replace(tables=())
+        search = FileFilter(may_be_csv=self.source.csv is not None)
         files = []
         for join in self.source.join.values():
             for path in paths_of(join.files, with_tables=True):
@@ -154,7 +156,7 @@ class SourceFiles:
     def error_of(self, file: File) -> DataError | None:
         """Why one of the `event_files` cannot be opened, if it cannot."""
         try:
-            open_file(file, None, TextOptions(self.source.csv))
+            open_file(file, None, ReadOptions(self.source.csv, function=self.source.reader))
         except DataError as error:
             return error
         return None
@@ -185,7 +187,7 @@ class Opener:
         argument: str,
         items: Sequence[Any],
         wanted: Wanted,
-        options: TextOptions,
+        options: ReadOptions,
         tables: Collection[Any] = (),
     ) -> list[Reader]:
         """A reader for each file or array of `items`, which are all arrays, or else paths and `Source`s.
@@ -194,17 +196,14 @@ class Opener:
         """
         if not items:
             raise DataError(
-                f"{argument} names no files. An ak.Array is not saved in a checkpoint: pass it again."
+                f"{argument} names no files. An ak.Array or another table in memory is not saved in a "
+                "checkpoint: pass it again."
             )
-        if is_array(items[0]):
-            # Imported here, so that `jaggraph convert` does not wait for awkward.
-            from jaggraph._dataset.memory import MemoryReader
-
-            name = self._array_name or f"the array given as {argument}"
-            return [MemoryReader(array, name, wanted) for array in items]
+        if is_in_memory(items[0]):
+            return [self._of_memory(argument, events, wanted) for events in items]
 
         readers: list[Reader] = []
-        search = FileFilter(tables, may_be_csv=options.csv is not None)
+        search = _filter_for(options, tables)
         try:
             # Consecutive paths are opened together, so that their files agree on types.
             for are_paths, consecutive in groupby(items, lambda item: isinstance(item, str)):
@@ -220,20 +219,31 @@ class Opener:
             raise DataError(f"{argument}: {error}") from None
         return readers
 
+    def _of_memory(self, argument: str, events: Any, wanted: Wanted) -> Reader:
+        if isinstance(events, Table):
+            return TableReader(events, f"the table given as {argument}", wanted)
+        # Imported here, so that `jaggraph convert` does not wait for awkward.
+        from jaggraph._dataset.memory import MemoryReader
+
+        return MemoryReader(events, self._array_name or f"the array given as {argument}", wanted)
+
     def of_files(
-        self, argument: str, files: Sequence[File], wanted: Wanted, options: TextOptions
+        self, argument: str, files: Sequence[File], wanted: Wanted, options: ReadOptions
     ) -> list[Reader]:
         """Opens some files, and has them agree on the types of their columns."""
-        # A text file is read whole to find its types, while other formats have them in a footer.
+        # A text file is read whole to find its types, while most other formats have them in a footer.
         first_format = files[0].format_by_suffix()
-        is_text = (first_format is not None and first_format.is_text) or options.csv is not None
-        if not all(file.local for file in files):
+        is_read_whole = (first_format is not None and first_format.is_read_whole) or options.csv is not None
+        label = f"Reading the types of {argument}" if is_read_whole else None
+        if options.function is not None:
+            threads = 0  # The user's function may not be safe on threads, and it gets the random generators.
+            label = f"Reading {argument}"
+        elif not all(file.local for file in files):
             threads = _REMOTE_THREADS
-        elif is_text:
+        elif is_read_whole:
             threads = default_workers(1)
         else:
             threads = 0
-        label = f"Reading the types of {argument}" if is_text else None
 
         open_one = partial(open_file, wanted=wanted, options=options)
         readers: list[Reader] = list(with_progress(open_one, files, threads, label, "footers"))
@@ -245,14 +255,14 @@ class Opener:
         argument: str,
         source: Source,
         wanted: Wanted,
-        options: TextOptions,
+        options: ReadOptions,
         tables: Collection[Any] = (),
     ) -> Dataset:
         """The dataset of one `Source`, after all its steps. `tables` is as for `readers`."""
         keys = list(source._group_keys())
         for join in source.join.values():
             keys.extend(join._column_keys())
-        options = options.within_source(source.csv, keys)
+        options = options.within_source(source.csv, source.reader, keys)
 
         defining = None
         needed = set(keys)  # the columns that the source itself reads
@@ -265,8 +275,7 @@ class Opener:
         if wanted is not None:
             wanted = needed.union(wanted)
 
-        outer_search = FileFilter(tables, may_be_csv=options.csv is not None)
-        search = filter_of(source, self._storage_options, outer_search)
+        search = filter_of(source, self._storage_options, _filter_for(options, tables))
         wanted_of_files = None if wanted is None else _not_joined(wanted, source)
         readers = self.readers(argument, source.files, wanted_of_files, options, search.tables)
 
@@ -278,7 +287,7 @@ class Opener:
         return dataset
 
     def _grouped_and_joined(
-        self, argument: str, source: Source, dataset: Dataset, wanted: Wanted, options: TextOptions
+        self, argument: str, source: Source, dataset: Dataset, wanted: Wanted, options: ReadOptions
     ) -> Dataset:
         """Applies a source's `group_by` and `join` to the dataset of its files."""
         tables: dict[str, Dataset] = {}  # those that have been opened, by the name of their join
@@ -330,7 +339,7 @@ class Opener:
         dataset: Dataset,
         earlier_tables: Mapping[str, Dataset],
         wanted: Wanted,
-        options: TextOptions,
+        options: ReadOptions,
     ) -> Dataset:
         """Opens the table that is to be joined to `dataset` under `name`."""
         argument = f"{argument}.join.{name}"
@@ -350,6 +359,10 @@ class Opener:
         if join.key is None:
             readers = in_order_of(dataset.readers, readers)
         return with_indexes(Dataset(argument, {None: readers}), table_keys)
+
+
+def _filter_for(options: ReadOptions, tables: Collection[Any]) -> FileFilter:
+    return FileFilter(tables, may_be_csv=options.csv is not None, has_reader=options.function is not None)
 
 
 def _not_joined(names: Collection[str], source: Source) -> list[str]:

@@ -16,7 +16,7 @@ from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.reader import (
     FileReader,
     Reader,
-    TextOptions,
+    ReadOptions,
     Wanted,
     agree_on_types,
     file_readers,
@@ -50,7 +50,7 @@ class WholeColumnOpener(Opener, ABC):
         self.files = files
 
     def open(self) -> Dataset:
-        return self.events(self.files.argument, self.files.source, None, TextOptions())
+        return self.events(self.files.argument, self.files.source, None, ReadOptions())
 
     def tables(self, dataset: Dataset, file: int) -> Iterator[Any]:
         """The events of one file of what `open` gave, as Arrow tables. The first has no rows."""
@@ -77,7 +77,7 @@ class WholeColumnOpener(Opener, ABC):
     # The steps of `Opener`
 
     def of_files(
-        self, argument: str, files: Sequence[File], wanted: Wanted, options: TextOptions
+        self, argument: str, files: Sequence[File], wanted: Wanted, options: ReadOptions
     ) -> list[Reader]:
         readers = []
         columns = []

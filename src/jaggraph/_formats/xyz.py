@@ -8,24 +8,27 @@ import io
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, BinaryIO, NamedTuple, Self, TypedDict
 
 import numpy as np
 import pyarrow as pa
 from ase.io import extxyz
+from fsspec.implementations.local import LocalFileSystem
 
-from jaggraph._dataset.reader import Batches, FileReader, TextOptions, Wanted
+from jaggraph._dataset.reader import Batches, FileReader, ReadOptions, Wanted
 from jaggraph._dataset.row_groups import Rows, stretches
 from jaggraph._dataset.schema import Leaf, shared_schema
 from jaggraph._errors import DataError
 from jaggraph._files import store
 from jaggraph._files.location import File
+from jaggraph._formats.converted import ConvertedReader, local_path
 from jaggraph._formats.xyz_frame import FrameValue, XyzFrame, read_frame
 from jaggraph._hashing import digest
 from jaggraph._offsets import offsets_of
 from jaggraph._settings.fingerprint import fingerprint
+from jaggraph._settings.tables import Table
 
 GROUP_BYTES = 1 << 20  # Saved loader states depend on the row groups, and so on this.
 _BUFFER_BYTES = 1 << 18
@@ -114,7 +117,7 @@ class _XyzSurvey(TypedDict):
 class XyzReader(FileReader):
     """A column is a property of the atoms, or a key in the frames' comment lines."""
 
-    def __init__(self, file: File, wanted: Wanted, options: TextOptions) -> None:
+    def __init__(self, file: File, wanted: Wanted, options: ReadOptions) -> None:
         super().__init__(file, wanted, options)
         self._file_version_id = self.version_id
         self._set_types(text_columns=options.texts)
@@ -198,6 +201,22 @@ class XyzReader(FileReader):
             "checksum": self.file.checksum(),
             "opening": opening,
         }
+
+
+class CompressedXyzReader(ConvertedReader):
+    """Nothing can seek in such a file. So it is unpacked, and read once by an `XyzReader`."""
+
+    def _events(self, file: File, wanted: Wanted, options: ReadOptions) -> Table:
+        with local_path(file, unpacked=True) as path:
+            copy = replace(File.listed(LocalFileSystem(), path, {}), name=file.name)
+            reader = XyzReader(copy, wanted, options)
+            batches = [
+                batch
+                for group, rows in enumerate(reader.rows.tolist())
+                for batch in reader.read(group, reader.schema.leaves, rows)
+            ]
+        self.partial = reader.partial
+        return Table(pa.Table.from_batches(batches, reader.schema.actual), reader.schema.unreadable)
 
 
 def _frame_checksum(frame: XyzFrame) -> str:

@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from jaggraph._errors import did_you_mean
 from jaggraph._settings.public import Settings
 from jaggraph._settings.source import is_source, items_of, saved_items
+from jaggraph._settings.tables import hint_for, is_table
 
 SPLITS = ("train", "val", "test", "predict")
 DEFAULT_BATCH = 128
@@ -116,7 +117,8 @@ def _source(split: str, value: Any) -> Groups | float:
                 f"{split}={value}: only val and test can be a fraction, from 0.000001 to below 1"
             )
         return float(value)
-    if is_source(value) or not isinstance(value, Mapping):
+    has_groups = isinstance(value, Mapping) and not (is_source(value) or is_table(value) or hint_for(value))
+    if not has_groups:
         return {None: items_of(split, value)}
     groups: Groups = {
         str(name): items_of(f"{split}.{name}", files) for name, files in value.items() if files is not None

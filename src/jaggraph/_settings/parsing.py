@@ -33,6 +33,7 @@ from jaggraph._settings.recipe import (
     Weighting,
     all_float64,
 )
+from jaggraph._settings.short_forms import long_nodes, long_pad
 from jaggraph._settings.source import listed
 
 S = TypeVar("S", bound=Settings)
@@ -109,10 +110,10 @@ def make_recipe(
     definitions: dict[str, Any] = checked(dict[str, str | int | float | None], define or {}, "define")
     texts = {name: str(text) for name, text in definitions.items() if text is not None}
     parser = _RespellingParser(texts, missing, respellings or {})
-    collections = _by_name(Nodes, nodes, "nodes")
+    collections = _by_name(Nodes, long_nodes(nodes), "nodes")
     named = None not in collections and bool(collections)
     names = [name or SOLE for name in collections]
-    pads = _pads(_by_name(Pad, pad, "pad"), names)
+    pads = _pads(_by_name(Pad, long_pad(pad), "pad"), names)
     node_recipes = {
         name or SOLE: _node_recipe(parser, name, settings, pads.get(name or SOLE))
         for name, settings in collections.items()

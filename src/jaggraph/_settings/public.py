@@ -21,6 +21,7 @@ from pydantic import (
 )
 
 from jaggraph._errors import did_you_mean
+from jaggraph._settings.tables import is_table
 
 T = TypeVar("T")
 Texts = str | Annotated[list[str], Field(min_length=1)]
@@ -35,7 +36,11 @@ def plain(value: Any) -> Any:
     if isinstance(value, BaseModel):
         return plain(value.model_dump(exclude_unset=True))
     if isinstance(value, Mapping):
-        return {str(key): plain(value[key]) for key in value}
+        # The `files` of a source may be a dict of large arrays.
+        return {
+            str(key): item if key == "files" and is_table(item) else plain(item)
+            for key, item in value.items()
+        }
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, os.PathLike):

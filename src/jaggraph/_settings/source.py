@@ -1,7 +1,6 @@
 """The public settings that say how files make events: `Source` and `Join`."""
 
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, MappingView, Sequence, Set
 from os import PathLike
 from typing import Annotated, Any, Literal, Self
 
@@ -10,7 +9,10 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 from jaggraph._expressions.terms import FILE, Kind
 from jaggraph._files.location import Location
 from jaggraph._settings.public import Settings, Texts, checked
+from jaggraph._settings.signatures import check_function
+from jaggraph._settings.tables import TABLES, as_table, hint_for, is_array, is_in_memory, is_table
 
+NOT_SAVED = "<not saved>"  # what stands for a `reader` among the hyperparameters
 _Character = Annotated[str, Field(min_length=1, max_length=1)]
 
 
@@ -87,7 +89,7 @@ class Source(_Files):
     """Files, and how they make events. It can stand wherever files can, and so can a dict with `files`.
 
     Attributes:
-        files: A file, folder, glob or URL, a list of those, or an `ak.Array`.
+        files: A file, folder, glob or URL, a list of those, or a table in memory.
         group_by: A column or a list of them. Consecutive rows with one key are an event, and every other
             column becomes a list. With `"file()"` among them, no event goes on in the next file; alone, it
             makes each file one event.
@@ -95,6 +97,8 @@ class Source(_Files):
         define: `{name: expression or constant}`: columns that these files alone get, after the joins.
         csv: Options for reading CSV files, such as `{"skip_rows": 2}`. If it is set, even to `{}`, files with
             an unknown suffix are read as CSV.
+        reader: A function that gets the local path of one file, and returns its events as any table. It is
+            called once for each file, when the split is opened. It is never saved.
     """
 
     files: Any
@@ -102,6 +106,7 @@ class Source(_Files):
     join: dict[str, Join] = Field(default={})
     define: dict[str, str | bool | int | float] = Field(default={})
     csv: dict[str, Any] | None = None
+    reader: Any = None
 
     def __init__(
         self,
@@ -111,11 +116,19 @@ class Source(_Files):
         join: Any = None,
         define: Any = None,
         csv: Any = None,
+        reader: Any = None,
         **unknown: Any,
     ) -> None:
-        super().__init__(
-            **{"files": files, "group_by": group_by, "join": join, "define": define, "csv": csv, **unknown}
-        )
+        given = {"files": files, "group_by": group_by, "join": join, "define": define, "csv": csv}
+        super().__init__(**given, **{"reader": reader, **unknown})
+
+    @model_validator(mode="after")
+    def _check_reader(self) -> Self:
+        if self.reader is not None and self.reader != NOT_SAVED:
+            check_function("reader", self.reader, "a file's path")
+        if self.reader is not None and any(map(is_in_memory, self.files)):
+            raise ValueError("reader reads files, but these are events in memory. Unset reader")
+        return self
 
     @field_validator("join", "define", "csv", mode="before")
     @classmethod
@@ -169,23 +182,32 @@ def is_source(value: Any) -> bool:
     return isinstance(value, Source) or (isinstance(value, Mapping) and "files" in value)
 
 
-def is_array(value: Any) -> bool:
-    """Whether `value` is an `ak.Array`. If awkward has not been imported it is none, so this never waits."""
-    awkward = sys.modules.get("awkward")
-    return awkward is not None and isinstance(value, getattr(awkward, "Array", ()))
-
-
 def items_of(argument: str, value: Any) -> list[Any]:
-    """What names some files, as a list of paths, `Source`s and arrays."""
-    items = list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
-    if all(map(is_array, items)):
-        return items
+    """What names some events, as a list of paths and `Source`s, or of `ak.Array`s and `Table`s."""
+    if is_table(value):
+        return [as_table(argument, value)]
+    items = _listed_items(value)
+    if all(is_array(item) or is_table(item) for item in items):
+        return [item if is_array(item) else as_table(argument, item) for item in items]
     if all(is_source(item) or (isinstance(item, str | PathLike) and str(item)) for item in items):
         return [checked(Source, item, argument) if is_source(item) else str(item) for item in items]
     raise ValueError(
-        f"{argument} must be a file, folder, glob or URL, a Source, a list of those, or an ak.Array, "
-        f"not this {type(value).__name__}"
+        f"{argument} must be a file, folder, glob or URL, a Source, a list of those, or {TABLES}, "
+        f"not this {type(value).__name__}.{hint_for(items[0])}"
     )
+
+
+def _listed_items(value: Any) -> list[Any]:
+    if isinstance(value, Sequence | MappingView) and not isinstance(value, str):
+        return list(value)  # type: ignore[arg-type]
+    if not isinstance(value, Iterator | Set):
+        return [value]
+    # The order of a set or of `Path.glob` differs from one process to the next, but all ranks need one.
+    items = list(value)
+    if not items:
+        raise ValueError(f"this {type(value).__name__} gives no files. Check its folder and its pattern.")
+    are_paths = all(isinstance(item, str | PathLike) for item in items)
+    return sorted(items, key=str) if are_paths else items
 
 
 def paths_of(items: Sequence[Any], with_tables: bool = False) -> Iterator[str]:
@@ -201,16 +223,20 @@ def paths_of(items: Sequence[Any], with_tables: bool = False) -> Iterator[str]:
 
 
 def saved_items(items: Sequence[Any]) -> Any:
-    """Items as they may be shown or saved: in plain types, without credentials, and without arrays."""
+    """Items as they may be shown or saved: in plain types, without credentials, functions or tables."""
     saved = [
-        str(Location(item)) if isinstance(item, str) else _saved(item) for item in items if not is_array(item)
+        str(Location(item)) if isinstance(item, str) else _saved(item)
+        for item in items
+        if not is_in_memory(item)
     ]
     return saved[0] if len(saved) == 1 else saved
 
 
 def _saved(settings: Source | Join) -> dict[str, Any]:
     values = {"files": saved_items(settings.files)}
-    values |= settings.model_dump(exclude_defaults=True, exclude={"files", "join"})
+    values |= settings.model_dump(exclude_defaults=True, exclude={"files", "join", "reader"})
+    if isinstance(settings, Source) and settings.reader is not None:
+        values["reader"] = NOT_SAVED
     if isinstance(settings, Source) and settings.join:
         values["join"] = {name: _saved(join) for name, join in settings.join.items()}
     return values

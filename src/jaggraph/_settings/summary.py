@@ -6,7 +6,7 @@ from jaggraph._expressions.terms import columns_of
 from jaggraph._settings.options import DEFAULT_BATCH, Groups, Options, Sources, saved
 from jaggraph._settings.public import Settings
 from jaggraph._settings.recipe import Output, Recipe
-from jaggraph._settings.source import is_array
+from jaggraph._settings.tables import is_array, is_in_memory
 
 _MOST_SHOWN = 3  # of a source's paths
 
@@ -29,8 +29,9 @@ def _source(source: Groups | float) -> str:
         return f"{source:g} of train"
     texts = []
     for name, items in source.items():
-        if items and is_array(items[0]):
-            text = f"an ak.Array of {sum(map(len, items))} events"
+        if items and is_in_memory(items[0]):
+            kind = "an ak.Array" if is_array(items[0]) else "a table"
+            text = f"{kind} of {sum(map(len, items))} events"
         else:
             text = str(saved({None: items[:_MOST_SHOWN]}))
             if len(items) > _MOST_SHOWN:

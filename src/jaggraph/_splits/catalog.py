@@ -9,7 +9,7 @@ from typing import Any
 
 from jaggraph._dataset.chunks import ChunkReader
 from jaggraph._dataset.dataset import Dataset
-from jaggraph._dataset.reader import files_behind
+from jaggraph._dataset.reader import Wanted, files_behind
 from jaggraph._dataset.schema import Leaf, saved_leaf
 from jaggraph._dataset.transform import Transform
 from jaggraph._errors import DataError, did_you_mean
@@ -141,7 +141,13 @@ class Catalog:
         recipe = self.recipe.for_columns(["pbc"])
         paths = columns_of([*recipe.expressions(), *recipe.defined.values()])
         names = [".".join(path) for path in paths]
-        return [*names, *self.transform.columns] if self.transform else names
+        return [*names, *(self.transform.columns or ())] if self.transform else names
+
+    def _wanted_of_files(self) -> Wanted:
+        """The columns that will be read; or `None` if only the files can tell."""
+        if self.transform and not self.transform.names_its_columns:
+            return None
+        return self.wanted() or None
 
     def dataset(self, name: str) -> Dataset:
         """A split's files. This reads no events."""
@@ -156,7 +162,7 @@ class Catalog:
             dataset = open_dataset(
                 origin,
                 groups,
-                self.wanted(),
+                self._wanted_of_files(),
                 self._storage_options,
                 overlap=overlap,
                 array_name=self._array_name,

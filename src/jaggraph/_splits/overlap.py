@@ -20,6 +20,7 @@ from jaggraph._formats import event_files
 from jaggraph._offsets import Array
 from jaggraph._settings.options import Groups, Sources
 from jaggraph._settings.recipe import Recipe
+from jaggraph._settings.tables import identity
 from jaggraph._splits.split import Split
 from jaggraph._workers import Team
 
@@ -84,8 +85,8 @@ def _shared(
 ) -> _Shared | None:
     our_files = list(_files(dataset))
     if not our_files:
-        arrays = {id(reader.base.events) for reader in dataset.readers}  # type: ignore[attr-defined]
-        theirs = set(map(id, chain(*groups.values())))
+        arrays = {identity(reader.base.events) for reader in dataset.readers}  # type: ignore[attr-defined]
+        theirs = set(map(identity, chain(*groups.values())))
         return _Shared([dataset.readers[0].name], arrays == theirs) if arrays & theirs else None
     trees: dict[Any, set[str | None]] = {}
     other_files = _listed(other, groups, storage_options) if opened is None else _files(opened)
@@ -179,7 +180,7 @@ def _same_files(first: Split, second: Split) -> Iterator[tuple[int, int]]:
 
 def _place(reader: Reader) -> Any:
     base: Any = reader.base
-    return (base.file.place, base.tree) if isinstance(base, FileReader) else id(base.events)
+    return (base.file.place, base.tree) if isinstance(base, FileReader) else identity(base.events)
 
 
 def _shared_events(first: Split, second: Split, files: tuple[int, int]) -> Array:

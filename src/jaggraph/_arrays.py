@@ -27,7 +27,7 @@ _NAME = "events"  # what errors call the array
 
 def to_graphs(
     events: Any,
-    nodes: Nodes | Mapping[str, Any] | None = None,
+    nodes: Nodes | Mapping[str, Any] | Sequence[str] | None = None,
     *,
     event: Mapping[str, str | Sequence[str] | None] | None = None,
     define: Mapping[str, str | float | None] | None = None,
@@ -45,14 +45,14 @@ def to_graphs(
 
 def to_padded(
     events: Any,
-    nodes: Nodes | Mapping[str, Any] | None = None,
+    nodes: Nodes | Mapping[str, Any] | Sequence[str] | None = None,
     *,
     event: Mapping[str, str | Sequence[str] | None] | None = None,
     define: Mapping[str, str | float | None] | None = None,
     explode: str | Sequence[str] | None = None,
     cut: str | None = None,
     edges: Edges | Mapping[str, Any] | None = None,
-    pad: Pad | Mapping[str, Any] | None = None,
+    pad: Pad | Mapping[str, Any] | int | None = None,
     missing: str | float | Mapping[str, Any] | None = "raise",
 ) -> Any:
     """An `ak.Array` or another table as one dict of padded tensors, by default as long as the longest."""

@@ -2,9 +2,11 @@
 
 import copy
 import math
+import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
-from typing import Any, Literal, NamedTuple, Self, cast
+from typing import Any, Literal, NamedTuple, NoReturn, Self, cast
 
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
@@ -36,14 +38,16 @@ from jaggraph._loader.predicted import PredictSource, let_callbacks_choose
 from jaggraph._respelling import with_meanings
 from jaggraph._settings.keywords import LOADER_KEYWORDS, with_hints
 from jaggraph._settings.options import SPLITS, NoSource, Options, make_sources, saved
-from jaggraph._settings.parsing import Respellings, make_recipe
+from jaggraph._settings.parsing import Respellings, make_recipe, refuse_triples
 from jaggraph._settings.public import Edges, Nodes, Pad, Reweight, checked, plain
 from jaggraph._settings.recipe import SOLE, Recipe
+from jaggraph._settings.short_forms import long_nodes, long_pad
 from jaggraph._settings.summary import summary
+from jaggraph._settings.tables import is_instance
 from jaggraph._settings.user_functions import Functions, UserFunctions, check_transform, for_all_splits
 from jaggraph._splits.catalog import Catalog
 from jaggraph._splits.cutflow import Cutflow, count_cutflow
-from jaggraph._splits.events import awkward_chunks
+from jaggraph._splits.events import awkward_chunks, what_to_choose
 from jaggraph._splits.held_out import without_marks
 from jaggraph._splits.split import Split
 from jaggraph._splits.statistics import Statistics, inherited_scales
@@ -59,6 +63,10 @@ from jaggraph._state import (
 from jaggraph._workers import Team
 
 _STAGES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+_OTHER_LIGHTNING = (
+    "pytorch_lightning is a second copy of Lightning, whose Trainer does not know this data module. Write "
+    "`import lightning.pytorch as pl` in place of `import pytorch_lightning as pl`, also for the model."
+)
 
 
 class _OwnState(NamedTuple):
@@ -78,14 +86,16 @@ class EventDataModule(LightningDataModule):
             memory, such as an `ak.Array` or a data frame; or `{name: source}` for named groups. `val` and
             `test` may be a fraction, taken out of `train`.
         separate_groups: In evaluation, give `{name: loader}` in place of one loader.
-        nodes: A `Nodes`, or `{name: Nodes}`. Without it, a batch is a dict of event tensors.
+        nodes: A `Nodes`, or `{name: Nodes}`, or just the list of `x`. Without it, a batch is a dict of event
+            tensors.
         event: `{tensor name: expression or list}`, with one value for each event.
         define: `{name: expression}`: derived columns, for use in any expression.
-        explode: Names, structs or glob patterns of list columns. Each of their items becomes an event, in
-            which the row's other columns repeat.
+        explode: Names, structs or glob patterns of list columns, or names from `define`. Each of their items
+            becomes an event, in which the row's other columns repeat.
         cut: The events to keep; or `{split: cut}`, where the cut of `"all"` applies to every split too.
         edges: An `Edges`, or `{relation name: Edges}`.
-        pad: A `Pad`, or `{collection: Pad}`: dense batches in place of graphs.
+        pad: A `Pad`, or `{collection: Pad}`: dense batches in place of graphs. A number is the `length`, and
+            `True` pads to the longest event of each batch.
         missing: What a null, NaN or infinity in a float tensor does: `"raise"`, `"keep"`, or a number. Or
             `{tensor: rule}`, with `"all"` for the rest, and `"jet.x"` for one collection's `x`.
         standardize: The event tensors to give mean 0 and deviation 1 on the training split; or
@@ -137,13 +147,13 @@ class EventDataModule(LightningDataModule):
         test: Any = None,
         predict: Any = None,
         separate_groups: bool | None = False,
-        nodes: Nodes | Mapping[str, Any] | None = None,
+        nodes: Nodes | Mapping[str, Any] | Sequence[str] | None = None,
         event: Mapping[str, str | Sequence[str] | None] | None = None,
         define: Mapping[str, str | float | None] | None = None,
         explode: str | Sequence[str] | None = None,
         cut: str | Mapping[str, str | None] | None = None,
         edges: Edges | Mapping[str, Any] | None = None,
-        pad: Pad | Mapping[str, Any] | None = None,
+        pad: Pad | Mapping[str, Any] | int | None = None,
         missing: str | float | Mapping[str, str | float | None] | None = "raise",
         standardize: str | Sequence[str] | Mapping[str, Any] | None = None,
         reweight: Reweight | Mapping[str, Any] | None = None,
@@ -169,14 +179,15 @@ class EventDataModule(LightningDataModule):
         self.allow_zero_length_dataloader_with_multiple_devices = True  # predict may have few events
 
         # What a batch holds, and which events it holds. Both are saved as hyperparameters.
+        refuse_triples(edges)
         content = plain(
             {
-                "nodes": nodes,
+                "nodes": long_nodes(nodes),
                 "event": event,
                 "define": define,
                 "cut": cut,
                 "edges": edges,
-                "pad": pad,
+                "pad": long_pad(pad),
                 "explode": explode,
                 "missing": missing,
                 "standardize": standardize,
@@ -258,6 +269,8 @@ class EventDataModule(LightningDataModule):
 
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
+        if is_instance(trainer, "pytorch_lightning", "Trainer"):
+            raise ValueError(_OTHER_LIGHTNING)
         self._trainer = trainer
         if isinstance(trainer, Trainer):
             call_after_restoring(trainer)
@@ -316,6 +329,8 @@ class EventDataModule(LightningDataModule):
                 name, first_entries(self._catalog.split(name), checked(PositiveInt, split, "preview"))
             )
         self._catalog.origin(split)  # raises if there is no such split
+        if self.recipe.is_empty:
+            raise DataError(what_to_choose(self._catalog, split))
         self._functions.require(split, with_augment=False)
         functions = self._functions.of(split)
         loader = Loader(self._catalog, split, None, self._host, functions)
@@ -360,9 +375,15 @@ class EventDataModule(LightningDataModule):
     def __repr__(self) -> str:
         catalog = self._catalog
         columns = (catalog.transform.columns or ["*"]) if catalog.transform else ()
-        return summary(type(self).__name__, catalog.sources, catalog.recipe, catalog.options, columns)
+        text = summary(type(self).__name__, catalog.sources, catalog.recipe, catalog.options, columns)
+        return f"{text}\n{what_to_choose(catalog)}" if catalog.recipe.is_empty else text
 
     __str__ = __repr__
+
+    def __iter__(self) -> NoReturn:
+        # The Trainer of pytorch_lightning takes what it does not know as a data module for a loader.
+        other_lightning = f" {_OTHER_LIGHTNING}" if "pytorch_lightning" in sys.modules else ""
+        raise ValueError(f"a data module is no loader. Loop over its train_dataloader().{other_lightning}")
 
     # For the layers above the core: see `core.py`. These are not part of the manual.
 
@@ -459,6 +480,8 @@ class EventDataModule(LightningDataModule):
 
     def train_dataloader(self) -> Any:
         self._functions.require("train")
+        if self.recipe.is_empty:
+            warnings.warn(what_to_choose(self._catalog, "train"), stacklevel=2)
         return self._groups("train")[None]
 
     @ValidationHook

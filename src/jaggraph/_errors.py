@@ -9,6 +9,10 @@ NO_DATA_SETTINGS = (
     "Trainer.fit(model, datamodule=...). So give it the data module, not loaders; and under ddp_spawn, "
     "ddp_fork or ddp_notebook, save with the ModelCheckpoint callback, not with save_checkpoint after fit."
 )
+FUNCTION_AS_EXPRESSION = (
+    'An expression is text, such as "log(pt)". Or compute a column with your function, as in '
+    'transform=lambda events: {"name": ...}, and give its name here.'
+)
 
 
 class DataError(ValueError):

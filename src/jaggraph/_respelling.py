@@ -97,7 +97,7 @@ class _Respeller(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
         term = self._term(node)
-        if term.from_numpy and isinstance(node.func, ast.Attribute):
+        if term.lacks_axis and isinstance(node.func, ast.Attribute):
             operand = self._type(term.args[0])
             if operand is None or len(operand.sizes) > 1:
                 node.func = ast.Name(node.func.attr)

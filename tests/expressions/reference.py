@@ -5,6 +5,7 @@ A value is a number or nested lists, and at any depth may be None.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -287,5 +288,62 @@ def _lookup(rng, first, pool):
     )
 
 
+def _cumsum(rng, first, pool):
+    def running(own):
+        return own and [None if value is None else sum(known(own[: i + 1])) for i, value in enumerate(own)]
+
+    return first.then(
+        "cumsum({}, axis=-1)", first.axes, lambda value: at(len(first.axes) - 1, running, value)
+    )
+
+
+def _diff(rng, first, pool):
+    def differences(own):
+        return own and [strict(lambda a, b: b - a)(*pair) for pair in pairwise(own)]
+
+    axes = (*first.axes[:-1], object())
+    return first.then("diff({})", axes, lambda value: at(len(first.axes) - 1, differences, value))
+
+
+def _stack(rng, first, pool):
+    second = choose(rng, (other for other in pool if other.axes in (first.axes, ())))
+    depths = [len(first.axes), len(second.axes)]
+    # The sum keeps lists of a fixed size, which follow other rules for nulls, out of the pool.
+    text = f"sum(stack([{first.text}, 2 * {second.text}], axis=-1), axis=-1)"
+
+    def total(a, b):
+        return sum(known([a, None if b is None else 2 * b]))
+
+    return Program(text, first.axes, lambda e: each(total, [first.run(e), second.run(e)], depths))
+
+
+def _len(rng, first, pool):
+    return first.then("len({})", (), lambda value: len(items(value)))
+
+
+def _isin(rng, first, pool):
+    wanted = rng.integers(-3, 5, 3).tolist()
+    is_wanted = strict(lambda value: int(value in wanted))
+    return first.then(f"int(isin({{}}, {wanted}))", first.axes, lambda v: at(len(first.axes), is_wanted, v))
+
+
+def _spread(rng, first, pool):
+    """Each form is a whole number for small integers, but for the rounding that `rint` undoes."""
+    form, function = choose(
+        rng,
+        [
+            ("norm({0}, axis=-1) ** 2", lambda own: sum(value**2 for value in own)),
+            ("2 * median({0}, axis=-1)", lambda own: 2 * np.median(own) if own else None),
+            (
+                "(std({0}, axis=-1) * sum({0} == {0}, axis=-1)) ** 2",
+                lambda own: np.var(own) * len(own) ** 2 if own else None,
+            ),
+        ],
+    )
+    reduced = lambda own: strict(round)(function(known(items(own))))  # noqa: E731
+    return first.then(f"int(rint({form}))", first.axes[:-1], lambda v: at(len(first.axes) - 1, reduced, v))
+
+
 GROWERS = [_elementwise] * 3 + [_reduce, _reduce, _item, _slice, _mask, _pick, _pairs, _concat, _flatten]
 GROWERS += [_local_index, _quantile, _by_key, _by_key, _argsort, _index_of, _lookup]
+GROWERS += [_cumsum, _diff, _stack, _len, _isin, _spread]

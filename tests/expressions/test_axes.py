@@ -108,14 +108,15 @@ def test_served_lists_are_matched_as_the_training_files_were():
 
 
 @pytest.mark.parametrize("call", ["max(a)", "min(a)", "sum(a)", "mean(a)", "argmax(a)", "quantile(a, 0.25)"])
-def test_numpy_s_reducer_over_nested_lists_offers_both_meanings(call):
+def test_numpy_s_reducer_over_nested_lists_offers_each_meaning(call):
     events, array = random_events([2, 5])
     text = "np." + call.replace("(a", "(np.abs(pos)")
     with pytest.raises(DataError, match="has lists within lists") as error:
         to_graphs(array, {"x": "pos / scale"}, define={"scale": text})
-    whole, of_nodes = re.findall(r"write (np\..*?\))\.(?: |$)", str(error.value))
+    whole, of_nodes, innermost = re.findall(r"write (np\..*?\))\.(?: |$)", str(error.value))
     np.testing.assert_allclose(to_graphs(array, event={"y": whole})["y"], of_each(text, events), 1e-6)
     np.testing.assert_allclose(to_graphs(array, event={"y": of_nodes})["y"], of_each(of_nodes, events), 1e-6)
+    assert to_graphs(array, {"x": innermost}).x.shape == (7,)
     with pytest.raises(DataError, match="has lists within lists"):
         EventDataModule(test=Source(array, define={"s": text}), event={"y": "s"}).preview("test")
 

@@ -293,7 +293,13 @@ def test_pairs_with_another_list_can_be_sorted():
         ({"nodes": {"x": "b", "sort_by": "n"}}, "several values for each node"),
         ({"nodes": {"x": "b", "cut": "b * 0.5"}}, "must be boolean or integer"),
         ({"nodes": {"x": ["b", "w"]}}, "use code"),
-        ({"cut": "sum(n) > 0"}, "a value for each node"),
+        ({"cut": "sum(n) > 0"}, "several values for each event.*axis=None"),
+        ({"cut": "b > 0"}, "a value for each node"),
+        ({"event": {"y": "sum(b, axis=1)"}}, "awkward's axis=1 is axis=0 here.* leave the axis out"),
+        ({"event": {"y": "sum(n, axis=-3)"}}, "use 0 to 1, or -1"),
+        ({"nodes": {"x": "norm(n)"}}, r"write norm\(n, axis=-1\)"),
+        ({"nodes": {"x": "cumsum(n)"}}, "say what cumsum is to work on"),
+        ({"nodes": {"x": "stack([n, b], axis=-1)"}}, "as many axes"),
         ({"reweight": {"by": "f[0]"}}, "a class must be an integer"),
     ],
 )
@@ -307,7 +313,12 @@ def test_what_cannot_be_typed_is_refused_before_any_data_is_read(arguments, reas
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        ("sum(n, axis=1)", "the axis is 0, the nodes of one event, or -1"),
+        ("sum(n, axis=(0, 1))", "the axis is one integer"),
+        ("sum(n, axis=None, keepdims=True)", "the axis is one integer"),
+        ("sum(n, 0)", "axis=0"),
+        ("cumsum(b, keepdims=True)", "no such named argument"),
+        ("b * [s, 1]", "holds constants"),
+        ("n[[0], [1]]", "only one axis"),
         ("log(n, axis=-1)", "Only reducers"),
         ("argmax([a, b], axis=-1)", "Only reducers"),
         ("b[:s]", r"a\[local_index\(a\) < n\]"),

@@ -166,7 +166,7 @@ def test_drop_last_may_change_in_the_middle_of_an_epoch(file, before, after):
 
 
 def test_drop_last_that_cannot_work_is_an_error(file):
-    with pytest.raises(ValueError, match="drop_last leaves no batch.*takes 301"):
+    with pytest.raises(ValueError, match=r"drop_last leaves no batch.*takes 301"):
         len(module(file, drop_last=True, batch_size=301).train_dataloader())
     with pytest.raises(ValueError, match="drop_last needs batch_size"):
         module(file, drop_last=True, batch_size=None, node_budget=50)
@@ -180,5 +180,5 @@ def test_each_split_may_have_its_own_batch_size(file):
     data.batch_size = 30  # as the Tuner does
     assert [len(entries(loader)[0]) for loader in loaders] == [30, 7, 20]
     assert data.hparams["batch_size"] == {"val": 7, "all": 20, "train": 30}
-    with pytest.raises(ValueError, match='batch_size: there is no split "valid". Did you mean "val"'):
+    with pytest.raises(ValueError, match=r'batch_size: there is no split "valid". Did you mean "val"'):
         module(file, batch_size={"valid": 3})

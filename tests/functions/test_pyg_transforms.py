@@ -1,4 +1,4 @@
-"""With `graph_transform`, a batch is `Batch.from_data_list` of PyG's own results, for each of its transforms."""
+"""With `graph_transform`, a batch is `Batch.from_data_list` of what each of PyG's transforms gives."""
 
 import random
 import warnings
@@ -144,11 +144,10 @@ HETERO_TRANSFORMS = {
     "AddMetaPaths": [T.AddMetaPaths(METAPATHS)],
     "AddRandomMetaPaths": [T.AddRandomMetaPaths(METAPATHS)],
     "RandomLinkSplit": [T.RandomLinkSplit(0.2, 0.2, edge_types=("hit", "near", "hit"))],
-} | {
-    name: TRANSFORMS[name]
-    for name in """AddRemainingSelfLoops AddSelfLoops Center Constant NormalizeFeatures Pad RemoveDuplicatedEdges
-    RemoveIsolatedNodes RemoveSelfLoops ToDevice ToSparseTensor ToUndirected""".split()  # noqa: SIM905
 }
+FOR_BOTH = """AddRemainingSelfLoops AddSelfLoops Center Constant NormalizeFeatures Pad RemoveDuplicatedEdges
+    RemoveIsolatedNodes RemoveSelfLoops ToDevice ToSparseTensor ToUndirected"""
+HETERO_TRANSFORMS |= {name: TRANSFORMS[name] for name in FOR_BOTH.split()}
 NEED_PYG_LIB = {"GridSampling", "KNNGraph", "RadiusGraph", "RootedRWSubgraph"}
 # A base class, a filter, one that takes an image, and one that needs a trained model
 NOT_OF_A_GRAPH = {"BaseTransform", "ComposeFilters", "ToSLIC", "AddGPSE"}

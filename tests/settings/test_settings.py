@@ -39,7 +39,7 @@ NODES = {"x": ["e"], "pos": ["u", "v"]}
         ({"train": np.zeros(3)}, "not this ndarray"),
         ({"mix": {"a": 1}}, 'no named group "a"'),
         ({"train": {"a": "f", "b": "g"}, "mix": {"a": 1}}, 'group "b" a share'),
-        ({"transform": abs}, "needs columns"),
+        ({"transform": divmod}, "must be a function of awkward events"),
         ({"augment": "flip"}, "must be a function"),
     ],
 )

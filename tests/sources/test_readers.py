@@ -270,7 +270,7 @@ def test_json_lines(tmp_path, suffix, expected):
 
 def test_other_json_is_sent_to_a_reader(tmp_path, expected):
     (tmp_path / "a.json").write_text(json.dumps(EVENTS))
-    with pytest.raises(DataError, match="cannot be read as JSON lines.*reader="):
+    with pytest.raises(DataError, match=r"cannot be read as JSON lines.*reader="):
         whole(tmp_path / "a.json")
     assert_same(
         whole(Source(tmp_path / "a.json", reader=lambda path: json.loads(Path(path).read_text()))), expected

@@ -161,7 +161,7 @@ def test_a_frame_may_have_matrices_gaps_categories_and_columns_that_are_of_no_us
         EventDataModule(frame, event={"a": "junk"}).preview,
         lambda: to_graphs(frame, event={"a": "junk"}),
     ):
-        with pytest.raises(DataError, match='"junk".*not of one plain type'):
+        with pytest.raises(DataError, match=r'"junk".*not of one plain type'):
             use()
 
 

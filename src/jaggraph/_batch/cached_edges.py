@@ -55,8 +55,8 @@ def _search_and_pack(flat: Flat, program: Program, relation: Relation) -> Ragged
         # The search numbers nodes from this part's first event, and the cut from the flat's.
         first_nodes = np.array([[all_sources.offsets[start]], [all_targets.offsets[start]]])
 
-        def keep(index: Array, first_nodes: Array = first_nodes) -> Array:
-            return values.passing(index + first_nodes)
+        def keep(index: Array, _: object, distances: Array | None, first_nodes: Array = first_nodes) -> Array:
+            return values.passing(index + first_nodes, None, distances)
 
         edges = search(relation, sources, targets, keep if relation.cut else None, attr=[])
         size, packed = _packed_bytes(edges.index.numpy(), edges.ptr, sources.offsets, targets.offsets)

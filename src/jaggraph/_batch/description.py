@@ -60,6 +60,8 @@ def describe(catalog: Catalog, server: Server) -> dict[str, Any]:
         "event": _tensors(recipe.event, known),
         "weight": _weight(recipe.weighting, scales["reweight"]) if recipe.weighting else None,
     }
+    if recipe.exploded:
+        description["define"] = {name: written(expression) for name, expression in recipe.exploded.items()}
     for (collection, name), output in recipe.standardized.items():
         tensors = description["nodes"][collection]["tensors"] if collection else description["event"]
         tensors[name] |= _scaling(scales[key_of((collection, name))], output, tensors[name]["shape"])
@@ -124,6 +126,10 @@ def _edges(relation: Relation, recipe: Recipe, known: KnownTypes) -> dict[str, A
             else:
                 columns.append(_column(column, known))
         tensors["edge_attr"] = _matrix(columns, relation.missing, all_float64(relation.attr))
+        if relation.settings.attr == "distance":
+            tensors["edge_attr"] |= {"matrix": False, "shape": []}
+        elif not relation.attr_is_matrix:
+            tensors |= _tensors(relation.outputs, known)
     return {
         "name": relation.name,
         "source": relation.source,

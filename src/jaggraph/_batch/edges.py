@@ -1,6 +1,6 @@
 """Adds edges to a batch of either kind, on whatever device it is."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -14,7 +14,6 @@ from jaggraph._errors import DataError
 from jaggraph._neighbors import (
     BadEvent,
     Connections,
-    Keep,
     connect,
     connect_periodic,
     edge_attributes,
@@ -25,6 +24,8 @@ from jaggraph._offsets import Array
 from jaggraph._prepare.edges import EdgeValues
 from jaggraph._prepare.flat import EdgePart, Flat
 from jaggraph._settings.recipe import Relation
+
+Passing = Callable[[Array, Array | None, Array | None], Array]  # as `EdgeValues.passing`
 
 
 class RealNodes(NamedTuple):
@@ -67,13 +68,23 @@ def add_stored_edges(batch: Any, relation: Relation, flat: Flat, values: EdgeVal
     if relation.settings.undirected:
         carried = [array for name, array in stored.arrays.items() if name != "index"]
         index, offsets, origins = with_reverses(index, offsets, carried)
+
+    def distances(index: Array) -> Array | None:
+        if not relation.reads_distance:
+            return None
+        sources, targets = (
+            Points(torch.from_numpy(flat.nodes[end].arrays["pos"]), flat.nodes[end].offsets)
+            for end in relation.ends
+        )
+        return _distances(index, relation, sources, targets)
+
     if relation.cut:
-        kept = np.flatnonzero(values.passing(index, origins))
+        kept = np.flatnonzero(values.passing(index, origins, distances(index)))
         index = index[:, kept]
         origins = origins[kept]
         offsets = kept.searchsorted(offsets)
 
-    arrays = {"edge_index": np.ascontiguousarray(index), **values.tensors(index, origins)}
+    arrays = {"edge_index": np.ascontiguousarray(index), **values.tensors(index, origins, distances(index))}
     set_edges(batch, relation.key, _from_numpy(arrays), offsets, node_offsets)
 
 
@@ -95,31 +106,39 @@ def add_edges(
     targets = _points(view, relation.target, nodes)
     sources = targets if relation.is_within_one_collection else _points(view, relation.source, nodes)
 
-    # 1. The edges, with their geometry.
+    # 1. The edges, with their geometry. If expressions need the distances, those are one more column of it.
+    has_expressions = values is not None and not relation.index
+    measures = has_expressions and relation.reads_distance
+    geometry = [*relation.geometry, "distance"] if measures else relation.geometry
     keep = values.passing if values is not None and relation.cut else None
     if relation.index:
         stored = Connections(
             view.edges(relation.key)["edge_index"], edge_offsets(view.batch, relation.key), None
         )
-        edges = _with_geometry(stored, relation, sources, targets)
+        edges = _with_geometry(stored, relation, sources, targets, geometry)
     elif cached is not None:
-        edges = _with_geometry(cached, relation, sources, targets)
+        edges = _with_geometry(cached, relation, sources, targets, geometry)
     elif relation.settings.cell is None:
-        edges = search(relation, sources, targets, keep, relation.geometry)
+        edges = search(relation, sources, targets, keep, geometry)
     else:
-        edges = _search_images(view, relation, sources, targets, keep)
+        edges = _search_images(view, relation, sources, targets, keep, geometry)
+    attr = edges.attr
+    distances = None
+    if measures and attr is not None:
+        distances = attr[:, -1].numpy()
+        attr = attr[:, :-1].contiguous() if relation.geometry else None
 
     # 2. Their tensors. Stored edges have those of their expressions already.
     tensors = {} if edges.shifts is None else {"edge_shift": edges.shifts}
-    if values is not None and not relation.index:
-        tensors |= _from_numpy(values.tensors(edges.index.numpy()))
+    if values is not None and has_expressions:
+        tensors |= _from_numpy(values.tensors(edges.index.numpy(), None, distances))
     elif "edge_attr" in relation.outputs:
         tensors["edge_attr"] = view.edges(relation.key)["edge_attr"]
-    if edges.attr is not None:
+    if attr is not None:
         if values is not None and "edge_attr" in tensors:
-            tensors["edge_attr"] = _joined_attr(values, tensors["edge_attr"], edges.attr)
+            tensors["edge_attr"] = _joined_attr(values, tensors["edge_attr"], attr)
         else:
-            tensors["edge_attr"] = edges.attr
+            tensors["edge_attr"] = attr[:, 0] if relation.settings.attr == "distance" else attr
 
     # 3. Into the batch.
     if isinstance(view, DenseView):
@@ -130,10 +149,16 @@ def add_edges(
 
 
 def search(
-    relation: Relation, sources: Points, targets: Points, keep: Keep | None, attr: list[str]
+    relation: Relation, sources: Points, targets: Points, keep: Passing | None, attr: list[str]
 ) -> Connections:
     """The edges of a relation that has no cell."""
     settings = relation.settings
+
+    def passing(index: Array) -> Array:
+        assert keep is not None
+        distances = _distances(index, relation, sources, targets) if relation.reads_distance else None
+        return keep(index, None, distances)
+
     with _naming(relation):
         return connect(
             targets.pos,
@@ -145,12 +170,17 @@ def search(
             period=relation.periods,
             attr=attr,
             source=None if relation.is_within_one_collection else sources,
-            keep=keep,
+            keep=None if keep is None else passing,
         )
 
 
 def _search_images(
-    view: BatchView, relation: Relation, sources: Points, targets: Points, keep: Keep | None
+    view: BatchView,
+    relation: Relation,
+    sources: Points,
+    targets: Points,
+    keep: Passing | None,
+    attr: list[str],
 ) -> Connections:
     """The edges in the batch's own `cell`, which `augment` may have changed."""
     settings = relation.settings
@@ -166,23 +196,32 @@ def _search_images(
                 k=settings.k,
                 loop=settings.loop,
                 undirected=settings.undirected,
-                attr=relation.geometry,
+                attr=attr,
                 source=None if relation.is_within_one_collection else sources,
-                keep=keep,
+                keep=None if keep is None else lambda index, distances: keep(index, None, distances),
             )
         except BadEvent as error:
             entry = int(view.batch["entry"][error.event])
             raise DataError(f"{relation.argument}: entry {entry}: {error.reason}.") from None
 
 
-def _with_geometry(edges: Connections, relation: Relation, sources: Points, targets: Points) -> Connections:
+def _with_geometry(
+    edges: Connections, relation: Relation, sources: Points, targets: Points, attr: list[str]
+) -> Connections:
     """Edges that are known already, with the distances and deltas that `attr` asks for."""
-    if not relation.geometry:
-        return edges
+    return edges._replace(attr=_geometry(edges.index, relation, sources, targets, attr)) if attr else edges
+
+
+def _distances(index: Array, relation: Relation, sources: Points, targets: Points) -> Array:
+    edges = torch.from_numpy(np.array(index, order="C"))  # A search lends its block, which may be read-only.
+    distances: Array = _geometry(edges, relation, sources, targets, ["distance"]).numpy()[:, 0]
+    return distances
+
+
+def _geometry(index: Tensor, relation: Relation, sources: Points, targets: Points, attr: list[str]) -> Tensor:
     source_pos = None if relation.is_within_one_collection else sources.pos
     with _naming(relation):
-        attr = edge_attributes(edges.index, targets.pos, source_pos, relation.geometry, relation.periods)
-    return edges._replace(attr=attr)
+        return edge_attributes(index, targets.pos, source_pos, attr, relation.periods)
 
 
 @contextmanager

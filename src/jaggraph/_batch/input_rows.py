@@ -18,12 +18,10 @@ from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.memory import to_arrow
 from jaggraph._dataset.pieces import read_pieces
 from jaggraph._dataset.schema import Leaf
-from jaggraph._expressions.evaluator import field_of
-from jaggraph._expressions.lists import counts_of
 from jaggraph._expressions.terms import ENTRY, Path
 from jaggraph._offsets import Array, offsets_of
 from jaggraph._prepare.flat import PLACE, Pool
-from jaggraph._prepare.pipeline import prepare
+from jaggraph._prepare.pipeline import events_in_rows, prepare
 from jaggraph._prepare.program import Fitted, Program
 from jaggraph._splits.split import Split
 
@@ -58,8 +56,8 @@ class InputChunk:
         self._program = program
         self.copies = copies
         self.entries: Array = ak.to_numpy(rows[ENTRY])
-        if program.event_lists:
-            self.event_offsets = offsets_of(counts_of(rows[field_of(program.event_lists)]))
+        if program.recipe.explode:
+            self.event_offsets = offsets_of(events_in_rows(rows, program))
         else:
             self.event_offsets = np.arange(len(rows) + 1)
 
@@ -109,12 +107,7 @@ class InputRows:
         without_tensors = {name: replace(split.recipe.nodes[name], outputs={}) for name in collections}
         program = split.program.only(without_tensors)
         program.with_places = True
-        if collections:
-            paths = program.paths
-        elif program.event_lists:
-            paths = [program.event_lists]
-        else:
-            paths = []
+        paths = program.paths if collections else program.explode_paths
 
         # What is joined to the rows tends to grow with the input, so all that was read sizes the chunks.
         sizing_paths = split.reader.stored([*split.program.paths, *self._copied.paths])

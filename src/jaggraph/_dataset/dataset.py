@@ -31,6 +31,12 @@ CHUNK_BYTES = 8 << 20
 _USUAL_COLUMNS = 7  # for which `CHUNK_BYTES` is enough
 _MOST_GROWTH = 2.5
 _FILE = Leaf((FILE,), -1, "text", (), pa.string())
+# What the package `vector` computes from a momentum's fields, and users so take for columns
+_OF_MOMENTA = {
+    "pt": "hypot({0}px, {0}py)",
+    "phi": "arctan2({0}py, {0}px)",
+    "eta": "arcsinh({0}pz / hypot({0}px, {0}py))",
+}
 
 
 def chunk_bytes(columns: int) -> int:
@@ -250,6 +256,10 @@ class Dataset:
             return f"It is a struct; name one of its fields: {', '.join(inside[:8])}."
         if odd := [other for other in names if re.match(rf"{re.escape(name)}[^\w.]", other)]:
             return f'Did you mean col("{odd[0]}")?'
+        prefix, dot, quantity = name.rpartition(".")
+        if quantity in _OF_MOMENTA and {f"{prefix}{dot}px", f"{prefix}{dot}py"} <= set(names):
+            formula = _OF_MOMENTA[quantity].format(prefix + dot)
+            return f'A column is only what is stored. Compute it, as in define={{"{name}": "{formula}"}}.'
         return did_you_mean(name, [*names, *self.unreadable()])
 
     def sizes(self, paths: Collection[Path]) -> Array:

@@ -141,6 +141,9 @@ def exact(
     return strict(call, numbers)
 
 
+subtract = exact(np.subtract, lambda a, b: max(a, b) + 1)
+
+
 def ordering(function: Callable[..., Any]) -> Elementwise:
     """`<` and its like. The parser passes `by_characters` if an operand is `alphabetical(a)`."""
     compare = strict(function, alike)

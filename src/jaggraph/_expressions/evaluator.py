@@ -36,7 +36,7 @@ from jaggraph._expressions.lists import (
 )
 from jaggraph._expressions.reducers import one_hot
 from jaggraph._expressions.reshaping import Operand, reindex
-from jaggraph._expressions.terms import ENTRY, GROUP, SUBENTRY, Kind, Path, Term, ValueType
+from jaggraph._expressions.terms import ENTRY, GROUP, SUBENTRY, Kind, Path, Term, Trait, ValueType
 from jaggraph._expressions.writing import text_of
 from jaggraph._offsets import Array, even_parts
 
@@ -60,6 +60,11 @@ def field_of(path: Path) -> str:
 def kept_field(collection: str | None) -> str:
     """The field in which `reindex` finds the places that a collection's kept nodes had in the file."""
     return f"kept({collection or ''})"
+
+
+def exploded_field(name: str) -> str:
+    """The field that holds each event's item of a definition that `explode` names."""
+    return f"exploded({name})"
 
 
 def size_key(term: Term, axes: int) -> str:
@@ -195,9 +200,11 @@ class Evaluator:
                 if field not in self.events.fields:
                     raise Unusable(_ABSENT[field])
                 return self.events[field]
+            case Kind.EXPLODED:
+                return with_null_items(self.events[exploded_field(term.value)])
             case Kind.REINDEX:
                 return reindex(self(term.args[0]), self.events[kept_field(term.value)])
-        if term.from_numpy and self(term.args[0]).ndim > 2:
+        if term.lacks_axis and self(term.args[0]).ndim > 2:
             raise Unusable(_which_axis(term))
         return with_null_items(_call(term, self._operands(term)))
 
@@ -242,7 +249,10 @@ class Evaluator:
 
         # Beside nothing but inner axes, as in `pos[0] - origin`
         inner = max((operand.shape for operand in types.values() if operand.inner), key=len, default=())
-        all_fit_inner = all(shapes.fits_inner_axes(shape, inner) for shape in movable.values())
+        all_fit_inner = all(
+            shapes.fits_inner_axes(shape, inner) or (arg.is_constant_vector and len(shape) <= len(inner))
+            for arg, shape in movable.items()
+        )
         if len(movable) == len(with_nodes) and all_fit_inner:
             return {arg: len(inner) - len(shape) for arg, shape in movable.items()}
 
@@ -252,6 +262,9 @@ class Evaluator:
         new_axes = {}
         for arg, shape in movable.items():
             if len(shape) == len(deep):
+                continue
+            if arg.is_constant_vector:  # It never has an item for each node.
+                new_axes[arg] = len(deep) - len(shape)
                 continue
             if shapes.is_ambiguous(shape, deep):
                 raise Unusable(shapes.both_spellings(text_of(arg), shape, text_of(deepest), deep))
@@ -295,7 +308,7 @@ class Evaluator:
         """Whether there is an `explode`, and the term is the same for all the events of a row."""
         if self._exploded is None or term.is_constant:
             return False
-        if SUBENTRY in term.positions or term.uses(Kind.REINDEX):
+        if SUBENTRY in term.positions or term.uses(Kind.REINDEX, Kind.EXPLODED):
             return False
         return not any(path in self._exploded for path in term.columns)
 
@@ -364,7 +377,7 @@ class Evaluator:
         return self._types[term]
 
     def _operand_types(self, term: Term) -> list[ValueType]:
-        return [self.type(arg) for arg in term.args]
+        return [self.type(arg) for arg in _operands_of_event(term)]
 
     def _length(self, term: Term) -> int | None:
         sizes = self.type(term).sizes
@@ -400,10 +413,16 @@ class Evaluator:
     def _as_long_as(self, term: Term) -> list[Term]:
         """The operands whose first lists are as long as the term's own."""
         result = self.type(term)
-        alike = [arg for arg in term.args if self.type(arg).sizes and self.type(arg).inner == result.inner]
+        args = _operands_of_event(term)
+        alike = [arg for arg in args if self.type(arg).sizes and self.type(arg).inner == result.inner]
         operands = term.function.shape.as_long_as(term, self._operand_types(term), alike)
         moved = self.new_axes(term)
         return [arg for arg in operands if self.type(arg).sizes[:1] == result.sizes[:1] and arg not in moved]
+
+
+def _operands_of_event(term: Term) -> tuple[Term, ...]:
+    """The operand of an exploded definition is one of rows, which an evaluator of events cannot compute."""
+    return () if term.kind is Kind.EXPLODED else term.args
 
 
 def _with_length(array: ak.Array, length: int | None) -> ak.Array:
@@ -415,8 +434,9 @@ def _which_axis(term: Term) -> str:
     """The message for `np.max(pos)`, which in NumPy reduces all axes, and here would reduce the nodes."""
     operand = text_of(term.args[0])
     rest = "".join(f", {text_of(arg)}" for arg in term.args[1:])
+    name = term.op if term.has(Trait.NEEDS_AXIS) else f"np.{term.op}"
     return (
-        f"{operand} has lists within lists, so say what np.{term.op} is to reduce. For all of the "
-        f"event's values, as in NumPy, write np.{term.op}(flatten({operand}){rest}). For the nodes "
-        f"alone, write np.{term.op}({operand}{rest}, axis=0)"
+        f"{operand} has lists within lists, so say what {name} is to work on. For all of the event's values, "
+        f"as in NumPy, write {name}(flatten({operand}){rest}). For the nodes alone, write "
+        f"{name}({operand}{rest}, axis=0). For each innermost list, write {name}({operand}{rest}, axis=-1)"
     )

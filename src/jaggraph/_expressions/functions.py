@@ -13,7 +13,7 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from jaggraph._expressions import arithmetic, matching, reducers, reshaping, shapes, text
+from jaggraph._expressions import arithmetic, matching, reducers, reshaping, running, shapes, text
 from jaggraph._expressions.arithmetic import (
     alike,
     bitwise,
@@ -42,8 +42,9 @@ def structural(
     manual: str,
     shape: shapes.ShapeRule,
     traits: Trait = Trait.NONE,
+    axis: int | None = None,
 ) -> Function:
-    return Function(Kind.STRUCTURAL, call, arguments, manual, shape, traits)
+    return Function(Kind.STRUCTURAL, call, arguments, manual, shape, traits, axis=axis)
 
 
 def reducer(
@@ -70,7 +71,8 @@ def _by_key(array: Any, key: Any, *rest: Any) -> Any:
 _AS_IN_NUMPY = "As in NumPy"
 _OPERATOR = "The operators, under NumPy's names"
 _REDUCER = (
-    "Reduce the nodes (`axis=0`), or with `axis=-1` the innermost lists, or with `by=key` each key's items"
+    "Reduce the nodes, or another `axis` of the event, or with `by=key` each key's items. They take "
+    "`keepdims`. `std` and `var` divide by the number of values."
 )
 _EDGE = "In `Edges`, the value of `a` at that end of the edge"
 _OF_REALS = """log log2 log10 log1p exp exp2 expm1 sqrt cbrt reciprocal sin cos tan sinh cosh tanh arcsin
@@ -94,7 +96,7 @@ FUNCTIONS: dict[str, Function] = {
     "clip": elementwise(exact(np.ndarray.clip), 3, _AS_IN_NUMPY),
     "where": elementwise(arithmetic.where, 3, _AS_IN_NUMPY),
     "add": elementwise(exact(np.add, lambda a, b: max(a, b) + 1), 2, _OPERATOR),
-    "subtract": elementwise(exact(np.subtract, lambda a, b: max(a, b) + 1), 2, _OPERATOR),
+    "subtract": elementwise(arithmetic.subtract, 2, _OPERATOR),
     "multiply": elementwise(exact(np.multiply, lambda a, b: a + b), 2, _OPERATOR),
     "divide": elementwise(strict(np.divide, reals), 2, _OPERATOR),
     "floor_divide": elementwise(quotient(np.floor_divide), 2, _OPERATOR),
@@ -116,7 +118,7 @@ FUNCTIONS: dict[str, Function] = {
     "invert": elementwise(bitwise(np.invert), None, _OPERATOR),
     "left_shift": elementwise(shift(np.left_shift), None, _OPERATOR),
     "right_shift": elementwise(shift(np.right_shift), None, _OPERATOR),
-    "isin": elementwise(arithmetic.isin, None, _OPERATOR),
+    "isin": elementwise(arithmetic.isin, "isin(a, [1, 2]), or isin(a, b)", "Whether `a` is in the list"),
     "constant": elementwise(arithmetic.constant, None, _OPERATOR),
     "column": Function(Kind.COLUMN, None, None, _OPERATOR, shapes.NEW_LISTS),
     "subscript": structural(reshaping.subscript, None, _OPERATOR, shapes.SUBSCRIPT),
@@ -170,6 +172,35 @@ FUNCTIONS: dict[str, Function] = {
     "argmin": reducer("argmin", partial(reducers.place_of_extreme, ak.argmin), traits=Trait.GIVES_PLACES),
     "argmax": reducer("argmax", partial(reducers.place_of_extreme, ak.argmax), traits=Trait.GIVES_PLACES),
     "quantile": Function(Kind.REDUCER, reducers.quantile, 2, _REDUCER, shapes.REDUCED),
+    "median": Function(Kind.REDUCER, reducers.median, 1, _REDUCER, shapes.REDUCED),
+    "std": reducer("std", reducers.deviation),
+    "var": reducer("var", reducers.variance),
+    "norm": reducer("norm", reducers.norm, of_nothing=0, traits=Trait.NEEDS_AXIS),
+    "len": structural(reshaping.length, 1, "The number of items in the event's list", shapes.NEW_LISTS),
+    "cumsum": structural(
+        running.cumsum,
+        1,
+        "Running sums along `axis`. A null stays null and adds nothing.",
+        shapes.LIKE_OPERANDS,
+        Trait.NEEDS_AXIS,
+        axis=0,
+    ),
+    "diff": structural(
+        running.diff,
+        1,
+        "Each item less the one before it along `axis`, by default the last. `diff(concat(t[:1], t))` is as "
+        "long as `t`.",
+        shapes.SHORTENED,
+        axis=-1,
+    ),
+    "stack": structural(
+        reshaping.stack,
+        "stack([a, b]), or stack([a, b], axis=-1)",
+        "Lays values of one shape along a new `axis`, by default the first",
+        shapes.STACKED,
+        axis=0,
+    ),
+    "keepdims": structural(reshaping.with_axis_kept, None, _OPERATOR, shapes.AXIS_KEPT, axis=0),
     "by": structural(_by_key, None, _OPERATOR, shapes.LIKE_FIRST),
     "argsort": structural(
         matching.argsort,
@@ -212,6 +243,15 @@ FUNCTIONS: dict[str, Function] = {
     ),
     "source": Function(Kind.EDGE_END, None, 1, _EDGE, shapes.LIKE_OPERANDS),
     "target": Function(Kind.EDGE_END, None, 1, _EDGE, shapes.LIKE_OPERANDS),
+    "distance": Function(
+        Kind.EDGE_LENGTH,
+        None,
+        0,
+        "In `Edges`, the edge's length. So is `distance` there, unless it is a column or is defined.",
+        shapes.NEW_LISTS,
+    ),
+    # What a definition that `explode` names stands for
+    "exploded": Function(Kind.EXPLODED, None, None, _OPERATOR, shapes.NEW_LISTS),
 }
 
 

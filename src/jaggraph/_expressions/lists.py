@@ -27,6 +27,11 @@ PART_VALUES = 1 << 20  # Lists that grow past this are computed for a few events
 # How far lists may grow. The evaluator lowers it while it can still divide the events.
 most_values = ContextVar("most_values", default=MOST_VALUES)
 
+_ONE_ITEM = (
+    ". A slice of one item is not repeated to fit, so pick the item and add an axis: for a[:, :1], write "
+    "a[:, 0, None]"
+)
+
 Nest = Callable[[ak.Array], ak.Array]
 
 
@@ -42,7 +47,11 @@ class TooLarge(Unusable):
 
 
 class WrongSize(Unusable):
-    """A list does not have the size of its axis."""
+    """A list does not have the size of its axis. `hint` may end a longer message."""
+
+    def __init__(self, message: str, hint: str) -> None:
+        super().__init__(message)
+        self.hint = hint
 
 
 class Unpacked(NamedTuple):
@@ -189,16 +198,17 @@ def check_lengths(counts: Array, others: Array) -> None:
         first = differ.argmax()
         shorter, longer = sorted((counts[first], others[first]))
         raise Unusable(
-            f"it joins lists of different lengths, {shorter} and {longer}. Lists that "
-            "differ are separate collections: give each its own Nodes, reduce one with sum, max or [0], or "
-            "pair them as in a[:, None] - b[None, :]"
+            f"it joins lists of different lengths, {shorter} and {longer}. Lists that differ are separate "
+            "collections: give each its own Nodes, reduce one with sum, max or [0], or pair them as in "
+            f"a[:, None] - b[None, :]{_ONE_ITEM if shorter == 1 else ''}"
         )
 
 
 def _check_size(counts: Array, size: int) -> None:
     wrong = counts[counts != size]
     if len(wrong):
-        raise WrongSize(f"a list has {wrong[0]} values where others have {size}")
+        hint = _ONE_ITEM if 1 in (wrong[0], size) else ""
+        raise WrongSize(f"a list has {wrong[0]} values where others have {size}", hint)
 
 
 def with_sizes(array: ak.Array, sizes: Sequence[int | None]) -> ak.Array:

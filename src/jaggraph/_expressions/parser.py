@@ -2,21 +2,24 @@
 
 import ast
 import math
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from types import EllipsisType
 from typing import Any
 
-from jaggraph._errors import did_you_mean
+from jaggraph._errors import FUNCTION_AS_EXPRESSION, did_you_mean
 from jaggraph._expressions.functions import FUNCTIONS
-from jaggraph._expressions.terms import FILE, Expression, Path, Term, Trait
+from jaggraph._expressions.shapes import IndexPart
+from jaggraph._expressions.terms import FILE, Expression, Kind, Path, Term, Trait
 
 MAX_LENGTH = 4000
 MAX_DEPTH = 100
 
 _ALIASES = {"absolute": "abs", "round": "rint", "radians": "deg2rad", "degrees": "rad2deg", "pow": "power"}
 _ALIASES |= {f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
+_ALIASES |= {"linalg.norm": "norm", "amin": "min", "amax": "max"}
+_AWKWARD_WORDS = {"ak.num": "len", "ak.concatenate": "concat", "ak.fill_none": "fill", "ak.is_none": "isnull"}
 _CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
 OPERATORS: dict[type, str] = {
     ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide", ast.Pow: "power",
@@ -35,13 +38,19 @@ class _Refused(Exception):
 class Parser:
     """Parses the expressions of one set of arguments, with `define` written in.
 
+    Args:
+        explode: What `explode` names. A definition among that stands for one item of its list.
+
     Attributes:
+        exploded: Those definitions, as they are computed for a whole row.
         defined: Each definition. It comes after those that it uses.
         constants: Which of the names `pi`, `inf` and `nan` were used, which a column must then not have.
     """
 
-    def __init__(self, define: Mapping[str, str]) -> None:
+    def __init__(self, define: Mapping[str, str], explode: Collection[str] = ()) -> None:
         self._define = define
+        self._measures_edges = False
+        self.exploded = _exploded_definitions(define, explode)
         self._terms: dict[Any, Term] = {}
         self._being_defined: list[str] = []
         self.constants: set[str] = set()
@@ -73,6 +82,16 @@ class Parser:
             steps.append(self.parse(argument, str(ast.get_source_segment(line, node))))
         return replace(whole, steps=tuple(steps))
 
+    @contextmanager
+    def measuring_edges(self, measures: bool = True) -> Iterator[None]:
+        """Meanwhile the name `distance` means an edge's length, outside definitions and `source(a)`."""
+        before = self._measures_edges
+        self._measures_edges = measures
+        try:
+            yield
+        finally:
+            self._measures_edges = before
+
     def both(self, first: Expression, second: Expression) -> Expression:
         """The condition that two conditions hold."""
         term = self._term("logical_and", first.term, second.term)
@@ -83,14 +102,14 @@ class Parser:
             first.steps + second.steps,
         )
 
-    def _term(self, op: str, *args: Term, value: Any = None, from_numpy: bool = False) -> Term:
+    def _term(self, op: str, *args: Term, value: Any = None, lacks_axis: bool = False) -> Term:
         """The one term that is that function of those operands."""
         if Trait.ORDERS in FUNCTIONS[op].traits and any(arg.has(Trait.ALPHABETICAL) for arg in args):
             value = True  # the argument `by_characters`
-        key = (op, args, repr(value), from_numpy)
+        key = (op, args, repr(value), lacks_axis)
         if key not in self._terms:
             depth = 1 + max((arg.depth for arg in args), default=0)
-            self._terms[key] = Term(op, FUNCTIONS[op], args, value, depth, from_numpy)
+            self._terms[key] = Term(op, FUNCTIONS[op], args, value, depth, lacks_axis)
             for arg in args:
                 arg.users += 1
         _check_depth(self._terms[key].depth)
@@ -100,6 +119,9 @@ class Parser:
         if name in self._being_defined:
             circle = " -> ".join([*self._being_defined[self._being_defined.index(name) :], name])
             raise _Refused(f"the definitions are circular: {circle}. Rename one of them.")
+        if name in self.exploded and name not in self.defined:
+            of_row = self.exploded[name]
+            self.defined[name] = replace(of_row, term=self._term("exploded", of_row.term, value=name))
         if name not in self.defined:
             self._being_defined.append(name)
             self.defined[name] = self.parse(f"define.{name}", self._define[name], depth + 1)
@@ -126,6 +148,8 @@ class Parser:
                 return self._term("constant", value=_CONSTANTS[name])
             case ast.Attribute(value=ast.Name(id="np"), attr=name) if name in _CONSTANTS:
                 return self._term("constant", value=_CONSTANTS[name])
+            case ast.Name(id="distance") if self._measures_edges and "distance" not in self._define:
+                return self._term("distance")
             case ast.Name() | ast.Attribute():
                 return self._name(_path(node), depth)
             case ast.UnaryOp(op=ast.UAdd(), operand=operand):
@@ -145,20 +169,37 @@ class Parser:
             case ast.Call(func=function, args=args, keywords=keywords):
                 spelling = ".".join(_path(function))
                 name = spelling.removeprefix("np.")
-                term = self._call(name, args, depth)
-                if keywords:
-                    return self._with_keyword(name, term, keywords, depth)
-                if spelling != name and term.axis is not None:
-                    return self._term(term.op, *term.args, value=term.value, from_numpy=True)
-                return term
+                return self._with_keywords(spelling, self._call(name, args, depth), keywords, depth)
+            case ast.List(elts=items) | ast.Tuple(elts=items) if items:
+                return self._vector(items, depth)
+            case ast.BinOp(op=ast.MatMult()):
+                raise _Refused(
+                    "there is no @. For a vector b, write sum(a * b[None], axis=-1). For a matrix b, write "
+                    "sum(a[..., None] * b[None], axis=-2)."
+                )
+            case ast.Lambda():
+                raise _Refused(f"it is a function. {FUNCTION_AS_EXPRESSION}")
         raise _Refused(f"{type(node).__name__} syntax of this form is not part of the expression language.")
+
+    def _vector(self, items: list[ast.expr], depth: int) -> Term:
+        """`[1, -1, -1]`, or a matrix of such rows."""
+        terms = [self._visit(item, depth) for item in items]
+        if not all(term.is_constant or term.is_constant_vector for term in terms):
+            raise _Refused(
+                "a list in an expression holds constants. For the columns of a tensor, give a list of "
+                "expressions; within one, write stack([a, b], axis=-1)."
+            )
+        return self._term("stack", *terms)
 
     def _subscript(self, value: Term, index: ast.expr, depth: int) -> Term:
         """A "subscript" takes an expression for the first axis. "inner" and "index" take literals."""
-        match index.elts if isinstance(index, ast.Tuple) else [index]:
+        parts = index.elts if isinstance(index, ast.Tuple) else [index]
+        if sum(isinstance(part, ast.List) for part in parts) > 1:
+            raise _Refused("only one axis can take a list of places at a time. Use two pairs of brackets.")
+        match parts:
             case [ast.Slice(None, None, None), *inner]:
                 return self._term("inner", value, value=tuple(map(_literal_index, inner)))
-            case [ast.Slice() | ast.Constant(value=None | EllipsisType()), *_] as parts:
+            case [ast.Slice() | ast.List() | ast.Constant(value=None | EllipsisType()), *_]:
                 return self._term("index", value, value=tuple(map(_literal_index, parts)))
             case [first, *inner]:
                 if inner:
@@ -166,20 +207,40 @@ class Parser:
                 return self._term("subscript", value, self._visit(first, depth))
         raise _Refused("there is nothing between the brackets.")
 
-    def _with_keyword(self, name: str, term: Term, keywords: list[ast.keyword], depth: int) -> Term:
-        """`term` is the same call without its `keywords`."""
-        given = [keyword.arg for keyword in keywords]
-        if term.axis is None or given not in (["axis"], ["by"]):
-            raise _Refused(f"{name} takes no such named argument. Only reducers such as sum take axis or by.")
-        if given == ["by"]:
-            key = self._visit(keywords[0].value, depth)
+    def _with_keywords(self, spelling: str, term: Term, keywords: list[ast.keyword], depth: int) -> Term:
+        """`term` is the same call without its `keywords`, and `spelling` its name as it was written."""
+        given = {keyword.arg: keyword.value for keyword in keywords}
+        is_reducer = term.kind is Kind.REDUCER and term.axis is not None
+        if is_reducer and given.keys() == {"by"}:
+            key = self._visit(given["by"], depth)
             return self._term("by", term.args[0], key, *term.args[1:], value=term.op)
-        axis = ast.unparse(keywords[0].value)
-        if axis == "0":
+        allowed = {"axis", "keepdims"} if is_reducer else {"axis"}
+        if given and (term.axis is None or not given.keys() <= allowed):
+            raise _Refused(
+                f"{spelling} takes no such named argument. Only reducers such as sum take axis and keepdims, "
+                "or else by; and cumsum, diff and stack take axis."
+            )
+        if term.axis is None:
             return term
-        if axis != "-1":
-            raise _Refused("the axis is 0, the nodes of one event, or -1, the innermost lists.")
-        return self._term(term.op, *term.args, value=-1)
+
+        keeps_axis = "keepdims" in given and bool(_literal(given["keepdims"]))
+        if "axis" in given:
+            term = self._along(term, given["axis"], keeps_axis)
+        elif term.has(Trait.NEEDS_AXIS) or (is_reducer and spelling.startswith("np.")):
+            term = self._term(term.op, *term.args, value=term.value, lacks_axis=True)
+        return self._term("keepdims", term, term.args[0], value=term.axis) if keeps_axis else term
+
+    def _along(self, term: Term, axis: ast.expr, keeps_axis: bool) -> Term:
+        """The same function along an axis. `None` takes all of the event's values."""
+        takes_all = isinstance(axis, ast.Constant) and axis.value is None
+        if takes_all and not keeps_axis and (term.kind is Kind.REDUCER or term.has(Trait.NEEDS_AXIS)):
+            first, *others = term.args
+            return self._term(term.op, self._term("flatten", first), *others, value=term.value)
+        try:
+            number = _integer(axis)
+        except _Refused:
+            raise _Refused("the axis is one integer, or in a reducer without keepdims None.") from None
+        return term if number == term.default_axis else self._term(term.op, *term.args, value=number)
 
     def _chain(self, op: str, terms: list[Term]) -> Term:
         """`a and b and c and d` as a balanced tree, so that a long chain does not count as deep."""
@@ -226,6 +287,16 @@ class Parser:
                 return self._term("argmax", *(self._visit(item, depth) for item in items))
             case "argmax", [value]:
                 return self._term("argmax", self._visit(value, depth), value=0)
+            case "isin", [value, ast.List() | ast.Tuple() | ast.Set() as categories]:
+                return self._term("isin", self._visit(value, depth), value=_literals(categories))
+            case "isin", [value, within]:
+                place = self._term("index_of", self._visit(value, depth), self._visit(within, depth))
+                return self._term("logical_not", self._term("isnull", place))
+            case "stack", [ast.List(elts=items) | ast.Tuple(elts=items)] if items:
+                return self._term("stack", *(self._visit(item, depth) for item in items))
+            case "source" | "target", [value]:
+                with self.measuring_edges(False):
+                    return self._term(name, self._visit(value, depth))
             case "concat", [_, *_]:
                 return self._term("concat", *(self._visit(arg, depth) for arg in args))
             case "reshape", [value, ast.List() | ast.Tuple() as sizes] if _is_shape(_literals(sizes)):
@@ -240,6 +311,12 @@ class Parser:
                 return self._call("maximum", [value, low], depth)
         if name == "col":
             raise _Refused('col is written col("name").')
+        if name.startswith("ak."):
+            ours = _AWKWARD_WORDS.get(name, name.removeprefix("ak."))
+            raise _Refused(
+                f'an expression is about one event, and has no "ak.". Write {ours}(...), and leave out '
+                "axis=1. For awkward's own functions, use transform."
+            )
 
         # All others take just operands.
         named = {name: function for name, function in FUNCTIONS.items() if function.arguments is not None}
@@ -250,8 +327,17 @@ class Parser:
             raise _Refused(f"{name} is written {arguments}. {named[name].manual}.")
         if len(args) != arguments:
             hint = f" For the elementwise form, use {name}imum(a, b)." if name in ("min", "max") else ""
+            if named[name].kind is Kind.REDUCER and len(args) > (arguments or 0):
+                hint += " An axis goes by its name, as in axis=0."
             raise _Refused(f"{name} takes {arguments} argument(s), not {len(args)}.{hint}")
         return self._term(name, *(self._visit(arg, depth) for arg in args))
+
+
+def _exploded_definitions(define: Mapping[str, str], explode: Collection[str]) -> dict[str, Expression]:
+    """One such as `"pt": "pt / 1000"` has the name of a column, and it is the column that is exploded."""
+    names = [name for name in explode if name in define]
+    of_rows = Parser(define).defined if names else {}
+    return {name: of_rows[name] for name in names if name not in map(".".join, of_rows[name].term.columns)}
 
 
 def one_line(text: str) -> str:
@@ -314,8 +400,10 @@ def _is_shape(sizes: tuple[Any, ...]) -> bool:
     return are_sizes and sizes.count(-1) <= 1
 
 
-def _literal_index(node: ast.expr) -> int | slice | EllipsisType | None:
+def _literal_index(node: ast.expr) -> IndexPart:
     match node:
+        case ast.List(elts=[_, *_] as places):
+            return tuple(map(_integer, places))
         case ast.Constant(value=None | EllipsisType() as value):
             return value
         case ast.Slice(lower=start, upper=stop, step=step):

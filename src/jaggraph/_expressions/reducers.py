@@ -17,13 +17,14 @@ from jaggraph._expressions.arithmetic import bits, exactly, is_float, isnull, nu
 from jaggraph._expressions.buffers import Values, array_of, dtype_of, sizes_of, values_of
 from jaggraph._expressions.lists import counts_of, flattened, grouped, itemwise, padded, unnested, with_sizes
 from jaggraph._expressions.reshaping import Operand, needs_lists
+from jaggraph._expressions.shapes import axis_number
 from jaggraph._offsets import Array, offsets_of, ranges
 
 _LIMB = 24  # bits, so that no list is long enough for a sum of them to overflow
 
 
 class ListsToReduce:
-    """Lists to reduce along their first axis. `data` has all their values, at whatever depth.
+    """Lists to reduce along their first axis. `data` has all their values, and `null` marks some.
 
     Lists of numbers give one result each. Lists of points, `[N, 3]`, give three each.
     """
@@ -34,11 +35,11 @@ class ListsToReduce:
         while lists.ndim > 1:
             self._counts.append(counts_of(lists))
             lists = flattened(lists)
-        self.data, self._null = values_of(lists)
+        self.data, self.null = values_of(lists)
 
     def reduced(self, reducer: Callable[..., Any], data: Array) -> ak.Array:
         """One of awkward's reducers, of the same lists with other `data`. It passes over nulls."""
-        lists = array_of(Values(data, self._null))
+        lists = array_of(Values(data, self.null))
         for counts in reversed(self._counts):
             lists = grouped(lists, counts)
         return reducer(lists, axis=1)
@@ -59,13 +60,13 @@ class ListsToReduce:
             np.maximum.at(longest, result_of_item, counts)
             result_of_item = ranges(offsets_of(longest)[result_of_item], counts)
             num_results = int(longest.sum())
-        if self._null is not None:
-            result_of_item = result_of_item[~self._null]
+        if self.null is not None:
+            result_of_item = result_of_item[~self.null]
         return result_of_item, num_results
 
     def known(self) -> Array:
         """The values that are not null."""
-        return self.data if self._null is None else self.data[~self._null]
+        return self.data if self.null is None else self.data[~self.null]
 
     def places(self) -> Array:
         """For each value, the place along the first axis of the item that it lies in."""
@@ -82,12 +83,16 @@ Reducer = Callable[[ListsToReduce], Values]
 def reduce(
     name: str, reducer: Reducer, of_nothing: int | bool | None, array: ak.Array, axis: int | None = None
 ) -> ak.Array:
-    """Reduces each event's nodes, or with `axis=-1` the innermost lists."""
-    inner_axes = needs_lists(array, name).ndim - 2
-    if axis == -1 or inner_axes == 0:
-        return itemwise(lambda lists: array_of(reducer(ListsToReduce(lists))), [array], inner_axes)
+    """Reduces one axis of each event's value: by default its nodes."""
+    depth = axis_number(axis or 0, needs_lists(array, name).ndim - 1)
+    return itemwise(partial(_reduce_first_axis, reducer, of_nothing), [array], depth)
 
-    # The nodes have inner axes, and so has the result. Counting the values shows its lists.
+
+def _reduce_first_axis(reducer: Reducer, of_nothing: int | bool | None, array: ak.Array) -> ak.Array:
+    if array.ndim == 2:
+        return array_of(reducer(ListsToReduce(array)))
+
+    # The items have inner axes, and so has the result. Counting the values shows its lists.
     lists = ListsToReduce(array)
     _, nest, _ = unnested(lists.reduced(ak.count, np.empty(len(lists.data), bool)))
     result = nest(array_of(reducer(lists)))
@@ -110,7 +115,7 @@ def count(array: ak.Array, axis: int | None = None) -> ak.Array:
     """Counts items, null or not."""
     if dtype_of(needs_lists(array, "count")) == "bool":
         raise Unusable("count of booleans would count the false ones too. Use sum, or count(a[mask])")
-    return itemwise(lambda lists: ak.Array(counts_of(lists)), [array], array.ndim - 2 if axis == -1 else 0)
+    return itemwise(lambda lists: ak.Array(counts_of(lists)), [array], axis_number(axis or 0, array.ndim - 1))
 
 
 def total(lists: ListsToReduce) -> Values:
@@ -138,6 +143,36 @@ def mean(lists: ListsToReduce) -> Values:
     counts = lists.fold(ak.count, data).data
     sums = lists.fold(ak.sum, data.astype(np.float64)).data
     return Values((sums / counts).astype(data.dtype), counts == 0)
+
+
+def variance(lists: ListsToReduce) -> Values:
+    (data,) = reals(lists.known())
+    squares, null = _mean_squared_deviations(lists, data)
+    return Values(squares.astype(data.dtype), null)
+
+
+def deviation(lists: ListsToReduce) -> Values:
+    (data,) = reals(lists.known())
+    squares, null = _mean_squared_deviations(lists, data)
+    return Values(np.sqrt(squares).astype(data.dtype), null)
+
+
+def _mean_squared_deviations(lists: ListsToReduce, data: Array) -> Values:
+    """The mean is taken off first, or values that lie close together would lose their digits."""
+    result_of_item, num_results = lists.results()
+    counts = np.bincount(result_of_item, minlength=num_results)
+    means = np.bincount(result_of_item, data, num_results) / counts
+    squares = np.square(data - means[result_of_item])
+    return Values(np.bincount(result_of_item, squares, num_results) / counts, counts == 0)
+
+
+def norm(lists: ListsToReduce) -> Values:
+    (data,) = reals(lists.data)
+    return Values(np.sqrt(lists.fold(ak.sum, np.square(data, dtype=np.float64)).data).astype(data.dtype))
+
+
+def median(array: ak.Array, axis: int | None = None) -> ak.Array:
+    return quantile(needs_lists(array, "median"), Values(np.array(0.5)), axis)
 
 
 def quantile(array: ak.Array, share: Operand, axis: int | None = None) -> ak.Array:

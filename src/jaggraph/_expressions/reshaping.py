@@ -36,7 +36,7 @@ from jaggraph._expressions.lists import (
     unpacked,
     wrapped,
 )
-from jaggraph._expressions.shapes import EVERYTHING, IndexPart, spelt_out
+from jaggraph._expressions.shapes import EVERYTHING, IndexPart, axis_number, spelt_out
 from jaggraph._offsets import Array
 
 Operand: TypeAlias = ak.Array | Values  # the second is a constant
@@ -108,14 +108,32 @@ def index(array: ak.Array, parts: Sequence[IndexPart]) -> ak.Array:
             continue
         axis -= 1
         if isinstance(part, int):
-            size = sizes_of(array)[axis]
-            if axis > 0 and size is not None and not -size <= part < size:
-                raise Unusable(f"the index does not fit: {part} is outside an inner axis of size {size}")
+            _check_places(array, axis, [part])
             array = itemwise(partial(_picked, index=Values(np.array(part))), [array], axis)
+        elif isinstance(part, tuple):
+            _check_places(array, axis, part)
+            array = itemwise(partial(_several_picked, places=part), [array], axis)
         elif part != EVERYTHING:
             axes_before = [EVERYTHING] * (axis + 1)  # with that of the events
             array = array[*axes_before, part]
     return array
+
+
+def _check_places(array: ak.Array, axis: int, places: Sequence[int]) -> None:
+    size = sizes_of(array)[axis]
+    for place in places:
+        if axis > 0 and size is not None and not -size <= place < size:
+            raise Unusable(f"the index does not fit: {place} is outside an inner axis of size {size}")
+
+
+def _several_picked(lists: ak.Array, places: Sequence[int]) -> ak.Array:
+    """`a[[0, 2]]`: lists of a fixed size, with a null where a place is out of range."""
+    starts, counts, items = unpacked(lists)
+    wanted = np.array(places)
+    wanted = np.where(wanted < 0, wanted + counts[:, None], wanted)
+    is_in_range = (wanted >= 0) & (wanted < counts[:, None])
+    positions = np.where(is_in_range, starts[:, None] + wanted, -1)
+    return grouped(take(ak.Array(items), positions.reshape(-1)), counts, len(places))
 
 
 def inner_index(array: ak.Array, parts: Sequence[IndexPart]) -> ak.Array:
@@ -125,31 +143,62 @@ def inner_index(array: ak.Array, parts: Sequence[IndexPart]) -> ak.Array:
 
 def concat(*operands: Operand) -> ak.Array:
     """An operand with one axis fewer than the others adds one item. A null list adds none."""
-    arrays = [operand for operand in operands if not isinstance(operand, Values)]
-    ndims = [1 if isinstance(operand, Values) else operand.ndim for operand in operands]
-    ndim = max(2, *ndims)
-    if min(ndims) < ndim - 1:
+    arrays = _in_one_type(operands)
+    ndim = max(2, *(array.ndim for array in arrays))
+    if min(array.ndim for array in arrays) < ndim - 1:
         raise Unusable(
             "concat joins lists whose items have as many axes. Use flatten or axis=-1 on the deeper"
         )
-
-    # `alike` gives each constant in the common type, and for each array an empty sample of that type.
-    samples = alike(
-        *(operand.data if isinstance(operand, Values) else _sample(operand) for operand in operands)
-    )
     lists = []
-    for operand, sample in zip(operands, samples, strict=True):
-        if isinstance(operand, Values):
-            array = array_of(Values(sample.repeat(len(arrays[0])), operand.null))
-        elif sample.dtype.kind in "if" and dtype_of(operand) != sample.dtype.name:
-            array = itemwise(partial(_cast, dtype=sample.dtype.name), [operand], operand.ndim - 1)
-        else:
-            array = operand
+    for array in arrays:
         if array.ndim == ndim:
             lists.append(grouped(flattened(array), counts_of(array), sizes_of(array)[0]))
         else:
             lists.append(wrapped(array))
     return joined(lists, axis=1)
+
+
+def stack(*arguments: Operand | int) -> ak.Array:
+    """`np.stack` of the operands, after which may come the axis. A single value is repeated to fit."""
+    *operands, axis = arguments if isinstance(arguments[-1], int) else (*arguments, 0)
+    assert isinstance(axis, int)
+    arrays = _in_one_type(operands)
+    deepest = max(arrays, key=lambda array: array.ndim)
+    num_axes = deepest.ndim - 1
+    if any(array.ndim not in (1, deepest.ndim) for array in arrays):
+        raise Unusable(
+            "stack takes values that have as many axes. To join columns to a matrix, list them in x"
+        )
+    for number, array in enumerate(arrays):
+        if array.ndim < deepest.ndim:
+            arrays[number] = itemwise(lambda value, _: value, [array, deepest], num_axes)
+    return itemwise(_side_by_side, arrays, axis_number(axis, num_axes + 1))
+
+
+def _side_by_side(*columns: ak.Array) -> ak.Array:
+    """For each row, a list of a fixed size with its item from each of the columns."""
+    num_rows = len(columns[0])
+    positions = np.arange(num_rows)[:, None] + num_rows * np.arange(len(columns))
+    items = ak.to_packed(take(joined(columns, axis=0), positions.reshape(-1)))
+    return ak.Array(ak.contents.RegularArray(items.layout, len(columns), num_rows))
+
+
+def _in_one_type(operands: Sequence[Operand]) -> list[ak.Array]:
+    """The operands as arrays whose values are `alike`. A constant is repeated for each event."""
+    num_events = next(len(operand) for operand in operands if not isinstance(operand, Values))
+    # `alike` gives each constant in the common type, and for each array an empty sample of that type.
+    samples = alike(
+        *(operand.data if isinstance(operand, Values) else _sample(operand) for operand in operands)
+    )
+    arrays = []
+    for operand, sample in zip(operands, samples, strict=True):
+        if isinstance(operand, Values):
+            arrays.append(array_of(Values(sample.repeat(num_events), operand.null)))
+        elif sample.dtype.kind in "if" and dtype_of(operand) != sample.dtype.name:
+            arrays.append(itemwise(partial(_cast, dtype=sample.dtype.name), [operand], operand.ndim - 1))
+        else:
+            arrays.append(operand)
+    return arrays
 
 
 def _sample(array: ak.Array) -> Array:
@@ -161,6 +210,16 @@ def _sample(array: ak.Array) -> Array:
 def _cast(items: ak.Array, dtype: str) -> ak.Array:
     data, null = values_of(items)
     return array_of(Values(data.astype(dtype), null))
+
+
+def with_axis_kept(reduced: ak.Array, operand: ak.Array, axis: int) -> ak.Array:
+    """`keepdims`: what a reducer gave for `operand`, with an axis of the size 1 where the reduced one was."""
+    return itemwise(wrapped, [reduced], axis_number(axis, operand.ndim - 1))
+
+
+def length(array: Operand) -> ak.Array:
+    """`len(a)`. A null list has no items."""
+    return ak.Array(counts_of(needs_lists(array, "len")))
 
 
 def flatten(array: ak.Array) -> ak.Array:

@@ -11,7 +11,8 @@ from types import EllipsisType
 from jaggraph._errors import Unusable
 from jaggraph._expressions.terms import Shape, Term, ValueType
 
-IndexPart = int | slice | EllipsisType | None  # what stands between two commas in square brackets
+# What stands between two commas in square brackets. A tuple is a list of places, as in `a[:, [0, 2]]`.
+IndexPart = int | tuple[int, ...] | slice | EllipsisType | None
 EVERYTHING = slice(None)
 
 
@@ -45,14 +46,53 @@ class _NewLists(ShapeRule):
         return []
 
 
+def _is_along_first_axis(term: Term, num_axes: int) -> bool:
+    return term.axis in (0, -num_axes)
+
+
 class _Reduced(ShapeRule):
-    """Once the nodes are reduced, only inner axes are left. With `axis=-1`, the nodes stay."""
+    """Once the nodes are reduced, only inner axes are left. With another axis, the nodes stay."""
 
     def is_inner(self, term: Term, operands: list[ValueType]) -> bool | None:
-        return True if term.axis == 0 else None
+        return True if _is_along_first_axis(term, len(operands[0].sizes)) else None
 
     def as_long_as(self, term: Term, operands: list[ValueType], lists: list[Term]) -> list[Term]:
-        return [] if term.axis == 0 else lists
+        return [] if _is_along_first_axis(term, len(operands[0].sizes)) else lists
+
+
+class _AxisKept(ShapeRule):
+    """With `keepdims`, a reducer's result has the axes of its operand, which is the second one here."""
+
+    def is_inner(self, term: Term, operands: list[ValueType]) -> bool | None:
+        return operands[1].inner
+
+    def as_long_as(self, term: Term, operands: list[ValueType], lists: list[Term]) -> list[Term]:
+        return [] if _is_along_first_axis(term, len(operands[1].sizes)) else lists
+
+
+class _Shortened(ShapeRule):
+    """`diff` makes its axis one shorter."""
+
+    def as_long_as(self, term: Term, operands: list[ValueType], lists: list[Term]) -> list[Term]:
+        return [] if _is_along_first_axis(term, len(operands[0].sizes)) else lists
+
+    def length(self, term: Term, operands: list[ValueType]) -> int | None:
+        (operand,) = operands
+        is_shortened = _is_along_first_axis(term, len(operand.sizes))
+        return operand.length - 1 if is_shortened and operand.length else None
+
+
+class _Stacked(ShapeRule):
+    """A new first axis has a fixed size, and so meets the last axis of deeper lists: `p * [1, -1, -1]`."""
+
+    def is_inner(self, term: Term, operands: list[ValueType]) -> bool | None:
+        return False if self._is_first(term, operands) else None
+
+    def as_long_as(self, term: Term, operands: list[ValueType], lists: list[Term]) -> list[Term]:
+        return [] if self._is_first(term, operands) else lists
+
+    def _is_first(self, term: Term, operands: list[ValueType]) -> bool:
+        return _is_along_first_axis(term, 1 + max(len(operand.sizes) for operand in operands))
 
 
 class _LikeFirst(ShapeRule):
@@ -108,9 +148,23 @@ LIKE_OPERANDS = ShapeRule()
 LIKE_FIRST = _LikeFirst()
 NEW_LISTS = _NewLists()
 REDUCED = _Reduced()
+AXIS_KEPT = _AxisKept()
+SHORTENED = _Shortened()
+STACKED = _Stacked()
 SUBSCRIPT = _Subscript()
 INNER_INDEX = _InnerIndex()
 LITERAL_INDEX = _LiteralIndex()
+
+
+def axis_number(axis: int, num_axes: int) -> int:
+    """An axis of one event's value, counted from 0."""
+    if -num_axes <= axis < num_axes:
+        return axis % num_axes
+    fitting = "leave the axis out" if num_axes == 1 else f"use 0 to {num_axes - 1}, or -1 for the last"
+    raise Unusable(
+        f"there is no axis {axis}. Axes are counted within one event, as NumPy would count them, so "
+        f"awkward's axis=1 is axis=0 here. For this value, {fitting}"
+    )
 
 
 def spelt_out(parts: Sequence[IndexPart], axes: int) -> list[IndexPart]:

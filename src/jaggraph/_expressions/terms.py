@@ -34,6 +34,11 @@ class Kind(Enum):
     POSITION = auto()  # told by the chunk: where the event is, as in `entry()`
     REINDEX = auto()  # once the nodes have been cut and sorted
     EDGE_END = auto()  # once the edges are known: `source(a)` and `target(a)`
+    EDGE_LENGTH = auto()  # from the positions of an edge's ends
+    EXPLODED = auto()  # told by the chunk: one item of its operand, which was computed before `explode`
+
+
+OF_EDGES = (Kind.EDGE_END, Kind.EDGE_LENGTH)
 
 
 class Trait(Flag):
@@ -45,6 +50,7 @@ class Trait(Flag):
     ORDERS = auto()  # It compares or sorts, and so takes the argument `by_characters`.
     ALPHABETICAL = auto()  # Its text may be ordered by its characters.
     GIVES_PLACES = auto()  # A reducer whose result is a place in the list
+    NEEDS_AXIS = auto()  # Of lists within lists, NumPy would take all values, so the axis must be named.
     HANDLES_NULLS = auto()  # in its first operand, whose columns a file may therefore lack
     HASHES = auto()  # Its result depends on whether the operand is text or a number.
     TO_INTEGER = auto()
@@ -64,6 +70,7 @@ class Function(NamedTuple):
         shape: How the axes of its result relate to those of its operands.
         of_nothing: What a reducer gives for an empty list, if that is not null.
         field: The field of the chunk that a `Kind.POSITION` reads.
+        axis: The axis by default, if it takes one and is no reducer. That of a reducer is 0.
     """
 
     kind: Kind
@@ -74,6 +81,7 @@ class Function(NamedTuple):
     traits: Trait = Trait.NONE
     of_nothing: int | bool | None = None
     field: str | None = None
+    axis: int | None = None
 
 
 class ValueType(NamedTuple):
@@ -113,7 +121,7 @@ class Term:
         op: The name of `function`.
         value: What the function takes besides `args`, such as a column's path, a slice or an axis.
         depth: The number of levels of the tree, from this term down.
-        from_numpy: Whether it is a reducer with the prefix `np.` and no axis. NumPy would reduce all axes.
+        lacks_axis: Whether it was written with no axis, and NumPy would take all axes, as for `np.sum(a)`.
         users: How often other terms have it among their `args`.
     """
 
@@ -122,7 +130,7 @@ class Term:
     args: tuple["Term", ...]
     value: Any
     depth: int
-    from_numpy: bool = False
+    lacks_axis: bool = False
     users: int = 0
 
     @cached_property
@@ -149,6 +157,12 @@ class Term:
     def is_constant(self) -> bool:
         return self.elementwise and all(arg.is_constant for arg in self.args)
 
+    @cached_property
+    def is_constant_vector(self) -> bool:
+        """Whether this is `[1, -1, -1]`, a matrix of such rows, or arithmetic on those."""
+        is_of_vectors = self.op == "stack" or (self.elementwise and not self.is_constant)
+        return is_of_vectors and all(arg.is_constant or arg.is_constant_vector for arg in self.args)
+
     @property
     def is_one_hot(self) -> bool:
         """Whether this is `argmax([a, b])`. The reducer `argmax(a)` has its axis as `value`."""
@@ -156,10 +170,15 @@ class Term:
 
     @property
     def axis(self) -> int | None:
-        """What a reducer reduces: 0 for the nodes, and -1 for the innermost lists. `None` if it is none."""
-        if self.kind is not Kind.REDUCER or self.is_one_hot:
+        """The axis within one event that it works along, as it was written. `None` if it takes none."""
+        if self.is_one_hot or (self.kind is not Kind.REDUCER and self.function.axis is None):
             return None
-        return -1 if self.value == -1 else 0
+        axis: int = self.default_axis if self.value is None else self.value
+        return axis
+
+    @property
+    def default_axis(self) -> int:
+        return self.function.axis or 0
 
     # What it is made of
 

@@ -60,6 +60,14 @@ def _tree(term: Term) -> ast.expr:
             return _literal(value)
         case "column":
             return _column(value)
+        case "keepdims":
+            reducer = args[0]
+            assert isinstance(reducer, ast.Call)
+            return ast.Call(
+                reducer.func, reducer.args, [*reducer.keywords, ast.keyword("keepdims", ast.Constant(True))]
+            )
+        case "exploded":
+            return _column((value,))
         case "isin":
             return ast.Compare(args[0], [ast.In()], [_literal(value)])
         case "by":
@@ -79,7 +87,9 @@ def _tree(term: Term) -> ast.expr:
     if term.is_one_hot:
         return ast.Call(name, [ast.List(args)], [])
     if term.axis is not None:
-        return ast.Call(name, args, [ast.keyword("axis", _literal(-1))] if term.axis == -1 else [])
+        names_axis = term.axis != term.default_axis or (term.has(Trait.NEEDS_AXIS) and not term.lacks_axis)
+        keywords = [ast.keyword("axis", _literal(term.axis))] if names_axis else []
+        return ast.Call(name, [ast.List(args)] if term.op == "stack" else args, keywords)
     return ast.Call(name, args if value is None else [*args, _literal(value)], [])
 
 

@@ -261,6 +261,8 @@ def _data_files(
     data = _only_format(by_format, globs_for)
     if unread := _may_hold_events(others, data):
         advice = f"To leave it out, move it or name {globs_for(data)}." if data else _NO_DATA
+        if data and lowest_rank > 0:  # Those are less likely to be the data than this file is.
+            advice = f"{advice} {_NO_DATA}"
         raise ValueError(f"{unread.name} may hold events, but is not a {format_names()} file. {advice}")
     _refuse_leftovers(data, wants_hidden)
     return data

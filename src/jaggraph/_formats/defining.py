@@ -1,6 +1,7 @@
 """Adds the columns that a source defines for its own files."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import awkward as ak
@@ -19,11 +20,14 @@ from jaggraph._settings.parsing import make_recipe
 
 
 class Defining:
-    """The `define` of one source. `inputs` has the columns that it reads."""
+    """The `define` of one source, or only those `names` of it. `inputs` has the columns that it reads."""
 
-    def __init__(self, define: Mapping[str, Any]) -> None:
-        self._recipe = make_recipe(define={name: str(value) for name, value in define.items()})
-        self.inputs = columns_of(self._recipe.defined.values())
+    def __init__(self, define: Mapping[str, Any], names: Collection[str] | None = None) -> None:
+        recipe = make_recipe(define={name: str(value) for name, value in define.items()})
+        chosen = {name: each for name, each in recipe.defined.items() if names is None or name in names}
+        self._recipe = replace(recipe, defined=chosen)
+        self.inputs = columns_of(chosen.values())
+        self.input_names = [".".join(path) for path in self.inputs]
 
     def events(self, dataset: Dataset) -> Dataset:
         """The same events, with a column for each definition."""

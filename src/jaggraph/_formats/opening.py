@@ -3,7 +3,7 @@
 A path gives a reader for each of its files. A `Source` is opened in steps, each of which makes new readers
 from those of the step before:
 
-    its files -> pandas indexes that are keys -> tables with a row for each hit and no key
+    its files -> pandas indexes and definitions that are keys -> tables with a row for each hit and no key
               -> group_by -> the other joined tables -> define
 
 The files of a `Source`, and those of a joined table, may be `Source`s in turn.
@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.reader import Reader, ReadOptions, Wanted, agree_on_types, file_readers, open_file
@@ -36,6 +36,9 @@ from jaggraph._settings.source import Join, Source, paths_of, saved_items
 from jaggraph._settings.tables import Table, is_in_memory
 from jaggraph._workers import default_workers, with_progress
 
+if TYPE_CHECKING:
+    from jaggraph._formats.defining import Defining
+
 _REMOTE_THREADS = 16  # that open remote files. They mostly wait for the server.
 
 
@@ -48,6 +51,7 @@ def open_dataset(
     overlap: bool = False,
     array_name: str | None = None,
     texts: Collection[str] = (),
+    define: Mapping[str, str] | None = None,
     shared_tables: SharedTables | None = None,
 ) -> Dataset:
     """Opens the dataset of a split.
@@ -60,9 +64,10 @@ def open_dataset(
         overlap: Whether named groups may share files.
         array_name: Names an `ak.Array` in errors.
         texts: The columns that were text when a checkpoint's model was trained.
+        define: The data module's, whose names `Source.group_by` may use.
         shared_tables: The side tables of other datasets with the same `storage_options`. New ones join it.
     """
-    opener = Opener(storage_options, index_folder(), array_name, shared_tables)
+    opener = Opener(storage_options, index_folder(), array_name, shared_tables, define)
     options = ReadOptions(texts=frozenset(texts))
     readers = {}
     readers_of_paths = []  # of the groups that have nothing but paths
@@ -174,7 +179,9 @@ class Opener:
         folder: Path,
         array_name: str | None = None,
         shared_tables: SharedTables | None = None,
+        define: Mapping[str, str] | None = None,
     ) -> None:
+        self._define = define or {}
         self._storage_options = storage_options
         self._folder = folder
         self._array_name = array_name
@@ -264,14 +271,12 @@ class Opener:
             keys.extend(join._column_keys())
         options = options.within_source(source.csv, source.reader, keys)
 
-        defining = None
         needed = set(keys)  # the columns that the source itself reads
         if source.define:
-            # Imported here, so that `jaggraph convert` does not wait for awkward.
-            from jaggraph._formats.defining import Defining
-
-            defining = Defining(source.define)
-            needed.update(".".join(path) for path in defining.inputs)
+            needed.update(_defining(source.define).input_names)
+        for key in source._group_keys():
+            if definitions := self._definitions_with(key, source):
+                needed.update(_defining(definitions, [key]).input_names)
         if wanted is not None:
             wanted = needed.union(wanted)
 
@@ -281,10 +286,18 @@ class Opener:
 
         dataset = Dataset(argument, {None: readers})
         dataset = with_indexes(dataset, _not_joined(keys, source))
+        define = dict(source.define)
+        for key in source._group_keys():
+            definitions = self._definitions_with(key, source)
+            if definitions and not dataset.has((key,)):
+                dataset = _defining(definitions, [key]).events(dataset)
+                define.pop(key, None)
         dataset = self._grouped_and_joined(argument, source, dataset, wanted, options)
-        if defining is not None:
-            dataset = defining.events(dataset)
-        return dataset
+        return _defining(define).events(dataset) if define else dataset
+
+    def _definitions_with(self, name: str, source: Source) -> Mapping[str, Any] | None:
+        """The `define` that has that name: the source's own, or else the data module's."""
+        return next((define for define in (source.define, self._define) if name in define), None)
 
     def _grouped_and_joined(
         self, argument: str, source: Source, dataset: Dataset, wanted: Wanted, options: ReadOptions
@@ -359,6 +372,13 @@ class Opener:
         if join.key is None:
             readers = in_order_of(dataset.readers, readers)
         return with_indexes(Dataset(argument, {None: readers}), table_keys)
+
+
+def _defining(define: Mapping[str, Any], names: Collection[str] | None = None) -> "Defining":
+    # Imported here, so that `jaggraph convert` does not wait for awkward.
+    from jaggraph._formats.defining import Defining
+
+    return Defining(define, names)
 
 
 def _filter_for(options: ReadOptions, tables: Collection[Any]) -> FileFilter:

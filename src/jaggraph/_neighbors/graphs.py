@@ -23,6 +23,7 @@ def knn_graph(
     k: int,
     batch: Tensor | None = None,
     loop: bool = False,
+    flow: str = "source_to_target",
     *,
     ptr: Offsets = None,
     period: Period = None,
@@ -35,6 +36,7 @@ def knn_graph(
         k: Neighbours per node. An event of `n` nodes has `min(k, n - 1)`, or `min(k, n)` with `loop`.
         batch: Each node's event, `[N]`, sorted. Without it and `ptr`, all nodes are one event.
         loop: Whether a node is its own first neighbour.
+        flow: As in PyG, `"target_to_source"` swaps the two rows of the result.
         ptr: The events' offsets, `[B + 1]`, used in place of `batch`. If they are on the host, a search
             on CUDA does not synchronise.
         period: For each column `None`, a number or `"2*pi"`. Positions may lie outside one period.
@@ -45,7 +47,7 @@ def knn_graph(
 
     It may be called in a model that is compiled, traced or exported, also to ONNX.
     """
-    return _graph(x, _checked_count("k", k), None, batch, loop, ptr, period)
+    return _in_flow(_graph(x, _checked_count("k", k), None, batch, loop, ptr, period), flow)
 
 
 def radius_graph(
@@ -54,6 +56,7 @@ def radius_graph(
     batch: Tensor | None = None,
     loop: bool = False,
     max_num_neighbors: int | None = None,
+    flow: str = "source_to_target",
     *,
     ptr: Offsets = None,
     period: Period = None,
@@ -64,7 +67,13 @@ def radius_graph(
     nearest. The other arguments and the result are as for `knn_graph`. On CUDA it synchronises once.
     """
     k = _checked_max_num_neighbors(max_num_neighbors)
-    return _graph(x, k, _checked_radius(r), batch, loop, ptr, period)
+    return _in_flow(_graph(x, k, _checked_radius(r), batch, loop, ptr, period), flow)
+
+
+def _in_flow(edge_index: Tensor, flow: str) -> Tensor:
+    if flow not in ("source_to_target", "target_to_source"):
+        raise ValueError(f'flow must be "source_to_target" or "target_to_source", not {flow!r}')
+    return edge_index if flow == "source_to_target" else edge_index.flip(0)
 
 
 def periodic_graph(

@@ -73,9 +73,17 @@ def _without_absent_targets(
     relations = tuple(replace(relation, extra=present(relation.extra)) for relation in recipe.relations)
 
     explode = recipe.explode
+    exploded = recipe.exploded
     if absent:  # A label may be one of the lists that `explode` names.
-        names = [leaf.name for leaf in columns.leaves()]
+        exploded = {name: each for name, each in exploded.items() if is_present(name, [each])} or exploded
+        names = [*(leaf.name for leaf in columns.leaves()), *exploded]
         explode = tuple(pattern for pattern in explode if matching(pattern, names)) or explode
     return replace(
-        recipe, nodes=nodes, event=event, relations=relations, weighting=weighting, explode=explode
+        recipe,
+        nodes=nodes,
+        event=event,
+        relations=relations,
+        weighting=weighting,
+        explode=explode,
+        exploded=exploded,
     )

@@ -11,9 +11,9 @@ from jaggraph._errors import Unusable, blaming, located
 from jaggraph._expressions.arithmetic import passing
 from jaggraph._expressions.buffers import Values, array_of, sizes_of
 from jaggraph._expressions.evaluator import Evaluator
-from jaggraph._expressions.lists import check_lengths, wrapped
+from jaggraph._expressions.lists import check_lengths, counts_of, wrapped
 from jaggraph._expressions.reducers import with_default
-from jaggraph._expressions.terms import Expression, Term
+from jaggraph._expressions.terms import Expression, Kind, Term
 from jaggraph._offsets import Array, offsets_of
 from jaggraph._prepare.flat import EdgePart, Flat, Ragged
 from jaggraph._prepare.nodes import NodeItems
@@ -54,6 +54,8 @@ def _array_names(number: int) -> tuple[str, str]:
 def _stored_edges(relation: Relation, sources: NodeItems, targets: NodeItems) -> tuple[NodeItems, Array]:
     """The stored edges that keep both their ends, and those ends `[E, 2]` as numbers of kept nodes."""
     with blaming(relation.index[0]):
+        if relation.both_ends is not None:
+            _check_two_rows(counts_of(sources.evaluator(relation.both_ends.term)))
         edges = NodeItems.of(sources.evaluator, sources.program, relation.index[0].term)
     ends = []
     for expression, nodes in zip(relation.index, (sources, targets), strict=True):
@@ -64,6 +66,15 @@ def _stored_edges(relation: Relation, sources: NodeItems, targets: NodeItems) ->
     if not has_both_ends.all():
         edges = edges.where(has_both_ends)
     return edges, np.stack(ends, axis=1)[has_both_ends]
+
+
+def _check_two_rows(counts: Array) -> None:
+    wrong = counts[(counts != 2) & (counts != 0)]
+    if len(wrong):
+        raise Unusable(
+            f"it must have the shape [2, E], but has {wrong[0]} lists. For a pair of numbers for each "
+            'edge, give two expressions, as in ["a[:, 0]", "a[:, 1]"]'
+        )
 
 
 def _node_places(expression: Expression, edges: NodeItems, nodes: NodeItems) -> Array:
@@ -110,7 +121,7 @@ class EdgeValues:
     """The cut and the tensors of one relation, for the events of a flat.
 
     In every method, `index` is `[2, E]` with nodes numbered through the batch, and `origins` says which
-    stored edge each edge is.
+    stored edge each edge is. `distances` has each edge's length, if the relation `reads_distance`.
 
     Args:
         node_origins: If `augment` may have moved nodes, the number in the flat of each source and target.
@@ -141,17 +152,21 @@ class EdgeValues:
     def check(self) -> None:
         """Computes everything for no edges, which shows the errors that the types do."""
         index = np.zeros((2, 0), np.int64)
-        self.tensors(index, index[0])
+        distances = np.zeros(0, np.float32)
+        self.tensors(index, index[0], distances)
         if self.relation.cut:
-            self.passing(index, index[0])
+            self.passing(index, index[0], distances)
 
-    def passing(self, index: Array, origins: Array | None = None) -> Array:
+    def passing(self, index: Array, origins: Array | None = None, distances: Array | None = None) -> Array:
         """Which edges pass the cut. Each condition of `a and b` is computed only for the edges still left."""
-        return self._naming_the_row(self._passing, index, origins)
+        return self._naming_the_row(self._passing, index, origins, distances)
 
-    def tensors(self, index: Array, origins: Array | None = None) -> dict[str, Array]:
+    def tensors(
+        self, index: Array, origins: Array | None = None, distances: Array | None = None
+    ) -> dict[str, Array]:
         """The relation's `outputs`."""
-        return self._naming_the_row(lambda edges: edges.tensors(self.relation.outputs), index, origins)
+        outputs = self.relation.outputs
+        return self._naming_the_row(lambda edges: edges.tensors(outputs), index, origins, distances)
 
     def _passing(self, edges: "EdgeItems") -> Array:
         cut = self.relation.cut
@@ -170,7 +185,9 @@ class EdgeValues:
         keep[survivors] = True
         return keep
 
-    def _naming_the_row(self, work: Callable[["EdgeItems"], R], index: Array, origins: Array | None) -> R:
+    def _naming_the_row(
+        self, work: Callable[["EdgeItems"], R], index: Array, origins: Array | None, distances: Array | None
+    ) -> R:
         if self._node_origins is not None:
             index = np.stack([numbers[end] for numbers, end in zip(self._node_origins, index, strict=True)])
 
@@ -183,7 +200,14 @@ class EdgeValues:
         positions = {"source": index[0], "target": index[1]}
         if origins is not None:
             positions["edge"] = origins
-        edges = EdgeItems(self, positions)
+        inputs = self.inputs
+        if distances is not None:
+            positions["found"] = np.arange(len(distances))
+            terms = (
+                term for each in self.relation.edge_expressions() for term in each.term.uses(Kind.EDGE_LENGTH)
+            )
+            inputs = inputs | dict.fromkeys(terms, (ak.Array(distances), "found"))
+        edges = EdgeItems(self.program, inputs, positions)
         try:
             return work(edges)
         except Unusable as error:
@@ -191,11 +215,13 @@ class EdgeValues:
 
 
 class EdgeItems(Items):
-    """Some edges. `positions` has, for each place, where each edge finds its inputs."""
+    """Some edges. `positions` has, for each place, where each edge finds its items of the `inputs`."""
 
-    def __init__(self, values: EdgeValues, positions: dict[str, Array]) -> None:
-        super().__init__(values.program, len(positions["source"]))
-        self._values = values
+    def __init__(
+        self, program: Program, inputs: Mapping[Term, tuple[ak.Array, str]], positions: dict[str, Array]
+    ) -> None:
+        super().__init__(program, len(positions["source"]))
+        self._inputs = inputs
         self._positions = positions
 
     def at(self, chosen: Array | slice) -> "EdgeItems":
@@ -204,10 +230,10 @@ class EdgeItems(Items):
             place: numbers[chosen] if isinstance(chosen, slice) else numbers.take(chosen)
             for place, numbers in self._positions.items()
         }
-        return EdgeItems(self._values, positions)
+        return EdgeItems(self.program, self._inputs, positions)
 
     def is_input(self, term: Term) -> bool:
-        return term in self._values.inputs
+        return term in self._inputs
 
     def fetch(self, terms: Mapping[Term, object]) -> dict[Term, Fetched]:
         fetched = {}
@@ -217,7 +243,7 @@ class EdgeItems(Items):
         return fetched
 
     def _fetch(self, term: Term) -> Fetched:
-        inputs = self._values.inputs
+        inputs = self._inputs
         if term in inputs:
             items, place = inputs[term]
             return items, self._positions[place]

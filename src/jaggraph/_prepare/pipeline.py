@@ -6,7 +6,7 @@ A chunk is an `ak.Array` of records, with a field for each column that is read. 
 
 from collections.abc import Callable, Iterator
 from functools import wraps
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import awkward as ak
 import numpy as np
@@ -16,8 +16,8 @@ from jaggraph._errors import Unusable, blaming, located
 from jaggraph._expressions import lists
 from jaggraph._expressions.arithmetic import passing
 from jaggraph._expressions.buffers import records, take
-from jaggraph._expressions.evaluator import Evaluator, field_of, kept_field
-from jaggraph._expressions.terms import ENTRY, SUBENTRY, Path
+from jaggraph._expressions.evaluator import Evaluator, exploded_field, field_of, kept_field
+from jaggraph._expressions.terms import ENTRY, SUBENTRY
 from jaggraph._offsets import Array, even_parts, offsets_of
 from jaggraph._prepare.edges import carried_to_edges
 from jaggraph._prepare.flat import PLACE, Flat, Ragged
@@ -62,33 +62,56 @@ def prepare(rows: ak.Array, program: Program, fitted: Fitted, salt: int | None =
 
 def explode(rows: ak.Array, program: Program) -> ak.Array:
     """Makes each item of the lists that `explode` names an event. The row's other columns repeat."""
-    if program.event_lists is None:
+    if not program.recipe.explode:
         return rows
-    event_lists = rows[field_of(program.event_lists)]
-    counts = lists.counts_of(event_lists)
+    exploded = _lists_to_explode(rows, program)
+    first = next(iter(exploded.values()))
+    counts = lists.counts_of(first.lists)
     row_of_event = np.arange(len(rows)).repeat(counts)
-    exploded = {field_of(path): path for path in program.exploded}
 
-    fields = {SUBENTRY: ak.flatten(ak.local_index(event_lists, axis=1))}
-    for name in rows.fields:
-        column = ak.Array(rows.layout[name])
-        if name in exploded:
-            _check_equally_long(program.event_lists, counts, exploded[name], lists.unpacked(column).counts)
-            fields[name] = ak.flatten(column)
-        else:
+    fields = {SUBENTRY: ak.flatten(ak.local_index(first.lists, axis=1))}
+    for field, other in exploded.items():
+        _check_equally_long(first.name, counts, other.name, lists.unpacked(other.lists).counts)
+        fields[field] = ak.flatten(other.lists)
+    for field in rows.fields:
+        if field not in exploded:
             # This copies no values: the events of a row share its lists.
-            fields[name] = take(column, row_of_event)
-    return records({name: array.layout for name, array in fields.items()}, len(row_of_event))
+            fields[field] = take(ak.Array(rows.layout[field]), row_of_event)
+    return records({field: array.layout for field, array in fields.items()}, len(row_of_event))
 
 
-def _check_equally_long(first: Path, first_counts: Array, other: Path, other_counts: Array) -> None:
+def events_in_rows(rows: ak.Array, program: Program) -> Array:
+    """How many events `explode` makes of each row."""
+    first = next(iter(_lists_to_explode(rows, program).values()))
+    return lists.counts_of(first.lists)
+
+
+class _NamedLists(NamedTuple):
+    name: str
+    lists: ak.Array
+
+
+def _lists_to_explode(rows: ak.Array, program: Program) -> dict[str, _NamedLists]:
+    """The columns and the definitions that `explode` names, by the field that each gets among the events."""
+    exploded = {}
+    for path in [*filter(None, [program.event_lists]), *program.exploded]:
+        if field_of(path) in rows.fields:
+            exploded[field_of(path)] = _NamedLists(".".join(path), ak.Array(rows.layout[field_of(path)]))
+    evaluator = program.row_evaluator(rows)
+    for name, expression in program.recipe.exploded.items():
+        with blaming(expression):
+            exploded[exploded_field(name)] = _NamedLists(name, evaluator(expression.term))
+    return exploded
+
+
+def _check_equally_long(first: str, first_counts: Array, other: str, other_counts: Array) -> None:
     differ = first_counts != other_counts
     if differ.any():
         row = differ.argmax()
         with blaming("explode:"):
             raise Unusable(
-                f'"{".".join(first)}" has {first_counts[row]} items but "{".".join(other)}" '
-                f"has {other_counts[row]}. Name only lists that are equally long"
+                f'"{first}" has {first_counts[row]} items but "{other}" has {other_counts[row]}. Name only '
+                "lists that are equally long"
             )
 
 

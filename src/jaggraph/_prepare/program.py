@@ -13,8 +13,19 @@ import numpy as np
 from jaggraph._dataset.chunks import ChunkReader
 from jaggraph._dataset.schema import Leaf, matching
 from jaggraph._errors import DataError, Unusable, did_you_mean
-from jaggraph._expressions.evaluator import Evaluator, InnerSizes, field_of, kept_field
-from jaggraph._expressions.terms import SUBENTRY, Expression, Kind, Path, Term, Trait, ValueType, columns_of
+from jaggraph._expressions.evaluator import Evaluator, InnerSizes, exploded_field, field_of, kept_field
+from jaggraph._expressions.reshaping import needs_lists
+from jaggraph._expressions.terms import (
+    OF_EDGES,
+    SUBENTRY,
+    Expression,
+    Kind,
+    Path,
+    Term,
+    Trait,
+    ValueType,
+    columns_of,
+)
 from jaggraph._offsets import Array
 from jaggraph._prepare.flat import Flat, Ragged
 from jaggraph._settings.recipe import NodeRecipe, Output, Recipe, Relation, TensorKey, expressions_of
@@ -22,6 +33,10 @@ from jaggraph._settings.recipe import NodeRecipe, Output, Recipe, Relation, Tens
 PER_NODE = (
     "it has a value for each node, where one for each event is needed. Reduce it with sum, max, any or [0], "
     "or put it under nodes"
+)
+_SEVERAL_PER_EVENT = (
+    "it has several values for each event, since a reducer with no axis reduces only the nodes. To reduce "
+    "all values, give it axis=None, as in max(a, axis=None)"
 )
 EACH_EDGE = (
     "an edge's expression works on each edge by itself. Move reducers and subscripts inside, as in "
@@ -87,7 +102,7 @@ class Program:
         absent: The tensors that are left out, because these events lack their columns.
         paths: The columns that it reads.
         exploded: Those of them that `explode` names.
-        event_lists: With `explode`, the column whose items are counted as the events.
+        event_lists: If `explode` names columns, the one whose items are counted as the events.
         node_lists: For each collection, the term whose lists are its nodes.
         pos_in_x: The collections whose `pos` is just some columns of `x`, and those columns. A flat holds
             them only once: see `with_positions`.
@@ -119,7 +134,7 @@ class Program:
         self.paths = declare(reader, recipe.expressions())
         self._refuse_hidden_columns()
         self._exploded_names = self._match_explode()
-        self.event_lists = self._event_lists() if recipe.explode else None
+        self.event_lists = self._event_lists() if self._exploded_names else None
         if self.event_lists is not None and self.event_lists not in self.paths:
             self.paths.append(self.event_lists)
         self.exploded = [path for path, leaf in reader.types.items() if self.is_exploded(leaf)]
@@ -128,7 +143,9 @@ class Program:
         self.sizes: InnerSizes = {}
         self.results: dict[Expression, ValueType] = {}
         exploded = self.exploded if recipe.explode else None
-        self._typed = Evaluator(self._no_events(), self.sizes, exploded, lengths=lengths)
+        no_rows = self.no_rows()
+        self._typed_rows = Evaluator(no_rows, self.sizes, lengths=lengths)
+        self._typed = Evaluator(self._no_events(no_rows), self.sizes, exploded, lengths=lengths)
         self.node_lists = {name: self._node_lists(nodes) for name, nodes in recipe.nodes.items()}
         self.pos_in_x: dict[str, list[int]] = {}
         for name, nodes in recipe.nodes.items():
@@ -140,6 +157,10 @@ class Program:
 
     def evaluator(self, events: ak.Array) -> Evaluator:
         return self._typed.on(events, self.sizes)
+
+    def row_evaluator(self, rows: ak.Array) -> Evaluator:
+        """An evaluator of rows that have yet to be exploded."""
+        return self._typed_rows.on(rows, self.sizes)
 
     def no_rows(self) -> ak.Array:
         """The chunk of no rows."""
@@ -195,9 +216,7 @@ class Program:
         paths = list(columns_of(program.recipe.expressions()))
         for name in nodes:
             paths += self.node_lists[name].columns
-        if self.event_lists is not None:
-            paths.append(self.event_lists)
-        program.paths = list(dict.fromkeys(paths))
+        program.paths = list(dict.fromkeys([*paths, *self.explode_paths]))
         return program
 
     def counting(self, collections: Iterable[str]) -> "Program":
@@ -208,6 +227,11 @@ class Program:
         )
 
     # Explode
+
+    @property
+    def explode_paths(self) -> list[Path]:
+        """The columns that tell how many events a row has."""
+        return [*filter(None, [self.event_lists]), *columns_of(self.recipe.exploded.values())]
 
     def is_exploded(self, leaf: Leaf) -> bool:
         return bool(leaf.shape) and leaf.name in self._exploded_names
@@ -220,6 +244,8 @@ class Program:
         lists = list(dict.fromkeys(leaf.name for leaf in leaves if leaf.shape))
         names: set[str] = set()
         for pattern in self.recipe.explode:
+            if pattern in self.recipe.exploded:
+                continue
             matches = matching(pattern, lists)
             if not matches:
                 near = did_you_mean(pattern, lists)
@@ -244,15 +270,18 @@ class Program:
             raise DataError(f"explode: {error}") from None
         return path
 
-    def _no_events(self) -> ak.Array:
+    def _no_events(self, rows: ak.Array) -> ak.Array:
         """`no_rows`, as it is after `explode` and the choice of nodes."""
-        rows = self.no_rows()
         no_integers = ak.Array(np.empty(0, np.int64))
         fields = {name: rows[name] for name in rows.fields}
         for path in self.exploded:
             fields[field_of(path)] = ak.flatten(rows[field_of(path)])
-        for name in self.recipe.reindexed:
-            fields[kept_field(name)] = ak.unflatten(no_integers, no_integers)
+        for name, expression in self.recipe.exploded.items():
+            with self._checking(expression):
+                lists = needs_lists(self._typed_rows(expression.term), "explode")
+            fields[exploded_field(name)] = ak.flatten(lists)
+        for collection in self.recipe.reindexed:
+            fields[kept_field(collection)] = ak.unflatten(no_integers, no_integers)
         if self.recipe.explode:
             fields[SUBENTRY] = no_integers
         return ak.Array(fields)
@@ -368,7 +397,7 @@ class Program:
                 if any(map(self._is_as_long_as_nodes, inputs)):
                     raise Unusable(PER_NODE)
         if recipe.cut and self.type(recipe.cut).sizes:
-            self._refuse(recipe.cut, PER_NODE)
+            self._refuse(recipe.cut, _SEVERAL_PER_EVENT if self.type(recipe.cut).inner else PER_NODE)
         if recipe.weighting is None:
             return
         for expression in recipe.weighting.expressions():
@@ -388,6 +417,8 @@ class Program:
 
     def _edge_inputs(self, relation: Relation) -> dict[Term, EdgeInput]:
         """Edges are found after the shuffle, when the columns are gone. So each expression is cut in two."""
+        if relation.both_ends and len(self.type(relation.both_ends).sizes) != 2:
+            self._refuse(relation.both_ends, "it must be a list of two lists, the sources and the targets")
         for expression in relation.index:
             index_type = self.type(expression)
             if len(index_type.sizes) != 1 or index_type.dtype != "int64":
@@ -402,7 +433,7 @@ class Program:
     def _edge_input(self, term: Term, relation: Relation, expression: Expression) -> EdgeInput:
         is_of_an_end = term.kind is Kind.EDGE_END
         computed = term.args[0] if is_of_an_end else term
-        if computed.uses(Kind.EDGE_END):
+        if computed.uses(*OF_EDGES):
             raise Unusable("source and target take an expression of nodes, not one of edges")
         computed_type = self._typed.type(computed)
         if computed_type.dtype == "text":
@@ -411,6 +442,8 @@ class Program:
             return EdgeInput(term.op, computed, expression)
         if not computed_type.has_nodes:
             return EdgeInput("target", computed, expression)  # An event's value is carried by the nodes.
+        if computed.is_constant_vector:
+            raise Unusable("a constant vector stands inside source or target, as in source(p * [1, -1, -1])")
         if not relation.index:
             raise Unusable(
                 "it has a list where a value for each edge is needed. For a node's value, say at which end, "
@@ -425,10 +458,10 @@ def _below_the_edges(whole: Term) -> list[Term]:
     visited = set()
 
     def visit(term: Term) -> None:
-        if term.is_constant or term in visited:
+        if term.is_constant or term.kind is Kind.EDGE_LENGTH or term in visited:
             return
         visited.add(term)
-        if term.kind is Kind.EDGE_END or not term.uses(Kind.EDGE_END):
+        if term.kind is Kind.EDGE_END or not term.uses(*OF_EDGES):
             inputs.append(term)
         elif _works_on_each_edge(term):
             for arg in term.args:
@@ -444,7 +477,7 @@ def _works_on_each_edge(term: Term) -> bool:
     """Whether a function leaves the first axis alone, and works on the values or their inner axes."""
     if term.has(Trait.LITERAL_INDEX):
         return term.value[0] is Ellipsis
-    return term.elementwise or term.is_one_hot or term.has(Trait.INNER_INDEX) or term.axis == -1
+    return term.elementwise or term.is_one_hot or term.has(Trait.INNER_INDEX) or term.axis not in (None, 0)
 
 
 def _has_inner_axes(value_type: ValueType) -> bool:

@@ -105,7 +105,7 @@ class Items(ABC):
         except WrongSize as error:
             raise Unusable(
                 f"{self.wrong_size.format(error)}. A tensor needs lists of one size: join them with "
-                "flatten(a), reduce each with axis=-1, or make each an event with explode"
+                f"flatten(a), reduce each with axis=-1, or make each an event with explode{error.hint}"
             ) from None
         # As in awkward, outer axes are matched first.
         widened = {part: _with_axes(values, 1 + len(sizes)) for part, values in inputs.items()}
@@ -227,7 +227,7 @@ class EventItems(Items):
 
 def _rectangular(term: Term, items: ak.Array, sizes: list[int | None]) -> Values:
     """A null list becomes a row of nulls here, and a reducer of no nodes gets its size."""
-    if term.axis == 0:
+    if term.kind is Kind.REDUCER and term.axis not in (None, -1):
         return with_default(rectangular(items, sizes, may_be_empty=True), term.function.of_nothing)
     values = rectangular(items, sizes)
     return with_default(values, -1) if term.kind is Kind.REINDEX else values

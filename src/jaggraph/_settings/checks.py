@@ -1,7 +1,7 @@
 """Checks of a whole recipe, for settings that cannot go together. They need no file."""
 
 from jaggraph._errors import DataError, did_you_mean
-from jaggraph._expressions.terms import Expression, Kind
+from jaggraph._expressions.terms import OF_EDGES, Expression, Kind
 from jaggraph._settings.public import LONGEST_AXIS
 from jaggraph._settings.recipe import Recipe, expressions_of
 
@@ -96,9 +96,9 @@ def _check_dense(recipe: Recipe) -> None:
 def _check_ends(recipe: Recipe) -> None:
     of_edges = _edge_expressions(recipe)
     for expression in recipe.expressions():
-        if expression not in of_edges and expression.term.uses(Kind.EDGE_END):
+        if expression not in of_edges and expression.term.uses(*OF_EDGES):
             raise ValueError(
-                f"{expression}: source and target stand only in the cut, attr and extra of Edges."
+                f"{expression}: distance(), source and target stand only in the cut, attr and extra of Edges."
             )
 
 

@@ -113,8 +113,10 @@ def is_fraction(source: Any) -> bool:
 def _source(split: str, value: Any) -> Groups | float:
     if is_fraction(value):
         if split not in ("val", "test") or not SMALLEST_FRACTION <= float(value) < 1:
+            hint = " For a number of events, divide it by the number in train." if float(value) > 1 else ""
             raise ValueError(
-                f"{split}={value}: only val and test can be a fraction, from 0.000001 to below 1"
+                f"{split}={value}: only val and test can be a fraction, from 0.000001 to below 1, as in "
+                f"val=0.1.{hint}"
             )
         return float(value)
     has_groups = isinstance(value, Mapping) and not (is_source(value) or is_table(value) or hint_for(value))

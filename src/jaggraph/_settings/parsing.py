@@ -43,10 +43,12 @@ Respellings = dict[tuple[str, str], str]  # for an argument and its text, the te
 class _RespellingParser(Parser):
     """Also knows the `rules` of `missing`, by tensor, and notes the `texts` that it was given."""
 
-    def __init__(self, define: Mapping[str, str], missing: Any, respellings: Respellings) -> None:
+    def __init__(
+        self, define: Mapping[str, str], explode: list[str], missing: Any, respellings: Respellings
+    ) -> None:
         self._respellings = respellings
         self.texts: list[tuple[str, str]] = []
-        super().__init__(define)
+        super().__init__(define, explode)
         if isinstance(missing, Mapping):
             given: dict[str, Any] = checked(dict[str, Missing | None], missing, "missing")
         else:
@@ -109,7 +111,10 @@ def make_recipe(
     """
     definitions: dict[str, Any] = checked(dict[str, str | int | float | None], define or {}, "define")
     texts = {name: str(text) for name, text in definitions.items() if text is not None}
-    parser = _RespellingParser(texts, missing, respellings or {})
+    patterns: list[str] = checked(
+        list[str], [explode] if isinstance(explode, str) else explode or [], "explode"
+    )
+    parser = _RespellingParser(texts, patterns, missing, respellings or {})
     collections = _by_name(Nodes, long_nodes(nodes), "nodes")
     named = None not in collections and bool(collections)
     names = [name or SOLE for name in collections]
@@ -119,8 +124,8 @@ def make_recipe(
         for name, settings in collections.items()
     }
     cuts = _cuts(parser, cut)
+    refuse_triples(edges)
     relations = tuple(_relations(parser, _by_name(Edges, edges, "edges"), node_recipes))
-    patterns: str | list[str] = checked(str | list[str], explode or [], "explode")
     event_outputs = _event(parser, event, standardize)
     periodic = _periodic_relation(relations, event_outputs)
     stored_pbc = None
@@ -132,7 +137,7 @@ def make_recipe(
         nodes=node_recipes,
         named=named,
         event=event_outputs,
-        explode=(patterns,) if isinstance(patterns, str) else tuple(patterns),
+        explode=tuple(patterns),
         cut=cuts.pop("all", None),
         split_cuts=cuts,
         relations=relations,
@@ -143,6 +148,7 @@ def make_recipe(
         constants=frozenset(parser.constants),
         expecting_nulls=frozenset(parser.expecting_nulls),
         stored_pbc=stored_pbc,
+        exploded=parser.exploded,
         texts=tuple(parser.texts),
         checks_rounding=respellings is None,
     )
@@ -161,6 +167,17 @@ def _cuts(parser: Parser, given: Any) -> dict[str, Expression]:
     if common := cuts.get("all"):
         return {name: cut if cut is common else parser.both(common, cut) for name, cut in cuts.items()}
     return cuts
+
+
+def refuse_triples(edges: Any) -> None:
+    """Raises for a key that is one of PyG's edge types. A config or a checkpoint could not hold it."""
+    for key in edges if isinstance(edges, Mapping) else ():
+        if isinstance(key, tuple) and len(key) == 3:
+            source, name, target = key
+            raise ValueError(
+                f'edges: a key is the name of a relation. For {key}, write {{"{name}": {{"source": '
+                f'"{source}", "target": "{target}", ...}}}}. Each relation needs a name of its own.'
+            )
 
 
 def _dotted(argument: str, name: str | None) -> str:
@@ -321,12 +338,21 @@ def _relations(
         for target in _targets(argument, name, edges, nodes):
             source = _collection(edges.source or target, nodes, argument)
             _collection(target, nodes, argument)
-            needs_pos = not edges.index or set(edges.attr) & set(GEOMETRY)
-            if needs_pos and not ("pos" in nodes[source].outputs and "pos" in nodes[target].outputs):
+            needs_pos = not edges.index or set(edges._attr_texts()) & set(GEOMETRY)
+            has_pos = "pos" in nodes[source].outputs and "pos" in nodes[target].outputs
+            if needs_pos and not has_pos:
                 raise ValueError(f"{argument} needs pos in its nodes, the coordinates to measure distance in")
             if source != target and (edges.undirected or edges.loop):
                 raise ValueError(f"{argument}: loop and undirected apply within one collection only")
-            yield _relation(parser, name, edges, source, target)
+            with parser.measuring_edges():
+                relation = _relation(parser, name, edges, source, target)
+            if relation.reads_distance:
+                with_column = _relation(parser, name, edges, source, target)
+                # Without positions, only a column can be meant.
+                relation = replace(relation, with_stored_distance=with_column) if has_pos else with_column
+            if relation.reads_distance and not has_pos:
+                raise ValueError(f"{argument}: distance() needs pos in its nodes")
+            yield relation
 
 
 def _targets(argument: str, name: str | None, edges: Edges, nodes: dict[str, NodeRecipe]) -> list[str]:
@@ -351,14 +377,24 @@ def _relation(
     cut = None if edges.cut is None else parser.parse(f"{argument}.cut", edges.cut)
     extra = _outputs(parser, f"{argument}.extra", edges.extra, name)
     rule = parser.rule(name, "edge_attr") if edges.attr else "raise"
-    index = [parser.parse(f"{argument}.index[{i}]", text) for i, text in enumerate(edges.index or ())]
-    attr = [
-        text if text in GEOMETRY else parser.parse(f"{argument}.attr[{i}]", text)
-        for i, text in enumerate(edges.attr)
-    ]
-    return Relation(
-        argument, source, name or DEFAULT_RELATION, target, edges, tuple(index), cut, tuple(attr), extra, rule
-    )
+    with parser.measuring_edges(False):
+        both_ends, index = _index(parser, f"{argument}.index", edges.index)
+    attr: list[Expression | str] = []
+    for number, text in enumerate(edges._attr_texts()):
+        place = f"{argument}.attr" if isinstance(edges.attr, str) else f"{argument}.attr[{number}]"
+        attr.append(text if text in GEOMETRY else parser.parse(place, text))
+    name = name or DEFAULT_RELATION
+    return Relation(argument, source, name, target, edges, index, cut, tuple(attr), extra, rule, both_ends)
+
+
+def _index(
+    parser: Parser, argument: str, given: str | list[str] | None
+) -> tuple[Expression | None, tuple[Expression, ...]]:
+    """A relation's `both_ends` and `index`."""
+    if not isinstance(given, str):
+        return None, tuple(parser.parse(f"{argument}[{i}]", text) for i, text in enumerate(given or ()))
+    rows = (_standing_for(parser, argument, given, f"flatten(({given})[{row}])") for row in range(2))
+    return parser.parse(argument, given), tuple(rows)
 
 
 def _weighting(parser: Parser, settings: Reweight) -> Weighting:

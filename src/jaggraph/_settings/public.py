@@ -20,7 +20,8 @@ from pydantic import (
     model_validator,
 )
 
-from jaggraph._errors import did_you_mean
+from jaggraph._errors import FUNCTION_AS_EXPRESSION, did_you_mean
+from jaggraph._settings.signatures import is_pyg_transform, pyg_transform_error
 from jaggraph._settings.tables import is_table
 
 T = TypeVar("T")
@@ -29,6 +30,15 @@ _TYPE_NAME = re.compile(r".*\[.*|constrained-.*|str|int|float|bool|Scaling")
 _SHOULD_BE = "Input should be "
 LONGEST_AXIS = 1 << 24  # the most nodes, or neighbours of a node, that a setting may have a batch padded to
 GEOMETRY = ("distance", "delta")  # the edge attributes that come from `pos`
+# What PyG and others call the settings of `Edges`
+_EDGE_WORDS = {
+    "r": "radius",
+    "cutoff": "radius",
+    "max_num_neighbors": "k",
+    "force_undirected": "undirected",
+    "edge_index": "index",
+    "edge_attr": "attr",
+}
 
 
 def plain(value: Any) -> Any:
@@ -64,8 +74,13 @@ class Settings(BaseModel):
             return given
         values = plain(given)
         if unknown := values.keys() - cls.model_fields.keys():
-            raise ValueError(f'unknown key "{min(unknown)}". {did_you_mean(min(unknown), cls.model_fields)}')
+            raise ValueError(f'unknown key "{min(unknown)}". {cls._hint(min(unknown))}')
         return {key: value for key, value in values.items() if value is not None}
+
+    @classmethod
+    def _hint(cls, key: str) -> str:
+        """What to write in place of an unknown key."""
+        return did_you_mean(key, cls.model_fields)
 
 
 class Scaling(Settings):
@@ -113,6 +128,13 @@ class Nodes(Settings):
     keep: Literal["first", "last", "random"] = "first"
     standardize: bool | Scaling = False
 
+    @classmethod
+    def _hint(cls, key: str) -> str:
+        return (
+            f'{super()._hint(key)} Another tensor of the nodes goes in extra: {{"extra": {{"{key}": ...}}}}. '
+            f'A collection of that name is {{"{key}": {{"x": ...}}}}.'
+        )
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.x is None and self.pos is None and not any(self.extra.values()):
@@ -136,14 +158,16 @@ class Edges(Settings):
         pbc: Which of the cell's axes are periodic: three booleans, or an expression. By default the files'
             column `pbc`, or all three if they have none.
         cut: The edges to keep. Here, in `attr` and in `extra`, nodes' values are
-            `source(a)` and `target(a)`.
+            `source(a)` and `target(a)`, and the edge's length is `distance`.
         attr: The columns of `edge_attr`: expressions, `"distance"` and `"delta"` (neighbour minus centre).
+            A single one, without a list, keeps its shape and kind.
         extra: More tensors by name, with a value for each edge, such as labels.
         on_device: Under a Trainer, build the edges after the batch has moved to the accelerator.
         source: The collection of the neighbours; by default, `target`.
         target: The collection of the centres.
-        index: Two expressions, the sources and targets of edges stored in the file. A negative or null end
-            drops the edge. In the other expressions, a list as long as these has a value for each edge.
+        index: Edges stored in the file: two expressions, the sources and the targets, or one of the shape
+            `[2, E]`. A negative or null end drops the edge. In the other expressions, a list as long as these
+            has a value for each edge.
     """
 
     k: PositiveInt | None = None
@@ -154,12 +178,17 @@ class Edges(Settings):
     cell: str | None = None
     pbc: Annotated[list[bool], Field(min_length=3, max_length=3)] | bool | str | None = None
     cut: str | None = None
-    attr: list[str] = []
+    attr: str | list[str] = []
     extra: dict[str, Texts | None] = {}
     on_device: bool = False
     source: str | None = None
     target: str | None = None
-    index: Annotated[list[str], Field(min_length=2, max_length=2)] | None = None
+    index: str | Annotated[list[str], Field(min_length=2, max_length=2)] | None = None
+
+    @classmethod
+    def _hint(cls, key: str) -> str:
+        ours = _EDGE_WORDS.get(key)
+        return super()._hint(key) if ours is None else f'Did you mean "{ours}"?'
 
     @field_validator("period", mode="wrap")
     @classmethod
@@ -184,12 +213,15 @@ class Edges(Settings):
             raise ValueError("pbc needs cell")
         if self.index and (self.k or self.radius is not None or self.loop or self.on_device):
             raise ValueError("index reads edges from the file, so unset k, radius, loop and on_device")
-        if self.on_device and (self.cut or any(self.extra.values()) or set(self.attr) - {*GEOMETRY}):
+        if self.on_device and (self.cut or any(self.extra.values()) or set(self._attr_texts()) - {*GEOMETRY}):
             raise ValueError(
                 "cut, extra and expressions in attr are computed on the CPU, so they cannot go with "
                 "on_device. Unset on_device"
             )
         return self
+
+    def _attr_texts(self) -> list[str]:
+        return [self.attr] if isinstance(self.attr, str) else self.attr
 
 
 class Pad(Settings):
@@ -280,5 +312,10 @@ def _explained(error: ValidationError, argument: str) -> str:
     for fault in faults or error.errors():
         # Where an argument may be one of several types, pydantic adds each type's name to its place.
         names = [str(part) for part in fault["loc"] if not _TYPE_NAME.fullmatch(str(part))]
-        messages.setdefault(".".join([argument, *names]), []).append(fault["msg"])
+        setting = ".".join([argument, *names])
+        if is_pyg_transform(fault["input"]):
+            return str(pyg_transform_error(setting))
+        if callable(fault["input"]) and fault["type"] == "string_type":
+            return f"{setting} is a function. {FUNCTION_AS_EXPRESSION}"
+        messages.setdefault(setting, []).append(fault["msg"])
     return "; ".join(f"{setting}: {_one_reason(reasons)}" for setting, reasons in messages.items())

@@ -85,6 +85,8 @@ class Relation:
         attr: The columns of `edge_attr`: expressions, and the names in `GEOMETRY`.
         extra: The other tensors with a value for each edge.
         missing: The rule of `edge_attr`.
+        both_ends: If `Edges.index` is one expression, that. Its two rows are `index`.
+        with_stored_distance: If its expressions name `distance`, the relation for files with such a column.
     """
 
     argument: str
@@ -97,6 +99,17 @@ class Relation:
     attr: tuple[Expression | str, ...]
     extra: dict[str, Output]
     missing: Missing
+    both_ends: Expression | None = field(default=None, compare=False)
+    with_stored_distance: "Relation | None" = field(default=None, compare=False)
+
+    @property
+    def attr_is_matrix(self) -> bool:
+        return not isinstance(self.settings.attr, str)
+
+    @cached_property
+    def reads_distance(self) -> bool:
+        """Whether an expression has the edges' lengths in it."""
+        return any(expression.term.uses(Kind.EDGE_LENGTH) for expression in self.edge_expressions())
 
     @cached_property
     def geometry(self) -> list[str]:
@@ -109,7 +122,9 @@ class Relation:
         attr = tuple(column for column in self.attr if isinstance(column, Expression))
         if not attr:
             return dict(self.extra)
-        return {"edge_attr": Output(attr, True, all_float64(self.attr), self.missing)} | self.extra
+        return {
+            "edge_attr": Output(attr, self.attr_is_matrix, all_float64(self.attr), self.missing)
+        } | self.extra
 
     @property
     def has_expressions(self) -> bool:
@@ -174,6 +189,7 @@ class Recipe:
         missing: The rule of the tensors that were given none of their own.
         expecting_nulls: The expressions of the tensors whose own rule of `missing` accepts nulls.
         stored_pbc: If `Edges.pbc` is unset, the tensor `pbc` for files that have a column of that name.
+        exploded: The definitions that `explode` names, as they are computed for a whole row.
         texts: Each expression as it was given, after its argument.
         checks_rounding: Whether values that float32 cannot tell apart are refused.
     """
@@ -192,6 +208,7 @@ class Recipe:
     weighting: Weighting | None
     expecting_nulls: frozenset[Expression] = field(default=frozenset(), compare=False)
     stored_pbc: Output | None = field(default=None, compare=False)
+    exploded: dict[str, Expression] = field(default_factory=dict, compare=False)
     texts: tuple[tuple[str, str], ...] = field(default=(), compare=False)
     checks_rounding: bool = field(default=True, compare=False)
 
@@ -212,6 +229,7 @@ class Recipe:
         if self.weighting:
             yield from self.weighting.expressions()
         yield from filter(None, [self.cut, *self.split_cuts.values()])
+        yield from self.exploded.values()
 
     def optional_columns(self) -> set[Path]:
         """The columns that a file may lack, since every expression that reads them expects nulls.
@@ -232,9 +250,18 @@ class Recipe:
 
     def for_columns(self, names: Collection[str]) -> "Recipe":
         """The recipe for files that have those columns."""
-        if self.stored_pbc is None or not ("pbc" in names or "pbc" in self.defined):
-            return self
-        return replace(self, event=self.event | {"pbc": self.stored_pbc})
+        recipe = self
+        if self.stored_pbc is not None and ("pbc" in names or "pbc" in self.defined):
+            recipe = replace(recipe, event=self.event | {"pbc": self.stored_pbc})
+        if "distance" in names:
+            relations = tuple(relation.with_stored_distance or relation for relation in self.relations)
+            recipe = replace(recipe, relations=relations)
+        return recipe
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing has been chosen for a batch to hold."""
+        return not (self.nodes or self.event or self.weighting)
 
     @cached_property
     def reindexed(self) -> set[str | None]:

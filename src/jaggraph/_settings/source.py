@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from jaggraph._expressions.terms import FILE, Kind
+from jaggraph._expressions.terms import FILE, OF_EDGES, Kind
 from jaggraph._files.location import Location
 from jaggraph._settings.public import Settings, Texts, checked
 from jaggraph._settings.signatures import check_function
@@ -92,7 +92,7 @@ class Source(_Files):
         files: A file, folder, glob or URL, a list of those, or a table in memory.
         group_by: A column or a list of them. Consecutive rows with one key are an event, and every other
             column becomes a list. With `"file()"` among them, no event goes on in the next file; alone, it
-            makes each file one event.
+            makes each file one event. A key that is no column may be a name from `define`.
         join: `{name: Join}`: side tables, which are joined in order.
         define: `{name: expression or constant}`: columns that these files alone get, after the joins.
         csv: Options for reading CSV files, such as `{"skip_rows": 2}`. If it is set, even to `{}`, files with
@@ -167,7 +167,7 @@ def _check_definitions(define: Mapping[str, Any]) -> None:
 
     parser = Parser({name: str(text) for name, text in define.items()})
     for expression in parser.defined.values():
-        if terms := expression.term.uses(Kind.POSITION, Kind.REINDEX, Kind.EDGE_END):
+        if terms := expression.term.uses(Kind.POSITION, Kind.REINDEX, *OF_EDGES):
             raise ValueError(f"{expression}: {terms[0].op} stands only in the data module's own define.")
 
 

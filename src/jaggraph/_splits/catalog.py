@@ -138,7 +138,7 @@ class Catalog:
 
     def wanted(self) -> list[str]:
         """Every column that an expression or `transform` names."""
-        recipe = self.recipe.for_columns(["pbc"])
+        recipe = self.recipe.for_columns(["pbc", "distance"])
         paths = columns_of([*recipe.expressions(), *recipe.defined.values()])
         names = [".".join(path) for path in paths]
         return [*names, *(self.transform.columns or ())] if self.transform else names
@@ -167,6 +167,7 @@ class Catalog:
                 overlap=overlap,
                 array_name=self._array_name,
                 texts=self._saved_texts(),
+                define={name: expression.text for name, expression in self.recipe.defined.items()},
                 shared_tables=self._shared_tables,
             )
             dataset.allow_absence(self.recipe.for_columns(["pbc"]).optional_columns())

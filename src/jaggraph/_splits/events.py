@@ -9,15 +9,38 @@ import numpy as np
 from jaggraph._dataset.dataset import NoColumn
 from jaggraph._dataset.memory import schema_of
 from jaggraph._dataset.reader import check_unchanged
+from jaggraph._dataset.transform import readable_columns
 from jaggraph._dataset.user_arrays import user_array
-from jaggraph._errors import blaming
+from jaggraph._errors import DataError, blaming
 from jaggraph._expressions.lists import counts_of
-from jaggraph._expressions.terms import ENTRY, SUBENTRY, Expression, Kind, Path, columns_of
+from jaggraph._expressions.terms import ENTRY, OF_EDGES, SUBENTRY, Expression, Kind, Path, columns_of
 from jaggraph._offsets import Array, offsets_of
 from jaggraph._prepare.binding import bind
 from jaggraph._prepare.pipeline import cut, explode, naming_the_row
 from jaggraph._prepare.program import Program, declare
+from jaggraph._splits.catalog import Catalog
 from jaggraph._splits.split import Split
+
+_MOST_COLUMNS_SHOWN = 100
+
+
+def what_to_choose(catalog: Catalog, name: str | None = None) -> str:
+    """For a data module that has been given only its files: their columns, and how to go on."""
+    text = "Neither nodes nor event is set, so a batch has only entry."
+    try:
+        dataset = catalog.dataset(name or next(iter(catalog.sources)))
+    except DataError as error:
+        return f"{text} The columns are not known: {error}"
+    leaves = [leaf for leaf in dataset.leaves() if leaf.kind != "map"]
+    lines = [f"  {leaf.name}: {leaf.describe()}" for leaf in leaves[:_MOST_COLUMNS_SHOWN]]
+    if len(leaves) > _MOST_COLUMNS_SHOWN:
+        lines.append(f"  and {len(leaves) - _MOST_COLUMNS_SHOWN} more, which jaggraph inspect lists")
+
+    numbers = [leaf for leaf in leaves if leaf.kind in ("bool", "int", "float")]
+    example = [f'nodes=["{leaf.name}"]' for leaf in numbers if leaf.shape][:1]
+    example += [f'event={{"y": "{leaf.name}"}}' for leaf in numbers if not leaf.shape][:1]
+    as_in = f", as in {', '.join(example)}" if example else ""
+    return "\n".join([f"{text} Choose among these columns{as_in}:", *lines])
 
 
 def awkward_chunks(split: Split) -> Iterator[ak.Array]:
@@ -30,6 +53,10 @@ def awkward_chunks(split: Split) -> Iterator[ak.Array]:
     for expression in defined.values():
         program.type(expression)  # raises if it cannot be computed
     paths = list(dict.fromkeys([*program.paths, *columns_of(defined.values())]))
+    if not paths and not defined and split.recipe.is_empty:  # Nothing is named, so all is shown.
+        paths = readable_columns(split.dataset)
+        for path in paths:
+            reader.declare(path)
     exploded = [reader.types[path].named_path for path in paths if path in program.exploded]
 
     unchanged: set[int] = set()
@@ -49,7 +76,7 @@ def _definitions_to_show(split: Split) -> dict[str, Expression]:
             declare(split.reader, [expression])
         except NoColumn:  # as in files to predict on, which need no labels
             continue
-        if not expression.term.uses(Kind.REINDEX, Kind.EDGE_END):
+        if not expression.term.uses(Kind.REINDEX, *OF_EDGES):
             defined[name] = expression
     return defined
 
@@ -85,7 +112,7 @@ def _shown(
     fields = {"entry": events[ENTRY]}
     row_of_event = ak.to_numpy(events[ENTRY]) - first_entry
     subentries = None
-    if exploded:
+    if program.recipe.explode:
         fields["subentry"] = events[SUBENTRY]
         subentries = ak.to_numpy(events[SUBENTRY])
     for name, column in columns.items():

@@ -286,7 +286,8 @@ class Split:
             return None
         groups = [self.dataset.group.tolist(), self.dataset.names, self.group_numbers, self.left_out]
         cut = self.recipe.cut.term.digest if self.recipe.cut else None
-        events = [self.share, cut, self.program.event_lists, self.recipe.explode]
+        exploded = [expression.term.digest for expression in self.recipe.exploded.values()]
+        events = [self.share, cut, self.program.event_lists, self.recipe.explode, *exploded]
         return digest([name, files, groups, events, *depends_on])
 
     def _tasks(self) -> list[Array]:

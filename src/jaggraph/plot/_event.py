@@ -43,7 +43,7 @@ def event(
     channels_first: bool | None = None,
     ax: Axes | None = None,
 ) -> Figure:
-    """Event `index` of a graph or dense batch, with its edges as straight lines.
+    """Event `index` of a graph or dense batch, or a single event, with its edges as straight lines.
 
     Args:
         axes: The two columns of `pos` to draw, or of `x` if there is no `pos`.
@@ -81,7 +81,7 @@ def event(
     if len(nodes) > 1:
         plt.setp(ax.legend().get_texts(), parse_math=False)
     num_edges = sum(links.ends.shape[1] for links in edges)
-    ax.set_title(f"entry {int(batch['entry'][index])}: {_count_nodes(points)} nodes, {num_edges} edges")
+    ax.set_title(f"entry {int(view.batch['entry'][index])}: {_count_nodes(points)} nodes, {num_edges} edges")
     return figure_of(ax)
 
 

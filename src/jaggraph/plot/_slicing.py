@@ -5,12 +5,16 @@ the edges if its first axes are theirs.
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from numpy.typing import NDArray
 from torch import Tensor
+from torch_geometric.data import Batch
+from torch_geometric.data.data import BaseData
 
 from jaggraph.core import BatchView, RelationKey
 
@@ -38,6 +42,7 @@ def view_of(batch: Any, channels_first: bool | None) -> BatchView:
 
     The shapes tell, unless `F` equals `L`. Then `channels_first` decides.
     """
+    batch = _as_batch(batch)
     view = BatchView.of(batch)
     if not view.is_dense:
         return view
@@ -48,6 +53,20 @@ def view_of(batch: Any, channels_first: bool | None) -> BatchView:
             if _has_channels_first(name, tensor, length, channels_first):
                 transposed.append((collection, name))
     return BatchView.of(batch, transposed)
+
+
+def _as_batch(given: Any) -> Any:
+    """A batch as it is, and a single event, such as `batch[0]` or `loader.dataset[0]`, as a batch of one."""
+    if isinstance(given, BaseData):
+        return given if isinstance(given, Batch) else Batch.from_data_list([given])
+    if not isinstance(given, Mapping):
+        raise ValueError(
+            f"plot.event takes a batch or one event, not this {type(given).__name__}. If batch_transform "
+            "made it, pass loader.dataset[0]."
+        )
+    entry = given.get("entry")
+    is_one_event = isinstance(entry, Tensor) and entry.ndim == 0
+    return apply_to_collection(given, Tensor, lambda tensor: tensor[None]) if is_one_event else given
 
 
 def _has_channels_first(name: str, tensor: Tensor, length: int, channels_first: bool | None) -> bool:

@@ -37,6 +37,7 @@ nav:
       - tables.md
       - expressions.md
       - batches.md
+      - own-code.md
       - order.md
       - workers.md
       - cache.md
@@ -56,6 +57,7 @@ nav:
       - Your own files: notebook_3_your_files.md
       - Edge classification: notebook_4_edges.md
       - Crystals: notebook_5_crystals.md
+      - From PyG: notebook_6_from_pyg.md
   - Contributing:
       - architecture.md
       - development.md

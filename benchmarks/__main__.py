@@ -20,6 +20,7 @@ SUITES = [
     "tables",
     "explode",
     "functions",
+    "own_code",
     "edges",
     "neighbors",
     "crystals",

@@ -1,5 +1,6 @@
 """Models that a user might bring."""
 
+import pandas as pd
 import torch
 from lightning.pytorch import LightningModule
 
@@ -35,3 +36,23 @@ class Validated(Linear):
 
 def for_data(data):
     return Linear(data.num_features)
+
+
+def as_pair(batch, scale):
+    return scale * batch["x"], batch["y"]
+
+
+def load_frame(path):
+    return pd.read_parquet(path)
+
+
+class OfPairs(Linear):
+    """Takes what `as_pair` makes of a dense batch."""
+
+    def training_step(self, batch, index):
+        x, y = batch
+        return (self.layer(x).mean((1, 2)) - y).square().mean()
+
+    def predict_step(self, batch, index):
+        x, _ = batch
+        return {"scaled": x[..., 0]}

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import awkward as ak
 import pytest
+from hydra.utils import instantiate
+from omegaconf import OmegaConf
 
 from tests.apps.train.runs import LAST, checkpoint, metrics
 
@@ -47,3 +49,56 @@ def test_a_user_s_module_trains_resumes_and_predicts(train, toy, model):
 def test_a_module_that_cannot_be_made_says_why(train, toy, arguments, message):
     Path("mine.yaml").write_text("_target_: torch.nn.Identity")
     assert message in train(f"data.train={toy}", *arguments, status=1)
+
+
+OWN_CODE = f"""
+_target_: jaggraph.EventDataModule
+train:
+  files: ???
+  reader: {{_target_: {OWN}.load_frame, _partial_: true}}
+predict: ${{.train}}
+nodes: [part_deta]
+event: {{y: label}}
+pad: 200
+drop_last: true
+batch_size: {{train: 16, predict: 100}}
+batch_transform:
+  train: {{_target_: {OWN}.as_pair, _partial_: true, scale: 1}}
+  predict: {{_target_: {OWN}.as_pair, _partial_: true, scale: 2}}
+"""
+
+
+def test_a_reader_and_functions_by_split_come_from_a_config(train, toy):
+    Path("own.yaml").write_text(OWN_CODE)
+    data = ["data=own.yaml", f"data.train.files={toy}", "data.val=null"]
+    model = [f"model._target_={OWN}.OfPairs", "model.features=1"]
+    train(*data, *model, "trainer.max_epochs=1")
+    assert checkpoint()["global_step"] == 300 // 16
+    train(*data, *model, "ckpt_path=last", "trainer.max_epochs=2")
+    assert checkpoint()["global_step"] == 2 * (300 // 16)
+
+    predict = ["stage=predict", f"ckpt_path={LAST}", "predictions.per_node=[scaled]", *model]
+    assert "pass batch_transform=... again" in train(*predict, f"data.predict={toy}", status=1)
+    train(*data, *predict)
+    assert ak.array_equal(
+        ak.from_parquet("run/predictions.parquet").scaled,
+        2 * ak.from_parquet(toy).part_deta,
+        same_content_types=False,
+    )
+
+
+def test_hydra_itself_instantiates_the_functions_and_a_table():
+    config = {
+        "_target_": "jaggraph.EventDataModule",
+        "train": {"_target_": "pandas.DataFrame", "data": {"z": [[0.0, 1.0, 3.0]]}, "_convert_": "all"},
+        "nodes": {"pos": ["z"]},
+        "edges": {"k": 1},
+        "augment": {"all": [{"_target_": "torch_geometric.transforms.Center"}]},
+        "graph_transform": {
+            "_target_": "torch_geometric.transforms.Compose",
+            "transforms": [{"_target_": "torch_geometric.transforms.Distance"}],
+        },
+        "batch_transform": {"_target_": "operator.attrgetter", "_args_": ["pos", "edge_attr"]},
+    }
+    pos, edge_attr = instantiate(OmegaConf.create(config)).preview()
+    assert (float(pos.sum()), edge_attr.flatten().tolist()) == (pytest.approx(0, abs=1e-6), [0.5, 0.5, 1])

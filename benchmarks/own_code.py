@@ -102,7 +102,7 @@ def _graphs_in(loader: DataLoader) -> int:
 
 
 def _molecules(folder: Path, count: int) -> Path:
-    """As in ZINC, about 23 atoms. Each is bonded to an earlier one, and a bond is stored in both directions."""
+    """As in ZINC, about 23 atoms. Each is bonded to an earlier one, in both directions."""
 
     def columns() -> dict[str, Any]:
         rng = np.random.default_rng(0)

@@ -15,6 +15,7 @@ _HOMES = {
     # A batch, whatever its layout
     "BatchView": "_batch.view",
     "GraphView": "_batch.view",
+    "is_batch": "_batch.view",
     "unscaled": "_batch.scaling",
     # The parsed settings: `data.recipe`
     "SOLE": "_settings.recipe",
@@ -23,6 +24,7 @@ _HOMES = {
     "Relation": "_settings.recipe",
     "RelationKey": "_settings.recipe",
     "make_recipe": "_settings.parsing",
+    "LONG_FORMS": "_settings.short_forms",
     "SPLITS": "_settings.options",
     "is_fraction": "_settings.options",
     # A split's events: `data.open_split(name)`, with `scan` and `sample`, and `data.statistics`
@@ -91,6 +93,7 @@ if TYPE_CHECKING:
     from jaggraph._batch.scaling import unscaled as unscaled
     from jaggraph._batch.view import BatchView as BatchView
     from jaggraph._batch.view import GraphView as GraphView
+    from jaggraph._batch.view import is_batch as is_batch
     from jaggraph._dataset.arrow_arrays import field_in as field_in
     from jaggraph._dataset.arrow_arrays import list_lengths as list_lengths
     from jaggraph._dataset.dataset import Dataset as Dataset
@@ -141,6 +144,7 @@ if TYPE_CHECKING:
     from jaggraph._settings.recipe import Recipe as Recipe
     from jaggraph._settings.recipe import Relation as Relation
     from jaggraph._settings.recipe import RelationKey as RelationKey
+    from jaggraph._settings.short_forms import LONG_FORMS as LONG_FORMS
     from jaggraph._splits.classes import ClassCounts as ClassCounts
     from jaggraph._workers import Team as Team
 else:

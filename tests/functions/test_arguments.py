@@ -2,9 +2,10 @@
 
 import traceback
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 
 import awkward as ak
+import numpy as np
 import pytest
 import torch
 import torch_geometric.transforms as T
@@ -301,3 +302,27 @@ def test_overfit_batches_leaves_the_loader_as_it_is(module):
     trainer = Trainer(max_epochs=2, overfit_batches=2, enable_checkpointing=False, **QUIET)
     trainer.fit(Mean(), datamodule=module())
     assert trainer.global_step == 4
+
+
+def given_seed(function):
+    @wraps(function)
+    def wrapper(*arguments):
+        return function(*arguments, 7)
+
+    return wrapper
+
+
+@pytest.mark.parametrize(
+    ("augment", "expected"),
+    [
+        (lambda batch, sigma=0.1: {"second": sigma}, float),
+        (lambda batch, generator=None: {"second": generator}, torch.Generator),
+        (lambda *arguments: {"second": arguments[-1]}, torch.Generator),
+        (torch.no_grad()(lambda batch: {"second": 1}), int),
+        (torch.no_grad()(lambda batch, generator: {"second": generator}), torch.Generator),
+        (given_seed(lambda batch, generator, seed: {"second": generator}), torch.Generator),
+    ],
+)
+def test_augment_gets_a_generator_only_if_it_has_a_place_for_one(augment, expected):
+    data = EventDataModule({"e": np.ones(3)}, event={"e": "e"}, augment=augment)
+    assert type(next(iter(data.train_dataloader()))["second"]) is expected

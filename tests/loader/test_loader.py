@@ -79,9 +79,10 @@ def test_ctrl_c_while_a_worker_starts_leaves_none(files, tmp_path, monkeypatch, 
 
     url = f"memory://{tmp_path.name}/a.parquet"  # Only remote footers are read by workers.
     fsspec.filesystem("memory").put_file(str(files[0]), url)
+    knn = {"nodes": {"x": "e", "pos": "e"}, "edges": {"k": 2}}  # Only then are batches built by workers.
     monkeypatch.setattr(threading.Thread, "start", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        list(small_windows(url, cut="id > 0", augment=lambda batch, _: batch).train_dataloader())
+        list(small_windows(url, cut="id > 0", **knn).train_dataloader())
     assert not busy(tmp_path)
 
 

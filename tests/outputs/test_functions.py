@@ -51,6 +51,11 @@ def test_a_tuple_from_batch_transform(written, pad, workers, forked):
     assert table["e"] == [kept if number % 5 else None for number, kept in enumerate(KEPT)]
 
 
+def test_a_tuple_from_augment(written):
+    table = written(lambda batch: {"id": batch[-1]}, {}, pad={}, augment={"all": as_tuple})
+    assert table["id"] == list(range(40))
+
+
 @pytest.mark.parametrize("hook", ["on_before_batch_transfer", "on_after_batch_transfer"])
 def test_a_tuple_from_a_hook(written, hook):
     hooks = {hook: lambda _, batch, index: as_tuple(batch)}

@@ -5,6 +5,7 @@ import json
 import pickle
 import random
 import traceback
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
@@ -346,3 +347,24 @@ def test_a_note_is_not_taken_for_the_data_of_an_unknown_format(tmp_path):
     (tmp_path / "events.lhe").write_text("<event>")
     with pytest.raises(DataError, match=r"events\.lhe may hold events.*reader="):
         whole(tmp_path)
+
+
+@dataclass
+class FirstEvents:
+    count: int
+
+    def __call__(self, path):
+        return load(path)[: self.count]
+
+
+def test_a_reader_may_be_a_dataclass(folder):
+    assert whole(Source(folder, reader=FirstEvents(1)), cut=None).id.tolist() == [0, 250, 251]
+
+
+@pytest.mark.parametrize(
+    ("name", "stem"), [("top.pkl", "top"), ("top.a.PKL.gz", "top.a"), ("top.7", "top.7"), ("top", "top")]
+)
+def test_the_stem_of_a_readers_file_has_no_suffix(tmp_path, name, stem):
+    (tmp_path / name).write_bytes(pickle.dumps(EVENTS))
+    source = Source(tmp_path / name, reader=load)
+    assert len(whole(source, cut=f"file() == '{stem}'").id) == len(EVENTS)

@@ -109,6 +109,7 @@ class _Steps:
         functions = how.functions
         self._entries = flat.event["entry"].copy() if functions else flat.event["entry"]
         self._keys = self._copied_keys()
+        self._first_skeleton = self._skeleton() if functions.augment else None
 
         # The collections whose nodes must be followed through the functions
         self._for_edges: set[str] = set()
@@ -127,6 +128,10 @@ class _Steps:
             return {}
         tensors = {name: self._views[0].event_tensor(name) for name in KEYS}
         return {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+
+    def _skeleton(self) -> Any:
+        outlining = self._how.outlining
+        return None if outlining is None else skeleton(self._views[0].batch, self._keys, outlining.with_edges)
 
     def augment(self) -> None:
         functions = self._how.functions.augment
@@ -221,12 +226,10 @@ class _Steps:
             pad_graph(view, self._recipe, shapes, self._relations, self._program.weighted_collection)
 
     def outline(self, origins: dict[str, NodeOrigins]) -> Outline | None:
-        outlining = self._how.outlining
-        if outlining is None:
+        if self._how.outlining is None:
             return None
-        # Without a batch of our layout, there are still the events.
-        batch = self._views[0].batch if self._views else {}
-        return Outline(skeleton(batch, self._keys, outlining.with_edges), origins)
+        # If `augment` has returned a tuple of tensors, say, the batch that it was given counts.
+        return Outline(self._skeleton() if self._views else self._first_skeleton, origins)
 
     def batch_transform(self) -> None:
         functions = self._how.functions.batch_transform

@@ -6,7 +6,6 @@ Lightning's hooks may have made it a tuple.
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -40,12 +39,15 @@ class NodeOrigins(NamedTuple):
     numbers: Array
 
 
-@dataclass(frozen=True)
 class Outline:
-    """A batch with only the tensors that say where things are, and the origins of any nodes that moved."""
+    """A batch with only the tensors that say where things are, and the origins of any nodes that moved.
 
-    batch: Any
-    origins: dict[str, NodeOrigins]
+    It is no dataclass, so that what pins or moves the tensors of a container leaves it alone.
+    """
+
+    def __init__(self, batch: Any, origins: dict[str, NodeOrigins]) -> None:
+        self.batch = batch
+        self.origins = origins
 
     def view(self, given: Any, recipe: Recipe) -> BatchView:
         """The view in which to read the outputs for `given`, the batch as the model got it.
@@ -77,8 +79,7 @@ def _means_something_else(mask: Any, ours: Tensor) -> bool:
     return torch.equal(mask.cpu().bool(), ~ours)
 
 
-@dataclass(frozen=True)
-class Outlined:
+class Outlined(NamedTuple):
     """A batch on its way from a builder to the loader, which keeps the outline for the writer."""
 
     batch: Any
@@ -88,11 +89,12 @@ class Outlined:
 def skeleton(batch: Any, keys: Mapping[str, Tensor], with_edges: bool) -> Any:
     """The `batch` of an outline, with tensors of its own. `keys` has the events' `entry` and `subentry`."""
 
-    def is_kept(name: str) -> bool:
-        return name in _OF_NODES or (with_edges and name.startswith(_OF_EDGES))
+    def is_kept(name: Any, value: Any) -> bool:
+        is_wanted = name in _OF_NODES or (with_edges and str(name).startswith(_OF_EDGES))
+        return is_wanted and isinstance(value, Tensor)
 
     def of_dict(store: Mapping[str, Any]) -> dict[str, Any]:
-        tensors = {name: value.clone() for name, value in store.items() if is_kept(name)}
+        tensors = {name: value.clone() for name, value in store.items() if is_kept(name, value)}
         return tensors | {name: of_dict(value) for name, value in store.items() if isinstance(value, Mapping)}
 
     if isinstance(batch, Mapping):
@@ -101,7 +103,7 @@ def skeleton(batch: Any, keys: Mapping[str, Tensor], with_edges: bool) -> Any:
     bare = copy.copy(batch)
     for store in bare.stores:
         for name in list(store.keys()):
-            if is_kept(name):
+            if is_kept(name, store[name]):
                 store[name] = store[name].clone()
             else:
                 del store[name]

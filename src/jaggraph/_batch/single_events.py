@@ -91,6 +91,7 @@ class _Cursor:
     def __init__(self, split: Split, fitted: Fitted, row_group: int) -> None:
         check_unchanged(split.dataset.reader(row_group), set())
         self._made_from = (split, id(fitted), row_group, os.getpid())
+        self._fitted = fitted  # While it is held, no other object can get its id.
         self._flats: Iterator[tuple[int, Flat]] = split.flats([row_group], split.program, fitted)
         self._flat = split.empty
         self._start = 0  # the place in the row group of that flat's first event
@@ -156,7 +157,9 @@ def feature_names(split: Split) -> dict[str, list[str]]:
     names: dict[str, list[str]] = {}
     for collection, nodes in split.recipe.nodes.items():
         names[collection] = []
-        for expression in nodes.outputs["x"].expressions if "x" in nodes.outputs else ():
+        if "x" not in nodes.outputs:
+            continue
+        for expression in nodes.outputs["x"].expressions:
             width = split.program.width(expression)
             text = expression.text
             names[collection] += [text] if width == 1 else [f"{text}[{column}]" for column in range(width)]

@@ -72,7 +72,7 @@ def find_files(
             raise DataError(
                 f"{argument}: {nothing}. Check the path; a relative one starts from {os.getcwd()}."
             )
-        files += [replace(file, source=location) for file in matches]
+        files += [replace(file, source=location, has_reader=file_filter.has_reader) for file in matches]
     refuse_repeats(argument, ((file, file.tree) for file in files))
     return files
 

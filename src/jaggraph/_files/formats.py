@@ -4,6 +4,7 @@ Everything that depends on a file's format reads this table: listing a folder, o
 the messages that name the formats.
 """
 
+import re
 from collections.abc import Callable
 from importlib.util import find_spec
 from pkgutil import resolve_name
@@ -13,6 +14,8 @@ from jaggraph._errors import needs_extra
 
 MAGIC_BYTES = 8  # the longest `magic`
 CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}  # pyarrow's name for each suffix
+# It begins with a letter, since the number in `run.12` or `mass_0.5` tells the file from others.
+_ANY_SUFFIX = re.compile(rf"(?<=.)\.[a-z][a-z0-9]*(\.({'|'.join(CODECS)}|xz))?$", re.IGNORECASE)
 
 
 class Extra(NamedTuple):
@@ -154,12 +157,12 @@ def all_suffixes() -> list[str]:
     return [suffix for row in FORMATS.values() for suffix in row.suffixes]
 
 
-def without_suffix(name: str) -> str:
+def without_suffix(name: str, of_any_format: bool = False) -> str:
     """A file's name less the suffix of its format: `a` for `a.csv.gz`."""
     for suffix in all_suffixes():
         if name.lower().endswith(suffix):
             return name[: -len(suffix)]
-    return name
+    return _ANY_SUFFIX.sub("", name) if of_any_format else name
 
 
 def format_names(skip: int = 0) -> str:

@@ -86,6 +86,7 @@ class File:
         source: The location that named it.
         relative: Its path below that folder or glob; or else its base name.
         copy_folder: Where to keep a local copy, if the source asks for one with `filecache::`.
+        has_reader: Whether the user's `reader` reads it, so that any suffix is that of its format.
     """
 
     name: str
@@ -97,6 +98,7 @@ class File:
     source: Location = field(default=Location(""), compare=False)
     relative: str = field(default="", compare=False)
     copy_folder: str | None = field(default=None, repr=False, compare=False)
+    has_reader: bool = field(default=False, repr=False, compare=False)
 
     @classmethod
     def listed(cls, fs: Any, path: str, info: Mapping[str, Any]) -> "File":
@@ -122,7 +124,7 @@ class File:
     @property
     def stem(self) -> str:
         """`base_name` without the suffix of its format."""
-        return without_suffix(self.base_name)
+        return without_suffix(self.base_name, of_any_format=self.has_reader)
 
     @property
     def _name_without_tree(self) -> str:

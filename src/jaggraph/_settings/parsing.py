@@ -171,7 +171,9 @@ def _cuts(parser: Parser, given: Any) -> dict[str, Expression]:
 
 def refuse_triples(edges: Any) -> None:
     """Raises for a key that is one of PyG's edge types. A config or a checkpoint could not hold it."""
-    for key in edges if isinstance(edges, Mapping) else ():
+    if not isinstance(edges, Mapping):
+        return
+    for key in edges:
         if isinstance(key, tuple) and len(key) == 3:
             source, name, target = key
             raise ValueError(

@@ -44,7 +44,8 @@ _EDGE_WORDS = {
 def plain(value: Any) -> Any:
     """`value` in built-in types, which a checkpoint needs: no `DictConfig`, `Path` or NumPy scalar."""
     if isinstance(value, BaseModel):
-        return plain(value.model_dump(exclude_unset=True))
+        # Not `model_dump`, which would take apart a `reader` that is a dataclass.
+        return plain({name: item for name, item in value if name in value.model_fields_set})
     if isinstance(value, Mapping):
         # The `files` of a source may be a dict of large arrays.
         return {

@@ -25,3 +25,6 @@ def long_pad(given: Any) -> Any:
     if isinstance(pad, bool):
         return {} if pad else None
     return {"length": pad} if isinstance(pad, int) else pad
+
+
+LONG_FORMS = {"nodes": long_nodes, "pad": long_pad}  # by argument

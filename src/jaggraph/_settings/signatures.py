@@ -15,21 +15,38 @@ def check_function(argument: str, function: Any, of: str) -> None:
         )
     if isinstance(function, type) and issubclass(function, _pyg_transform_classes()):
         raise ValueError(f"{argument} is a class. Pass an instance, as in {function.__name__}(...).")
-    if not takes(function, 1):
+    if not _takes(_signature(function, follow_wrapped=False), 1):
         raise ValueError(
             f"{argument} must be a function of {of}, but its parameters are {inspect.signature(function)}. "
             "Give the others their values with functools.partial."
         )
 
 
-def takes(function: Callable[..., Any], count: int) -> bool:
-    """Whether it can be called with so many arguments, as far as its signature tells."""
+def wants_two(function: Callable[..., Any]) -> bool:
+    """Whether it has a second parameter that is ours to fill. `sigma=0.1` is not, but `generator=None` is."""
+    # A decorator such as `torch.no_grad()` takes anything, and passes it on.
+    outer = _signature(function, follow_wrapped=False)
+    inner = _signature(function, follow_wrapped=True)
+    if not _takes(outer, 2):
+        return False
+    if not (_takes(outer, 1) and _takes(inner, 1)):
+        return True
+    if not _takes(inner, 2):
+        return False
+    second = list(inner.parameters.values())[:2][-1]  # which may be `*args`
+    return second.default is second.empty or second.default is None
+
+
+def _signature(function: Any, follow_wrapped: bool) -> inspect.Signature:
     # A `torch.nn.Module` takes anything, and passes it on.
     is_module = hasattr(function, "forward") and hasattr(function, "state_dict")
     try:
-        signature = inspect.signature(function.forward if is_module else function, follow_wrapped=False)  # type: ignore[attr-defined]
+        return inspect.signature(function.forward if is_module else function, follow_wrapped=follow_wrapped)
     except ValueError:  # Some functions that are written in C have none.
-        return True
+        return inspect.signature(lambda *anything: None)
+
+
+def _takes(signature: inspect.Signature, count: int) -> bool:
     try:
         signature.bind(*range(count))
     except TypeError:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from jaggraph._settings.options import SPLITS, check_splits
 from jaggraph._settings.recipe import Recipe
-from jaggraph._settings.signatures import check_function, is_pyg_transform, pyg_transform_error, takes
+from jaggraph._settings.signatures import check_function, is_pyg_transform, pyg_transform_error, wants_two
 
 Function = Callable[..., Any]
 _OneOrSeveral = Function | Sequence[Function] | Literal[False] | None
@@ -63,8 +63,8 @@ class UserFunctions:
     def restore(self, saved: SplitsByArgument) -> None:
         """Notes what must be given again. That is an error at once if no split could do without it."""
         lost = {argument: splits for argument, splits in saved.items() if argument in self._unset}
-        for argument in for_all_splits(lost):
-            raise _not_saved(argument, "To use it")
+        if needed_by_all := for_all_splits(lost):
+            raise _not_saved(min(needed_by_all), "To use it")
         self._lost = lost
 
     def require(self, split: str, with_augment: bool = True) -> None:
@@ -124,7 +124,7 @@ def check_transform(transform: Any) -> None:
 
 def takes_generator(augment: Function) -> bool:
     """Whether it is called as `augment(batch, generator)`, and not as `augment(batch)`."""
-    return not isinstance(augment, type) and not is_pyg_transform(augment) and takes(augment, 2)
+    return not isinstance(augment, type) and not is_pyg_transform(augment) and wants_two(augment)
 
 
 def _check_fit(functions: BatchFunctions, recipe: Recipe) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from jaggraph import EventDataModule
-from jaggraph.core import BatchView, Recipe
+from jaggraph.core import BatchView, Recipe, is_batch
 from jaggraph.models._batches import (
     MATRICES,
     NodeSet,
@@ -30,6 +30,11 @@ def shapes_of(data: EventDataModule, split: str, per_edge: bool | str | None = N
     """
     batch = data.preview(split)
     recipe = data.recipe
+    if not is_batch(batch, recipe):
+        raise ValueError(
+            f"the models of jaggraph.models need the batch as the loader lays it out, not this "
+            f"{type(batch).__name__}. Unset batch_transform, or use a model of your own."
+        )
     view = BatchView.of(batch, recipe.channels_first)
     names = [name if recipe.named else None for name in recipe.nodes]
     collections = {name: nodes_of(view, name) for name in names}

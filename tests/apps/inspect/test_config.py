@@ -153,7 +153,7 @@ def test_a_flat_table_gives_event_tensors(start, write, rng):
 
 def test_the_config_lists_the_keys_to_override(inspect, write, hits):
     config = inspect.config(write(hits | {"label": CLASSES}))
-    functions = {"transform", "columns", "augment"}
+    functions = {"transform", "columns", "augment", "graph_transform", "batch_transform"}
     assert (
         set(config) - {"_target_"}
         == set(introspection.signature(jaggraph.EventDataModule).parameters) - functions

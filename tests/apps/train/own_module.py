@@ -56,3 +56,7 @@ class OfPairs(Linear):
     def predict_step(self, batch, index):
         x, _ = batch
         return {"scaled": x[..., 0]}
+
+
+def as_tuple(batch, names):
+    return tuple(batch[name] for name in names)

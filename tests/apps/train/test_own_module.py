@@ -80,11 +80,23 @@ def test_a_reader_and_functions_by_split_come_from_a_config(train, toy):
     predict = ["stage=predict", f"ckpt_path={LAST}", "predictions.per_node=[scaled]", *model]
     assert "pass batch_transform=... again" in train(*predict, f"data.predict={toy}", status=1)
     train(*data, *predict)
-    assert ak.array_equal(
-        ak.from_parquet("run/predictions.parquet").scaled,
-        2 * ak.from_parquet(toy).part_deta,
-        same_content_types=False,
-    )
+    doubled = 2 * ak.from_parquet(toy).part_deta
+    assert ak.from_parquet("run/predictions.parquet").scaled.tolist() == doubled.tolist()
+
+
+def test_the_short_forms_merge_with_a_models_padding_and_with_overrides(train, toy):
+    Path("short.yaml").write_text("train: ???\nnodes: [part_deta]\nevent: {y: label}\npad: 7\nval: 0.1")
+    arguments = ["data=short.yaml", f"data.train={toy}", "+data.nodes.sort_by=part_deta"]
+    train(*arguments, "model=transformer", "trainer.max_epochs=1")
+    saved = checkpoint()["datamodule_hyper_parameters"]
+    assert (saved["pad"]["length"], saved["nodes"]) == (7, {"x": ["part_deta"], "sort_by": "part_deta"})
+    train(*arguments, "ckpt_path=last", "trainer.max_epochs=2")
+    assert checkpoint()["epoch"] == 1
+
+
+def test_the_shipped_models_say_that_they_take_no_tuple(train, toy):
+    function = f"+data.batch_transform={{_target_:{OWN}.as_tuple,_partial_:true,names:[x,y]}}"
+    assert "Unset batch_transform" in train(f"data.train={toy}", function, status=1)
 
 
 def test_hydra_itself_instantiates_the_functions_and_a_table():
@@ -98,7 +110,7 @@ def test_hydra_itself_instantiates_the_functions_and_a_table():
             "_target_": "torch_geometric.transforms.Compose",
             "transforms": [{"_target_": "torch_geometric.transforms.Distance"}],
         },
-        "batch_transform": {"_target_": "operator.attrgetter", "_args_": ["pos", "edge_attr"]},
+        "batch_transform": {"_target_": f"{OWN}.as_tuple", "_partial_": True, "names": ["pos", "edge_attr"]},
     }
     pos, edge_attr = instantiate(OmegaConf.create(config)).preview()
     assert (float(pos.sum()), edge_attr.flatten().tolist()) == (pytest.approx(0, abs=1e-6), [0.5, 0.5, 1])

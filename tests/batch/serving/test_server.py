@@ -127,5 +127,5 @@ def test_errors_speak_of_the_events():
         data.to_batch(ak.Array({"ee": [[1.0]]}))
     with pytest.raises(DataError, match="in row 1 of events: it is infinite"):
         data.to_batch(ak.Array({"e": [[1.0], [0.0]]}))
-    with pytest.raises(ValueError, match=r"not a Record. .* events\[i : i \+ 1\]"):
+    with pytest.raises(ValueError, match=r"not this Record. .* events\[i : i \+ 1\]"):
         data.to_batch(ak.Array({"e": [[1.0]]})[0])

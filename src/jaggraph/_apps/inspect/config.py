@@ -55,6 +55,7 @@ _EDGE_DEFAULTS: dict[str, Any] = {
     "on_device": False,
 }
 _LOADER_DEFAULTS = {
+    "drop_last": False,
     "node_budget": None,
     "fixed_shapes": None,
     "shuffle_buffer": None,

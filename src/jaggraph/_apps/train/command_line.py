@@ -17,7 +17,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
-from jaggraph.core import without_secrets
+from jaggraph.core import LONG_FORMS, without_secrets
 
 # The overrides that are rewritten: the choice of data or model, and any key under data, model or trainer.
 _OVERRIDE = re.compile(r"\+{0,2}(?P<key>data|model|(?:data|model|trainer)\.[^=]+)=(?P<value>.*)", re.DOTALL)
@@ -120,6 +120,10 @@ def _option_for(group: str, name: str, command: CommandLine) -> str:
     config = _read_config_file(group, name)
     if group == "data":
         command.storage_options.merge_with(config.pop("storage_options", None) or {})
+        # Hydra can add a model's settings, or the command line's, only to the long forms.
+        for key in LONG_FORMS.keys() & config.keys():
+            if not isinstance(config[key], str):  # A text may be `${another.key}`.
+                config[key] = LONG_FORMS[key](config[key])
         if "pad" in config and config["pad"] is None:
             del config["pad"]  # Otherwise it would erase the padding that a model asks for.
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from jaggraph._apps.train.overrides import is_typed
 from jaggraph._apps.train.settings import SettingsDict
-from jaggraph.core import is_fraction, make_recipe, plain, plain_digest
+from jaggraph.core import LONG_FORMS, is_fraction, make_recipe, plain, plain_digest
 
 # The arguments that a recipe is parsed from.
 _RECIPE_KEYS = (
@@ -60,7 +60,8 @@ def _digest(settings: SettingsDict) -> str:
 
 def _effective_value(settings: SettingsDict, key: str) -> Any:
     """Returns a setting in built-in types, without the nulls by which a config lists its unset keys."""
-    value = _without_nulls(plain(settings.get(key)))
+    long_form = LONG_FORMS.get(key, plain)
+    value = _without_nulls(long_form(settings.get(key)))
     if key == "missing" and value is None:
         return "raise"
     return value

@@ -31,7 +31,7 @@ def run(folder: Path, repeats: int) -> None:
         _shares(_ways_to_distances(folder), repeats) + _shares(_sources(folder), repeats),
     )
     with cores(2):
-        header = ["Files of a reader", "Events", "Peak above the imports (MiB)"]
+        header = ["Files", "Events", "With a reader (MiB above the imports)", "As Parquet"]
         table("Memory, on two cores", header, _memory(folder))
 
 
@@ -159,10 +159,12 @@ def _entries_and_features(batch: Any) -> dict[str, Any]:
 
 def _memory(folder: Path) -> Iterator[list[str]]:
     paths = jets.files(folder, 200, scaled(10_000))
-    peak(partial(_epoch_of_reader, paths[:1]))  # Compiling takes memory too.
+    peak(partial(_epoch, paths[:1], pq.read_table))  # Compiling takes memory too.
     for count in (20, 200):
-        yield [str(count), *(f"{number:,}" for number in peak(partial(_epoch_of_reader, paths[:count])))]
+        events, with_reader = peak(partial(_epoch, paths[:count], pq.read_table))
+        _, as_parquet = peak(partial(_epoch, paths[:count], None))
+        yield [f"{number:,}" for number in (count, events, with_reader, as_parquet)]
 
 
-def _epoch_of_reader(paths: list[Path]) -> int:
-    return jets.epoch(jets.module(paths, train=Source(paths, reader=pq.read_table)))
+def _epoch(paths: list[Path], reader: Callable[[str], Any] | None) -> int:
+    return jets.epoch(jets.module(paths, train=Source(paths, reader=reader)))

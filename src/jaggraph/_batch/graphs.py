@@ -179,7 +179,52 @@ def adopt_added(batch: Any) -> dict[tuple[Any, str], Any]:
 
 
 def collate(graphs: list[Any]) -> Any:
-    return Batch.from_data_list(graphs)
+    """What `Batch.from_data_list` gives. For `Data` with plain tensors, it is several times as fast."""
+    if not all(map(_is_plain_data, graphs)) or not graphs[0]._store.can_infer_num_nodes:
+        return Batch.from_data_list(graphs)
+
+    num_nodes = [graph.num_nodes for graph in graphs]
+    node_offsets = offsets_of(np.array(num_nodes, np.int64))
+    mappings = [graph._store._mapping for graph in graphs]
+    tensors: dict[str, Any] = {}
+    slices: dict[str, Tensor] = {}
+    increments: dict[str, Tensor] = {}
+    of_batch = {"_num_graphs": len(graphs), "_slice_dict": slices, "_inc_dict": increments}
+    for name in mappings[0]:
+        if name == "num_nodes":
+            of_batch["_num_nodes"] = num_nodes
+            tensors[name] = sum(num_nodes)
+            continue
+        pieces = [mapping[name] for mapping in mappings]
+        tensors[name], slices[name], increments[name] = _joined(name, pieces, node_offsets)
+    tensors["batch"] = torch.from_numpy(_event_of_rows(node_offsets))
+    tensors["ptr"] = torch.from_numpy(node_offsets)
+
+    batch = _without_attributes(named=False)
+    vars(batch).update(_NEW_ATTRIBUTES[False], _store=_store(GlobalStorage, batch, tensors, of_batch))
+    return batch
+
+
+def _is_plain_data(graph: Any) -> bool:
+    """A subclass may have its own rules for joining. PyG skips a graph's `ptr`."""
+    if type(graph) is not Data or "ptr" in graph._store._mapping:
+        return False
+    return all(
+        name == "num_nodes" or (_is_plain(name, value) and value.is_cpu)
+        for name, value in graph._store._mapping.items()
+    )
+
+
+def _joined(name: str, pieces: list[Tensor], node_offsets: Array) -> tuple[Tensor, Tensor, Tensor]:
+    """The opposite of `_pieces`: a plain tensor of a batch, with its slices and its increments."""
+    axis = 1 if name == "edge_index" else 0
+    lengths = np.array([piece.shape[axis] for piece in pieces], np.int64)
+    tensor = torch.cat(pieces, axis)
+    increments = np.zeros(len(pieces), np.int64)
+    if name == "edge_index":
+        increments = node_offsets[:-1].copy()
+        tensor.numpy()[:] += np.repeat(increments, lengths)
+    return tensor, torch.from_numpy(offsets_of(lengths)), torch.from_numpy(increments)
 
 
 def attribute_names(graph: Any) -> set[str]:

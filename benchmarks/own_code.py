@@ -56,16 +56,16 @@ def _against_pyg(folder: Path, repeats: int) -> Iterator[list[str]]:
     # A buffer that is smaller than the data has every epoch read the files again.
     cases = {
         "Molecules with stored bonds": {
-            "train": _molecules(folder, scaled(12_000)),
+            "train": _molecules(folder, scaled(24_000)),
             "nodes": {"x": "element"},
             "edges": {"index": ["first", "second"]},
             "shuffle_buffer": scaled(4000),
         },
         "Jets, with k=8": {
-            "train": jets.files(folder, 4, scaled(1500)),
+            "train": jets.files(folder, 4, scaled(5000)),
             "nodes": {"x": ["log(part_energy)", *jets.POS], "pos": jets.POS},
             "edges": {"k": 8},
-            "shuffle_buffer": scaled(2000),
+            "shuffle_buffer": scaled(4000),
         },
     }
     transform = T.AddRandomWalkPE(8)

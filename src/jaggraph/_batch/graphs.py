@@ -183,7 +183,7 @@ def collate(graphs: list[Any]) -> Any:
     if not all(map(_is_plain_data, graphs)) or not graphs[0]._store.can_infer_num_nodes:
         return Batch.from_data_list(graphs)
 
-    num_nodes = [graph.num_nodes for graph in graphs]
+    num_nodes = [graph._store.num_nodes for graph in graphs]
     node_offsets = offsets_of(np.array(num_nodes, np.int64))
     mappings = [graph._store._mapping for graph in graphs]
     tensors: dict[str, Any] = {}

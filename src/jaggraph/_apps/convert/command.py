@@ -1,4 +1,4 @@
-"""Write Parquet, ROOT, Arrow, HDF5, XYZ or CSV files as Parquet with one event per row."""
+"""Write Parquet, ROOT, Arrow, HDF5, XYZ, CSV, NumPy or JSON files as Parquet with one event per row."""
 
 import argparse
 from collections.abc import Iterator

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "files",
         nargs="+",
         metavar="FILES",
-        help="Parquet, ROOT, Arrow, HDF5, XYZ or CSV files, or folders, globs or URLs",
+        help="Parquet, ROOT, Arrow, HDF5, XYZ, CSV, NumPy or JSON files, or folders, globs or URLs",
     )
     parser.add_argument(
         "--columns",

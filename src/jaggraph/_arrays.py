@@ -74,7 +74,8 @@ def _one_batch(events: Any, recipe: Recipe) -> Any:
         raise ValueError(
             f"events must be {TABLES}, not a {type(events).__name__}. For files, use EventDataModule."
         )
-    events = as_awkward(events, _NAME, [".".join(path) for path in columns_of(recipe.expressions())])
+    if not isinstance(events, ak.Array):
+        events = as_awkward(events, _NAME, [".".join(path) for path in columns_of(recipe.expressions())])
     check_has_fields(events, _NAME)
     if recipe.split_cuts:
         raise ValueError("an array has no splits, so give cut as one expression.")

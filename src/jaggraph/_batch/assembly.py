@@ -139,8 +139,9 @@ class _Steps:
             return
         generator = torch.Generator().manual_seed(self._seed)
         with running("augment", self._entries, self._seed):
-            for function in functions:
-                self.batch = augmented(self.batch, function, generator, self._recipe, self._flat)
+            for function, takes_generator in zip(functions, self._how.functions.takes_generator, strict=True):
+                its_generator = generator if takes_generator else None
+                self.batch = augmented(self.batch, function, its_generator, self._recipe, self._flat)
         self._views = distinct_views(self.batch, self._recipe)
         self._keys |= self._copied_keys()
 

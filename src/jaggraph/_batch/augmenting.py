@@ -18,14 +18,16 @@ from jaggraph._offsets import Array, offsets_of
 from jaggraph._prepare.flat import Flat
 from jaggraph._settings.recipe import Recipe, RelationKey
 from jaggraph._settings.signatures import is_pyg_transform
-from jaggraph._settings.user_functions import Function, takes_generator
+from jaggraph._settings.user_functions import Function
 
 # What a tensor's first axes count, and the tensor that says how many there are
 _COUNTED_BY = {"events": "entry", "nodes": "batch", "places": "mask", "edges": "edge_index"}
 
 
-def augmented(batch: Any, augment: Function, generator: torch.Generator, recipe: Recipe, flat: Flat) -> Any:
-    """What `augment` returns for `batch`, which was made from `flat`."""
+def augmented(
+    batch: Any, augment: Function, generator: torch.Generator | None, recipe: Recipe, flat: Flat
+) -> Any:
+    """What `augment` returns for `batch`, which was made from `flat`. It gets any `generator` too."""
     if not is_batch(batch, recipe):
         raise ValueError("of several functions in augment, only the last may return anything but the batch.")
     # They are copied, since `augment` may write to the batch.
@@ -36,7 +38,7 @@ def augmented(batch: Any, augment: Function, generator: torch.Generator, recipe:
 
     if is_pyg_transform(augment):
         result = on_each_graph(batch, [augment], "augment")
-    elif takes_generator(augment):
+    elif generator is not None:
         result = augment(batch, generator)
     else:
         result = augment(batch)

@@ -199,6 +199,7 @@ def _search_images(
                 attr=attr,
                 source=None if relation.is_within_one_collection else sources,
                 keep=None if keep is None else lambda index, distances: keep(index, None, distances),
+                keep_needs_distances=relation.reads_distance,
             )
         except BadEvent as error:
             entry = int(view.batch["entry"][error.event])

@@ -93,7 +93,8 @@ class Server:
             self._bound = {}
 
     def to_batch(self, events: Any, functions: BatchFunctions) -> Any:
-        events = as_awkward(events, _ARRAY_NAME, self._catalog.wanted())
+        if not isinstance(events, ak.Array):
+            events = as_awkward(events, _ARRAY_NAME, self._catalog.wanted())
         fitted = self._catalog.statistics.fitted(predicting=True)
         known = self.known_types()
         changes = self._transformed(events)

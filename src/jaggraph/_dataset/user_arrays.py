@@ -42,11 +42,9 @@ def user_array(stored: Any, leaves: Collection[Leaf], schema: Schema | None = No
     return ak.Array(layout.with_parameter("__record__", name), behavior=behavior)
 
 
-def as_awkward(events: Any, name: str, wanted: Collection[str]) -> ak.Array:
-    """An `ak.Array` as it is, and any other table as one. The `wanted` columns must be readable."""
-    events = as_events(name, events)
-    if isinstance(events, ak.Array):
-        return events
+def as_awkward(table: Any, name: str, wanted: Collection[str]) -> ak.Array:
+    """Any table that is no `ak.Array` as one. The `wanted` columns must be readable."""
+    events = as_events(name, table)
     reader = TableReader(events, name, None)
     for column in wanted:
         reader.schema.refuse_unreadable(column, name)

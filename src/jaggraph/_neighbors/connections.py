@@ -132,13 +132,14 @@ def connect_periodic(
     undirected: bool,
     attr: Sequence[str],
     source: tuple[Tensor, Integers] | None = None,
-    keep: Callable[[Array, Array], Array] | None = None,
+    keep: Callable[[Array, Array | None], Array] | None = None,
+    keep_needs_distances: bool = False,
 ) -> Connections:
     """Join each atom of `pos` `[N, 3]` to the nearest `k` periodic images of atoms within `radius`.
 
     `cell` `[B, 3, 3]` has each event's lattice vectors as rows, and `pbc` `[B, 3]` says which of them are
     periodic. The other arguments are as for `connect`, but `keep` is called at most once, with all the edges
-    and their lengths.
+    and, if it needs them, their lengths.
 
     The result is on the CPU and has `shifts`: an edge's vector is
     `source[index[0]] - pos[index[1]] + shifts @ cell`. An event that cannot be searched raises `BadEvent`.
@@ -146,7 +147,7 @@ def connect_periodic(
     crystals = periodic.Crystals.of(pos, ptr, cell, pbc, source)
     edges = periodic.find(crystals, radius, pos.dtype, k, loop, undirected)
     if keep is not None and len(edges.shifts) > 0:
-        distances = crystals.attributes(edges, ["distance"]).numpy()[:, 0]
+        distances = crystals.attributes(edges, ["distance"]).numpy()[:, 0] if keep_needs_distances else None
         edges = edges.where(keep(edges.index, distances))
     attributes = crystals.attributes(edges, attr) if attr else None
     return Connections(torch.from_numpy(edges.index), edges.ptr, attributes, torch.from_numpy(edges.shifts))

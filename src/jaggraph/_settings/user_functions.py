@@ -1,7 +1,8 @@
 """The user's functions of a batch: `augment`, `graph_transform` and `batch_transform`, for each split."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, Literal
 
 from jaggraph._settings.options import SPLITS, check_splits
@@ -24,6 +25,11 @@ class BatchFunctions:
 
     def __bool__(self) -> bool:
         return bool(self.augment or self.graph_transform or self.batch_transform)
+
+    @cached_property
+    def takes_generator(self) -> tuple[bool, ...]:
+        """For each function of `augment`, whether it gets a generator. Reading a signature is slow."""
+        return tuple(map(_takes_generator, self.augment))
 
     @property
     def run_on_each_graph(self) -> bool:
@@ -55,9 +61,9 @@ class UserFunctions:
         """What a checkpoint keeps: the splits that each argument has a function for."""
         splits_by_argument: SplitsByArgument = {}
         for split, functions in self._by_split.items():
-            for argument, of_argument in vars(functions).items():
-                if of_argument:
-                    splits_by_argument.setdefault(argument, []).append(split)
+            for argument in fields(functions):
+                if getattr(functions, argument.name):
+                    splits_by_argument.setdefault(argument.name, []).append(split)
         return splits_by_argument | self._lost
 
     def restore(self, saved: SplitsByArgument) -> None:
@@ -107,7 +113,7 @@ def _listed(argument: str, name: str, given: Any) -> list[Function]:
         return []
     functions = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]
     for function in functions:
-        if argument == "augment" and callable(function) and takes_generator(function):
+        if argument == "augment" and callable(function) and _takes_generator(function):
             continue
         check_function(name, function, "a graph" if argument == "graph_transform" else "a batch")
         if argument == "batch_transform" and is_pyg_transform(function):
@@ -122,7 +128,7 @@ def check_transform(transform: Any) -> None:
     check_function("transform", transform, "awkward events")
 
 
-def takes_generator(augment: Function) -> bool:
+def _takes_generator(augment: Function) -> bool:
     """Whether it is called as `augment(batch, generator)`, and not as `augment(batch)`."""
     return not isinstance(augment, type) and not is_pyg_transform(augment) and wants_two(augment)
 

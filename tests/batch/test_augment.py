@@ -170,6 +170,12 @@ def test_edge_expressions_follow_the_mask_of_a_dense_batch(pad):
     assert "jaggraph_node" not in found
 
 
+def test_edge_expressions_follow_the_events_of_a_dense_batch():
+    found = changed(lambda b: {name: each.flip(0) for name, each in b.items()}, edges=OF_NODES, pad={})
+    expected = built(EVENTS[::-1], edges=OF_NODES)
+    assert_same(found["edge_attr"][found["neighbors"] >= 0], expected.edge_attr)
+
+
 def with_a_new_node(batch):
     for name in set(batch.node_attrs()) - {"batch"}:
         batch[name] = torch.cat([batch[name], batch[name].new_zeros(1)])

@@ -14,6 +14,7 @@ from torch_geometric.data import Batch, Data
 
 from jaggraph import EventDataModule, packed
 from jaggraph.models import EventModel
+from tests.loader.lightning.recorder import Mean
 from tests.reference import assert_same, write_sized
 
 SPLITS = ("train", "val", "test", "predict")
@@ -251,18 +252,6 @@ def test_what_cannot_work_is_refused_in_the_constructor(module, arguments, messa
 
 
 # Checkpoints
-
-
-class Mean(LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.ones(()))
-
-    def training_step(self, batch):
-        return self.weight * batch.x.mean()
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.0)
 
 
 def checkpoint_of(data, folder):

@@ -21,6 +21,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from jaggraph import DataError, EventDataModule, Join, PredictionWriter, Source
+from tests.loader.lightning.recorder import Mean
 from tests.reference import as_awkward, as_rank, assert_same, entries, random_events, write_events
 
 EVENTS = random_events(np.random.default_rng(0), 600)
@@ -180,20 +181,9 @@ def test_one_file_may_hold_all_splits(tmp_path):
 
 
 def test_a_checkpoint_asks_for_the_reader_again(folder, tmp_path):
-    class Model(LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.weight = torch.nn.Parameter(torch.ones(()))
-
-        def training_step(self, batch):
-            return self.weight * batch.x.mean()
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.0)
-
     data = EventDataModule(Source(folder, reader=load), test=0.2, **SETTINGS)
     trainer = Trainer(max_steps=1, enable_checkpointing=False, **QUIET)
-    trainer.fit(Model(), data)
+    trainer.fit(Mean(), data)
     trainer.save_checkpoint(tmp_path / "a.ckpt")
 
     restored = EventDataModule.load_from_checkpoint(tmp_path / "a.ckpt", weights_only=True)

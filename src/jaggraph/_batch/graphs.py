@@ -347,10 +347,11 @@ def drop_node_tensor(batch: Any, collection: str, name: str) -> None:
 
 def _tables(batch: Any, key: str | RelationKey) -> tuple[Any, dict[Any, Any], dict[Any, Any]]:
     """The store of a collection or a relation, and where `batch[i]` looks up its slices and increments."""
-    if not isinstance(batch, HeteroData):
-        return batch._store, batch._slice_dict, batch._inc_dict
-    pyg_key = key if isinstance(key, str) else tuple(key)
-    return batch[pyg_key], batch._slice_dict.setdefault(pyg_key, {}), batch._inc_dict.setdefault(pyg_key, {})
+    if isinstance(batch, HeteroData):
+        store = batch[key if isinstance(key, str) else tuple(key)]
+    else:
+        store = batch._store
+    return store, *_tables_of(batch, store)
 
 
 def set_edges(

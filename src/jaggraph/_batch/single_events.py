@@ -72,9 +72,13 @@ class EventList(Sequence[Any]):
         fitted = self._catalog.statistics.fitted(self._team().workers, predicting=self._name == "predict")
         row_group = int(offsets.searchsorted(number, "right")) - 1
         place = number - int(offsets[row_group])
-        if self._cursor is None or not self._cursor.can_reach(split, fitted, row_group, place):
-            self._cursor = _Cursor(split, fitted, row_group)
-        return one_event(self._cursor.take(place), split, self._graph_transform, seed=number)
+        cursor = self._cursor
+        if cursor is None or not cursor.can_reach(split, fitted, row_group, place):
+            cursor = _Cursor(split, fitted, row_group)
+        self._cursor = None  # After an error, it would be of no more use.
+        flat = cursor.take(place)
+        self._cursor = cursor
+        return one_event(flat, split, self._graph_transform, seed=number)
 
     def _offsets(self) -> Array:
         """The number of the first event of each row group, and then the number of events."""
@@ -90,23 +94,21 @@ class _Cursor:
 
     def __init__(self, split: Split, fitted: Fitted, row_group: int) -> None:
         check_unchanged(split.dataset.reader(row_group), set())
-        self._made_from = (split, id(fitted), row_group, os.getpid())
-        self._fitted = fitted  # While it is held, no other object can get its id.
+        self._made_from = (split, row_group, os.getpid())
+        self._fitted = fitted
         self._flats: Iterator[tuple[int, Flat]] = split.flats([row_group], split.program, fitted)
         self._flat = split.empty
         self._start = 0  # the place in the row group of that flat's first event
 
     def can_reach(self, split: Split, fitted: Fitted, row_group: int, place: int) -> bool:
-        return self._made_from == (split, id(fitted), row_group, os.getpid()) and place >= self._start
+        is_the_same = self._made_from == (split, row_group, os.getpid()) and fitted is self._fitted
+        return is_the_same and place >= self._start
 
     def take(self, place: int) -> Flat:
         """A copy of the event at that place among the row group's."""
-        made_from = self._made_from
-        self._made_from = ()  # type: ignore[assignment]  # After an error, the generator is of no more use.
         while place >= self._start + len(self._flat):
             self._start += len(self._flat)
             _, self._flat = next(self._flats)
-        self._made_from = made_from
         return _copy_of(self._flat, place - self._start)
 
 

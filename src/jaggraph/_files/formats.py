@@ -153,6 +153,11 @@ def format_by_magic(head: bytes) -> Format | None:
     return next((row for row in FORMATS.values() if head.startswith(row.magic)), None)
 
 
+def codec_of(name: str) -> str | None:
+    """pyarrow's name for how a file is compressed, going by its last suffix."""
+    return CODECS.get(name.lower().rpartition(".")[2])
+
+
 def all_suffixes() -> list[str]:
     return [suffix for row in FORMATS.values() for suffix in row.suffixes]
 

@@ -23,7 +23,7 @@ from jaggraph._dataset.row_groups import Rows, group_rows
 from jaggraph._dataset.schema import Leaf
 from jaggraph._dataset.table_reader import TableReader
 from jaggraph._errors import DataError
-from jaggraph._files.formats import CODECS
+from jaggraph._files.formats import codec_of
 from jaggraph._files.location import File
 from jaggraph._files.spool import Block
 from jaggraph._hashing import digest
@@ -141,5 +141,4 @@ def local_path(file: File, unpacked: bool = False) -> Iterator[str]:
 
 def unpacking(file: File) -> Any:
     """A stream of the file's bytes, decompressed if its suffix is that of a codec."""
-    codec = CODECS.get(file.base_name.lower().rpartition(".")[2])
-    return pa.input_stream(file.open(), compression=codec)
+    return pa.input_stream(file.open(), compression=codec_of(file.base_name))

@@ -24,7 +24,7 @@ from jaggraph._dataset.row_groups import Rows
 from jaggraph._dataset.schema import Leaf, shared_schema
 from jaggraph._errors import DataError
 from jaggraph._files import store
-from jaggraph._files.formats import CODECS
+from jaggraph._files.formats import codec_of
 from jaggraph._files.location import File
 from jaggraph._formats.csv_types import NUMBER, CellSyntax, TypeEvidence
 from jaggraph._hashing import digest
@@ -378,9 +378,8 @@ def _open_as_utf8(file: File, options: dict[str, Any]) -> Iterator[Any]:
     """
     try:
         path_or_bytes = file.path if file.local else _in_arrow_memory(file.head(file.size))
-        last_suffix = file.name.lower().rpartition(".")[2]
         # Arrow may still be reading ahead when the caller stops, so it is left to Arrow to close the stream.
-        stream = pa.input_stream(path_or_bytes, CODECS.get(last_suffix))
+        stream = pa.input_stream(path_or_bytes, codec_of(file.name))
         yield pa.transcoding_input_stream(stream, options.get("encoding", "utf8"), "utf8")
     except (OSError, UnicodeError, pa.ArrowException) as error:
         reason = file.source.scrub(str(error)).rstrip(".")

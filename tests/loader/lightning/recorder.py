@@ -26,6 +26,20 @@ def noise(batch, generator):
     return batch
 
 
+class Mean(LightningModule):
+    """The least that can be fitted, to get a checkpoint."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+
+    def training_step(self, batch):
+        return self.weight * batch.x.mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.0)
+
+
 class Recorder(LightningModule):
     def __init__(self, one_cycle=False):
         super().__init__()

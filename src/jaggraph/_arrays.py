@@ -1,6 +1,5 @@
 """One awkward array to one batch, through the same code as the data module."""
 
-import pickle
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from os import PathLike
@@ -16,7 +15,7 @@ from jaggraph._expressions.terms import columns_of
 from jaggraph._prepare.program import Fitted
 from jaggraph._settings.options import Options
 from jaggraph._settings.parsing import make_recipe
-from jaggraph._settings.public import Edges, Nodes, Pad
+from jaggraph._settings.public import Edges, Nodes, Pad, plain
 from jaggraph._settings.recipe import Recipe
 from jaggraph._settings.tables import TABLES
 from jaggraph._splits.catalog import Catalog
@@ -37,10 +36,10 @@ def to_graphs(
     missing: str | float | Mapping[str, Any] | None = "raise",
 ) -> Any:
     """An `ak.Array` or another table as one PyG `Batch`. The arguments are `EventDataModule`'s."""
-    recipe = make_recipe(
+    arguments = _Arguments(
         nodes=nodes, event=event, define=define, explode=explode, cut=cut, edges=edges, missing=missing
     )
-    return _one_batch(events, recipe)
+    return _one_batch(events, arguments)
 
 
 def to_padded(
@@ -56,7 +55,7 @@ def to_padded(
     missing: str | float | Mapping[str, Any] | None = "raise",
 ) -> Any:
     """An `ak.Array` or another table as one dict of padded tensors, by default as long as the longest."""
-    recipe = make_recipe(
+    arguments = _Arguments(
         nodes=nodes,
         event=event,
         define=define,
@@ -66,10 +65,30 @@ def to_padded(
         pad=pad or True,
         missing=missing,
     )
-    return _one_batch(events, recipe)
+    return _one_batch(events, arguments)
 
 
-def _one_batch(events: Any, recipe: Recipe) -> Any:
+class _Arguments:
+    """Those of `make_recipe`, in a form that can be the key of a cache."""
+
+    def __init__(self, **given: Any) -> None:
+        self.given = given
+        self._text = repr(plain(given))
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Arguments) and self._text == other._text
+
+
+@lru_cache(maxsize=32)
+def _recipe(arguments: _Arguments) -> Recipe:
+    return make_recipe(**arguments.given)
+
+
+def _one_batch(events: Any, arguments: _Arguments) -> Any:
+    recipe = _recipe(arguments)
     if isinstance(events, str | PathLike):
         raise ValueError(
             f"events must be {TABLES}, not a {type(events).__name__}. For files, use EventDataModule."
@@ -82,7 +101,7 @@ def _one_batch(events: Any, recipe: Recipe) -> Any:
     if any(output.standardize is True for output in recipe.standardized.values()):
         raise ValueError("standardize is fitted on a training split, so it needs EventDataModule.")
 
-    split, fitted = _opened_without_values(pickle.dumps((events.layout.form, recipe)))
+    split, fitted = _opened_without_values(events.layout.form.to_json(), arguments)
     if split.needs_values:
         split, fitted = _opened(events, recipe)
     chunk = split.program.no_rows()
@@ -97,10 +116,9 @@ def _opened(events: ak.Array, recipe: Recipe) -> tuple[Split, Fitted]:
 
 
 @lru_cache(maxsize=32)
-def _opened_without_values(form_and_recipe: bytes) -> tuple[Split, Fitted]:
+def _opened_without_values(form: str, arguments: _Arguments) -> tuple[Split, Fitted]:
     """Checking a recipe takes longer than running it on thousands of events, so it is done once for a form.
 
-    The two come pickled, since a recipe has no hash. The result keeps none of the caller's memory alive.
+    The form comes as JSON. The result keeps none of the caller's memory alive.
     """
-    form, recipe = pickle.loads(form_and_recipe)
-    return _opened(ak.Array(form.length_zero_array()), recipe)
+    return _opened(ak.Array(ak.forms.from_json(form).length_zero_array()), _recipe(arguments))

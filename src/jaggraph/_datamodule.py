@@ -323,11 +323,11 @@ class EventDataModule(LightningDataModule):
         With `entries`, a list of row numbers, the batch has those rows' events in that order, unaugmented.
         A number in place of the split, as in `preview(5)`, gives so many of the first events in file order.
         """
+        count: int | None = None
         if not isinstance(split, str):
-            name = next(iter(self._catalog.sources))
-            return self.preview(
-                name, first_entries(self._catalog.split(name), checked(PositiveInt, split, "preview"))
-            )
+            count = checked(PositiveInt, split, "preview")
+            split = next(iter(self._catalog.sources))
+            entries = first_entries(self._catalog.split(split), count)
         self._catalog.origin(split)  # raises if there is no such split
         if self.recipe.is_empty:
             raise DataError(what_to_choose(self._catalog, split))
@@ -335,7 +335,7 @@ class EventDataModule(LightningDataModule):
         functions = self._functions.of(split)
         loader = Loader(self._catalog, split, None, self._host, functions)
         if entries is not None:
-            return batch_of_entries(self._catalog, split, entries, loader._seed(), functions)
+            return batch_of_entries(self._catalog, split, entries, loader._seed(), functions, count)
         return loader._first_batch()
 
     def cutflow(self, split: str = "train") -> Cutflow:

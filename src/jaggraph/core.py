@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 _HOMES = {
     # A batch, whatever its layout
     "BatchView": "_batch.view",
+    "DenseView": "_batch.view",
     "GraphView": "_batch.view",
     "is_batch": "_batch.view",
     "unscaled": "_batch.scaling",
@@ -92,6 +93,7 @@ if TYPE_CHECKING:
     from jaggraph._batch.outline import Outlined as Outlined
     from jaggraph._batch.scaling import unscaled as unscaled
     from jaggraph._batch.view import BatchView as BatchView
+    from jaggraph._batch.view import DenseView as DenseView
     from jaggraph._batch.view import GraphView as GraphView
     from jaggraph._batch.view import is_batch as is_batch
     from jaggraph._dataset.arrow_arrays import field_in as field_in

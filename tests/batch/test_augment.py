@@ -200,7 +200,7 @@ def closed_up(batch):
     ],
 )
 def test_edge_expressions_refuse_nodes_that_are_new_or_moved_tensor_by_tensor(augment, pad):
-    with pytest.raises(ValueError, match="source and target no longer know their values"):
+    with pytest.raises(ValueError, match="the edges no longer know their source and target"):
         changed(augment, edges={"k": 1, "attr": ["source(z)"]}, pad=pad)
 
 

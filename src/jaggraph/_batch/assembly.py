@@ -15,15 +15,16 @@ from jaggraph._batch.augmenting import augmented
 from jaggraph._batch.cached_edges import cached_edges
 from jaggraph._batch.dense import to_dense
 from jaggraph._batch.each_graph import on_each_graph
-from jaggraph._batch.edges import add_edges, add_stored_edges, real_nodes
+from jaggraph._batch.edges import KnownEdges, add_edges, real_nodes
 from jaggraph._batch.fixed import FixedShapes, pad_graph
 from jaggraph._batch.node_origins import NEW, NodeTracker
 from jaggraph._batch.outline import KEYS, NodeOrigins, Outline, Outlined, Outlining, skeleton
+from jaggraph._batch.stored_edges import following_nodes, stored_edges
 from jaggraph._batch.user_code import batch_name, running
 from jaggraph._batch.view import BatchView, distinct_views
 from jaggraph._offsets import Array
 from jaggraph._prepare.edges import EdgeValues
-from jaggraph._prepare.flat import Flat, Pool
+from jaggraph._prepare.flat import Flat, concatenated
 from jaggraph._prepare.pipeline import prepare
 from jaggraph._prepare.program import Fitted, Program
 from jaggraph._settings.recipe import Relation
@@ -55,7 +56,7 @@ def one_batch(chunks: Iterable[ak.Array], program: Program, fitted: Fitted, how:
     flats = [flat for chunk in chunks for flat in prepare(chunk, program, fitted)]
     # A flat's tensors are new arrays, but what it carries to the edges may be a view of a column.
     is_ready = len(flats) == 1 and not flats[0].edges
-    return assemble(flats[0] if is_ready else Pool(flats).take_all(), program, how)
+    return assemble(flats[0] if is_ready else concatenated(flats), program, how)
 
 
 def assemble(flat: Flat, program: Program, how: Assembly = PLAIN, seed: int = 0) -> Any:
@@ -77,14 +78,18 @@ def assemble(flat: Flat, program: Program, how: Assembly = PLAIN, seed: int = 0)
 
 
 def _with_stored_edges(flat: Flat, program: Program) -> Any:
-    """A batch of the nodes, the event tensors, and the edges that are stored in the file."""
+    """A batch of the nodes and the event tensors. A graph also has the edges that are stored in the file."""
     recipe = program.recipe
     if not recipe.gives_graphs:
         return to_dense(flat, program)
     batch = graphs.to_graph(flat, recipe.named)
     for relation in recipe.relations:
         if relation.index:
-            add_stored_edges(batch, relation, flat, EdgeValues(program, relation, flat))
+            edges, tensors = stored_edges(flat, program, relation)
+            node_offsets = [flat.nodes[end].offsets for end in relation.ends]
+            graphs.set_edges(
+                batch, relation.key, {"edge_index": edges.index, **tensors}, edges.ptr, node_offsets
+            )
     return batch
 
 
@@ -105,22 +110,35 @@ class _Steps:
         self._views = [BatchView.of(batch, recipe.channels_first)]
         self._relations = [each for each in recipe.relations if not (how.defer and each.settings.on_device)]
 
-        # These are copied, since the batch shares the flat's memory, and a function may write to it.
+        # The batch shares the flat's memory, and a function may write to it. So these are taken now.
         functions = how.functions
         self._entries = flat.event["entry"].copy() if functions else flat.event["entry"]
         self._keys = self._copied_keys()
+        self._stored = {
+            relation.key: stored_edges(flat, program, relation)
+            for relation in recipe.relations
+            if relation.index and not self._is_there_from_the_start(relation)
+        }
         self._first_skeleton = self._skeleton() if functions.augment else None
 
         # The collections whose nodes must be followed through the functions
         self._for_edges: set[str] = set()
         if functions.augment:
-            for relation in filter(_reads_nodes_later, recipe.relations):
+            for relation in filter(self._follows_nodes, recipe.relations):
                 self._for_edges.update(relation.ends)
         self._for_writer: set[str] = set()
         if how.outlining and (functions.augment or functions.graph_transform):
             self._for_writer.update(how.outlining.collections)
         self._offsets = {name: flat.nodes[name].offsets.copy() for name in self._for_writer}
         self._tracker = NodeTracker(self._views[0], recipe, self._for_edges | self._for_writer)
+
+    def _is_there_from_the_start(self, relation: Relation) -> bool:
+        return bool(relation.index) and self._recipe.gives_graphs
+
+    def _follows_nodes(self, relation: Relation) -> bool:
+        """Whether the relation must know which node is which after `augment`."""
+        names_nodes = bool(relation.index) or relation.has_expressions
+        return names_nodes and not self._is_there_from_the_start(relation)
 
     def _copied_keys(self) -> dict[str, torch.Tensor]:
         """For an outline, the tensors that tell the events of the first batch."""
@@ -158,8 +176,8 @@ class _Steps:
         """Raises if `augment` has made edges that the search would replace."""
         for view in self._views:
             for relation in self._recipe.relations:
-                if not relation.index and view.has_edges(relation.key):
-                    tensor = "neighbors" if view.is_dense else "edge_index"
+                if not self._is_there_from_the_start(relation) and view.has_built(relation):
+                    tensor = relation.dense_name if view.is_dense else "edge_index"
                     raise ValueError(
                         f'augment sets "{tensor}", but {relation.argument} is built after it and would '
                         f"replace that. Unset {relation.argument} to keep your own edges, or give them "
@@ -167,28 +185,44 @@ class _Steps:
                     )
 
     def add_edges(self) -> None:
-        """Adds the edges that depend on the positions."""
+        """Adds the edges that waited for `augment`, and what depends on the positions."""
         for view in self._views:
             origins = {name: self._tracker.origins(view, name) for name in self._for_edges}
             self._tracker.remove(view, self._for_edges - self._for_writer)
             nodes = real_nodes(view, self._relations)
             for relation in self._relations:
-                cached = cached_edges(self._flat, relation) if self._flat.edges else None
-                add_edges(view, relation, nodes, self._edge_values(relation, origins), cached)
+                of_ends = self._origins_of_ends(relation, origins)
+                known = self._known_edges(view, relation, of_ends)
+                values = None
+                if relation.has_expressions:
+                    values = EdgeValues(self._program, relation, self._flat, of_ends)
+                add_edges(view, relation, nodes, values, known)
 
-    def _edge_values(self, relation: Relation, origins: dict[str, Array | None]) -> EdgeValues | None:
-        if not (relation.index or relation.has_expressions):
+    def _origins_of_ends(
+        self, relation: Relation, origins: dict[str, Array | None]
+    ) -> tuple[Array, Array] | None:
+        """Those of the sources and of the targets, if `augment` has run and the relation needs them."""
+        if not (origins and self._follows_nodes(relation)):
             return None
-        if not (origins and _reads_nodes_later(relation)):
-            return EdgeValues(self._program, relation, self._flat)
         sources, targets = (origins[end] for end in relation.ends)
-        if sources is None or targets is None or NEW in sources or NEW in targets:
+        if sources is None or targets is None or (not relation.index and (NEW in sources or NEW in targets)):
+            where_to_add = "graph_transform" if self._recipe.gives_graphs else "batch_transform"
             raise ValueError(
                 f"{relation.argument}: augment added nodes to {batch_name(self._entries)}, or dropped or "
-                f"moved them tensor by tensor, so source and target no longer know their values. "
-                f"{_TREAT_ALIKE} Add nodes in graph_transform."
+                f"moved them tensor by tensor, so the edges no longer know their source and target. "
+                f"{_TREAT_ALIKE} Add nodes in {where_to_add}."
             )
-        return EdgeValues(self._program, relation, self._flat, (sources, targets))
+        return sources, targets
+
+    def _known_edges(
+        self, view: BatchView, relation: Relation, origins: tuple[Array, Array] | None
+    ) -> KnownEdges | None:
+        if relation.key not in self._stored:
+            return cached_edges(self._flat, relation) if self._flat.edges else None
+        stored = self._stored[relation.key]
+        if origins is None:
+            return stored
+        return following_nodes(stored, origins, [view.offsets(end) for end in relation.ends], relation)
 
     def graph_transform(self) -> None:
         functions = self._how.functions.graph_transform
@@ -241,8 +275,3 @@ class _Steps:
                 self.batch = function(self.batch)
                 if self.batch is None:
                     raise ValueError("batch_transform returned None. It must return what the model gets.")
-
-
-def _reads_nodes_later(relation: Relation) -> bool:
-    """Whether the relation's expressions are computed after `augment`. Those of stored edges come first."""
-    return relation.has_expressions and not relation.index

@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from jaggraph._batch.edges import Points, search
+from jaggraph._batch.edges import KnownEdges, points_in, search
 from jaggraph._jit import kernel
 from jaggraph._neighbors import Connections
 from jaggraph._offsets import Array, lengths_of, offsets_of
@@ -23,12 +23,16 @@ _SEARCHED_NODES = 1 << 13  # at a time, so that a chunk's edges never exist at f
 
 
 def cacheable_relations(recipe: Recipe) -> list[Relation]:
-    """The relations whose edges are cached. Those of a cell would take 13 bytes each, so they are not."""
-    return [
-        relation
-        for relation in recipe.relations
-        if not (relation.index or relation.settings.on_device or relation.settings.cell)
-    ]
+    """The relations whose edges are cached."""
+    relations = []
+    for relation in recipe.relations:
+        # Those of a cell would take 13 bytes each. And all pairs go into a dense batch without a search.
+        is_not_worth_it = relation.settings.cell or (
+            recipe.pads and relation.joins_all_pairs and not relation.cut
+        )
+        if not (relation.index or relation.settings.on_device or is_not_worth_it):
+            relations.append(relation)
+    return relations
 
 
 def with_edges(flat: Flat, program: Program) -> Flat:
@@ -50,8 +54,7 @@ def _search_and_pack(flat: Flat, program: Program, relation: Relation) -> Ragged
     sizes = []
     parts = []
     for start, stop in pairwise([0, *cuts.tolist(), len(flat)]):
-        sources = _points(all_sources.between(start, stop))
-        targets = _points(all_targets.between(start, stop))
+        sources, targets = points_in(flat.between(start, stop), relation)
         # The search numbers nodes from this part's first event, and the cut from the flat's.
         first_nodes = np.array([[all_sources.offsets[start]], [all_targets.offsets[start]]])
 
@@ -65,12 +68,7 @@ def _search_and_pack(flat: Flat, program: Program, relation: Relation) -> Ragged
     return Ragged(offsets_of(np.concatenate(sizes)), {"bytes": np.concatenate(parts)})
 
 
-def _points(nodes: Ragged) -> Points:
-    # It is copied, since torch takes no array that is read-only.
-    return Points(torch.from_numpy(nodes.arrays["pos"].copy()), nodes.offsets)
-
-
-def cached_edges(flat: Flat, relation: Relation) -> Connections | None:
+def cached_edges(flat: Flat, relation: Relation) -> KnownEdges | None:
     """A batch's edges, if they came with its events."""
     packed = flat.edges.get(EdgePart(relation.key, "found"))
     if packed is None:
@@ -81,7 +79,7 @@ def cached_edges(flat: Flat, relation: Relation) -> Connections | None:
     offsets = offsets_of(lengths_of(packed.offsets) // widths - lengths_of(targets))
     index = np.empty((2, offsets[-1]), np.int64)
     _unpack(packed.arrays["bytes"], packed.offsets, widths, offsets, sources, targets, index)
-    return Connections(torch.from_numpy(index), offsets, None)
+    return KnownEdges(Connections(torch.from_numpy(index), offsets, None), tensors={})
 
 
 def _widths(sources: Array) -> Array:

@@ -75,6 +75,7 @@ def _padded(nodes: Ragged, recipe: NodeRecipe, pad: Pad) -> dict[str, Any]:
     length = _padded_length(lengths, pad)
     wrap = pad.mode == "wrap"
     left = pad.side == "left"
+    is_full = nodes.offsets[-1] == len(lengths) * length  # as with windows, and most crops
 
     arrays = {}
     for name, array in nodes.arrays.items():
@@ -85,18 +86,24 @@ def _padded(nodes: Ragged, recipe: NodeRecipe, pad: Pad) -> dict[str, Any]:
         if pad.channels_first and output and output.matrix:
             padded = np.empty((len(lengths), array.shape[1], length), array.dtype)
             _pad_channels(array, nodes.offsets, value, wrap, left, padded)
+        elif is_full:
+            padded = array[: nodes.offsets[-1]].reshape(len(lengths), length, *array.shape[1:])
         else:
             padded = np.empty((len(lengths), length, *array.shape[1:]), array.dtype)
             filler = np.full(padded.shape[1:], value).reshape(-1).view(np.uint8)
             _pad_rows(address(array), nodes.offsets, row_bytes(array), filler, wrap, left, address(padded))
         arrays[name] = padded
 
+    arrays["mask"] = np.ones((len(lengths), length), bool) if is_full else _mask(lengths, length, left)
+    arrays["lengths"] = lengths
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def _mask(lengths: Array, length: int, left: bool) -> Array:
     slots = np.arange(length, dtype=np.int32)
     if left:
         slots = np.ascontiguousarray(slots[::-1])
-    arrays["mask"] = slots < lengths.astype(np.int32)[:, None]
-    arrays["lengths"] = lengths
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return slots < lengths.astype(np.int32)[:, None]
 
 
 def _filling(pad: Pad, name: str, dtype: Any) -> Any:

@@ -48,7 +48,7 @@ def move(value: Any, recipe: Recipe, device: torch.device) -> Any:
     # Where the nodes are is read before the move, so that nothing has to wait for the device afterwards.
     pending = []
     for view in views_in(value, recipe):
-        relations = [relation for relation in on_device if not view.has_edges(relation.key)]
+        relations = [relation for relation in on_device if not view.has_built(relation)]
         pending.append((relations, real_nodes(view, relations)))
 
     value = _all_moved(value, device)

@@ -1,43 +1,25 @@
 """Adds edges to a batch of either kind, on whatever device it is."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from jaggraph._batch.dense_edges import EdgeBlock, RealNodes, all_pairs, set_adjacency, set_neighbors
 from jaggraph._batch.graphs import edge_offsets, set_edges
 from jaggraph._batch.view import BatchView, DenseView
 from jaggraph._errors import DataError
-from jaggraph._neighbors import (
-    BadEvent,
-    Connections,
-    connect,
-    connect_periodic,
-    edge_attributes,
-    symmetrize,
-    upload,
-)
+from jaggraph._neighbors import BadEvent, Connections, connect, connect_periodic, edge_attributes, upload
 from jaggraph._offsets import Array
 from jaggraph._prepare.edges import EdgeValues
-from jaggraph._prepare.flat import EdgePart, Flat
+from jaggraph._prepare.flat import Flat
 from jaggraph._settings.recipe import Relation
 
 Passing = Callable[[Array, Array | None, Array | None], Array]  # as `EdgeValues.passing`
-
-
-class RealNodes(NamedTuple):
-    """Where a collection's real nodes are. It is on the host, so that building edges waits for no device.
-
-    Attributes:
-        offsets: Of the events, `[B + 1]`.
-        slots: In a dense batch, each real node's position in the flattened `[B * L]`.
-    """
-
-    offsets: Array
-    slots: Array | None
 
 
 class Points(NamedTuple):
@@ -45,6 +27,13 @@ class Points(NamedTuple):
 
     pos: Tensor
     offsets: Array
+
+
+class KnownEdges(NamedTuple):
+    """Edges that need no search, being stored in the file or cached; and the `tensors` that they have."""
+
+    edges: Connections
+    tensors: dict[str, Tensor]
 
 
 def real_nodes(view: BatchView, relations: Iterable[Relation]) -> dict[str, RealNodes]:
@@ -56,96 +45,115 @@ def real_nodes(view: BatchView, relations: Iterable[Relation]) -> dict[str, Real
     return nodes
 
 
-def add_stored_edges(batch: Any, relation: Relation, flat: Flat, values: EdgeValues) -> None:
-    """Adds the edges that are stored in the file, with those of their tensors that do not need `pos`."""
-    stored = flat.edges[EdgePart(relation.key, "edge")]
-    node_offsets = [flat.nodes[end].offsets for end in relation.ends]
-    first_nodes = np.stack([offsets[:-1] for offsets in node_offsets])
-    index = first_nodes.repeat(np.diff(stored.offsets), axis=1) + stored.arrays["index"].T
-    offsets = stored.offsets
-    origins = np.arange(offsets[-1])  # which stored edge each edge is, or is the reverse of
-
-    if relation.settings.undirected:
-        carried = [array for name, array in stored.arrays.items() if name != "index"]
-        index, offsets, origins = with_reverses(index, offsets, carried)
-
-    def distances(index: Array) -> Array | None:
-        if not relation.reads_distance:
-            return None
-        sources, targets = (
-            Points(torch.from_numpy(flat.nodes[end].arrays["pos"]), flat.nodes[end].offsets)
-            for end in relation.ends
-        )
-        return _distances(index, relation, sources, targets)
-
-    if relation.cut:
-        kept = np.flatnonzero(values.passing(index, origins, distances(index)))
-        index = index[:, kept]
-        origins = origins[kept]
-        offsets = kept.searchsorted(offsets)
-
-    arrays = {"edge_index": np.ascontiguousarray(index), **values.tensors(index, origins, distances(index))}
-    set_edges(batch, relation.key, _from_numpy(arrays), offsets, node_offsets)
-
-
 def add_edges(
     view: BatchView,
     relation: Relation,
     nodes: dict[str, RealNodes],
     values: EdgeValues | None = None,
-    cached: Connections | None = None,
+    known: KnownEdges | None = None,
 ) -> None:
-    """Adds what depends on `pos`: the edges, unless they are stored, and their distances and deltas.
+    """Adds a relation's edges and their tensors. Stored edges that a graph has already get their geometry.
 
     Args:
         values: Computes the relation's expressions, if it has any.
-        cached: The edges, if they were searched for before the shuffle.
     """
-    if relation.index and not relation.geometry:
-        return
-    targets = _points(view, relation.target, nodes)
-    sources = targets if relation.is_within_one_collection else _points(view, relation.source, nodes)
+    if relation.index and not view.is_dense:
+        if not relation.geometry:
+            return
+        known = _stored_in_graph(view, relation)
 
-    # 1. The edges, with their geometry. If expressions need the distances, those are one more column of it.
-    has_expressions = values is not None and not relation.index
-    measures = has_expressions and relation.reads_distance
-    geometry = [*relation.geometry, "distance"] if measures else relation.geometry
-    keep = values.passing if values is not None and relation.cut else None
-    if relation.index:
-        stored = Connections(
-            view.edges(relation.key)["edge_index"], edge_offsets(view.batch, relation.key), None
+    maker = _EdgeMaker(view, relation, nodes, values, known)
+    if not isinstance(view, DenseView):
+        edges = maker.edges()
+        tensors = {"edge_index": edges.index, **maker.tensors(edges)}
+        set_edges(view.batch, relation.key, tensors, edges.ptr, [nodes[end].offsets for end in relation.ends])
+    elif relation.dense_name == "neighbors":
+        edges = maker.edges()
+        set_neighbors(view, relation, nodes, EdgeBlock(edges.index, maker.tensors(edges)))
+    else:
+        blocks = (EdgeBlock(edges.index, maker.tensors(edges)) for edges in maker.blocks())
+        set_adjacency(view, relation, nodes, blocks)
+
+
+def _stored_in_graph(view: BatchView, relation: Relation) -> KnownEdges:
+    store = view.edges(relation.key)
+    edges = Connections(store["edge_index"], edge_offsets(view.batch, relation.key), None)
+    return KnownEdges(edges, {"edge_attr": store["edge_attr"]} if "edge_attr" in relation.outputs else {})
+
+
+class _EdgeMaker:
+    """Finds one relation's edges in one batch, and computes their tensors. It takes what `add_edges` does."""
+
+    def __init__(
+        self,
+        view: BatchView,
+        relation: Relation,
+        nodes: dict[str, RealNodes],
+        values: EdgeValues | None,
+        known: KnownEdges | None,
+    ) -> None:
+        self._view = view
+        self._relation = relation
+        self._values = values
+        self._known = known
+        self._sources, self._targets = _points_in_batch(view, relation, nodes)
+        self._keep = values.passing if values is not None and relation.cut else None
+
+        # Stored edges have the tensors of their expressions already. If those of others need the distances,
+        # that is one more column of the geometry.
+        self._measures = values is not None and not relation.index and relation.reads_distance
+        self._geometry = [*relation.geometry, "distance"] if self._measures else relation.geometry
+
+    def edges(self) -> Connections:
+        """All the edges, with their geometry."""
+        relation = self._relation
+        if self._known is not None:
+            return self._with_geometry(self._known.edges)
+        if relation.settings.cell is None:
+            return search(relation, self._sources, self._targets, self._keep, self._geometry)
+        return _search_images(self._view, relation, self._sources, self._targets, self._keep, self._geometry)
+
+    def blocks(self) -> Iterator[Connections]:
+        """The same edges in any order. All pairs come a few at a time, so that no list of them all exists."""
+        relation = self._relation
+        if self._known is not None or not relation.joins_all_pairs or not self._targets.pos.is_cpu:
+            yield self.edges()
+            return
+        without_loops = relation.is_within_one_collection and not relation.settings.loop
+        for index in all_pairs(self._sources.offsets, self._targets.offsets, without_loops):
+            if self._keep is not None:
+                index = index.compress(_passing(index, relation, self._sources, self._targets, self._keep), 1)
+            offsets = index[1].searchsorted(self._targets.offsets)
+            yield self._with_geometry(Connections(torch.from_numpy(index), offsets, None))
+
+    def _with_geometry(self, edges: Connections) -> Connections:
+        if not self._geometry:
+            return edges
+        return edges._replace(
+            attr=_geometry(edges.index, self._relation, self._sources, self._targets, self._geometry)
         )
-        edges = _with_geometry(stored, relation, sources, targets, geometry)
-    elif cached is not None:
-        edges = _with_geometry(cached, relation, sources, targets, geometry)
-    elif relation.settings.cell is None:
-        edges = search(relation, sources, targets, keep, geometry)
-    else:
-        edges = _search_images(view, relation, sources, targets, keep, geometry)
-    attr = edges.attr
-    distances = None
-    if measures and attr is not None:
-        distances = attr[:, -1].numpy()
-        attr = attr[:, :-1].contiguous() if relation.geometry else None
 
-    # 2. Their tensors. Stored edges have those of their expressions already.
-    tensors = {} if edges.shifts is None else {"edge_shift": edges.shifts}
-    if values is not None and has_expressions:
-        tensors |= _from_numpy(values.tensors(edges.index.numpy(), None, distances))
-    elif "edge_attr" in relation.outputs:
-        tensors["edge_attr"] = view.edges(relation.key)["edge_attr"]
-    if attr is not None:
-        if values is not None and "edge_attr" in tensors:
-            tensors["edge_attr"] = _joined_attr(values, tensors["edge_attr"], attr)
-        else:
-            tensors["edge_attr"] = attr[:, 0] if relation.settings.attr == "distance" else attr
+    def tensors(self, edges: Connections) -> dict[str, Tensor]:
+        """The tensors of some edges from `edges` or `blocks`."""
+        relation = self._relation
+        values = self._values
+        attr = edges.attr
+        distances = None
+        if self._measures and attr is not None:
+            distances = attr[:, -1].numpy()
+            attr = attr[:, :-1].contiguous() if relation.geometry else None
 
-    # 3. Into the batch.
-    if isinstance(view, DenseView):
-        _set_neighbors(view, relation, nodes, edges.index, tensors)
-    else:
-        tensors = {"edge_index": edges.index, **tensors}
-        set_edges(view.batch, relation.key, tensors, edges.ptr, [sources.offsets, targets.offsets])
+        tensors = {} if edges.shifts is None else {"edge_shift": edges.shifts}
+        if self._known is not None:
+            tensors |= self._known.tensors
+        if values is not None and relation.outputs and not relation.index:
+            tensors |= from_numpy(values.tensors(edges.index.numpy(), None, distances))
+        if attr is not None:
+            if values is not None and "edge_attr" in tensors:
+                tensors["edge_attr"] = _joined_attr(values, tensors["edge_attr"], attr)
+            else:
+                tensors["edge_attr"] = attr[:, 0] if relation.settings.attr == "distance" else attr
+        return tensors
 
 
 def search(
@@ -153,12 +161,6 @@ def search(
 ) -> Connections:
     """The edges of a relation that has no cell."""
     settings = relation.settings
-
-    def passing(index: Array) -> Array:
-        assert keep is not None
-        distances = _distances(index, relation, sources, targets) if relation.reads_distance else None
-        return keep(index, None, distances)
-
     with _naming(relation):
         return connect(
             targets.pos,
@@ -170,8 +172,13 @@ def search(
             period=relation.periods,
             attr=attr,
             source=None if relation.is_within_one_collection else sources,
-            keep=None if keep is None else passing,
+            keep=None if keep is None else lambda index: _passing(index, relation, sources, targets, keep),
         )
+
+
+def _passing(index: Array, relation: Relation, sources: Points, targets: Points, keep: Passing) -> Array:
+    distances = edge_lengths(index, relation, sources, targets) if relation.reads_distance else None
+    return keep(index, None, distances)
 
 
 def _search_images(
@@ -206,14 +213,7 @@ def _search_images(
             raise DataError(f"{relation.argument}: entry {entry}: {error.reason}.") from None
 
 
-def _with_geometry(
-    edges: Connections, relation: Relation, sources: Points, targets: Points, attr: list[str]
-) -> Connections:
-    """Edges that are known already, with the distances and deltas that `attr` asks for."""
-    return edges._replace(attr=_geometry(edges.index, relation, sources, targets, attr)) if attr else edges
-
-
-def _distances(index: Array, relation: Relation, sources: Points, targets: Points) -> Array:
+def edge_lengths(index: Array, relation: Relation, sources: Points, targets: Points) -> Array:
     edges = torch.from_numpy(np.array(index, order="C"))  # A search lends its block, which may be read-only.
     distances: Array = _geometry(edges, relation, sources, targets, ["distance"]).numpy()[:, 0]
     return distances
@@ -236,17 +236,52 @@ def _naming(relation: Relation) -> Iterator[None]:
         raise ValueError(f"{relation.argument}: {error}") from None
 
 
-def _points(view: BatchView, name: str, nodes: dict[str, RealNodes]) -> Points:
-    offsets, slots = nodes[name]
-    pos = view.node_tensor(name, "pos")
-    if slots is not None:
-        pos = pos.flatten(0, 1).index_select(0, upload(slots, pos.device))
-    elif view.node_mask(name) is not None:
-        pos = pos[: offsets[-1]]
-    return Points(pos, offsets)
+def points_in(flat: Flat, relation: Relation) -> tuple[Points, Points]:
+    """The sources and the targets in a flat."""
+
+    def positions(name: str) -> Tensor | None:
+        pos = flat.nodes[name].arrays.get("pos")
+        # It is copied, since torch takes no array that is read-only.
+        return None if pos is None else torch.from_numpy(pos.copy())
+
+    offsets = {end: flat.nodes[end].offsets for end in relation.ends}
+    return _points(relation, {end: positions(end) for end in offsets}, offsets, torch.device("cpu"))
 
 
-def _from_numpy(arrays: dict[str, Array]) -> dict[str, Tensor]:
+def _points_in_batch(
+    view: BatchView, relation: Relation, nodes: dict[str, RealNodes]
+) -> tuple[Points, Points]:
+    def positions(name: str) -> Tensor | None:
+        if not relation.needs_pos and (view.is_dense or "pos" not in view.nodes(name)):
+            return None
+        offsets, slots = nodes[name]
+        pos = view.node_tensor(name, "pos")
+        if slots is not None:
+            return pos.flatten(0, 1).index_select(0, upload(slots, pos.device))
+        return pos if view.node_mask(name) is None else pos[: offsets[-1]]
+
+    offsets = {end: nodes[end].offsets for end in relation.ends}
+    device = view.nodes(relation.target)["mask" if view.is_dense else "batch"].device
+    return _points(relation, {end: positions(end) for end in offsets}, offsets, device)
+
+
+def _points(
+    relation: Relation, positions: dict[str, Tensor | None], offsets: dict[str, Array], device: torch.device
+) -> tuple[Points, Points]:
+    """The sources and the targets, from the positions and the offsets of their collections.
+
+    Edges that measure no distance may lack positions that can be compared. All nodes then lie at one point,
+    where ties put a centre's neighbours in the order of the nodes.
+    """
+    given = {name: pos for name, pos in positions.items() if pos is not None}
+    widths = {math.prod(pos.shape[1:]) for pos in given.values()}
+    if not relation.needs_pos and (len(given) < len(positions) or len(widths) > 1):
+        given = {name: torch.zeros(int(offsets[name][-1]), 1, device=device) for name in positions}
+    sources, targets = (Points(given[end], offsets[end]) for end in relation.ends)
+    return sources, targets
+
+
+def from_numpy(arrays: dict[str, Array]) -> dict[str, Tensor]:
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
@@ -265,83 +300,3 @@ def _joined_attr(values: EdgeValues, computed: Tensor, geometry: Tensor) -> Tens
     geometry_parts = iter(geometry.split(geometry_widths, dim=1))
     parts = [next(geometry_parts if isinstance(column, str) else computed_parts) for column in relation.attr]
     return torch.cat(parts, dim=1)
-
-
-def _set_neighbors(
-    view: DenseView,
-    relation: Relation,
-    nodes: dict[str, RealNodes],
-    index: Tensor,
-    tensors: dict[str, Tensor],
-) -> None:
-    """Writes edges as `neighbors`, `[B, L, k]`: slots on the source's padded axis, or -1 for no edge.
-
-    The edges' `tensors` become `[B, L, k, ...]`, with 0 for no edge.
-    """
-    k = relation.settings.k
-    source_slots = nodes[relation.source].slots
-    target_slots = nodes[relation.target].slots
-    assert k is not None and source_slots is not None and target_slots is not None
-    device = index.device
-    neighbors, centres = index
-    shape = (*view.node_mask(relation.target).shape, k)
-
-    # Edges come grouped by centre. So an edge goes to its centre's row, as far in as it is into its group.
-    first_edges = torch.searchsorted(centres, torch.arange(len(target_slots), device=device))
-    positions = (upload(target_slots * k, device) - first_edges).index_select(0, centres)
-    positions += torch.arange(len(centres), device=device)
-
-    source_length = max(view.node_mask(relation.source).shape[1], 1)
-    slots_in_event = upload(source_slots % source_length, device)
-    table = torch.full(shape, -1, device=device)
-    table.view(-1).index_copy_(0, positions, slots_in_event.index_select(0, neighbors))
-
-    store = view.edges(relation.key)
-    store["neighbors"] = table
-    for name, tensor in tensors.items():
-        padded = tensor.new_zeros(*shape, *tensor.shape[1:])
-        padded.flatten(0, 2).index_copy_(0, positions, tensor)
-        store[name] = padded
-
-
-def with_reverses(index: Array, offsets: Array, values: Iterable[Array]) -> tuple[Array, Array, Array]:
-    """Every edge of `index` `[2, E]`, and the reverse of each that has none of its own, grouped by centre.
-
-    Returns the edges, their offsets, and the stored edge that each one is or is the reverse of. `values` has
-    arrays `[E, ...]`. Opposite edges pair up one to one, those with equal values first. A loop is its own
-    reverse.
-    """
-    both, new_offsets, origins = symmetrize(torch.from_numpy(index), offsets, origins=True)
-    if np.bincount(origins.numpy(), minlength=index.shape[1]).all():  # It merged no edges.
-        return both.numpy(), new_offsets, origins.numpy()
-
-    pairs = np.sort(index, axis=0).T  # which are the same for an edge and its reverse
-    is_forward = index[0] < index[1]
-    unpaired = np.flatnonzero(index[0] != index[1])
-    for keys in (_row_numbers([pairs, *values]), _row_numbers([pairs])):
-        unpaired = unpaired[_unpaired(keys[unpaired], is_forward[unpaired])]
-
-    edges = np.hstack([index, index[::-1, unpaired]])
-    edge_origins = np.concatenate([np.arange(index.shape[1]), unpaired])
-    by_centre = edges[1].argsort(stable=True)
-    return edges[:, by_centre], offsets + unpaired.searchsorted(offsets), edge_origins[by_centre]
-
-
-def _row_numbers(arrays: list[Array]) -> Array:
-    """A number for each row, which is the same for rows that are the same in every array."""
-    rows = np.hstack([np.ascontiguousarray(each.reshape(len(each), -1)).view(np.uint8) for each in arrays])
-    return np.unique(rows.view(f"V{rows.shape[1]}").ravel(), return_inverse=True)[1]
-
-
-def _unpaired(keys: Array, is_forward: Array) -> Array:
-    """Which edges are left when those of one key pair up, in order, with those that go the other way."""
-    groups = 2 * keys + is_forward
-    opposite_groups = 2 * keys + ~is_forward
-    order = groups.argsort(stable=True)
-    sorted_groups = groups[order]
-    place_in_group = order.argsort() - sorted_groups.searchsorted(groups)
-    num_opposite = sorted_groups.searchsorted(opposite_groups, "right") - sorted_groups.searchsorted(
-        opposite_groups
-    )
-    is_left: Array = place_in_group >= num_opposite
-    return is_left

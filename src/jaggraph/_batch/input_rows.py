@@ -20,8 +20,9 @@ from jaggraph._dataset.pieces import read_pieces
 from jaggraph._dataset.schema import Leaf
 from jaggraph._expressions.terms import ENTRY, Path
 from jaggraph._offsets import Array, offsets_of
+from jaggraph._prepare.exploding import events_in_rows
 from jaggraph._prepare.flat import PLACE, Pool
-from jaggraph._prepare.pipeline import events_in_rows, prepare
+from jaggraph._prepare.pipeline import prepare
 from jaggraph._prepare.program import Fitted, Program
 from jaggraph._splits.split import Split
 

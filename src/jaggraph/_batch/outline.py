@@ -17,7 +17,8 @@ from jaggraph._settings.recipe import Recipe
 
 KEYS = ("entry", "subentry")  # the tensors that tell an event
 _OF_NODES = ("ptr", "batch", "mask", "node_mask", "event_mask")
-_OF_EDGES = ("edge_index", "edge_mask", "edge_shift", "neighbors")  # A dense batch may add a collection.
+# A dense batch may add the name of a collection to these.
+_OF_EDGES = ("edge_index", "edge_mask", "edge_shift", "neighbors", "adjacency")
 
 
 class Outlining(NamedTuple):

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -20,8 +21,10 @@ from jaggraph._formats import open_dataset
 from jaggraph._hashing import NODES, derived
 from jaggraph._offsets import Array, ranges
 from jaggraph._prepare.binding import bind
-from jaggraph._prepare.flat import Pool
-from jaggraph._prepare.pipeline import explode, prepare
+from jaggraph._prepare.exploding import explode
+from jaggraph._prepare.flat import Flat, Pool
+from jaggraph._prepare.nodes import EVALUATION
+from jaggraph._prepare.pipeline import prepare
 from jaggraph._prepare.program import Fitted, Program
 from jaggraph._settings.public import plain
 from jaggraph._settings.user_functions import BatchFunctions
@@ -151,14 +154,20 @@ class Server:
         return program, reader
 
 
-def batch_of_entries(catalog: Catalog, name: str, entries: Any, seed: int, functions: BatchFunctions) -> Any:
-    """The events of the rows numbered `entries`, in that order and unaugmented. `seed` is the loader's."""
+def batch_of_entries(
+    catalog: Catalog, name: str, entries: Any, seed: int, functions: BatchFunctions, count: int | None = None
+) -> Any:
+    """The events of the rows numbered `entries`, in that order and unaugmented. `seed` is the loader's.
+
+    With a `count`, the entries are those of `first_entries`, and only so many events are taken.
+    """
     split = catalog.split(name)
     wanted = _checked(split, entries)
     chunks = list(split.rows_at(np.unique(wanted)))
     fitted = catalog.statistics.fitted(predicting=name == "predict")
-    salt = derived(seed, NODES, 0) if name == "train" else 0  # as in the first pass
-    pool = Pool(flat for chunk in chunks for flat in prepare(chunk, split.program, fitted, salt))
+    salt = derived(seed, NODES, 0) if name == "train" else EVALUATION  # as in the first pass
+    flats = (flat for chunk in chunks for flat in prepare(chunk, split.program, fitted, salt))
+    pool = Pool(flats if count is None else _up_to(flats, count))
     # With `explode`, a row has any number of events.
     starts = pool.values("entry").searchsorted(wanted, "left")
     counts = pool.values("entry").searchsorted(wanted, "right") - starts
@@ -167,21 +176,26 @@ def batch_of_entries(catalog: Catalog, name: str, entries: Any, seed: int, funct
         if any(entry in ak.to_numpy(explode(chunk, split.program)[ENTRY]) for chunk in chunks):
             raise ValueError(f"entries: entry {entry} does not pass {split.recipe.cut}, so no batch has it.")
         raise ValueError(f"entries: entry {entry} has no event, as its lists of explode are empty.")
-    flat = pool.take(ranges(starts, counts))
+    flat = pool.take(ranges(starts, counts)[:count])
     return assemble(flat, split.program, Assembly(replace(functions, augment=())))
+
+
+def _up_to(flats: Iterable[Flat], count: int) -> Iterator[Flat]:
+    """The first flats, until they have `count` events."""
+    for flat in flats:
+        yield flat
+        count -= len(flat)
+        if count <= 0:
+            return
 
 
 def first_entries(split: Split, count: int) -> Array:
     """The rows of the split's first `count` events, or of all if it has fewer."""
-    entries = np.zeros(0, np.int64)
-    with closing(split.flats(range(len(split.dataset)), split.program)) as flats:
-        for _, flat in flats:
-            entries = np.append(entries, flat.event["entry"])
-            if len(entries) >= count:
-                break
-    if not len(entries):
+    with closing(split.flats(range(len(split.dataset)), split.program)) as numbered:
+        entries = [flat.event["entry"] for flat in _up_to((flat for _, flat in numbered), count)]
+    if not entries:
         raise DataError(f"{split.name} has no events. Check its files and any cut.")
-    return np.unique(entries[:count])
+    return np.unique(np.concatenate(entries)[:count])
 
 
 def _checked(split: Split, entries: Any) -> Array:

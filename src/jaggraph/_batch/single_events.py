@@ -18,7 +18,7 @@ from jaggraph._batch.user_code import running
 from jaggraph._batch.view import each_tensor
 from jaggraph._dataset.reader import check_unchanged
 from jaggraph._offsets import Array, offsets_of
-from jaggraph._prepare.flat import Flat, Pool
+from jaggraph._prepare.flat import Flat, concatenated
 from jaggraph._prepare.program import Fitted
 from jaggraph._settings.user_functions import Function
 from jaggraph._splits.catalog import Catalog
@@ -113,7 +113,7 @@ class _Cursor:
 
 
 def _copy_of(flat: Flat, event: int) -> Flat:
-    return Pool([flat.between(event, event + 1)]).take_all()
+    return concatenated([flat.between(event, event + 1)])
 
 
 def one_event(flat: Flat, split: Split, graph_transform: Sequence[Function], seed: int) -> Any:

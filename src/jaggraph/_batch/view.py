@@ -6,7 +6,8 @@ The two layouts keep the same things in different places:
     a node tensor     [N, ...]                      [B, L, ...], or [B, F, L] if its channels are first
     the real nodes    `ptr`                         `mask`
     the edges         `edge_index`, [2, E]          `neighbors`, [B, L, k], with -1 for no edge
-    an edge tensor    [E, ...]                      [B, L, k, ...]
+                                                    or with no k, `adjacency`, bool [B, L_target, L_source]
+    an edge tensor    [E, ...]                      [B, L, k, ...], or [B, L_target, L_source, ...]
 
 With named collections, each collection has a store of its own. An unnamed collection shares the batch's.
 """
@@ -16,6 +17,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapp
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch_geometric.data import HeteroData
@@ -23,7 +25,7 @@ from torch_geometric.data.data import BaseData
 
 from jaggraph._batch import graphs
 from jaggraph._offsets import Array, offsets_of
-from jaggraph._settings.recipe import DEFAULT_RELATION, SOLE, Recipe, RelationKey
+from jaggraph._settings.recipe import DEFAULT_RELATION, SOLE, Recipe, Relation, RelationKey
 
 
 class EdgeList(NamedTuple):
@@ -114,7 +116,11 @@ class BatchView(ABC):
 
     @abstractmethod
     def has_edges(self, key: RelationKey) -> bool:
-        """Whether a relation's edges have been built."""
+        """Whether there are edges under that key."""
+
+    def has_built(self, relation: Relation) -> bool:
+        """Whether there are edges of the kind that the relation gives."""
+        return self.has_edges(relation.key)
 
     @abstractmethod
     def edges(self, key: RelationKey) -> Any:
@@ -122,7 +128,7 @@ class BatchView(ABC):
 
     @abstractmethod
     def edge_mask(self, key: RelationKey) -> Tensor | None:
-        """Which edges are real: `[B, L, k]` or `[E]`. It is `None` for a graph batch without padding."""
+        """Which edges are real, laid out like an edge tensor. It is `None` for a graph without padding."""
 
     @abstractmethod
     def edge_list(self, key: RelationKey) -> EdgeList:
@@ -255,23 +261,40 @@ class DenseView(BatchView):
         return [key for key in keys if self.has_edges(key)]
 
     def has_edges(self, key: RelationKey) -> bool:
-        return "neighbors" in self.edges(key)
+        edges = self.edges(key)
+        if "neighbors" in edges:
+            return True
+        # The name is free for other uses where no relation needs it.
+        adjacency = edges.get("adjacency")
+        return isinstance(adjacency, Tensor) and adjacency.dtype == torch.bool and adjacency.ndim == 3
+
+    def has_built(self, relation: Relation) -> bool:
+        return relation.dense_name in self.edges(relation.key)
 
     def edges(self, key: RelationKey) -> "_DenseEdges":
-        suffix = "" if key.source == key.target else f"_{key.source}"
-        return _DenseEdges(self.nodes(key.target), suffix)
+        return _DenseEdges(self.nodes(key.target), key.dense_suffix)
 
     def edge_mask(self, key: RelationKey) -> Tensor:
-        return self.edges(key)["neighbors"] >= 0
+        edges = self.edges(key)
+        return edges["neighbors"] >= 0 if "neighbors" in edges else edges["adjacency"]
+
+    def neighbors(self, key: RelationKey) -> Tensor:
+        """The source's slot for each place of an edge tensor, or -1 for no edge."""
+        edges = self.edges(key)
+        if "neighbors" in edges:
+            return edges["neighbors"]
+        adjacency = edges["adjacency"]
+        return torch.where(adjacency, torch.arange(adjacency.shape[2], device=adjacency.device), -1)
 
     def edge_list(self, key: RelationKey) -> EdgeList:
-        neighbors = self.edges(key)["neighbors"].numpy(force=True)
-        is_real = neighbors >= 0
-        events, target_slots, _ = is_real.nonzero()
+        edges = self.edges(key)
+        events, target_slots, source_slots = self.edge_mask(key).numpy(force=True).nonzero()
+        if "neighbors" in edges:
+            source_slots = edges["neighbors"].numpy(force=True)[events, target_slots, source_slots]
         # A node's number is its slot on the padded axis, less the padding before it.
         source_numbers = self.host_mask(key.source).cumsum(axis=1) - 1
         target_numbers = self.host_mask(key.target).cumsum(axis=1) - 1
-        ends = [source_numbers[events, neighbors[is_real]], target_numbers[events, target_slots]]
+        ends = [source_numbers[events, source_slots], target_numbers[events, target_slots]]
         return EdgeList(events, np.stack(ends))
 
 
@@ -299,8 +322,8 @@ class _DenseEdges(MutableMapping[str, Tensor]):
         del self._store[name + self._suffix]
 
     def __iter__(self) -> Iterator[str]:
-        """The names of the tensors that begin with the axes of `neighbors`."""
-        shape = self["neighbors"].shape
+        """The names of the tensors that begin with the axes of `neighbors` or `adjacency`."""
+        shape = self["neighbors" if "neighbors" in self else "adjacency"].shape
         for name, value in self._store.items():
             if name.endswith(self._suffix) and isinstance(value, Tensor) and value.shape[:3] == shape:
                 yield name.removesuffix(self._suffix)

@@ -6,8 +6,8 @@ Its rows may come from many files. Their entries rise, and tell where each row i
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import awkward as ak
 import numpy as np
@@ -31,12 +31,33 @@ from jaggraph._offsets import Array
 
 TRIAL_ROWS = 1024  # on which `transform` is tried, to learn the types that it gives
 
+P = ParamSpec("P")
+R = TypeVar("R")
+ChunkSteps = Callable[Concatenate[ak.Array, P], Iterator[R]]
+
 
 def place_in(chunk: ak.Array) -> Callable[[int | None], str]:
     """Words where one of a chunk's rows is, or with `None` the chunk."""
     dataset = chunk.attrs["dataset"]
     entries = ak.to_numpy(chunk[ENTRY])
     return lambda row: dataset.describe_files(entries) if row is None else dataset.describe_row(entries[row])
+
+
+def naming_the_row(steps: ChunkSteps[P, R]) -> ChunkSteps[P, R]:
+    """Makes an error in a chunk's values a `DataError` with the expression, the file and the row."""
+
+    @wraps(steps)
+    def named(rows: ak.Array, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[R]:
+        try:
+            yield from steps(rows, *args, **kwargs)
+        except Unusable as error:
+
+            def retry(some: slice) -> list[R]:
+                return list(steps(rows[some], *args, **kwargs))
+
+            raise located(error, retry, len(rows), place_in(rows)) from None
+
+    return named
 
 
 class ChunkReader:

@@ -220,6 +220,12 @@ FUNCTIONS: dict[str, Function] = {
     "reshape": structural(
         reshaping.reshape, "reshape(a, [-1, 3])", "Takes positive sizes and at most one -1", shapes.NEW_LISTS
     ),
+    "windows": structural(
+        reshaping.windows,
+        "windows(a, length, stride)",
+        "The full runs of `length` items that start every `stride` items, by default 1, as a list of lists",
+        shapes.NEW_LISTS,
+    ),
     "local_index": structural(
         reshaping.local_index, 1, "Numbers the items of the innermost lists", shapes.LIKE_OPERANDS
     ),

@@ -114,6 +114,11 @@ def grouped(items: ak.Array, counts: Array, size: int | None = None) -> ak.Array
     return ak.Array(ak.contents.RegularArray(items.layout, size, len(counts)))
 
 
+def lists_between(starts: Array, stops: Array, items: Any) -> ak.Array:
+    """Lists of the layout `items`, which may overlap or leave gaps."""
+    return ak.Array(ak.contents.ListArray(ak.index.Index64(starts), ak.index.Index64(stops), items))
+
+
 def regrouped(items: ak.Array, like: ak.Array) -> ak.Array:
     """The reverse of `ak.flatten(like)`, for other items."""
     present, null = without_nulls(like)

@@ -1,9 +1,11 @@
-"""The functions that sort or match an event's items. Each sorts all events of a chunk at once."""
+"""The functions that sort or match an event's items. Each works on all events of a chunk at once."""
 
 from collections.abc import Callable
 
 import awkward as ak
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from jaggraph._errors import Unusable
 from jaggraph._expressions.arithmetic import alike, isnull
@@ -48,7 +50,12 @@ def argsort(array: Operand, by_characters: bool = False) -> ak.Array:
 
 def _keys(data: Array, null: Array | None, list_of_item: Array) -> Array:
     """Numbers that are equal only for equal values of one list, and -1 for null and NaN."""
-    distinct, ranks = np.unique(data, return_inverse=True)
+    if data.dtype == np.int64:  # For ids, Arrow's hash table is several times as fast as a sort.
+        encoded = pa.array(data).dictionary_encode()
+        distinct = encoded.dictionary
+        ranks = encoded.indices.to_numpy()
+    else:
+        distinct, ranks = np.unique(data, return_inverse=True)
     is_unknown = data != data if null is None else (data != data) | null
     return np.where(is_unknown, -1, list_of_item * len(distinct) + ranks)
 
@@ -73,10 +80,10 @@ def index_of(wanted: Operand, within: Operand) -> ak.Array:
         np.concatenate([isnull(known).data, isnull(sought).data]),
         np.concatenate([events.repeat(counts), event_of_sought]),
     )
-    # The known values come first, so where the first of equal keys is one of them, it is the first place.
-    _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    positions = firsts[inverse[num_known:]]
-    is_absent = (keys[num_known:] < 0) | (positions >= num_known)
+    # Of equal keys, `index_in` gives the first.
+    found = pc.index_in(pa.array(keys[num_known:]), value_set=pa.array(keys[:num_known]))
+    positions = found.fill_null(-1).to_numpy()
+    is_absent = (keys[num_known:] < 0) | (positions < 0)
     return nest(array_of(Values(positions - offsets_of(counts)[event_of_sought], is_absent)))
 
 

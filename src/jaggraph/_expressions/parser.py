@@ -169,6 +169,8 @@ class Parser:
             case ast.Call(func=function, args=args, keywords=keywords):
                 spelling = ".".join(_path(function))
                 name = spelling.removeprefix("np.")
+                if name == "windows":
+                    return self._windows(args, keywords, depth)
                 return self._with_keywords(spelling, self._call(name, args, depth), keywords, depth)
             case ast.List(elts=items) | ast.Tuple(elts=items) if items:
                 return self._vector(items, depth)
@@ -180,6 +182,22 @@ class Parser:
             case ast.Lambda():
                 raise _Refused(f"it is a function. {FUNCTION_AS_EXPRESSION}")
         raise _Refused(f"{type(node).__name__} syntax of this form is not part of the expression language.")
+
+    def _windows(self, args: list[ast.expr], keywords: list[ast.keyword], depth: int) -> Term:
+        """`windows(a, 64, 8)` or `windows(a, length=64, stride=8)`. The sizes may be names from `define`."""
+        names = ("a", "length", "stride")
+        given = dict(zip(names, args, strict=False)) | {str(word.arg): word.value for word in keywords}
+        is_each_once = len(given) == len(args) + len(keywords)
+        if not (is_each_once and {"a", "length"} <= given.keys() <= set(names)):
+            raise _Refused("windows is written windows(a, length, stride), as in windows(price, 64, 8).")
+        sizes = [self._visit(given.get(name, ast.Constant(1)), depth) for name in names[1:]]
+        if not all(
+            size.op == "constant" and type(size.value) is int and 0 < size.value < 2**31 for size in sizes
+        ):
+            raise _Refused("the length and the stride of windows are positive integers, such as 64.")
+        return self._term(
+            "windows", self._visit(given["a"], depth), value=tuple(size.value for size in sizes)
+        )
 
     def _vector(self, items: list[ast.expr], depth: int) -> Term:
         """`[1, -1, -1]`, or a matrix of such rows."""

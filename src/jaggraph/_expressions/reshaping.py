@@ -32,12 +32,13 @@ from jaggraph._expressions.lists import (
     itemwise,
     joined,
     lined_up,
+    lists_between,
     unnested,
     unpacked,
     wrapped,
 )
 from jaggraph._expressions.shapes import EVERYTHING, IndexPart, axis_number, spelt_out
-from jaggraph._offsets import Array
+from jaggraph._offsets import Array, ranges
 
 Operand: TypeAlias = ak.Array | Values  # the second is a constant
 
@@ -113,10 +114,30 @@ def index(array: ak.Array, parts: Sequence[IndexPart]) -> ak.Array:
         elif isinstance(part, tuple):
             _check_places(array, axis, part)
             array = itemwise(partial(_several_picked, places=part), [array], axis)
-        elif part != EVERYTHING:
-            axes_before = [EVERYTHING] * (axis + 1)  # with that of the events
-            array = array[*axes_before, part]
+        elif isinstance(part, slice) and part != EVERYTHING:
+            array = _sliced(array, axis, part)
     return array
+
+
+def _sliced(array: ak.Array, axis: int, part: slice) -> ak.Array:
+    """One axis of each event's value, cut by a slice."""
+    if part.step in (None, 1) and sizes_of(array)[axis] is None:
+        return itemwise(partial(_between, part=part), [array], axis)
+    axes_before = [EVERYTHING] * (axis + 1)  # with that of the events
+    return array[*axes_before, part]
+
+
+def _between(lists: ak.Array, part: slice) -> ak.Array:
+    """`a[1:-1]`. This moves the ends of the lists, where awkward would copy their items."""
+    present, null = without_nulls(lists)
+    starts, counts, items = unpacked(present)
+
+    def place(bound: int) -> Array:
+        return np.maximum(counts + bound, 0) if bound < 0 else np.minimum(counts, bound)
+
+    first = place(part.start or 0)
+    last = counts if part.stop is None else np.maximum(place(part.stop), first)
+    return with_nulls(lists_between(starts + first, starts + last, items), null)
 
 
 def _check_places(array: ak.Array, axis: int, places: Sequence[int]) -> None:
@@ -252,6 +273,19 @@ def reshape(array: ak.Array, shape: Sequence[int]) -> ak.Array:
         else:
             items = ak.Array(ak.contents.RegularArray(items.layout, shape[axis]))
     return with_nulls(items, null)
+
+
+def windows(array: Operand, sizes: tuple[int, int]) -> ak.Array:
+    """`windows([1, 2, 3, 4, 5, 6], 3, 2)` is `[[1, 2, 3], [3, 4, 5]]`. A null list has none.
+
+    The windows share their items, so nothing is copied until they are flattened.
+    """
+    length, stride = sizes
+    starts, counts, items = unpacked(needs_lists(array, "windows"))
+    num_windows = np.maximum((counts - length) // stride + 1, 0)
+    numbers = ranges(np.zeros_like(num_windows), num_windows)
+    window_starts = starts.repeat(num_windows) + stride * numbers
+    return grouped(lists_between(window_starts, window_starts + length, items), num_windows)
 
 
 def local_index(array: ak.Array) -> ak.Array:

@@ -34,7 +34,11 @@ def check_length(expressions: Iterable[Expression]) -> None:
 
 
 def written(expression: Expression | None) -> str | None:
-    return None if expression is None else ast.unparse(_tree(expression.term))
+    return None if expression is None else whole_text(expression.term)
+
+
+def whole_text(term: Term) -> str:
+    return ast.unparse(_tree(term))
 
 
 def text_of(term: Term) -> str:
@@ -75,6 +79,8 @@ def _tree(term: Term) -> ast.expr:
         case "lookup":
             table = ast.Dict([_literal(key) for key, _ in value], [_literal(result) for _, result in value])
             return ast.Call(ast.Name("lookup"), [args[0], table], [])
+        case "windows":
+            return ast.Call(ast.Name("windows"), [args[0], *map(_literal, value)], [])
         case "subscript":
             return ast.Subscript(args[0], args[1])
         case "inner" | "index":

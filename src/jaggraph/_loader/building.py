@@ -14,7 +14,7 @@ from jaggraph._loader.schedule import Schedule
 from jaggraph._offsets import Array, offsets_of
 from jaggraph._order.mixing import Packing, shuffle_window
 from jaggraph._order.plans import Window
-from jaggraph._prepare.flat import Flat, Pool
+from jaggraph._prepare.flat import Flat, Pool, concatenated
 
 
 class BuildTask(NamedTuple):
@@ -74,7 +74,7 @@ class Builder:
                 self._begun.append(flat)
                 continue
             if self._begun:
-                flat = Pool([*self._begun, flat]).take_all()
+                flat = concatenated([*self._begun, flat])
                 self._begun = []
 
             # 3. Batch: a PyG batch or padded tensors, with its edges, through the user's functions.

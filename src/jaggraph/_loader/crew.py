@@ -4,6 +4,7 @@ from collections.abc import Generator
 from contextlib import closing, suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 from jaggraph._batch.assembly import Assembly
@@ -124,7 +125,8 @@ class Crew:
             # A thread that only copies would cost the training step more, for the GIL, than it saves.
             return start(count if suits_threads and not self._only_copies else 0, LocalPost(), forks=False)
 
-        Pool([schedule.split.empty]).take_all()  # This loads the kernels that every builder needs.
+        # This loads the kernels that every builder needs.
+        Pool([schedule.split.empty]).take(np.arange(0))
         if not self._only_copies:
             return start(count, readers.post, forks=True)
         # One builder keeps up with many readers. But it is one more copy, which an idle caller can spare.

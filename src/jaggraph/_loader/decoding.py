@@ -1,7 +1,7 @@
 """Decodes one row group from front to back, and numbers the events that its rows give."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +13,10 @@ from jaggraph._files.remote import raise_if_cancelled
 from jaggraph._loader.schedule import Schedule
 from jaggraph._offsets import Array, ceil_div
 from jaggraph._order.mixing import capacity, next_fit
+from jaggraph._prepare.exploding import Backlog
 from jaggraph._prepare.flat import Flat
-from jaggraph._prepare.program import Program
+from jaggraph._prepare.pipeline import prepare_events
+from jaggraph._prepare.program import Fitted, Program
 
 _FEWEST_PASSED = 256  # Fewer unwanted events than this are quicker to prepare than to count.
 # Under a small `shuffle_buffer`, a read covers several windows: up to so many rows, within so many bytes.
@@ -38,6 +40,7 @@ class Decoder:
 
     Attributes:
         rows_left: The rows that have not been decoded.
+        backlog: The events of decoded rows that have not been prepared. They come before those of the rest.
         fewest_rows: The rows that are worth the fixed costs of a read, and of an entry in the cache.
     """
 
@@ -47,6 +50,7 @@ class Decoder:
         self._total_events = int(schedule.index.events[number])
         self._total_units = int(schedule.index.units[number])
         self.rows_left = int(schedule.split.dataset.rows[number])
+        self.backlog = Backlog()
         size = int(schedule.split.sizes(program.paths)[number])
         self.fewest_rows = min(_FEWEST_BYTES * self.rows_left // size, _FEWEST_ROWS)
         self._most_rows = math.ceil(schedule.chunk_rows[number] * chunk_share)  # of a piece
@@ -58,6 +62,11 @@ class Decoder:
     def events(self) -> int:
         """The events that have been numbered or passed over."""
         return self._count.events
+
+    @property
+    def has_more(self) -> bool:
+        """Whether there are rows to decode, or events in the backlog."""
+        return self.rows_left > 0 or bool(self.backlog)
 
     def events_in(self, units: int) -> int:
         """About how many events make so many units."""
@@ -95,20 +104,41 @@ class Decoder:
 
         If it decodes a piece that turns out to have a later event, it returns that.
         """
-        split = self._schedule.split
-        while self.rows_left:
-            unwanted = max(event - self._count.events, self.events_in(unit - self._count.units))
-            if unwanted < _FEWEST_PASSED:
-                return None
-            counting = split.program.counting(split.recipe.nodes if self._schedule.order.node_budget else ())
+        while self.rows_left and (unwanted := self._worth_passing(event, unit)):
+            counting = self._counting()
             for piece in self.read(max(self.rows_for(unwanted, -_DEVIATIONS), 1)):
-                count = self._count
-                for _, flat in split.prepare([piece], counting):
-                    _, count = self._numbered(flat, count)
-                if count.events > event and count.units > unit:
+                flats = (flat for _, flat in self._schedule.split.prepare([piece], counting))
+                if not self._pass_if_before(flats, event, unit):
                     return piece
-                self._count = count
         return None
+
+    def pass_over_backlog(self, event: int, unit: int) -> None:
+        """As `pass_over`, for the events of the backlog."""
+        while self.backlog and (unwanted := self._worth_passing(event, unit)):
+            raise_if_cancelled()
+            part = self.backlog.next_part(unwanted)
+            if not self._pass_if_before(prepare_events(part, self._counting(), Fitted()), event, unit):
+                return
+            self.backlog.drop(part)
+
+    def _worth_passing(self, event: int, unit: int) -> int:
+        """About how many events come before `event` or before `unit`, or 0 if they are few."""
+        unwanted = max(event - self._count.events, self.events_in(unit - self._count.units))
+        return unwanted if unwanted >= _FEWEST_PASSED else 0
+
+    def _counting(self) -> Program:
+        split = self._schedule.split
+        return split.program.counting(split.recipe.nodes if self._schedule.order.node_budget else ())
+
+    def _pass_if_before(self, flats: Iterable[Flat], event: int, unit: int) -> bool:
+        """Counts the next events as passed, unless one of them is wanted."""
+        count = self._count
+        for flat in filter(len, flats):
+            _, count = self._numbered(flat, count)
+            if count.events > event and count.units > unit:
+                return False
+        self._count = count
+        return True
 
     def number(self, flat: Flat) -> Array:
         """The unit of each of the next events."""
@@ -132,7 +162,7 @@ class Decoder:
     def check_if_finished(self) -> None:
         """Raises if all rows have been decoded, and have not given what the index says."""
         is_as_indexed = (self._count.events, self._count.units) == (self._total_events, self._total_units)
-        if not self.rows_left and not is_as_indexed:
+        if not self.has_more and not is_as_indexed:
             raise self._changed()
 
     def _changed(self) -> DataError:

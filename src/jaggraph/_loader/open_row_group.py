@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 
 from jaggraph._dataset.pieces import Piece
+from jaggraph._files.remote import raise_if_cancelled
 from jaggraph._loader.cache import Entries
 from jaggraph._loader.decoding import Decoder
 from jaggraph._loader.drawing import Drawn
@@ -12,6 +13,7 @@ from jaggraph._loader.queues import InOrder, Prepared, Queue
 from jaggraph._loader.spreading import Spread, positions_in_reach
 from jaggraph._order.segments import Segment
 from jaggraph._prepare.flat import Flat
+from jaggraph._prepare.pipeline import prepare_events
 
 
 class OpenRowGroup:
@@ -20,6 +22,9 @@ class OpenRowGroup:
     For each segment, the reader repeats three steps until `is_done`. It calls `load` for events that are
     prepared already. It prepares the pieces that `read` gives, together with those of other row groups. And
     it hands the results to `receive`. Whenever events have come in, `take` gives those that are wanted.
+
+    A row may explode into far more events than a segment wants. Those wait in `backlog`, and `load` prepares
+    them as they are needed.
     """
 
     def __init__(
@@ -35,6 +40,7 @@ class OpenRowGroup:
         self._open = ExitStack()
         self._decoder = Decoder(schedule, preparation.program, number, chunk_share)
         self._open.callback(self._decoder.close)
+        self.backlog = self._decoder.backlog
 
         # 1. The order in which the events are given.
         is_packed = bool(schedule.order.node_budget)
@@ -85,7 +91,7 @@ class OpenRowGroup:
 
     def _has_unseen_rows(self) -> bool:
         """Whether rows follow the last event. They are read too, to see that they give no more."""
-        return self._decoder.events == self._total_events and self._decoder.rows_left > 0
+        return self._decoder.events == self._total_events and self._decoder.has_more
 
     def is_done(self) -> bool:
         """Whether the segment needs nothing more. All pieces from `read` must have been prepared."""
@@ -93,13 +99,30 @@ class OpenRowGroup:
         return not self._lacking_events() and not self._has_unseen_rows()
 
     def load(self) -> bool:
-        """Brings in the next events from the cache, if they are lacking and it has them."""
-        if self._entries is None or not self._lacking_events():
-            return False
-        stored = self._entries.load(self._next_event)
-        if stored is not None:
-            self._add(Prepared(*stored))
-        return stored is not None
+        """Brings in the next events from the cache or the backlog, if they are needed and one has them."""
+        if self._entries is not None and self._lacking_events():
+            stored = self._entries.load(self._next_event)
+            if stored is not None:
+                self._add(Prepared(*stored))
+                return True
+        if self.backlog and (self._lacking_events() or self._has_unseen_rows()):
+            self._prepare_from_backlog()
+            return True
+        return False
+
+    def _prepare_from_backlog(self) -> None:
+        raise_if_cancelled()
+        decoder = self._decoder
+        decoder.pass_over_backlog(self._next_event, self._first_unit)
+        self._next_event = max(self._next_event, decoder.events)
+        if not self.backlog:
+            return
+        part = self.backlog.next_part(self._next_event - decoder.events + self._lacking_events())
+        self.backlog.drop(part)
+        preparation = self._preparation
+        salt = preparation.salt(self.segment.pass_number)
+        for flat in filter(len, prepare_events(part, preparation.program, preparation.fitted, salt)):
+            self.receive(flat)
 
     def read(self) -> Iterator[Piece]:
         """The rows that should give the lacking events."""

@@ -14,7 +14,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -80,8 +80,21 @@ _CLOSE_ON_EXEC = 1
 _PUNCH_HOLE = 3  # and keep the file's size
 _MADV_POPULATE_WRITE = 23
 
-# Where an array's bytes start in the block, its NumPy type, its shape, and whether it is a tensor
-_Placed = tuple[int, str, tuple[int, ...], bool]
+_LARGE_MASK_BYTES = 1 << 22
+_SPARSE_SHARE = 1 / 16  # If less of a large mask's words have a true value, it travels as their positions.
+
+
+class _Kind(NamedTuple):
+    """What an array in a block stands for. With `mask_shape`, it has the true positions of such a tensor."""
+
+    is_tensor: bool
+    mask_shape: tuple[int, ...] | None = None
+
+
+_ARRAY = _Kind(is_tensor=False)
+_TENSOR = _Kind(is_tensor=True)
+# Where an array's bytes start in the block, its NumPy type, its shape, and its kind
+_Placed = tuple[int, str, tuple[int, ...], _Kind]
 
 
 class SharedPost:
@@ -126,11 +139,11 @@ class SharedPost:
 
         def set_aside(array: Any) -> int:
             nonlocal end
-            values = array if isinstance(array, np.ndarray) else array.numpy(force=True)
+            values, kind = _to_send(array)
             block = self._mapped(parcel, end + values.nbytes)
             self._populate(parcel, end + values.nbytes)
             np.copyto(np.ndarray(values.shape, values.dtype, block, end), values)
-            placed.append((end, values.dtype.str, values.shape, values is not array))
+            placed.append((end, values.dtype.str, values.shape, kind))
             end += round_up(values.nbytes, _ALIGNMENT)
             return len(placed) - 1
 
@@ -174,23 +187,21 @@ class SharedPost:
         for content, arrays in self._items(parcel):
             with nullcontext() if pin_for is None else torch.cuda.device(pin_for):
                 # Each array gets memory of its own, or keeping a batch's labels would keep all of it.
-                copies = [_copy(values, is_tensor, pin_for is not None) for values, is_tensor in arrays]
+                copies = [_copy(values, kind, pin_for is not None) for values, kind in arrays]
                 items.append(pickling.loads(content, copies))
+            copied_bytes += sum(copy.nbytes for copy in copies)
             del copies
-            copied_bytes += sum(values.nbytes for values, _ in arrays)
             if copied_bytes >= _COPIED_AT_ONCE:
                 yield from _emptied(items)
                 copied_bytes = 0
         yield from _emptied(items)
 
-    def _items(self, parcel: int) -> Iterator[tuple[bytes, list[tuple[Array, bool]]]]:
-        """Each item's pickle; and the arrays that were left out of that, each with whether it is a tensor."""
+    def _items(self, parcel: int) -> Iterator[tuple[bytes, list[tuple[Array, _Kind]]]]:
+        """Each item's pickle; and the arrays that were left out of that, each with its kind."""
         start, stop, _ = _HEADER.unpack_from(self._mapped(parcel, _HEADER.size))
         block = self._mapped(parcel, stop)
         for content, placed in pickle.loads(block[start:stop]):
-            arrays = [
-                (np.ndarray(shape, dtype, block, at), is_tensor) for at, dtype, shape, is_tensor in placed
-            ]
+            arrays = [(np.ndarray(shape, dtype, block, at), kind) for at, dtype, shape, kind in placed]
             yield content, arrays
 
     def _mapped(self, parcel: int, size: int) -> mmap.mmap:
@@ -217,10 +228,33 @@ def _emptied(items: list[Any]) -> Iterator[Any]:
         yield items.pop(0)
 
 
-def _copy(values: Array, is_tensor: bool, pin: bool) -> Any:
-    if not is_tensor:
+def _to_send(array: Any) -> tuple[Array, _Kind]:
+    """A mask of objects by hits may take hundreds of megabytes, nearly all of them false."""
+    if isinstance(array, np.ndarray):
+        return array, _ARRAY
+    values = array.numpy(force=True)
+    if values.nbytes < _LARGE_MASK_BYTES or values.dtype != bool:
+        return values, _TENSOR
+
+    # NumPy passes over the false values twice as fast if it takes eight at a time, as one word.
+    flags = values.ravel()
+    in_words = len(flags) - len(flags) % 8
+    words = np.flatnonzero(flags[:in_words].view(np.uint64).astype(bool))
+    if 8 * len(words) > _SPARSE_SHARE * len(flags):
+        return values, _TENSOR
+    candidates = np.append(8 * words[:, None] + np.arange(8), np.arange(in_words, len(flags)))
+    return candidates[flags[candidates]], _Kind(is_tensor=True, mask_shape=values.shape)
+
+
+def _copy(values: Array, kind: _Kind, pin: bool) -> Any:
+    if not kind.is_tensor:
         return values.copy()
-    tensor = torch.from_numpy(values if pin else values.copy())
+    if kind.mask_shape is None:
+        tensor = torch.from_numpy(values if pin else values.copy())
+    else:
+        mask = np.zeros(kind.mask_shape, bool)
+        mask.reshape(-1)[values] = True
+        tensor = torch.from_numpy(mask)
     return pinned_copy(tensor) if pin else tensor
 
 

@@ -9,7 +9,7 @@ from jaggraph._loader.cache import Cache, CacheWriter, Entries, row_group_key, s
 from jaggraph._loader.queues import Prepared
 from jaggraph._loader.schedule import Schedule
 from jaggraph._prepare.flat import Flat
-from jaggraph._prepare.nodes import can_thin, random_collections, thinned
+from jaggraph._prepare.nodes import EVALUATION, can_thin, random_collections, thinned
 from jaggraph._prepare.pipeline import prepare
 from jaggraph._prepare.program import Fitted, Program
 
@@ -42,8 +42,8 @@ class Preparation:
         nodes_vary = split.name == "train" and bool(random_collections(split.recipe))
         if cache and nodes_vary and not can_thin(split.recipe):
             warnings.warn(
-                'cache: train is not cached, because keep="random" changes the nodes that stored edges or '
-                'reindex name. Use keep="first".',
+                'cache: train is not cached, because keep="random" or "window" changes the nodes that stored '
+                'edges or reindex name. Use keep="first".',
                 stacklevel=1,
             )
             cache = None
@@ -67,7 +67,7 @@ class Preparation:
 
     def _salt(self, pass_number: int) -> int:
         order = self.schedule.order
-        return derived(order.seed, NODES, pass_number) if order.training else 0
+        return derived(order.seed, NODES, pass_number) if order.training else EVALUATION
 
     def as_cached(self, flat: Flat) -> Flat:
         """A prepared flat with all that the cache keeps of it."""

@@ -90,7 +90,7 @@ class WindowReader:
         """The wanted events of some row groups, which are given by number."""
         preparation = self._preparation
         while unfinished:
-            # 1. The events that are prepared already.
+            # 1. The events that need no decoding.
             for row_group in unfinished.values():
                 yield from self._parts(row_group)
                 while row_group.load():
@@ -100,12 +100,15 @@ class WindowReader:
             # 2. Read the rows of all row groups, join them, and prepare them.
             pieces = chain.from_iterable(row_group.read() for row_group in unfinished.values())
             split = preparation.schedule.split
-            flats = split.prepare(pieces, preparation.program, preparation.fitted, salt, self._chunk_share)
+            backlogs = {number: row_group.backlog for number, row_group in unfinished.items()}
+            flats = split.prepare(
+                pieces, preparation.program, preparation.fitted, salt, self._chunk_share, backlogs
+            )
             for number, flat in flats:
                 unfinished[number].receive(flat)
                 yield from self._parts(unfinished[number])
 
-            # 3. With a cut, some rows may have given too few events. Their row groups go round again.
+            # 3. A cut may have left too few events, or they are in a backlog. Such row groups go round again.
             for number, row_group in list(unfinished.items()):
                 if row_group.is_done():
                     row_group.finish_segment()

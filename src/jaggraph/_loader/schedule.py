@@ -29,6 +29,7 @@ _OPEN_BYTES = 3 << 19  # about what an open row group holds of each list column:
 _TASK_EVENTS = 4096
 _GROWN_TASK_EVENTS = 1024  # where padding or edges make a batch larger than its events
 _EACH_GRAPH_TASK_EVENTS = 128  # where the user's functions run on each graph
+_TASK_PAIRS = 1 << 22  # where batches have an `adjacency`
 _TASK_BATCHES = 32
 _SHARE_UNITS = 2**40  # into which the shares of `mix` are rounded
 
@@ -113,6 +114,8 @@ def make_schedule(
     task_events = min(_GROWN_TASK_EVENTS if batches_grow else _TASK_EVENTS, window_events // 16)
     if runs_on_each_graph:
         task_events = min(task_events, _EACH_GRAPH_TASK_EVENTS)
+    if pairs := _pairs_per_event(split):
+        task_events = min(task_events, _TASK_PAIRS // pairs)
     task_batches = task_events * num_units // (order.batch_units * max(num_events, 1))
     return Schedule(
         split=split,
@@ -165,11 +168,26 @@ def _events_in_buffer_bytes(split: Split, index: EventIndex, row_groups: Array) 
     num_events = int(index.events[row_groups].sum())
     if not num_events:
         return 1
-    fitting = int(BUFFER_BYTES * split.dataset.first[-1] // split.sizes(split.program.paths).sum())
+    # With `explode`, the decoded bytes may hold more events than rows.
+    holders = max(int(split.dataset.first[-1]), int(index.events.sum()))
+    fitting = BUFFER_BYTES * holders // int(split.sizes(split.program.paths).sum())
     if split.recipe.explode:
         prepared = int(_prepared_bytes(split, index)[row_groups].sum())
         fitting = min(fitting, BUFFER_BYTES * num_events // prepared)
     return fitting
+
+
+def _pairs_per_event(split: Split) -> int:
+    """About how many pairs of nodes an event has in the `adjacency` tensors of a dense batch."""
+    recipe = split.recipe
+
+    def length(name: str) -> float:
+        paths = split.reader.stored(split.program.node_lists[name].columns)
+        in_row = max(map(split.dataset.values_per_row, paths), default=1)
+        return recipe.pads[name].length or min(in_row, recipe.nodes[name].limit or in_row)
+
+    dense = [relation for relation in recipe.relations if recipe.pads and relation.dense_name == "adjacency"]
+    return int(sum(length(relation.source) * length(relation.target) for relation in dense))
 
 
 def _lanes(split: Split, index: EventIndex, row_groups: Array, order: OrderSettings) -> list[Lane]:

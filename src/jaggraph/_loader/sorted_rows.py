@@ -159,18 +159,18 @@ def _program(split: Split, labels: list[_Label]) -> Program:
 
 def _sample(schedule: Schedule, program: Program, labels: list[_Label], parts: int, number: int) -> _Sample:
     """Some events of row group `number`, which is cut into so many `parts`."""
-    dataset = schedule.split.dataset
+    num_events = schedule.index.events[number]
     rng = np.random.default_rng(number)
-    share = _SAMPLED_EVENTS / schedule.index.events[number]
-    entries = []
+    share = _SAMPLED_EVENTS / num_events
+    is_chosen = []
     values: list[list[Array]] = [[] for _ in labels]
     for _, flat in schedule.split.flats([number], program):
         chosen = rng.random(len(flat)) < share
-        entries.append(flat.event["entry"][chosen])
+        is_chosen.append(chosen)
         for place, label in enumerate(labels):
             values[place].append(_per_event(flat, label, str(place))[chosen])
-    rows = np.concatenate(entries) - dataset.first[number]
-    return _Sample(rows * parts // dataset.rows[number], [np.concatenate(chunks) for chunks in values])
+    events = np.flatnonzero(np.concatenate(is_chosen))
+    return _Sample(events * parts // num_events, [np.concatenate(chunks) for chunks in values])
 
 
 def _per_event(flat: Flat, label: _Label, name: str) -> Array:

@@ -5,6 +5,7 @@ Here each value goes back to where its event and node are in the file, and all o
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from jaggraph.core import Array, InputChunk, InputRows, KeptNodes, offsets_of, r
 
 _GROUP_BYTES = 16 << 20  # about the size of each table, and so of a row group in the file
 _ENTRY_FIELD = pa.field("entry", pa.int64(), nullable=False)
+_PAIRS_AT_A_TIME = 1 << 18
 _ABSENT = -1  # in an array of indices: there is nothing to take
 
 
@@ -128,27 +130,63 @@ class Aligner:
         """The columns that depend on the order of the nodes, with the file's order and numbers."""
         columns = {}
         for name, collection in self._listed.per_node.items():
-            is_per_pair = name in self._listed.per_pair
-            columns[name] = _in_file_order(outputs[name], kept[collection], is_per_pair)
+            second = self._listed.per_pair.get(name)
+            partners = None if second is None else kept[second]
+            columns[name] = _in_file_order(outputs[name], kept[collection], partners)
         for name, end in self._listed.ends.items():
             columns[name] = _in_file_numbers(outputs[name], kept[end.collection])
         return columns
 
 
-def _in_file_order(lists: Any, nodes: KeptNodes, is_per_pair: bool) -> Any:
-    """Lists with a value for each kept node, as lists with one for each stored node. Or so for pairs."""
+def _in_file_order(lists: Any, nodes: KeptNodes, partners: KeptNodes | None) -> Any:
+    """Lists with a value for each kept node, as lists with one for each stored node.
+
+    With `partners`, each of those values is a list for that collection, and is put in order too.
+    """
     kept_counts = np.diff(nodes.offsets)
+    _check_counts(lists, kept_counts)
+    items = lists.flatten()
+    if partners is not None:
+        _check_counts(items, np.diff(partners.offsets).repeat(kept_counts))
+        items = _partners_in_file_order(items, kept_counts, partners)
+    offsets = offsets_of(nodes.stored_counts)
+    return pa.LargeListArray.from_arrays(offsets, _take_or_null(items, _kept_node_at(nodes)))
+
+
+def _check_counts(lists: Any, kept_counts: Array) -> None:
     if not np.array_equal(lists.value_lengths(), kept_counts):
         raise ValueError("per_node: a batch's nodes were added to or dropped, so they cannot be put back.")
-    items = lists.flatten()
-    if is_per_pair:
-        # Each kept node's item is a list with a value for each kept node of its event. Those are put first.
-        partner_counts = kept_counts.repeat(kept_counts)
-        first_partners = nodes.offsets[:-1].repeat(kept_counts)
-        partner_numbers = nodes.stored_numbers[ranges(first_partners, partner_counts)]
-        stored_partner_counts = nodes.stored_counts.repeat(kept_counts)
-        items = _scatter(items.flatten(), partner_numbers, partner_counts, stored_partner_counts)
-    return _scatter(items, nodes.stored_numbers, kept_counts, nodes.stored_counts)
+
+
+def _kept_node_at(nodes: KeptNodes) -> Array:
+    """For each stored node of all events, its number among all the kept ones, or `_ABSENT`.
+
+    If two events of 3 and 2 nodes keep their nodes `[2, 0]` and `[1]`, it is `[1, -1, 0, -1, 2]`.
+    """
+    offsets = offsets_of(nodes.stored_counts)
+    positions = offsets[:-1].repeat(np.diff(nodes.offsets)) + nodes.stored_numbers
+    return _inverse(positions, offsets[-1])
+
+
+def _partners_in_file_order(rows: Any, rows_per_event: Array, partners: KeptNodes) -> Any:
+    """`rows` are lists with a value for each kept partner of their event. They get one for each stored."""
+    event_of_row = np.arange(len(rows_per_event)).repeat(rows_per_event)
+    kept_at = _kept_node_at(partners)
+    place_in_row = kept_at - partners.offsets[:-1].repeat(partners.stored_counts)  # negative if it is absent
+    first_partners = offsets_of(partners.stored_counts)[event_of_row]
+    lengths = partners.stored_counts[event_of_row]
+    row_offsets = offsets_of(np.diff(partners.offsets)[event_of_row])
+    values = rows.flatten()
+
+    # The indices take several times the bytes of the values, so they are made for a few rows at a time.
+    offsets = offsets_of(lengths)
+    cuts = np.flatnonzero(np.diff(offsets[:-1] // _PAIRS_AT_A_TIME)) + 1
+    blocks = []
+    for start, stop in pairwise([0, *cuts.tolist(), len(lengths)]):
+        places = place_in_row[ranges(first_partners[start:stop], lengths[start:stop])]
+        indices = places + row_offsets[start:stop].repeat(lengths[start:stop])
+        blocks.append(_take_or_null(values, np.where(places < 0, _ABSENT, indices)))
+    return pa.LargeListArray.from_arrays(offsets, pa.concat_arrays(blocks))
 
 
 def _in_file_numbers(lists: Any, nodes: KeptNodes) -> Any:
@@ -161,18 +199,6 @@ def _in_file_numbers(lists: Any, nodes: KeptNodes) -> Any:
         raise ValueError("per_edge: a batch's nodes were added to, so its edges cannot be put back.")
     first_nodes = nodes.offsets[:-1].repeat(edge_counts)
     return pa.LargeListArray.from_arrays(offsets_of(edge_counts), nodes.stored_numbers[first_nodes + numbers])
-
-
-def _scatter(items: Any, positions: Array, counts: Array, lengths: Array) -> Any:
-    """Lists of those `lengths`. Each gets `counts` of the items, at their `positions`, and null elsewhere.
-
-    The items `[a, b, c]` with the positions `[2, 0, 1]`, the counts `[2, 1]` and the lengths `[3, 2]` give
-    `[[b, null, a], [null, c]]`.
-    """
-    offsets = offsets_of(lengths)
-    flat_positions = offsets[:-1].repeat(counts) + positions
-    item_at_position = _inverse(flat_positions, offsets[-1])
-    return pa.LargeListArray.from_arrays(offsets, _take_or_null(items, item_at_position))
 
 
 def _inverse(positions: Array, size: int) -> Array:

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from jaggraph._outputs.destination import Destination
 from jaggraph._outputs.drafts import HiddenFolder
 from jaggraph._outputs.finished import FinishedOutput, find_finished
-from jaggraph._outputs.outputs import OutputNames
+from jaggraph._outputs.outputs import OutputNames, PairNames
 from jaggraph._outputs.run import FileContents, PredictionRun
 from jaggraph.core import PredictedSplit, PredictSource, checked, plain, team_of
 
@@ -29,14 +29,16 @@ class PredictionWriter(Callback):
             tree and `.h5` datasets; any other gives Parquet.
         per_node: The outputs that are `[N, ...]` for graphs or `[B, L, ...]` for dense batches; with several
             collections, `{output: collection}`. They become lists in the file's own node order, null for
-            nodes that were dropped. `[]` says that there are none. If it is unset, a dense output with an
-            axis of `L` is an error.
+            nodes that were dropped. Further axes may have any fixed size. `[]` says that there are none. If
+            it is unset, a dense output with an axis of `L` is an error.
         columns: Input columns to copy along: names, structs or glob patterns.
         overwrite: Replace a file that exists.
-        per_edge: The outputs that are `[E, ...]` for graphs or `[B, L, k, ...]` for dense batches; with
-            several relations, `{output: relation}`. They become lists beside `edge_source` and `edge_target`
-            (or `RELATION_source` and `RELATION_target`), which hold the file's own node numbers.
-        per_pair: The outputs of dense batches that are `[B, L, L, ...]`, given as for `per_node`. They become
+        per_edge: The outputs that are `[E, ...]` for graphs or for dense batches are laid out like
+            `neighbors` or `adjacency`; with several relations, `{output: relation}`. They become lists beside
+            `edge_source` and `edge_target` (or `RELATION_source` and `RELATION_target`), which hold the
+            file's own node numbers.
+        per_pair: The outputs of dense batches that are `[B, L, L, ...]`, given as for `per_node`. For one
+            over two collections, `[B, L_first, L_second, ...]`, give `{output: (first, second)}`. They become
             lists of lists, both in the file's own node order.
         skip_existing: With `{stem}`, pass over the inputs whose output is there, unless they are newer than
             it. It is an error if an output was made by another model, with other settings or from another
@@ -52,7 +54,7 @@ class PredictionWriter(Callback):
         overwrite: bool = False,
         *,
         per_edge: Sequence[str] | Mapping[str, str] = (),
-        per_pair: Sequence[str] | Mapping[str, str] = (),
+        per_pair: Sequence[str] | Mapping[str, str | Sequence[str]] = (),
         skip_existing: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -66,7 +68,7 @@ class PredictionWriter(Callback):
         self._contents: FileContents = FileContents(
             per_node=None if per_node is None else _checked_names(OutputNames, per_node, "per_node"),
             per_edge=_checked_names(OutputNames, per_edge, "per_edge"),
-            per_pair=_checked_names(OutputNames, per_pair, "per_pair"),
+            per_pair=_checked_names(PairNames, per_pair, "per_pair"),
             columns=_checked_names(list[str], columns, "columns"),
         )
 

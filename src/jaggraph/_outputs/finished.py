@@ -23,7 +23,7 @@ from lightning.pytorch import LightningModule
 from jaggraph import DataError
 from jaggraph._outputs.destination import Destination, OutputFile, output_files
 from jaggraph._outputs.formats import Stamp
-from jaggraph.core import Array, InputFiles, PredictedSplit, Team, digest, plain_digest
+from jaggraph.core import Array, InputFiles, PredictedSplit, Team, digest, is_list, plain_digest
 
 _PROBE_EVENTS = 64
 # Another kind of device rounds in another way, and so may turn a close call in a few events.
@@ -53,7 +53,7 @@ class Probe(NamedTuple):
         sums = {}
         for name in predictions.schema.names:
             if name != "entry":
-                sums[name] = [_weighted_sums(value) for value in predictions[name].to_pylist()]
+                sums[name] = [_weighted_sums(predictions[name][row : row + 1]) for row in range(len(rows))]
         return cls(first_entry, rows.tolist(), sums)
 
     def has_first_events_of(self, other: "Probe") -> bool:
@@ -73,9 +73,11 @@ class Probe(NamedTuple):
         return bool(event_differs.mean() <= _SHARE_THAT_MAY_DIFFER)
 
 
-def _weighted_sums(value: Any) -> list[float]:
-    """The sum of one event's values, and that of their magnitudes. NaN and infinities count as 0."""
-    values = np.nan_to_num(np.array(value, np.float64).reshape(-1), posinf=0, neginf=0)
+def _weighted_sums(row: Any) -> list[float]:
+    """The sum of an Arrow array's values, and that of their magnitudes. NaN and infinities count as 0."""
+    while is_list(row.type):
+        row = row.flatten()
+    values = np.nan_to_num(row.to_numpy(zero_copy_only=False).astype(np.float64), posinf=0, neginf=0)
     weights = 1 + np.cos(np.arange(len(values))) / 2  # so that the order of the values counts
     return [float(values @ weights), float(np.abs(values) @ weights)]
 

@@ -5,9 +5,11 @@ keep the padding and the batch's order of the nodes, and nothing would show it.
 
 The rule is that with `per_node` unset, an axis as long as `L` in the first batch is an error. It misses an
 axis with a class token, an output that was forgotten in `per_node`, and pairs that were named in `per_node`.
-So each axis is also compared from batch to batch, and is an error if it grows and shrinks with `L`.
+So each axis is also compared from batch to batch, and is an error if it grows and shrinks with `L`. An output
+in `per_node` may have further axes of any fixed size, even a `length` that was set.
 """
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -93,6 +95,17 @@ class NodeAxisCheck:
         in_doubt = self._axes_in_doubt()
         if in_doubt:
             raise self._as_long_error(min(in_doubt))
+        for axis in filter(self._is_square, self._axes_as_long_as_length()):
+            warnings.warn(
+                f'PredictionWriter: axis {axis.axis} of the output "{axis.output}" is written as it is, '
+                f"though it is as long as the padded length. {self._advice_on_pairs(axis)}",
+                stacklevel=1,
+            )
+
+    def _is_square(self, axis: OutputAxis) -> bool:
+        """Whether it is a further axis of an output in `per_node`, compared with that output's own nodes."""
+        listed = self._listed
+        return listed.per_node.get(axis.output) == axis.collection and axis.output not in listed.per_pair
 
     def _undeclared_axes(self, name: str, ndim: int) -> range:
         """The axes of an output after the events' axis, and after those that are declared to be nodes."""
@@ -107,13 +120,9 @@ class NodeAxisCheck:
         return range(2, ndim)
 
     def _check_first_batch(self) -> None:
+        is_declared = self._per_node is not None and not self._is_reference_model
         for axis in self._axes_as_long_as_length():
-            if self._is_listed(axis):
-                # With a fixed `L`, no later batch could clear it.
-                is_error = self._has_fixed_length(axis)
-            else:
-                is_error = self._per_node is None or self._is_reference_model
-            if is_error:
+            if not is_declared and not self._is_listed(axis):
                 raise self._as_long_error(axis)
 
     def _check_none_follows_length(self) -> None:
@@ -150,9 +159,8 @@ class NodeAxisCheck:
         problem = f'PredictionWriter: axis {axis.axis} of the output "{axis.output}" {finding}'
         if self._is_listed(axis):
             return ValueError(
-                f"{problem}, and would keep its padding and the batch's order. If it is [B, L, L, ...] for "
-                "the pairs of one collection, name it in per_pair and not in per_node. If that axis is no "
-                "nodes, make each column an output."
+                f"{problem}, and would keep its padding and the batch's order. {self._advice_on_pairs(axis)} "
+                "If the size is a coincidence, give pad a length."
             )
         if len(self._pads) > 1:
             declaration = f'{{"{axis.output}": "{axis.collection}"}}'
@@ -164,6 +172,16 @@ class NodeAxisCheck:
             f"{problem}. If it has a value for each node, return it as [B, L, ...] and pass "
             f"per_node={declaration}, which drops the padding and restores the file's order; for each edge, "
             f"per_edge. If the size is a coincidence, {otherwise}."
+        )
+
+    def _advice_on_pairs(self, axis: OutputAxis) -> str:
+        declaration = f'["{axis.output}"]'
+        if len(self._pads) > 1:
+            first = self._listed.per_node[axis.output]
+            declaration = f'{{"{axis.output}": ("{first}", "{axis.collection}")}}'
+        return (
+            "If it has a value for each pair of nodes, return those as its axes 1 and 2, and name it in "
+            f"per_pair and not in per_node: per_pair={declaration}."
         )
 
     def _as_long_error(self, axis: OutputAxis) -> ValueError:

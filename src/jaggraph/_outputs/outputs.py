@@ -13,6 +13,7 @@ from lightning.pytorch import Trainer
 from jaggraph.core import (
     Array,
     BatchView,
+    DenseView,
     NodeOrigins,
     Outlined,
     Recipe,
@@ -22,8 +23,10 @@ from jaggraph.core import (
     through_batch_hooks,
 )
 
-# The outputs in `per_node`, `per_edge` or `per_pair`: a list, or each with its collection or relation.
+# The outputs in `per_node` or `per_edge`: a list, or each with its collection or relation.
 OutputNames = list[str] | dict[str, str]
+# Those in `per_pair` may each have two collections.
+PairNames = list[str] | dict[str, str | tuple[str, str]]
 
 _LONE_OUTPUT = "prediction"  # the name of a tensor that comes without a dict
 _SQUEEZE_ADVICE = (
@@ -50,15 +53,15 @@ class ListedOutputs(NamedTuple):
     """The outputs that become lists, and the columns that the writer adds beside them.
 
     Attributes:
-        per_node: The collection of each output with a value for each node, or for each pair of nodes.
-        per_pair: Those of `per_node` that have a value for each pair.
+        per_node: The collection of each output with a value for each node, or of a pair's first node.
+        per_pair: For those of `per_node` that have a value for each pair, the collection of its second node.
         per_edge: The relation of each output with a value for each edge.
         shifts: Those of `per_edge` that are the batch's own `edge_shift`.
         ends: The columns of node numbers that go beside the outputs in `per_edge`.
     """
 
     per_node: dict[str, str]
-    per_pair: Collection[str]
+    per_pair: dict[str, str]
     per_edge: dict[str, Relation]
     shifts: Collection[str]
     ends: dict[str, EdgeEnd]
@@ -66,17 +69,21 @@ class ListedOutputs(NamedTuple):
     @property
     def collections(self) -> set[str]:
         """Those whose nodes are put back into the file's order."""
-        return {*self.per_node.values(), *(end.collection for end in self.ends.values())}
+        of_edges = [end.collection for end in self.ends.values()]
+        return {*self.per_node.values(), *self.per_pair.values(), *of_edges}
 
 
 def listed_outputs(
-    per_node: OutputNames, per_edge: OutputNames, per_pair: OutputNames, recipe: Recipe
+    per_node: OutputNames, per_edge: OutputNames, per_pair: PairNames, recipe: Recipe
 ) -> ListedOutputs:
     """Checks the writer's arguments against the recipe, and finds each output's collection or relation."""
     relations = recipe.named_relations
     node_outputs = _owners(per_node, recipe.nodes, "per_node", needs="nodes", kind="collection")
     edge_owners = _owners(per_edge, relations, "per_edge", needs="edges", kind="relation")
-    pair_outputs = _owners(per_pair, recipe.nodes, "per_pair", needs="nodes", kind="collection")
+    pair_outputs, second_collections = (
+        _owners(_one_side(per_pair, side), recipe.nodes, "per_pair", needs="nodes", kind="collection")
+        for side in (0, 1)
+    )
     if pair_outputs and not recipe.pads:
         raise ValueError("per_pair is for [B, L, L, ...], and so needs pad. For graphs, use per_edge.")
 
@@ -100,11 +107,18 @@ def listed_outputs(
         )
     return ListedOutputs(
         per_node=node_outputs | pair_outputs,
-        per_pair=list(pair_outputs),
+        per_pair=second_collections,
         per_edge=edge_outputs,
         shifts=list(shifts),
         ends=ends,
     )
+
+
+def _one_side(per_pair: PairNames, side: int) -> OutputNames:
+    """Each output with the collection of its first (`side` 0) or its second (`side` 1) axis of nodes."""
+    if isinstance(per_pair, list):
+        return per_pair
+    return {name: given if isinstance(given, str) else given[side] for name, given in per_pair.items()}
 
 
 def _owners(
@@ -169,7 +183,7 @@ class RowMaker:
         """
         listed = self._listed
         for relation in listed.per_edge.values():
-            if not view.has_edges(relation.key):
+            if not view.has_built(relation):
                 raise ValueError(
                     f"per_edge: the batch that predict_step got has no edges of {relation.argument}. If they "
                     "are built on_device, a hook must leave the batch's layout as it is. Or unset on_device."
@@ -192,9 +206,10 @@ class RowMaker:
                 if name not in keys or not np.array_equal(_without_padded_events(values, view), keys[name]):
                     raise ValueError(f'the output name "{name}" is reserved. Choose another.')
             elif name in listed.per_pair:
-                if listed.per_node[name] in origins:
+                collections = (listed.per_node[name], listed.per_pair[name])
+                if origins.keys() & collections:
                     raise ValueError("per_pair: augment has changed the nodes, so pairs cannot be put back.")
-                columns[name] = _pair_column(name, values, view, listed.per_node[name])
+                columns[name] = _pair_column(name, values, view, collections)
             elif name in listed.per_node:
                 columns[name] = self._node_column(name, values, view, origins.get(listed.per_node[name]))
             elif name in listed.per_edge:
@@ -255,20 +270,19 @@ class RowMaker:
         return pa.LargeListArray.from_arrays(offsets, _to_arrow(values, self._fixed_sizes))
 
 
-def _pair_column(name: str, values: Array, view: BatchView, collection: str) -> Any:
-    """`[B, L, L, ...]` as lists: each event has a list for each of its nodes, with an item for each node."""
-    mask = view.node_mask(collection)
-    assert mask is not None
-    is_real = mask.numpy(force=True)
-    is_real_pair = is_real[:, :, None] & is_real[:, None, :]
-    if not _begins_with(values, is_real_pair.shape):
-        raise _wrong_shape(name, values, "pair", is_real_pair.shape)
-    offsets = view.offsets(collection)
-    node_counts = np.diff(offsets)
-    pairs_per_node = node_counts.repeat(node_counts)
+def _pair_column(name: str, values: Array, view: BatchView, collections: tuple[str, str]) -> Any:
+    """`[B, L_first, L_second, ...]` as a list for each first node, with an item for each second node."""
+    assert isinstance(view, DenseView)
+    first_mask, second_mask = (view.host_mask(collection) for collection in collections)
+    shape = (*first_mask.shape, second_mask.shape[1])
+    if not _begins_with(values, shape):
+        raise _wrong_shape(name, values, "pair", shape)
+    is_real_pair = first_mask[:, :, None] & second_mask[:, None, :]
+    first_offsets, second_offsets = (view.offsets(collection) for collection in collections)
+    pairs_per_node = np.diff(second_offsets).repeat(np.diff(first_offsets))
     items = _to_arrow(values[is_real_pair], fixed_sizes=False)
     node_lists = pa.LargeListArray.from_arrays(offsets_of(pairs_per_node), items)
-    return pa.LargeListArray.from_arrays(offsets, node_lists)
+    return pa.LargeListArray.from_arrays(first_offsets, node_lists)
 
 
 def _edges_by_event(view: BatchView, relation: Relation, origins: Mapping[str, NodeOrigins]) -> _EventEdges:

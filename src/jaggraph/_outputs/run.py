@@ -23,7 +23,7 @@ from jaggraph._outputs.drafts import Draft, Drafts, HiddenFolder
 from jaggraph._outputs.finished import FinishedOutput, Stamper
 from jaggraph._outputs.formats import PASSED, Stamp, check_copies, has_nulls, write_tables
 from jaggraph._outputs.node_axes import NodeAxisCheck
-from jaggraph._outputs.outputs import OutputNames, RowMaker, listed_outputs
+from jaggraph._outputs.outputs import OutputNames, PairNames, RowMaker, listed_outputs
 from jaggraph.core import Array, InputRows, PredictedSplit, Team
 
 _MEETING_SECONDS = 0.2
@@ -34,7 +34,7 @@ class FileContents(NamedTuple):
 
     per_node: OutputNames | None
     per_edge: OutputNames
-    per_pair: OutputNames
+    per_pair: PairNames
     columns: list[str]
 
 

@@ -65,7 +65,8 @@ def _stored_edges(relation: Relation, sources: NodeItems, targets: NodeItems) ->
     has_both_ends = (ends[0] >= 0) & (ends[1] >= 0)
     if not has_both_ends.all():
         edges = edges.where(has_both_ends)
-    return edges, np.stack(ends, axis=1)[has_both_ends]
+        ends = [end[has_both_ends] for end in ends]
+    return edges, np.stack(ends, axis=1)
 
 
 def _check_two_rows(counts: Array) -> None:

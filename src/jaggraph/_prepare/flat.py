@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 
 from jaggraph import _jit
 from jaggraph._jit import address, kernel, row_bytes
-from jaggraph._offsets import Array, lengths_of
+from jaggraph._offsets import Array, lengths_of, offsets_of
 from jaggraph._settings.recipe import RelationKey
 
 PLACE = "place()"  # the array that has each node's place in the file's list. No tensor has such a name.
@@ -119,6 +119,22 @@ class Flat:
         return self.map(lambda array: array[start:stop], lambda ragged: ragged.between(start, stop))
 
 
+def concatenated(flats: Sequence[Flat]) -> Flat:
+    """A fresh, writable copy of all the events of one or more flats."""
+    in_each_flat = zip(*(flat.parts() for flat in flats), strict=True)
+
+    def joined_array(_: Array) -> Array:
+        return np.concatenate(next(in_each_flat))
+
+    def joined_ragged(like: Ragged) -> Ragged:
+        raggeds = next(in_each_flat)
+        counts = np.concatenate([lengths_of(ragged.offsets) for ragged in raggeds])
+        arrays = {name: np.concatenate([ragged.arrays[name] for ragged in raggeds]) for name in like.arrays}
+        return Ragged(offsets_of(counts), arrays)
+
+    return flats[0].map(joined_array, joined_ragged)
+
+
 class Pool:
     """The events of some flats, numbered from 0 in the order given. Nothing is copied until `take`.
 
@@ -170,9 +186,6 @@ class Pool:
         """The number of nodes that each event has in those collections."""
         limits = dict.fromkeys(collections)
         return np.concatenate([flat.node_counts(limits) for flat in self._flats])
-
-    def take_all(self) -> Flat:
-        return self.take(np.arange(len(self)))
 
     def take(self, events: Array) -> Flat:
         """A fresh, writable copy of the events with those numbers."""

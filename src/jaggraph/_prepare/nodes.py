@@ -20,9 +20,13 @@ from jaggraph._expressions.terms import ENTRY, SUBENTRY, Expression, Term, Trait
 from jaggraph._hashing import scrambled
 from jaggraph._offsets import Array, lengths_of, offsets_of, ranges
 from jaggraph._prepare.flat import Flat, Ragged
+from jaggraph._prepare.pairs_as_edges import as_edges, second_axis
 from jaggraph._prepare.program import Program
+from jaggraph._prepare.runs import SHORTEST_RUN, copied_runs, values_per_item
 from jaggraph._prepare.tensors import Fetched, Items
 from jaggraph._settings.recipe import Recipe
+
+EVALUATION = 0  # the salt of every split but train
 
 
 class TooManyNodes(Exception):
@@ -63,8 +67,7 @@ class NodeItems(Items):
     @classmethod
     def of(cls, evaluator: Evaluator, program: Program, term: Term) -> "NodeItems":
         """All the items of a term's lists."""
-        lists = evaluator.plain_lists(term)
-        stored = counts_of(evaluator(term)) if lists is None else lists.counts
+        stored = (evaluator.plain_lists(term) or unpacked(evaluator(term))).counts
         return cls(evaluator, program, term, stored, stored)
 
     def _with(self, counts: Array, chosen: Array | None) -> "NodeItems":
@@ -131,6 +134,23 @@ class NodeItems(Items):
         term_type = self.evaluator.type(term)
         return term_type.has_nodes or (term_type.inner and self.evaluator.type(self._term).inner)
 
+    def _pairs_as_edges(self, subject: object) -> str | None:
+        if not isinstance(subject, Expression) or (second := second_axis(subject.term)) is None:
+            return None
+        return as_edges(self.program, subject, self._collection_as_long_as(second))
+
+    def _collection_as_long_as(self, term: Term) -> str | None:
+        """The collection whose nodes are the items of a term's lists, going by their numbers and columns."""
+        program = self.program
+        counts = counts_of(self.evaluator(term))
+        fitting = [
+            name
+            for name in program.recipe.nodes
+            if np.array_equal(counts, counts_of(self.evaluator(program.node_lists[name])))
+        ]
+        by_columns = [name for name in fitting if set(program.node_lists[name].columns) & set(term.columns)]
+        return next(iter(by_columns or fitting), None)
+
     def fetch(self, terms: Mapping[Term, object]) -> dict[Term, Fetched]:
         fetched: dict[Term, Fetched] = {}
         for term, subject in terms.items():
@@ -147,9 +167,16 @@ class NodeItems(Items):
         lists = self.evaluator.plain_lists(term) or unpacked(self._with_null_nodes(self.evaluator(term)))
         if lists.counts is not self.stored:
             check_lengths(self.stored, lists.counts)
+        item_values = values_per_item(lists.items)
+        are_long_runs = self._chosen is None and self.length * item_values > SHORTEST_RUN * len(self.counts)
+        if are_long_runs and (lists.starts[1:] != lists.starts[:-1] + self.counts[:-1]).any():
+            return ak.Array(copied_runs(lists.items, lists.starts, self.counts)), None
+
         positions = self._positions(lists.starts)
         if isinstance(positions, slice):
             return ak.Array(lists.items[positions]), None
+        if item_values >= SHORTEST_RUN:
+            return ak.Array(copied_runs(lists.items, positions, np.ones_like(positions))), None
         return ak.Array(lists.items), positions
 
     def _positions(self, starts: Array) -> slice | Array:
@@ -291,8 +318,8 @@ def _limited(
 ) -> ak.Array:
     """At most `limit` of each event's places, in their order.
 
-    `keep="random"` chooses by `salt`, the collection, and the event's entry and subentry. With no salt it
-    keeps all, for `thinned` to choose later.
+    `keep="random"` and `keep="window"` choose by `salt`, and the event's entry and subentry. With no salt
+    they keep all, for `thinned` to choose later.
     """
     recipe = program.recipe.nodes[name]
     assert recipe.limit is not None
@@ -303,19 +330,36 @@ def _limited(
     if salt is None:
         return places
 
-    collection_number = list(program.node_lists).index(name)
+    # All collections share their window's seed, so that lists which run side by side are cropped alike.
+    collection_number = list(program.node_lists).index(name) if recipe.keep == "random" else 0
     seeds = scrambled(scrambled(entries) ^ salt ^ collection_number)
     if subentries is not None:
         seeds = scrambled(seeds + subentries)
     counts = counts_of(places)
+    if recipe.keep == "window":
+        kept_counts = np.minimum(counts, recipe.limit)
+        starts = offsets_of(counts)[:-1] + _window_starts(counts - kept_counts, seeds, salt)
+        return grouped(ak.flatten(places)[ranges(starts, kept_counts)], kept_counts)
+
     random_keys = grouped(ak.Array(scrambled(ranges(seeds, counts))), counts)
     chosen = ak.argsort(random_keys, axis=1, stable=True)[:, : recipe.limit]
     return places[ak.sort(chosen, axis=1)]
 
 
+def _window_starts(spare: Array, seeds: Array, salt: int) -> Array:
+    """How many of each event's `spare` nodes come before its window. In evaluation, it is half of them."""
+    if salt == EVALUATION:
+        return spare // 2
+    fractions = seeds & (2**31 - 1)  # in units of 2**-31
+    starts: Array = fractions * (spare + 1) >> 31
+    return starts
+
+
 def random_collections(recipe: Recipe) -> list[str]:
     """The collections whose nodes differ from one pass of training to the next."""
-    return [name for name, nodes in recipe.nodes.items() if nodes.keep == "random" and nodes.limit]
+    return [
+        name for name, nodes in recipe.nodes.items() if nodes.keep in ("random", "window") and nodes.limit
+    ]
 
 
 def can_thin(recipe: Recipe) -> bool:

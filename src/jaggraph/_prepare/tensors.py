@@ -68,6 +68,10 @@ class Items(ABC):
         """Whether an elementwise term is fetched whole, and not computed for each row."""
         return False
 
+    def _pairs_as_edges(self, subject: object) -> str | None:
+        """If the expression `subject` has a value for each pair of nodes, how to write it as edges."""
+        return None
+
     def _with_axes_matched(self, items: dict[Term, ak.Array]) -> dict[Term, ak.Array]:
         """Items with inner axes, such that their first axes belong together."""
         return items
@@ -85,7 +89,9 @@ class Items(ABC):
             else:
                 self._nested[part] = items if positions is None else items[positions]
 
-    def _lined_up(self, term: Term, parts: list[Term]) -> tuple[dict[Term, _Input], tuple[int, ...]]:
+    def _lined_up(
+        self, term: Term, parts: list[Term], subject: object
+    ) -> tuple[dict[Term, _Input], tuple[int, ...]]:
         """The inputs `parts` of a term, ready for NumPy to broadcast, and its shape in one row."""
         inputs = {part: self._plain[part] for part in parts if part in self._plain}
         nested = {part: self._nested[part] for part in parts if part in self._nested}
@@ -103,10 +109,11 @@ class Items(ABC):
                 for part, items in nested.items():
                     inputs[part] = _Input(_rectangular(part, items, sizes))
         except WrongSize as error:
-            raise Unusable(
-                f"{self.wrong_size.format(error)}. A tensor needs lists of one size: join them with "
-                f"flatten(a), reduce each with axis=-1, or make each an event with explode{error.hint}"
-            ) from None
+            remedy = self._pairs_as_edges(subject) or (
+                "A tensor needs lists of one size: join them with flatten(a), reduce each with axis=-1, or "
+                f"make each an event with explode{error.hint}"
+            )
+            raise Unusable(f"{self.wrong_size.format(error)}. {remedy}") from None
         # As in awkward, outer axes are matched first.
         widened = {part: _with_axes(values, 1 + len(sizes)) for part, values in inputs.items()}
         return widened, tuple(size or 0 for size in sizes)
@@ -124,7 +131,7 @@ class Items(ABC):
         lined_up = []
         for term, parts, subject in zip(terms, inputs_of_terms, subjects, strict=True):
             with blaming(subject):
-                lined_up.append(self._lined_up(term, parts))
+                lined_up.append(self._lined_up(term, parts, subject))
 
         widest = max(math.prod(shape) for _, shape in lined_up)
         num_blocks = max(min(self.length * widest // BLOCK_VALUES, self.length), 1)

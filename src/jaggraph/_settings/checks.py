@@ -3,7 +3,7 @@
 from jaggraph._errors import DataError, did_you_mean
 from jaggraph._expressions.terms import OF_EDGES, Expression, Kind
 from jaggraph._settings.public import LONGEST_AXIS
-from jaggraph._settings.recipe import Recipe, expressions_of
+from jaggraph._settings.recipe import Recipe, Relation, expressions_of
 
 # The tensors that we add to a batch
 _OURS = {"entry", "ptr", "batch", "mask", "lengths", "neighbors", "edge_index", "edge_attr", "size"}
@@ -82,15 +82,52 @@ def _check_dense(recipe: Recipe) -> None:
             raise ValueError(f'pad.value: {name} has no tensor "{tensor}". {did_you_mean(tensor, known)}')
     ends = [relation.ends for relation in recipe.relations]
     for relation in recipe.relations:
-        if relation.settings.k is None or relation.settings.undirected:
-            raise ValueError(f"{relation.argument}: with pad, edges need k and cannot be undirected")
-        if relation.settings.k > LONGEST_AXIS:
-            raise ValueError(
-                f"{relation.argument}.k: with pad, every node has room for k neighbours, and the limit is "
-                f"{LONGEST_AXIS:,}. Use a smaller k."
-            )
         if ends.count(relation.ends) > 1:
             raise ValueError(f"{relation.argument}: with pad, two relations cannot join the same collections")
+    for relation in recipe.relations:
+        _check_dense_edges(relation)
+        _check_dense_names(recipe, relation)
+
+
+def _check_dense_edges(relation: Relation) -> None:
+    settings = relation.settings
+    if settings.k is None:
+        if settings.cell is not None:
+            raise ValueError(
+                f"{relation.argument}: with pad, edges in a cell need k. An atom may have several images of "
+                "one neighbour, and adjacency has room for one."
+            )
+        return
+    if settings.undirected:
+        raise ValueError(
+            f"{relation.argument}: with pad, every node has room for k neighbours, so edges with k cannot be "
+            "undirected. Unset one of the three."
+        )
+    if settings.k > LONGEST_AXIS:
+        raise ValueError(
+            f"{relation.argument}.k: with pad, every node has room for k neighbours, and the limit is "
+            f"{LONGEST_AXIS:,}. Use a smaller k."
+        )
+
+
+def _check_dense_names(recipe: Recipe, relation: Relation) -> None:
+    """A dense batch keeps a relation's tensors among those of its target, where they must replace none."""
+    taken = list(recipe.nodes[relation.target].outputs)
+    if not recipe.named:
+        taken += recipe.event
+    for other in recipe.relations:
+        if other.target == relation.target:
+            taken += _dense_names(other)
+    for name in _dense_names(relation):
+        if taken.count(name) > 1:
+            raise ValueError(f'{relation.argument} adds the tensor "{name}". Give yours another name.')
+
+
+def _dense_names(relation: Relation) -> list[str]:
+    names = [relation.dense_name, *relation.extra]
+    if relation.attr:
+        names.append("edge_attr")
+    return [name + relation.key.dense_suffix for name in names]
 
 
 def _check_ends(recipe: Recipe) -> None:

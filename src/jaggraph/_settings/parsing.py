@@ -340,10 +340,7 @@ def _relations(
         for target in _targets(argument, name, edges, nodes):
             source = _collection(edges.source or target, nodes, argument)
             _collection(target, nodes, argument)
-            needs_pos = not edges.index or set(edges._attr_texts()) & set(GEOMETRY)
             has_pos = "pos" in nodes[source].outputs and "pos" in nodes[target].outputs
-            if needs_pos and not has_pos:
-                raise ValueError(f"{argument} needs pos in its nodes, the coordinates to measure distance in")
             if source != target and (edges.undirected or edges.loop):
                 raise ValueError(f"{argument}: loop and undirected apply within one collection only")
             with parser.measuring_edges():
@@ -354,6 +351,8 @@ def _relations(
                 relation = replace(relation, with_stored_distance=with_column) if has_pos else with_column
             if relation.reads_distance and not has_pos:
                 raise ValueError(f"{argument}: distance() needs pos in its nodes")
+            if relation.needs_pos and not has_pos:
+                raise ValueError(f"{argument} needs pos in its nodes, the coordinates to measure distance in")
             yield relation
 
 

@@ -114,8 +114,9 @@ class Nodes(Settings):
         cut: The nodes to keep.
         sort_by: An ascending, stable sort key; `"-pt"` is hardest first. Null and NaN go last.
         limit: The most nodes per event.
-        keep: Which nodes `limit` keeps: `"first"`, `"last"` or `"random"`. They stay in their order. The
-            random choice is made anew in each training pass, from the seed, and is fixed in evaluation.
+        keep: Which nodes `limit` keeps: `"first"`, `"last"`, `"random"`, or with `"window"` a run of
+            consecutive ones. They stay in their order. In training, the last two are drawn anew in each pass,
+            from the seed. In evaluation, the random choice is fixed, and the window is the middle one.
         standardize: Give `x` mean 0 and deviation 1 on the training split. Or give the statistics, such as a
             published model's: `{"mean": [...], "std": [...]}`.
     """
@@ -126,7 +127,7 @@ class Nodes(Settings):
     cut: str | None = None
     sort_by: str | None = None
     limit: PositiveInt | None = None
-    keep: Literal["first", "last", "random"] = "first"
+    keep: Literal["first", "last", "random", "window"] = "first"
     standardize: bool | Scaling = False
 
     @classmethod
@@ -147,6 +148,9 @@ class Nodes(Settings):
 
 class Edges(Settings):
     """Edges from neighbours (`edge_index[0]`) to centres (`edge_index[1]`), by distance in `pos`.
+
+    Edges that measure no distance need no `pos`. With `pad`, edges with a `k` give `neighbors`, `[B, L, k]`,
+    and all others give `adjacency`, bool `[B, L_target, L_source]`.
 
     Attributes:
         k: The nearest `min(k, n - 1)`, or with `loop` `min(k, n)`. Ties go to the lower index.

@@ -30,6 +30,11 @@ class RelationKey(NamedTuple):
     name: str
     target: str
 
+    @property
+    def dense_suffix(self) -> str:
+        """Ends the names of its tensors in a dense batch. `adjacency` from "hit" is `adjacency_hit`."""
+        return "" if self.source == self.target else f"_{self.source}"
+
 
 @dataclass(frozen=True)
 class Output:
@@ -115,6 +120,22 @@ class Relation:
     def geometry(self) -> list[str]:
         """The columns of `attr` that come from `pos`."""
         return [column for column in self.attr if isinstance(column, str)]
+
+    @property
+    def joins_all_pairs(self) -> bool:
+        """Whether every source is joined to every target of its event, before any cut."""
+        return not self.index and self.settings.k is None and self.settings.radius is None
+
+    @cached_property
+    def needs_pos(self) -> bool:
+        """Whether it measures distances, to find its edges or for their tensors."""
+        is_searched = not self.index and (not self.joins_all_pairs or self.settings.period is not None)
+        return is_searched or bool(self.geometry) or self.reads_distance
+
+    @property
+    def dense_name(self) -> str:
+        """The tensor that holds the edges in a dense batch."""
+        return "adjacency" if self.settings.k is None else "neighbors"
 
     @cached_property
     def outputs(self) -> dict[str, Output]:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import awkward as ak
 import numpy as np
 
+from jaggraph._dataset.chunks import naming_the_row
 from jaggraph._errors import blaming
 from jaggraph._expressions.arithmetic import passing, reals
 from jaggraph._expressions.terms import Expression
 from jaggraph._offsets import Array
-from jaggraph._prepare.pipeline import explode, naming_the_row
+from jaggraph._prepare.exploding import explode, in_parts
 from jaggraph._prepare.program import Program
 from jaggraph._prepare.tensors import EventItems
 from jaggraph._splits.split import Split
@@ -57,7 +58,8 @@ def count_cutflow(split: Split, team: Team) -> Cutflow:
         """The totals of these row groups, `[1, named groups, events or weights, steps]`."""
         totals = np.zeros((1, len(dataset.names), 2, 1 + len(steps)))
         for chunk in split.chunks(numbers, program.paths):
-            totals[0, dataset.group[numbers[0]]] += sum(_totals(chunk, program, steps, base))
+            for events in in_parts(explode(chunk, program), program):
+                totals[0, dataset.group[numbers[0]]] += sum(_totals(events, program, steps, base))
         return totals
 
     depends_on = [base.term.digest if base else None, *(step.term.digest for step in steps)]
@@ -70,10 +72,10 @@ def count_cutflow(split: Split, team: Team) -> Cutflow:
 
 @naming_the_row
 def _totals(
-    rows: ak.Array, program: Program, steps: Sequence[Expression], base: Expression | None
+    chunk: ak.Array, program: Program, steps: Sequence[Expression], base: Expression | None
 ) -> Iterator[Array]:
     """The events and their weight, before the cut and after each step. A null weight counts as 0."""
-    events = EventItems(program.evaluator(explode(rows, program)), program)
+    events = EventItems(program.evaluator(chunk), program)
     is_left = np.ones((1 + len(steps), events.length), bool)
     for number, step in enumerate(steps):
         with blaming(step):

@@ -6,6 +6,7 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
+from jaggraph._dataset.chunks import naming_the_row
 from jaggraph._dataset.dataset import NoColumn
 from jaggraph._dataset.memory import schema_of
 from jaggraph._dataset.reader import check_unchanged
@@ -16,7 +17,8 @@ from jaggraph._expressions.lists import counts_of
 from jaggraph._expressions.terms import ENTRY, OF_EDGES, SUBENTRY, Expression, Kind, Path, columns_of
 from jaggraph._offsets import Array, offsets_of
 from jaggraph._prepare.binding import bind
-from jaggraph._prepare.pipeline import cut, explode, naming_the_row
+from jaggraph._prepare.exploding import explode, in_parts
+from jaggraph._prepare.pipeline import cut
 from jaggraph._prepare.program import Program, declare
 from jaggraph._splits.catalog import Catalog
 from jaggraph._splits.split import Split
@@ -65,7 +67,8 @@ def awkward_chunks(split: Split) -> Iterator[ak.Array]:
         for chunk, stored, changes in reader.read(number, paths, rows, split.group_of(number)):
             columns = _columns(split, number, stored, changes, paths)
             first_entry = int(chunk[ENTRY][0])
-            yield from _shown(split.own_rows(chunk), program, defined, columns, exploded, first_entry)
+            for events in in_parts(explode(split.own_rows(chunk), program), program):
+                yield from _shown(events, program, defined, columns, exploded, first_entry)
 
 
 def _definitions_to_show(split: Split) -> dict[str, Expression]:
@@ -98,7 +101,7 @@ def _columns(
 
 @naming_the_row
 def _shown(
-    rows: ak.Array,
+    events: ak.Array,
     program: Program,
     defined: Mapping[str, Expression],
     columns: Mapping[str, ak.Array],
@@ -106,7 +109,7 @@ def _shown(
     first_entry: int,
 ) -> Iterator[ak.Array]:
     """`columns` are as they were stored, for the rows from `first_entry` on."""
-    events = cut(explode(rows, program), program)
+    events = cut(events, program)
     if not len(events):
         return
     fields = {"entry": events[ENTRY]}

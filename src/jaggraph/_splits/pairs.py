@@ -9,6 +9,7 @@ import numpy as np
 from jaggraph._errors import DataError
 from jaggraph._expressions.terms import Expression, Trait
 from jaggraph._prepare.flat import Flat
+from jaggraph._prepare.pairs_as_edges import as_edges
 from jaggraph._prepare.program import Program
 from jaggraph._settings.recipe import Recipe, expressions_of
 
@@ -64,11 +65,12 @@ class PairCheck:
             is_as_long = length in self._program.results[expression].sizes
             if is_as_long and _moves_nodes(recipe, collection, length):
                 whose = f'the nodes of "{collection}"' if recipe.named else "the nodes"
+                remedy = as_edges(self._program, expression, collection)
                 raise DataError(
                     f"{expression} in {file}: it has a value for each pair of nodes, but cut, sort_by and "
                     'limit move only its first axis, as does side="left". The second would keep the order '
-                    f"that {whose} have in the file. Unset those, or reduce the pairs with axis=-1. If the "
-                    "second axis is another list, write reshape(b, [1, -1]) for b[None, :]."
+                    f"that {whose} have in the file. {remedy}. If the second axis is another list, write "
+                    "reshape(b, [1, -1]) for b[None, :]."
                 )
 
 

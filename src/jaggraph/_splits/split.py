@@ -4,6 +4,7 @@ There are two ways to go over a split ahead of training. `scan` reads all of it 
 the index. `sample` reads a bounded part.
 """
 
+import math
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -21,11 +22,13 @@ from jaggraph._dataset.row_groups import Rows
 from jaggraph._dataset.sample import Draw, draw_sample
 from jaggraph._expressions.terms import ENTRY, Path
 from jaggraph._files import store
-from jaggraph._hashing import digest
+from jaggraph._hashing import NODES, SAMPLE, derived, digest, generator
 from jaggraph._offsets import Array
 from jaggraph._prepare.edges import EdgeValues
+from jaggraph._prepare.exploding import Backlog, events_in_part, explode, in_parts, values_per_event
 from jaggraph._prepare.flat import Flat
-from jaggraph._prepare.pipeline import prepare
+from jaggraph._prepare.nodes import EVALUATION
+from jaggraph._prepare.pipeline import prepare, prepare_events
 from jaggraph._prepare.program import Fitted, Program
 from jaggraph._settings.recipe import Output
 from jaggraph._splits.fractions import SplitRows
@@ -197,24 +200,39 @@ class Split:
         pieces: Iterable[Piece],
         program: Program,
         fitted: Fitted | None = None,
-        salt: int | None = 0,
+        salt: int | None = EVALUATION,
         chunk_share: float = 1,
+        backlogs: Mapping[int, Backlog] | None = None,
     ) -> Generator[tuple[int, Flat], None, None]:
         """Joins and prepares some pieces. Gives their events as flats of one row group, with its number.
 
         `program` is the split's own, or one from its `only`. No flat is empty.
-        """
-        for chunk in self.join(pieces, program.paths, chunk_share):
-            for flat in prepare(chunk, program, fitted or Fitted(), salt):
-                yield from self._by_row_group(flat)
 
-    def _by_row_group(self, flat: Flat) -> Iterator[tuple[int, Flat]]:
-        entries = flat.event["entry"]
+        `backlogs` has one for each row group. Once a chunk explodes into more than can be prepared at once,
+        its events and all later ones go there instead, for the caller to prepare when it needs them.
+        """
+        has_backlog = False
+        for chunk in self.join(pieces, program.paths, chunk_share):
+            events = explode(chunk, program)
+            if backlogs is not None:
+                in_part = events_in_part(events, program)
+                has_backlog = has_backlog or in_part < len(events)
+                if has_backlog:
+                    for number, start, stop in self._by_row_group(ak.to_numpy(events[ENTRY])):
+                        backlogs[number].add(events[start:stop], in_part)
+                    continue
+            for part in in_parts(events, program):
+                for flat in prepare_events(part, program, fitted or Fitted(), salt):
+                    for number, start, stop in self._by_row_group(flat.event["entry"]):
+                        yield number, flat.between(start, stop)
+
+    def _by_row_group(self, entries: Array) -> Iterator[tuple[int, int, int]]:
+        """The number of each row group among some rising `entries`, and where its own start and stop."""
         start = 0
-        while start < len(flat):
+        while start < len(entries):
             number = int(self.dataset.first.searchsorted(entries[start], "right")) - 1
             stop = int(entries.searchsorted(self.dataset.first[number + 1]))
-            yield number, flat.between(start, stop)
+            yield number, start, stop
             start = stop
 
     def chunks(self, numbers: Iterable[int], paths: Collection[Path]) -> Generator[ak.Array, None, None]:
@@ -312,22 +330,43 @@ class Split:
         A split of up to `budget` decoded bytes is used whole, with a scale of 1. `name` is for the progress
         bar.
         """
+        budget = budget or SAMPLE_BYTES
+        sizes = self.sizes(program.paths)
+        sampled_bytes = min(int(sizes.sum()), budget)
+        # Training sees windows from all over its events, and not only the middle ones.
+        salt = derived(seed, NODES) if self.name == "train" else EVALUATION
 
         def read(draw: Draw) -> list[Sampled[R]]:
             number = draw.row_group
             is_chosen = draw.chosen()
             group = int(self.dataset.group[number])
+            rng = generator(seed, SAMPLE, 2, number)
+            budget_per_row = sizes[number] / self.dataset.rows[number] * budget / sampled_bytes
             results = []
             with closing(self.chunks([number], program.paths)) as chunks:
                 for chunk in chunks:
                     rows = chunk[is_chosen[ak.to_numpy(chunk[ENTRY]) - self.dataset.first[number]]]
-                    for flat in filter(len, prepare(rows, program, fitted or Fitted())):
-                        results.append(Sampled(function(program.with_positions(flat)), draw.weight, group))
+                    events, scale = _thinned(explode(rows, program), program, budget_per_row * len(rows), rng)
+                    for part in in_parts(events, program):
+                        for flat in filter(len, prepare_events(part, program, fitted or Fitted(), salt)):
+                            result = function(program.with_positions(flat))
+                            results.append(Sampled(result, draw.weight * scale, group))
             return results
 
-        draws = draw_sample(self.dataset, self.sizes(program.paths), budget or SAMPLE_BYTES, seed)
+        draws = draw_sample(self.dataset, sizes, budget, seed)
         for results in with_progress(read, draws, workers, name):
             yield from results
+
+
+def _thinned(
+    events: ak.Array, program: Program, most_bytes: float, rng: np.random.Generator
+) -> tuple[ak.Array, float]:
+    """Some of the events, if overlapping windows make them too large; and how many each then stands for."""
+    event_bytes = np.float32().itemsize * values_per_event(events, program)
+    if event_bytes * len(events) <= most_bytes:
+        return events, 1
+    count = math.ceil(most_bytes / event_bytes)
+    return events[np.sort(rng.choice(len(events), count, replace=False))], len(events) / count
 
 
 def _unrounded(outputs: Mapping[str, Output]) -> dict[str, Output]:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from jaggraph.core import SOLE, BatchView, GraphView, RelationKey
+from jaggraph.core import SOLE, BatchView, DenseView, GraphView, RelationKey
 from jaggraph.models._graph import DeepSets, EdgeConvNet
 from jaggraph.models._padded import GRU, Transformer
 
@@ -142,6 +142,7 @@ class DenseNodes:
         edge_tensors: The same for the edges, each `[B, L, k, ...]`.
         mask: Which nodes are real, `[B, L]`. The padding may be at either end.
         neighbors: The slots of each node's sources, `[B, L, k]`, or `None` if there are no edges.
+            For a batch with `adjacency`, `k` is `L`.
         edge_mask: Which of `neighbors` are real. The others are -1.
     """
 
@@ -292,19 +293,19 @@ def nodes_of(view: BatchView, collection: str | None) -> NodeSet:
     relations = [key for key in view.relations if key.source == name and key.target == name]
     if isinstance(view, GraphView):
         return _graph_nodes(view, name, node_tensors, relations)
+    assert isinstance(view, DenseView)
     return _dense_nodes(view, name, node_tensors, relations)
 
 
 def _dense_nodes(
-    view: BatchView, name: str, node_tensors: Mapping[str, Tensor], relations: list[RelationKey]
+    view: DenseView, name: str, node_tensors: Mapping[str, Tensor], relations: list[RelationKey]
 ) -> DenseNodes:
     mask = view.node_mask(name)
-    assert mask is not None
     if not relations:
         return DenseNodes(node_tensors, edge_tensors={}, mask=mask)
     (relation,) = relations  # A dense batch has room for only one within a collection.
-    edges = view.edges(relation)
-    return DenseNodes(node_tensors, _edge_tensors(edges), mask, edges["neighbors"], view.edge_mask(relation))
+    edge_tensors = _edge_tensors(view.edges(relation))
+    return DenseNodes(node_tensors, edge_tensors, mask, view.neighbors(relation), view.edge_mask(relation))
 
 
 def _graph_nodes(

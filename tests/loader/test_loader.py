@@ -100,14 +100,14 @@ def test_a_workers_error_reaches_the_caller_as_itself(files, tmp_path, workers):
 
 
 def test_a_slow_consumer_holds_a_few_windows_at_most(tmp_path, monkeypatch):
-    alive, extract = [], split.prepare
+    alive, extract = [], split.prepare_events
 
     def recording(*args):
         for flat in extract(*args):
             alive.append((weakref.ref(flat.nodes["nodes"].arrays["x"]), len(flat)))
             yield flat
 
-    monkeypatch.setattr(split, "prepare", recording)
+    monkeypatch.setattr(split, "prepare_events", recording)
     path = write_sized(tmp_path / "a.parquet", [1] * 40_000, 50)
     most = 0
     for _ in small_windows(path, shuffle_buffer=3200, batch_size=100).train_dataloader():

@@ -287,7 +287,11 @@ def test_pairs_of_nodes_come_back_in_the_file_s_order_or_are_refused(pad):
         ]
         e = [value if i in kept else None for i, value in enumerate(event["e"])]
         assert found == ([a and [b and 10 * a + b for b in e] for a in e] if event["mass"] > 5 else None)
-    with pytest.raises(ValueError, match=r'axis 2 of the output "pairs" .* name it in per_pair'):
+    # With a `length`, the axis has a fixed size, which an output for each node may have.
+    told = pytest.warns if pad else pytest.raises
+    with told(
+        UserWarning if pad else ValueError, match=r'axis 2 of the output "pairs" .* name it in per_pair'
+    ):
         predict(data, pairs, "q.parquet", per_node=["pairs"])
     with pytest.raises(ValueError, match=r'"rows" is .*list.*ragged'):
-        predict(data, lambda b: {"rows": list(b["x"])}, "q.parquet")
+        predict(data, lambda b: {"rows": list(b["x"])}, "r.parquet")

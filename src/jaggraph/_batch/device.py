@@ -1,5 +1,6 @@
 """Takes batches to the accelerator: pins them, copies them, and builds the edges that waited for it."""
 
+from dataclasses import replace
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -44,6 +45,10 @@ def move(value: Any, recipe: Recipe, device: torch.device) -> Any:
     on_device = [relation for relation in recipe.relations if relation.settings.on_device]
     if not on_device:
         return _all_moved(value, device)
+
+    # A batch to predict on may lack a collection of targets.
+    searched = {name: recipe.nodes[name] for relation in on_device for name in relation.ends}
+    recipe = replace(recipe, nodes=searched)
 
     # Where the nodes are is read before the move, so that nothing has to wait for the device afterwards.
     pending = []

@@ -277,13 +277,15 @@ class Dataset:
         total: Array = np.concatenate(sizes)[self._has_rows]
         return total
 
-    def values_per_row(self, path: Path) -> float:
-        """About how many values a column has in a row. It is 1 at least."""
+    def values_per_row(self, path: Path, files: range | None = None) -> float:
+        """About how many values a column has in a row, of those `files` or of all. It is 1 at least."""
         total = 0.0
-        for reader in self._typed:
+        num_rows = 0
+        for reader in self._typed if files is None else self.readers[files.start : files.stop]:
+            num_rows += int(reader.rows.sum())
             if leaves := reader.schema.find(path):
                 total += float(reader.values.get(leaves[0].index, reader.rows).sum())
-        return max(total / max(int(self.first[-1]), 1), 1)
+        return max(total / max(num_rows, 1), 1)
 
     def chunk_rows(self, paths: Collection[Path], number: int | slice = slice(None)) -> Array:
         """How many rows of each row group, or of one, to decode at a time."""

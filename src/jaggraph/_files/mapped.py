@@ -10,6 +10,7 @@ import re
 import shutil
 import sys
 import tempfile
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -25,6 +26,9 @@ from jaggraph._offsets import ceil_div
 
 VERSION = 2
 _UNUSED_SECONDS = 30 * drafts.DAY
+# Of the files that have been unused for a day. A log that grows leaves a new copy for each of its versions.
+_MOST_IDLE_BYTES = 20 * 10**9
+_RENEW_SECONDS = 3600
 _NAME = re.compile(r"join-\d+-[0-9a-f]{32}(\.lock)?")
 _CHECKSUM_BYTES = 8
 _BLOCK_BYTES = 1 << 20
@@ -57,15 +61,20 @@ class MappedFiles:
         self._in_spare_file: dict[str, _Stretch] = {}
         self._spare_lock = Lock()
 
-    def mapped(self, key: str, write: Write | None) -> mmap.mmap | None:
-        """The file that is kept under `key`. If there is none, `write` makes it; or without that, `None`."""
-        if key not in self._in_spare_file:
+    def mapped(self, key: str, write: Write | None, is_lasting: bool = True) -> mmap.mmap | None:
+        """The file that is kept under `key`. If there is none, `write` makes it; or without that, `None`.
+
+        One that is not lasting stays out of the folder, and is gone with this object.
+        """
+        if key not in self._in_spare_file and is_lasting:
             path = self.folder / f"join-{VERSION}-{key}"
             content = self._opened(path)
             if content is not None or write is None:
                 return content
             with suppress(OSError), _locked(path):
                 return self._opened(path) or self._kept(path, write)
+        if key not in self._in_spare_file:
+            assert write is not None
             self._in_spare_file[key] = self._add_to_spare_file(write)
         file, start, size = self._in_spare_file[key]
         return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=start)
@@ -81,6 +90,7 @@ class MappedFiles:
                     if size <= 0 or _checksum(file, size) != file.read():
                         return None
                     self._checked[path] = identity
+                if time.time() - status.st_mtime > _RENEW_SECONDS:
                     with suppress(OSError):
                         os.utime(path)  # which tells when it was last used
                 return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
@@ -91,7 +101,9 @@ class MappedFiles:
         """Writes the file under its name. Before the first, it deletes those that have long been unused."""
         if not self._is_swept:
             self._is_swept = True
-            drafts.sweep(drafts.kept_files(self.folder, _NAME), most_seconds=_UNUSED_SECONDS)
+            files = drafts.kept_files(self.folder, _NAME)
+            idle = [file for file in files if time.time() - file.last_use > drafts.DAY]
+            drafts.sweep(idle, most_bytes=_MOST_IDLE_BYTES, most_seconds=_UNUSED_SECONDS)
         with drafts.atomic(path) as draft, draft.open("w+b") as file:
             return _written(file, write)
 

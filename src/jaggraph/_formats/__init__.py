@@ -6,6 +6,7 @@ The core imports from this module only, and knows a reader only by the protocol 
     parquet, root, hdf5, ipc, csv, xyz      a reader each. `_files/formats.py` has their table.
     derived         what the readers that are made from other readers share
     grouping        `Source.group_by`, with `keys` and `key_index`
+    gathering       brings a key's rows together for that, with `row_sorting`
     joining         `Source.join`, with `pairing` and `side_table`
     defining        `Source.define`
     whole_columns   columns in the types that their writer gave them, for `jaggraph convert`

@@ -1,4 +1,4 @@
-"""Makes events of a table that has a row for each hit. Consecutive rows with one key are an event.
+"""Makes events of a table that has a row for each hit. All rows with one key are an event.
 
 Grouped by `event`, five hits become two events. The key keeps one value, and every other column gets a list:
 
@@ -16,11 +16,14 @@ the first file, whose reader would fetch that hit from the second.
 
 `Grouping` first reads the key columns, and keeps a small `_Survey` of each file. From those it plans row
 groups of whole events. `_Grouped` then reads the hits of one such row group, and finds the events again.
+
+That needs the rows of a key to be consecutive. If the surveys show that they are not, `gathering` first makes
+a table in which they are.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path as Folder
 from typing import Any, NamedTuple
 
@@ -40,10 +43,11 @@ from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.reader import Wanted
 from jaggraph._dataset.row_groups import Rows, merged, stretches
 from jaggraph._dataset.schema import Leaf, Schema
-from jaggraph._errors import DataError
 from jaggraph._expressions.terms import FILE, Path
 from jaggraph._files import store
+from jaggraph._files.mapped import MappedFiles
 from jaggraph._formats.derived import Derived, Origins, arrow_batches, step_rows
+from jaggraph._formats.gathering import Gathered, Gathering
 from jaggraph._formats.key_index import key_in_two_runs, sorted_entries
 from jaggraph._formats.keys import KeyRuns, Keys, run_starts
 from jaggraph._offsets import Array, offsets_of
@@ -93,16 +97,16 @@ class _EventGroups(NamedTuple):
 class Grouping:
     """The events that the key columns `names` make of a dataset of hits. Making one reads those columns.
 
-    With `apart`, no event goes on in the next file. `folder` is for scratch files.
+    With `apart`, no event goes on in another file. `kept` is where the rows are gathered, if they must be.
 
     Attributes:
         carried: For each file whose first rows belong to an event of an earlier file, that earlier file.
+        restarts: A warning, if the files look as if each numbers its own events.
     """
 
-    def __init__(self, dataset: Dataset, names: Sequence[str], apart: bool, folder: Folder) -> None:
+    def __init__(self, dataset: Dataset, names: Sequence[str], apart: bool, kept: MappedFiles) -> None:
         self._dataset = dataset
-        self._apart = apart
-        self._folder = folder
+        self._kept = kept
         self._keys = Keys(dataset, [name for name in names if name != FILE])
         for leaf in self._keys.leaves:
             if len(leaf.shape) > 1 or None in leaf.shape:
@@ -111,8 +115,21 @@ class Grouping:
         # A file without rows gets no survey. Nor does any file if each is one event.
         files = np.unique(dataset.file).tolist() if self._keys.names else []
         surveys = with_progress(self._remembered_survey, files, default_workers(1), "Finding the events")
-        self._surveys = dict(zip(files, surveys, strict=True))
-        self.carried = {} if apart else self._find_carried()
+        self._surveys = {file: survey for file, survey in zip(files, surveys, strict=True) if survey}
+        scattered = [file for file in files if file not in self._surveys]
+
+        self.carried: dict[int, int] = {}
+        self.restarts: str | None = None
+        if apart:
+            self._to_gather = [range(file, file + 1) for file in scattered]
+            return
+        if not scattered:
+            self.carried = self._find_carried()
+            self.restarts = self._describe_restart()
+        self._to_gather = []
+        if scattered or self._has_key_in_two_files():
+            self._to_gather = [range(len(dataset.readers))]
+            self.carried = {}
 
     def _find_carried(self) -> dict[int, int]:
         readers = self._dataset.readers
@@ -130,10 +147,10 @@ class Grouping:
                 carried[file] = previous
         return carried
 
-    def _remembered_survey(self, file: int) -> _Survey:
+    def _remembered_survey(self, file: int) -> _Survey | None:
         cache_key = self._cache_key("events", self._dataset.readers[file].version_id)
-        fields = store.remembered(cache_key, partial(_survey, self._keys, file, self._folder))
-        return _Survey(*fields)
+        fields = store.remembered(cache_key, partial(_survey, self._keys, file, self._kept.folder))
+        return None if fields is None else _Survey(*fields)
 
     def _cache_key(self, subject: str, version_id: str | None) -> str | None:
         """The key under which a result is kept on disk. Of files without a version, nothing is kept."""
@@ -147,30 +164,32 @@ class Grouping:
 
     # Checks across files
 
-    def refuse_restarts(self) -> None:
-        """Raises if a file that goes on with an event may as well begin another with the same id."""
+    def _describe_restart(self) -> str | None:
+        """Files that are each in the order of their events, and begin with the same key, are suspect."""
         # A key that comes from `key=value` folders alone is meant to be the same in several files.
         if all(leaf.index < 0 for leaf in self._keys.leaves):
-            return
+            return None
         readers = self._dataset.readers
-        for file, earlier in self.carried.items():
-            if self._surveys[earlier].first_key == self._surveys[file].first_key:
-                first_runs = next(self._runs(file))
-                key = self._keys.shown(first_runs.keys[0])
-                raise DataError(
-                    f"{readers[earlier].name} and {readers[file].name} both begin with {key}, so it may be "
-                    'one event or two. If each file numbers its own events, add "file()" to group_by. If it '
-                    "is one event, jaggraph convert puts it together."
+        file_by_first_key: dict[Any, int] = {}
+        for file, survey in self._surveys.items():
+            earlier = file_by_first_key.get(survey.first_key)
+            if earlier is not None:
+                key = self._keys.shown(next(self._runs(file)).keys[0])
+                return (
+                    f"{readers[earlier].name} and {readers[file].name} both begin with {key}, and all rows "
+                    "with one key are one event. If each file numbers its own events, add "
+                    '"file()" to group_by.'
                 )
+            if file not in self.carried:
+                file_by_first_key[survey.first_key] = file
+        return None
 
-    def refuse_scattered(self) -> None:
-        """Raises if the rows of one key lie in several files, and do not just run on into the next."""
-        if self._apart or self._key_ranges_are_disjoint():
-            return
-        cache_key = self._cache_key("all", Origins(self._dataset.readers).version_id)
-        message = store.remembered(cache_key, self._describe_scattered_key)
-        if message:
-            raise DataError(message)
+    def _has_key_in_two_files(self) -> bool:
+        """Whether the rows of some key lie in several files, and do not just run on into the next."""
+        if self._key_ranges_are_disjoint():
+            return False
+        cache_key = self._cache_key("scattered", Origins(self._dataset.readers).version_id)
+        return store.remembered(cache_key, self._does_a_key_begin_two_events)
 
     def _key_ranges_are_disjoint(self) -> bool:
         """Whether the surveys alone show that files share no keys but those of the carried events."""
@@ -183,21 +202,9 @@ class Grouping:
                 shared_keys += 1
         return shared_keys == len(self.carried)
 
-    def _describe_scattered_key(self) -> str | None:
-        """Sorts the keys of all files, and gives the error's message for one that begins two events."""
-        for entries in sorted_entries(self._runs_that_begin_events(), self._folder):
-            repeat = key_in_two_runs(entries)
-            if repeat is None:
-                continue
-            first = self._dataset.reader_of_row(repeat.first_row).name
-            second = self._dataset.reader_of_row(repeat.second_row).name
-            return (
-                f"{self._keys.shown(repeat.key)} is in both {first} and {second}. If those rows are one "
-                "event, sort the rows of all files by that key, or list the files in the order of their "
-                "rows: a folder has part10 before part2. If each file numbers its own events, add "
-                '"file()" to the keys.'
-            )
-        return None
+    def _does_a_key_begin_two_events(self) -> bool:
+        parts = sorted_entries(self._runs_that_begin_events(), self._kept.folder)
+        return any(key_in_two_runs(entries) is not None for entries in parts)
 
     def _runs_that_begin_events(self) -> Iterator[KeyRuns]:
         """The runs of all files, less the first run of each file that goes on with an earlier event."""
@@ -212,8 +219,22 @@ class Grouping:
 
     def events(self, wanted: Wanted) -> Dataset:
         """The dataset of the events. Each is in the file where it begins."""
-        files = range(len(self._dataset.readers))
-        readers = [_Grouped(self._keys, file, self._event_groups(file), wanted) for file in files]
+        gathered: dict[int, Gathered] = {}
+        for files in self._to_gather:
+            gathering = Gathering(self._keys, files, wanted, self._kept, _groups_filled)
+            gathered.update(zip(files, gathering.readers, strict=True))
+        keys = self._keys
+        if gathered:
+            of_hits = [gathered.get(file, reader) for file, reader in enumerate(self._dataset.readers)]
+            keys = Keys(self._dataset.of(of_hits), keys.names)
+
+        readers = []
+        for file, start in enumerate(keys.dataset.file_start[:-1]):
+            if file in gathered:
+                groups = _EventGroups(gathered[file].key_counts, start + offsets_of(gathered[file].rows), [])
+            else:
+                groups = self._event_groups(file)
+            readers.append(_Grouped(keys, file, groups, wanted))
         return self._dataset.of(readers)
 
     def _event_groups(self, file: int) -> _EventGroups:
@@ -244,32 +265,38 @@ class Grouping:
         event_edges = offsets_of(event_counts[has_events])
         hit_edges = np.append(start + first_event_rows[has_events], end)
 
-        # A row group is full once `events / GROUP_EVENTS + hits / GROUP_HITS` reaches 1. Both sides are
-        # multiplied by the two limits, to stay with integers.
-        fill = event_edges * GROUP_HITS + (hit_edges - start) * GROUP_EVENTS
-        full = GROUP_EVENTS * GROUP_HITS
-        kept = fill.searchsorted(merged(fill, full))
+        fill = _fill(event_edges, hit_edges - start)
+        kept = fill.searchsorted(merged(fill, GROUP_EVENTS * GROUP_HITS))
         return _EventGroups(np.diff(event_edges[kept]), hit_edges[kept], later_files)
 
 
-def _survey(keys: Keys, file: int, folder: Folder) -> _Survey:
-    """Reads the keys of a file that has rows, in one pass. Raises if a key comes back after others."""
+def _fill(events: Array, hits: Array) -> Array:
+    """A row group is full once `events / GROUP_EVENTS + hits / GROUP_HITS` reaches 1.
+
+    This is that sum, multiplied by the two limits to stay with integers.
+    """
+    fill: Array = events * GROUP_HITS + hits * GROUP_EVENTS
+    return fill
+
+
+def _groups_filled(events: Array, hits: Array) -> Array:
+    return _fill(events, hits) // (GROUP_EVENTS * GROUP_HITS)
+
+
+def _survey(keys: Keys, file: int, folder: Folder) -> _Survey | None:
+    """Reads the keys of a file that has rows, in one pass. It is `None` if a key comes back after others."""
     dataset = keys.dataset
     counter = _EventCounter(dataset, file)
     runs = counter.counting(keys.runs(dataset.row_groups(file)))
+    first_runs = next(runs)
+    if len(np.unique(first_runs.keys)) < len(first_runs.keys):
+        return None  # A log shows that at once.
+
     lowest_key = None
     highest_key = None
-    for entries in sorted_entries(runs, folder):
-        repeat = key_in_two_runs(entries)
-        if repeat is not None:
-            names = ", ".join(keys.names)
-            row = repeat.second_row - dataset.file_start[file]
-            raise DataError(
-                f"{keys.shown(repeat.key)} comes back after other events in {dataset.readers[file].name}, "
-                f'in row {row}. If those rows are one event, sort the file by "{names}", as with DuckDB\'s '
-                f"COPY (FROM 'FILE' ORDER BY {names}) TO 'sorted.parquet'. If they are two, add a key that "
-                "tells them apart."
-            )
+    for entries in sorted_entries(chain([first_runs], runs), folder):
+        if key_in_two_runs(entries) is not None:
+            return None
         if lowest_key is None:
             lowest_key = entries["key"][0]
         highest_key = entries["key"][-1]

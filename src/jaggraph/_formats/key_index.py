@@ -18,6 +18,7 @@ import numpy as np
 
 from jaggraph._files.mapped import scratch_file
 from jaggraph._formats.keys import KeyRuns
+from jaggraph._hashing import scrambled
 from jaggraph._offsets import Array, ranges
 
 PIECE_BYTES = 8 << 20
@@ -43,6 +44,10 @@ class _WrittenPiece(NamedTuple):
     def entries(self, file: IO[bytes]) -> Array:
         """Maps the piece anew for each use, so that the pages that were read do not add up in memory."""
         return np.memmap(file, self.dtype, "r", self.byte_offset, self.length)
+
+    def between(self, file: IO[bytes], start: int, stop: int) -> Array:
+        file.seek(self.byte_offset + start * self.dtype.itemsize)
+        return np.frombuffer(file.read((stop - start) * self.dtype.itemsize), self.dtype)
 
 
 def sorted_entries(runs: Iterable[KeyRuns], folder: Path) -> Iterator[Array]:
@@ -79,19 +84,15 @@ def _sorted_pieces(runs: Iterable[KeyRuns]) -> Iterator[Array]:
 
 def _merged_parts(pieces: Iterable[Array], file: IO[bytes]) -> Iterator[Array]:
     """Writes sorted pieces to `file`, and then yields all their entries in order, a part at a time."""
-    written = []
+    written: list[_WrittenPiece] = []
     samples = []
     for piece in pieces:
+        samples.append(sample_of(piece["key"], piece_number=len(written)))
         written.append(_WrittenPiece(piece.dtype, file.tell(), len(piece)))
-        stride = max(len(piece) // _SAMPLES_PER_PIECE, 1)
-        samples.append(piece["key"][::stride].copy())  # A view would keep the whole piece in memory.
         file.write(piece.data)
     file.flush()
 
-    # There are about as many parts as pieces. Each bound is the lowest key of a part.
-    sampled_keys = np.sort(np.concatenate(samples))
-    samples_per_part = len(sampled_keys) // len(written)
-    bounds = sampled_keys[samples_per_part::samples_per_part]
+    bounds = part_bounds(samples)
     part_count = len(bounds) + 1
 
     # `cuts[p, i]` is the entry of piece `p` at which part `i` begins.
@@ -105,11 +106,25 @@ def _merged_parts(pieces: Iterable[Array], file: IO[bytes]) -> Iterator[Array]:
         stops = cuts[:, part + 1]
         contributors = np.flatnonzero(stops > starts).tolist()
         if contributors:
-            # The slices get no name, so that they are unmapped while the caller works on the part.
-            yield _sorted_together(
-                [written[number].entries(file)[starts[number] : stops[number]] for number in contributors],
-                sampled_keys.dtype,
-            )
+            blocks = [written[number].between(file, starts[number], stops[number]) for number in contributors]
+            yield _sorted_together(blocks, bounds.dtype)
+
+
+def sample_of(sorted_keys: Array, piece_number: int) -> Array:
+    """Evenly spaced keys of a piece.
+
+    Each piece starts at another key. If pieces are alike, their samples would otherwise all lie together.
+    """
+    stride = max(len(sorted_keys) // _SAMPLES_PER_PIECE, 1)
+    first = int(scrambled(np.array([piece_number]))[0] % stride)
+    return sorted_keys[first::stride].copy()  # A view would keep the whole piece in memory.
+
+
+def part_bounds(samples: list[Array]) -> Array:
+    """The lowest key of each part but the first, from the pieces' samples. Parts are as large as pieces."""
+    sampled_keys = np.sort(np.concatenate(samples))
+    samples_per_part = len(sampled_keys) // len(samples)
+    return sampled_keys[samples_per_part::samples_per_part]
 
 
 def _entry_dtype(key_dtype: Any) -> Any:
@@ -122,7 +137,21 @@ def _sorted_together(blocks: list[Array], key_dtype: Any = None) -> Array:
         key_dtype = np.result_type(*(block["key"].dtype for block in blocks))
     entries = np.concatenate(blocks, dtype=_entry_dtype(key_dtype))
     # A stable sort leaves the entries of a key in the order of their rows.
-    return entries.take(np.argsort(entries["key"], kind="stable"))
+    return entries.take(stable_order(entries["key"]))
+
+
+def stable_order(keys: Array) -> Array:
+    """A stable `np.argsort`. Most integers are sorted sooner with their positions packed into them."""
+    position_bits = len(keys).bit_length()
+    if keys.dtype != np.int64 or not len(keys):
+        return np.argsort(keys, kind="stable")
+    lowest = int(keys.min())
+    if (int(keys.max()) - lowest).bit_length() + position_bits > 63:
+        return np.argsort(keys, kind="stable")
+    packed = ((keys - lowest) << position_bits) | np.arange(len(keys))
+    packed.sort()
+    order: Array = packed & ((1 << position_bits) - 1)
+    return order
 
 
 def key_in_two_runs(entries: Array) -> Repeat | None:
@@ -143,6 +172,26 @@ def key_in_two_rows(entries: Array) -> Repeat | None:
     index = long_runs[0]
     start = entries["start"][index]
     return Repeat(entries["key"][index], start, start + 1)
+
+
+def one_for_each_key(entries: Array) -> Array:
+    """The first entry of each key, made as long as all its runs together.
+
+    In the module's example, that is `(7, 2, 3), (9, 0, 3)`.
+    """
+    keys = entries["key"]
+    firsts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
+    merged: Array = entries.take(firsts)
+    merged["stop"] = merged["start"] + np.add.reduceat(entries["stop"] - entries["start"], firsts)
+    return merged
+
+
+def first_rows(entries: Array, keys: Array) -> Array:
+    """The first row of each of the sortable `keys`, all of which the index has."""
+    order = stable_order(keys)  # NumPy searches several times as fast for keys that rise.
+    rows = np.empty(len(keys), np.int64)
+    rows[order] = entries["start"][entries["key"].searchsorted(keys[order].astype(entries["key"].dtype))]
+    return rows
 
 
 def write_entries(parts: Iterable[Array], file: IO[bytes]) -> None:

@@ -11,6 +11,7 @@ The files of a `Source`, and those of a joined table, may be `Source`s in turn.
 Throughout, `argument` names what is being opened in errors, as in `train.signal` or `train.join.truth`.
 """
 
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -170,7 +171,7 @@ class SourceFiles:
 class Opener:
     """Makes the readers of paths, arrays and `Source`s. Large tables are sorted in `folder`.
 
-    `WholeColumnOpener` overrides `of_files`, `check` and `column_names`.
+    `WholeColumnOpener` overrides `of_files`, `report` and `column_names`.
     """
 
     def __init__(
@@ -183,7 +184,6 @@ class Opener:
     ) -> None:
         self._define = define or {}
         self._storage_options = storage_options
-        self._folder = folder
         self._array_name = array_name
         self._mapped_files = MappedFiles(folder)
         self._shared_tables = {} if shared_tables is None else shared_tables
@@ -317,8 +317,8 @@ class Opener:
                     dataset = self.joined(dataset, name, join, tables[name], wanted)
                     del pending_joins[name]
 
-            grouping = Grouping(dataset, group_keys, source._keeps_files_apart(), self._folder)
-            self.check(grouping, dataset)
+            grouping = Grouping(dataset, group_keys, source._keeps_files_apart(), self._mapped_files)
+            self.report(grouping, dataset)
             dataset = grouping.events(wanted)
 
         for name, join in pending_joins.items():
@@ -327,10 +327,10 @@ class Opener:
             dataset = self.joined(dataset, name, join, tables[name], wanted)
         return dataset
 
-    def check(self, grouping: Grouping, hits: Dataset) -> None:
-        """Raises if keys repeat across the files of `hits` in a way that leaves the events in doubt."""
-        grouping.refuse_restarts()
-        grouping.refuse_scattered()
+    def report(self, grouping: Grouping, hits: Dataset) -> None:
+        """Tells the user what is worth knowing of the events that the files of `hits` share."""
+        if grouping.restarts:
+            warnings.warn(f"{hits.argument}: {grouping.restarts}", stacklevel=1)
 
     def joined(self, dataset: Dataset, name: str, join: Join, table: Dataset, wanted: Wanted) -> Dataset:
         """`dataset` with the columns of `table`, which is joined under `name`."""

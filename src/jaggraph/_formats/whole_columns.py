@@ -71,8 +71,8 @@ class WholeColumnOpener(Opener, ABC):
         """Sees the open files, and the columns that were chosen of each."""
 
     @abstractmethod
-    def note_carried(self, first_file: str, later_file: str) -> None:
-        """Hears that the last event of one file goes on in another."""
+    def tell(self, note: str) -> None:
+        """Hears something that the user should know."""
 
     # The steps of `Opener`
 
@@ -92,11 +92,11 @@ class WholeColumnOpener(Opener, ABC):
         self.check_columns(argument, readers, columns)
         return _with_only(argument, readers, columns)
 
-    def check(self, grouping: Grouping, hits: Dataset) -> None:
-        """Unlike the data module, this takes files that begin with the same key for one event."""
-        grouping.refuse_scattered()
+    def report(self, grouping: Grouping, hits: Dataset) -> None:
+        if grouping.restarts:
+            self.tell(grouping.restarts)
         for later, first in grouping.carried.items():
-            self.note_carried(hits.readers[first].name, hits.readers[later].name)
+            self.tell(f"the last event of {hits.readers[first].name} goes on in {hits.readers[later].name}.")
 
     @staticmethod
     def key_columns(keys: Collection[str]) -> set[str]:

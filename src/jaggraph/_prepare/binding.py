@@ -26,7 +26,8 @@ def bind(
     Args:
         has_group: Whether `group()` has a number for these events.
         may_lack_targets: Events to predict on need no labels. So the `event` and `extra` tensors and the
-            weight are left out if their columns are absent. The program's `absent` names those.
+            weight are left out if their columns are absent. The program's `absent` names those. A collection
+            that has nothing else, such as the true particles of a mask model, goes too, with its edges.
         may_lack_definitions: Without it, even a definition that no tensor uses must have its columns.
         lengths: As for `Evaluator`.
     """
@@ -62,15 +63,20 @@ def _without_absent_targets(
     # If nothing at all would be left of the nodes or of a flat table, it stays, and gives its error.
     nodes = {}
     for name, collection in recipe.nodes.items():
-        outputs = present(collection.outputs, needed=("x", "pos"))
-        nodes[name] = replace(collection, outputs=outputs) if outputs else collection
+        if outputs := present(collection.outputs, needed=("x", "pos")):
+            nodes[name] = replace(collection, outputs=outputs)
+    nodes = nodes or recipe.nodes
     weighting = recipe.weighting
     if weighting and not is_present("weight", weighting.expressions()):
         weighting = None
     event = present(recipe.event, needed=CELL if recipe.has_cell else ())
     if not nodes and not event:
         event = recipe.event
-    relations = tuple(replace(relation, extra=present(relation.extra)) for relation in recipe.relations)
+    relations = tuple(
+        replace(relation, extra=present(relation.extra))
+        for relation in recipe.relations
+        if nodes.keys() >= set(relation.ends)
+    )
 
     explode = recipe.explode
     exploded = recipe.exploded
@@ -78,12 +84,15 @@ def _without_absent_targets(
         exploded = {name: each for name, each in exploded.items() if is_present(name, [each])} or exploded
         names = [*(leaf.name for leaf in columns.leaves()), *exploded]
         explode = tuple(pattern for pattern in explode if matching(pattern, names)) or explode
-    return replace(
+    reduced = replace(
         recipe,
         nodes=nodes,
+        pads={name: pad for name, pad in recipe.pads.items() if name in nodes},
         event=event,
         relations=relations,
         weighting=weighting,
         explode=explode,
         exploded=exploded,
     )
+    # If a tensor that is left names nodes that are gone, those stay too, and give their error.
+    return reduced if reduced.reindexed <= {None, *nodes} else recipe

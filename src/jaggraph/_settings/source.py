@@ -90,9 +90,10 @@ class Source(_Files):
 
     Attributes:
         files: A file, folder, glob or URL, a list of those, or a table in memory.
-        group_by: A column or a list of them. Consecutive rows with one key are an event, and every other
-            column becomes a list. With `"file()"` among them, no event goes on in the next file; alone, it
-            makes each file one event. A key that is no column may be a name from `define`.
+        group_by: A column or a list of them. All rows with one key are an event, in whatever order and files
+            they lie, and every other column becomes a list. With `"file()"` among the keys, each file has its
+            own events; alone, it makes each file one event. A key that is no column may be a name from
+            `define`.
         join: `{name: Join}`: side tables, which are joined in order.
         define: `{name: expression or constant}`: columns that these files alone get, after the joins.
         csv: Options for reading CSV files, such as `{"skip_rows": 2}`. If it is set, even to `{}`, files with

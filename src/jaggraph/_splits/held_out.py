@@ -265,7 +265,12 @@ class HeldOut:
     def _seems_moved(self, match: _Match) -> bool:
         """What the records alone tell. That is all there is for a file of which no marks were saved."""
         record, saved = match
-        if saved is None or saved.content_id == record.content_id or not saved.first:
+        if saved is None:
+            return False
+        if saved.content_id == record.content_id:
+            # With `group_by`, the other files can change which events begin in this one.
+            return record.rows != saved.rows
+        if not saved.first:
             return False
         if record.first == saved.first:
             return record.rows < saved.rows

@@ -75,9 +75,27 @@ def test_several_keys_group_as_pandas_does(seed, flags, write, convert):
     ]
 
 
-def test_several_keys_that_come_back_are_named(write, refused):
-    write("a.parquet", {"run": [1, 2, 1], "id": [2**60 + 1] * 3})
-    assert f"run, id (1, {2**60 + 1}) comes back" in refused("a.parquet", "--group-by", "run,id")
+def test_several_keys_that_come_back_are_one_event(write, convert):
+    big = 2**60 + 1
+    write("a.parquet", {"run": [1, 2, 1], "id": [big] * 3, "t": [1, 2, 3]})
+    assert convert("a.parquet", "--group-by", "run,id") == {
+        "a.parquet": [{"run": 1, "id": big, "t": [1, 3]}, {"run": 2, "id": big, "t": [2]}]
+    }
+
+
+@pytest.mark.parametrize("kind", KEYS)
+def test_rows_in_any_order_are_grouped_by_keys_of_every_type(kind, write, convert, monkeypatch):
+    monkeypatch.setattr(key_index, "PIECE_BYTES", 200)
+    monkeypatch.setattr(derived, "STEP_ROWS", 7)
+    table = pa.table({"id": KEYS[kind](np.random.default_rng(0).integers(0, 30, 90)), "t": range(90)})
+    for number in range(3):
+        write(f"in/{number}.parquet", table[30 * number : 30 * number + 30], row_group_size=11)
+    expected = {}
+    for row in table.to_pylist():
+        expected.setdefault(row["id"], []).append(row["t"])
+    for name, events in convert("in", "--group-by", "id").items():
+        own = [{"id": key, "t": t} for key, t in expected.items() if f"{t[0] // 30}.parquet" == name]
+        assert events == own
 
 
 def test_an_event_that_crosses_files_is_whole_and_reported(write, convert):
@@ -99,18 +117,21 @@ def test_an_event_cannot_go_on_in_a_file_with_other_columns(write, refused):
 
 
 @pytest.mark.parametrize("rows_per_group", [1, 2, 9])
-def test_a_key_that_comes_back_in_its_file_is_named(rows_per_group, write, refused, monkeypatch):
+def test_a_key_that_comes_back_in_its_file_is_one_event(rows_per_group, write, convert, monkeypatch):
     monkeypatch.setattr(key_index, "PIECE_BYTES", 1)
     write("a.parquet", {"id": ["x", "y", "z", "y"], "t": [1, 2, 3, 4]}, row_group_size=rows_per_group)
-    message = refused("a.parquet", "--group-by", "id")
-    assert "id 'y' comes back" in message and "a.parquet" in message and "sort" in message
+    events = convert("a.parquet", "--group-by", "id")["a.parquet"]
+    assert events == [{"id": "x", "t": [1]}, {"id": "y", "t": [2, 4]}, {"id": "z", "t": [3]}]
 
 
-def test_a_key_that_comes_back_in_another_file_names_both(write, refused):
-    for name, ids in {"a": [5, 6], "b": [7], "c": [8, 5]}.items():
-        write(f"in/{name}.parquet", {"id": ids})
-    message = refused("in", "--group-by", "id")
-    assert "id 5 is in both" in message and "a.parquet" in message and "c.parquet" in message
+def test_a_key_that_comes_back_in_another_file_is_written_to_the_first(write, convert):
+    for name, ids in {"a": [5, 6], "b": [6], "c": [8, 5]}.items():
+        write(f"in/{name}.parquet", {"id": ids, "from": [name] * len(ids)})
+    assert convert("in", "--group-by", "id") == {
+        "a.parquet": [{"id": 5, "from": ["a", "c"]}, {"id": 6, "from": ["a", "b"]}],
+        "b.parquet": [],
+        "c.parquet": [{"id": 8, "from": ["c"]}],
+    }
 
 
 @pytest.mark.parametrize("ids", [[1, None], [1.0, float("nan")], ["a", None], [None, None]])
@@ -169,10 +190,12 @@ def test_partitions_are_event_columns_and_may_be_the_key(write, convert):
     assert events == [{"id": 4, "kind": "mu", "t": [1, 2, 3]}, {"id": 5, "kind": "nu", "t": [4]}]
 
 
-def test_an_event_never_takes_hits_from_another_partition(write, refused):
+def test_a_folder_that_differs_among_an_event_s_hits_is_written_for_each(write, convert):
     write("in/run=1/a.parquet", {"id": [0], "t": [1]})
     write("in/run=2/a.parquet", {"id": [0], "t": [2]})
-    assert "id 0 is in both" in refused("in", "--group-by", "id")
+    events = [row for rows in convert("in", "--group-by", "id").values() for row in rows]
+    assert events == [{"id": 0, "t": [1, 2], "run": [1, 2]}]
+    assert 'add "file()"' in convert.notes
 
 
 def test_the_hit_sample_equals_a_pandas_merge(real, convert):

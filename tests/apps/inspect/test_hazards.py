@@ -36,9 +36,10 @@ def test_a_hit_table_gets_a_flag_that_works(inspect, write, rng, sizes, key):
     assert (report["events"], report["warnings"]) == (200, [])
 
 
-def test_scattered_hits_must_be_sorted_first(inspect, write, rng):
+def test_scattered_hits_are_grouped_as_they_are(inspect, write, rng):
     path = write({"event": rng.integers(0, 20, 400), "t": rng.normal(size=400)})
-    assert "sort the rows" in inspect.warnings(path)["hit_table"]
+    assert "events, add --group-by event here" in inspect.warnings(path)["hit_table"]
+    assert inspect.json(path, "--group-by", "event")["events"] == 20
 
 
 def test_a_flat_table_of_events_is_no_hit_table(inspect, write, rng):

@@ -1,4 +1,4 @@
-"""Hits that span row groups and files, with side tables of every kind, against pandas."""
+"""Hits in any order that span row groups and files, with side tables of every kind, against pandas."""
 
 import errno
 import fcntl
@@ -15,7 +15,7 @@ import pytest
 
 from jaggraph import DataError, EventDataModule, Join, PredictionWriter, Source
 from jaggraph._files import store as tables
-from jaggraph._formats import derived, grouping, key_index, side_table
+from jaggraph._formats import derived, gathering, grouping, key_index, row_sorting, side_table
 from jaggraph._formats.parquet import ParquetReader
 from tests.loader.lightning.recorder import Recorder, quiet_trainer
 from tests.reference import as_rank, entries
@@ -45,7 +45,12 @@ def in_files(folder, frame, rng, count, cuts=None):
     return folder
 
 
-def random_source(seed, monkeypatch):
+@pytest.fixture(params=["consecutive", "shuffled"])
+def random_source(request, monkeypatch):
+    return lambda seed: make_source(seed, monkeypatch, shuffled=request.param == "shuffled")
+
+
+def make_source(seed, monkeypatch, shuffled):
     """A source, and each event's tensors as pandas finds them. Some seeds make every table a large one."""
     rng, keys_of = np.random.default_rng(seed), KEYS[seed % 4]
     monkeypatch.setattr(grouping, "GROUP_EVENTS", int(rng.choice([1, 4])))
@@ -55,6 +60,9 @@ def random_source(seed, monkeypatch):
         monkeypatch.setattr(side_table, "MEMORY_BYTES", 0)
         monkeypatch.setattr(side_table, "_MOST_DECODED", 8 if seed % 3 == 1 else 10**9)
         monkeypatch.setattr(key_index, "PIECE_BYTES", 200)
+        monkeypatch.setattr(row_sorting, "PIECE_BYTES", 500)
+        monkeypatch.setattr(gathering, "BLOCK_BYTES", 200)
+        monkeypatch.setattr(gathering, "KEPT_ROWS", 0)
     ids = rng.permutation(60)[:24] if seed % 2 else np.arange(24)
     each = ids.repeat(sizes := rng.choice([1, 1, 2, 5, 30], 24))
     key, place = list(keys_of(each)), np.arange(len(each)) - (sizes.cumsum() - sizes).repeat(sizes)
@@ -67,11 +75,13 @@ def random_source(seed, monkeypatch):
     tracks = pd.DataFrame(keys_of(rng.integers(0, 60, 90)) | {"p": rng.integers(1, 99, 90)})
     scores = pd.DataFrame({"s": rng.random(24)})
     sensors.to_csv("sensors.csv", index=False)
-    # An event that begins a file and goes on in the next is ambiguous, so no such cut is made.
+    # An event that begins a file and goes on in the next gets a warning, so no such cut is made.
     cuts = []
     for cut in np.sort(rng.integers(0, len(each) + 1, 5)):
         start = cuts[-1] if cuts else 0
         cuts += [cut] * bool(cut in (start, len(each)) or each[cut] != each[start] or place[start])
+    if shuffled:
+        hits = hits.sample(frac=1, random_state=seed + 1)
     source = Source(
         in_files("hits", hits, rng, 0, cuts),
         group_by=key,
@@ -110,8 +120,8 @@ def checked(batches, expected):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_ranks_take_equal_steps_and_evaluate_every_event_once(seed, monkeypatch):
-    source, expected = random_source(seed, monkeypatch)
+def test_ranks_take_equal_steps_and_evaluate_every_event_once(seed, random_source):
+    source, expected = random_source(seed)
     settings = RECIPE | {"train": source, "val": source, "shuffle_buffer": 6, "num_workers": seed % 2 * 2}
     settings |= {"node_budget": 40, "cut": "truth.energy > 0.2"} if seed % 4 > 1 else {"batch_size": 4}
     passing = [n for n, event in enumerate(expected) if "cut" not in settings or event["y"] > 0.2]
@@ -130,8 +140,8 @@ def test_ranks_take_equal_steps_and_evaluate_every_event_once(seed, monkeypatch)
 
 
 @pytest.mark.parametrize("seed", [1, 6])
-def test_a_run_resumes_from_every_step_and_on_other_ranks(seed, monkeypatch):
-    source, expected = random_source(seed, monkeypatch)
+def test_a_run_resumes_from_every_step_and_on_other_ranks(seed, random_source):
+    source, expected = random_source(seed)
 
     def loader(rank, world, state=None):
         data = EventDataModule(train=source, batch_size=6 // world, shuffle_buffer=5, **RECIPE)
@@ -153,8 +163,8 @@ def test_a_run_resumes_from_every_step_and_on_other_ranks(seed, monkeypatch):
         assert sorted(rest) == sorted(chain(*whole[step:]))
 
 
-def test_the_cache_serves_until_any_table_changes(monkeypatch):
-    source, expected = random_source(0, monkeypatch)
+def test_the_cache_serves_until_any_table_changes(random_source, monkeypatch):
+    source, expected = random_source(0)
 
     def epoch():
         data = EventDataModule(test=source, cache="cache", batch_size=5, **RECIPE)
@@ -172,12 +182,12 @@ def test_the_cache_serves_until_any_table_changes(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", [2, 4])
-def test_predictions_have_a_row_for_each_event_and_a_value_for_each_hit(seed, monkeypatch):
+def test_predictions_have_a_row_for_each_event_and_a_value_for_each_hit(seed, random_source):
     class Model(Recorder):
         def predict_step(self, batch, index):
             return {"first": batch.x[:, 0], "y": batch.y}
 
-    source, expected = random_source(seed, monkeypatch)
+    source, expected = random_source(seed)
     settings = RECIPE | {"nodes": RECIPE["nodes"] | {"cut": "t > 0.3", "sort_by": "sensor.z"}}
     data = EventDataModule(predict=source, cut="count(t) != 2", batch_size=5, **settings)
     writer = PredictionWriter("out.parquet", per_node=["first"], columns=["id", "truth.energy", "k"])
@@ -195,8 +205,8 @@ def test_predictions_have_a_row_for_each_event_and_a_value_for_each_hit(seed, mo
         quiet_trainer(callbacks=[PredictionWriter("truth/new.parquet")]).predict(Model(), data)
 
 
-def test_a_checkpoint_keeps_the_source_and_its_held_out_events(monkeypatch):
-    source, expected = random_source(3, monkeypatch)
+def test_a_checkpoint_keeps_the_source_and_its_held_out_events(random_source):
+    source, expected = random_source(3)
     data = EventDataModule(train=source, val=0.3, batch_size=4, **RECIPE | {"nodes": {"x": ["sensor.z"]}})
     trainer = quiet_trainer(max_steps=1)
     trainer.fit(Recorder(), data)
@@ -251,8 +261,8 @@ def fail_to_lock(number):
 
 @pytest.mark.parametrize("fault", ["no folder", errno.ENOLCK, 524])
 @pytest.mark.parametrize("seed", [1, 2])
-def test_large_tables_need_no_index_folder_and_no_lock(fault, seed, write, monkeypatch):
-    source, expected = random_source(seed, monkeypatch)
+def test_large_tables_need_no_index_folder_and_no_lock(fault, seed, write, random_source, monkeypatch):
+    source, expected = random_source(seed)
     if fault == "no folder":
         # Permissions would not stop root.
         monkeypatch.setenv("JAGGRAPH_CACHE", write("a file", "text"))
@@ -266,9 +276,9 @@ def test_large_tables_need_no_index_folder_and_no_lock(fault, seed, write, monke
 
 
 @pytest.mark.parametrize("damage", ["empty", "half", "last byte", "zeros"])
-def test_a_damaged_table_in_the_index_is_made_again(damage, monkeypatch):
+def test_a_damaged_table_in_the_index_is_made_again(damage, random_source, monkeypatch):
     monkeypatch.setenv("JAGGRAPH_CACHE", "index")
-    source, expected = random_source(1, monkeypatch)
+    source, expected = random_source(1)
     assert_all_events(source, expected)
     files = [path for path in Path("index").rglob("*") if "join-" in str(path) and path.is_file()]
     assert files

@@ -60,16 +60,21 @@ def test_one_table_follows_many_files_if_their_order_is_sure(write, read, refuse
     assert read(Source(files, join=join), "id", "friend.id") == [(number, number) for number in range(11)]
 
 
-def test_an_event_is_never_cut_in_two_by_the_order_of_the_files(write, read, refused):
+def test_an_event_is_never_cut_in_two_by_the_order_of_the_files(write, read):
     files = [write(f"in/part{n}.csv", f"id,t\n{n},1\n{n + 1},0\n") for n in range(12)]
-    assert "part10 before part2" in refused(Source("in", group_by="id"), "t")
+    # A folder gives part10 before part2.
+    assert dict(read(Source("in", group_by="id"), "id", "t")) == {
+        **{n: [0, 1] for n in range(1, 12)},
+        0: [1], 10: [1, 0], 12: [0],
+    }
     assert read(Source(files, group_by="id"), "t") == [([1],), *[([0, 1],)] * 11, ([0],)]
 
 
-def test_hits_that_are_spread_over_files_are_refused(write, refused):
+def test_hits_that_are_spread_over_files_are_one_event(write, read):
     for detector in range(4):
-        write(f"in/detector{detector}.csv", "id,t\n1,0\n2,0\n3,0\n")
-    assert "id 1 is in both" in refused(Source("in", group_by="id"), "t")
+        write(f"in/detector{detector}.csv", f"id,t\n1,{detector}\n2,0\n")
+    with pytest.warns(UserWarning, match="both begin with id 1"):
+        assert read(Source("in", group_by="id"), "t") == [([0, 1, 2, 3],), ([0] * 4,)]
 
 
 @pytest.fixture(params=["small", "large"])

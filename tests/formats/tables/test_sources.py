@@ -61,15 +61,12 @@ def test_with_file_among_the_keys_ids_may_restart(ids, write, read):
     assert read(Source("hits_*", group_by=["file()", "id"]), "file()", "t") == [each[:2] for each in expected]
 
 
-def test_without_file_among_the_keys_an_id_in_two_files_is_never_passed_over(write, read, refused):
-    write("in/a.parquet", {"id": [0, 0], "t": [1, 2]})
+@pytest.mark.parametrize(("ids", "events"), [([0, 0], [([1, 2, 3],)]), ([0, 1], [([1, 3],), ([2],)])])
+def test_without_file_among_the_keys_ids_that_seem_to_restart_are_named(ids, events, write, read):
+    write("in/a.parquet", {"id": ids, "t": [1, 2]})
     write("in/b.parquet", {"id": [0], "t": [3]})
-    message = refused(Source("in", group_by="id"), "t")
-    assert all(part in message for part in ("a.parquet", "b.parquet", "id 0", "file()"))
-    write("in/a.parquet", {"id": [0, 1], "t": [1, 2]})
-    assert "id 0 is in both" in refused(Source("in", group_by="id"), "t")
-    join = {"truth": Join(write("truth.parquet", {"id": [0, 1], "y": [0, 1]}), "id")}
-    assert "id 0 is in both" in refused(Source("in", group_by="id", join=join), "truth.y")
+    with pytest.warns(UserWarning, match=r'a\.parquet and .*b\.parquet both begin with id 0.*"file\(\)"'):
+        assert read(Source("in", group_by="id"), "t") == events
 
 
 def test_an_event_goes_on_through_files_of_other_types(write, read):
@@ -79,11 +76,10 @@ def test_an_event_goes_on_through_files_of_other_types(write, read):
 
 
 @pytest.mark.parametrize("piece", [1, 1 << 20])
-def test_unsorted_rows_are_named(piece, write, refused, monkeypatch):
+def test_a_key_that_comes_back_late_is_seen(piece, write, read, monkeypatch):
     monkeypatch.setattr(key_index, "PIECE_BYTES", piece)
     write("hits.parquet", {"id": [5, 6, 7, 8, 6], "t": range(5)}, row_group_size=2)
-    message = refused(Source("hits.parquet", group_by="id"), "t")
-    assert all(part in message for part in ("id 6 comes back", "hits.parquet", "row 4", "ORDER BY id"))
+    assert read(Source("hits.parquet", group_by="id"), "t") == [([0],), ([1, 4],), ([2],), ([3],)]
 
 
 def test_hdf5_tables_have_a_key_of_three_columns_and_only_one_lists_every_event(read):

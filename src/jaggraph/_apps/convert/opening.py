@@ -90,9 +90,6 @@ class ConvertOpener(WholeColumnOpener):
         for name, reason in unreadable.items():
             self.tell(f'left out the column "{name}": {reason}.')
 
-    def note_carried(self, first_file: str, later_file: str) -> None:
-        self.tell(f"the last event of {first_file} goes on in {later_file}.")
-
     def column_names(self, dataset: Dataset, name: str, join: Join, table: Dataset) -> dict[str, str]:
         """Under `--join`, a column keeps its own name unless that is taken."""
         usual_names = super().column_names(dataset, name, join, table)

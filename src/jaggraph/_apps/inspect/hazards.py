@@ -139,11 +139,10 @@ def _hit_table_with_key(findings: Findings, key: ColumnProfile) -> Hazard | None
     if not (never_comes_back or has_word(key.name, EVENT_WORDS)):
         return None
 
-    sort_first = "" if comes_in_runs else "sort the rows by that column and "
     return Hazard(
         "hit_table",
         f"This looks like one row per hit: there are no lists, and about {rows_per_key:,.0f} rows share "
-        f'each "{key.name}". To read them as events, {sort_first}add '
+        f'each "{key.name}". To read them as events, add '
         f"--group-by {shlex.quote(key.name)} here, or group_by to the data module's source.",
     )
 

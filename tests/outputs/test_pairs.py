@@ -4,10 +4,12 @@ import awkward as ak
 import numpy as np
 import pytest
 
-from jaggraph import EventDataModule
+from jaggraph import EventDataModule, PredictionWriter
 from jaggraph._outputs import alignment
 from tests.batch.test_adjacency import MASK, kept_nodes, random_choice, random_events
+from tests.loader.lightning.recorder import Recorder, quiet_trainer
 from tests.outputs.test_callback import predict
+
 
 
 def products(batch):
@@ -100,7 +102,7 @@ def test_wrong_collections_are_named(collections, reason, tmp_path):
 def test_files_to_predict_on_need_no_true_particles(tmp_path):
     nodes = {"particle": {"extra": {"e": "particle_e"}}, "hit": {"pos": ["hit_z"]}}
     edges = {"own": MASK, "hit": {"k": 1, "on_device": True}}
-    data = module(EVENTS[["hit_z"]], nodes=nodes, edges=edges)
+    data = module(EVENTS[["hit_z"]], train=EVENTS, nodes=nodes, edges=edges)
 
     def outputs(batch):
         assert batch.keys() == {"hit", "entry"} and "neighbors" in batch["hit"]
@@ -115,9 +117,13 @@ def test_finished_masks_are_recognised_and_other_code_is_noticed(tmp_path):
     ak.to_parquet(EVENTS, tmp_path / "in.parquet")
 
     def run(function):
-        writer = {"per_pair": {"prediction": ("particle", "hit")}, "skip_existing": True}
-        with pytest.raises(FileNotFoundError):  # `predict` looks for the path as it is spelt.
-            predict(module(tmp_path / "in.parquet"), function, tmp_path / "out/{stem}.parquet", **writer)
+        class Model(Recorder):
+            def predict_step(self, batch):
+                return function(batch)
+
+        per_pair = {"prediction": ("particle", "hit")}
+        writer = PredictionWriter(tmp_path / "out/{stem}.parquet", per_pair=per_pair, skip_existing=True)
+        quiet_trainer(callbacks=[writer]).predict(Model(), module(tmp_path / "in.parquet"))
 
     run(products)
     written = (tmp_path / "out/in.parquet").stat().st_mtime_ns

@@ -128,7 +128,7 @@ def random_windows(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(lists, "PART_VALUES", int(rng.choice([1, 40, 200])))
     monkeypatch.setattr(decoding, "_FEWEST_PASSED", int(rng.choice([1, 5])))
     monkeypatch.setattr(decoding, "_FEWEST_ROWS", int(rng.choice([1, 1000])))
-    rows = sequences(rng, count=int(rng.choice([2, 12])), longest=80) + [list(range(90_000, 90_100))]
+    rows = [*sequences(rng, count=int(rng.choice([2, 12])), longest=80), list(range(90_000, 90_100))]
     length, stride = int(rng.integers(2, 9)), int(rng.integers(1, 4))
     settings = {
         "train": written(tmp_path / "a.parquet", rows, int(rng.choice([1, 4, 99]))),
@@ -233,7 +233,7 @@ def test_statistics_are_fitted_on_all_windows_or_on_a_bounded_sample(budget, tol
     prepared = []
     original = split.prepare_events
     data = long_series(20_000, nodes={"x": "w", "standardize": True})
-    data.setup("validate")
+    assert data.num_features == 1  # The files are opened, and nothing is fitted yet.
     monkeypatch.setattr(
         split, "prepare_events", lambda e, *rest: prepared.append(len(e)) or original(e, *rest)
     )

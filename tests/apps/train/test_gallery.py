@@ -12,6 +12,7 @@ import ase.io
 import awkward as ak
 import h5py
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -22,6 +23,15 @@ from jaggraph._apps.main import main as jaggraph
 from tests.apps.train.runs import LAST, ONE_STEP, checkpoint, composed, metrics
 
 QUARKS = [f"{top}_{quark}" for top in ("t1", "t2") for quark in ("b", "q1", "q2")]
+
+
+def saved_from_the_gallery(class_name, monkeypatch):
+    """The class that the manual shows, which is saved as a module of its name in lower case."""
+    page = (Path(__file__).parents[3] / "docs/gallery.md").read_text()
+    blocks = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
+    Path(f"{class_name.lower()}.py").write_text(next(each for each in blocks if f"class {class_name}" in each))
+    monkeypatch.syspath_prepend(".")
+    return getattr(importlib.import_module(class_name.lower()), class_name)
 
 
 def whole(name, source, *overrides, split="test"):
@@ -166,9 +176,7 @@ def test_spanet_s_targets_name_the_same_jets_after_the_cut_sort_and_limit(real):
 
 
 def test_spanet_feeds_the_module_that_the_manual_shows(train, real, monkeypatch):
-    page = (Path(__file__).parents[3] / "docs/gallery.md").read_text()
-    Path("assigner.py").write_text(re.search(r"^```python\n(.*?)^```", page, re.M | re.S)[1])
-    monkeypatch.syspath_prepend(".")
+    saved_from_the_gallery("Assigner", monkeypatch)
     model, source = "model._target_=assigner.Assigner", real / "physics/spanet_ttbar.h5"
     printed = train("data=spanet", f"data.train={source}", model, "trainer.max_epochs=1")
     assert metrics(printed)["val_loss"] < 1.5  # guessing among six jets gives 1.8
@@ -227,6 +235,52 @@ def test_trackml_learns_edges_in_a_sector_that_it_never_saw(train, real):
     ends = zip(written["edge_source"], written["edge_target"], strict=True)
     true = [stored["particle_id"][a] == stored["particle_id"][b] != 0 for a, b in ends]
     assert np.mean(np.equal(true, written["prediction"])) > max(np.mean(true), 1 - np.mean(true)) + 0.05
+
+
+def test_a_tracker_learns_the_true_masks_and_writes_its_own(train, real, monkeypatch):
+    hits, truth = (pd.read_csv(real / f"trackml/event000000001-{name}.csv.gz") for name in ("hits", "truth"))
+    owners = hits.merge(truth, "left", on="hit_id").particle_id.tolist()
+    particles = dict.fromkeys(owner for owner in owners if owner != 0)
+    masks = np.array([[owner == particle for owner in owners] for particle in particles])
+    batch = instantiate(composed("data=trackml_masks", *tracks(real), "data.epoch_size=null").data).preview()
+    assert np.array_equal(batch["particle"]["adjacency_hit"], masks[None])
+
+    saved_from_the_gallery("Tracker", monkeypatch)
+    own = ["data=trackml_masks", *tracks(real), "model._target_=tracker.Tracker"]
+    predict = ["stage=predict", f"ckpt_path={LAST}", "data.predict=${data.train}"]
+    predict += ["predictions.per_pair={owns: [particle, hit]}", "predictions.overwrite=true"]
+
+    def dice_after(steps):
+        train(*own, f"trainer.max_steps={steps}")
+        train(*own, *predict)
+        owns = ak.to_numpy(ak.from_parquet("run/predictions.parquet").owns[0])
+        return 2 * (owns & masks).sum() / (owns.sum() + masks.sum())
+
+    assert dice_after(1) < 0.35 and dice_after(60) > 0.45
+
+
+def test_poses_are_cropped_anew_in_each_epoch_and_in_the_middle_for_evaluation(real):
+    source = real / "sequences/hf_pose_137x2.parquet"
+    clips = [torch.tensor(clip) for clip in pq.read_table(source)["pose"].to_pylist()]
+
+    def starts(batch):
+        """Where each clip's crop begins. A crop that is no run of 8 frames, or the whole clip, has none."""
+        found = {}
+        for entry, x, mask in zip(batch["entry"].tolist(), batch["x"], batch["mask"], strict=True):
+            places = range(max(len(clips[entry]) - 8, 0) + 1)
+            found[entry] = next(n for n in places if torch.equal(clips[entry][n : n + 8], x[mask]))
+        return [found[entry] for entry in range(len(clips))]
+
+    assert starts(whole("poses", source, "data.nodes.limit=8")) == [max(len(c) - 8, 0) // 2 for c in clips]
+    data = instantiate(composed("data=poses", f"data.train={source}", "data.nodes.limit=8").data)
+    loader = data.train_dataloader()
+    assert len({tuple(starts(batch)) for _ in range(4) for batch in loader}) == 4
+
+
+def test_a_model_tells_the_clips_apart_from_their_crops(train, real):
+    source = real / "sequences/hf_pose_137x2.parquet"
+    own = ["data=poses", f"data.train={source}", f"data.val={source}", "data.nodes.limit=8", "model=gru"]
+    assert metrics(train(*own, "trainer.max_epochs=30"))["val_loss"] < 1.2  # guessing gives 1.95
 
 
 def test_molecules_have_each_bond_both_ways_with_its_order(real):
@@ -373,12 +427,7 @@ def test_an_analysis_goes_from_samples_to_friend_trees(train, real):
 
 @pytest.fixture
 def potential(monkeypatch):
-    """The class that the manual shows, which is also saved as potential.py."""
-    page = (Path(__file__).parents[3] / "docs/gallery.md").read_text()
-    blocks = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
-    Path("potential.py").write_text(next(block for block in blocks if "class Potential" in block))
-    monkeypatch.syspath_prepend(".")
-    return importlib.import_module("potential").Potential
+    return saved_from_the_gallery("Potential", monkeypatch)
 
 
 def test_a_potential_fits_a_few_crystals_and_predicts_forces(train, real, potential):

@@ -123,6 +123,23 @@ SETTINGS = {
             "edges": {"in": {"source": "hit", "target": "jet", "k": 2, "attr": ["distance"]}},
             "pad": {"hit": {"side": "left"}},
         },
+        "pairs of a crop": {
+            "nodes": HITS | {"sort_by": "u", "limit": 4, "keep": "window"},
+            "pad": {"side": "left"},
+            "edges": {"radius": 2, "attr": ATTR},
+        },
+        "mask": {
+            "nodes": {"hit": {"x": ["e"]}, "jet": {"x": ["jets.pt"]}},
+            "edges": {"in": {"source": "hit", "target": "jet", "cut": "source(kind) == target(jets.flavour)"}},
+            "pad": {"hit": {"side": "left"}},
+        },
+        "windows": {
+            "define": {"w": "windows(e, 3, 2)"},
+            "explode": "w",
+            "nodes": {"x": "w[:-1]"},
+            "event": {"y": "w[-1]"},
+            "edges": {"attr": ["source(w[:-1]) - target(w[:-1])"]},
+        },
         "table": {"event": EVENT | {"n": "count(e)"}},
     }.items()
 }

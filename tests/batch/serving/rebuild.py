@@ -18,6 +18,9 @@ OPERATORS = {
 FUNCTIONS = {name: getattr(np, name) for name in ("log", "sqrt", "hypot", "abs", "clip", "where", "maximum")}
 FUNCTIONS |= {"sum": lambda a, axis=0: a.sum(axis), "count": len, "float64": np.float64}
 FUNCTIONS |= {"code": lambda a, values: values.index(a)}
+FUNCTIONS["windows"] = lambda a, length, stride=1: [
+    a[start : start + length] for start in range(0, len(a) - length + 1, stride)
+]
 
 
 def value(text, columns, **functions):
@@ -113,14 +116,17 @@ class Event:
             kept = kept[self.value(nodes["cut"])]
         if nodes["sort_by"]:
             kept = kept[np.argsort(self.value(nodes["sort_by"])[kept], kind="stable")]
-        if nodes["limit"] and nodes["keep"] == "random":
+        limit = nodes["limit"]
+        if limit is None or len(kept) <= limit:
+            return kept
+        if nodes["keep"] == "random":
             seed = scrambled(scrambled(self.entry) ^ number)
             seed = seed if self.subentry is None else scrambled(seed + self.subentry)
             keys = [scrambled(seed + place) for place in range(len(kept))]
-            return kept[np.sort(np.argsort(keys)[: nodes["limit"]])]
-        if nodes["limit"]:
-            return kept[: nodes["limit"]] if nodes["keep"] == "first" else kept[-nodes["limit"] :]
-        return kept
+            return kept[np.sort(np.argsort(keys)[:limit])]
+        spare = len(kept) - limit
+        start = {"first": 0, "window": spare // 2, "last": spare}[nodes["keep"]]
+        return kept[start : start + limit]
 
     def node_tensors(self, nodes, kept):
         return {
@@ -131,7 +137,11 @@ class Event:
         }
 
     def edge_tensors(self, edges, kept, tensors):
-        sources, targets = (tensors[edges[end]]["pos"] for end in ("source", "target"))
+        # Without pos, all nodes are at one point.
+        sources, targets = (
+            tensors[edges[end]].get("pos", np.zeros((len(kept[edges[end]]), 1)))
+            for end in ("source", "target")
+        )
         delta = sources[:, None] - targets[None]
         for column, period in enumerate(edges["period"] or ()):
             if period:
@@ -182,8 +192,10 @@ def events_of(description, rows):
     exploded = [name for name in inputs if inputs[name]["exploded"]]
     for entry, row in enumerate(rows):
         columns = {name: row[name] for name in inputs}
-        for subentry in range(len(row[exploded[0]])) if exploded else [None]:
-            own = columns | {name: row[name][subentry] for name in exploded}
+        lists = {name: row[name] for name in exploded}
+        lists |= {name: value(text, columns) for name, text in description.get("define", {}).items()}
+        for subentry in range(len(next(iter(lists.values())))) if lists else [None]:
+            own = columns | {name: items[subentry] for name, items in lists.items()}
             event, cut = Event(description, own, entry, subentry), description["cut"]["predict"]
             if cut is None or event.value(cut):
                 yield event
@@ -244,18 +256,17 @@ def as_padded(description, nodes, edges, lengths):
             stores[name][key] = out.swapaxes(1, 2) if pad["channels_first"] and tensor["matrix"] else out
     for number, relation in enumerate(description["edges"]):
         source, target = relation["source"], relation["target"]
-        shape = (*stores[target]["mask"].shape, relation["k"])
-        tables = {"neighbors": np.full(shape, -1)}
+        shape = (*stores[target]["mask"].shape, relation["k"] or stores[source]["mask"].shape[1])
+        tables = {"neighbors": np.full(shape, -1)} if relation["k"] else {"adjacency": np.zeros(shape, bool)}
         for key, tensor in relation["tensors"].items():
             tables[key] = np.zeros((*shape, *tensor["shape"]), tensor["dtype"])
         for event, own in enumerate(each[number] for each in edges):
             neighbours, centres = own["edge_index"]
-            slots = (
-                event,
-                centres + starts[target][event],
-                np.arange(len(centres)) - centres.searchsorted(centres),
-            )
+            neighbour_slots = neighbours + starts[source][event]
+            ranks = np.arange(len(centres)) - centres.searchsorted(centres)
+            slots = (event, centres + starts[target][event], ranks if relation["k"] else neighbour_slots)
+            values = own | {"neighbors": neighbour_slots, "adjacency": True}
             for key, table in tables.items():
-                table[slots] = neighbours + starts[source][event] if key == "neighbors" else own[key]
+                table[slots] = values[key]
         stores[target] |= {key if source == target else f"{key}_{source}": tables[key] for key in tables}
     return stores

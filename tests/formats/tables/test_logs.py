@@ -1,4 +1,4 @@
-"""`group_by` on rows in any order. `test_guarantees.py` holds ranks, resuming, joins and the cache to it too."""
+"""`group_by` on rows in any order. Ranks, resuming, joins and the cache are in `test_guarantees.py`."""
 
 import resource
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-# Clips of (frames, 137, 2) keypoints from Hugging Face datasets, for model=gru.
+# Crops of clips of (frames, 137, 2) keypoints from Hugging Face datasets, for model=gru.
 _target_: jaggraph.EventDataModule
 train: ???
 batch_size: 32
@@ -10,8 +10,8 @@ nodes:
   extra: {}
   cut: null
   sort_by: null
-  limit: 256
-  keep: first
+  limit: 256 # frames
+  keep: window # consecutive ones: from a random start in training, and the middle ones in evaluation
   standardize: false
 pad:
   length: null

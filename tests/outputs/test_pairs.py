@@ -3,13 +3,13 @@
 import awkward as ak
 import numpy as np
 import pytest
+from lightning.pytorch import LightningModule
 
 from jaggraph import EventDataModule, PredictionWriter
 from jaggraph._outputs import alignment
 from tests.batch.test_adjacency import MASK, kept_nodes, random_choice, random_events
-from tests.loader.lightning.recorder import Recorder, quiet_trainer
+from tests.loader.lightning.recorder import quiet_trainer
 from tests.outputs.test_callback import predict
-
 
 
 def products(batch):
@@ -102,6 +102,7 @@ def test_wrong_collections_are_named(collections, reason, tmp_path):
 def test_files_to_predict_on_need_no_true_particles(tmp_path):
     nodes = {"particle": {"extra": {"e": "particle_e"}}, "hit": {"pos": ["hit_z"]}}
     edges = {"own": MASK, "hit": {"k": 1, "on_device": True}}
+    edges["all"] = {"target": "particle", "on_device": True}
     data = module(EVENTS[["hit_z"]], train=EVENTS, nodes=nodes, edges=edges)
 
     def outputs(batch):
@@ -117,7 +118,7 @@ def test_finished_masks_are_recognised_and_other_code_is_noticed(tmp_path):
     ak.to_parquet(EVENTS, tmp_path / "in.parquet")
 
     def run(function):
-        class Model(Recorder):
+        class Model(LightningModule):
             def predict_step(self, batch):
                 return function(batch)
 

@@ -1,6 +1,5 @@
 """Takes batches to the accelerator: pins them, copies them, and builds the edges that waited for it."""
 
-from dataclasses import replace
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -46,14 +45,15 @@ def move(value: Any, recipe: Recipe, device: torch.device) -> Any:
     if not on_device:
         return _all_moved(value, device)
 
-    # A batch to predict on may lack a collection of targets.
-    searched = {name: recipe.nodes[name] for relation in on_device for name in relation.ends}
-    recipe = replace(recipe, nodes=searched)
+    # A batch to predict on may lack a collection that holds only targets.
+    inputs = {name: nodes for name, nodes in recipe.nodes.items() if nodes.outputs.keys() & {"x", "pos"}}
+    recipe = recipe.with_collections(inputs or recipe.nodes)
 
     # Where the nodes are is read before the move, so that nothing has to wait for the device afterwards.
     pending = []
     for view in views_in(value, recipe):
-        relations = [relation for relation in on_device if not view.has_built(relation)]
+        present = [relation for relation in on_device if set(relation.ends) <= set(view.collections)]
+        relations = [relation for relation in present if not view.has_built(relation)]
         pending.append((relations, real_nodes(view, relations)))
 
     value = _all_moved(value, device)

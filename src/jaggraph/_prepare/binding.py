@@ -72,11 +72,7 @@ def _without_absent_targets(
     event = present(recipe.event, needed=CELL if recipe.has_cell else ())
     if not nodes and not event:
         event = recipe.event
-    relations = tuple(
-        replace(relation, extra=present(relation.extra))
-        for relation in recipe.relations
-        if nodes.keys() >= set(relation.ends)
-    )
+    relations = tuple(replace(relation, extra=present(relation.extra)) for relation in recipe.relations)
 
     explode = recipe.explode
     exploded = recipe.exploded
@@ -86,13 +82,11 @@ def _without_absent_targets(
         explode = tuple(pattern for pattern in explode if matching(pattern, names)) or explode
     reduced = replace(
         recipe,
-        nodes=nodes,
-        pads={name: pad for name, pad in recipe.pads.items() if name in nodes},
         event=event,
         relations=relations,
         weighting=weighting,
         explode=explode,
         exploded=exploded,
-    )
+    ).with_collections(nodes)
     # If a tensor that is left names nodes that are gone, those stay too, and give their error.
     return reduced if reduced.reindexed <= {None, *nodes} else recipe

@@ -279,6 +279,15 @@ class Recipe:
             recipe = replace(recipe, relations=relations)
         return recipe
 
+    def with_collections(self, nodes: dict[str, NodeRecipe]) -> "Recipe":
+        """The recipe with only those of its collections, and the padding and the edges that go with them."""
+        return replace(
+            self,
+            nodes=nodes,
+            pads={name: pad for name, pad in self.pads.items() if name in nodes},
+            relations=tuple(each for each in self.relations if nodes.keys() >= set(each.ends)),
+        )
+
     @property
     def is_empty(self) -> bool:
         """Whether nothing has been chosen for a batch to hold."""

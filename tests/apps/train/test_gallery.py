@@ -29,7 +29,9 @@ def saved_from_the_gallery(class_name, monkeypatch):
     """The class that the manual shows, which is saved as a module of its name in lower case."""
     page = (Path(__file__).parents[3] / "docs/gallery.md").read_text()
     blocks = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
-    Path(f"{class_name.lower()}.py").write_text(next(each for each in blocks if f"class {class_name}" in each))
+    Path(f"{class_name.lower()}.py").write_text(
+        next(each for each in blocks if f"class {class_name}" in each)
+    )
     monkeypatch.syspath_prepend(".")
     return getattr(importlib.import_module(class_name.lower()), class_name)
 
@@ -272,8 +274,8 @@ def test_poses_are_cropped_anew_in_each_epoch_and_in_the_middle_for_evaluation(r
         return [found[entry] for entry in range(len(clips))]
 
     assert starts(whole("poses", source, "data.nodes.limit=8")) == [max(len(c) - 8, 0) // 2 for c in clips]
-    data = instantiate(composed("data=poses", f"data.train={source}", "data.nodes.limit=8").data)
-    loader = data.train_dataloader()
+    config = composed("data=poses", f"data.train={source}", "data.val=null", "data.nodes.limit=8")
+    loader = instantiate(config.data).train_dataloader()
     assert len({tuple(starts(batch)) for _ in range(4) for batch in loader}) == 4
 
 

@@ -130,7 +130,9 @@ SETTINGS = {
         },
         "mask": {
             "nodes": {"hit": {"x": ["e"]}, "jet": {"x": ["jets.pt"]}},
-            "edges": {"in": {"source": "hit", "target": "jet", "cut": "source(kind) == target(jets.flavour)"}},
+            "edges": {
+                "in": {"source": "hit", "target": "jet", "cut": "source(kind) == target(jets.flavour)"}
+            },
             "pad": {"hit": {"side": "left"}},
         },
         "windows": {

@@ -65,7 +65,9 @@ def test_an_event_is_never_cut_in_two_by_the_order_of_the_files(write, read):
     # A folder gives part10 before part2.
     assert dict(read(Source("in", group_by="id"), "id", "t")) == {
         **{n: [0, 1] for n in range(1, 12)},
-        0: [1], 10: [1, 0], 12: [0],
+        0: [1],
+        10: [1, 0],
+        12: [0],
     }
     assert read(Source(files, group_by="id"), "t") == [([1],), *[([0, 1],)] * 11, ([0],)]
 

@@ -27,8 +27,15 @@ _SMALL_BUFFER = 10_000  # users, which even the small log fills
 
 def run(folder: Path, repeats: int) -> None:
     os.environ["POLARS_MAX_THREADS"] = "1"
-    header = ["Rows for each user", "Against", "A later epoch is this many times as fast", "First scan (s)"]
-    table("Logs", header, (row for n in (_ROWS_PER_USER, 20) for row in _speeds(folder, n, repeats)))
+    header = [
+        "Rows",
+        "For each user",
+        "Against",
+        "A later epoch is this many times as fast",
+        "First scan (s)",
+    ]
+    shapes = [(scaled(_ROWS), _ROWS_PER_USER), (scaled(_ROWS // 10), _ROWS_PER_USER // 5)]
+    table("Logs", header, (row for shape in shapes for row in _speeds(folder, *shape, repeats)))
 
     with cores(2):
         header = [
@@ -92,8 +99,8 @@ def _checksum(batches: Iterable[Any]) -> int:
     return total
 
 
-def _speeds(folder: Path, rows_per_user: int, repeats: int) -> list[list[str]]:
-    path = _log(folder, scaled(_ROWS), rows_per_user)
+def _speeds(folder: Path, rows: int, rows_per_user: int, repeats: int) -> list[list[str]]:
+    path = _log(folder, rows, rows_per_user)
     scans = []
     for _ in range(min(repeats, 3)):
         data = _without_an_index(path, num_workers=0)
@@ -110,7 +117,9 @@ def _speeds(folder: Path, rows_per_user: int, repeats: int) -> list[list[str]]:
     sides = {"ours": data.train_dataloader, **rivals}
     rates = turns({name: partial(_count, batches) for name, batches in sides.items()}, repeats)
     scan = f"{statistics.median(scans):.1f}"
-    return [[str(rows_per_user), name, ratio(rates["ours"], rates[name]), scan] for name in rivals]
+    return [
+        [f"{rows:,}", str(rows_per_user), name, ratio(rates["ours"], rates[name]), scan] for name in rivals
+    ]
 
 
 def _scan(path: Path) -> int:

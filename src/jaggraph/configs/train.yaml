@@ -53,7 +53,7 @@ predictions:
   path: null # predictions.parquet in the run folder; with {stem}, a file for each input
   per_node: null # all outputs of a model that has a target per node
   per_edge: null # the same for a target per edge
-  per_pair: null # outputs that are [B, L, L, ...]
+  per_pair: null # outputs that are [B, L, L, ...]; over two collections, {output: [first, second]}
   columns: [] # input columns to copy along
   overwrite: false
   skip_existing: false

@@ -44,7 +44,7 @@ def run(folder: Path, repeats: int) -> None:
             f"With an epoch, and a buffer of {_SMALL_BUFFER:,}",
             "The default",
         ]
-        logs = [_log(folder, scaled(rows), _ROWS_PER_USER) for rows in (_ROWS // 10, _ROWS)]
+        logs = [_log(folder, scaled(rows), _ROWS_PER_USER) for rows in (_ROWS // 10, _ROWS, 2 * _ROWS)]
         table("Peak MiB above the imports, with no index yet", header, map(_peaks, logs))
 
 

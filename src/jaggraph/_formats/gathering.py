@@ -26,7 +26,7 @@ from tqdm.auto import tqdm
 
 from jaggraph._dataset.arrow_arrays import pruned, schema_of_fields, unified_schema, with_types
 from jaggraph._dataset.reader import Reader, Wanted
-from jaggraph._dataset.row_groups import Rows, rechunked
+from jaggraph._dataset.row_groups import Rows, rechunked, sliced
 from jaggraph._dataset.schema import Leaf, Schema
 from jaggraph._expressions.terms import Path
 from jaggraph._files import store
@@ -39,7 +39,7 @@ from jaggraph._offsets import Array, offsets_of
 from jaggraph._settings.fingerprint import fingerprint
 
 KEPT_ROWS = 1 << 20  # A source with no more rows is gathered anew in each run, and leaves nothing on disk.
-BLOCK_BYTES = 1 << 19  # about, of a batch in the copy. Each open row group holds one in memory.
+BLOCK_BYTES = 1 << 18  # about, of a batch in the copy. Each open row group holds one in memory.
 _COMPRESSED = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 
 # How many row groups so many events and hits fill, for arrays of both
@@ -94,6 +94,7 @@ class Gathering:
         self._wanted_paths |= self._key_paths
         if self._wanted_paths:
             self._copy(self._wanted_paths)  # Workers that are forked later would otherwise each make it.
+        pa.default_memory_pool().release_unused()  # or each of those would copy the pages that sorting left
 
         self.values_per_row = {path: dataset.values_per_row(path, files) for path in self._wanted_paths}
         self.group_starts = offsets_of(np.array(self.plan.rows))
@@ -294,4 +295,8 @@ class Gathered(Derived):
 
     def read(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Iterator[Any]:
         start, stop = self._edges[group : group + 2].tolist()
-        return rechunked(self._gathering.blocks([leaf.path for leaf in leaves], start, stop), rows)
+        """Any batch may be shorter than `rows`, which suits `grouping`, the only caller.
+
+        Joined blocks would take more memory: a shuffle has many row groups open, and each holds a batch.
+        """
+        return sliced(self._gathering.blocks([leaf.path for leaf in leaves], start, stop), rows)

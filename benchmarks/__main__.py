@@ -46,7 +46,7 @@ def main() -> None:
     )
     parser.add_argument("--repeats", type=int, default=5, help="how many turns each side gets")
     parser.add_argument(
-        "--data", type=Path, default=Path(__file__).with_name("data"), help="takes about 13 GB"
+        "--data", type=Path, default=Path(__file__).with_name("data"), help="takes about 14 GB"
     )
     parser.add_argument(
         "--scale", type=float, default=1.0, help="a share of the data, such as 0.02, to try the suites out"

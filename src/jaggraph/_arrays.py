@@ -1,9 +1,11 @@
 """One awkward array to one batch, through the same code as the data module."""
 
+import json
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from os import PathLike
 from typing import Any
+from uuid import uuid4
 
 import awkward as ak
 import numpy as np
@@ -73,7 +75,8 @@ class _Arguments:
 
     def __init__(self, **given: Any) -> None:
         self.given = given
-        self._text = repr(plain(given))
+        # An object of another type, such as a tensor, has no exact text. With one, no two keys are equal.
+        self._text = json.dumps(plain(given), default=lambda _: uuid4().hex)
 
     def __hash__(self) -> int:
         return hash(self._text)

@@ -111,3 +111,12 @@ def test_a_large_batch_is_padded_if_it_is_mostly_nodes_or_has_a_length(monkeypat
 def test_a_length_that_no_memory_holds_is_named():
     with pytest.raises(DataError, match=r"not enough memory.* length .* limit"):
         to_padded(one_long_event(3), {"x": "e"}, pad={"length": 2**50})
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_settings_that_print_alike_are_told_apart(kind):
+    def scaled(mean):
+        scaling = {"mean": kind([mean]), "std": [2**-20]}
+        return to_padded(ak.Array({"a": [[1.0]]}), {"x": ["a"], "standardize": scaling})["x"].item()
+
+    assert [scaled(1 + step * 2**-20) for step in (1, 2)] == [-1, -2]

@@ -281,7 +281,8 @@ class Dataset:
         """About how many values a column has in a row, of those `files` or of all. It is 1 at least."""
         total = 0.0
         num_rows = 0
-        for reader in self._typed if files is None else self.readers[files.start : files.stop]:
+        readers = self._typed if files is None else self.readers[files.start : files.stop]
+        for reader in readers:
             num_rows += int(reader.rows.sum())
             if leaves := reader.schema.find(path):
                 total += float(reader.values.get(leaves[0].index, reader.rows).sum())

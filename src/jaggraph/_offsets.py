@@ -1,5 +1,6 @@
 """Offsets: list `i` of some flat values is `values[offsets[i]:offsets[i + 1]]`."""
 
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -42,3 +43,9 @@ def round_up(size: int, step: int) -> int:
 def even_parts(total: int, count: int) -> list[tuple[int, int]]:
     """The start and stop of `count` parts of `total` items, whose sizes differ by one at most."""
     return [(total * part // count, total * (part + 1) // count) for part in range(count)]
+
+
+def parts_of_about(offsets: Array, size: int) -> list[tuple[int, int]]:
+    """The start and stop of one or more runs of whole lists, which each have about `size` values."""
+    cuts = np.flatnonzero(np.diff(offsets[:-1] // size)) + 1
+    return list(pairwise([0, *cuts.tolist(), len(offsets) - 1]))

@@ -72,6 +72,7 @@ _HOMES = {
     # Arrays, digests, and the checks and messages that should read alike everywhere
     "Array": "_offsets",
     "offsets_of": "_offsets",
+    "parts_of_about": "_offsets",
     "ranges": "_offsets",
     "field_in": "_dataset.arrow_arrays",
     "list_lengths": "_dataset.arrow_arrays",
@@ -131,6 +132,7 @@ if TYPE_CHECKING:
     from jaggraph._loader.predicted import SourcePath as SourcePath
     from jaggraph._offsets import Array as Array
     from jaggraph._offsets import offsets_of as offsets_of
+    from jaggraph._offsets import parts_of_about as parts_of_about
     from jaggraph._offsets import ranges as ranges
     from jaggraph._prepare.flat import Flat as Flat
     from jaggraph._prepare.program import Fitted as Fitted

@@ -5,7 +5,6 @@ neighbour. Each number takes one, two or four bytes, as the event's nodes need.
 """
 
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ import torch
 from jaggraph._batch.edges import KnownEdges, points_in, search
 from jaggraph._jit import kernel
 from jaggraph._neighbors import Connections
-from jaggraph._offsets import Array, lengths_of, offsets_of
+from jaggraph._offsets import Array, lengths_of, offsets_of, parts_of_about
 from jaggraph._prepare.edges import EdgeValues
 from jaggraph._prepare.flat import EdgePart, Flat, Ragged
 from jaggraph._prepare.program import Program
@@ -49,11 +48,10 @@ def _search_and_pack(flat: Flat, program: Program, relation: Relation) -> Ragged
     values = EdgeValues(program, relation, flat)
     all_sources = flat.nodes[relation.source]
     all_targets = flat.nodes[relation.target]
-    cuts = np.flatnonzero(np.diff(all_targets.offsets[:-1] // _SEARCHED_NODES)) + 1
 
     sizes = []
     parts = []
-    for start, stop in pairwise([0, *cuts.tolist(), len(flat)]):
+    for start, stop in parts_of_about(all_targets.offsets, _SEARCHED_NODES):
         sources, targets = points_in(flat.between(start, stop), relation)
         # The search numbers nodes from this part's first event, and the cut from the flat's.
         first_nodes = np.array([[all_sources.offsets[start]], [all_targets.offsets[start]]])

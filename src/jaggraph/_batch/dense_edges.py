@@ -5,7 +5,6 @@ A *slot* is a place on a collection's padded axis. Edges name the real nodes, nu
 
 import math
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from torch import Tensor
 from jaggraph._batch.view import DenseView
 from jaggraph._errors import DataError
 from jaggraph._neighbors import upload
-from jaggraph._offsets import Array, lengths_of, offsets_of, ranges
+from jaggraph._offsets import Array, lengths_of, offsets_of, parts_of_about, ranges
 from jaggraph._settings.recipe import Relation
 
 MOST_PAIR_BYTES = 4 << 30  # of a relation's `adjacency` and its other tensors, in one batch
@@ -171,9 +170,7 @@ def all_pairs(source_offsets: Array, target_offsets: Array, without_loops: bool)
     degrees = lengths_of(source_offsets).repeat(targets_per_event)
 
     # A block has all the pairs of its targets.
-    block_of_target = offsets_of(degrees)[:-1] // BLOCK_PAIRS
-    cuts = np.flatnonzero(np.diff(block_of_target)) + 1
-    for start, stop in pairwise([0, *cuts.tolist(), len(degrees)]):
+    for start, stop in parts_of_about(offsets_of(degrees), BLOCK_PAIRS):
         counts = degrees[start:stop] - without_loops
         sources = ranges(first_sources[start:stop], counts)
         targets = np.arange(start, stop).repeat(counts)

@@ -5,7 +5,6 @@ Here each value goes back to where its event and node are in the file, and all o
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from jaggraph._outputs.destination import OutputFile
 from jaggraph._outputs.drafts import OUT_OF_ORDER
 from jaggraph._outputs.formats import PASSED
 from jaggraph._outputs.outputs import ListedOutputs
-from jaggraph.core import Array, InputChunk, InputRows, KeptNodes, offsets_of, ranges
+from jaggraph.core import Array, InputChunk, InputRows, KeptNodes, offsets_of, parts_of_about, ranges
 
 _GROUP_BYTES = 16 << 20  # about the size of each table, and so of a row group in the file
 _ENTRY_FIELD = pa.field("entry", pa.int64(), nullable=False)
@@ -180,9 +179,8 @@ def _partners_in_file_order(rows: Any, rows_per_event: Array, partners: KeptNode
 
     # The indices take several times the bytes of the values, so they are made for a few rows at a time.
     offsets = offsets_of(lengths)
-    cuts = np.flatnonzero(np.diff(offsets[:-1] // _PAIRS_AT_A_TIME)) + 1
     blocks = []
-    for start, stop in pairwise([0, *cuts.tolist(), len(lengths)]):
+    for start, stop in parts_of_about(offsets, _PAIRS_AT_A_TIME):
         places = place_in_row[ranges(first_partners[start:stop], lengths[start:stop])]
         indices = places + row_offsets[start:stop].repeat(lengths[start:stop])
         blocks.append(_take_or_null(values, np.where(places < 0, _ABSENT, indices)))

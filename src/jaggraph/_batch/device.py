@@ -45,9 +45,7 @@ def move(value: Any, recipe: Recipe, device: torch.device) -> Any:
     if not on_device:
         return _all_moved(value, device)
 
-    # A batch to predict on may lack a collection that holds only targets.
-    inputs = {name: nodes for name, nodes in recipe.nodes.items() if nodes.outputs.keys() & {"x", "pos"}}
-    recipe = recipe.with_collections(inputs or recipe.nodes)
+    recipe = recipe.of_inputs  # A batch to predict on may lack a collection that holds only targets.
 
     # Where the nodes are is read before the move, so that nothing has to wait for the device afterwards.
     pending = []

@@ -288,6 +288,12 @@ class Recipe:
             relations=tuple(each for each in self.relations if nodes.keys() >= set(each.ends)),
         )
 
+    @cached_property
+    def of_inputs(self) -> "Recipe":
+        """The recipe with only the collections that have `x` or `pos`; or with all, if none has."""
+        inputs = {name: nodes for name, nodes in self.nodes.items() if nodes.outputs.keys() & {"x", "pos"}}
+        return self.with_collections(inputs or self.nodes)
+
     @property
     def is_empty(self) -> bool:
         """Whether nothing has been chosen for a batch to hold."""

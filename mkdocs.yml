@@ -28,32 +28,44 @@ nav:
   - Start:
       - Overview: index.md
       - Tutorial: tutorial.md
-      - gallery.md
+      - concepts.md
       - how-to.md
+      - gallery.md
       - migration.md
       - changelog.md
-  - Reference:
+  - Your data:
       - formats.md
       - tables.md
+      - splits.md
       - expressions.md
       - batches.md
+      - edges.md
+      - explode.md
+      - statistics.md
       - own-code.md
+      - plots.md
+  - Training:
       - order.md
+      - checkpoints.md
       - workers.md
       - cache.md
-      - predictions.md
+      - gpu.md
       - models.md
+  - After training:
+      - predictions.md
       - serving.md
       - export.md
+  - Commands:
       - jaggraph inspect: inspect.md
       - jaggraph convert: convert.md
       - jaggraph-train: hydra.md
       - configs.md
+  - Reference:
       - api.md
       - performance.md
   - Notebooks:
       - Graphs: notebook_1_graphs.md
-      - Dense models: notebook_2_dense.md
+      - Padded batches: notebook_2_dense.md
       - Your own files: notebook_3_your_files.md
       - Edge classification: notebook_4_edges.md
       - Crystals: notebook_5_crystals.md

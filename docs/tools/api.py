@@ -13,8 +13,18 @@ START = "<!-- From here on, `python -m docs.tools api` writes this page from the
 # The methods that users call. The others are hooks that Lightning and torch call.
 MEMBERS = {
     "EventDataModule": [
-        *("preview", "events", "to_batch", "describe", "cutflow", "unscale", "num_features", "batch_size"),
-        *("load_from_checkpoint", "transfer_batch_to_device"),
+        "preview",
+        "train_dataloader",
+        "events",
+        "to_batch",
+        "describe",
+        "cutflow",
+        "unscale",
+        "num_features",
+        "feature_names",
+        "batch_size",
+        "load_from_checkpoint",
+        "transfer_batch_to_device",
     ],
     "EventModel": ["for_data", "forward", "predict_step"],
 }

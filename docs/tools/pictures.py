@@ -1,4 +1,4 @@
-"""Draws the manual's pictures: how events become a batch, and one event of each shipped pipeline."""
+"""Draws the manual's pictures: the diagrams, the examples' plots, and an event of each shipped pipeline."""
 
 import io
 import os
@@ -14,12 +14,17 @@ from hydra import compose, initialize_config_module
 from hydra.utils import instantiate
 from PIL import Image
 
-from docs.tools import ROOT, examples
+from docs.tools import ROOT, examples, steps
 from jaggraph import plot, to_graphs, to_padded
 
 FOLDER = ROOT / "docs/pictures"
 EVENT_COLORS = ["#9ecae9", "#ffbf79", "#a5d99c"]
 
+# For each page: the files that its examples save, and the names of those pictures.
+SAVED_BY_EXAMPLES = {
+    "tutorial.md": {"event.png": "tutorial_event"},
+    "plots.md": {"features.png": "plot_features", "sizes.png": "plot_sizes"},
+}
 # For each config: its real sample, with any table of truth, and the arguments of `plot.event`.
 GALLERY = {
     "jets": ("jets/val_top.parquet", {"color": ("x", 0)}),
@@ -49,12 +54,15 @@ SHORT = {
 def write():
     plt.switch_backend("Agg")
     save(events_to_batch(), "batch", dpi=130)
-    with tempfile.TemporaryDirectory() as scratch:
-        examples.run(ROOT / "docs/tutorial.md", Path(scratch))
-        shrink(Path(scratch, "event.png"), "tutorial_event")
-        real = Path(os.environ["JAGGRAPH_TEST_DATA"])
-        for name, (sample, style) in GALLERY.items():
-            save(one_event(name, real, sample, style), name, dpi=100)
+    save(steps.figure(), "steps", dpi=110)
+    for page, pictures in SAVED_BY_EXAMPLES.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            examples.run(ROOT / "docs" / page, Path(scratch))
+            for file, name in pictures.items():
+                shrink(Path(scratch, file), name)
+    real = Path(os.environ["JAGGRAPH_TEST_DATA"])
+    for name, (sample, style) in GALLERY.items():
+        save(one_event(name, real, sample, style), name, dpi=100)
 
 
 def save(figure, name, dpi):
@@ -148,7 +156,7 @@ def events_to_batch():
         cells(17.6, 6.7 + 0.9 * row, dense["mask"][row], shades, "mask" if row == 1 else "")
         cells(23.9, 6.7 + 0.9 * row, [dense["lengths"][row]], [color], "lengths" if row == 1 else "")
     arrow((6, 4.4), (9.5, 2.9), 'edges={"k": 2}', 2.3)
-    arrow((6, 5.6), (9.5, 7.4), "pad={}", 7.4)
+    arrow((6, 5.6), (9.5, 7.4), "pad=True", 7.4)
     shades = [EVENT_COLORS[event] for event in graphs.batch]
     cells(11.8, 1.5, graphs.x, shades, "x")
     cells(11.8, 2.5, graphs.batch, shades, "batch")

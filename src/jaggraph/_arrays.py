@@ -37,7 +37,22 @@ def to_graphs(
     edges: Edges | Mapping[str, Any] | None = None,
     missing: str | float | Mapping[str, Any] | None = "raise",
 ) -> Any:
-    """An `ak.Array` or another table as one PyG `Batch`. The arguments are `EventDataModule`'s."""
+    """Turns events that are in memory into one PyG `Batch`, in their order.
+
+    `events` is an `ak.Array`, a data frame, a list of dicts or another table. The other arguments are those
+    of `EventDataModule`.
+
+    ```python
+    from jaggraph import to_graphs
+
+    batch = to_graphs([{"e": [1, 2]}, {"e": [3]}], nodes={"x": "e"})
+    print(batch.x, batch.ptr)
+    ```
+
+    ```text
+    tensor([1, 2, 3]) tensor([0, 2, 3])
+    ```
+    """
     arguments = _Arguments(
         nodes=nodes, event=event, define=define, explode=explode, cut=cut, edges=edges, missing=missing
     )
@@ -56,7 +71,21 @@ def to_padded(
     pad: Pad | Mapping[str, Any] | int | None = None,
     missing: str | float | Mapping[str, Any] | None = "raise",
 ) -> Any:
-    """An `ak.Array` or another table as one dict of padded tensors, by default as long as the longest."""
+    """Turns events that are in memory into one dict of padded tensors, in their order.
+
+    The arguments are as for `to_graphs`. Without `pad`, the tensors are as long as the longest event.
+
+    ```python
+    from jaggraph import to_padded
+
+    batch = to_padded([{"e": [1, 2]}, {"e": [3]}], nodes={"x": "e"})
+    print(batch["x"].tolist(), batch["mask"].tolist())
+    ```
+
+    ```text
+    [[1, 2], [3, 0]] [[True, True], [True, False]]
+    ```
+    """
     arguments = _Arguments(
         nodes=nodes,
         event=event,

@@ -77,65 +77,111 @@ class _OwnState(NamedTuple):
 
 
 class EventDataModule(LightningDataModule):
-    """Streams variable-size events from Parquet and other files as PyG batches or padded tensors.
+    """Streams events of varying size from files, as PyG batches or as padded tensors.
 
-    `None` leaves an argument unset, and a dict stands for a `Source`, `Nodes`, `Edges`, `Pad` or `Reweight`.
+    An event is one sample, usually a row of a file, and its nodes are the items of its lists. You describe
+    each tensor by expressions: strings such as `"log(energy)"`, written as NumPy for one event.
+
+    ```python
+    from jaggraph import EventDataModule
+
+    data = EventDataModule(
+        train="outputs/toy_jets",
+        val=0.1,
+        nodes={"x": ["log(part_energy)"], "pos": ["part_deta", "part_dphi"]},
+        event={"y": "label"},
+        edges={"k": 4},
+        batch_size=8,
+    )
+    print(data.preview())
+    ```
+
+    ```text
+    DataBatch(x=[269, 1], pos=[269, 2], batch=[269], ptr=[9], y=[8], entry=[8], edge_index=[2, 1076])
+    ```
+
+    Use it with the Trainer of `lightning.pytorch`, and not with that of `pytorch_lightning`. For any
+    argument, `None` means the default. A dict can stand for a `Source`, `Nodes`, `Edges`, `Pad` or
+    `Reweight`.
 
     Args:
-        train, val, test, predict: A file, folder, glob or URL, a `Source`, a list of those, or a table in
-            memory, such as an `ak.Array` or a data frame; or `{name: source}` for named groups. `val` and
-            `test` may be a fraction, taken out of `train`.
-        separate_groups: In evaluation, give `{name: loader}` in place of one loader.
-        nodes: A `Nodes`, or `{name: Nodes}`, or just the list of `x`. Without it, a batch is a dict of event
-            tensors.
-        event: `{tensor name: expression or list}`, with one value for each event.
-        define: `{name: expression}`: derived columns, for use in any expression.
-        explode: Names, structs or glob patterns of list columns, or names from `define`. Each of their items
-            becomes an event, in which the row's other columns repeat.
-        cut: The events to keep; or `{split: cut}`, where the cut of `"all"` applies to every split too.
-        edges: An `Edges`, or `{relation name: Edges}`.
-        pad: A `Pad`, or `{collection: Pad}`: dense batches in place of graphs. A number is the `length`, and
-            `True` pads to the longest event of each batch.
-        missing: What a null, NaN or infinity in a float tensor does: `"raise"`, `"keep"`, or a number. Or
-            `{tensor: rule}`, with `"all"` for the rest, and `"jet.x"` for one collection's `x`.
-        standardize: The event tensors to give mean 0 and deviation 1 on the training split; or
-            `{tensor: {"mean": [...], "std": [...]}}`, with `True` for those to be fitted.
-        reweight: A `Reweight`, which adds the tensor `weight`.
-        batch_size: Events per batch on each rank; 128 if there is no `node_budget`. Or `{split: events}`,
-            with `"all"` for the other splits.
-        drop_last: In training, leave out the events that do not fill a batch, as several ranks always do.
-            Evaluation never drops an event.
-        node_budget: The most nodes per batch on each rank, over all collections. An empty event counts as
-            one, and an event over the budget travels alone, with a warning.
-        fixed_shapes: Pad every graph batch of a split to the same numbers of nodes, edges and graphs, for
-            `torch.compile` and CUDA graphs. It needs `node_budget`, and `k` if there are edges.
-        shuffle_buffer: Training events mixed at a time, which bounds memory. `0` keeps file order.
-            By default 100,000, or as many as make 256 MiB; down to half of that while many files are open.
-        mix: `{group: share}` of the training events. A share of 0 leaves a group out.
-        epoch_size: Training events per epoch over all ranks, rounded down to whole steps. The next epoch goes
-            on where this one stopped.
-        seed: Decides the training order, with the files, the settings, the epoch and the world size.
-            By default it is rank 0's `seed_everything` value, or else 0; a resumed run keeps its own.
-        if_changed: What a resume in the middle of an epoch does if the files or settings have changed so
-            that the rest of it cannot be found: `"raise"`, or start a `"new_epoch"`. It is never saved.
-        num_workers: How many workers read the files, and at most how many more build the batches.
-            They are processes where forking is safe, and else threads. By default it is this rank's
-            share of the cores, up to 8. `0` does everything in the caller.
-        cache: A local folder for prepared events. The first epoch fills it, and later ones read no source.
-        storage_options: Passed to fsspec, and never saved or shown.
-        transform: A deterministic function of a chunk of awkward events. It returns them with more or other
-            fields, or a dict of new fields.
-        columns: Names or glob patterns of the columns that `transform` reads, besides those that the settings
-            name. By default it gets all.
-        augment: A function `(batch)` or `(batch, torch.Generator)` that changes a training batch before its
-            edges are built. A PyG transform runs on each graph.
-        graph_transform: A function of one `Data` or `HeteroData`, such as a PyG transform. It runs on each
-            graph once the edges are built.
-        batch_transform: A function of the finished batch. It may return anything, such as a tuple.
+        train, val, test, predict: The events of each split. Give a file, a folder, a glob, a URL, a `Source`,
+            a list of those, or a table in memory, such as an `ak.Array` or a data frame. A dict such as
+            `{"cats": "cats/", "dogs": "dogs/"}` gives named groups. `val` and `test` may also be a fraction,
+            such as 0.1, which is taken out of `train`.
+        separate_groups: In evaluation, give a dict with a loader for each named group, and not one loader for
+            all.
+        nodes: The tensors that have a row for each node, as a `Nodes`. A plain list of expressions is short
+            for `{"x": [...]}`. For several kinds of node, give `{name: Nodes}`. Without `nodes`, a batch is a
+            dict of event tensors.
+        event: The tensors that have a row for each event, such as `{"y": "label"}`. A list of expressions
+            gives a float32 matrix, and a single one keeps its shape and type.
+        define: New columns for any expression to use, such as `{"pt": "hypot(px, py)"}`.
+        explode: List columns whose items each become an event, such as `["Jet_*"]`. The row's other columns
+            are repeated for each. Give names of columns, of structs or of definitions, or glob patterns.
+        cut: A condition that an event must meet to be kept, such as `"count(energy) > 2"`. For another one in
+            each split, give `{"train": ..., "val": ...}`. A cut under `"all"` applies to every split too.
+        edges: How to join the nodes, as an `Edges`, such as `{"k": 8}`. For several kinds of edge, give
+            `{name: Edges}`.
+        pad: Give dicts of padded tensors, and not graphs. `True` pads each batch to its longest event, and a
+            number pads or shortens every event to that length. For more choices, give a `Pad`, or
+            `{collection: Pad}`.
+        missing: What to do with a null, NaN or infinity in a float tensor. `"raise"` makes it an error,
+            `"keep"` lets it through, and a number replaces it. For a rule by tensor, give a dict such as
+            `{"y": "keep", "all": 0}`, where `"all"` stands for the others. `"jet.x"` names the `x` of the
+            collection `jet`.
+        standardize: The event tensors to scale to a mean of 0 and a standard deviation of 1 on the training
+            split, such as `["y"]`. To give the statistics yourself, write
+            `{"y": {"mean": [...], "std": [...]}}`, with `True` for any tensor that is still to be fitted. For
+            the nodes, see `Nodes`.
+        reweight: Add a tensor `weight` that balances the classes, as a `Reweight`, such as `{"by": "label"}`.
+        batch_size: The number of events in a batch, on each GPU. It is 128 unless you set it or
+            `node_budget`. For another size in each split, give a dict such as `{"train": 64, "all": 512}`,
+            where `"all"` stands for the others.
+        drop_last: In training, leave out the events that do not fill a batch. On several GPUs, that always
+            happens. Evaluation never leaves out an event.
+        node_budget: The most nodes in a batch, on each GPU, in place of `batch_size`. It counts the nodes of
+            all collections, and an empty event as one. An event that is over the budget gets a batch of its
+            own, with a warning.
+        fixed_shapes: Pad all graph batches of a split to the same numbers of nodes, edges and graphs, for
+            `torch.compile` and CUDA graphs. It needs `node_budget`, and a `k` if there are edges.
+        shuffle_buffer: How many training events are shuffled together. The loader's memory grows with it. `0`
+            keeps the order of the files. The default is 100,000, or as many as make 256 MiB if that is fewer.
+            While many files are open, the default shrinks to as little as half of that.
+        mix: The share of the training events that comes from each named group, such as
+            `{"cats": 3, "dogs": 1}`. A group that runs out is repeated, and one with a share of 0 is left
+            out.
+        epoch_size: The number of training events in an epoch, over all GPUs, rounded down to whole steps. The
+            next epoch goes on where the last one stopped. By default, an epoch is one pass over the data.
+        seed: The seed of the training order. By default, it is the one that `seed_everything` was given on
+            rank 0, or else 0. A resumed run keeps the seed that it had.
+        if_changed: What to do when you resume in the middle of an epoch, but the files or settings have
+            changed so that the rest of that epoch cannot be found. `"raise"` makes it an error, and
+            `"new_epoch"` starts the next epoch. It is not saved in checkpoints.
+        num_workers: How many background processes read the files. Up to as many more build the batches. Where
+            forking is not safe, they are threads. The default is this rank's share of the cores, up to 8.
+            With `0`, the calling process does everything.
+        cache: A local folder in which to keep the prepared events. The first epoch fills it, and later epochs
+            and runs read it in place of your files.
+        storage_options: Options for opening URLs, such as credentials, which go to fsspec. They are never
+            saved or shown.
+        transform: A function that gets many events as an `ak.Array`, before any expression is computed. It
+            returns a dict of new columns, or the events with fields added or replaced. It may not be random.
+        columns: The columns that `transform` reads, as names or glob patterns. It also gets those that the
+            other settings use. By default, it gets all columns.
+        augment: A function that changes a training batch before its edges are built. It takes the batch, and
+            if you like a `torch.Generator`. A PyG transform is applied to each graph by itself.
+        graph_transform: A function of one `Data` or `HeteroData`, such as a PyG transform. It is applied to
+            each graph, after the edges are built.
+        batch_transform: A function of the finished batch. The model gets whatever it returns, such as a
+            tuple.
 
-    Each of the last three may also be a list of functions, or `{split: function}`, where `"all"` applies to
-    every split too. `random`, NumPy and torch are seeded for each batch while they run. No function is saved:
-    a checkpoint asks for it again, and `False` does without.
+    Each of the last three may also be a list of functions, or a dict such as `{"train": f, "val": g}`, in
+    which `"all"` applies to every split too. While they run, `random`, NumPy and torch are seeded for the
+    batch.
+
+    A checkpoint holds no functions, so pass them again when you load one. To go on without an `augment`,
+    `graph_transform` or `batch_transform` that the checkpoint was trained with, pass `False` for it.
     """
 
     @with_hints(LOADER_KEYWORDS)
@@ -242,9 +288,12 @@ class EventDataModule(LightningDataModule):
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
-        """The data module that a checkpoint was trained with. Keyword arguments replace the saved ones.
+        """The data module that a checkpoint was trained with.
 
-        What was fitted for the model stays: its scaling, the numbers of `group()` and the held-out rows.
+        Keyword arguments replace the saved ones, as in `load_from_checkpoint("best.ckpt", predict="new")`.
+        What was fitted for the model stays: the means and standard deviations, the numbers of `group()`, and
+        the rows that were held out. Functions, tables in memory and `storage_options` are not saved, so pass
+        those again.
         """
         position = checkpoint_path.tell() if hasattr(checkpoint_path, "seek") else None
         try:
@@ -285,7 +334,10 @@ class EventDataModule(LightningDataModule):
 
     @property
     def batch_size(self) -> int | None:
-        """Events per training batch, or `None` under a node budget. Lightning's Tuner can set it."""
+        """The number of events in a training batch, or `None` with a `node_budget`.
+
+        You can set it, and so can Lightning's Tuner.
+        """
         return self._catalog.options.batch_size_of("train")
 
     @batch_size.setter
@@ -302,26 +354,40 @@ class EventDataModule(LightningDataModule):
 
     @property
     def num_features(self) -> Any:
-        """The flattened width of `x` after `graph_transform`, or 0; for several collections, a dict."""
+        """The number of values that each node has in `x`, after any `graph_transform`.
+
+        It is 0 if there is no `x`. With several collections, it is a dict with a number for each.
+        """
         split = self._catalog.any_split()
         return num_features(split, self._functions.of(split.name).graph_transform)
 
     @property
     def feature_names(self) -> Any:
-        """A name for each column that `nodes` gives `x`; for several collections, a dict of such lists."""
+        """A name for each column of `x`, made from its expression, such as `["log(energy)", "eta"]`.
+
+        Columns that `graph_transform` adds are not among them. With several collections, it is a dict with a
+        list for each.
+        """
         names = feature_names(self._catalog.any_split())
         return names if self.recipe.named else names.get(SOLE, [])
 
     def events(self, split: str = "train") -> Iterator[Any]:
-        """Awkward chunks in file order, after `define` and `cut`, with `entry` and the columns named."""
+        """The events of a split as Awkward Arrays, a chunk at a time, in the order of the files.
+
+        They have passed the `cut`. Their fields are `entry`, the names in `define`, and the stored columns
+        that the settings use. To get all of a small split, write `ak.concatenate(list(data.events()))`.
+        """
         self._catalog.check_apart(split, self._team())
         return awkward_chunks(self._catalog.split(split))
 
     def preview(self, split: str | int = "train", entries: Any = None) -> Any:
-        """The split's first batch, which leaves the loaders where they are.
+        """One batch to look at. It has no effect on what the loaders give later.
 
-        With `entries`, a list of row numbers, the batch has those rows' events in that order, unaugmented.
-        A number in place of the split, as in `preview(5)`, gives so many of the first events in file order.
+        Args:
+            split: The split whose first batch to give. With a number in its place, as in `preview(5)`, the
+                batch has the first 5 events, in the order of the files.
+            entries: Row numbers, such as `[0, 17]`. The batch then has the events of those rows, in that
+                order, and `augment` is not applied.
         """
         count: int | None = None
         if not isinstance(split, str):
@@ -339,16 +405,21 @@ class EventDataModule(LightningDataModule):
         return loader._first_batch()
 
     def cutflow(self, split: str = "train") -> Cutflow:
-        """The events left after each `and` of the split's cut, for each named group. It prints as a table.
+        """How many events of a split are left after each condition of its cut. It prints as a table.
 
-        The result has `steps`, `events[group]`, and `weights[group]` with the sums of `Reweight.base`.
+        The conditions are the parts of the cut that `and` joins. The result has them as the list `steps`, and
+        the counts as `events[name]`, where `name` is a named group or else the split. If `reweight` has a
+        `base`, the sums of that weight are `weights[name]`.
         """
         return count_cutflow(self._catalog.split(split), self._team())
 
     def unscale(self, tensor: str, values: Any) -> Any:
-        """Undoes `standardize` on values, such as predictions, whose last axes are those of `tensor`.
+        """Undoes `standardize`, as in `data.unscale("y", predictions)`.
 
-        `tensor` is the name of an event tensor, `"x"`, or `"jet.x"` with several collections.
+        Args:
+            tensor: The name of the tensor that was standardised: an event tensor or `"x"`. With several
+                collections, `"jet.x"` is the `x` of the collection `jet`.
+            values: A tensor whose last axes are those of that tensor.
         """
         recipe = self._catalog.recipe
         names = {
@@ -361,15 +432,19 @@ class EventDataModule(LightningDataModule):
         return unscaled(values, *fitted.scales[names[tensor]])
 
     def to_batch(self, events: Any) -> Any:
-        """An `ak.Array` or another table as the one batch that `predict` would give. Labels may be absent.
+        """Prepares new events as one batch, just as the `predict` split would.
 
-        No file is read, unless statistics have yet to be fitted.
+        `events` is an `ak.Array`, a list of dicts or another table in memory, and needs no labels. No file is
+        read, unless `standardize` has yet to be fitted.
         """
         self._functions.require("predict")
         return self._server.to_batch(events, self._functions.of("predict"))
 
     def describe(self) -> dict[str, Any]:
-        """The preprocessing as plain JSON values, from which it can be written again in another language."""
+        """All the preprocessing as plain JSON values, so that you can write it again in another language.
+
+        The manual's page on serving specifies the format.
+        """
         return describe(self._catalog, self._server)
 
     def __repr__(self) -> str:
@@ -479,6 +554,12 @@ class EventDataModule(LightningDataModule):
             self._restore(before.state)
 
     def train_dataloader(self) -> Any:
+        """The loader of the training split. The other splits have `val_dataloader` and so on.
+
+        A loader also works without a Trainer, and each loop over it is a new epoch. It has `len()`, `dataset`
+        and `batch_size`, as a `DataLoader` does. `set_epoch(n)` chooses the next epoch, and `state_dict()`
+        and `load_state_dict()` save and restore its position.
+        """
         self._functions.require("train")
         if self.recipe.is_empty:
             warnings.warn(what_to_choose(self._catalog, "train"), stacklevel=2)
@@ -518,7 +599,11 @@ class EventDataModule(LightningDataModule):
         return {group: self._loaders[split, group] for group in groups}
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        """Copies without blocking, builds `on_device` edges, and then casts all floats but float64."""
+        """Moves a batch to a device without blocking, and builds its `on_device` edges there.
+
+        A Trainer calls this for you. Under a precision such as `"bf16-true"`, it then casts all float tensors
+        except the float64 ones.
+        """
         batch = move(batch, self._catalog.recipe, torch.device(device))
         return batch if self.trainer is None else in_precision(batch, self.trainer.precision_plugin)
 

@@ -16,7 +16,7 @@ FUNCTION_AS_EXPRESSION = (
 
 
 class DataError(ValueError):
-    """A file or a value cannot be used. The message says what, where and what to do."""
+    """A file, or a value in one, cannot be used. The message says what is wrong, where, and what to do."""
 
     __module__ = "jaggraph"
 

@@ -153,7 +153,7 @@ def _check_none_overwritten(
         event = position // (padded.shape[1] * padded.shape[2])
         raise DataError(
             f'{relation.argument}: {_event_name(view, event)} has two edges between the same nodes whose "'
-            f"{name}\" differs, and a dense batch has room for one. Keep one with the edges' cut, or unset "
+            f"{name}\" differs, and a padded batch has room for one. Keep one with the edges' cut, or unset "
             "pad, for a graph."
         )
 

@@ -45,7 +45,7 @@ def check_fixed_shapes(recipe: Recipe, node_budget: int) -> None:
             f"{LONGEST_AXIS:,}. Use a smaller budget."
         )
     if recipe.pads:
-        raise ValueError("fixed_shapes is for graphs. For dense batches of one shape, give pad a length.")
+        raise ValueError("fixed_shapes is for graphs. For padded batches of one shape, give pad a length.")
     taken = set(recipe.event)
     for owner in [*recipe.nodes.values(), *recipe.relations]:
         taken.update(owner.outputs)  # type: ignore[attr-defined]
@@ -245,20 +245,21 @@ def _writable(tensor: Tensor) -> Any:
 
 
 def packed(batch: Any, name: str | None = None) -> tuple[Tensor, int]:
-    """`(cu_seqlens, max_seqlen)` of a graph batch, for variable-length attention over each event's nodes.
+    """The offsets and the longest length of a graph batch's events, as FlashAttention takes them.
 
-    `cu_seqlens` is `ptr` as int32, `[B + 1]`, on the batch's device. `max_seqlen` is a Python int, and is
-    found without waiting for the device.
-
-    With `fixed_shapes`, all batches of a split have one shape of `cu_seqlens` and one `max_seqlen`. The real
-    events are the first sequences. The padding nodes follow, in sequences of at most `max_seqlen`, and the
-    remaining sequences are empty. `max_seqlen` is the most nodes in an event of the split, in all collections
-    together, or the collection's `limit` if that is less. In a split with `augment` or `graph_transform`,
-    which may lengthen events, it is the batch's number of nodes.
+    With `fixed_shapes`, both results have the same shape or value in all batches of a split. The real events
+    are then the first sequences. The padding nodes follow, in sequences of at most `max_seqlen`, and the
+    remaining sequences are empty. `max_seqlen` is the most nodes that any event of the split has, in all its
+    collections together, or the collection's `limit` if that is less. But if the split has an `augment` or a
+    `graph_transform`, which may lengthen events, it is the batch's whole number of nodes.
 
     Args:
         batch: A batch of graphs.
         name: The collection, if there are several.
+
+    Returns:
+        `cu_seqlens` and `max_seqlen`. The first is the batch's `ptr` as int32, on the batch's device. The
+        second is a Python int, which is found without waiting for the device.
     """
     if isinstance(batch, Mapping):
         raise ValueError('packed takes a batch of graphs. A dense batch has "mask" for attention.')

@@ -71,10 +71,10 @@ def _by_key(array: Any, key: Any, *rest: Any) -> Any:
 _AS_IN_NUMPY = "As in NumPy"
 _OPERATOR = "The operators, under NumPy's names"
 _REDUCER = (
-    "Reduce the nodes, or another `axis` of the event, or with `by=key` each key's items. They take "
-    "`keepdims`. `std` and `var` divide by the number of values."
+    "The [reducers](#reducing), which take `axis` and `keepdims`, or else `by`. `std` and `var` divide by "
+    "the number of values, as in NumPy."
 )
-_EDGE = "In `Edges`, the value of `a` at that end of the edge"
+_EDGE = "In `edges`, the value of `a` at that end of the edge"
 _OF_REALS = """log log2 log10 log1p exp exp2 expm1 sqrt cbrt reciprocal sin cos tan sinh cosh tanh arcsin
     arccos arctan arcsinh arccosh arctanh arctan2 copysign logaddexp deg2rad rad2deg isnan isinf isfinite"""
 
@@ -124,21 +124,25 @@ FUNCTIONS: dict[str, Function] = {
     "subscript": structural(reshaping.subscript, None, _OPERATOR, shapes.SUBSCRIPT),
     "index": structural(reshaping.index, None, _OPERATOR, shapes.LITERAL_INDEX, Trait.LITERAL_INDEX),
     "inner": structural(reshaping.inner_index, None, _OPERATOR, shapes.INNER_INDEX, Trait.INNER_INDEX),
-    "delta_phi": elementwise(strict(arithmetic.delta_phi, reals), 2, "`a - b` in [-π, π)"),
+    "delta_phi": elementwise(
+        strict(arithmetic.delta_phi, reals), 2, "The difference of two angles: `a - b`, wrapped into [-π, π)"
+    ),
     "int": elementwise(
         arithmetic.to_int,
         1,
-        "Truncates, or reads text such as `01`. NaN and infinity give null.",
+        "Drops a float's fraction, or reads text such as `01` as a number. NaN and infinity give null.",
         Trait.TO_INTEGER,
     ),
     "float": elementwise(arithmetic.to_float(), 1, "Converts a number or text to a float"),
     "float32": elementwise(
-        arithmetic.to_float(np.float32), 1, "Rounds to float32, even if values become equal"
+        arithmetic.to_float(np.float32),
+        1,
+        "Rounds to float32, with no error if [large values](formats.md#types) become equal",
     ),
     "float64": elementwise(
         arithmetic.to_float(np.float64),
         1,
-        "Computes in float64. A tensor stays float64 if this is the outermost function of all its columns.",
+        "Computes in float64. A tensor stays float64 if each of its expressions is wrapped in this.",
         Trait.KEEPS_FLOAT64,
     ),
     "alphabetical": elementwise(
@@ -148,20 +152,25 @@ FUNCTIONS: dict[str, Function] = {
         Trait.ALPHABETICAL,
     ),
     "isnull": elementwise(
-        arithmetic.isnull, 1, "Whether `a` is null. NaN is not: use `isnan`.", Trait.HANDLES_NULLS
+        arithmetic.isnull, 1, "Whether `a` is null. For NaN, use `isnan`.", Trait.HANDLES_NULLS
     ),
-    "fill": elementwise(arithmetic.fill, 2, "`b` where `a` is null", Trait.HANDLES_NULLS),
+    "fill": elementwise(arithmetic.fill, 2, "`a`, with `b` in place of its nulls", Trait.HANDLES_NULLS),
     "full_like": elementwise(arithmetic.full_like, 2, "`b` in the shape of `a`"),
     "hash": elementwise(
-        strict(arithmetic.hashed), 1, "Of an integer or text, for folds: `hash(patient) % 5`", Trait.HASHES
+        strict(arithmetic.hashed),
+        1,
+        "A repeatable hash of an integer or text, as in `hash(patient) % 5`",
+        Trait.HASHES,
     ),
     "code": elementwise(
-        arithmetic.code, 'code(a, ["u", "g"])', "The place of `a` in the list; null if unlisted"
+        arithmetic.code, 'code(a, ["cat", "dog"])', "The index of `a` in the list, or null if it is not there"
     ),
     "lookup": elementwise(
-        arithmetic.lookup, 'lookup(a, {"u": 1.5})', "The value under the key `a`; null if unlisted"
+        arithmetic.lookup, 'lookup(a, {"cat": 1.5})', "The value under the key `a`, or null if there is none"
     ),
-    "atomic_number": elementwise(arithmetic.atomic_number, 1, "Of an element's symbol; null for other text"),
+    "atomic_number": elementwise(
+        arithmetic.atomic_number, 1, "The number of an element's symbol, such as 8 for `O`, or null"
+    ),
     "count": Function(Kind.REDUCER, reducers.count, 1, _REDUCER, shapes.REDUCED),
     "sum": reducer("sum", reducers.total, of_nothing=0),
     "mean": reducer("mean", reducers.mean),
@@ -188,15 +197,14 @@ FUNCTIONS: dict[str, Function] = {
     "diff": structural(
         running.diff,
         1,
-        "Each item less the one before it along `axis`, by default the last. `diff(concat(t[:1], t))` is as "
-        "long as `t`.",
+        "Each item minus the one before it, along `axis`, which by default is the last",
         shapes.SHORTENED,
         axis=-1,
     ),
     "stack": structural(
         reshaping.stack,
         "stack([a, b]), or stack([a, b], axis=-1)",
-        "Lays values of one shape along a new `axis`, by default the first",
+        "Joins values of the same shape along a new `axis`, which by default is the first",
         shapes.STACKED,
         axis=0,
     ),
@@ -205,33 +213,35 @@ FUNCTIONS: dict[str, Function] = {
     "argsort": structural(
         matching.argsort,
         1,
-        "The order of the innermost lists: rising, stable, null and NaN last",
+        "The indices that would sort each innermost list. The sort is stable, with null and NaN last.",
         shapes.LIKE_OPERANDS,
         Trait.ORDERS,
     ),
     "index_of": structural(
         matching.index_of,
         2,
-        "The first place in the list `b` of each value of `a`, or null",
+        "For each value of `a`, the first index at which the list `b` has it, or null",
         shapes.LIKE_FIRST,
     ),
-    "concat": structural(reshaping.concat, "concat(a, b, ...)", "Joins lists", shapes.NEW_LISTS),
+    "concat": structural(reshaping.concat, "concat(a, b, ...)", "Joins lists end to end", shapes.NEW_LISTS),
     "flatten": structural(reshaping.flatten, 1, "All of an event's values as one list", shapes.NEW_LISTS),
     "reshape": structural(
-        reshaping.reshape, "reshape(a, [-1, 3])", "Takes positive sizes and at most one -1", shapes.NEW_LISTS
+        reshaping.reshape, "reshape(a, [-1, 3])", "As in NumPy. One of the sizes may be -1.", shapes.NEW_LISTS
     ),
     "windows": structural(
         reshaping.windows,
         "windows(a, length, stride)",
-        "The full runs of `length` items that start every `stride` items, by default 1, as a list of lists",
+        "A list of the windows of `length` items that start every `stride` items. `stride` is 1 by default.",
         shapes.NEW_LISTS,
     ),
     "local_index": structural(
         reshaping.local_index, 1, "Numbers the items of the innermost lists", shapes.LIKE_OPERANDS
     ),
-    "entry": _position(ENTRY, "The row's number in its split"),
-    "subentry": _position(SUBENTRY, "The event's place in its row, under `explode`"),
-    "group": _position(GROUP, "The number of the event's named group, in `train`'s order of names"),
+    "entry": _position(ENTRY, "The number of the event's row, counted through all files of its source"),
+    "subentry": _position(SUBENTRY, "With `explode`, the event's index within its row"),
+    "group": _position(
+        GROUP, "The number of the event's named group: 0 for the first name in `train`, and so on"
+    ),
     # The parser makes it the column `FILE`.
     "file": Function(
         Kind.COLUMN,
@@ -244,7 +254,7 @@ FUNCTIONS: dict[str, Function] = {
         Kind.REINDEX,
         reshaping.reindex,
         'reindex(i), or reindex(i, "collection")',
-        "The place of node `i` once the nodes are cut and sorted",
+        "The index that node `i` has after the nodes are cut, sorted and limited, or -1 if it was dropped",
         shapes.LIKE_OPERANDS,
     ),
     "source": Function(Kind.EDGE_END, None, 1, _EDGE, shapes.LIKE_OPERANDS),
@@ -253,7 +263,7 @@ FUNCTIONS: dict[str, Function] = {
         Kind.EDGE_LENGTH,
         None,
         0,
-        "In `Edges`, the edge's length. So is `distance` there, unless it is a column or is defined.",
+        "In `edges`, the edge's length. Plain `distance` means the same, unless a column has that name.",
         shapes.NEW_LISTS,
     ),
     # What a definition that `explode` names stands for

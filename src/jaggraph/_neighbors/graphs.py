@@ -28,24 +28,39 @@ def knn_graph(
     ptr: Offsets = None,
     period: Period = None,
 ) -> Tensor:
-    """Join every node to its `k` nearest in the same event, exactly.
+    """Joins every node to its `k` nearest neighbours in the same event. The search is exact.
+
+    It can stand in for PyG's `knn_graph`, also in a model that is compiled, traced or exported to ONNX.
+
+    ```python
+    import torch
+
+    from jaggraph import knn_graph
+
+    print(knn_graph(torch.tensor([[0.0], [1.0], [3.0]]), k=1).tolist())
+    ```
+
+    ```text
+    [[1, 0, 1], [0, 1, 2]]
+    ```
 
     Args:
-        x: Positions, `[N, D]` or `[N]`. Float64 and integers are compared in float64, the rest in
-            float32. A distance that is NaN or infinite sorts last.
-        k: Neighbours per node. An event of `n` nodes has `min(k, n - 1)`, or `min(k, n)` with `loop`.
-        batch: Each node's event, `[N]`, sorted. Without it and `ptr`, all nodes are one event.
-        loop: Whether a node is its own first neighbour.
+        x: The nodes' positions, `[N, D]` or `[N]`. Float64 and integer positions are compared in float64, and
+            all others in float32. A distance that is NaN or infinite counts as the largest.
+        k: The number of neighbours of each node. In an event that has too few nodes, each gets all the
+            others.
+        batch: Each node's event, `[N]`, in ascending order. Without this or `ptr`, all nodes are one event.
+        loop: Whether each node is its own first neighbour. It counts as one of the `k`.
         flow: As in PyG, `"target_to_source"` swaps the two rows of the result.
-        ptr: The events' offsets, `[B + 1]`, used in place of `batch`. If they are on the host, a search
-            on CUDA does not synchronise.
-        period: For each column `None`, a number or `"2*pi"`. Positions may lie outside one period.
+        ptr: The events' offsets, `[B + 1]`, to use in place of `batch`. If they are on the CPU, a search on a
+            GPU does not have to wait for the device.
+        period: For coordinates that wrap around: an item for each column of `x`, which is its period,
+            `"2*pi"` or `None`. The positions need not lie within one period.
 
     Returns:
-        `edge_index`, int64 `[2, E]` on the device of `x`. Row 0 is the neighbour and row 1 the centre.
-        Edges are grouped by centre, nearest first, with ties going to the lower index.
-
-    It may be called in a model that is compiled, traced or exported, also to ONNX.
+        `edge_index`, an int64 tensor `[2, E]` on the device of `x`. Row 0 has the neighbours, and row 1 the
+        nodes that they were found for. The edges of each node are consecutive, with the nearest first. Of two
+        neighbours at the same distance, the one with the lower index comes first.
     """
     return _in_flow(_graph(x, _checked_count("k", k), None, batch, loop, ptr, period), flow)
 
@@ -61,10 +76,11 @@ def radius_graph(
     ptr: Offsets = None,
     period: Period = None,
 ) -> Tensor:
-    """Join every node to those of the same event at a distance of at most `r`.
+    """Joins every node to all those in the same event that are at most `r` away.
 
-    Unlike PyG's, it keeps them all by default, and `max_num_neighbors` (which counts the loop) keeps the
-    nearest. The other arguments and the result are as for `knn_graph`. On CUDA it synchronises once.
+    Unlike PyG's `radius_graph`, it keeps all of them by default. With `max_num_neighbors`, it keeps that many
+    of the nearest, counting the node itself if `loop` is set. The other arguments and the result are as for
+    `knn_graph`. On a GPU, it waits for the device once, to learn the number of edges.
     """
     k = _checked_max_num_neighbors(max_num_neighbors)
     return _in_flow(_graph(x, k, _checked_radius(r), batch, loop, ptr, period), flow)
@@ -86,22 +102,27 @@ def periodic_graph(
     pbc: Tensor | Sequence[bool] | bool = True,
     max_num_neighbors: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Join every atom to all images at a distance of at most `r`, its own images too.
+    """Joins every atom of a crystal to all atoms within the distance `r`, in its own cell or in another.
+
+    The copies of an atom in other cells are its images. An atom's own images are neighbours too. The search
+    runs on the CPU, and its results are put on the device of `pos`. A compiled model may call it.
 
     Args:
-        pos: `[N, 3]`, inside the cell or not. Distances are computed from them in float64.
+        pos: The atoms' positions, `[N, 3]`, which need not lie inside the cell. Distances are computed in
+            float64.
         r: The radius, which may be larger than the cell.
-        cell: `[B, 3, 3]`, or `[3, 3]` for all events. The rows are the lattice vectors.
-        batch, ptr: As for `knn_graph`.
-        pbc: Which axes are periodic: `[B, 3]`, `[3]` or one boolean. An open axis may have a zero vector.
-        max_num_neighbors: Keep so many of the nearest.
+        cell: The cells, `[B, 3, 3]`, or one `[3, 3]` for all events. The rows are the lattice vectors.
+        batch, ptr: Which atoms belong to which event, as for `knn_graph`.
+        pbc: Which axes are periodic: `[B, 3]`, `[3]`, or one boolean for all. The lattice vector of an axis
+            that is not periodic may be zero.
+        max_num_neighbors: Keep only this many of each atom's nearest neighbours.
 
     Returns:
-        `edge_index`, and `edge_shift`, `[E, 3]` in the type of `pos`, such that an edge's vector is
-        `pos[edge_index[0]] - pos[edge_index[1]] + edge_shift @ cell`. Edges are grouped by centre. With
-        `max_num_neighbors` they come nearest first, and ties go to the lower neighbour, then the lower shift.
-
-    It searches on the CPU, and puts the results on the device of `pos`. A compiled model may call it.
+        `edge_index` and `edge_shift`. The latter is `[E, 3]`, in the type of `pos`, and says in which cell
+        each neighbour lies. An edge's vector is
+        `pos[edge_index[0]] - pos[edge_index[1]] + edge_shift @ cell`. The edges of each atom in
+        `edge_index[1]` are consecutive. With `max_num_neighbors`, the nearest comes first, and a tie goes to
+        the lower index, and then to the lower shift.
     """
     k = _checked_max_num_neighbors(max_num_neighbors)
     # Only the check is wanted: the shifts take the type of `pos` as it is.

@@ -16,34 +16,41 @@ from jaggraph.core import PredictedSplit, PredictSource, checked, plain, team_of
 
 
 class PredictionWriter(Callback):
-    """Writes what `predict_step` returns, with a row for each input row, in order.
+    """A Lightning callback that writes what `predict_step` returns, with a row for each input row.
 
-    A file has `entry` and a column for each output; a lone tensor is named `prediction`. Events that were cut
-    are null. With `explode`, each output is a list with an item for each event of the row. A file appears
-    only when it is whole. Pass `return_predictions=False` to `Trainer.predict`, or Lightning keeps every
-    output in memory too.
+    The rows are in the order of the input, on any number of GPUs. The file has the column `entry`, and one
+    for each key of the dict that `predict_step` returns. A single tensor is called `prediction`. Events that
+    failed the cut have null outputs. With `explode`, each output is a list, with an item for each event of
+    the row. A file appears only when it is complete.
+
+    Pass `return_predictions=False` to `Trainer.predict`, or Lightning keeps every output in memory too.
 
     Args:
-        path: A file or an fsspec URL, in a folder that all ranks see. No source of the data module may
-            match it. With `{stem}` in it, each input file gets its own. The suffix `.root` gives a friend
-            tree and `.h5` datasets; any other gives Parquet.
-        per_node: The outputs that are `[N, ...]` for graphs or `[B, L, ...]` for dense batches; with several
-            collections, `{output: collection}`. They become lists in the file's own node order, null for
-            nodes that were dropped. Further axes may have any fixed size. `[]` says that there are none. If
-            it is unset, a dense output with an axis of `L` is an error.
-        columns: Input columns to copy along: names, structs or glob patterns.
-        overwrite: Replace a file that exists.
-        per_edge: The outputs that are `[E, ...]` for graphs or for dense batches are laid out like
-            `neighbors` or `adjacency`; with several relations, `{output: relation}`. They become lists beside
-            `edge_source` and `edge_target` (or `RELATION_source` and `RELATION_target`), which hold the
-            file's own node numbers.
-        per_pair: The outputs of dense batches that are `[B, L, L, ...]`, given as for `per_node`. For one
-            over two collections, `[B, L_first, L_second, ...]`, give `{output: (first, second)}`. They become
-            lists of lists, both in the file's own node order.
-        skip_existing: With `{stem}`, pass over the inputs whose output is there, unless they are newer than
-            it. It is an error if an output was made by another model, with other settings or from another
-            input. To see changes of code, one finished batch is computed again.
-        storage_options: Passed to fsspec for `path`, and never saved or shown.
+        path: The file to write, or a URL, in a folder that all ranks can see. It may not lie where the data
+            module would read it as input. With `{stem}` in the path, each input file gets its own output, and
+            `{stem}` becomes the input's name. The suffix `.root` gives a ROOT file, `.h5` gives HDF5, and any
+            other gives Parquet.
+        per_node: The names of the outputs that have a value for each node: `[N, ...]` for a graph batch, or
+            `[B, L, ...]` for a padded one. They are written as lists, in the file's own order of nodes, with
+            null for the nodes that were dropped. With several collections, give `{output: collection}`. If
+            you leave this unset, an output of a padded batch that has an axis as long as `L` is an error.
+            Pass `[]` if that is a coincidence.
+        columns: Input columns to copy beside the outputs, as names of columns or structs, or glob patterns.
+        overwrite: Replace a file that exists. By default, that is an error.
+        per_edge: The names of the outputs that have a value for each edge: `[E, ...]` for a graph batch, or
+            laid out like `neighbors` or `adjacency` for a padded one. They are written as lists, beside
+            `edge_source` and `edge_target`, which number the nodes as the input file does. With several
+            relations, give `{output: relation}`, and those two are called `RELATION_source` and
+            `RELATION_target`.
+        per_pair: The names of the outputs of a padded batch that have a value for each pair of nodes,
+            `[B, L, L, ...]`. They are written as lists of lists, both in the file's own order of nodes. With
+            several collections, give `{output: collection}`, or `{output: (first, second)}` for an output of
+            the shape `[B, L_first, L_second, ...]`.
+        skip_existing: With `{stem}`, skip each input whose output exists, unless the input is newer. This
+            resumes a job that was killed. It is an error if an output was made by another model, with other
+            settings or from another input. To notice changes of code, one finished batch is computed again.
+        storage_options: Options for opening `path` if it is a URL, such as credentials, which go to fsspec.
+            They are never saved or shown.
     """
 
     def __init__(

@@ -103,22 +103,28 @@ class Scaling(Settings):
 
 
 class Nodes(Settings):
-    """One collection of nodes, which are cut, then sorted, then limited.
+    """The tensors of one kind of node, and which nodes to keep.
 
-    A list of expressions gives a float32 matrix; a single expression keeps its shape and kind.
+    For example, `Nodes(x=["log(energy)", "eta"], sort_by="-energy", limit=64)` gives two features for each of
+    an event's 64 most energetic nodes. The nodes are first cut, then sorted, and then limited.
+
+    For each tensor, a list of expressions gives a float32 matrix, with their values side by side. A single
+    expression keeps its own shape, and stays integer or boolean if it is.
 
     Attributes:
-        x: Features.
-        pos: Coordinates, which edges are built from.
-        extra: More tensors by name, such as per-node labels.
-        cut: The nodes to keep.
-        sort_by: An ascending, stable sort key; `"-pt"` is hardest first. Null and NaN go last.
-        limit: The most nodes per event.
-        keep: Which nodes `limit` keeps: `"first"`, `"last"`, `"random"`, or with `"window"` a run of
-            consecutive ones. They stay in their order. In training, the last two are drawn anew in each pass,
-            from the seed. In evaluation, the random choice is fixed, and the window is the middle one.
-        standardize: Give `x` mean 0 and deviation 1 on the training split. Or give the statistics, such as a
-            published model's: `{"mean": [...], "std": [...]}`.
+        x: The features.
+        pos: The coordinates, in which `Edges` measures distances.
+        extra: More tensors by name, such as `{"y": "hit_label"}` for a label on each node.
+        cut: A condition that a node must meet to be kept, such as `"energy > 1"`.
+        sort_by: An expression to sort each event's nodes by, from the lowest value up. For the highest first,
+            write `"-energy"`. Equal values keep their order, and null and NaN go last.
+        limit: The most nodes to keep of each event.
+        keep: Which nodes `limit` keeps: the `"first"`, the `"last"`, a `"random"` choice, or a `"window"` of
+            consecutive ones. They stay in their order. In training, the random choice and the window are
+            drawn anew in each pass over the data. In evaluation, the random choice is fixed, and the window
+            is the middle one.
+        standardize: Scale each column of `x` to a mean of 0 and a standard deviation of 1 on the training
+            split. To give the statistics yourself, write `{"mean": [...], "std": [...]}`.
     """
 
     x: Texts | None = None
@@ -147,32 +153,42 @@ class Nodes(Settings):
 
 
 class Edges(Settings):
-    """Edges from neighbours (`edge_index[0]`) to centres (`edge_index[1]`), by distance in `pos`.
+    """How to join the nodes of each event.
 
-    Edges that measure no distance need no `pos`. With `pad`, edges with a `k` give `neighbors`, `[B, L, k]`,
-    and all others give `adjacency`, bool `[B, L_target, L_source]`.
+    For example, `Edges(k=8)` gives each node an edge from each of its 8 nearest neighbours in `pos`. The
+    neighbour is the edge's source, in `edge_index[0]`, and the node is its target, in `edge_index[1]`.
+    Without `k`, `radius` or `index`, all pairs of nodes are joined. `pos` is needed only to measure
+    distances.
+
+    A padded batch has no `edge_index`. With `k`, it has `neighbors`, of the shape `[B, L, k]`. Without, it
+    has a boolean `adjacency`, of the shape `[B, L_target, L_source]`.
 
     Attributes:
-        k: The nearest `min(k, n - 1)`, or with `loop` `min(k, n)`. Ties go to the lower index.
-        radius: Those within this distance; with `k`, the nearest `k` of them. With neither, all pairs.
-        loop: Count a node as its own first neighbour.
-        undirected: Add the reverse of every edge.
-        period: For each `pos` column, `None`, a number or `"2*pi"`. Only the nearest image counts.
-        cell: An expression for the event's 3 x 3 cell, whose rows are its lattice vectors. Every image within
-            `radius` is then a neighbour, and the batch gets `edge_shift`, `cell` and `pbc`.
-        pbc: Which of the cell's axes are periodic: three booleans, or an expression. By default the files'
-            column `pbc`, or all three if they have none.
-        cut: The edges to keep. Here, in `attr` and in `extra`, nodes' values are
-            `source(a)` and `target(a)`, and the edge's length is `distance`.
-        attr: The columns of `edge_attr`: expressions, `"distance"` and `"delta"` (neighbour minus centre).
-            A single one, without a list, keeps its shape and kind.
-        extra: More tensors by name, with a value for each edge, such as labels.
-        on_device: Under a Trainer, build the edges after the batch has moved to the accelerator.
-        source: The collection of the neighbours; by default, `target`.
-        target: The collection of the centres.
-        index: Edges stored in the file: two expressions, the sources and the targets, or one of the shape
-            `[2, E]`. A negative or null end drops the edge. In the other expressions, a list as long as these
-            has a value for each edge.
+        k: The number of nearest neighbours. In an event that has too few nodes, each gets all the others. Of
+            two at the same distance, the one with the lower index is taken.
+        radius: Join the nodes that are at most this far apart. With `k` too, take the `k` nearest of those.
+        loop: Make each node its own first neighbour. It counts as one of the `k`.
+        undirected: Add the reverse of every edge, where it is not there already.
+        period: For coordinates that wrap around, as angles do. Give an item for each column of `pos`: its
+            period, `"2*pi"`, or `None` if it does not wrap. A distance is then the shortest way round.
+        cell: For crystals: an expression for the event's 3 x 3 cell, whose rows are the lattice vectors.
+            Every periodic image of an atom within `radius` is then a neighbour. The batch also gets `cell`,
+            `pbc`, and `edge_shift`, which says in which cell each edge's source lies.
+        pbc: Which of the cell's three axes are periodic, as three booleans or as an expression. The default
+            is the files' column `pbc`, or all three axes if they have no such column.
+        cut: A condition that an edge must meet to be kept, such as `"source(time) < target(time)"`. Here, and
+            in `attr` and `extra`, `source(...)` and `target(...)` give a node's value at that end of the
+            edge, and `distance` is the edge's length.
+        attr: The features `edge_attr`, as a list of expressions. `"delta"` among them is the source's `pos`
+            minus the target's. A single expression, without a list, keeps its shape and type.
+        extra: More tensors by name, with a row for each edge, such as
+            `{"edge_label": "source(id) == target(id)"}`.
+        on_device: Under a Trainer, search for the edges on the GPU, after the batch has moved there.
+        source: With several collections, the one that the edges come from. The default is `target`.
+        target: With several collections, the one that the edges go to.
+        index: Read the edges from the file, and do not search. Give one expression of the shape `[2, E]`, or
+            a list of two: the sources and the targets. An edge with a negative or null end is dropped. In
+            `cut`, `attr` and `extra`, a list as long as the edges then gives a value for each edge.
     """
 
     k: PositiveInt | None = None
@@ -230,16 +246,22 @@ class Edges(Settings):
 
 
 class Pad(Settings):
-    """Dense output, `[B, L, ...]`, with `mask` and `lengths`.
+    """How to pad a batch into tensors of the shape `[B, L, ...]`: `B` events with `L` slots each.
+
+    The batch is then a dict. It also has `mask`, which is true for the real nodes, and `lengths`, their
+    number in each event.
 
     Attributes:
-        length: `L`, which also limits the nodes. By default, the batch's longest event.
-        multiple: Round `L` up to a multiple of this. The limit stays `length`.
-        side: Where the padding goes: `"right"`, after the nodes, or `"left"`, before them.
-        value: What pads: a number, or `{tensor: number}`.
-        mode: `"wrap"` repeats an event's nodes in place of `value`. The copies are false in `mask`.
-        channels_first: Make the matrices built from lists `[B, F, L]`.
-        bucket: In training, batch events of like length together.
+        length: The number of slots. An event with more nodes loses the rest, as with `Nodes.limit`. By
+            default, each batch is padded to its longest event.
+        multiple: Round `L` up to a multiple of this. An event still keeps at most `length` nodes.
+        side: Where the padding goes: `"right"` is after the nodes, and `"left"` is before them.
+        value: The number to pad with, or a dict of them by tensor, such as `{"y": -1}`.
+        mode: `"constant"` pads with `value`. `"wrap"` pads with copies of the event's own nodes, which are
+            false in `mask`.
+        channels_first: Give the shape `[B, F, L]`, and not `[B, L, F]`, to the tensors that come from a list
+            of expressions.
+        bucket: In training, put events of similar length in the same batch, which needs less padding.
     """
 
     length: PositiveInt | None = None
@@ -252,19 +274,23 @@ class Pad(Settings):
 
 
 class Reweight(Settings):
-    """A tensor `weight`, with mean 1 in training, that gives every class the same total, or its share.
+    """Adds a tensor `weight` that balances the classes. Multiply each event's loss by it.
+
+    With `Reweight(by="label")`, every class has the same total weight on the training split, and the mean
+    weight there is 1.
 
     Attributes:
-        by: The class, an integer or boolean expression. If it has a value for each node, so has `weight`.
-        shares: `{class: share}` of the total, for every class that training has. With `by="group()"`, a class
-            may go by its group's name.
-        flatten: One or two expressions with their bin edges, in which each class is also made flat.
-            Values beyond the edges count in the outer bins.
-        base: The event's own weight, which may be negative. It is multiplied in, and the totals of the
-            classes and bins are sums of it.
-        cap: The largest size of a weight.
-        sample: In training, draw events in proportion to the size of their weight, and leave `weight` with
-            the sign.
+        by: The class, as an integer or boolean expression. If it has a value for each node, so has `weight`.
+        shares: Each class's share of the total weight, such as `{0: 3, 1: 1}`. List every class that training
+            has. With `by="group()"`, you may use the names of the groups.
+        base: A weight that the event already has, which may be negative. `weight` is this times a factor that
+            gives each class its total.
+        flatten: One or two expressions, each with the edges of its bins, such as `{"energy": [0, 10, 50]}`.
+            Within a class, every bin that has events gets the same total weight. Values beyond the edges
+            count in the outermost bins.
+        cap: The largest absolute value that a weight may have.
+        sample: In training, draw events in proportion to the absolute value of their weight, so that the
+            batches themselves are balanced. `weight` then holds only the sign.
     """
 
     by: str

@@ -49,15 +49,20 @@ class _Csv(Settings):
 
 
 class Join(_Files):
-    """A side table. Joined under the name `truth`, its column `energy` is `truth.energy`.
+    """A side table, whose rows are looked up by a key and added to the events.
+
+    With `join={"truth": Join("truth.csv", "event_id")}` in a `Source`, the table's column `energy` becomes
+    `truth.energy`.
 
     Attributes:
-        files: The table's files, given as for a split.
-        key: A column or a list of them, or `{ours: theirs}`. A key of the event gives values, and a key of
-            the hit gives lists. `"file()"` among them joins the files in pairs. Without a key, files are
-            paired by name, and their rows are matched in order.
-        many: The table has any number of rows for a key, and they become lists.
-        required: A key that the table lacks is an error. With `False`, it gives nulls.
+        files: The table's files, in any form that a split takes.
+        key: The column to match on, or a list of columns. If the side table has another name for it, give
+            `{"our_name": "their_name"}`. If the key is a list in each event, the table's columns become lists
+            too. With `"file()"` among the keys, each of your files is joined only to the file of the table
+            that has a matching name. Without any key, the files are paired in that way, and their rows are
+            matched in order.
+        many: Whether a key may have any number of rows in the table. They then become lists.
+        required: Whether a key that the table lacks is an error. With `False`, its columns are null there.
     """
 
     files: Any
@@ -86,20 +91,25 @@ class Join(_Files):
 
 
 class Source(_Files):
-    """Files, and how they make events. It can stand wherever files can, and so can a dict with `files`.
+    """Files, and how to make events from their rows.
+
+    For example, `Source("clicks.csv", group_by="user")` makes an event of each user's clicks. A `Source` can
+    stand wherever files can. So can a dict that has the key `files`, which is how YAML writes one.
 
     Attributes:
-        files: A file, folder, glob or URL, a list of those, or a table in memory.
-        group_by: A column or a list of them. All rows with one key are an event, in whatever order and files
-            they lie, and every other column becomes a list. With `"file()"` among the keys, each file has its
-            own events; alone, it makes each file one event. A key that is no column may be a name from
-            `define`.
-        join: `{name: Join}`: side tables, which are joined in order.
-        define: `{name: expression or constant}`: columns that these files alone get, after the joins.
-        csv: Options for reading CSV files, such as `{"skip_rows": 2}`. If it is set, even to `{}`, files with
-            an unknown suffix are read as CSV.
-        reader: A function that gets the local path of one file, and returns its events as any table. It is
-            called once for each file, when the split is opened. It is never saved.
+        files: A file, a folder, a glob, a URL, a list of those, or a table in memory.
+        group_by: A column, or a list of columns. All rows with the same values there make one event, wherever
+            they lie in the files, and every other column becomes a list. If each file numbers its own events,
+            add `"file()"` to the list. `"file()"` alone makes each file one event. You may also group by a
+            name from `define`.
+        join: Side tables, as `{name: Join}`. They are joined in that order, after the grouping.
+        define: Columns that only these files get, as expressions or constants, such as `{"label": 1}`. They
+            are computed after the joins.
+        csv: Options for reading CSV files, such as `{"skip_rows": 2}`. If you set it, even to `{}`, files
+            with an unknown suffix are read as CSV.
+        reader: A function for a format of your own. It gets the local path of one file, and returns its
+            events as a table, such as a list of dicts or a data frame. It is called once for each file in
+            each run, and is not saved in checkpoints.
     """
 
     files: Any

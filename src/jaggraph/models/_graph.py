@@ -16,12 +16,15 @@ from jaggraph.models._layers import at_least_float32, mlp, summarize
 
 
 class DynamicEdgeConv(EdgeConv):  # type: ignore[misc]
-    """A stand-in for PyG's `DynamicEdgeConv` that needs no pyg-lib.
+    """An EdgeConv layer that finds each node's nearest neighbours in its input features.
+
+    It can stand in for PyG's `DynamicEdgeConv`, and does not need pyg-lib.
 
     Args:
-        nn: Maps `cat([x_i, x_j - x_i])`, `[E, 2 * F]`, to messages.
-        k: Neighbours in feature space, within the event. As in PyG, a node is one of its own.
-        aggr: How messages are joined.
+        nn: The network that makes a message from a node `i` and its neighbour `j`. It gets
+            `cat([x_i, x_j - x_i])`, of the shape `[E, 2 * F]`.
+        k: The number of neighbours, within the same event. As in PyG, the node itself is one of them.
+        aggr: How a node's messages are combined, such as `"max"` or `"mean"`.
     """
 
     def __init__(self, nn: Callable[[Tensor], Tensor], k: int, aggr: str = "max", **kwargs: Any) -> None:
@@ -29,7 +32,10 @@ class DynamicEdgeConv(EdgeConv):  # type: ignore[misc]
         self.k = k
 
     def forward(self, x: Tensor, batch: Tensor | None = None, *, ptr: Tensor | None = None) -> Tensor:
-        """With `ptr`, the events' offsets on the CPU, the search does not wait for the accelerator."""
+        """The new features of the nodes `x`, `[N, F]`, whose events are `batch`, `[N]`.
+
+        If you also pass `ptr`, the events' offsets on the CPU, the search does not have to wait for the GPU.
+        """
         edge_index = knn_graph(x, self.k, batch, loop=True, ptr=ptr)
         out: Tensor = super().forward(x, edge_index)
         return out
@@ -39,24 +45,44 @@ class DynamicEdgeConv(EdgeConv):  # type: ignore[misc]
 
 
 class DeepSets(nn.Module):
-    """One MLP on every node, then the maximum and mean over each event."""
+    """Applies one MLP to every node, and then takes the maximum and the mean over each event.
+
+    Args:
+        in_features: The number of features of each node.
+        width: The number of hidden features.
+        depth: The number of layers.
+        dropout: The dropout rate.
+    """
 
     def __init__(self, in_features: int, width: int = 64, depth: int = 2, dropout: float = 0.0) -> None:
         super().__init__()
         self.layers = mlp(in_features, width, depth, dropout)
 
     def forward(self, x: Tensor, batch: Tensor, size: int) -> tuple[Tensor, Tensor]:
+        """The states of the nodes, `[N, width]`, and a summary of each event, `[B, 2 * width + 1]`.
+
+        Args:
+            x: The nodes' features, `[N, F]`.
+            batch: Each node's event, `[N]`.
+            size: `B`, the number of events, counting those that have no nodes.
+        """
         states = self.layers(x)
         return states, _pool(states, batch, size)
 
 
 class EdgeConvNet(nn.Module):
-    """Residual EdgeConv layers, then the maximum and mean over each event.
+    """Applies residual EdgeConv layers, and then takes the maximum and the mean over each event.
 
     Args:
-        k: Neighbours per node, wherever the network searches for them itself.
-        dynamic: Layers after the first search the learned features, as in ParticleNet.
-        edge_features: The width of `edge_attr`, which every layer on the given edges adds to its messages.
+        in_features: The number of features of each node.
+        width: The number of hidden features.
+        depth: The number of layers.
+        dropout: The dropout rate.
+        k: The number of neighbours, wherever the network searches for them itself.
+        dynamic: Whether the layers after the first search for neighbours in the learned features, as in
+            ParticleNet.
+        edge_features: The number of features in `edge_attr`. Every layer that uses the given edges adds them
+            to its messages.
     """
 
     def __init__(
@@ -96,7 +122,15 @@ class EdgeConvNet(nn.Module):
         ptr: Tensor | None = None,
         edge_attr: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Uses `edge_index`, or else the nearest in `pos`, or else in `x`. `ptr` is as for `knn_graph`."""
+        """The states of the nodes, `[N, width]`, and a summary of each event, `[B, 2 * width + 1]`.
+
+        Args:
+            x, batch, size: As for `DeepSets.forward`.
+            edge_index, edge_attr: The edges, and their features. Without `edge_index`, each node is joined to
+                its `k` nearest.
+            pos: The coordinates in which to find the nearest. Without them, `x` is used.
+            ptr: The events' offsets, as for `knn_graph`.
+        """
         if len(self.edge_inputs) > 0 and (edge_index is None or edge_attr is None):
             raise ValueError("a network with edge_features needs edge_index and edge_attr")
         if edge_index is None:

@@ -65,32 +65,44 @@ class _Truth(NamedTuple):
 
 
 class EventModel(LightningModule):
-    """Learns `y` or `edge_label` from graphs, dense batches or a flat table. `for_data` fills in the shapes.
+    """A LightningModule that trains a small network on any of jaggraph's batches, as a baseline.
 
-    Each collection of nodes has its own network. Their event summaries and the event tensor `features` go
-    through an MLP, which for a target per node also sees that node's state. For a target per edge it also
-    sees the states of the edge's two ends, and its `edge_attr`.
+    Make one with `EventModel.for_data(data)`, which fills in all the arguments that describe the data. It
+    learns the tensor `y`, of the events or of the nodes, or else `edge_label`.
+
+    Each collection of nodes has its own network, which gives a state for each node and a summary of each
+    event. An MLP then gets the summaries and the event tensor `features`. To predict for a node, it also gets
+    that node's state. To predict for an edge, it gets the states of its two ends, and its `edge_attr`.
 
     Args:
         network: `"edgeconv"`, `"deepsets"`, `"transformer"` or `"gru"`.
-        num_features: The flattened width of `x`; `{collection: width}` for several; 0 for a flat table.
-        outputs: The number of classes, or with `regression` of values.
-        event_features: The flattened width of the event tensor `features`; 0 to do without.
-        per_node: True if `y` has a value per node; with several collections, the name of the one with `y`.
-        edge_features: The flattened width of `edge_attr`; `{collection: width}` for several; 0 to do without.
-        per_edge: True to learn `edge_label`; with several collections, the one whose edges have it.
-        regression: Fit real values rather than classes.
-        y_scale: `{"mean": [...], "std": [...]}` if the data module standardises `y`. `forward` and the loss
-            are then in those units, and `predict_step` and the metrics in the file's. Training sets it.
-        node_weights: Whether `weight` has a value for each node with a target, and not for each event.
-        channels_first: Whether the dense matrices are `[B, F, L]`, or those that are: `["x", "jet.pos"]`.
-        width: Hidden features.
-        depth: Layers of the network.
+        num_features: The number of values that each node has in `x`. With several collections, a dict of such
+            numbers. It is 0 if there are no nodes.
+        outputs: The number of classes, or with `regression` the number of values to predict.
+        event_features: The number of values that each event has in the tensor `features`. With 0, that tensor
+            is not used.
+        per_node: Whether `y` has a value for each node. With several collections, the name of the one that
+            has `y`.
+        edge_features: The number of values that each edge has in `edge_attr`. With several collections, a
+            dict of such numbers. With 0, that tensor is not used.
+        per_edge: Whether to learn `edge_label`. With several collections, the name of the one whose edges
+            have it.
+        regression: Whether to predict real values, and not classes.
+        y_scale: The `{"mean": [...], "std": [...]}` with which the data module standardises `y`. Training
+            sets it for you. `forward` and the loss are in standardised units, and `predict_step` and the
+            metrics in those of the file.
+        node_weights: Whether `weight` has a value for each node that has a label, and not one for each event.
+        channels_first: Whether a padded batch's matrices are `[B, F, L]`. If only some are, their names, such
+            as `["x", "jet.pos"]`.
+        width: The number of hidden features.
+        depth: The number of layers in the network.
         dropout: The dropout rate.
-        k: For `EdgeConvNet`, neighbours per node where it searches for them itself.
-        dynamic: For `EdgeConvNet`, whether later layers search the learned features.
-        heads: For `Transformer`, attention heads.
-        lr: AdamW's peak rate, reached after a warm-up and followed by a cosine decay over the run.
+        k: For `"edgeconv"`, the number of neighbours wherever it searches for them itself.
+        dynamic: For `"edgeconv"`, whether the layers after the first search for neighbours in the learned
+            features.
+        heads: For `"transformer"`, the number of attention heads.
+        lr: The peak learning rate of AdamW. It is reached after a warm-up, and then falls along a cosine
+            until the end of the run.
         weight_decay: AdamW's weight decay.
     """
 
@@ -182,20 +194,27 @@ class EventModel(LightningModule):
     def for_data(
         cls, data: EventDataModule, network: str = "edgeconv", *, split: str = "train", **settings: Any
     ) -> Self:
-        """A model with the shapes of `data`, from one batch of `split`. A setting of `None` is unset.
+        """A model that fits the batches of a data module, of which it looks at one.
 
-        A float `y` means regression. One batch cannot tell how many classes there are, so give `outputs`
-        if there are more than two.
+        A float `y` means regression, and an integer or boolean `y` means classification. One batch cannot
+        show how many classes there are, so pass `outputs` if there are more than two.
+
+        Args:
+            data: An `EventDataModule`.
+            network: `"edgeconv"`, `"deepsets"`, `"transformer"` or `"gru"`.
+            split: The split to take the batch from.
+            settings: Any other arguments of `EventModel`, such as `width=32`. `None` means the default.
         """
         given = {name: value for name, value in settings.items() if value is not None}
         shapes = shapes_of(data, split, given.get("per_edge"))
         return cls(network, **(shapes | given))
 
     def forward(self, batch: Any) -> Tensor:
-        """Logits or values, with `outputs` as the last axis.
+        """The logits of the classes, or in regression the predicted values.
 
-        The axes before it are `[B]` for a target per event. Per node they are `[N]` for graphs and `[B, L]`
-        for dense batches, and per edge `[E]` and `[B, L, k]`.
+        With a label for each event, the shape is `[B, outputs]`. With one for each node, it is `[N, outputs]`
+        for a graph batch and `[B, L, outputs]` for a padded one. With one for each edge, it is `[E, outputs]`
+        or `[B, L, k, outputs]`.
         """
         view = self._view(batch)
         encoded = [self._encode(view, number) for number in range(len(self._collections))]
@@ -259,9 +278,10 @@ class EventModel(LightningModule):
         self._log_results("test")
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> dict[str, Tensor]:
-        """`prediction`, the class or the values, and for classes `scores`, their probabilities.
+        """A dict with `prediction`, which is the likeliest class, or in regression the predicted values.
 
-        They have no rows for the padding of `fixed_shapes`.
+        In classification it also has `scores`, the probability of each class. With `fixed_shapes`, neither
+        has rows for the padding.
         """
         view = self._view(batch)
         has_fixed_shapes = view.event_mask is not None

@@ -12,7 +12,17 @@ from jaggraph.models._layers import at_least_float32, mlp, summarize
 
 
 class Transformer(nn.Module):
-    """Masked self-attention with a class token and no position encoding, so node order does not matter."""
+    """Self-attention over each event's nodes, with a class token that sums up the event.
+
+    It has no position encoding, so the order of the nodes does not matter.
+
+    Args:
+        in_features: The number of features of each node.
+        width: The number of hidden features.
+        depth: The number of layers.
+        dropout: The dropout rate.
+        heads: The number of attention heads, which must divide `width`.
+    """
 
     def __init__(
         self, in_features: int, width: int = 64, depth: int = 2, dropout: float = 0.0, heads: int = 4
@@ -26,7 +36,12 @@ class Transformer(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """`mask`, `[B, L]`, is true for real nodes."""
+        """The states of the nodes, `[B, L, width]`, and a summary of each event, `[B, 2 * width + 1]`.
+
+        Args:
+            x: The nodes' features, `[B, L, F]`.
+            mask: True for the real nodes, `[B, L]`.
+        """
         is_real = mask[..., None]
         embedded = self.embed(x.where(is_real, 0))
         tokens = self.token.expand(x.shape[0], -1, -1)
@@ -70,7 +85,14 @@ class _Attention(nn.Module):
 
 
 class GRU(nn.Module):
-    """A GRU over each event's nodes in their order, packed so that it never reads padding."""
+    """A GRU that reads each event's nodes in their order, and stops before the padding.
+
+    Args:
+        in_features: The number of features of each node.
+        width: The number of hidden features.
+        depth: The number of layers.
+        dropout: The dropout rate.
+    """
 
     def __init__(self, in_features: int, width: int = 64, depth: int = 2, dropout: float = 0.0) -> None:
         super().__init__()
@@ -79,7 +101,12 @@ class GRU(nn.Module):
         self.rnn = nn.GRU(in_features, width, depth, batch_first=True, dropout=between_layers)
 
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """`lengths`, `[B]`, is each event's number of real nodes."""
+        """The states of the nodes, `[B, L, width]`, and a summary of each event, `[B, 2 * width + 1]`.
+
+        Args:
+            x: The nodes' features, `[B, L, F]`, with the padding on the right.
+            lengths: The number of real nodes in each event, `[B]`.
+        """
         padded_length = x.shape[1]
         slots = torch.arange(padded_length, device=x.device)
         is_real = (slots < lengths.to(x.device)[:, None])[..., None]  # [B, L, 1]

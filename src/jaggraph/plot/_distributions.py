@@ -43,11 +43,19 @@ def features(
     bins: int = 40,
     weighted: bool = False,
 ) -> Figure:
-    """A histogram of each column of a node or event `tensor`, as the model gets it, for each class.
+    """Draws a histogram of each feature, as the model gets it, for each class. Returns the figure.
 
-    `by` names an integer or boolean tensor, of the events or of the same nodes. The first 36 columns and the
-    ten largest classes are drawn, each with an area of 1. `collection` is by default the first. With
-    `weighted`, each event counts by its tensor `weight`, as it does in the loss.
+    It shows the first 36 columns and the ten largest classes. Each histogram has an area of 1.
+
+    Args:
+        data: An `EventDataModule`.
+        split: The split to take a sample of.
+        tensor: The tensor whose columns to draw, of the nodes or of the events.
+        by: The tensor that has the class. It must be integer or boolean, and belong to the events or to the
+            same nodes.
+        collection: With several collections, the one to draw. The default is the first.
+        bins: The number of bins.
+        weighted: Count each event by its tensor `weight`, as the loss does.
     """
     sampler = SplitSampler(data, split)
     collection = _chosen_collection(sampler, collection)
@@ -175,7 +183,16 @@ def _density(values: Array, weights: Array, bin_edges: Array) -> Array:
 def sizes(
     data: EventDataModule, split: str = "train", *, collection: str | None = None, ax: Axes | None = None
 ) -> Figure:
-    """The nodes per event after the cuts, with the limit and what it loses. Events are on a log scale."""
+    """Draws a histogram of the number of nodes in an event, after the cuts. Returns the figure.
+
+    If the nodes have a limit, it marks that, and says how much the limit drops.
+
+    Args:
+        data: An `EventDataModule`.
+        split: The split to take a sample of.
+        collection: With several collections, the one to draw. The default is the first.
+        ax: The matplotlib axes to draw in. By default, a new figure is made.
+    """
     sampler = SplitSampler(data, split)
     collection = _chosen_collection(sampler, collection)
     if collection is None:

@@ -43,15 +43,20 @@ def event(
     channels_first: bool | None = None,
     ax: Axes | None = None,
 ) -> Figure:
-    """Event `index` of a graph or dense batch, or a single event, with its edges as straight lines.
+    """Draws one event of a batch, with its nodes as points and its edges as lines. Returns the figure.
 
     Args:
-        axes: The two columns of `pos` to draw, or of `x` if there is no `pos`.
-        color: A node tensor to colour by, such as `"y"`, or one of its columns, such as `("x", 0)`.
-        edge_color: The same for the edges, such as `"edge_label"` or scores that were added to the batch.
-        data: The batch's data module. Its expressions then name the axes.
-        channels_first: The layout of a dense batch. It is needed only if the shapes do not tell.
-        ax: Where to draw. By default, a new figure.
+        batch: A graph batch, a padded batch, or a single event such as `loader.dataset[0]`.
+        index: Which event of the batch to draw.
+        axes: The numbers of the two columns of `pos` to draw. If there is no `pos`, they are columns of `x`.
+        color: What to colour the nodes by: the name of a tensor, such as `"y"`, or one of its columns, such
+            as `("x", 0)`.
+        edge_color: The same for the edges, such as `"edge_label"`, or scores that you have added to the
+            batch.
+        data: The data module that made the batch. The axes are then labelled with its expressions.
+        channels_first: Whether a padded batch is `[B, F, L]`. You need this only if the shapes do not show
+            it.
+        ax: The matplotlib axes to draw in. By default, a new figure is made.
     """
     view = view_of(batch, channels_first)
     if not -view.num_events <= index < view.num_events:

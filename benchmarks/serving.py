@@ -1,4 +1,4 @@
-"""The time that `to_batch` takes for a few jets, beside `to_graphs`, which binds the recipe on every call."""
+"""The time that `to_batch` takes for a few jets, beside `to_graphs`."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,6 +1,7 @@
 """The data module."""
 
 import copy
+import inspect
 import math
 import sys
 import warnings
@@ -36,7 +37,7 @@ from jaggraph._loader.lightning_internals import (
 from jaggraph._loader.loader import Loader, workers_of
 from jaggraph._loader.predicted import PredictSource, let_callbacks_choose
 from jaggraph._respelling import with_meanings
-from jaggraph._settings.keywords import LOADER_KEYWORDS, with_hints
+from jaggraph._settings.keywords import LOADER_KEYWORDS, refuse_unknown, with_hints
 from jaggraph._settings.options import SPLITS, NoSource, Options, make_sources, saved
 from jaggraph._settings.parsing import Respellings, make_recipe, refuse_triples
 from jaggraph._settings.public import Edges, Nodes, Pad, Reweight, checked, plain
@@ -63,6 +64,7 @@ from jaggraph._state import (
 from jaggraph._workers import Team
 
 _STAGES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+_LOADING = ("map_location", "hparams_file", "weights_only")  # Lightning's keywords of `load_from_checkpoint`
 _OTHER_LIGHTNING = (
     "pytorch_lightning is a second copy of Lightning, whose Trainer does not know this data module. Write "
     "`import lightning.pytorch as pl` in place of `import pytorch_lightning as pl`, also for the model."
@@ -115,7 +117,7 @@ class EventDataModule(LightningDataModule):
             for `{"x": [...]}`. For several kinds of node, give `{name: Nodes}`. Without `nodes`, a batch is a
             dict of event tensors.
         event: The tensors that have a row for each event, such as `{"y": "label"}`. A list of expressions
-            gives a float32 matrix, and a single one keeps its shape and type.
+            gives a float32 matrix. A single one keeps its shape, and stays integer or boolean if it is.
         define: New columns for any expression to use, such as `{"pt": "hypot(px, py)"}`.
         explode: List columns whose items each become an event, such as `["Jet_*"]`. The row's other columns
             are repeated for each. Give names of columns, of structs or of definitions, or glob patterns.
@@ -139,7 +141,7 @@ class EventDataModule(LightningDataModule):
             `node_budget`. For another size in each split, give a dict such as `{"train": 64, "all": 512}`,
             where `"all"` stands for the others.
         drop_last: In training, leave out the events that do not fill a batch. On several GPUs, that always
-            happens. Evaluation never leaves out an event.
+            happens. Evaluation never leaves out an event. It cannot be used with `node_budget`.
         node_budget: The most nodes in a batch, on each GPU, in place of `batch_size`. It counts the nodes of
             all collections, and an empty event as one. An event that is over the budget gets a batch of its
             own, with a warning.
@@ -147,14 +149,15 @@ class EventDataModule(LightningDataModule):
             `torch.compile` and CUDA graphs. It needs `node_budget`, and a `k` if there are edges.
         shuffle_buffer: How many training events are shuffled together. The loader's memory grows with it. `0`
             keeps the order of the files. The default is 100,000, or as many as make 256 MiB if that is fewer.
-            While many files are open, the default shrinks to as little as half of that.
+            When many files with many list columns are read side by side, the default shrinks to as little as
+            half of that.
         mix: The share of the training events that comes from each named group, such as
             `{"cats": 3, "dogs": 1}`. A group that runs out is repeated, and one with a share of 0 is left
             out.
         epoch_size: The number of training events in an epoch, over all GPUs, rounded down to whole steps. The
             next epoch goes on where the last one stopped. By default, an epoch is one pass over the data.
         seed: The seed of the training order. By default, it is the one that `seed_everything` was given on
-            rank 0, or else 0. A resumed run keeps the seed that it had.
+            rank 0, or else 0. Unless you pass `seed`, a resumed run keeps the seed that it had.
         if_changed: What to do when you resume in the middle of an epoch, but the files or settings have
             changed so that the rest of that epoch cannot be found. `"raise"` makes it an error, and
             `"new_epoch"` starts the next epoch. It is not saved in checkpoints.
@@ -165,8 +168,9 @@ class EventDataModule(LightningDataModule):
             and runs read it in place of your files.
         storage_options: Options for opening URLs, such as credentials, which go to fsspec. They are never
             saved or shown.
-        transform: A function that gets many events as an `ak.Array`, before any expression is computed. It
-            returns a dict of new columns, or the events with fields added or replaced. It may not be random.
+        transform: A function that gets many events as an `ak.Array`, after a `Source`'s joins and `define`,
+            and before the data module's expressions. It returns a dict of new columns, or the events with
+            fields added or replaced. It may not be random.
         columns: The columns that `transform` reads, as names or glob patterns. It also gets those that the
             other settings use. By default, it gets all columns.
         augment: A function that changes a training batch before its edges are built. It takes the batch, and
@@ -290,11 +294,16 @@ class EventDataModule(LightningDataModule):
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
         """The data module that a checkpoint was trained with.
 
-        Keyword arguments replace the saved ones, as in `load_from_checkpoint("best.ckpt", predict="new")`.
-        What was fitted for the model stays: the means and standard deviations, the numbers of `group()`, and
-        the rows that were held out. Functions, tables in memory and `storage_options` are not saved, so pass
-        those again.
+        Each keyword argument replaces the whole saved one, as in
+        `load_from_checkpoint("best.ckpt", predict="new")`. What was fitted for the model stays: the means and
+        standard deviations, the numbers of `group()`, and the rows that were held out. Functions, tables in
+        memory and `storage_options` are not saved, so pass those again.
         """
+        # Lightning drops the keywords that the class does not take, so a mistyped cut would go unseen.
+        parameters = inspect.signature(cls).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            refuse_unknown("load_from_checkpoint", kwargs, [*parameters, *_LOADING], LOADER_KEYWORDS)
+
         position = checkpoint_path.tell() if hasattr(checkpoint_path, "seek") else None
         try:
             module: Self = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
@@ -385,7 +394,7 @@ class EventDataModule(LightningDataModule):
 
         Args:
             split: The split whose first batch to give. With a number in its place, as in `preview(5)`, the
-                batch has the first 5 events, in the order of the files.
+                batch has the first 5 events of the first split that is set, in the order of the files.
             entries: Row numbers, such as `[0, 17]`. The batch then has the events of those rows, in that
                 order, and `augment` is not applied.
         """
@@ -427,7 +436,8 @@ class EventDataModule(LightningDataModule):
             for owner, name in recipe.standardized
         }
         if tensor not in names:
-            raise ValueError(f'unscale: "{tensor}" is not standardized. {did_you_mean(tensor, names)}')
+            others = did_you_mean(tensor, names) if names else "No tensor is, so there is nothing to undo."
+            raise ValueError(f'unscale: "{tensor}" is not standardized. {others}')
         fitted = self.statistics.fitted(predicting=True)
         return unscaled(values, *fitted.scales[names[tensor]])
 
@@ -435,7 +445,7 @@ class EventDataModule(LightningDataModule):
         """Prepares new events as one batch, just as the `predict` split would.
 
         `events` is an `ak.Array`, a list of dicts or another table in memory, and needs no labels. No file is
-        read, unless `standardize` has yet to be fitted.
+        read, unless `standardize` or `reweight` has yet to be fitted.
         """
         self._functions.require("predict")
         return self._server.to_batch(events, self._functions.of("predict"))
@@ -459,6 +469,9 @@ class EventDataModule(LightningDataModule):
         # The Trainer of pytorch_lightning takes what it does not know as a data module for a loader.
         other_lightning = f" {_OTHER_LIGHTNING}" if "pytorch_lightning" in sys.modules else ""
         raise ValueError(f"a data module is no loader. Loop over its train_dataloader().{other_lightning}")
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(f"a data module is no data set. Write train_dataloader().dataset[{index!r}].")
 
     # For the layers above the core: see `core.py`. These are not part of the manual.
 

@@ -1,8 +1,12 @@
 """The errors for bad data, and the phrases that error messages share."""
 
 import difflib
+import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+
+_MOST_NAMES_SHOWN = 16  # which is enough for all the keys of any setting
 
 NO_DATA_SETTINGS = (
     "the checkpoint has no data settings. Lightning saves them only in a process that ran "
@@ -21,10 +25,33 @@ class DataError(ValueError):
     __module__ = "jaggraph"
 
 
-class Unusable(Exception):
-    """Some values cannot be used. `located` turns this into a `DataError` that also says where they are."""
+# Code that works on values does not know the user's text. It puts these gaps in its message instead.
+EXPRESSION = "<the expression>"
+OPERAND = "<the operand>"
 
-    subject: object = None  # the expression or column, once `blaming` has named it
+
+class Unusable(Exception):
+    """Some values cannot be used. `located` turns this into a `DataError` that also says where they are.
+
+    Attributes:
+        values: Which of a function's operands is at fault, if that may be another than the first.
+        subject: The expression or column, once `blaming` has named it. Its text fills `EXPRESSION`.
+        operand: The text of the operand at fault, once the evaluator has named it. It fills `OPERAND`. If no
+            function was being called, the whole expression does.
+    """
+
+    def __init__(self, message: str, values: object = None) -> None:
+        super().__init__(message)
+        self.values = values
+        self.subject: object = None
+        self.operand: str | None = None
+
+    def __str__(self) -> str:
+        expression = getattr(self.subject, "text", "...")
+        message = super().__str__().replace(OPERAND, self.operand or expression)
+        if re.fullmatch(r"[\w.]+", expression):  # A name needs no brackets of its own.
+            message = message.replace(f" ({EXPRESSION})", f" {EXPRESSION}")
+        return message.replace(EXPRESSION, expression)
 
 
 @contextmanager
@@ -73,7 +100,13 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
         return "Did you mean " + " or ".join(f'"{other}"' for other in near) + "?"
     if not names:
         return "There are none."
-    return "There are: " + ", ".join(names[:12]) + (", ..." if len(names) > 12 else ".")
+    ending = ", ..." if len(names) > _MOST_NAMES_SHOWN else "."
+    return "There are: " + ", ".join(names[:_MOST_NAMES_SHOWN]) + ending
+
+
+def with_csv_options(**options: object) -> str:
+    """How a message shows where options for CSV files go."""
+    return f"Source(..., csv={json.dumps(options, ensure_ascii=False)})"
 
 
 def needs_extra(what: str, extra: str) -> str:

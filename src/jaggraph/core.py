@@ -30,6 +30,7 @@ _HOMES = {
     "is_fraction": "_settings.options",
     # A split's events: `data.open_split(name)`, with `scan` and `sample`, and `data.statistics`
     "Flat": "_prepare.flat",
+    "NoColumn": "_dataset.dataset",
     "Fitted": "_prepare.program",
     "Program": "_prepare.program",
     "ClassCounts": "_splits.classes",
@@ -100,6 +101,7 @@ if TYPE_CHECKING:
     from jaggraph._dataset.arrow_arrays import field_in as field_in
     from jaggraph._dataset.arrow_arrays import list_lengths as list_lengths
     from jaggraph._dataset.dataset import Dataset as Dataset
+    from jaggraph._dataset.dataset import NoColumn as NoColumn
     from jaggraph._dataset.flat_columns import FlatColumn as FlatColumn
     from jaggraph._dataset.flat_columns import drawn_columns as drawn_columns
     from jaggraph._dataset.flat_columns import row_group_columns as row_group_columns

@@ -157,11 +157,11 @@ def test_expressions_see_stored_values_and_geometry_sees_augmented_ones():
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        ({"edges": {"k": 1, "attr": ["e"]}}, r"say at which end, as in source\(a\)"),
+        ({"edges": {"k": 1, "attr": ["e"]}}, r"say at which end of the edge: write source\(e\)"),
         ({"edges": {"k": 1, "attr": ["sum(source(e))"]}}, "each edge by itself"),
         ({"edges": {"k": 1, "attr": ["source(e)[1:]"]}}, "each edge by itself"),
         ({"edges": {"k": 1, "attr": ["source(target(e))"]}}, "an expression of nodes"),
-        ({"edges": {"k": 1, "cut": "source(w) == target(w)"}}, "Use code or hash"),
+        ({"edges": {"k": 1, "cut": "source(w) == target(w)"}}, r"code or hash, as in hash\(w\)"),
         ({"edges": {"k": 1, "cut": "source(e)"}}, "must be boolean or integer"),
         ({"edges": {"k": 1, "cut": "source(e) > 0", "on_device": True}}, "cannot go with on_device"),
         ({"edges": {"k": 1, "extra": {"pos": "source(e)"}}}, "used twice"),

@@ -67,7 +67,7 @@ def test_a_list_that_a_file_lacks_has_a_null_for_each_node(more):
     ids=str,
 )
 def test_elsewhere_it_is_an_error(settings):
-    with pytest.raises(DataError, match=r'"HLT" is missing from \S*old.parquet.* fill or isnull'):
+    with pytest.raises(DataError, match=r'"HLT" is missing from \S*old.parquet.* fill\(HLT, 0\)'):
         EventDataModule(test=BOTH, **settings).preview("test")
 
 

@@ -184,9 +184,9 @@ def test_an_expression_keeps_its_kind_and_its_digits(text, columns, expected):
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        ("count(a > 1)", "Use sum"),
-        ("s + 1", "text is not a number"),
-        ("s", "use code"),
+        ("count(a > 1)", r"write sum\(a > 1\)"),
+        ("s + 1", "s is text, where a number is needed"),
+        ("s", r"as in code\(s, "),
         ("s == 1", "mixes text with numbers"),
         ("sum(n)", "needs a list"),
         ("f and n", "must be boolean or integer"),

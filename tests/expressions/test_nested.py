@@ -128,7 +128,7 @@ def test_the_forms_of_the_manual(text, expected):
         ("sum(b, by=s)", "by needs a list"),
         ("sum(b, by=a)", "different lengths"),
         ("sum(b, by=n)", "a key for each item"),
-        ("sum(n, by=n, axis=-1)", "no such named argument"),
+        ("sum(n, by=n, axis=-1)", "given by and axis, but it takes axis and keepdims, or else by"),
         ("index_of(a, n)", "use flatten"),
         ("index_of(w, a)", "mixes text with numbers"),
         ("lookup(s, {1: 2, 1.0: 3})", "a key twice"),
@@ -177,7 +177,7 @@ def test_only_kept_nodes_and_events_need_lists_of_one_size():
     events = ak.Array([EVENT, EVENT | {"n": [[5], [6, 7]], "b": [1]}])
     assert to_graphs(events, {"x": "n", "cut": "count(n, axis=-1) == 2"}).x.tolist() == [[1, 2], [6, 7]]
     assert to_graphs(events, event={"y": "b[:2]"}, cut="count(b) > 1")["y"].tolist() == [[10, 20]]
-    with pytest.raises(DataError, match=r"row 0 .* inner size varies.* flatten.* axis=-1.* explode"):
+    with pytest.raises(DataError, match=r"row 0 .* inner size varies.* axis=-1.* flatten.* explode"):
         to_graphs(events, {"x": "n"})
 
 
@@ -281,18 +281,18 @@ def test_pairs_with_another_list_can_be_sorted():
         ({"event": {"y": "sum(s, axis=-1)"}}, "needs a list"),
         ({"event": {"y": "flatten(s)"}}, "needs a list"),
         ({"event": {"y": "a[:, 0]"}}, "names 2 axes of a value that has 1"),
-        ({"event": {"y": "a[f]"}}, r"must be an integer.* use int\(a\)"),
+        ({"event": {"y": "a[f]"}}, r"must be an integer.* Write int\(f\)"),
         ({"event": {"y": "a[n > 1]"}}, "a mask needs a boolean for each node"),
-        ({"event": {"y": "hash(f[0])"}}, r"integers and text.* int\(a\)"),
+        ({"event": {"y": "hash(f[0])"}}, r"integers and text.* hash\(int\(f\[0\]\)\)"),
         ({"event": {"y": "concat(w, s)"}}, "mixes text with numbers"),
         ({"event": {"y": "concat(n, s)"}}, "Use flatten"),
-        ({"event": {"y": "subentry()"}}, "explode, which is not set"),
+        ({"event": {"y": "subentry()"}}, "but explode is not set"),
         ({"event": {"y": "reshape(b, [-1, 3]) + reshape(a, [-1, 2])"}}, "different shapes: 3 .* and 2"),
         ({"event": {"y": "reshape(b, [-1, 3])[:, 3]"}}, "outside an inner axis of size 3"),
         ({"nodes": {"x": "b", "cut": "n > 0"}}, "several values for each node.* axis=-1"),
         ({"nodes": {"x": "b", "sort_by": "n"}}, "several values for each node"),
         ({"nodes": {"x": "b", "cut": "b * 0.5"}}, "must be boolean or integer"),
-        ({"nodes": {"x": ["b", "w"]}}, "use code"),
+        ({"nodes": {"x": ["b", "w"]}}, r"as in code\(w, "),
         ({"cut": "sum(n) > 0"}, "several values for each event.*axis=None"),
         ({"cut": "b > 0"}, "a value for each node"),
         ({"event": {"y": "sum(b, axis=1)"}}, "awkward's axis=1 is axis=0 here.* leave the axis out"),
@@ -316,12 +316,12 @@ def test_what_cannot_be_typed_is_refused_before_any_data_is_read(arguments, reas
         ("sum(n, axis=(0, 1))", "the axis is one integer"),
         ("sum(n, axis=None, keepdims=True)", "the axis is one integer"),
         ("sum(n, 0)", "axis=0"),
-        ("cumsum(b, keepdims=True)", "no such named argument"),
-        ("b * [s, 1]", "holds constants"),
+        ("cumsum(b, keepdims=True)", "given keepdims, but it takes only axis"),
+        ("b * [s, 1]", "can hold only constants"),
         ("n[[0], [1]]", "only one axis"),
-        ("log(n, axis=-1)", "Only reducers"),
-        ("argmax([a, b], axis=-1)", "Only reducers"),
-        ("b[:s]", r"a\[local_index\(a\) < n\]"),
+        ("log(n, axis=-1)", "given axis, but it takes no argument by name"),
+        ("argmax([a, b], axis=-1)", "given axis, but it takes no argument by name"),
+        ("b[:s]", r"b\[local_index\(b\) < s\]"),
         ("b[::0]", "cannot be 0"),
         ("reshape(b, [-1, -1])", "at most one -1"),
         ("concat()", r"concat\(a, b"),
@@ -336,7 +336,7 @@ def test_other_forms_are_refused_with_a_remedy(text, reason):
     ("text", "reason"),
     [
         ("reshape(b, [-1, 3])", "2 values does not fit the shape"),
-        ("n * n[::-1]", "different lengths, 1 and 2"),
+        ("n * n[::-1]", "different lengths, 2 and 1"),
     ],
 )
 def test_lists_that_do_not_fit_name_their_row(text, reason):

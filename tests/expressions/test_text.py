@@ -14,7 +14,7 @@ US_TIMES = ak.Array({"n": [[0, 1, 2]], "t": [["3/1/2021 9:45", "3/1/2021 10:15",
     [{"sort_by": "t"}, {"cut": "t < '3/1/2021 9:50'"}, {"cut": "t >= t[0]"}, {"extra": {"o": "argsort(t)"}}],
 )
 def test_text_that_holds_no_iso_dates_has_no_order(nodes):
-    with pytest.raises(DataError, match=r"only if it holds ISO dates.* timestamp_parsers"):
+    with pytest.raises(DataError, match=r"only if it holds ISO dates.*csv=..timestamp_parsers"):
         to_graphs(US_TIMES, {"x": "n"} | nodes)
 
 

@@ -289,12 +289,14 @@ def test_a_stored_column_comes_before_a_folder_of_its_name(tmp_path, numbered):
 @pytest.mark.parametrize("source", ["absent.parquet", "absent/*.parquet", "empty"])
 def test_a_source_that_matches_nothing_is_an_error_even_beside_others(tmp_path, numbered, source):
     (tmp_path / "empty").mkdir()
-    with pytest.raises(DataError, match=f'no Parquet file matches ".*{source[:5]}'):
+    with pytest.raises(DataError, match=f'no data file matches ".*{source[:5]}'):
         events([*numbered("a.parquet"), tmp_path / source], "n")
 
 
 def test_the_error_names_the_kinds_of_file_that_were_looked_for(tmp_path):
-    with pytest.raises(DataError, match=r"no Parquet file matches .* ROOT, Arrow, HDF5, XYZ or CSV file"):
+    with pytest.raises(
+        DataError, match=r"no data file matches .* Parquet, ROOT, Arrow, HDF5, XYZ or CSV file"
+    ):
         find_files([str(tmp_path)], "SOURCE")
 
 

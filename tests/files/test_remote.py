@@ -54,7 +54,7 @@ def test_a_server_without_ranges_is_named_without_another_attempt(server):
 
 
 def test_an_absent_file_is_told_from_an_absent_server(server):
-    with pytest.raises(DataError, match="no Parquet file matches"):
+    with pytest.raises(DataError, match="no data file matches"):
         events(f"{server.file}.old", "n")
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

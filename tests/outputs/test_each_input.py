@@ -293,5 +293,5 @@ def test_pairs_of_nodes_come_back_in_the_file_s_order_or_are_refused(pad):
         UserWarning if pad else ValueError, match=r'axis 2 of the output "pairs" .* name it in per_pair'
     ):
         predict(data, pairs, "q.parquet", per_node=["pairs"])
-    with pytest.raises(ValueError, match=r'"rows" is .*list.*ragged'):
+    with pytest.raises(ValueError, match=r'"rows" is .*list.*give it as one tensor'):
         predict(data, lambda b: {"rows": list(b["x"])}, "r.parquet")

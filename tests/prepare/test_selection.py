@@ -61,7 +61,9 @@ def test_random_keep_is_fair_ordered_and_decided_by_seed_epoch_and_entry():
 
 
 def test_lists_of_different_lengths_name_the_expression_and_row():
-    with pytest.raises(DataError, match=r'nodes.x\[1\] "b" in row 1 of .*different lengths, 1 and 2'):
+    with pytest.raises(
+        DataError, match=r'nodes.x\[1\] "b" in row 1 of .*different lengths, 2 and 1. Those are b and a'
+    ):
         to_graphs(ak.Array({"a": [[1], [2]], "b": [[1], [2, 3]]}), {"x": ["a", "b"]})
 
 

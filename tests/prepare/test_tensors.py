@@ -44,7 +44,7 @@ def test_a_missing_value_in_a_dropped_node_or_event_is_no_error():
 
 @pytest.mark.parametrize("missing", ["raise", "keep", 0])
 def test_a_null_label_always_raises(missing):
-    with pytest.raises(DataError, match=r'event.y "y" in row 1 .*Use fill'):
+    with pytest.raises(DataError, match=r'event.y "y" in row 1 .*write fill\(y, 0\)'):
         to_graphs(ak.Array({"y": [1, None]}), event={"y": "y"}, missing=missing)
 
 
@@ -84,7 +84,7 @@ def test_standardize_keeps_the_digits_of_times(x, t):
 def test_a_column_that_float32_flattens_is_an_error_with_the_remedies(arguments):
     events = ak.Array({"t": [TIMES], "id": [2**40 + np.arange(6)]})
     with pytest.raises(
-        DataError, match=r'"(t|id)" in .*float32 cannot tell .* subtract an origin.* float32\(\1\)'
+        DataError, match=r'"(t|id)" in .*float32 cannot tell .* Subtract an origin.* float32\(\1\)'
     ):
         to_graphs(events, **arguments)
 
@@ -144,7 +144,7 @@ def test_rounding_that_is_large_beside_the_spread_is_refused_with_a_remedy_that_
     events = ak.Array({"t": [origin + np.array([10.0, 200.0, 500.0])]})
     with pytest.raises(DataError, match="float32 cannot tell") as error:
         to_graphs(events, {"x": ["t"]})
-    remedy = re.search("as in (.*?);", str(error.value))[1]
+    remedy = re.search(r"as in (.*?)\. Or", str(error.value))[1]
     assert to_graphs(events, {"x": remedy}).x.tolist() == [0, 190, 490]
 
 

@@ -44,7 +44,7 @@ def test_text_outside_the_language_is_refused_by_argument(text):
         ("-" * (MAX_DEPTH + 1) + "a", "nested more than"),
         ("(" * 1000 + "a" + ")" * 1000, "not an expression"),
         ("logg(a)", 'Did you mean "log"'),
-        ("max(a, b)", r"use maximum\(a, b\)"),
+        ("max(a, b)", r"write maximum\(a, b\)"),
     ],
     ids=range(5),
 )

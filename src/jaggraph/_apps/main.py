@@ -30,7 +30,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="jaggraph", description="Tools for files of variable-size events.")
+    parser = argparse.ArgumentParser(
+        prog="jaggraph",
+        description="Tools for files of variable-size events. To train, use the command jaggraph-train.",
+    )
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         # An abbreviation that works today would break when a flag is added.

@@ -258,8 +258,9 @@ def packed(batch: Any, name: str | None = None) -> tuple[Tensor, int]:
         name: The collection, if there are several.
 
     Returns:
-        `cu_seqlens` and `max_seqlen`. The first is the batch's `ptr` as int32, on the batch's device. The
-        second is a Python int, which is found without waiting for the device.
+        `cu_seqlens` and `max_seqlen`. The first is an int32 tensor on the batch's device, and without
+        `fixed_shapes` equals `ptr`. The second is a Python int, which is found without waiting for the
+        device.
     """
     if isinstance(batch, Mapping):
         raise ValueError('packed takes a batch of graphs. A dense batch has "mask" for attention.')

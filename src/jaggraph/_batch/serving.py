@@ -147,8 +147,8 @@ class Server:
         if not self._warned.issuperset(program.absent):
             self._warned.update(program.absent)
             warnings.warn(
-                f"to_batch: events lack the columns of {', '.join(program.absent)}, so batches do too. This "
-                f"is said only once.",
+                f"to_batch: events lack the columns of {', '.join(program.absent)}, so the batch has no such "
+                "tensor. That is fine if the model does not need it to predict. This is said only once.",
                 stacklevel=1,
             )
         return program, reader

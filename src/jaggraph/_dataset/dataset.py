@@ -229,21 +229,23 @@ class Dataset:
                 having.append((reader, leaf))
 
         if not having:
-            advice = "".join(reader.advice_on_names for reader in file_readers(self._typed[:1]))
-            raise NoColumn(f'no column "{name}" in {self._typed[0].name}. {self._suggest(name)}{advice}')
+            suggestion = self._suggest(name)
+            if not suggestion.endswith("?"):  # No name is near, so the header may not be what was meant.
+                suggestion += "".join(reader.advice_on_names for reader in file_readers(self._typed[:1]))
+            raise NoColumn(f'no column "{name}" in {self._typed[0].name}. {suggestion}')
         example, common = having[0]  # a file that has the type found so far
         if lacking and name not in self._optional:
             raise DataError(
-                f'the column "{name}" is missing from {lacking[0].name}, though {example.name} has it. '
-                "Add it, or leave that file out. To read it as null there, use it inside fill or isnull, or "
-                'give its tensor a rule of its own, as in missing={"y": "keep"}.'
+                f'the column "{name}" is missing from {lacking[0].name}, though {example.name} has it. Add '
+                f"it, or leave that file out. Or give it a value there, as in fill({name}, 0). It is also "
+                "read as null if the setting missing has a rule for its tensor, by name."
             )
         for reader, leaf in having[1:]:
             wider = agree(common, leaf)
             if wider is None:
                 raise DataError(
                     f'the column "{name}" is {common.describe()} in {example.name} but {leaf.describe()} in '
-                    f"{reader.name}. Write both with one type.{advice_on_types([example, reader])}"
+                    f"{reader.name}. Write both with one type.{advice_on_types([example, reader], name)}"
                 )
             if wider.type != common.type:
                 example = reader
@@ -256,6 +258,8 @@ class Dataset:
             return f"It is a struct; name one of its fields: {', '.join(inside[:8])}."
         if odd := [other for other in names if re.match(rf"{re.escape(name)}[^\w.]", other)]:
             return f'Did you mean col("{odd[0]}")?'
+        if name in ("true", "false"):
+            return f"Did you mean {name.title()}?"
         prefix, dot, quantity = name.rpartition(".")
         if quantity in _OF_MOMENTA and {f"{prefix}{dot}px", f"{prefix}{dot}py"} <= set(names):
             formula = _OF_MOMENTA[quantity].format(prefix + dot)
@@ -345,9 +349,9 @@ class Dataset:
         return offsets_of(begins_run)
 
 
-def advice_on_types(readers: Sequence[Reader]) -> str:
+def advice_on_types(readers: Sequence[Reader], column: str) -> str:
     """What to add to the error for a column that has other types in those files."""
-    return max((reader.advice_on_types for reader in files_behind(readers)), default="")
+    return max((reader.advice_on_types(column) for reader in files_behind(readers)), default="")
 
 
 def _without_columns(rows: int) -> Any:

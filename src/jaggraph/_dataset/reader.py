@@ -154,7 +154,7 @@ class FileReader(ABC):
         opening: For such a format, a checksum of the text of its first rows.
         parsing: For such a format, a checksum of the options that it is read with.
         guesses_types: Whether a column's type comes from how its cells look, as in CSV.
-        advice_on_names, advice_on_types: What to add to the error for a missing column or another type.
+        advice_on_names: What to add to the error for a missing column.
     """
 
     schema: Schema
@@ -168,7 +168,6 @@ class FileReader(ABC):
     parsing: str | None = None
     guesses_types = False
     advice_on_names = ""
-    advice_on_types = ""
     reads_array = False
     inputs: Sequence[Origin] = ()
 
@@ -208,6 +207,10 @@ class FileReader(ABC):
     def _read_records(self, group: int, leaves: Collection[Leaf], rows: Rows) -> Batches:
         """As `_read`, for a caller that also takes the columns of `record_columns.py`."""
         return self._read(group, leaves, rows)
+
+    def advice_on_types(self, column: str) -> str:
+        """What to add to the error for a column that has another type elsewhere."""
+        return ""
 
     def is_constant(self, group: int, leaf: Leaf) -> bool:
         """Whether the file's own statistics show that `leaf` has one value throughout a row group."""
@@ -297,9 +300,9 @@ def _format_of(file: File, may_be_csv: bool) -> Format:
         return FORMATS["CSV"]
     if by_suffix is None:
         raise DataError(
-            f"{file} is not a {format_names()} file. Leave it out of the source. "
-            'If it is CSV, say so: {"files": FILES, "csv": {}}. '
-            "For any other format, pass Source(files, reader=...) a function that loads it."
+            f'{file} is not a {format_names()} file. If it is CSV, write Source("{file}", csv={{}}). For '
+            f'any other format, give a function that loads it, as in Source("{file}", reader=load). If it '
+            "is not data, leave it out of the source."
         )
     if by_suffix.magic and not by_suffix.may_lack_magic:
         reason = by_suffix.if_not_it or f"is not a {by_suffix.name} file. Leave it out of the source."

@@ -12,14 +12,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jaggraph._errors import Unusable
+from jaggraph._errors import OPERAND, Unusable
 from jaggraph._expressions.buffers import TEXT, Values, narrowed
 from jaggraph._expressions.text import as_numbers, in_order, nanoseconds
 from jaggraph._hashing import scrambled
 from jaggraph._offsets import Array
 
 MAX_BITS = 256
-NOT_A_NUMBER = 'text is not a number. Compare it with == or in, or use code(a, ["u", "g"])'
+NOT_A_NUMBER = (
+    f"{OPERAND} is text, where a number is needed. To number its values from 0, list them all, as in "
+    f'code({OPERAND}, ["first value", "second value"]). If it spells numbers, write float({OPERAND})'
+)
 
 _SYMBOLS = """H He Li Be B C N O F Ne Na Mg Al Si P S Cl Ar K Ca Sc Ti V Cr Mn Fe Co Ni Cu Zn Ga Ge As Se Br
     Kr Rb Sr Y Zr Nb Mo Tc Ru Rh Pd Ag Cd In Sn Sb Te I Xe Cs Ba La Ce Pr Nd Pm Sm Eu Gd Tb Dy Ho Er Tm Yb Lu
@@ -52,7 +55,7 @@ def reals(*operands: Array) -> list[Array]:
     needs_float64 = False
     for data in operands:
         if data.dtype.kind == "T":
-            raise Unusable(NOT_A_NUMBER)
+            raise Unusable(NOT_A_NUMBER, data)
         is_column = data.ndim > 0
         if is_column and data.dtype.char == "f":
             has_float32 = True
@@ -81,14 +84,24 @@ def alike(*operands: Array) -> Sequence[Array]:
         with suppress(pa.ArrowInvalid):
             return [nanoseconds(data) if data.dtype == TEXT else data for data in operands]
     if "T" in kinds and len(kinds) > 1:
-        raise Unusable("it mixes text with numbers")
+        text = next(data for data in operands if data.dtype == TEXT)
+        raise Unusable(
+            f"it mixes text with numbers: {OPERAND} is text. Put quotes around text, and none around a "
+            f"number. To read text as a number, write float({OPERAND})",
+            text,
+        )
     return operands if kinds in ({"T"}, {"b"}) else numbers(*operands)
 
 
 def truth(data: Array) -> Array:
     """Booleans, or integers as whether they are not zero."""
     if data.dtype.kind in "fT":
-        raise Unusable("a condition must be boolean or integer. Compare the value with something")
+        kind, example = ("text", '""') if data.dtype == TEXT else ("a float", "0")
+        raise Unusable(
+            f"a condition must be boolean or integer, but {OPERAND} is {kind}. Compare it with something, as "
+            f"in {OPERAND} != {example}",
+            data,
+        )
     return data.astype(bool, copy=False)
 
 
@@ -111,7 +124,7 @@ def bits(integers: Array) -> int:
 def exactly(function: Callable[..., Any], operands: Sequence[Array], needed: int) -> Array:
     """`function` of integers, in Python's own if the result may need more bits than int64 has."""
     if needed > MAX_BITS:
-        raise Unusable(f"an integer may grow past {MAX_BITS} bits. Use float(a)")
+        raise Unusable(f"an integer may grow past {MAX_BITS} bits. Use float({OPERAND})")
     if needed <= 63 and all(data.dtype != object for data in operands):
         return np.asarray(function(*operands))
     return narrowed(np.asarray(function(*(data.astype(object) for data in operands)), object))
@@ -204,7 +217,10 @@ def shift(function: Callable[..., Any]) -> Elementwise:
 def _integers(*operands: Array) -> list[Array]:
     integers = numbers(*operands)
     if is_float(integers[0]):
-        raise Unusable('"&", "|", "^", "~" and shifts need booleans or integers. Put comparisons in brackets')
+        raise Unusable(
+            '"&", "|", "^", "~" and shifts need booleans or integers. For a power, write "**" in place of '
+            '"^". To join comparisons, put each in brackets, or write "and" and "or"'
+        )
     return integers
 
 
@@ -324,7 +340,10 @@ def isin(operand: Values, categories: Sequence[Any]) -> Values:
 def hashed(data: Array) -> Array:
     """`hash(a)`. Users split their data by it, so its results must never change."""
     if is_float(data):
-        raise Unusable("hash takes integers and text. For a whole number stored as a float, use int(a)")
+        raise Unusable(
+            f"hash takes integers and text, but {OPERAND} is a float. If it holds whole numbers, write "
+            f"hash(int({OPERAND}))"
+        )
     flat = data.reshape(-1)
     if flat.dtype == TEXT:
         keys = _text_keys(flat)

@@ -26,6 +26,7 @@ from jaggraph._expressions.buffers import (
 )
 from jaggraph._expressions.lists import (
     TooLarge,
+    UnequalLists,
     Unpacked,
     itemwise,
     rectangular,
@@ -37,12 +38,12 @@ from jaggraph._expressions.lists import (
 from jaggraph._expressions.reducers import one_hot
 from jaggraph._expressions.reshaping import Operand, reindex
 from jaggraph._expressions.terms import ENTRY, GROUP, SUBENTRY, Kind, Path, Term, Trait, ValueType
-from jaggraph._expressions.writing import text_of
+from jaggraph._expressions.writing import argument_text, one_item_hint, text_of
 from jaggraph._offsets import Array, even_parts
 
 # What to say if a chunk lacks one of its fields that are no columns
 _ABSENT = {
-    SUBENTRY: "subentry() is the place of an item in the lists of explode, which is not set",
+    SUBENTRY: "subentry() numbers the events that explode makes of a row, but explode is not set",
     GROUP: 'group() needs the file to be in a named group that train has too, as in {"signal": ..., '
     '"background": ...}',
 }
@@ -89,7 +90,20 @@ def compute(term: Term, known: dict[Term, Values]) -> Values:
 def _call(term: Term, operands: list[Any]) -> Any:
     call = term.function.call
     assert call is not None
-    return call(*operands) if term.value is None else call(*operands, term.value)
+    try:
+        return call(*operands) if term.value is None else call(*operands, term.value)
+    except Unusable as error:
+        error.operand = error.operand or _operand_at_fault(error, term, operands)
+        raise
+
+
+def _operand_at_fault(error: Unusable, term: Term, operands: list[Any]) -> str | None:
+    """The text of the operand that has the error's `values`, or else of the first."""
+    for arg, operand in zip(term.args, operands, strict=True):
+        data = operand.data if isinstance(operand, Values) else operand
+        if error.values is operand or error.values is data:
+            return argument_text(arg)
+    return argument_text(term.args[0]) if term.args else None
 
 
 class _Bounds(NamedTuple):
@@ -236,7 +250,10 @@ class Evaluator:
             known = {part: values_of(array) for part, array in zip(inputs, items, strict=True)}
             return array_of(compute(term, known))
 
-        return itemwise(arithmetic, arrays, max(array.ndim for array in arrays) - 1)
+        try:
+            return itemwise(arithmetic, arrays, max(array.ndim for array in arrays) - 1)
+        except UnequalLists as error:
+            raise UnequalLists(*error.lengths, one_item_hint(term)) from None
 
     def new_axes(self, term: Term) -> dict[Term, int]:
         """The operands that are matched with the last axes of another, and how many axes go before theirs."""

@@ -226,7 +226,10 @@ FUNCTIONS: dict[str, Function] = {
     "concat": structural(reshaping.concat, "concat(a, b, ...)", "Joins lists end to end", shapes.NEW_LISTS),
     "flatten": structural(reshaping.flatten, 1, "All of an event's values as one list", shapes.NEW_LISTS),
     "reshape": structural(
-        reshaping.reshape, "reshape(a, [-1, 3])", "As in NumPy. One of the sizes may be -1.", shapes.NEW_LISTS
+        reshaping.reshape,
+        "reshape(a, [-1, 3])",
+        "Gives a list that shape. The sizes must be positive, with at most one -1.",
+        shapes.NEW_LISTS,
     ),
     "windows": structural(
         reshaping.windows,
@@ -237,7 +240,7 @@ FUNCTIONS: dict[str, Function] = {
     "local_index": structural(
         reshaping.local_index, 1, "Numbers the items of the innermost lists", shapes.LIKE_OPERANDS
     ),
-    "entry": _position(ENTRY, "The number of the event's row, counted through all files of its source"),
+    "entry": _position(ENTRY, "The number of the event's row, counted through all files of its split"),
     "subentry": _position(SUBENTRY, "With `explode`, the event's index within its row"),
     "group": _position(
         GROUP, "The number of the event's named group: 0 for the first name in `train`, and so on"
@@ -263,7 +266,7 @@ FUNCTIONS: dict[str, Function] = {
         Kind.EDGE_LENGTH,
         None,
         0,
-        "In `edges`, the edge's length. Plain `distance` means the same, unless a column has that name.",
+        "In `edges`, the edge's length. [Plain `distance`](edges.md) usually means the same.",
         shapes.NEW_LISTS,
     ),
     # What a definition that `explode` names stands for

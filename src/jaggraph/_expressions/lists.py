@@ -27,11 +27,6 @@ PART_VALUES = 1 << 20  # Lists that grow past this are computed for a few events
 # How far lists may grow. The evaluator lowers it while it can still divide the events.
 most_values = ContextVar("most_values", default=MOST_VALUES)
 
-_ONE_ITEM = (
-    ". A slice of one item is not repeated to fit, so pick the item and add an axis: for a[:, :1], write "
-    "a[:, 0, None]"
-)
-
 Nest = Callable[[ak.Array], ak.Array]
 
 
@@ -47,11 +42,19 @@ class TooLarge(Unusable):
 
 
 class WrongSize(Unusable):
-    """A list does not have the size of its axis. `hint` may end a longer message."""
+    """A list does not have the size of its axis."""
 
-    def __init__(self, message: str, hint: str) -> None:
-        super().__init__(message)
-        self.hint = hint
+
+class UnequalLists(Unusable):
+    """Lists that are to be matched item by item have those two `lengths` in some event."""
+
+    def __init__(self, first: int, second: int, remedy: str = "") -> None:
+        remedy = remedy or (
+            "Reduce one of them to a single value, as with sum or max. Or for all pairs of their items, "
+            "index one by [:, None] and the other by [None, :]"
+        )
+        super().__init__(f"it combines lists of different lengths, {first} and {second}. {remedy}")
+        self.lengths = first, second
 
 
 class Unpacked(NamedTuple):
@@ -201,19 +204,13 @@ def check_lengths(counts: Array, others: Array) -> None:
     differ = counts != others
     if differ.any():
         first = differ.argmax()
-        shorter, longer = sorted((counts[first], others[first]))
-        raise Unusable(
-            f"it joins lists of different lengths, {shorter} and {longer}. Lists that differ are separate "
-            "collections: give each its own Nodes, reduce one with sum, max or [0], or pair them as in "
-            f"a[:, None] - b[None, :]{_ONE_ITEM if shorter == 1 else ''}"
-        )
+        raise UnequalLists(counts[first], others[first])
 
 
 def _check_size(counts: Array, size: int) -> None:
     wrong = counts[counts != size]
     if len(wrong):
-        hint = _ONE_ITEM if 1 in (wrong[0], size) else ""
-        raise WrongSize(f"a list has {wrong[0]} values where others have {size}", hint)
+        raise WrongSize(f"a list has {wrong[0]} values where others have {size}")
 
 
 def with_sizes(array: ak.Array, sizes: Sequence[int | None]) -> ak.Array:

@@ -8,7 +8,8 @@ from dataclasses import replace
 from types import EllipsisType
 from typing import Any
 
-from jaggraph._errors import FUNCTION_AS_EXPRESSION, did_you_mean
+from jaggraph._errors import FUNCTION_AS_EXPRESSION
+from jaggraph._expressions import habits
 from jaggraph._expressions.functions import FUNCTIONS
 from jaggraph._expressions.shapes import IndexPart
 from jaggraph._expressions.terms import FILE, Expression, Kind, Path, Term, Trait
@@ -19,7 +20,6 @@ MAX_DEPTH = 100
 _ALIASES = {"absolute": "abs", "round": "rint", "radians": "deg2rad", "degrees": "rad2deg", "pow": "power"}
 _ALIASES |= {f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
 _ALIASES |= {"linalg.norm": "norm", "amin": "min", "amax": "max"}
-_AWKWARD_WORDS = {"ak.num": "len", "ak.concatenate": "concat", "ak.fill_none": "fill", "ak.is_none": "isnull"}
 _CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
 OPERATORS: dict[type, str] = {
     ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide", ast.Pow: "power",
@@ -65,9 +65,9 @@ class Parser:
             tree = ast.parse(one_line(text), mode="eval")
             return Expression(argument, text, self._visit(tree.body, depth))
         except (SyntaxError, RecursionError, MemoryError, UnicodeError) as error:
+            problem = getattr(error, "msg", "too deep")
             reason = (
-                f"it is not an expression ({getattr(error, 'msg', 'too deep')}). Write an unusual column "
-                'name as col("name"); in a YAML list, quote an expression that has a comma.'
+                f"it is not an expression ({problem}). {habits.for_syntax_error(one_line(text), problem)}"
             )
         except _Refused as error:
             reason = str(error)
@@ -165,6 +165,7 @@ class Parser:
             case ast.Compare():
                 return self._compare(node, depth)
             case ast.Subscript(value=value, slice=index):
+                _refuse_varying_slice(node)
                 return self._subscript(self._visit(value, depth), index, depth)
             case ast.Call(func=function, args=args, keywords=keywords):
                 spelling = ".".join(_path(function))
@@ -174,14 +175,9 @@ class Parser:
                 return self._with_keywords(spelling, self._call(name, args, depth), keywords, depth)
             case ast.List(elts=items) | ast.Tuple(elts=items) if items:
                 return self._vector(items, depth)
-            case ast.BinOp(op=ast.MatMult()):
-                raise _Refused(
-                    "there is no @. For a vector b, write sum(a * b[None], axis=-1). For a matrix b, write "
-                    "sum(a[..., None] * b[None], axis=-2)."
-                )
             case ast.Lambda():
                 raise _Refused(f"it is a function. {FUNCTION_AS_EXPRESSION}")
-        raise _Refused(f"{type(node).__name__} syntax of this form is not part of the expression language.")
+        raise _Refused(habits.for_other_syntax(node))
 
     def _windows(self, args: list[ast.expr], keywords: list[ast.keyword], depth: int) -> Term:
         """`windows(a, 64, 8)` or `windows(a, length=64, stride=8)`. The sizes may be names from `define`."""
@@ -204,8 +200,9 @@ class Parser:
         terms = [self._visit(item, depth) for item in items]
         if not all(term.is_constant or term.is_constant_vector for term in terms):
             raise _Refused(
-                "a list in an expression holds constants. For the columns of a tensor, give a list of "
-                "expressions; within one, write stack([a, b], axis=-1)."
+                "a list inside an expression can hold only constants. To lay these values side by side, "
+                f"write stack({ast.unparse(ast.List(items))}, axis=-1). To join them end to end, write "
+                f"{habits.call('concat', items)}."
             )
         return self._term("stack", *terms)
 
@@ -213,7 +210,7 @@ class Parser:
         """A "subscript" takes an expression for the first axis. "inner" and "index" take literals."""
         parts = index.elts if isinstance(index, ast.Tuple) else [index]
         if sum(isinstance(part, ast.List) for part in parts) > 1:
-            raise _Refused("only one axis can take a list of places at a time. Use two pairs of brackets.")
+            raise _Refused("only one axis can take a list of indices at a time. Use two pairs of brackets.")
         match parts:
             case [ast.Slice(None, None, None), *inner]:
                 return self._term("inner", value, value=tuple(map(_literal_index, inner)))
@@ -234,10 +231,10 @@ class Parser:
             return self._term("by", term.args[0], key, *term.args[1:], value=term.op)
         allowed = {"axis", "keepdims"} if is_reducer else {"axis"}
         if given and (term.axis is None or not given.keys() <= allowed):
-            raise _Refused(
-                f"{spelling} takes no such named argument. Only reducers such as sum take axis and keepdims, "
-                "or else by; and cumsum, diff and stack take axis."
-            )
+            takes = "axis and keepdims, or else by" if is_reducer else "only axis"
+            if term.axis is None:
+                takes = "no argument by name"
+            raise _Refused(f"{spelling} was given {' and '.join(map(str, given))}, but it takes {takes}.")
         if term.axis is None:
             return term
 
@@ -274,13 +271,15 @@ class Parser:
         tests = []
         for left, op, right in zip([node.left, *node.comparators], node.ops, node.comparators, strict=False):
             first = self._visit(left, depth)
+            if isinstance(right, ast.Constant) and right.value is None:
+                raise _Refused(habits.for_null_test(left, op))
             if isinstance(op, ast.In | ast.NotIn):
                 test = self._term("isin", first, value=_literals(right))
                 tests.append(test if isinstance(op, ast.In) else self._term("logical_not", test))
             elif type(op) in OPERATORS:
                 tests.append(self._term(OPERATORS[type(op)], first, self._visit(right, depth)))
             else:
-                raise _Refused('"is" is not part of the expression language. Use == or isnull(a).')
+                raise _Refused('"is" is not part of the expression language. Use == or !=.')
         return self._chain("logical_and", tests)
 
     def _call(self, name: str, args: list[ast.expr], depth: int) -> Term:
@@ -329,25 +328,23 @@ class Parser:
                 return self._call("maximum", [value, low], depth)
         if name == "col":
             raise _Refused('col is written col("name").')
-        if name.startswith("ak."):
-            ours = _AWKWARD_WORDS.get(name, name.removeprefix("ak."))
-            raise _Refused(
-                f'an expression is about one event, and has no "ak.". Write {ours}(...), and leave out '
-                "axis=1. For awkward's own functions, use transform."
-            )
 
         # All others take just operands.
         named = {name: function for name, function in FUNCTIONS.items() if function.arguments is not None}
         if name not in named:
-            raise _Refused(f'there is no function "{name}". {did_you_mean(name, [*named, "col"])}')
+            raise _Refused(habits.for_unknown_function(name, args, [*named, "col"]))
         arguments = named[name].arguments
         if isinstance(arguments, str):
-            raise _Refused(f"{name} is written {arguments}. {named[name].manual}.")
+            raise _Refused(f"{name} is written {arguments}. {named[name].manual.removesuffix('.')}.")
         if len(args) != arguments:
-            hint = f" For the elementwise form, use {name}imum(a, b)." if name in ("min", "max") else ""
+            problem = f"{name} takes {arguments} argument(s), not {len(args)}."
+            if name in ("min", "max") and len(args) == 2:
+                problem += f" To compare two values, write {habits.call(f'{name}imum', args)}."
             if named[name].kind is Kind.REDUCER and len(args) > (arguments or 0):
-                hint += " An axis goes by its name, as in axis=0."
-            raise _Refused(f"{name} takes {arguments} argument(s), not {len(args)}.{hint}")
+                problem += " Give an axis by its name, as in axis=0."
+            if name == "clip":
+                problem += " Give both bounds without their names, with None for no bound."
+            raise _Refused(problem)
         return self._term(name, *(self._visit(arg, depth) for arg in args))
 
 
@@ -406,7 +403,7 @@ def _literal(node: ast.expr) -> Any:
 
 def _literals(node: ast.expr) -> tuple[Any, ...]:
     if not isinstance(node, ast.List | ast.Tuple | ast.Set) or not node.elts:
-        raise _Refused('"in" and code need a list of values, such as ["u", "g"].')
+        raise _Refused('"in" and code need a list of values, such as ["cat", "dog"].')
     values = tuple(map(_literal, node.elts))
     if len({isinstance(value, str) for value in values}) > 1:
         raise _Refused("a list of values cannot mix numbers and strings.")
@@ -416,6 +413,17 @@ def _literals(node: ast.expr) -> tuple[Any, ...]:
 def _is_shape(sizes: tuple[Any, ...]) -> bool:
     are_sizes = all(type(size) is int and (0 < size < 2**31 or size == -1) for size in sizes)
     return are_sizes and sizes.count(-1) <= 1
+
+
+def _refuse_varying_slice(node: ast.Subscript) -> None:
+    """Raises for `price[:n]`, where `n` is no number, and shows the mask that does the same."""
+    match node.slice:
+        case ast.Slice(lower=None, upper=ast.Name() | ast.Attribute() | ast.Call() as stop, step=None):
+            mask = f"{habits.call('local_index', [node.value])} < {ast.unparse(stop)}"
+            raise _Refused(
+                "the bounds of a slice must be plain integers. For one that varies, use a mask: write "
+                f"{habits.bracketed(node.value)}[{mask}]."
+            )
 
 
 def _literal_index(node: ast.expr) -> IndexPart:
@@ -438,6 +446,5 @@ def _integer(node: ast.expr) -> int:
         if type(value) is int and abs(value) < 2**62:
             return value
     raise _Refused(
-        "slices and inner axes take plain integers, as in pose[:, 0, :2]. For a bound that varies, use a "
-        "mask, as in a[local_index(a) < n]."
+        f"slices and inner axes take plain integers, as in pose[:, 0, :2], and not {ast.unparse(node)}."
     )

@@ -12,7 +12,7 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from jaggraph._errors import Unusable
+from jaggraph._errors import OPERAND, Unusable
 from jaggraph._expressions.arithmetic import bits, exactly, is_float, isnull, numbers, reals, truth
 from jaggraph._expressions.buffers import Values, array_of, dtype_of, sizes_of, values_of
 from jaggraph._expressions.lists import counts_of, flattened, grouped, itemwise, padded, unnested, with_sizes
@@ -114,7 +114,9 @@ def with_default(values: Values, default: int | bool | None) -> Values:
 def count(array: ak.Array, axis: int | None = None) -> ak.Array:
     """Counts items, null or not."""
     if dtype_of(needs_lists(array, "count")) == "bool":
-        raise Unusable("count of booleans would count the false ones too. Use sum, or count(a[mask])")
+        raise Unusable(
+            f"count of booleans would count the false ones too. To count the true ones, write sum({OPERAND})"
+        )
     return itemwise(lambda lists: ak.Array(counts_of(lists)), [array], axis_number(axis or 0, array.ndim - 1))
 
 

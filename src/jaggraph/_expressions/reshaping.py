@@ -11,7 +11,7 @@ from typing import TypeAlias
 import awkward as ak
 import numpy as np
 
-from jaggraph._errors import Unusable
+from jaggraph._errors import OPERAND, Unusable
 from jaggraph._expressions.arithmetic import alike, passing
 from jaggraph._expressions.buffers import (
     TEXT,
@@ -45,7 +45,11 @@ Operand: TypeAlias = ak.Array | Values  # the second is a constant
 
 def needs_lists(operand: Operand, name: str) -> ak.Array:
     if isinstance(operand, Values) or operand.ndim == 1:
-        raise Unusable(f"{name} needs a list for each event, but this is a single value")
+        raise Unusable(
+            f"{name} needs a list for each event, but {OPERAND} is a single value. An expression sees one "
+            "event at a time, and never a whole column",
+            operand,
+        )
     return operand
 
 
@@ -56,7 +60,9 @@ def subscript(lists: Operand, index: Operand) -> ak.Array:
     if dtype == "int64":
         return _picked(lists, index)
     if dtype != "bool":
-        raise Unusable("an index must be an integer, or a boolean for each node. For a float, use int(a)")
+        raise Unusable(
+            f"an index must be an integer, or a boolean for each node. Write int({OPERAND}) for it", index
+        )
     if isinstance(index, Values) or not 1 < index.ndim <= lists.ndim:
         raise Unusable("a mask needs a boolean for each node, or for each item of the nodes' lists")
     return _masked(lists, index)
@@ -297,7 +303,7 @@ def local_index(array: ak.Array) -> ak.Array:
 def reindex(wanted: ak.Array, kept: ak.Array) -> ak.Array:
     """Where each integer of `wanted` stands in its event's list `kept` of distinct integers, or else -1."""
     if dtype_of(wanted) != "int64":
-        raise Unusable("reindex takes integers, the places of nodes in their event")
+        raise Unusable("reindex takes integers: the indices of nodes within their event")
     events = np.arange(len(kept))
 
     # One sorted key for each event and integer lets one search serve all events.

@@ -171,7 +171,10 @@ def spelt_out(parts: Sequence[IndexPart], axes: int) -> list[IndexPart]:
     """The parts of a literal index for a value with that many axes, with slices in place of `...`."""
     named = sum(part is not None and part is not Ellipsis for part in parts)
     if named > axes or parts.count(Ellipsis) > 1:
-        raise Unusable(f"the index does not fit: it names {named} axes of a value that has {axes}")
+        raise Unusable(
+            f"the index does not fit: it names {named} axes of a value that has {axes}. An expression is "
+            "about one event, so it has no axis for the events"
+        )
     spelt: list[IndexPart] = []
     for part in parts:
         spelt += [EVERYTHING] * (axes - named) if part is Ellipsis else [part]

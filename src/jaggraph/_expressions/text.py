@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaggraph._errors import Unusable
+from jaggraph._errors import OPERAND, Unusable, with_csv_options
 from jaggraph._expressions.buffers import TEXT, Values, narrowed
 from jaggraph._expressions.times import iso_times
 from jaggraph._offsets import Array
@@ -44,9 +44,11 @@ def in_order(values: Values) -> Values:
         return _each_distinct(values, nanoseconds)
     except pa.ArrowInvalid as error:
         raise Unusable(
-            f"text has an order only if it holds ISO dates, such as 2024-06-01 09:45 ({error}). For other "
-            'times in a CSV file, set the csv option timestamp_parsers, as in ["%m/%d/%Y %H:%M"]. For '
-            "numbers, use int(a) or float(a). For the order of the characters, use alphabetical(a)"
+            f"text has an order only if it holds ISO dates, such as 2024-06-01 09:45 ({error}). To order it "
+            f"by its characters, write alphabetical({OPERAND}). If it spells numbers, write "
+            f"float({OPERAND}). For other dates in a CSV file, give their format, as in "
+            f"{with_csv_options(timestamp_parsers=['%m/%d/%Y %H:%M'])}",
+            values,
         ) from None
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
+from jaggraph._expressions.habits import bracketed
 from jaggraph._expressions.parser import OPERATORS
 from jaggraph._expressions.terms import FILE, Expression, Path, Term, Trait
 
@@ -43,9 +44,26 @@ def whole_text(term: Term) -> str:
 
 def text_of(term: Term) -> str:
     """A part of an expression for a message, as something that can take a subscript."""
-    if len(term.parts) > _MOST_PARTS_SHOWN:
-        return "(...)"
-    return ast.unparse(ast.Subscript(_tree(term), ast.Constant(0))).removesuffix("[0]")
+    return "(...)" if len(term.parts) > _MOST_PARTS_SHOWN else bracketed(_tree(term))
+
+
+def argument_text(term: Term) -> str:
+    """A part of an expression for a message, as the argument of a function."""
+    return "..." if len(term.parts) > _MOST_PARTS_SHOWN else whole_text(term)
+
+
+def one_item_hint(term: Term) -> str:
+    """If the term has a slice such as `a[:1]`, which NumPy would repeat, a sentence on what to write."""
+    for part in term.parts:
+        if not (part.has(Trait.LITERAL_INDEX) or part.has(Trait.INNER_INDEX)):
+            continue
+        *others, last = part.value
+        if isinstance(last, slice) and last.stop == (last.start or 0) + 1 and not others:
+            whole = text_of(part.args[0])
+            item = last.start or 0
+            picked = f"{whole}[:, {item}, None]" if part.has(Trait.INNER_INDEX) else f"{whole}[{item}]"
+            return f"A slice of one item is not repeated to fit, so for {text_of(part)}, write {picked}"
+    return ""
 
 
 def _tree(term: Term) -> ast.expr:

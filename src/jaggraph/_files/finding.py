@@ -66,12 +66,10 @@ def find_files(
             reason = location.scrub(str(error) or repr(error))
             raise_alone(DataError(f'{argument}: cannot list "{location}": {reason}'))
         if not matches:
-            nothing = f'no Parquet file matches "{location}", nor any {format_names(skip=1)} file'
-            if file_filter.has_reader:
-                nothing = f'no file matches "{location}"'
-            raise DataError(
-                f"{argument}: {nothing}. Check the path; a relative one starts from {os.getcwd()}."
-            )
+            message = f"Check the path; a relative one starts from {os.getcwd()}."
+            if not file_filter.has_reader:
+                message += f" A folder or glob must hold {format_names()} files."
+            raise DataError(f'{argument}: no data file matches "{location}". {message}')
         files += [replace(file, source=location, has_reader=file_filter.has_reader) for file in matches]
     refuse_repeats(argument, ((file, file.tree) for file in files))
     return files

@@ -170,7 +170,7 @@ def without_suffix(name: str, of_any_format: bool = False) -> str:
     return _ANY_SUFFIX.sub("", name) if of_any_format else name
 
 
-def format_names(skip: int = 0) -> str:
-    """The formats of rank 0, as in "Parquet, ROOT or CSV", without the first `skip` of them."""
-    *names, last = [row.name for row in FORMATS.values() if row.rank == 0][skip:]
+def format_names() -> str:
+    """The formats of rank 0, as in "Parquet, ROOT or CSV"."""
+    *names, last = [row.name for row in FORMATS.values() if row.rank == 0]
     return f"{', '.join(names)} or {last}"

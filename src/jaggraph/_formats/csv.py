@@ -22,7 +22,7 @@ from pyarrow import csv
 from jaggraph._dataset.reader import Batches, FileReader, ReadOptions, Wanted, naming
 from jaggraph._dataset.row_groups import Rows
 from jaggraph._dataset.schema import Leaf, shared_schema
-from jaggraph._errors import DataError
+from jaggraph._errors import DataError, with_csv_options
 from jaggraph._files import store
 from jaggraph._files.formats import codec_of
 from jaggraph._files.location import File
@@ -57,8 +57,12 @@ class CsvReader(FileReader):
     """The file is one row group. It is surveyed once, for its length and its columns' types."""
 
     guesses_types = True
-    advice_on_names = " The first line is read as the header. If it is a title, set the csv option skip_rows."
-    advice_on_types = ' For CSV files, set the csv option column_types, as in {"id": "string"}.'
+    advice_on_names = (
+        f" The first line is read as the header. If it is a title, write {with_csv_options(skip_rows=1)}."
+    )
+
+    def advice_on_types(self, column: str) -> str:
+        return f" To read it as text in CSV files, write {with_csv_options(column_types={column: 'string'})}."
 
     def __init__(self, file: File, wanted: Wanted, options: ReadOptions) -> None:
         self._given_options = dict(options.csv or {})
@@ -209,8 +213,9 @@ class _CsvText(NamedTuple):
         may_be_numbers = is_from_pandas or "column_names" in self.options
         if not may_be_numbers and all(re.match(NUMBER, name.replace(",", ".")) for name in names):
             raise DataError(
-                f"{self.file.name} begins with numbers. Add a first line that names its columns, or set the "
-                "csv option column_names. If that line is a header, also set skip_rows to 1."
+                f"{self.file.name} begins with numbers. Add a first line that names its columns, or name "
+                f"them as in {with_csv_options(column_names=[f'c{n}' for n in range(len(names))])}. If that "
+                "line is a header, also set skip_rows to 1."
             )
         return names
 
@@ -385,8 +390,8 @@ def _open_as_utf8(file: File, options: dict[str, Any]) -> Iterator[Any]:
         reason = file.source.scrub(str(error)).rstrip(".")
         raise DataError(
             f"cannot read {file.name}: {reason}. A CSV file must be whole, in UTF-8, with a header in its "
-            "first line and equally many values in every line. For other files, set the csv option encoding, "
-            "skip_rows or delimiter."
+            "first line and equally many values in every line. For other files, set encoding, skip_rows or "
+            f"delimiter, as in {with_csv_options(encoding='latin1')} or {with_csv_options(skip_rows=1)}."
         ) from None
 
 

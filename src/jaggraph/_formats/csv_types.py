@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from jaggraph._errors import with_csv_options
 from jaggraph._expressions.times import DATE, UTC, ZONE, iso_times
 
 NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
@@ -288,12 +289,13 @@ class TypeEvidence:
         if is_float and beside_commas and self.doubtful and "." not in self.decimal_marks:
             return (
                 f"other numbers have decimal commas, so the point in {self.doubtful!r} may separate "
-                "thousands. Set the csv option thousands, or decimal_point"
+                f"thousands. If it does, write {with_csv_options(thousands='.')}. Otherwise set decimal_point"
             )
         only_text_fits = not in_all_files.fitting and not in_all_files.is_time
         if only_text_fits and in_all_files._is_mostly_numbers and self.misspelt:
             return (
-                f"it holds numbers, but {self.misspelt!r} is not one. Correct it, or set a csv option: "
+                f"it holds numbers, but {self.misspelt!r} is not one. Correct it, or set an option in "
+                "Source(..., csv={...}): "
                 "decimal_point or thousands for such marks, null_values for a missing value, "
                 "skip_rows or skip_rows_after_names for a title or units, or column_types to read it as text"
             )

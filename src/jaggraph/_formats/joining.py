@@ -449,10 +449,12 @@ class _KeyLookup:
             parts = [KeyPart(part.name, part.values.filter(is_valid)) for part in parts]
 
         file = self._reader.name
-        try:
-            cast = [cast_exactly(part, self._type_in_table(part), file, self._table_name) for part in parts]
-        except DataError as error:
-            raise DataError(f"{error}{advice_on_types([self._reader])}") from None
+        cast = []
+        for part in parts:
+            try:
+                cast.append(cast_exactly(part, self._type_in_table(part), file, self._table_name))
+            except DataError as error:
+                raise DataError(f"{error}{advice_on_types([self._reader], part.name)}") from None
         return combined(cast), is_null
 
     def _type_in_table(self, part: KeyPart) -> Any:

@@ -203,8 +203,9 @@ class Opener:
         """
         if not items:
             raise DataError(
-                f"{argument} names no files. An ak.Array or another table in memory is not saved in a "
-                "checkpoint: pass it again."
+                f"{argument} names no files. If that list came from a glob, nothing matched it. If it came "
+                "from a checkpoint, it was an ak.Array or another table in memory, which is not saved: pass "
+                "it again."
             )
         if is_in_memory(items[0]):
             return [self._of_memory(argument, events, wanted) for events in items]

@@ -30,7 +30,8 @@ def knn_graph(
 ) -> Tensor:
     """Joins every node to its `k` nearest neighbours in the same event. The search is exact.
 
-    It can stand in for PyG's `knn_graph`, also in a model that is compiled, traced or exported to ONNX.
+    It takes the main arguments of PyG's `knn_graph`, but not `cosine`, `num_workers` or `batch_size`. It also
+    works in a model that is compiled, traced or exported to ONNX.
 
     ```python
     import torch
@@ -290,7 +291,8 @@ def _checked_radius(r: Any) -> float:
 def _checked_positions(x: Any) -> Tensor:
     """`x` as a detached `[N, D]`, in the precision in which it is compared."""
     if not isinstance(x, Tensor) or x.is_complex():
-        raise ValueError(f"x must be a tensor of real numbers, got {getattr(x, 'dtype', '')} {type(x)}")
+        given = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise ValueError(f"x must be a tensor of real numbers, such as batch.pos, got {given}")
     dtype = torch.float64 if needs_float64(x) else torch.float32
     return as_matrix(x.detach()).to(dtype)
 
@@ -304,6 +306,8 @@ def _checked_integers(name: str, values: Any) -> Integers:
 
 def _event_offsets(node_count: int, batch: Tensor | None, ptr: Offsets) -> Integers:
     """Offsets from `ptr`, or else from `batch`, whose empty events are left out as they have no edges."""
+    if batch is not None and hasattr(batch, "num_graphs"):
+        raise ValueError("batch must be the tensor of each node's event, not a PyG batch. Pass batch.batch.")
     if batch is not None and np.shape(batch) != (node_count,):
         raise ValueError(f"batch must have the shape [{node_count}], like x, got {list(np.shape(batch))}")
     if ptr is not None:

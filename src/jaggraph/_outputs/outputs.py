@@ -351,10 +351,11 @@ def _to_numpy(name: str, output: Any) -> Array:
     if isinstance(output, np.ndarray):
         return output
     if not isinstance(output, torch.Tensor) or output.is_nested:
-        kind = "a nested tensor" if isinstance(output, torch.Tensor) else type(output)
+        kind = "a nested tensor" if isinstance(output, torch.Tensor) else f"a {type(output).__name__}"
         raise ValueError(
-            f'predict_step must give a tensor or a dict of them, but "{name}" is {kind}. Give a ragged '
-            "output a value for each node, pair or edge, and name it in per_node, per_pair or per_edge."
+            f'predict_step must give a tensor or a dict of them, but "{name}" is {kind}. Return a dict with '
+            "a key for each column. If an output has a value for each node, pair or edge, give it as one "
+            "tensor, and name it in per_node, per_pair or per_edge."
         )
     if output.is_floating_point() and output.element_size() < torch.float32.itemsize:
         output = output.float()
@@ -407,6 +408,8 @@ def _not_per_event(name: str, shape: list[int], view: BatchView) -> ValueError:
     )
     if num_events == 1:
         message += _SQUEEZE_ADVICE
+    elif not shape:
+        message += ' Return a value for each event; for a loss, pass reduction="none".'
     if shape and (num_events != 1 or shape[0] in _node_and_edge_counts(view)):
         message += f' If it has a value for each node, pass per_node=["{name}"]; for each edge, per_edge.'
     return ValueError(message)

@@ -46,7 +46,7 @@ def write_floats(
                 data = _standardized(data, scale, slice(start, start + width))
             if checks_rounding and out.dtype == np.float32:
                 with blaming(expression):
-                    check_rounding(data, null, expression.text)
+                    check_rounding(data, null, expression)
             data = data.astype(out.dtype, copy=False)
             if null is not None:
                 data = np.where(null, np.nan, data)
@@ -63,10 +63,7 @@ def write_floats(
         wrong = np.flatnonzero(~np.isfinite(written))
         if len(wrong):
             with blaming(expression):
-                raise Unusable(
-                    f'it is {_fault(values, wrong[0])}. Set missing to a number or "keep", or mend it with '
-                    "fill, where or a cut"
-                )
+                raise _not_finite(expression, values, wrong[0])
 
 
 def _standardized(data: Array, scale: Scale, columns: slice) -> Array:
@@ -77,6 +74,25 @@ def _standardized(data: Array, scale: Scale, columns: slice) -> Array:
     deviation = deviations.flat[columns].reshape(data.shape[1:]).astype(dtype)
     standardized: Array = np.subtract(data.astype(dtype, copy=False), mean) / deviation
     return standardized
+
+
+def _not_finite(expression: Expression, values: Values, position: int) -> Unusable:
+    """The error for the value at that position, which a float tensor would not hold as a finite number."""
+    fault = _fault(values, position)
+    text = expression.text
+    remedies = 'To put 0 in place of all such values, set missing=0. To let them through, set missing="keep"'
+    if fault == "null":
+        is_valid = f"not isnull({text})"
+        remedies += f". To replace them here alone, write fill({text}, 0)"
+    else:
+        is_valid = f"isfinite(float32({text}))" if "float32" in fault else f"isfinite({text})"
+        remedies += f". To replace them here alone, write where({is_valid}, {text}, 0)"
+    # The argument starts with "nodes", "edges" or "event", and the cut of the events is the data module's.
+    items = expression.argument.partition(".")[0]
+    cut = (
+        f"those {items}, give {items} the cut" if items in ("nodes", "edges") else "those events, set the cut"
+    )
+    return Unusable(f"it is {fault}. {remedies}. To drop {cut} {is_valid}")
 
 
 def _fault(values: Values, position: int) -> str:
@@ -95,8 +111,8 @@ class TooCoarse(Unusable):
     """Float32 would blur large values that lie close together, as it does times since 1970."""
 
 
-def check_rounding(data: Array, null: Array | None, text: str) -> None:
-    """Raises if float32 is too coarse for the values of the expression `text`."""
+def check_rounding(data: Array, null: Array | None, expression: Expression) -> None:
+    """Raises if float32 is too coarse for the values of an expression."""
     if data.dtype == np.float32 or data.itemsize <= 2:  # which float32 holds exactly
         return
     known = data.reshape(-1) if null is None else data[~null]
@@ -109,12 +125,15 @@ def check_rounding(data: Array, null: Array | None, text: str) -> None:
         if len(large) and _is_blurred(large):
             lowest = large.min()
             highest = large.max()
+            text = expression.text
             exact = f"float64({text})" if large.dtype.kind == "f" else text
             origin = f"- {int(lowest)}" if lowest > 0 else f"+ {-int(lowest)}"
+            operand = f"({text})" if expression.term.elementwise else text
             raise TooCoarse(
                 f"float32 cannot tell large values apart that lie as close together as these, from {lowest} "
-                f"to {highest}. Either subtract an origin, as in ({text}) {origin}; or give {exact} a tensor "
-                f"of its own, and not a place in a list; or accept the rounding with float32({text})"
+                f"to {highest}. Subtract an origin, as in {operand} {origin}. Or keep all digits, by giving "
+                f"{exact} as a tensor of its own, outside any list of expressions. Or accept the rounding, "
+                f"with float32({text})"
             )
 
 

@@ -1,5 +1,6 @@
 """Which nodes a collection keeps and in what order: cut, then sort, then limit."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -13,10 +14,18 @@ from jaggraph._expressions import lists
 from jaggraph._expressions.arithmetic import passing
 from jaggraph._expressions.buffers import Values, array_of, innermost, take, values_of, without_nulls
 from jaggraph._expressions.evaluator import Evaluator
-from jaggraph._expressions.lists import check_lengths, counts_of, grouped, positions_of, unpacked
+from jaggraph._expressions.lists import (
+    UnequalLists,
+    check_lengths,
+    counts_of,
+    grouped,
+    positions_of,
+    unpacked,
+)
 from jaggraph._expressions.matching import sort_keys
 from jaggraph._expressions.reshaping import reindex
 from jaggraph._expressions.terms import ENTRY, SUBENTRY, Expression, Term, Trait
+from jaggraph._expressions.writing import argument_text, one_item_hint
 from jaggraph._hashing import scrambled
 from jaggraph._offsets import Array, lengths_of, offsets_of, ranges
 from jaggraph._prepare.flat import Flat, Ragged
@@ -166,7 +175,7 @@ class NodeItems(Items):
 
         lists = self.evaluator.plain_lists(term) or unpacked(self._with_null_nodes(self.evaluator(term)))
         if lists.counts is not self.stored:
-            check_lengths(self.stored, lists.counts)
+            self._check_lengths(term, lists.counts)
         item_values = values_per_item(lists.items)
         are_long_runs = self._chosen is None and self.length * item_values > SHORTEST_RUN * len(self.counts)
         if are_long_runs and (lists.starts[1:] != lists.starts[:-1] + self.counts[:-1]).any():
@@ -178,6 +187,21 @@ class NodeItems(Items):
         if item_values >= SHORTEST_RUN:
             return ak.Array(copied_runs(lists.items, positions, np.ones_like(positions))), None
         return ak.Array(lists.items), positions
+
+    def _check_lengths(self, term: Term, counts: Array) -> None:
+        """Raises unless the term's lists have an item for each of the stored nodes."""
+        try:
+            check_lengths(counts, self.stored)
+        except UnequalLists as error:
+            given = argument_text(term)
+            nodes = argument_text(self._term)
+            collections = json.dumps({"first": {"x": [nodes]}, "second": {"x": [given]}}, ensure_ascii=False)
+            remedy = one_item_hint(term) or (
+                f"Those are {given} and {nodes}, but all tensors of one collection need an item for each of "
+                f"its nodes. To keep both lists, make two collections, as in nodes={collections}. Or reduce "
+                f"one to a single value, as in mean({given})"
+            )
+            raise UnequalLists(*error.lengths, remedy) from None
 
     def _positions(self, starts: Array) -> slice | Array:
         """Where the kept items lie, if the stored lists start there. Lists that lie alike share it."""

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import awkward as ak
 
 from jaggraph._dataset.chunks import naming_the_row
+from jaggraph._errors import blaming
 from jaggraph._expressions.arithmetic import passing
 from jaggraph._expressions.evaluator import Evaluator, kept_field
 from jaggraph._expressions.terms import ENTRY, SUBENTRY
@@ -48,7 +49,8 @@ def cut(events: ak.Array, program: Program) -> ak.Array:
     if program.recipe.cut is None:
         return events
     condition = EventItems(program.evaluator(events), program).values(program.recipe.cut)
-    return events[passing(condition)]
+    with blaming(program.recipe.cut):
+        return events[passing(condition)]
 
 
 def _select_nodes(

@@ -1,6 +1,7 @@
 """What `prepare` runs: a recipe that is bound to the columns of one dataset, and what was fitted for it."""
 
 import copy
+import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ import numpy as np
 
 from jaggraph._dataset.chunks import ChunkReader
 from jaggraph._dataset.schema import Leaf, matching
-from jaggraph._errors import DataError, Unusable, did_you_mean
+from jaggraph._errors import EXPRESSION, DataError, Unusable, blaming, did_you_mean
 from jaggraph._expressions.evaluator import Evaluator, InnerSizes, exploded_field, field_of, kept_field
 from jaggraph._expressions.reshaping import needs_lists
 from jaggraph._expressions.terms import (
@@ -26,17 +27,23 @@ from jaggraph._expressions.terms import (
     ValueType,
     columns_of,
 )
+from jaggraph._expressions.writing import argument_text
 from jaggraph._offsets import Array
 from jaggraph._prepare.flat import Flat, Ragged
 from jaggraph._settings.recipe import NodeRecipe, Output, Recipe, Relation, TensorKey, expressions_of
 
-PER_NODE = (
-    "it has a value for each node, where one for each event is needed. Reduce it with sum, max, any or [0], "
-    "or put it under nodes"
+PER_NODE = "it has a value for each node, where one for each event is needed"
+ONE_VALUE = (
+    f"Reduce it, as in max({EXPRESSION}). If all its items are equal, as after group_by, take the first: "
+    f"({EXPRESSION})[0]. Or to keep them all, move it to nodes"
+)
+_CUT_PER_NODE = (
+    f"{PER_NODE}. To choose events, write any({EXPRESSION}) or all({EXPRESSION}). To choose nodes, move the "
+    "cut into nodes"
 )
 _SEVERAL_PER_EVENT = (
     "it has several values for each event, since a reducer with no axis reduces only the nodes. To reduce "
-    "all values, give it axis=None, as in max(a, axis=None)"
+    f"all values, give that reducer axis=None, or write all({EXPRESSION}, axis=None)"
 )
 EACH_EDGE = (
     "an edge's expression works on each edge by itself. Move reducers and subscripts inside, as in "
@@ -291,7 +298,8 @@ class Program:
     @contextmanager
     def _checking(self, expression: Expression) -> Iterator[None]:
         try:
-            yield
+            with blaming(expression):
+                yield
         except Unusable as error:
             raise DataError(f"{expression} in {self._file}: {error}.") from None
 
@@ -305,13 +313,23 @@ class Program:
 
     def _refuse_hidden_columns(self) -> None:
         """Raises if a constant that is used, such as `pi`, is also the name of a column."""
-        names = self.recipe.constants.intersection(leaf.name for leaf in self._reader.dataset.leaves())
-        if names:
+        columns = {leaf.name for leaf in self._reader.dataset.leaves()}
+        if names := self.recipe.constants & columns:
             name = min(names)
             raise DataError(f'"{name}" is both a column and a constant. Write col("{name}") or np.{name}.')
+        # pandas numbers the columns that have no names.
+        for expression in self.recipe.expressions():
+            name = expression.text
+            if expression.term.is_constant and name in columns and name.isdecimal():
+                self._refuse(
+                    expression,
+                    f'it is both a column and a number. For the column, write col("{name}"), and for the '
+                    f"number, +{name}",
+                )
 
     def _refuse(self, expression: Expression, reason: str) -> None:
-        raise DataError(f"{expression} in {self._file}: {reason}.")
+        with self._checking(expression):
+            raise Unusable(reason)
 
     def _node_lists(self, nodes: NodeRecipe) -> Term:
         """The term whose lists are a collection's nodes."""
@@ -322,9 +340,10 @@ class Program:
             lists = [expression for expression in types if types[expression].sizes]
         if not lists:
             raise DataError(
-                f"{first}: nothing in these nodes is a list in {self._file}. Put the event's own "
-                "values under event. If the file has one row per hit, name the column of its events: "
-                '{"files": FILES, "group_by": COLUMN}'
+                f"{first}: nodes need a list in each row, but this has a single value in each row of "
+                f"{self._file}. If several rows make one event, name the column that they share, as in "
+                'Source(..., group_by="event_id"). If each row is an event with no nodes, leave out nodes, '
+                f'and write event={{"features": [{json.dumps(first.text, ensure_ascii=False)}]}}.'
             )
         for expression in filter(None, (nodes.cut, nodes.sort_by)):
             allowed_axes = 1 if expression in lists else 0
@@ -395,19 +414,21 @@ class Program:
             with self._checking(expression):
                 inputs = expression.term.inputs(lambda part: self._typed.type(part).matches_inner_axes)
                 if any(map(self._is_as_long_as_nodes, inputs)):
-                    raise Unusable(PER_NODE)
+                    raise Unusable(f"{PER_NODE}. {ONE_VALUE}")
         if recipe.cut and self.type(recipe.cut).sizes:
-            self._refuse(recipe.cut, _SEVERAL_PER_EVENT if self.type(recipe.cut).inner else PER_NODE)
+            self._refuse(recipe.cut, _SEVERAL_PER_EVENT if self.type(recipe.cut).inner else _CUT_PER_NODE)
         if recipe.weighting is None:
             return
         for expression in recipe.weighting.expressions():
             if self.weighted_collection is None and self.type(expression).sizes:
-                self._refuse(expression, PER_NODE)
+                self._refuse(expression, f"{PER_NODE}. {ONE_VALUE}")
             if _has_inner_axes(self.type(expression)):
                 self._refuse(expression, several_values("node"))
         if self.type(recipe.weighting.by).dtype.startswith("float"):
             self._refuse(
-                recipe.weighting.by, "a class must be an integer or a boolean. Use int(a) or code(a, [...])"
+                recipe.weighting.by,
+                "a class must be an integer or a boolean. If it holds whole numbers, write "
+                f"int({EXPRESSION})",
             )
 
     def _is_as_long_as_nodes(self, term: Term) -> bool:
@@ -437,7 +458,10 @@ class Program:
             raise Unusable("source and target take an expression of nodes, not one of edges")
         computed_type = self._typed.type(computed)
         if computed_type.dtype == "text":
-            raise Unusable("text cannot travel to the edges. Use code or hash inside, as in source(hash(a))")
+            hashed = f"hash({argument_text(computed)})"
+            raise Unusable(
+                f"the edges cannot use text. Turn it into numbers with code or hash, as in {hashed}"
+            )
         if is_of_an_end:
             return EdgeInput(term.op, computed, expression)
         if not computed_type.has_nodes:
@@ -445,9 +469,11 @@ class Program:
         if computed.is_constant_vector:
             raise Unusable("a constant vector stands inside source or target, as in source(p * [1, -1, -1])")
         if not relation.index:
+            text = argument_text(computed)
             raise Unusable(
-                "it has a list where a value for each edge is needed. For a node's value, say at which end, "
-                "as in source(a) or target(a). Only edges that index reads can have a list of their own"
+                f"{text} is a list, where a value for each edge is needed. If it belongs to the nodes, say "
+                f"at which end of the edge: write source({text}) or target({text}). A list can belong to the "
+                "edges only if they are read from the file, with index"
             )
         return EdgeInput("edge", computed, expression)
 
@@ -485,7 +511,10 @@ def _has_inner_axes(value_type: ValueType) -> bool:
 
 
 def several_values(item: str) -> str:
-    return f"it has several values for each {item}. Choose one, as in a[:, 0], or reduce them with axis=-1"
+    return (
+        f"it has several values for each {item}. Choose one, as in ({EXPRESSION})[:, 0], or reduce them, as "
+        f"in max({EXPRESSION}, axis=-1)"
+    )
 
 
 def _columns(x: Array, columns: Sequence[int]) -> Array:

@@ -13,16 +13,17 @@ from typing import Any, NamedTuple
 import awkward as ak
 import numpy as np
 
-from jaggraph._errors import Unusable, blaming
+from jaggraph._errors import EXPRESSION, Unusable, blaming
 from jaggraph._expressions.arithmetic import NOT_A_NUMBER, is_float, isnull
 from jaggraph._expressions.buffers import DTYPES, TEXT, Values, sizes_of, values_of, widened
 from jaggraph._expressions.evaluator import Evaluator, compute, size_key
 from jaggraph._expressions.lists import WrongSize, check_sizes, rectangular, wrapped
 from jaggraph._expressions.reducers import with_default
 from jaggraph._expressions.terms import Expression, Kind, Term, ValueType
+from jaggraph._expressions.writing import one_item_hint
 from jaggraph._offsets import Array, even_parts
 from jaggraph._prepare.floats import write_floats
-from jaggraph._prepare.program import PER_NODE, Program, Scale
+from jaggraph._prepare.program import ONE_VALUE, PER_NODE, Program, Scale
 from jaggraph._settings.recipe import Output
 
 BLOCK_VALUES = 1 << 16
@@ -51,9 +52,6 @@ class _Input(NamedTuple):
 class Items(ABC):
     """The `length` events, nodes or edges that some tensors have a row for."""
 
-    # The message for lists that differ in size, with a gap for two of the sizes
-    wrong_size = "its inner size varies: {}"
-
     def __init__(self, program: Program, length: int) -> None:
         self.program = program
         self.length = length
@@ -67,6 +65,14 @@ class Items(ABC):
     def is_input(self, term: Term) -> bool:
         """Whether an elementwise term is fetched whole, and not computed for each row."""
         return False
+
+    def _wrong_size(self, error: WrongSize) -> tuple[str, str]:
+        """What to say of lists that differ in size: the problem, and a remedy."""
+        return (
+            f"its inner size varies: {error}",
+            f"A tensor needs lists of one size. Reduce each, as in sum({EXPRESSION}, axis=-1); or make all "
+            f"their items the nodes, with flatten({EXPRESSION}); or make each list an event with explode",
+        )
 
     def _pairs_as_edges(self, subject: object) -> str | None:
         """If the expression `subject` has a value for each pair of nodes, how to write it as edges."""
@@ -109,11 +115,9 @@ class Items(ABC):
                 for part, items in nested.items():
                     inputs[part] = _Input(_rectangular(part, items, sizes))
         except WrongSize as error:
-            remedy = self._pairs_as_edges(subject) or (
-                "A tensor needs lists of one size: join them with flatten(a), reduce each with axis=-1, or "
-                f"make each an event with explode{error.hint}"
-            )
-            raise Unusable(f"{self.wrong_size.format(error)}. {remedy}") from None
+            problem, remedy = self._wrong_size(error)
+            remedy = self._pairs_as_edges(subject) or one_item_hint(term) or remedy
+            raise Unusable(f"{problem}. {remedy}") from None
         # As in awkward, outer axes are matched first.
         widened = {part: _with_axes(values, 1 + len(sizes)) for part, values in inputs.items()}
         return widened, tuple(size or 0 for size in sizes)
@@ -205,11 +209,12 @@ class Items(ABC):
 class EventItems(Items):
     """The events of a chunk. In their tensors, every list is an inner axis."""
 
-    wrong_size = "{}, so " + PER_NODE
-
     def __init__(self, evaluator: Evaluator, program: Program) -> None:
         super().__init__(program, len(evaluator.events))
         self._evaluator = evaluator
+
+    def _wrong_size(self, error: WrongSize) -> tuple[str, str]:
+        return f"{error}, so {PER_NODE}", ONE_VALUE
 
     def is_input(self, term: Term) -> bool:
         return self._evaluator.type(term).matches_inner_axes
@@ -261,12 +266,14 @@ def whole_numbers(values: Values) -> Array:
     data, null = values
     if null is not None:
         raise Unusable(
-            "it is null, which an integer or boolean tensor cannot hold. Use fill(a, value), or a cut"
+            "it is null, which an integer or boolean tensor cannot hold, and the setting missing is only for "
+            f"floats. To replace the nulls, write fill({EXPRESSION}, 0), with a value of your choice. To "
+            f"leave them out, cut on not isnull({EXPRESSION})"
         )
     wrong: Any = data[(data >= 2**63) | (data < -(2**63))] if data.dtype == object else []
     if len(wrong):
         raise Unusable(
-            f"{wrong[0]} does not fit in int64. Shorten it, as in a % 2**63; PredictionWriter can copy the "
-            "column whole"
+            f"{wrong[0]} does not fit in int64. Shorten it, as in ({EXPRESSION}) % 2**63. PredictionWriter "
+            "can copy the column whole"
         )
     return data

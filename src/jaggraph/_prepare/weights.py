@@ -45,5 +45,8 @@ def _known(items: Items, expression: Expression, is_wrong: Callable[[Array], Arr
     with blaming(expression):
         (data,) = reals(data)
         if np.any(either(is_wrong(data), null)):
-            raise Unusable(f"{reason}. Use fill, where or a cut")
+            text = expression.text
+            raise Unusable(
+                f"{reason}. To drop those, cut on isfinite({text}). For a null, use fill({text}, 0)"
+            )
     return data

@@ -36,7 +36,7 @@ def _check_names(recipe: Recipe) -> None:
         clashes_at_the_top = name in of_events and at_the_top.count(name) > 1
         clashes_in_collection = edges_share_store and name in of_edges and name in of_nodes
         reason = (
-            "is used twice"
+            "is used twice among nodes, edges and event"
             if clashes_at_the_top or clashes_in_collection
             else _why_reserved(recipe, name, of_events)
         )
@@ -101,7 +101,7 @@ def _check_dense_edges(relation: Relation) -> None:
     if settings.undirected:
         raise ValueError(
             f"{relation.argument}: with pad, every node has room for k neighbours, so edges with k cannot be "
-            "undirected. Unset one of the three."
+            "undirected. Leave out undirected, or give a radius in place of k, or leave out pad."
         )
     if settings.k > LONGEST_AXIS:
         raise ValueError(

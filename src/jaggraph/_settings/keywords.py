@@ -1,7 +1,8 @@
 """Answers a keyword argument that we do not have, but that people bring from other libraries, with ours."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Collection, Mapping
 from functools import wraps
 from typing import Any, TypeVar, cast
 
@@ -9,7 +10,8 @@ from jaggraph._errors import did_you_mean
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Those of torch's and PyG's `DataLoader` and of PyG's data sets
+# Those of torch's and PyG's `DataLoader`, of PyG's data sets and of other data modules, and settings that
+# belong one level down. VALUE stands for what the user gave.
 LOADER_KEYWORDS = {
     "shuffle": "Leave it out: only training is shuffled. For file order there too, set shuffle_buffer=0.",
     "pin_memory": "Leave it out: batches are pinned whenever they go to a GPU.",
@@ -19,7 +21,34 @@ LOADER_KEYWORDS = {
     "collate_fn": "Use batch_transform, a function of the whole batch.",
     "pre_transform": "Use graph_transform, a function of each graph.",
     "pre_filter": 'Use cut, an expression such as cut="count(pt) > 2".',
+    "filter": "Write cut=VALUE.",
+    "val_split": "Write val=VALUE.",
+    "k": 'Write edges={"k": VALUE}.',
+    "radius": 'Write edges={"radius": VALUE}.',
+    **dict.fromkeys(("x", "features"), 'Write nodes={"x": VALUE}.'),
+    **dict.fromkeys(("y", "label", "target"), 'Write event={"y": VALUE}.'),
+    **{
+        name: f"It belongs to the files: write train=Source(..., {name}=VALUE)."
+        for name in ("group_by", "join", "csv", "reader")
+    },
 }
+
+
+def refuse_unknown(
+    owner: str, kwargs: Mapping[str, Any], known: Collection[str], hints: Mapping[str, str]
+) -> None:
+    """Raises a `TypeError` that says what to do, if the function `owner` was given an unknown keyword."""
+    for name, value in kwargs.items():
+        if name not in known:
+            hint = hints[name].replace("VALUE", _shown(value)) if name in hints else did_you_mean(name, known)
+            raise TypeError(f'{owner} has no argument "{name}". {hint}')
+
+
+def _shown(value: Any) -> str:
+    """Names and numbers as they are written. Anything else may be large, or hold credentials."""
+    items = value if isinstance(value, list) else [value]
+    is_plain = all(type(item) in (str, int, float) for item in items)
+    return json.dumps(value, ensure_ascii=False) if is_plain else "..."
 
 
 def with_hints(hints: Mapping[str, str]) -> Callable[[F], F]:
@@ -30,13 +59,8 @@ def with_hints(hints: Mapping[str, str]) -> Callable[[F], F]:
 
         @wraps(function)
         def checking(*args: Any, **kwargs: Any) -> Any:
-            for name in kwargs:
-                if name not in signature.parameters:
-                    hint = hints.get(name) or did_you_mean(
-                        name, [each for each in signature.parameters if each != "self"]
-                    )
-                    owner = function.__qualname__.removesuffix(".__init__")
-                    raise TypeError(f'{owner} has no argument "{name}". {hint}')
+            owner = function.__qualname__.removesuffix(".__init__")
+            refuse_unknown(owner, kwargs, [name for name in signature.parameters if name != "self"], hints)
             return function(*args, **kwargs)
 
         # Lightning asks `getfullargspec`, which does not look through `wraps`.

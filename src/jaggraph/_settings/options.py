@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from numbers import Real
 from typing import Annotated, Any, Literal, Self
@@ -19,6 +20,8 @@ SMALLEST_FRACTION = 1e-6
 
 Groups = dict[str | None, list[Any]]  # paths, `Source`s or arrays by group name, which is None for no groups
 Sources = dict[str, Groups | float]
+# What other libraries call the splits that are not for training, with our names
+_EVALUATION_NAMES = {"val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
 class NoSource(ValueError):
@@ -89,7 +92,9 @@ def make_sources(given: Mapping[str, Any], mix: Mapping[str, float] | None) -> S
         names = list(filter(None, train))
         if unknown := mix.keys() - names:
             name = min(unknown)
-            raise ValueError(f'mix: train has no named group "{name}". {did_you_mean(name, names)}')
+            example = ", ".join(f'"{group}": ...' for group in mix)
+            remedy = did_you_mean(name, names) if names else f"Name its files, as in train={{{example}}}."
+            raise ValueError(f'mix: train has no named group "{name}". {remedy}')
         if without_share := train.keys() - mix.keys():
             raise ValueError(
                 f'mix: give the group "{min(without_share, key=str)}" a share too; 0 leaves it out'
@@ -112,11 +117,12 @@ def is_fraction(source: Any) -> bool:
 
 def _source(split: str, value: Any) -> Groups | float:
     if is_fraction(value):
-        if split not in ("val", "test") or not SMALLEST_FRACTION <= float(value) < 1:
+        if split not in ("val", "test"):
+            raise ValueError(f"{split}={value}: only val and test can be a fraction. Give {split} its files.")
+        if not SMALLEST_FRACTION <= float(value) < 1:
             hint = " For a number of events, divide it by the number in train." if float(value) > 1 else ""
             raise ValueError(
-                f"{split}={value}: only val and test can be a fraction, from 0.000001 to below 1, as in "
-                f"val=0.1.{hint}"
+                f"{split}={value}: a fraction must be from 0.000001 to below 1, as in {split}=0.1.{hint}"
             )
         return float(value)
     has_groups = isinstance(value, Mapping) and not (is_source(value) or is_table(value) or hint_for(value))
@@ -127,6 +133,13 @@ def _source(split: str, value: Any) -> Groups | float:
     }
     if not groups:
         raise ValueError(f"{split} has no groups. Leave it out, or name one")
+    if split == "train" and "train" in groups and (held_out := groups.keys() & _EVALUATION_NAMES):
+        name = min(map(str, held_out))
+        warnings.warn(
+            f'train has the named groups "train" and "{name}", and the model is trained on both. If they '
+            f"are meant as splits, pass them as the arguments train and {_EVALUATION_NAMES[name]}.",
+            stacklevel=1,
+        )
     return groups
 
 

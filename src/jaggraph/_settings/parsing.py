@@ -86,7 +86,8 @@ class _RespellingParser(Parser):
         if unused := self.rules.keys() - self._tensors:
             name = min(unused)
             raise ValueError(
-                f'missing: there is no tensor "{name}". {did_you_mean(name, dict.fromkeys(self._tensors))}'
+                f'missing: there is no tensor "{name}". Its keys are the names of tensors, and not of '
+                f"columns. {did_you_mean(name, dict.fromkeys(self._tensors))}"
             )
 
 
@@ -352,7 +353,10 @@ def _relations(
             if relation.reads_distance and not has_pos:
                 raise ValueError(f"{argument}: distance() needs pos in its nodes")
             if relation.needs_pos and not has_pos:
-                raise ValueError(f"{argument} needs pos in its nodes, the coordinates to measure distance in")
+                raise ValueError(
+                    f"{argument} needs pos in its nodes, the coordinates to measure distance in. Add them "
+                    'beside the features, as in nodes={"x": [...], "pos": [...]}.'
+                )
             yield relation
 
 

@@ -1,9 +1,9 @@
 """The public settings: `Nodes`, `Edges`, `Pad` and `Reweight`."""
 
+import json
 import math
 import os
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import cache
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import numpy as np
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     PositiveInt,
@@ -20,24 +21,40 @@ from pydantic import (
     model_validator,
 )
 
-from jaggraph._errors import FUNCTION_AS_EXPRESSION, did_you_mean
-from jaggraph._settings.signatures import is_pyg_transform, pyg_transform_error
+from jaggraph._errors import did_you_mean
+from jaggraph._settings.explaining import ExplainsErrors, explaining
 from jaggraph._settings.tables import is_table
 
 T = TypeVar("T")
-Texts = str | Annotated[list[str], Field(min_length=1)]
-_TYPE_NAME = re.compile(r".*\[.*|constrained-.*|str|int|float|bool|Scaling")
-_SHOULD_BE = "Input should be "
+
+
+def _refuse_set(given: Any) -> Any:
+    """pydantic would make a list of it, whose order differs from one process to the next."""
+    if isinstance(given, Set):
+        as_list = json.dumps(sorted(map(str, given)), ensure_ascii=False)
+        raise ValueError(f"a set has no order. Write a list, in the order that you want, as in {as_list}")
+    return given
+
+
+TextList = Annotated[list[str], BeforeValidator(_refuse_set)]
+Texts = str | Annotated[list[str], Field(min_length=1), BeforeValidator(_refuse_set)]
 LONGEST_AXIS = 1 << 24  # the most nodes, or neighbours of a node, that a setting may have a batch padded to
 GEOMETRY = ("distance", "delta")  # the edge attributes that come from `pos`
-# What PyG and others call the settings of `Edges`
-_EDGE_WORDS = {
+# What PyG, pandas and others call our settings
+_OTHER_WORDS = {
     "r": "radius",
     "cutoff": "radius",
+    "knn": "k",
     "max_num_neighbors": "k",
+    "self_loops": "loop",
     "force_undirected": "undirected",
     "edge_index": "index",
     "edge_attr": "attr",
+    "max_length": "length",
+    "on": "key",
+    "how": "required",
+    "sep": "delimiter",
+    "names": "column_names",
 }
 
 
@@ -61,7 +78,7 @@ def plain(value: Any) -> Any:
     return value
 
 
-class Settings(BaseModel):
+class Settings(BaseModel, metaclass=ExplainsErrors):
     """Frozen settings in which `None` means unset and an unknown key is an error."""
 
     model_config = ConfigDict(
@@ -81,7 +98,8 @@ class Settings(BaseModel):
     @classmethod
     def _hint(cls, key: str) -> str:
         """What to write in place of an unknown key."""
-        return did_you_mean(key, cls.model_fields)
+        ours = _OTHER_WORDS.get(key)
+        return f'Did you mean "{ours}"?' if ours in cls.model_fields else did_you_mean(key, cls.model_fields)
 
 
 class Scaling(Settings):
@@ -108,8 +126,9 @@ class Nodes(Settings):
     For example, `Nodes(x=["log(energy)", "eta"], sort_by="-energy", limit=64)` gives two features for each of
     an event's 64 most energetic nodes. The nodes are first cut, then sorted, and then limited.
 
-    For each tensor, a list of expressions gives a float32 matrix, with their values side by side. A single
-    expression keeps its own shape, and stays integer or boolean if it is.
+    For each tensor, a list of expressions gives a float32 matrix, with their values side by side. It is
+    float64 if each is wrapped in `float64(...)`. A single expression keeps its own shape, and stays integer
+    or boolean if it is.
 
     Attributes:
         x: The features.
@@ -180,7 +199,8 @@ class Edges(Settings):
             in `attr` and `extra`, `source(...)` and `target(...)` give a node's value at that end of the
             edge, and `distance` is the edge's length.
         attr: The features `edge_attr`, as a list of expressions. `"delta"` among them is the source's `pos`
-            minus the target's. A single expression, without a list, keeps its shape and type.
+            minus the target's. A single expression, without a list, keeps its shape, and stays integer or
+            boolean if it is.
         extra: More tensors by name, with a row for each edge, such as
             `{"edge_label": "source(id) == target(id)"}`.
         on_device: Under a Trainer, search for the edges on the GPU, after the batch has moved there.
@@ -199,17 +219,12 @@ class Edges(Settings):
     cell: str | None = None
     pbc: Annotated[list[bool], Field(min_length=3, max_length=3)] | bool | str | None = None
     cut: str | None = None
-    attr: str | list[str] = []
+    attr: str | TextList = []
     extra: dict[str, Texts | None] = {}
     on_device: bool = False
     source: str | None = None
     target: str | None = None
-    index: str | Annotated[list[str], Field(min_length=2, max_length=2)] | None = None
-
-    @classmethod
-    def _hint(cls, key: str) -> str:
-        ours = _EDGE_WORDS.get(key)
-        return super()._hint(key) if ours is None else f'Did you mean "{ours}"?'
+    index: str | Annotated[TextList, Field(min_length=2, max_length=2)] | None = None
 
     @field_validator("period", mode="wrap")
     @classmethod
@@ -252,7 +267,7 @@ class Pad(Settings):
     number in each event.
 
     Attributes:
-        length: The number of slots. An event with more nodes loses the rest, as with `Nodes.limit`. By
+        length: The padded length `L`. An event with more nodes loses the rest, as with `Nodes.limit`. By
             default, each batch is padded to its longest event.
         multiple: Round `L` up to a multiple of this. An event still keeps at most `length` nodes.
         side: Where the padding goes: `"right"` is after the nodes, and `"left"` is before them.
@@ -284,10 +299,11 @@ class Reweight(Settings):
         shares: Each class's share of the total weight, such as `{0: 3, 1: 1}`. List every class that training
             has. With `by="group()"`, you may use the names of the groups.
         base: A weight that the event already has, which may be negative. `weight` is this times a factor that
-            gives each class its total.
-        flatten: One or two expressions, each with the edges of its bins, such as `{"energy": [0, 10, 50]}`.
-            Within a class, every bin that has events gets the same total weight. Values beyond the edges
-            count in the outermost bins.
+            gives each class its total. The totals of the classes, and of the bins of `flatten`, are sums of
+            it.
+        flatten: One or two expressions, each with the boundaries of its bins, such as
+            `{"energy": [0, 10, 50]}`. Within a class, every bin that has events gets the same total weight.
+            Values beyond the boundaries count in the outermost bins.
         cap: The largest absolute value that a weight may have.
         sample: In training, draw events in proportion to the absolute value of their weight, so that the
             batches themselves are balanced. `weight` then holds only the sign.
@@ -315,38 +331,6 @@ _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)  # Making one i
 
 def checked(kind: type[T] | Any, value: Any, argument: str) -> T:
     """`value` validated as `kind`, or a `ValueError` that names the argument and says what it may be."""
-    try:
+    with explaining(argument):
         result: T = _adapter(kind).validate_python(plain(value))
-    except ValidationError as error:
-        raise ValueError(_explained(error, argument)) from None
     return result
-
-
-def _one_reason(messages: list[str]) -> str:
-    """Joins what pydantic says of each type that an argument may have."""
-    for message in messages:
-        if not message.startswith(_SHOULD_BE):  # It is one of our own checks, which says the most.
-            return message.removeprefix("Value error, ")
-    wanted = (message.removeprefix(_SHOULD_BE).partition(", unable")[0] for message in messages)
-    return "it must be " + " or ".join(dict.fromkeys(wanted))
-
-
-def _explained(error: ValidationError, argument: str) -> str:
-    """One reason for each setting that is wrong."""
-    # A dict for an argument that may also be a boolean was meant as settings.
-    faults = [
-        fault
-        for fault in error.errors()
-        if fault["type"] != "bool_type" or not isinstance(fault["input"], dict)
-    ]
-    messages: dict[str, list[str]] = {}
-    for fault in faults or error.errors():
-        # Where an argument may be one of several types, pydantic adds each type's name to its place.
-        names = [str(part) for part in fault["loc"] if not _TYPE_NAME.fullmatch(str(part))]
-        setting = ".".join([argument, *names])
-        if is_pyg_transform(fault["input"]):
-            return str(pyg_transform_error(setting))
-        if callable(fault["input"]) and fault["type"] == "string_type":
-            return f"{setting} is a function. {FUNCTION_AS_EXPRESSION}"
-        messages.setdefault(setting, []).append(fault["msg"])
-    return "; ".join(f"{setting}: {_one_reason(reasons)}" for setting, reasons in messages.items())

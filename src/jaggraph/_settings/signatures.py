@@ -10,8 +10,8 @@ def check_function(argument: str, function: Any, of: str) -> None:
     """Raises unless it can be called with one argument. `of` says what that is."""
     if not callable(function):
         raise ValueError(
-            f"{argument} must be a function of {of}, not this {type(function).__name__}. In Hydra, give it "
-            "_target_, and for a function that is no class also _partial_: true."
+            f"{argument} must be a function of {of}, not this {type(function).__name__}. In a Hydra config, "
+            "name it by _target_, and unless it is a class, add _partial_: true."
         )
     if isinstance(function, type) and issubclass(function, _pyg_transform_classes()):
         raise ValueError(f"{argument} is a class. Pass an instance, as in {function.__name__}(...).")

@@ -57,10 +57,10 @@ class Join(_Files):
     Attributes:
         files: The table's files, in any form that a split takes.
         key: The column to match on, or a list of columns. If the side table has another name for it, give
-            `{"our_name": "their_name"}`. If the key is a list in each event, the table's columns become lists
-            too. With `"file()"` among the keys, each of your files is joined only to the file of the table
-            that has a matching name. Without any key, the files are paired in that way, and their rows are
-            matched in order.
+            `{"our_name": "their_name"}`. If the key column has a value for each node, such as a `sensor_id`,
+            so have the joined columns. With `"file()"` among the keys, each of your files is joined only to
+            the file of the table that has a matching name. Without any key, the files are paired in that way,
+            and their rows are matched in order.
         many: Whether a key may have any number of rows in the table. They then become lists.
         required: Whether a key that the table lacks is an error. With `False`, its columns are null there.
     """
@@ -108,8 +108,8 @@ class Source(_Files):
         csv: Options for reading CSV files, such as `{"skip_rows": 2}`. If you set it, even to `{}`, files
             with an unknown suffix are read as CSV.
         reader: A function for a format of your own. It gets the local path of one file, and returns its
-            events as a table, such as a list of dicts or a data frame. It is called once for each file in
-            each run, and is not saved in checkpoints.
+            events as a table, such as a list of dicts or a data frame. In each run, it is called once for
+            each file of each split that names it. It is not saved in checkpoints.
     """
 
     files: Any
@@ -147,6 +147,14 @@ class Source(_Files):
         if not isinstance(given, Mapping):
             return given
         return {name: value for name, value in given.items() if value is not None}
+
+    @field_validator("join", mode="before")
+    @classmethod
+    def _check_join_names(cls, given: Any) -> Any:
+        is_one_join = isinstance(given, Mapping) and isinstance(given.get("files"), str | list)
+        if is_one_join or isinstance(given, list):
+            raise ValueError('give each table a name, as in join={"truth": Join(...)}')
+        return given
 
     @field_validator("csv")
     @classmethod

@@ -21,7 +21,7 @@ def summary(title: str, sources: Sources, recipe: Recipe, options: Options, colu
         *_computed(recipe),
         *(default | options.model_dump(exclude_defaults=True)).items(),
     ]
-    return "\n".join([f"{title}(", *(f"  {name}: {text}" for name, text in lines), ")"])
+    return "\n".join([f"{title}(", *(f"  {name}: {text}" for name, text in lines if text != ""), ")"])
 
 
 def _source(source: Groups | float) -> str:

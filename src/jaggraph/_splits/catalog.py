@@ -12,7 +12,7 @@ from jaggraph._dataset.dataset import Dataset
 from jaggraph._dataset.reader import Wanted, files_behind
 from jaggraph._dataset.schema import Leaf, saved_leaf
 from jaggraph._dataset.transform import Transform
-from jaggraph._errors import DataError, did_you_mean
+from jaggraph._errors import DataError, did_you_mean, with_csv_options
 from jaggraph._expressions.terms import Path, columns_of
 from jaggraph._formats import SharedTables, open_dataset
 from jaggraph._order.lanes import EventIndex
@@ -205,7 +205,8 @@ class Catalog:
         )
         if program.absent:
             warnings.warn(
-                f"predict: its files lack the columns of {', '.join(program.absent)}, so batches do too.",
+                f"predict: its files lack the columns of {', '.join(program.absent)}, so its batches have no "
+                "such tensor. That is fine if the model does not need it to predict.",
                 stacklevel=1,
             )
 
@@ -242,10 +243,8 @@ class Catalog:
                         name = ".".join(path)
                         raise DataError(
                             f'{expression}: "{name}" is text in {places["text"]} and numbers in '
-                            f"{places['int']}, so "
-                            f"one value would have two hashes. Use hash(int({name})), or for CSV files set "
-                            f"the "
-                            f'csv option column_types, as in {{"{name}": "string"}}.'
+                            f"{places['int']}, so one value would have two hashes. Write hash(int({name})), "
+                            f"or for CSV files {with_csv_options(column_types={name: 'string'})}."
                         )
 
     def _types_elsewhere(

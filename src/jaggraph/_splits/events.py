@@ -24,11 +24,12 @@ from jaggraph._splits.catalog import Catalog
 from jaggraph._splits.split import Split
 
 _MOST_COLUMNS_SHOWN = 100
+_LABEL_NAMES = ("y", "label", "target")
 
 
 def what_to_choose(catalog: Catalog, name: str | None = None) -> str:
     """For a data module that has been given only its files: their columns, and how to go on."""
-    text = "Neither nodes nor event is set, so a batch has only entry."
+    text = "Neither nodes nor event is set, so a batch would hold only row numbers."
     try:
         dataset = catalog.dataset(name or next(iter(catalog.sources)))
     except DataError as error:
@@ -39,8 +40,11 @@ def what_to_choose(catalog: Catalog, name: str | None = None) -> str:
         lines.append(f"  and {len(leaves) - _MOST_COLUMNS_SHOWN} more, which jaggraph inspect lists")
 
     numbers = [leaf for leaf in leaves if leaf.kind in ("bool", "int", "float")]
-    example = [f'nodes=["{leaf.name}"]' for leaf in numbers if leaf.shape][:1]
-    example += [f'event={{"y": "{leaf.name}"}}' for leaf in numbers if not leaf.shape][:1]
+    lists = [leaf.name for leaf in numbers if len(leaf.shape) == 1]
+    values = [leaf.name for leaf in numbers if not leaf.shape]
+    labels = [name for name in values if name.lower() in _LABEL_NAMES]
+    example = [f'nodes=["{name}"]' for name in lists[:1]]
+    example += [f'event={{"y": "{name}"}}' for name in (labels or values)[:1]]
     as_in = f", as in {', '.join(example)}" if example else ""
     return "\n".join([f"{text} Choose among these columns{as_in}:", *lines])
 

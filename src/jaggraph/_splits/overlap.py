@@ -3,6 +3,7 @@
 Splits may share files only if their cuts keep the events apart, and a scan checks that they do.
 """
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -34,8 +35,8 @@ def refuse_overlap(
 ) -> list[tuple[str, str]]:
     """Compares one source's files with those of the other `sources`, some of which are `opened`.
 
-    Two splits may have all the same files, which nobody does by accident, unless both have cuts of their own
-    that are meant to part them. This gives the pairs of splits that only their cuts can keep apart.
+    Two splits may have all the same files, as when a pipeline is tried out, unless both have cuts of their
+    own that are meant to part them. This gives the pairs of splits that only their cuts can keep apart.
     """
     origin = dataset.argument
     parted_by_cuts = []
@@ -50,17 +51,28 @@ def refuse_overlap(
             have_same_cut = len({cut.term.digest if cut else None for cut in cuts}) == 1
             both_have_own_cuts = all(split in recipe.split_cuts for split in pair)
             if shared.is_whole and (have_same_cut or not both_have_own_cuts):
+                _warn_of_same_files(pair)
                 continue
             if have_same_cut or shared.is_virtual:
                 raise DataError(
                     f"{origin} and {other} share {len(shared.names)} of their files, such as "
                     f"{shared.names[0]}, so the same events would be in both. A folder also means the "
-                    f"folders inside it. Name the files apart, or part their events with a cut for each "
-                    f"split, "
+                    f"folders inside it. Give them different files, or cuts that exclude each other, "
                     f'as in cut={{"{origin}": ..., "{other}": ...}}.'
                 )
             parted_by_cuts.append(pair)
     return parted_by_cuts
+
+
+def _warn_of_same_files(pair: tuple[str, str]) -> None:
+    if "train" not in pair:
+        return
+    (split,) = set(pair) - {"train"}
+    warnings.warn(
+        f"{split} has the same files as train, so it has events that the model is trained on. To hold out a "
+        f'tenth, write {split}=0.1. Or give both a cut, as in cut={{"train": ..., "{split}": ...}}.',
+        stacklevel=1,
+    )
 
 
 class _Shared(NamedTuple):

@@ -6,7 +6,7 @@ fitted again if the training data has changed.
 
 import math
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, Protocol
@@ -159,6 +159,7 @@ class Statistics:
         """
         recipe = self._data.recipe
         needed = wanted(recipe)
+        _refuse_unscaled_inputs(saved.keys() - needed.keys(), recipe)
         usable = {key: values for key, values in saved.items() if key in needed}
         weights = usable.get(REWEIGHT)
         if weights and recipe.weighting:
@@ -211,6 +212,24 @@ class Statistics:
             if not were_fitted_on(self._weighted_data()):
                 del self.saved[REWEIGHT]
                 self._fitted = None
+
+
+def _refuse_unscaled_inputs(unused: Set[str], recipe: Recipe) -> None:
+    """Raises if one of a checkpoint's `unused` statistics is of an input that the recipe still has."""
+    for key in sorted(unused - {REWEIGHT, key_of((None, "y"))}):
+        collection, tensor = _tensor_of(key)
+        if collection is None:
+            is_there = tensor in recipe.event
+            remedy = f'Set standardize=["{tensor}"]'
+        else:
+            is_there = collection in recipe.nodes and tensor in recipe.nodes[collection].outputs
+            setting = f"nodes.{collection}" if recipe.named else "nodes"
+            remedy = f'Put "standardize": True in {setting}'
+        if is_there:
+            raise ValueError(
+                f"the checkpoint's model was trained on a standardized {tensor}, but this data module would "
+                f"give it unscaled values. {remedy}, and the checkpoint's statistics are used."
+            )
 
 
 def key_of(tensor: TensorKey) -> str:
@@ -275,8 +294,7 @@ def inherited_scales(saved: SavedStatistics, recipe: Recipe) -> SavedStatistics:
         collection, tensor = _tensor_of(key)
         raise ValueError(
             f'init_from: the model was trained {how} standardize for "{collection or tensor}", so its '
-            f"weights "
-            "would get other inputs. Set it as it was."
+            "weights would get other inputs. Set it as it was."
         )
 
     # Another target has other statistics.
@@ -303,10 +321,11 @@ def check_width(statistics: SavedStatistics, split: Split) -> None:
         flat_shape = (math.prod(shape),)  # in which statistics are given
 
         if isinstance(output.standardize, Scaling) and saved_shape != flat_shape:
-            item = f"node of {collection}" if collection else "event"
+            item = "node" if collection else "event"
+            shown = f"{collection}.{name}" if collection and split.recipe.named else name
             raise DataError(
-                f"standardize: mean and std have {saved_shape[0]} values, but {name} has {flat_shape[0]} for "
-                f"each {item} in {split.name}. Give a number for each."
+                f"standardize: mean and std have {saved_shape[0]} values, but {shown} has {flat_shape[0]} "
+                f"for each {item} in {split.name}. Give both a list of {flat_shape[0]} numbers."
             )
         if saved_shape != shape and not (scale.get("given") and saved_shape == flat_shape):
             raise DataError(

@@ -18,7 +18,8 @@ from jaggraph.models._layers import at_least_float32, mlp, summarize
 class DynamicEdgeConv(EdgeConv):  # type: ignore[misc]
     """An EdgeConv layer that finds each node's nearest neighbours in its input features.
 
-    It can stand in for PyG's `DynamicEdgeConv`, and does not need pyg-lib.
+    It is like PyG's `DynamicEdgeConv`, but does not need pyg-lib. It takes one tensor of nodes, and not a
+    pair.
 
     Args:
         nn: The network that makes a message from a node `i` and its neighbour `j`. It gets

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
+from torch_geometric.data import Batch, Data
 
 from jaggraph import EventDataModule
 from jaggraph.core import BatchView
@@ -65,7 +66,7 @@ class _Truth(NamedTuple):
 
 
 class EventModel(LightningModule):
-    """A LightningModule that trains a small network on any of jaggraph's batches, as a baseline.
+    """A LightningModule that trains a small network on jaggraph's batches, as a baseline.
 
     Make one with `EventModel.for_data(data)`, which fills in all the arguments that describe the data. It
     learns the tensor `y`, of the events or of the nodes, or else `edge_label`.
@@ -205,16 +206,20 @@ class EventModel(LightningModule):
             split: The split to take the batch from.
             settings: Any other arguments of `EventModel`, such as `width=32`. `None` means the default.
         """
+        if "num_classes" in settings:
+            raise TypeError(
+                f'for_data has no argument "num_classes". Write outputs={settings["num_classes"]}.'
+            )
         given = {name: value for name, value in settings.items() if value is not None}
-        shapes = shapes_of(data, split, given.get("per_edge"))
+        shapes = shapes_of(data, split, given.get("per_edge"), given.get("regression"))
         return cls(network, **(shapes | given))
 
     def forward(self, batch: Any) -> Tensor:
         """The logits of the classes, or in regression the predicted values.
 
         With a label for each event, the shape is `[B, outputs]`. With one for each node, it is `[N, outputs]`
-        for a graph batch and `[B, L, outputs]` for a padded one. With one for each edge, it is `[E, outputs]`
-        or `[B, L, k, outputs]`.
+        for a graph batch and `[B, L, outputs]` for a padded one. With one for each edge, it is
+        `[E, outputs]`, or the shape of `neighbors` or `adjacency` followed by `outputs`.
         """
         view = self._view(batch)
         encoded = [self._encode(view, number) for number in range(len(self._collections))]
@@ -232,6 +237,8 @@ class EventModel(LightningModule):
         return at_least_float32(self.output(hidden))
 
     def _view(self, batch: Any) -> BatchView:
+        if isinstance(batch, Data) and "ptr" not in batch and "batch" not in batch:  # It is a single graph.
+            batch = Batch.from_data_list([batch])
         return BatchView.of(batch, self._channels_first)
 
     def _encode(self, view: BatchView, number: int) -> _Encoded:

@@ -18,22 +18,29 @@ from jaggraph.models._batches import (
     name_in_view,
     nodes_of,
 )
+from jaggraph.models._labels import check_labels
 
 # Each collection's nodes by its name, which is `None` if there is just one and it is unnamed.
 NodeSets = Mapping[str | None, NodeSet]
 
 
-def shapes_of(data: EventDataModule, split: str, per_edge: bool | str | None = None) -> dict[str, Any]:
+def shapes_of(
+    data: EventDataModule, split: str, per_edge: bool | str | None = None, regression: bool | None = None
+) -> dict[str, Any]:
     """The arguments of `EventModel` that follow from the data's settings and one batch of `split`.
 
-    The target is `edge_label` if there is one and `per_edge` is not False; otherwise it is `y`.
+    The target is `edge_label` if there is one and `per_edge` is not False; otherwise it is `y`. Unless
+    `regression` is given, it follows from the target's type.
     """
+    if not isinstance(data, EventDataModule):
+        raise ValueError(f"for_data takes the EventDataModule, not a {type(data).__name__}.")
     batch = data.preview(split)
     recipe = data.recipe
     if not is_batch(batch, recipe):
         raise ValueError(
             f"the models of jaggraph.models need the batch as the loader lays it out, not this "
-            f"{type(batch).__name__}. Unset batch_transform, or use a model of your own."
+            f"{type(batch).__name__}. Unset the batch_transform or augment that makes it, or use a model of "
+            "your own."
         )
     view = BatchView.of(batch, recipe.channels_first)
     names = [name if recipe.named else None for name in recipe.nodes]
@@ -44,6 +51,7 @@ def shapes_of(data: EventDataModule, split: str, per_edge: bool | str | None = N
     with_edge_labels = [name for name, nodes in collections.items() if "edge_label" in nodes.edge_tensors]
     # The recipe is asked, since an unnamed collection shares its store with the events, and so their `y`.
     with_node_labels = [name for name in names if _has_node_tensor(recipe, name, "y")]
+    checks_labels = split == "train" and not regression
     y: Tensor
     if with_edge_labels and per_edge is not False:
         labelled = with_edge_labels[0]
@@ -53,20 +61,26 @@ def shapes_of(data: EventDataModule, split: str, per_edge: bool | str | None = N
         arguments["per_edge"] = True if labelled is None else labelled
     elif "y" in recipe.event:
         y = event_columns(view, "y")
+        if checks_labels:
+            check_labels(data, None, y)
     elif len(with_node_labels) == 1:
         (labelled,) = with_node_labels
         nodes = collections[labelled]
         y = as_columns(nodes.node_tensors["y"], nodes.node_axes)
+        if checks_labels:
+            check_labels(data, name_in_view(labelled), y)
         arguments["per_node"] = True if labelled is None else labelled
         if reweighted is None:
             arguments["node_weights"] = _has_node_tensor(recipe, labelled, "weight")
         else:
             arguments["node_weights"] = reweighted == name_in_view(labelled)
     else:
+        others = f" The event tensors are now: {', '.join(recipe.event)}." if recipe.event else ""
         raise ValueError(
-            'the model needs one target called "y": set event.y to a label for each event, '
-            "or extra.y in one collection of nodes to a label for each node. For a label on each edge, "
-            "set edges.extra.edge_label in the only relation within a collection"
+            'the model needs one target called "y". For a label on each event, write event={"y": ...}. '
+            'For one on each node, put "extra": {"y": ...} in just one collection of nodes. For one on '
+            'each edge, put "extra": {"edge_label": ...} in edges, of which a collection may have one '
+            f"kind.{others}"
         )
 
     # The `weight` of an unnamed collection would be taken for that of the events.
@@ -77,7 +91,9 @@ def shapes_of(data: EventDataModule, split: str, per_edge: bool | str | None = N
             "Give reweight.by a value for each event, or nodes.extra.weight another name."
         )
 
-    if y.is_floating_point():
+    if regression is None:
+        regression = y.is_floating_point()
+    if regression:
         arguments["regression"] = True
         arguments["outputs"] = y.shape[-1]
     arguments["y_scale"] = None if "per_edge" in arguments else scale_of_y(data)

@@ -18,6 +18,7 @@ from jaggraph.core import unscaled
 from jaggraph.models._metrics import HistogramAUC, RootOfMean, WeightedMean
 
 UNLABELLED = -1
+_MOST_SHOWN = 10  # labels in a message
 _MOST_AUC_CLASSES = 4096  # whose histograms take 256 MiB
 
 
@@ -51,8 +52,16 @@ class Classification(_Task):
         self, outputs: Tensor, y: Tensor, real: Tensor, metric_weights: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Each row's loss, and whether it counts: it is real and has a label. Both are `[M]`."""
-        if y.is_floating_point() or y.shape[1] != 1:
-            raise ValueError("a class label y is one integer or boolean; for floats, set regression=True")
+        if y.shape[1] != 1:
+            raise ValueError(
+                f"y has {y.shape[1]} values, but a class label is one integer or boolean. If they are all "
+                "equal, as after group_by, add [0] to its expression. If they are one-hot, use argmax."
+            )
+        if y.is_floating_point():
+            raise ValueError(
+                "y is a float, but a class label is one integer or boolean. For classes, wrap its expression "
+                "in int(...), and do not put it in a list. Otherwise set regression=True."
+            )
         labels = y[:, 0].long().where(real, UNLABELLED)
         # On an accelerator the check would stall every step; its own assertion stops the run there.
         if labels.is_cpu and not torch.compiler.is_compiling():
@@ -70,8 +79,12 @@ class Classification(_Task):
         wrong = labels[(labels < UNLABELLED) | (labels >= self.classes)]
         if len(wrong) > 0:
             raise DataError(
-                f"y has the label {int(wrong[0])}, but the model's classes are 0 to {self.classes - 1}, and "
-                f'{UNLABELLED} for no label. Raise outputs, or renumber the labels with "code(y, [a, b, c])".'
+                f"y has the label {int(wrong.max())}, but the model's classes are 0 to {self.classes - 1}, "
+                f"and {UNLABELLED} for no label. For more classes, give the model their number as outputs, "
+                f"as in EventModel.for_data(data, outputs={max(int(labels.max()) + 1, self.classes)}). To "
+                "number them from 0, wrap y's expression as in code(..., "
+                f"{labels.unique().tolist()[:_MOST_SHOWN]}), with all its values. To predict a quantity, "
+                "wrap it in float(...)."
             )
 
     def ceiling(self, y: Tensor, counted: Tensor) -> Tensor | float:
@@ -102,7 +115,10 @@ class Regression(_Task):
     ) -> tuple[Tensor, Tensor]:
         """Each row's loss, and whether it counts: it is real and its target is finite. Both are `[M]`."""
         if y.shape != outputs.shape:
-            raise ValueError(f"y has {y.shape[1]} values, but the model has {outputs.shape[1]} outputs")
+            raise ValueError(
+                f"y has {y.shape[1]} values, but the model has {outputs.shape[1]} outputs. In regression, it "
+                "needs one for each value. For classes, y must be an integer, and not be in a list."
+            )
         counted = real & y.isfinite().all(1)
         errors = (outputs - y.to(outputs.dtype)).where(counted[:, None], 0)
         if metric_weights is not None:

@@ -43,7 +43,7 @@ def features(
     bins: int = 40,
     weighted: bool = False,
 ) -> Figure:
-    """Draws a histogram of each feature, as the model gets it, for each class. Returns the figure.
+    """Draws a histogram of each feature, after cuts and scaling, for each class. Returns the figure.
 
     It shows the first 36 columns and the ten largest classes. Each histogram has an area of 1.
 
@@ -185,7 +185,8 @@ def sizes(
 ) -> Figure:
     """Draws a histogram of the number of nodes in an event, after the cuts. Returns the figure.
 
-    If the nodes have a limit, it marks that, and says how much the limit drops.
+    The number of events is on a logarithmic scale. If the nodes have a limit, it marks that, and says how
+    much the limit drops.
 
     Args:
         data: An `EventDataModule`.

@@ -102,8 +102,8 @@ def _points(tables: Tables, axes: tuple[int, int]) -> NDArray[Any]:
     num_nodes, width = table.shape
     if width == 1:
         return np.column_stack([table, np.arange(num_nodes)])
-    if not all(0 <= column < width for column in axes):
-        raise ValueError(f"axes={axes}, but {name} has {width} columns")
+    if not all(column in range(width) for column in axes):
+        raise ValueError(f"axes={axes}, but {name} has {width} columns, which are numbered from 0")
     return table[:, list(axes)]
 
 

@@ -27,6 +27,11 @@ class SplitSampler:
     """
 
     def __init__(self, data: EventDataModule, split: str) -> None:
+        if not isinstance(data, EventDataModule):
+            raise ValueError(
+                f"this plot takes the EventDataModule, not a {type(data).__name__}. To draw one event of a "
+                "batch, use plot.event."
+            )
         self._data = data
         self._split = data.open_split(split)
         self._program = self._split.program

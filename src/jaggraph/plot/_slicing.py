@@ -61,8 +61,8 @@ def _as_batch(given: Any) -> Any:
         return given if isinstance(given, Batch) else Batch.from_data_list([given])
     if not isinstance(given, Mapping):
         raise ValueError(
-            f"plot.event takes a batch or one event, not this {type(given).__name__}. If batch_transform "
-            "made it, pass loader.dataset[0]."
+            f"plot.event takes a batch or one event, not this {type(given).__name__}. Pass "
+            "data.preview(), or if you have a batch_transform, loader.dataset[0]."
         )
     entry = given.get("entry")
     is_one_event = isinstance(entry, Tensor) and entry.ndim == 0

@@ -96,7 +96,7 @@ def test_classes_are_counted_over_all_files(train, toy):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["data.train=nowhere"], 'no Parquet file matches "nowhere"'),
+        (["data.train=nowhere"], 'no data file matches "nowhere"'),
         (["data=poses", "data.train=???"], "data.train is not set"),
         (["data.event.y=lable"], 'Did you mean "label"'),
         (["data.bach_size=3"], 'Did you mean "batch_size"'),
@@ -305,3 +305,36 @@ def test_edges_that_the_model_has_no_use_for_need_not_be_valid(train, toy):
 def test_a_sweep_refuses_a_url_with_a_secret_as_hydra_would_save_it(train):
     refusal = train("data.train='nostore://SECRET@host/a.parquet'", "seed=1,2", "--multirun", status=1)
     assert "oc.env" in refusal and "SECRET" not in refusal
+
+
+def test_a_new_run_keeps_the_checkpoints_of_an_earlier_one_in_its_folder(train, toy):
+    train(f"data.train={toy}", *ONE_STEP)
+    first = Path(LAST).read_bytes()
+    printed = train(f"init_from={LAST}", *ONE_STEP)
+    assert Path("run/earlier_checkpoints_1/last.ckpt").read_bytes() == first != Path(LAST).read_bytes()
+    assert "earlier_checkpoints_1" in printed
+
+    train("ckpt_path=last", "trainer.max_steps=2", "trainer.limit_val_batches=1")
+    assert checkpoint()["global_step"] == 2 and not Path("run/earlier_checkpoints_2").exists()
+
+
+def test_a_split_may_refer_to_the_files_of_the_checkpoint(train, toy):
+    train(f"data.train={toy}", "data.val=null", *ONE_STEP)
+    train(
+        "stage=predict", f"ckpt_path={LAST}", "data.predict=${data.train}", "predictions.path=scores.parquet"
+    )
+    assert pq.read_metadata("scores.parquet").num_rows == 300
+
+
+def test_first_mistakes_on_the_command_line_are_shown_mended(train, toy):
+    assert "Write model.lr=..." in train(f"data.train={toy}", "+lr=0.1", status=1)
+    train(f"data.train={toy}", "+lr=0.1", "model.lr=${lr}", *ONE_STEP)
+    assert checkpoint()["hyper_parameters"]["lr"] == 0.1
+
+    assert "\"data.cut='jet_pt>600'\"" in train(f"data.train={toy}", "data.cut=jet_pt>600", status=1)
+    train(f"data.train={toy}", "data.cut='jet_pt>600'", *ONE_STEP)
+    assert saved_data()["cut"] == "jet_pt>600"
+
+    ak.to_parquet(ak.Array({"price": [[1.0], [2.0]], "label": [0, 1]}), "shop.parquet")
+    for mistake in ("data=shop.parquet", "data.train=shop.parquet"):
+        assert "jaggraph inspect shop.parquet --config > my.yaml" in train(mistake, status=1)

@@ -96,7 +96,7 @@ def test_the_short_forms_merge_with_a_models_padding_and_with_overrides(train, t
 
 def test_the_shipped_models_say_that_they_take_no_tuple(train, toy):
     function = f"+data.batch_transform={{_target_:{OWN}.as_tuple,_partial_:true,names:[x,y]}}"
-    assert "Unset batch_transform" in train(f"data.train={toy}", function, status=1)
+    assert "Unset the batch_transform" in train(f"data.train={toy}", function, status=1)
 
 
 def test_hydra_itself_instantiates_the_functions_and_a_table():

@@ -230,7 +230,9 @@ def _write_features(
     """Writes the list of `features`, and the other usable columns as commented items of it."""
     others = [column for column in usable if column not in features]
     if others:
-        config.comment("The commented columns may be ids, truth or weights. Take in those that are features.")
+        config.comment(
+            "The commented columns may be ids, truth or weights. Uncomment those that are features."
+        )
     config.line(f"{key}:")
     for column in features:
         config.list_item(reference(column.name))

@@ -9,12 +9,14 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from omegaconf import DictConfig, OmegaConf
 
-from jaggraph import EventDataModule
+from jaggraph import DataError, EventDataModule
 from jaggraph._apps.train import checkpoints, edits, fine_tuning, labels, modules, settings
+from jaggraph._apps.train.command_line import how_to_make_config
 from jaggraph._apps.train.overrides import chosen_option, is_typed
 from jaggraph._apps.train.settings import SettingsDict
 from jaggraph._apps.train.targets import Factory, check_keys, factory
 from jaggraph._apps.train.toy import toy_jets
+from jaggraph.core import NoColumn
 
 _SPLIT_OF_STAGE = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 
@@ -29,7 +31,14 @@ def new(config: DictConfig, storage_options: DictConfig) -> tuple[LightningModul
 
     make_data = _data_factory(data_settings, storage_options)
     data = _new_data(make_data)
-    model = _new_model(make_model, data, make_data.keywords)
+    try:
+        model = _new_model(make_model, data, make_data.keywords)
+    except NoColumn as error:
+        files = config.data.train
+        if is_typed("data") or not isinstance(files, str):
+            raise
+        advice = f"The settings are those of the default config, jets. {how_to_make_config(files)}"
+        raise DataError(f"{error} {advice}") from error
     return model, data
 
 

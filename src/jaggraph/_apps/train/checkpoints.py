@@ -1,5 +1,6 @@
 """Writes, finds and reads the checkpoints of a run."""
 
+import itertools
 import os
 import pickle
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 import fsspec
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
@@ -53,6 +54,23 @@ class _CheckpointIfLogged(ModelCheckpoint):
     def state_key(self) -> str:
         """The key of the plain callback, under which earlier checkpoints hold the best loss so far."""
         return super().state_key.replace(type(self).__qualname__, ModelCheckpoint.__qualname__, 1)
+
+
+class KeepsEarlierRun(Callback):
+    """Moves aside the checkpoints that another run has left in the folder, which this run would replace."""
+
+    def __init__(self, run_folder: Path) -> None:
+        self._folder = last_path(run_folder).parent
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """By now every rank has read what it starts from, which `init_from` may name in this very folder."""
+        is_resumed = trainer.ckpt_path is not None
+        if is_resumed or not trainer.is_global_zero or not any(self._folder.glob("*.ckpt")):
+            return
+        names = (self._folder.with_name(f"earlier_checkpoints_{number}") for number in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        self._folder.rename(aside)
+        print(f"The checkpoints of an earlier run in this folder are now in {aside}", flush=True)
 
 
 def saving_callbacks(

@@ -21,6 +21,7 @@ from jaggraph.core import LONG_FORMS, without_secrets
 
 # The overrides that are rewritten: the choice of data or model, and any key under data, model or trainer.
 _OVERRIDE = re.compile(r"\+{0,2}(?P<key>data|model|(?:data|model|trainer)\.[^=]+)=(?P<value>.*)", re.DOTALL)
+_EXPRESSION_KEY = re.compile(r"data\.(cut|define|event|nodes|edges)\b")
 _GROUPS_WITH_FILES = ("data", "model")
 _YAML_SUFFIXES = (".yaml", ".yml")
 _SWEEP_FLAGS = ("-m", "--multirun", "hydra.mode=MULTIRUN")
@@ -101,10 +102,13 @@ def _parse_override(key: str, value: str) -> Any:
     try:
         return OverridesParser.create().parse_override(f"{key}={value}")
     except HydraException:
-        # The value is not repeated, as it may be a credential.
+        # Any value but an expression may be a credential, and is not repeated.
+        example = "\"data.cut='abs(eta) < 2'\" or \"data.nodes.x=['log(pt)',eta]\""
+        if _EXPRESSION_KEY.match(key) and not value.startswith(("[", "{")) and not _QUOTE.search(value):
+            example = f"\"{key}='{value}'\""
         raise ValueError(
             f"Hydra cannot parse the value of {key}. Give it quotes of its own inside the shell's, as in "
-            "\"data.cut='abs(eta) < 2'\" or \"data.nodes.x=['log(pt)',eta]\"."
+            f"{example}."
         ) from None
 
 
@@ -114,7 +118,13 @@ def _option_for(group: str, name: str, command: CommandLine) -> str:
     A shipped config's name is its own option. A YAML file is registered with Hydra under a new name, and its
     storage options move to `command`.
     """
-    if Path(name).expanduser().suffix.lower() not in _YAML_SUFFIXES:
+    path = Path(name).expanduser()
+    if path.suffix.lower() not in _YAML_SUFFIXES:
+        looks_like_path = "/" in name or path.suffix != ""
+        if group == "data" and looks_like_path and path.exists():
+            raise ValueError(
+                f"data={name}: data names a config, and not the files. {how_to_make_config(name)}"
+            )
         return name
 
     config = _read_config_file(group, name)
@@ -134,6 +144,12 @@ def _option_for(group: str, name: str, command: CommandLine) -> str:
     command.files[option] = name
     ConfigStore.instance().store(group=group, name=option, node=config)
     return option
+
+
+def how_to_make_config(files: str) -> str:
+    return (
+        f"To make a config for yours, run: jaggraph inspect {files} --config > my.yaml, and pass data=my.yaml"
+    )
 
 
 def _read_config_file(group: str, name: str) -> dict[str, Any]:

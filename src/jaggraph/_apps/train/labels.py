@@ -35,7 +35,6 @@ _READING_KEYS = (
     "columns",
     "num_workers",
 )
-_HOW_TO_RENUMBER = 'Number the classes from 0, with an expression such as "code(abs(pdg_id), [11, 13, 22])"'
 
 
 def count_classes(recipe: Recipe, arguments: SettingsDict, *, prefer_edge_labels: bool) -> int | None:
@@ -70,7 +69,7 @@ def count_classes(recipe: Recipe, arguments: SettingsDict, *, prefer_edge_labels
         if len(counts) > _MAX_DISTINCT_LABELS:
             raise DataError(
                 f"{tensor_name} has over {_MAX_DISTINCT_LABELS:,} different values. "
-                "For regression, multiply it by 1.0."
+                "For regression, wrap its expression in float(...)."
             )
     return _number_of_classes(tensor_name, counts.classes)
 
@@ -127,22 +126,22 @@ def _number_of_classes(tensor_name: str, labels: list[int]) -> int:
         finding += ", ..."
 
     classes = [label for label in labels if label != _UNLABELLED]
+    listed = classes if len(classes) <= _LABELS_IN_A_MESSAGE else "[...]"
+    renumber = f"Number the classes from 0, by wrapping the expression as in code(..., {listed})"
     if classes and classes[0] < 0:
-        raise DataError(
-            f"{finding}, but the only negative one allowed is -1, for no label. {_HOW_TO_RENUMBER}."
-        )
+        raise DataError(f"{finding}, but the only negative one allowed is -1, for no label. {renumber}.")
     if len(classes) < 2:
-        raise DataError(
-            f"{finding}, which is fewer than two classes (-1 means no label). "
-            "Give data.train the files of every class, or set model.outputs."
-        )
+        remedy = "Give data.train the files of every class, or set model.outputs."
+        if labels == [_UNLABELLED, 1]:
+            remedy = 'If -1 is a class too, add "> 0" to the expression.'
+        raise DataError(f"{finding}, which is fewer than two classes (-1 means no label). {remedy}")
 
     largest = classes[-1]
     is_sparse = largest >= _SPARSE_RATIO * len(classes)
     is_vocabulary = len(classes) >= _MIN_VOCABULARY_SAMPLE and largest < _MAX_VOCABULARY_SIZE
     if is_sparse and not is_vocabulary:
         raise DataError(
-            f"{finding}, which look like codes rather than class numbers. {_HOW_TO_RENUMBER}, "
+            f"{finding}, which look like codes rather than class numbers. {renumber}, "
             f"or set model.outputs={largest + 1}."
         )
     return largest + 1

@@ -3,6 +3,7 @@
 In the composed config, a typed value looks like a default. But only a typed one may replace a checkpoint's.
 """
 
+import re
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -13,6 +14,12 @@ from omegaconf import DictConfig, OmegaConf
 def is_typed(key: str) -> bool:
     """Tells whether the command line sets just that key or group. `data.val=0` does not set `data`."""
     return any(argument.lstrip("+").startswith(f"{key}=") for argument in _typed_arguments())
+
+
+def added_top_level_keys() -> list[str]:
+    """Returns the keys that the command line adds outside any group, as `+lr=0.1` adds `"lr"`."""
+    matches = (re.match(r"\+(\w+)=", argument) for argument in _typed_arguments())
+    return [match[1] for match in matches if match]
 
 
 def typed_values(config: DictConfig, group: str) -> dict[str, Any]:

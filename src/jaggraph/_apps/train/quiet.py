@@ -18,7 +18,7 @@ def _is_useful(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Hides Lightning's advertising, and deprecations within Lightning and torch. Others still show."""
+    """Hides Lightning's advertising, its remark on short epochs, and deprecations within it and torch."""
     logging.getLogger("lightning").propagate = False  # Otherwise Hydra prints each of its lines again.
     logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
     logger.addFilter(_is_useful)
@@ -26,6 +26,7 @@ def quiet() -> Iterator[None]:
         with warnings.catch_warnings():
             for category in (DeprecationWarning, FutureWarning):
                 warnings.filterwarnings("ignore", category=category, module=_LIBRARY_MODULES)
+            warnings.filterwarnings("ignore", "The number of training batches .* is smaller than the logging")
             yield
     finally:
         logger.removeFilter(_is_useful)

@@ -42,8 +42,14 @@ def from_config(config: DictConfig) -> SettingsDict:
 
 def from_checkpoint(config: DictConfig, saved: SettingsDict) -> SettingsDict:
     """Returns a checkpoint's `saved` arguments, updated from the config and then from the command line."""
-    merged = OmegaConf.create(saved | _taken_from_config(config))
-    typed = typed_values(config, "data")
+    taken = _taken_from_config(config)
+    merged = OmegaConf.create(saved | taken)
+    # In data.test='${data.train}', the files are the checkpoint's unless the config has others.
+    with_saved_files = deepcopy(config)
+    for split in (saved.keys() - taken.keys()).intersection(SPLITS):
+        if not is_typed(f"data.{split}"):
+            OmegaConf.update(with_saved_files.data, split, saved[split], merge=False, force_add=True)
+    typed = typed_values(with_saved_files, "data")
     for key, value in typed.items():
         # A typed source replaces the saved one, where another typed dict adds to the saved one.
         OmegaConf.update(merged, key, value, merge=key not in SPLITS)

@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from jaggraph import EventDataModule, PredictionWriter
 from jaggraph._apps.train import building, checkpoints, modules
+from jaggraph._apps.train.overrides import added_top_level_keys
 from jaggraph._apps.train.targets import check_keys, factory
 from jaggraph.core import without_secrets
 from jaggraph.models import EventModel
@@ -54,6 +55,12 @@ def _check_config(config: DictConfig) -> None:
             "init_from starts a new fit, so it goes only with stage=fit, and no ckpt_path but last."
         )
     check_keys("trainer", config.trainer, Trainer)
+    # Hydra answers lr=0.1 with the advice to write +lr=0.1, which nothing would read.
+    for key in added_top_level_keys():
+        is_referred_to = f"${{{key}}}" in OmegaConf.to_yaml(config)
+        groups = [group for group in ("model", "trainer", "data") if key in config[group]]
+        if groups and not is_referred_to:
+            raise ValueError(f"+{key} would have no effect. Write {groups[0]}.{key}=... in its place.")
 
 
 def _fit(
@@ -70,6 +77,7 @@ def _fit(
     last_validation = _LastValidation()
     callbacks = [
         last_validation,
+        checkpoints.KeepsEarlierRun(run_folder),
         _CutflowPrinter(data, run_folder),
         *checkpoints.saving_callbacks(run_folder, config.checkpoint_every_n_steps, keep_best=keep_best),
     ]

@@ -1,4 +1,5 @@
-# Two samples of jets, each with a label and a cross-section that no column holds. Set yours, in pb.
+# Two classes of jets, each in files of its own, with a label and a weight that no column holds.
+# cross_section is how often the class occurs in nature, in pb. generated is the number of simulated events.
 defaults:
   - jets
   - _self_
@@ -11,7 +12,7 @@ train:
     files: ???
     define: {is_top: true, cross_section: 0.5, generated: 4000}
 define:
-  scale: 1.0 # of all energies; data.define.scale=1.02 shifts them
+  scale: 1.0 # multiplies all energies, so data.define.scale=1.02 raises them by 2%
   pt: scale * hypot(part_px, part_py)
   part_energy: scale * part_energy
   jet_pt: scale * jet_pt

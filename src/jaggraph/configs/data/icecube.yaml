@@ -1,4 +1,4 @@
-# IceCube's public pulses with DynEdge's features; the target is the neutrino's direction.
+# IceCube's public pulses with DynEdge's features; the label is the neutrino's direction.
 _target_: jaggraph.EventDataModule
 train:
   files: ??? # the folder `train`

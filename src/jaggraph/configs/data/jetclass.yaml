@@ -1,5 +1,5 @@
 # JetClass as weaver's padded tensors: x (B, 17, 128), pos (B, 2, 128) and vectors (B, 4, 128).
-# model.outputs=10 saves the scan of the labels.
+# Pass model.outputs=10, or all labels are read first to count the classes.
 defaults:
   - jetclass_graph
   - _self_

@@ -1,5 +1,5 @@
 # JetClass-II: the JetClass tensors, with four-vectors scaled to a jet of 500 GeV.
-# model.outputs=188 saves the scan of the labels.
+# Pass model.outputs=188, or all labels are read first to count the classes.
 defaults:
   - jetclass
   - _self_

@@ -1,5 +1,5 @@
 # JetClass as graphs, with the 17 features of Particle Transformer and ParticleNet.
-# model.outputs=10 saves the scan of the labels.
+# Pass model.outputs=10, or all labels are read first to count the classes.
 _target_: jaggraph.EventDataModule
 train: ???
 batch_size: 512
@@ -7,7 +7,7 @@ epoch_size: 10240000
 missing: 0
 define:
   pt: hypot(part_px, part_py)
-  scale: 1 # of the four-vectors
+  scale: 1 # multiplies the momenta and energies
 event:
   y: >-
     argmax([label_QCD, label_Hbb, label_Hcc, label_Hgg, label_H4q,

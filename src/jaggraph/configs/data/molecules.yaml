@@ -1,5 +1,5 @@
 # Molecules in Hugging Face's graph layout, as in ESOL: node_feat has each atom's atomic number, and
-# edge_attr each bond's order. Bonds are stored one way. The target is the logarithm of the solubility.
+# edge_attr each bond's order. Bonds are stored one way. The label is the logarithm of the solubility.
 _target_: jaggraph.EventDataModule
 train: ???
 batch_size: 32

@@ -1,4 +1,5 @@
-# CMS NanoAOD with two collections. The target is each jet's flavour: light, charm or bottom.
+# CMS NanoAOD, with jets and muons as two collections.
+# The label is the kind of quark that each jet came from: light, charm or bottom.
 _target_: jaggraph.EventDataModule
 train: ???
 event:

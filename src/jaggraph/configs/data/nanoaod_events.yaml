@@ -1,5 +1,6 @@
-# CMS NanoAOD, with electrons, muons, jets and the missing momentum as one set of nodes. Jets near a lepton
-# are removed. The target is whether the hard process had a parton. data.define.fold picks one of five folds.
+# CMS NanoAOD, with electrons, muons, jets and the missing momentum as one set of nodes. Jets near an
+# electron or a muon are dropped. The label is whether the collision itself made a quark or a gluon.
+# data.define.fold picks one of five folds.
 _target_: jaggraph.EventDataModule
 train: ???
 val: ${.train}

@@ -1,4 +1,5 @@
-# CMS PFNano, with a graph of its candidates for each jet over 20 GeV. The target is quark (0) or gluon (1).
+# CMS PFNano. Each jet over 20 GeV is an event, whose nodes are its particles (PFCands).
+# The label says whether the jet came from a quark (0) or from a gluon (1).
 _target_: jaggraph.EventDataModule
 train: ???
 val: 0.2
@@ -10,7 +11,7 @@ define:
   deta: PFCands_eta[link] - Jet_eta
   dphi: delta_phi(PFCands_phi[link], Jet_phi)
 event:
-  y: where(Jet_partonFlavour == 0, -1, Jet_partonFlavour == 21) # 0 means that no parton was matched
+  y: where(Jet_partonFlavour == 0, -1, Jet_partonFlavour == 21) # a flavour of 0 is unknown
   features: [log(Jet_pt), abs(Jet_eta)]
 nodes:
   x: [log(pt / Jet_pt), deta, dphi, "PFCands_charge[link]", "PFCands_puppiWeight[link]"]

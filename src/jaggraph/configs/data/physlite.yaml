@@ -1,5 +1,5 @@
-# ATLAS PHYSLITE, with the jets as nodes. The target is quark (0) or gluon (1), for each jet.
-# A jet has a list of track counts and momenta, one for each vertex, and the first is the hard scatter's.
+# ATLAS PHYSLITE, with the jets as nodes. Each jet's label says whether it came from a quark (0) or a gluon (1).
+# A jet has a list of track counts and momenta, one for each vertex. The first is the main collision's.
 _target_: jaggraph.EventDataModule
 train: ???
 batch_size: 16

@@ -1,5 +1,5 @@
 # ATLAS PHYSLITE, with each jet as an event whose nodes are the vertices that its tracks come from.
-# The target is whether the jet was matched to a parton, which jets from pile-up are not.
+# The label is whether the jet came from the main collision, and not from one of the others at that moment.
 _target_: jaggraph.EventDataModule
 train: ???
 batch_size: 32

@@ -1,5 +1,5 @@
 # ELAsTiCC alerts as Spark writes them: static columns and a list of structs, for model=gru.
-# The target is the redshift, which is -9 where it is unknown.
+# The label is the redshift, which is -9 where it is unknown.
 _target_: jaggraph.EventDataModule
 train: ???
 cut: diaObject.z_final > 0

@@ -1,5 +1,5 @@
 # Shopping sessions as Transformers4Rec's examples store them, for model=gru or model=transformer.
-# The target is the last item. The nodes are the latest 20 clicks before it, padded in front.
+# The label is the last item. The nodes are the latest 20 clicks before it, padded in front.
 _target_: jaggraph.EventDataModule
 train: ???
 cut: count(items) >= 2

@@ -1,5 +1,5 @@
-# SPANet's HDF5 layout: padded jets with a mask, and for each of six quarks the place of its jet, or -1.
-# reindex follows that jet through the cut, the sort and the limit. The reference models cannot assign, so
+# SPANet's HDF5 layout: padded jets with a mask, and for each of six quarks the index of its jet, or -1.
+# reindex follows that jet through the cut, the sort and the limit. The reference models cannot pick nodes, so
 # give a model of your own, as docs/gallery.md does.
 _target_: jaggraph.EventDataModule
 train: ???
@@ -19,7 +19,7 @@ event:
 nodes:
   x: [log(pt), eta, sin(phi), cos(phi), INPUTS.Source.mass / pt, INPUTS.Source.btag]
   cut: good
-  sort_by: -INPUTS.Source.btag # b-tagged jets first, so that the limit keeps them
+  sort_by: -INPUTS.Source.btag # likely bottom quarks first, so that the limit keeps them
   standardize: true
   pos: null
   extra: {}

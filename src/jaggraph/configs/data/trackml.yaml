@@ -10,7 +10,7 @@ train:
   define: {particle_id: truth.particle_id}
 val: null # with more than a few events, set a fraction
 batch_size: 1
-epoch_size: 100
+epoch_size: 100 # events, which are repeated if there are fewer
 define:
   r: hypot(x, y)
   phi: arctan2(y, x)

@@ -122,7 +122,7 @@ HINTED = [
     ({"cut": "max(abs(pos)) < 5"}, "give that reducer axis=None", {"cut": "max(abs(pos), axis=None) < 5"}),
     (x("pose - pose[:, :1]"), "for pose[:, :1], write pose[:, 0, None]", x("pose - pose[:, 0, None]")),
     (y("ak.num(e)"), "Write len(e)", y("len(e)")),
-    (y("ak.sum(e, axis=1)"), "Write sum(e). An expression is about one event", y("sum(e)")),
+    (y("ak.sum(e, axis=1)"), "Write sum(e).", y("sum(e)")),
     (x("pos @ pos[0]"), "sum(pos * pos[0][None], axis=-1)", x("sum(pos * pos[0][None], axis=-1)")),
     (
         x("pos @ pos[:3]"),

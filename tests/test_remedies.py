@@ -87,6 +87,8 @@ MENDED = [
     (cut, "shop.isin(['web'])", "isin(shop, ['web'])", [0]),
     (y, "age.fillna(0)", "fill(age, 0)", [30, 0]),
     (x, "torch.square(qty)", "square(qty)", [1, 4, 9, 16, 25]),
+    (x, "ak.sum(ragged, axis=2)", "sum(ragged, axis=1)", [1, 5, 0, 4, 5]),
+    (x, "ragged.sum(dim=-1)", "sum(ragged, axis=-1)", [1, 5, 0, 4, 5]),
     (y, "ak.num(qty)", "len(qty)", [3, 2]),
     (x, "ak.concatenate([tags, price], axis=1)", "concat(tags, price)", [7, 0, 2, 4, 8, 9, 10, 1, 3]),
     (x, "concat([tags, price])", "concat(tags, price)", [7, 0, 2, 4, 8, 9, 10, 1, 3]),
@@ -329,6 +331,13 @@ def test_a_mistyped_keyword_is_not_dropped_when_a_checkpoint_is_loaded(tmp_path)
         path, predict=NEW_EVENTS, cut="label > 0", map_location="cpu"
     )
     assert loaded.preview("predict").entry.tolist() == [1]
+
+
+def test_weights_alone_are_no_checkpoint(tmp_path):
+    torch.save(torch.nn.Linear(1, 1).state_dict(), tmp_path / "weights.pt")
+    assert "not a Lightning checkpoint" in message_of(
+        EventDataModule.load_from_checkpoint, tmp_path / "weights.pt"
+    )
 
 
 def test_a_checkpoints_scaling_is_not_dropped(tmp_path):

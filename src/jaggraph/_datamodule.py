@@ -307,6 +307,13 @@ class EventDataModule(LightningDataModule):
         position = checkpoint_path.tell() if hasattr(checkpoint_path, "seek") else None
         try:
             module: Self = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        except KeyError as error:
+            if error.args != ("pytorch-lightning_version",):
+                raise
+            raise ValueError(
+                "this file is not a Lightning checkpoint, so it has no data settings. Load one that "
+                "Trainer.save_checkpoint or ModelCheckpoint wrote."
+            ) from None
         except NoSource:
             if kwargs.keys() & {*SPLITS}:
                 raise

@@ -6,7 +6,7 @@ Each function gives the end of an error message, with the user's own text mended
 import ast
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from jaggraph._errors import did_you_mean
 
@@ -46,6 +46,8 @@ def for_syntax_error(text: str, problem: str) -> str:
         return "Check its brackets. In a YAML list, put quotes around an expression that has a comma."
     if re.fullmatch(r"[\w.]*\*[\w.]*", text):
         return "A pattern cannot stand for several columns here, so name each one."
+    if not text or re.search(r"[<>=]", text):
+        return "Expressions are written as in Python, and can name only columns and definitions."
     return f"If that is the name of one column, write col({json.dumps(text[:200], ensure_ascii=False)})."
 
 
@@ -84,7 +86,9 @@ def for_null_test(value: ast.expr, comparison: ast.cmpop) -> str:
     return f"nothing can be compared with None. Write {negation}{call('isnull', [value])}."
 
 
-def for_unknown_function(name: str, args: Sequence[ast.expr], known: Collection[str]) -> str:
+def for_unknown_function(
+    name: str, args: Sequence[ast.expr], keywords: Sequence[ast.keyword], known: Collection[str]
+) -> str:
     """For a call such as `price.mean()`, `torch.log(price)` or `lgo(price)`."""
     owner, _, last = name.rpartition(".")
     ours = _OTHER_NAMES.get(last, last)
@@ -92,19 +96,31 @@ def for_unknown_function(name: str, args: Sequence[ast.expr], known: Collection[
     if ours not in known:
         if owner == "ak":
             return f"{problem}. To use awkward's own functions, compute a column in transform."
-        return f"{problem}. {did_you_mean(last, known)}"
+        return f"{problem}. {did_you_mean(last, known)} The manual's page on expressions lists them all."
 
     if owner and owner not in _LIBRARIES:  # It is a method of a column.
         args = [ast.Name(owner), *args]
     if ours == "concat" and len(args) == 1 and isinstance(args[0], ast.List | ast.Tuple):
         args = args[0].elts
-    advice = f"{problem}. Write {call(ours, args)}."
     if owner == "ak":
-        advice += " An expression is about one event, so leave out axis=1."
-    return advice
+        return f"{problem}. Write {call(ours, [*args, *_within_one_event(keywords)])}."
+    keywords = [ast.keyword("axis", word.value) if word.arg == "dim" else word for word in keywords]
+    return f"{problem}. Write {call(ours, [*args, *keywords])}."
 
 
-def call(name: str, args: Sequence[ast.expr]) -> str:
+def _within_one_event(keywords: Sequence[ast.keyword]) -> Iterator[ast.keyword]:
+    """Awkward's axis 0 counts the events, so its axis 1 is our default, and its axis 2 is our axis 1."""
+    for word in keywords:
+        match word:
+            case ast.keyword(arg="axis", value=ast.Constant(value=1)):
+                continue
+            case ast.keyword(arg="axis", value=ast.Constant(value=int() as axis)) if axis > 1:
+                yield ast.keyword("axis", ast.Constant(axis - 1))
+            case _:
+                yield word
+
+
+def call(name: str, args: Sequence[ast.expr | ast.keyword]) -> str:
     """The text of a call."""
     return f"{name}({', '.join(map(ast.unparse, args))})"
 

@@ -2,7 +2,7 @@
 
 import ast
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from types import EllipsisType
@@ -172,7 +172,7 @@ class Parser:
                 name = spelling.removeprefix("np.")
                 if name == "windows":
                     return self._windows(args, keywords, depth)
-                return self._with_keywords(spelling, self._call(name, args, depth), keywords, depth)
+                return self._with_keywords(spelling, self._call(name, args, depth, keywords), keywords, depth)
             case ast.List(elts=items) | ast.Tuple(elts=items) if items:
                 return self._vector(items, depth)
             case ast.Lambda():
@@ -200,7 +200,8 @@ class Parser:
         terms = [self._visit(item, depth) for item in items]
         if not all(term.is_constant or term.is_constant_vector for term in terms):
             raise _Refused(
-                "a list inside an expression can hold only constants. To lay these values side by side, "
+                "a list inside an expression can hold only constants. For the columns of a tensor, give a "
+                "list of strings, with an expression in each. To lay these values side by side here, "
                 f"write stack({ast.unparse(ast.List(items))}, axis=-1). To join them end to end, write "
                 f"{habits.call('concat', items)}."
             )
@@ -282,7 +283,10 @@ class Parser:
                 raise _Refused('"is" is not part of the expression language. Use == or !=.')
         return self._chain("logical_and", tests)
 
-    def _call(self, name: str, args: list[ast.expr], depth: int) -> Term:
+    def _call(
+        self, name: str, args: list[ast.expr], depth: int, keywords: Sequence[ast.keyword] = ()
+    ) -> Term:
+        """A function of its `args`. The `keywords` serve only to show an unknown one's call mended."""
         name = _ALIASES.get(name, name)
         # The calls that have a form of their own
         match name, args:
@@ -332,7 +336,7 @@ class Parser:
         # All others take just operands.
         named = {name: function for name, function in FUNCTIONS.items() if function.arguments is not None}
         if name not in named:
-            raise _Refused(habits.for_unknown_function(name, args, [*named, "col"]))
+            raise _Refused(habits.for_unknown_function(name, args, keywords, [*named, "col"]))
         arguments = named[name].arguments
         if isinstance(arguments, str):
             raise _Refused(f"{name} is written {arguments}. {named[name].manual.removesuffix('.')}.")

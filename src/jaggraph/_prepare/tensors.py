@@ -268,7 +268,8 @@ def whole_numbers(values: Values) -> Array:
         raise Unusable(
             "it is null, which an integer or boolean tensor cannot hold, and the setting missing is only for "
             f"floats. To replace the nulls, write fill({EXPRESSION}, 0), with a value of your choice. To "
-            f"leave them out, cut on not isnull({EXPRESSION})"
+            f"leave them out, cut on not isnull({EXPRESSION}). If it uses code or lookup, a value may be "
+            "missing from their list"
         )
     wrong: Any = data[(data >= 2**63) | (data < -(2**63))] if data.dtype == object else []
     if len(wrong):

@@ -40,7 +40,7 @@ def for_syntax_error(text: str, problem: str) -> str:
         parts = _QUOTED.split(mended)
         parts[::2] = [re.sub(operator, ours, outside_quotes) for outside_quotes in parts[::2]]
         mended = "".join(parts).strip()
-        if _parses(mended):
+        if mended != text and _parses(mended):
             return f"Write {mended}."
     if "never closed" in problem or "unmatched" in problem:
         return "Check its brackets. In a YAML list, put quotes around an expression that has a comma."

@@ -92,7 +92,7 @@ def _call(item, name):
         stars = {"variadic positional": "*", "variadic keyword": "**"}.get(each.kind.value, "")
         if each.kind.value == "keyword-only" and not any(text.startswith("*") for text in arguments):
             arguments.append("*")
-        if each.name not in ("self", "cls"):
+        if each.name not in ("self", "cls", "unknown"):  # The last is there only to be refused.
             arguments.append(stars + each.name if stars else _argument(each.name, each.default))
     return _wrapped(name, arguments)
 

@@ -21,15 +21,15 @@ class Function(NamedTuple):
 
 
 STEPS = [
-    Step("Read the files", ["train  val  test  predict  storage_options", "Source: files  csv"]),
-    Function("Source: reader", "one file → its events"),
-    Step("Make events from tables", ["Source: group_by  join  define"]),
-    Function("transform  (with columns)", "many events → new columns"),
+    Step("Read the files", ["train  val  test  predict  storage_options", "in Source: files  csv"]),
+    Function("reader  (in Source)", "one file → its events"),
+    Step("Make events from tables", ["in Source: group_by  join  define"]),
+    Function("transform", "many events → new columns.\nThe setting columns says which columns it gets."),
     Step("Choose the events", ["define  explode  cut"]),
-    Step("Choose the nodes", ["nodes: cut  sort_by  limit  keep"]),
+    Step("Choose the nodes", ["in nodes: cut  sort_by  limit  keep"]),
     Step(
         "Compute the tensors",
-        ["nodes: x  pos  extra  standardize", "event  standardize  missing  reweight  cache"],
+        ["event  standardize  missing  reweight  cache", "in nodes: x  pos  extra  standardize"],
     ),
     Step(
         "Shuffle, and divide\ninto batches",
@@ -44,7 +44,7 @@ STEPS = [
     Function("graph_transform", "one graph → a changed graph"),
     Step("Fix the shapes", ["fixed_shapes"]),
     Function("batch_transform", "the batch → whatever your model takes"),
-    Step("Move to the device", ["edges: on_device"]),
+    Step("Move to the device", ["in edges: on_device"]),
 ]
 BESIDE_ALL_BUT_THE_LAST = "num_workers  (background processes)"
 

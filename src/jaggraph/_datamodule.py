@@ -141,7 +141,7 @@ class EventDataModule(LightningDataModule):
             `node_budget`. For another size in each split, give a dict such as `{"train": 64, "all": 512}`,
             where `"all"` stands for the others.
         drop_last: In training, leave out the events that do not fill a batch. On several GPUs, that always
-            happens. Evaluation never leaves out an event. It cannot be used with `node_budget`.
+            happens. Evaluation never leaves out an event. `drop_last` cannot be used with `node_budget`.
         node_budget: The most nodes in a batch, on each GPU, in place of `batch_size`. It counts the nodes of
             all collections, and an empty event as one. An event that is over the budget gets a batch of its
             own, with a warning.
@@ -170,7 +170,7 @@ class EventDataModule(LightningDataModule):
             saved or shown.
         transform: A function that gets many events as an `ak.Array`, after a `Source`'s joins and `define`,
             and before the data module's expressions. It returns a dict of new columns, or the events with
-            fields added or replaced. It may not be random.
+            fields added or replaced. It must not be random.
         columns: The columns that `transform` reads, as names or glob patterns. It also gets those that the
             other settings use. By default, it gets all columns.
         augment: A function that changes a training batch before its edges are built. It takes the batch, and

@@ -28,9 +28,8 @@ class PredictionWriter(Callback):
     Args:
         path: The file to write, or a URL, in a folder that all ranks can see. It may not lie where the data
             module would read it as input. With `{stem}` in the path, each input file gets its own output, and
-            `{stem}` becomes the input's name. The suffix `.root` gives a ROOT file, and `.h5` gives HDF5.
-            That of a format that the writer does not have, such as `.csv`, is an error, and any other gives
-            Parquet.
+            `{stem}` becomes the input's name. The suffix `.root` gives a ROOT file, and `.h5` gives HDF5. The
+            suffix of another known format, such as `.csv`, is an error, and any other gives Parquet.
         per_node: The names of the outputs that have a value for each node: `[N, ...]` for a graph batch, or
             `[B, L, ...]` for a padded one. They are written as lists, in the file's own order of nodes, with
             null for the nodes that were dropped. With several collections, give `{output: collection}`. If

@@ -69,7 +69,7 @@ class EventModel(LightningModule):
     """A LightningModule that trains a small network on jaggraph's batches, as a baseline.
 
     Make one with `EventModel.for_data(data)`, which fills in all the arguments that describe the data. It
-    learns the tensor `y`, of the events or of the nodes, or else `edge_label`.
+    learns `edge_label` if the batch has one, and otherwise the tensor `y`, of the events or of the nodes.
 
     Each collection of nodes has its own network, which gives a state for each node and a summary of each
     event. An MLP then gets the summaries and the event tensor `features`. To predict for a node, it also gets
@@ -195,7 +195,7 @@ class EventModel(LightningModule):
     def for_data(
         cls, data: EventDataModule, network: str = "edgeconv", *, split: str = "train", **settings: Any
     ) -> Self:
-        """A model that fits the batches of a data module, of which it looks at one.
+        """A model that fits the batches of a data module. It looks at one batch to find the sizes.
 
         A float `y` means regression, and an integer or boolean `y` means classification. One batch cannot
         show how many classes there are, so pass `outputs` if there are more than two.

@@ -12,7 +12,7 @@ from jaggraph.models._layers import at_least_float32, mlp, summarize
 
 
 class Transformer(nn.Module):
-    """Self-attention over each event's nodes, with a class token that sums up the event.
+    """Self-attention over each event's nodes, with a class token that summarises the event.
 
     It has no position encoding, so the order of the nodes does not matter.
 

@@ -192,7 +192,7 @@ def _label_line(label: Json) -> str:
     names = shorten(", ".join(label["columns"]), LINE_WIDTH, placeholder=" ...")
     task = "a number" if label["classes"] is None else counted(len(label["classes"]), "class")
     unit = "node" if label["per_node"] else "event"
-    return f"Label: {names}; {task} per {unit}"
+    return f"Label: {names}, for each {unit}; {task}"
 
 
 def _name_lines(columns: Sequence[Json], most_lines: int) -> list[str]:

@@ -115,6 +115,12 @@ MENDED = [
     (x, "time + 1", "(time + 1) - 1700000001", [0, 1, 2, 3, 4]),
     (x, "ragged", "sum(ragged, axis=-1)", [1, 5, 0, 4, 5]),
     (x, "ragged", "flatten(ragged)", [1, 2, 3, 4, 5]),
+    (
+        x_beside_qty,
+        "concat(price[:1], price)",
+        "mean(concat(price[:1], price))",
+        [1.5] * 3 + [np.float32(5 / 3)] * 2,
+    ),
     (x_beside_qty, "tags", "mean(tags)", [7, 7, 7, 9, 9]),
     (sort_by, "item", "alphabetical(item)", [2, 1, 3, 4, 5]),
     (attr, "price", "source(price)", [3, 1]),
@@ -360,6 +366,11 @@ def test_a_checkpoints_scaling_is_not_dropped(tmp_path):
     trainer = Trainer(accelerator="cpu", **QUIET)
     model = EventModel.load_from_checkpoint(path)
     assert "unscaled values" in message_of(trainer.validate, model, unscaled, ckpt_path=path)
+
+
+def test_a_misplaced_join_is_not_repeated_with_its_credentials():
+    message = message_of(EventDataModule, "hits.csv", join="https://me:secret@127.0.0.1/truth.csv")
+    assert "Source(..., join=...)" in message and "secret" not in message
 
 
 def test_the_wrong_object_is_named():

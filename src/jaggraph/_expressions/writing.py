@@ -53,8 +53,8 @@ def argument_text(term: Term) -> str:
 
 
 def one_item_hint(term: Term) -> str:
-    """If the term has a slice such as `a[:1]`, which NumPy would repeat, a sentence on what to write."""
-    for part in term.parts:
+    """If the term's arithmetic has a slice such as `a[:1]`, which NumPy would repeat, what to write."""
+    for part in term.inputs():
         if not (part.has(Trait.LITERAL_INDEX) or part.has(Trait.INNER_INDEX)):
             continue
         *others, last = part.value

@@ -295,9 +295,9 @@ class TypeEvidence:
         if only_text_fits and in_all_files._is_mostly_numbers and self.misspelt:
             return (
                 f"it holds numbers, but {self.misspelt!r} is not one. Correct it, or set an option in "
-                "Source(..., csv={...}): "
-                "decimal_point or thousands for such marks, null_values for a missing value, "
-                "skip_rows or skip_rows_after_names for a title or units, or column_types to read it as text"
+                "Source(..., csv={...}): decimal_point or thousands for such marks, null_values for a "
+                "missing value, skip_rows or skip_rows_after_names for a title or units, or column_types to "
+                "read it as text"
             )
         return None
 

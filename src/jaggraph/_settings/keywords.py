@@ -27,9 +27,11 @@ LOADER_KEYWORDS = {
     "radius": 'Write edges={"radius": VALUE}.',
     **dict.fromkeys(("x", "features"), 'Write nodes={"x": VALUE}.'),
     **dict.fromkeys(("y", "label", "target"), 'Write event={"y": VALUE}.'),
+    "group_by": "It belongs to the files: write train=Source(..., group_by=VALUE).",
+    # The value is not shown, as that of `join` may be a URL with credentials.
     **{
-        name: f"It belongs to the files: write train=Source(..., {name}=VALUE)."
-        for name in ("group_by", "join", "csv", "reader")
+        name: f"It belongs to the files: write train=Source(..., {name}=...)."
+        for name in ("join", "csv", "reader")
     },
 }
 
@@ -45,7 +47,7 @@ def refuse_unknown(
 
 
 def _shown(value: Any) -> str:
-    """Names and numbers as they are written. Anything else may be large, or hold credentials."""
+    """Names and numbers as they are written. Anything else may be large."""
     items = value if isinstance(value, list) else [value]
     is_plain = all(type(item) in (str, int, float) for item in items)
     return json.dumps(value, ensure_ascii=False) if is_plain else "..."

@@ -126,7 +126,11 @@ def test_ranks_take_equal_steps_and_evaluate_every_event_once(seed, random_sourc
     settings |= {"node_budget": 40, "cut": "truth.energy > 0.2"} if seed % 4 > 1 else {"batch_size": 4}
     passing = [n for n, event in enumerate(expected) if "cut" not in settings or event["y"] > 0.2]
     modules = [as_rank(EventDataModule(**settings), rank, 2) for rank in range(2)]
-    ranks = [checked(data.train_dataloader(), expected) for data in modules]
+    with pytest.warns(UserWarning, match="val has the same files as train"):
+        ranks = [checked(data.train_dataloader(), expected) for data in modules]
+        evaluated = [
+            n for data in modules for batch in checked(data.val_dataloader(), expected) for n in batch
+        ]
     assert (
         {len(each) for each in ranks} == {len(data.train_dataloader()) for data in modules} == {len(ranks[0])}
     )
@@ -134,9 +138,7 @@ def test_ranks_take_equal_steps_and_evaluate_every_event_once(seed, random_sourc
     assert (
         len(seen) == len(set(seen)) and set(seen) <= set(passing) and ("cut" in settings or len(seen) == 24)
     )
-    assert [
-        n for data in modules for batch in checked(data.val_dataloader(), expected) for n in batch
-    ] == passing
+    assert evaluated == passing
 
 
 @pytest.mark.parametrize("seed", [1, 6])

@@ -2,10 +2,12 @@
 
 import random
 import warnings
+from functools import partial
 
 import awkward as ak
 import numpy as np
 import pytest
+import scipy.sparse.linalg
 import torch
 import torch_geometric.transforms as T
 from torch_geometric.data import Batch, Data, HeteroData
@@ -164,6 +166,12 @@ def seed_by_entry(graph):
     np.random.seed(seed)
     torch.manual_seed(seed)
     return graph
+
+
+@pytest.fixture(autouse=True)
+def _seeded_eigensolver(monkeypatch):
+    """SciPy starts from a vector that it draws from a generator of its own, which no global seed reaches."""
+    monkeypatch.setattr(scipy.sparse.linalg, "eigs", partial(scipy.sparse.linalg.eigs, rng=0))
 
 
 def as_dense(value):

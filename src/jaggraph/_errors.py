@@ -104,9 +104,14 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     return "There are: " + ", ".join(names[:_MOST_NAMES_SHOWN]) + ending
 
 
+def as_typed(value: object) -> str:
+    """Text, a number, or a list or dict of those, as a message shows it for the user to copy."""
+    return json.dumps(value, ensure_ascii=False)
+
+
 def with_csv_options(**options: object) -> str:
     """How a message shows where options for CSV files go."""
-    return f"Source(..., csv={json.dumps(options, ensure_ascii=False)})"
+    return f"Source(..., csv={as_typed(options)})"
 
 
 def needs_extra(what: str, extra: str) -> str:

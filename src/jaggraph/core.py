@@ -84,6 +84,7 @@ _HOMES = {
     "plain": "_settings.public",
     "NO_DATA_SETTINGS": "_errors",
     "did_you_mean": "_errors",
+    "as_typed": "_errors",
     "needs_extra": "_errors",
 }
 
@@ -113,6 +114,7 @@ if TYPE_CHECKING:
     from jaggraph._dataset.schema import is_list as is_list
     from jaggraph._dataset.schema import matching as matching
     from jaggraph._errors import NO_DATA_SETTINGS as NO_DATA_SETTINGS
+    from jaggraph._errors import as_typed as as_typed
     from jaggraph._errors import did_you_mean as did_you_mean
     from jaggraph._errors import needs_extra as needs_extra
     from jaggraph._expressions.terms import FILE as FILE

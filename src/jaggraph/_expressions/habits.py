@@ -4,11 +4,10 @@ Each function gives the end of an error message, with the user's own text mended
 """
 
 import ast
-import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from jaggraph._errors import did_you_mean
+from jaggraph._errors import as_typed, did_you_mean
 
 _QUOTED = re.compile(r"""("[^"]*"|'[^']*')""")
 # They are tried in turn until the text parses. The last comes last because it would spoil `axis=0`.
@@ -48,7 +47,7 @@ def for_syntax_error(text: str, problem: str) -> str:
         return "A pattern cannot stand for several columns here, so name each one."
     if not text or re.search(r"[<>=]", text):
         return "Expressions are written as in Python, and can name only columns and definitions."
-    return f"If that is the name of one column, write col({json.dumps(text[:200], ensure_ascii=False)})."
+    return f"If that is the name of one column, write col({as_typed(text[:200])})."
 
 
 def _parses(text: str) -> bool:

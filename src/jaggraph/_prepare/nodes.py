@@ -1,6 +1,5 @@
 """Which nodes a collection keeps and in what order: cut, then sort, then limit."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -9,7 +8,7 @@ from itertools import permutations
 import awkward as ak
 import numpy as np
 
-from jaggraph._errors import blaming
+from jaggraph._errors import as_typed, blaming
 from jaggraph._expressions import lists
 from jaggraph._expressions.arithmetic import passing
 from jaggraph._expressions.buffers import Values, array_of, innermost, take, values_of, without_nulls
@@ -195,7 +194,7 @@ class NodeItems(Items):
         except UnequalLists as error:
             given = argument_text(term)
             nodes = argument_text(self._term)
-            collections = json.dumps({"first": {"x": [nodes]}, "second": {"x": [given]}}, ensure_ascii=False)
+            collections = as_typed({"first": {"x": [nodes]}, "second": {"x": [given]}})
             remedy = one_item_hint(term) or (
                 f"Those are {given} and {nodes}, but all tensors of one collection need an item for each of "
                 f"its nodes. To keep both lists, make two collections, as in nodes={collections}. Or reduce "

@@ -1,7 +1,6 @@
 """What `prepare` runs: a recipe that is bound to the columns of one dataset, and what was fitted for it."""
 
 import copy
-import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ import numpy as np
 
 from jaggraph._dataset.chunks import ChunkReader
 from jaggraph._dataset.schema import Leaf, matching
-from jaggraph._errors import EXPRESSION, DataError, Unusable, blaming, did_you_mean
+from jaggraph._errors import EXPRESSION, DataError, Unusable, as_typed, blaming, did_you_mean
 from jaggraph._expressions.evaluator import Evaluator, InnerSizes, exploded_field, field_of, kept_field
 from jaggraph._expressions.reshaping import needs_lists
 from jaggraph._expressions.terms import (
@@ -343,7 +342,7 @@ class Program:
                 f"{first}: nodes need a list in each row, but this has a single value in each row of "
                 f"{self._file}. If several rows make one event, name the column that they share, as in "
                 'Source(..., group_by="event_id"). If each row is an event with no nodes, leave out nodes, '
-                f'and write event={{"features": [{json.dumps(first.text, ensure_ascii=False)}]}}.'
+                f'and write event={{"features": [{as_typed(first.text)}]}}.'
             )
         for expression in filter(None, (nodes.cut, nodes.sort_by)):
             allowed_axes = 1 if expression in lists else 0

@@ -1,6 +1,5 @@
 """Turns pydantic's report on some settings into a message that names each setting, and says what to write."""
 
-import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ValidationError
 
-from jaggraph._errors import FUNCTION_AS_EXPRESSION
+from jaggraph._errors import FUNCTION_AS_EXPRESSION, as_typed
 from jaggraph._settings.signatures import is_pyg_transform, pyg_transform_error
 
 if TYPE_CHECKING:
@@ -87,5 +86,5 @@ def _one_reason(setting: str, given: Any, messages: list[str]) -> str:
     wanted = (message.removeprefix(_SHOULD_BE).partition(", unable")[0] for message in messages)
     reason = "it must be " + " or ".join(dict.fromkeys(wanted))
     if setting in _MAIN_KEYS and type(given) in (str, int):
-        return f"{reason}. Write {setting}={json.dumps({_MAIN_KEYS[setting]: given}, ensure_ascii=False)}"
+        return f"{reason}. Write {setting}={as_typed({_MAIN_KEYS[setting]: given})}"
     return f"{reason}. {_HINTS[setting]}" if setting in _HINTS else reason

@@ -1,12 +1,11 @@
 """Answers a keyword argument that we do not have, but that people bring from other libraries, with ours."""
 
 import inspect
-import json
 from collections.abc import Callable, Collection, Mapping
 from functools import wraps
 from typing import Any, TypeVar, cast
 
-from jaggraph._errors import did_you_mean
+from jaggraph._errors import as_typed, did_you_mean
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -50,7 +49,7 @@ def _shown(value: Any) -> str:
     """Names and numbers as they are written. Anything else may be large."""
     items = value if isinstance(value, list) else [value]
     is_plain = all(type(item) in (str, int, float) for item in items)
-    return json.dumps(value, ensure_ascii=False) if is_plain else "..."
+    return as_typed(value) if is_plain else "..."
 
 
 def with_hints(hints: Mapping[str, str]) -> Callable[[F], F]:

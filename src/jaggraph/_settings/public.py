@@ -1,6 +1,5 @@
 """The public settings: `Nodes`, `Edges`, `Pad` and `Reweight`."""
 
-import json
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -21,7 +20,7 @@ from pydantic import (
     model_validator,
 )
 
-from jaggraph._errors import did_you_mean
+from jaggraph._errors import as_typed, did_you_mean
 from jaggraph._settings.explaining import ExplainsErrors, explaining
 from jaggraph._settings.tables import is_table
 
@@ -31,7 +30,7 @@ T = TypeVar("T")
 def _refuse_set(given: Any) -> Any:
     """pydantic would make a list of it, whose order differs from one process to the next."""
     if isinstance(given, Set):
-        as_list = json.dumps(sorted(map(str, given)), ensure_ascii=False)
+        as_list = as_typed(sorted(map(str, given)))
         raise ValueError(f"a set has no order. Write a list, in the order that you want, as in {as_list}")
     return given
 

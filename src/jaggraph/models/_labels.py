@@ -1,13 +1,12 @@
 """Finds labels that a reference model would learn, but not as the user means them."""
 
-import json
 import warnings
 
 import numpy as np
 from torch import Tensor
 
 from jaggraph import DataError, EventDataModule
-from jaggraph.core import Fitted, Flat, Output
+from jaggraph.core import Fitted, Flat, Output, as_typed
 from jaggraph.models._tasks import UNLABELLED
 
 _SIGNS = {UNLABELLED, 1}
@@ -41,7 +40,7 @@ def _warn_of_brackets(data: EventDataModule, output: Output) -> None:
         return
     (expression,) = output.expressions
     if not data.open_split("train").program.type(expression).dtype.startswith("float"):
-        quoted = json.dumps(expression.text, ensure_ascii=False)
+        quoted = as_typed(expression.text)
         warnings.warn(
             f"y is [{quoted}], and a list gives floats, so the model does regression. For classes, write "
             f"{quoted} without the brackets. For regression, write float({expression.text}).",
